@@ -1,0 +1,17 @@
+"""ImageNet's class names, from the tables that timm ships."""
+
+from functools import cache
+
+from timm.data import ImageNetInfo
+
+
+@cache
+def imagenet_classes() -> dict[str, str]:
+    """The 1,000 descriptions by WordNet id, in the order of the usual class indices."""
+    info = ImageNetInfo("imagenet-1k")
+    return {name: info.label_name_to_description(name) for name in info.label_names()}
+
+
+def default_labels(classes: int) -> tuple[str, ...]:
+    """Names for a classifier that has none of its own."""
+    return tuple(imagenet_classes().values() if classes == 1000 else map(str, range(classes)))

@@ -1,0 +1,88 @@
+"""Imports a supported model into our ViT, and refuses it if the two disagree."""
+
+import copy
+import os
+
+import numpy as np
+import timm
+import torch
+import torchvision
+import transformers
+from PIL import Image
+from torch import nn
+
+from tersa.adapt import from_timm, from_torchvision, from_transformers
+from tersa.adapt.fetch import fetch_model
+from tersa.adapt.source import SUPPORTED, Source, inference, unsupported
+from tersa.errors import TersaError
+from tersa.models.preprocess import Preprocess
+from tersa.models.vit import ViT
+
+ModelLike = str | os.PathLike[str] | nn.Module
+
+OUTPUT_TOLERANCE = 1e-3  # relative; rounding gives about 1e-6
+PIXEL_TOLERANCE = 1.0  # mean grey levels; two libraries' resizing differs by about 0.2
+
+
+def describe(model: ModelLike, preprocess: Preprocess | None = None) -> Source:
+    """The model as its own library runs it, in float32 on the CPU. A live module is never changed."""
+    module = model if isinstance(model, nn.Module) else fetch_model(os.fspath(model))
+    module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper
+    module = getattr(module, "timm_model", module)  # transformers' wrapper
+    if any(p.dtype != torch.float32 or p.device.type != "cpu" for p in module.parameters()):
+        module = copy.deepcopy(module).to("cpu", torch.float32)
+    if isinstance(module, ViT):
+        spec = module.spec.model_copy(update={"preprocess": preprocess or module.preprocess})
+        return Source("tersa", module, spec, lambda: copy.deepcopy(module.state_dict()))
+    if isinstance(module, transformers.PreTrainedModel):
+        return from_transformers.describe(module, preprocess)
+    if isinstance(module, timm.models.VisionTransformer):
+        return from_timm.describe(module, preprocess)
+    if isinstance(module, torchvision.models.VisionTransformer):
+        return from_torchvision.describe(module, preprocess)
+    raise unsupported(type(module).__name__)
+
+
+def import_vit(source: Source) -> ViT:
+    """Our ViT, with its own copy of the weights."""
+    vit = ViT.from_weights(source.spec, _fitted_weights(source))
+    picture = _test_picture()
+    pixels = torch.from_numpy(vit.preprocess(picture))
+    if source.transform is not None:
+        levels = (source.transform(picture) - pixels).abs().mean((1, 2)) * 255 * torch.tensor(vit.preprocess.std)
+        if levels.max() > PIXEL_TOLERANCE:
+            raise TersaError(
+                "The model's preprocessing is more than a resize, a centre crop and a normalisation, so Tersa cannot "
+                "reproduce it. In Python, pass preprocess=tersa.Preprocess(...)."
+            )
+    pixels = torch.stack([pixels, pixels.flip(1, 2)])
+    with inference(source.module):
+        expected, actual = source.forward(source.module, pixels), vit(pixels)
+    if not expected.isfinite().all():
+        raise TersaError("The model's own output is not finite (NaN or infinity). Check its weights.")
+    if expected.shape != actual.shape or not (actual - expected).norm() <= OUTPUT_TOLERANCE * expected.norm():
+        raise TersaError(
+            f"The imported {type(source.module).__name__} does not reproduce the original's output, so it has a "
+            f"part that Tersa does not know. {SUPPORTED}"
+        )
+    return vit
+
+
+def _fitted_weights(source: Source) -> dict[str, torch.Tensor]:
+    """The source's weights in our shapes. Whatever is left over must not matter, which the output check proves."""
+    found = source.weights()
+    with torch.device("meta"):
+        wanted = ViT(source.spec).state_dict()
+    weights = {}
+    for name, like in wanted.items():
+        tensor = found.get(name, torch.zeros(like.shape) if name.endswith(".bias") else None)
+        if tensor is None or tensor.numel() != like.numel():
+            raise unsupported(f"This form of {type(source.module).__name__}, which has no ordinary {name},")
+        weights[name] = tensor.reshape(like.shape).contiguous()
+    return weights
+
+
+def _test_picture() -> Image.Image:
+    """Coarse noise of an awkward size, on which a wrong crop or filter shows."""
+    noise = np.random.default_rng(0).integers(0, 256, (31, 43, 3), dtype=np.uint8)
+    return Image.fromarray(noise).resize((431, 317), Image.Resampling.NEAREST)

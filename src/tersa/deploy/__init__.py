@@ -1,0 +1,1 @@
+"""Saved folders, ONNX export, int8 and the runtimes."""

@@ -1,0 +1,154 @@
+"""Our ViT as an ONNX file of standard operators.
+
+It follows models/vit.py step by step. Written directly, a candidate takes a moment to build rather than a trace of the
+whole model, so the search can time and score the very file that it would ship.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+from onnx import TensorProto
+from torch import nn
+
+from tersa.deploy.graph import INPUT, Graph, Operand
+from tersa.deploy.int8 import Int8Linear
+from tersa.deploy.trace import reducer_graph
+from tersa.models.vit import QUERY_STRIDE, Attention, AttentionPool, Block, Mlp, ViT
+
+
+def export(vit: ViT, int8: Mapping[str, Int8Linear] | None = None) -> bytes:
+    """The model, with the layers named in `int8` quantised."""
+    return _Exporter(vit, int8 or {}).write()
+
+
+class _Exporter(Graph):
+    def __init__(self, vit: ViT, int8: Mapping[str, Int8Linear]) -> None:
+        super().__init__()
+        self.vit, self.arch = vit, vit.spec.architecture
+        self.int8 = {vit.get_submodule(name): layer for name, layer in int8.items()}
+        self.quantized_inputs: dict[str, list[str]] = {}
+        self.batch = self.op("Shape", INPUT, end=1)
+
+    def write(self) -> bytes:
+        vit, arch = self.vit, self.arch
+        x = self.op("Add", self.linear(vit.embed, self.patches()), vit.positions)
+        if arch.prefix:
+            x = self.op("Concat", self.per_image(vit.prefix, arch.prefix, arch.width), x, axis=1)
+        x, sizes, length = self.norm(vit.input_norm, x), None, arch.prefix + arch.patches
+        for block in vit.blocks:
+            assert isinstance(block, Block)
+            x, sizes = self.block(block, x, sizes, length)
+            length -= block.remove
+        if arch.final_norm == "before_pooling":
+            x = self.pool(self.norm(vit.norm, x), sizes)
+        else:
+            x = self.norm(vit.norm, self.pool(x, sizes))
+        x = x if vit.head is None else self.linear(vit.head, x)
+        output = "embedding" if vit.labels is None else "logits"
+        return self.finish((3, *arch.image_size), x, output, arch.outputs or arch.pooled_width)
+
+    def patches(self) -> str:
+        (rows, columns), (height, width) = self.arch.grid, self.arch.patch_size
+        pixels = INPUT
+        if (rows * height, columns * width) != self.arch.image_size:
+            pixels = self.op("Slice", pixels, [0, 0], [rows * height, columns * width], [2, 3])
+        cells = self.op("Transpose", self.op("Reshape", pixels, [0, 3, rows, height, columns, width]), perm=[0, 2, 4, 1, 3, 5])
+        return self.op("Reshape", cells, [0, rows * columns, 3 * height * width])
+
+    def block(self, block: Block, x: str, sizes: str | None, length: int) -> tuple[str, str | None]:
+        normed = self.norm(block.norm1, x)
+        readers = self.slice(normed, 1, stop=block.queries)
+        attended, keys, *maps = self.attention(
+            block.attention, readers, block.queries or length, normed, sizes, with_map=block.reducer is not None
+        )
+        x = self.op("Add", self.slice(x, 1, stop=block.queries), attended)
+        if block.reducer is not None:
+            rows = self.op("ReduceMean", self.slice(maps[0], 2, step=QUERY_STRIDE), [1], keepdims=0)
+            mean = self.op("ReduceMean", rows, [1], keepdims=0)
+            x, sizes = self.inline(
+                reducer_graph(type(block.reducer), self.arch.prefix, self.arch.heads, self.arch.width),
+                x,
+                keys,
+                sizes or self.per_image(np.float32(1), length),
+                self.op("Gather", rows, 0, axis=1) if block.class_token else mean,
+                mean,
+                np.zeros(block.remove, np.float32),
+            )
+            # A constant shape tells the runtime the new length, which it needs to fuse what follows.
+            x = self.op("Reshape", x, [-1, length - block.remove, self.arch.width])
+        return self.op("Add", x, self.mlp(block.mlp, self.norm(block.norm2, x))), sizes
+
+    def attention(
+        self, layer: Attention, readers: str, queries: int, x: str, sizes: str | None, with_map: bool = False
+    ) -> list[str]:
+        """The output, the keys and, on request, the attention map."""
+        keys = self.linear(layer.key, x)
+        operands = [self.linear(layer.query, readers), keys, self.linear(layer.value, x)]
+        if sizes is not None:
+            operands.append(self.op("Expand", self.op("Unsqueeze", self.op("Log", sizes), [1, 2]), [1, 1, queries, 1]))
+        mixed, *maps = self.multi_op(
+            "Attention",
+            [True, False, False, True] if with_map else 1,
+            *operands,
+            q_num_heads=layer.heads,
+            kv_num_heads=layer.heads,
+            qk_matmul_output_mode=3 if with_map else None,  # after the softmax
+        )
+        return [self.linear(layer.out, mixed), keys, *maps]
+
+    def mlp(self, mlp: Mlp, x: str) -> str:
+        hidden = self.linear(mlp.up, x)
+        if mlp.gate is None:
+            return self.linear(mlp.down, self.activate(hidden))
+        return self.linear(mlp.down, self.op("Mul", self.activate(self.linear(mlp.gate, x)), hidden))
+
+    def activate(self, x: str) -> str:
+        match self.arch.activation:
+            case "gelu":
+                return self.op("Gelu", x)
+            case "gelu_tanh":
+                return self.op("Gelu", x, approximate="tanh")
+            case "quick_gelu":
+                return self.op("Mul", x, self.op("Sigmoid", self.op("Mul", x, np.float32(1.702))))
+            case "silu":
+                return self.op("Mul", x, self.op("Sigmoid", x))
+            case "relu":
+                return self.op("Relu", x)
+
+    def pool(self, x: str, sizes: str | None) -> str:
+        arch = self.arch
+        if arch.tokens_read:
+            return self.op("Flatten", self.slice(x, 1, stop=arch.tokens_read))
+        start = 0 if arch.pool_prefix else arch.prefix
+        pooled, sizes = self.slice(x, 1, start), sizes and self.slice(sizes, 1, start)
+        if self.vit.attention_pool is not None:
+            return self.attention_pool(self.vit.attention_pool, pooled, sizes)
+        if sizes is None:
+            mean = self.op("ReduceMean", pooled, [1], keepdims=0)
+        else:
+            shares = self.op("Unsqueeze", self.op("Div", sizes, self.op("ReduceSum", sizes, [1])), [1])
+            mean = self.op("Flatten", self.op("MatMul", shares, pooled))
+        return mean if arch.pooling == "mean" else self.op("Concat", self.op("Gather", x, 0, axis=1), mean, axis=1)
+
+    def attention_pool(self, pool: AttentionPool, x: str, sizes: str | None) -> str:
+        pooled = self.attention(pool.attention, self.per_image(pool.probe, 1, self.arch.width), 1, x, sizes)[0]
+        return self.op("Flatten", self.op("Add", pooled, self.mlp(pool.mlp, self.norm(pool.norm, pooled))))
+
+    def linear(self, layer: nn.Linear, x: str) -> str:
+        int8 = self.int8.get(layer)
+        if int8 is None:
+            return self.op("Add", self.op("MatMul", x, layer.weight.T), layer.bias)
+        if int8.damping is not None:
+            x = self.op("Mul", x, int8.damping)
+        if x not in self.quantized_inputs:
+            self.quantized_inputs[x] = self.multi_op("DynamicQuantizeLinear", 3, x)
+        levels, step, zero = self.quantized_inputs[x]
+        # ONNX Runtime fuses this pattern into one kernel.
+        product = self.op("Cast", self.op("MatMulInteger", levels, int8.weight, zero), to=TensorProto.FLOAT)
+        return self.op("Add", self.op("Mul", product, self.op("Mul", step, int8.scale)), int8.bias)
+
+    def norm(self, norm: nn.LayerNorm | None, x: str) -> str:
+        return x if norm is None else self.op("LayerNormalization", x, norm.weight, norm.bias, epsilon=norm.eps)
+
+    def per_image(self, constant: Operand, *shape: int) -> str:
+        return self.op("Expand", constant, self.op("Concat", self.batch, shape, axis=0))

@@ -1,0 +1,97 @@
+"""Int8 weights for ONNX Runtime's dynamic quantisation, tuned on a few images."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tersa.models.vit import ViT
+
+# CPUs without VNNI add pairs of uint8 × int8 products in 16 bits. With 7-bit weights, 2 × 255 × 63 cannot saturate.
+WEIGHT_LIMIT = 63
+ORDINARY_CHANNELS = 0.99  # the share of an MLP's hidden channels that set its int8 range
+OUTLIER_RATIO = 1.8  # a smaller excess over that range is not worth a pass over the activations
+
+
+@dataclass(frozen=True)
+class Int8Linear:
+    """y = quantise(x · damping) @ (weight · scale) + bias."""
+
+    weight: np.ndarray  # (in, out) int8
+    scale: np.ndarray  # (out,)
+    bias: np.ndarray  # (out,)
+    damping: np.ndarray | None  # (in,)
+
+
+def quantize(vit: ViT, batches: Iterable[Tensor]) -> dict[str, Int8Linear]:
+    """The patch embedding and every linear layer of the blocks, by name.
+
+    Nearly all of plain int8's error arises after the MLP's activation, where a few channels are ten times the rest
+    and take the whole range. Those are damped, and their weights raised to match. Then each bias absorbs the mean
+    error that is left.
+    """
+    batches = list(batches)
+    layers = {
+        name: layer
+        for name, layer in vit.named_modules()
+        if isinstance(layer, nn.Linear) and name.startswith(("embed", "blocks."))
+    }
+    hidden = {name: layer for name, layer in layers.items() if name.endswith(".mlp.down")}
+    peaks = _observe(vit, hidden, batches, lambda _, x: x.abs().amax(1))
+    damping = {name: _damping(peak.amax(0)) for name, peak in peaks.items()}
+
+    def means(name: str, x: Tensor) -> Tensor:
+        factor = damping.get(name)
+        x = x if factor is None else x * factor
+        return torch.stack([x.mean(1), round_activations(x).mean(1)], 1)
+
+    seen = _observe(vit, layers, batches, means)
+    return {name: _quantized(layer, damping.get(name), *seen[name].mean(0)) for name, layer in layers.items()}
+
+
+def round_activations(x: Tensor) -> Tensor:
+    """What DynamicQuantizeLinear leaves of each image's (N, D) activations."""
+    low, high = x.amin((1, 2), keepdim=True).clamp_max(0), x.amax((1, 2), keepdim=True).clamp_min(0)
+    step = ((high - low) / 255).clamp_min(1e-12)
+    return (x / step).round_().mul_(step)
+
+
+def _damping(peaks: Tensor) -> Tensor | None:
+    ordinary = peaks.quantile(ORDINARY_CHANNELS)
+    return (ordinary / peaks).clamp_max(1) if peaks.max() > OUTLIER_RATIO * ordinary > 0 else None
+
+
+def _quantized(layer: nn.Linear, damping: Tensor | None, mean: Tensor, rounded_mean: Tensor) -> Int8Linear:
+    weight = layer.weight.detach() / (1 if damping is None else damping)
+    scale = weight.abs().amax(1).clamp_min(1e-12) / WEIGHT_LIMIT
+    levels = (weight / scale[:, None]).round()
+    bias = layer.bias.detach() + weight @ mean - scale * (levels @ rounded_mean)
+    return Int8Linear(
+        levels.T.to(torch.int8).contiguous().numpy(),
+        scale.numpy(),
+        bias.numpy(),
+        None if damping is None else damping.numpy(),
+    )
+
+
+def _observe(
+    vit: ViT, layers: dict[str, nn.Linear], batches: list[Tensor], summarize: Callable[[str, Tensor], Tensor]
+) -> dict[str, Tensor]:
+    """Per layer, a summary of its input for each image."""
+    seen: dict[str, list[Tensor]] = {name: [] for name in layers}
+    names = {layer: name for name, layer in layers.items()}
+
+    def record(layer: nn.Linear, inputs: tuple[Tensor]) -> None:
+        seen[names[layer]].append(summarize(names[layer], inputs[0]))
+
+    hooks = [layer.register_forward_pre_hook(record) for layer in layers.values()]
+    try:
+        with torch.no_grad():
+            for pixels in batches:
+                vit(pixels)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return {name: torch.cat(summaries) for name, summaries in seen.items()}

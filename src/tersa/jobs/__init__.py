@@ -1,0 +1,1 @@
+"""One job per module: what the commands do, reachable from Python."""

@@ -1,0 +1,1 @@
+"""The timer, operation counts and quality figures with their intervals."""

@@ -1,0 +1,53 @@
+"""How far a model's outputs are from the original's. Each function gives one value per image."""
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax, softmax
+
+NEIGHBOURS = 5
+
+
+def kl_divergence(original: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """KL(original ‖ new), in nats, from logits."""
+    before, after = (log_softmax(logits.astype(np.float64), -1) for logits in (original, new))
+    return (np.exp(before) * (before - after)).sum(-1)
+
+
+def expected_drop(original: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """p(the original's answer) − p(the new answer), both under the original's probabilities, in points."""
+    belief = softmax(original.astype(np.float64), -1)
+    return 100 * (belief.max(-1) - belief[np.arange(len(new)), new.argmax(-1)])
+
+
+def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
+    """The divisor of the logits under which the labels are likeliest.
+
+    It stays within [0.5, 2]: if every answer is right the fit runs to zero, and a drop of any size would look certain.
+    """
+
+    def loss(temperature: float) -> float:
+        return -log_softmax(logits / temperature, -1)[np.arange(len(labels)), labels].mean()
+
+    return float(minimize_scalar(loss, bounds=(0.5, 2.0), method="bounded").x)
+
+
+def cosine(original: np.ndarray, new: np.ndarray) -> np.ndarray:
+    return (_unit(original) * _unit(new)).sum(-1)
+
+
+def neighbour_agreement(original: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Whether each image's nearest neighbour by the original is among its five nearest by the new embeddings."""
+    nearest = _similarities(original).argmax(-1)
+    similarities = _similarities(new)
+    return (similarities > similarities[np.arange(len(new)), nearest, None]).sum(-1) < NEIGHBOURS
+
+
+def _similarities(embeddings: np.ndarray) -> np.ndarray:
+    similarities = _unit(embeddings) @ _unit(embeddings).T
+    np.fill_diagonal(similarities, -np.inf)
+    return similarities
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    vectors = vectors.astype(np.float64)
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-30)

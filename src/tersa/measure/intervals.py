@@ -1,0 +1,51 @@
+"""95% intervals."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float
+    high: float
+
+    def times(self, factor: float) -> "Estimate":
+        return Estimate(self.value * factor, self.low * factor, self.high * factor)
+
+
+def mean_estimate(values: np.ndarray) -> Estimate:
+    """By percentile bootstrap, as per-image losses are mostly zero with a long tail."""
+    mean = float(values.mean())
+    if np.ptp(values) == 0:
+        return Estimate(mean, mean, mean)
+    low, high = stats.bootstrap(
+        (values,), np.mean, n_resamples=2000, batch=200, confidence_level=CONFIDENCE, method="percentile", rng=0
+    ).confidence_interval
+    return Estimate(mean, float(low), float(high))
+
+
+def share_estimate(hits: np.ndarray) -> Estimate:
+    """Wilson's interval for the share of true values."""
+    low, high = stats.binomtest(int(hits.sum()), len(hits)).proportion_ci(CONFIDENCE, method="wilson")
+    return Estimate(float(hits.mean()), float(low), float(high))
+
+
+def difference_estimate(first: np.ndarray, second: np.ndarray) -> Estimate:
+    """The first share minus the second, on the same items. Bonett and Price's interval, which is never zero wide."""
+    count = len(first) + 2
+    only_first, only_second = ((first & ~second).sum() + 1) / count, ((second & ~first).sum() + 1) / count
+    centre = only_first - only_second
+    margin = stats.norm.isf((1 - CONFIDENCE) / 2) * np.sqrt((only_first + only_second - centre**2) / count)
+    return Estimate(float(first.mean() - second.mean()), float(max(centre - margin, -1)), float(min(centre + margin, 1)))
+
+
+def median_estimate(values: np.ndarray) -> Estimate:
+    """By order statistics. Under six values, the interval is their range."""
+    ordered = np.sort(values)
+    rank = max(int(stats.binom.ppf((1 - CONFIDENCE) / 2, len(values), 0.5)) - 1, 0)
+    return Estimate(float(np.median(values)), float(ordered[rank]), float(ordered[-1 - rank]))

@@ -1,0 +1,59 @@
+"""The one timer. Contenders take turns, so that a busy moment falls on all of them."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+
+from tersa.measure.intervals import Estimate, median_estimate
+from tersa.progress import track
+
+Run = Callable[[np.ndarray], np.ndarray]
+
+TURN_SECONDS = 0.12  # several short calls to a turn, so that the cold first one is not the median
+FEWEST_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Seconds per call, by contender and round."""
+
+    seconds: dict[str, np.ndarray]
+
+    def milliseconds(self, name: str) -> Estimate:
+        return median_estimate(1000 * self.seconds[name])
+
+    def speedup(self, name: str, over: str) -> Estimate:
+        """The median of the ratios within each round."""
+        return median_estimate(self.seconds[over] / self.seconds[name])
+
+    @property
+    def rounds(self) -> int:
+        return len(next(iter(self.seconds.values())))
+
+
+def race(runs: Mapping[str, Run], pixels: np.ndarray, rounds: int = 20, time_limit: float = 60.0) -> Timings:
+    """Times each run on `pixels` after a warm-up, for `rounds` rounds or until the time limit."""
+    names = list(runs)
+    for name in names:
+        runs[name](pixels)
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    deadline = perf_counter() + time_limit
+    for number in track(range(rounds), "Timing"):
+        shift = number % len(names)
+        for name in names[shift:] + names[:shift]:
+            seconds[name].append(_turn(runs[name], pixels))
+        if number + 1 >= FEWEST_ROUNDS and perf_counter() > deadline:
+            break
+    return Timings({name: np.array(values) for name, values in seconds.items()})
+
+
+def _turn(run: Run, pixels: np.ndarray) -> float:
+    calls: list[float] = []
+    while sum(calls) < TURN_SECONDS and len(calls) < 9:
+        start = perf_counter()
+        run(pixels)
+        calls.append(perf_counter() - start)
+    return statistics.median(calls)

@@ -1,0 +1,1 @@
+"""Whole models, and the plain data that describes them."""

@@ -1,0 +1,66 @@
+"""From a picture to a model's input."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+
+from tersa.errors import TersaError
+
+
+class Preprocess(BaseModel):
+    """Resize, crop the centre, then (pixel / 255 − mean) / std. Sizes are (height, width)."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    resize: PositiveInt | tuple[PositiveInt, PositiveInt]  # one number is the shorter side
+    crop: tuple[PositiveInt, PositiveInt]
+    interpolation: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+    mean: tuple[float, float, float]
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+    # Where the margin is odd, transformers rounds the crop's offset down and torchvision to the nearest even.
+    crop_rounding: Literal["down", "nearest"] = "down"
+
+    def __call__(self, image: Image.Image) -> np.ndarray:
+        """(3, H, W) float32."""
+        return self.normalize(self.fit(image.convert("RGB"))[None])[0]
+
+    def fit(self, image: Image.Image) -> np.ndarray:
+        """(H, W, 3) uint8: an RGB picture, resized and cropped."""
+        height, width = self._resized(image.height, image.width)
+        rounded = int if self.crop_rounding == "down" else round
+        top, left = rounded((height - self.crop[0]) / 2), rounded((width - self.crop[1]) / 2)
+        window = (left, top, left + self.crop[1], top + self.crop[0])
+        resample = Image.Resampling[self.interpolation.upper()]
+        if min(top, left) < 0 or height * width <= 16 * self.crop[0] * self.crop[1]:
+            return np.asarray(image.resize((width, height), resample).crop(window))
+        # A long strip could take gigabytes once resized, so resize only what the crop keeps. It rounds differently.
+        x, y = image.width / width, image.height / height
+        source = (window[0] * x, window[1] * y, min(window[2] * x, image.width), min(window[3] * y, image.height))
+        return np.asarray(image.resize(self.crop[::-1], resample, box=source))
+
+    def normalize(self, pictures: np.ndarray) -> np.ndarray:
+        """(B, H, W, 3) uint8 to (B, 3, H, W) float32."""
+        pixels = pictures.transpose(0, 3, 1, 2).astype(np.float32, order="C")
+        pixels -= 255 * np.array(self.mean, np.float32)[:, None, None]
+        pixels /= 255 * np.array(self.std, np.float32)[:, None, None]
+        return pixels
+
+    def check_batch(self, shape: Sequence[int]) -> None:
+        if tuple(shape[1:]) != (3, *self.crop):
+            raise TersaError(
+                f"This model takes pixels of shape (batch, 3, {self.crop[0]}, {self.crop[1]}), not {tuple(shape)}. "
+                "Pass each picture through model.preprocess, and stack the results."
+            )
+
+    @property
+    def longest_side(self) -> int:
+        return self.resize if isinstance(self.resize, int) else max(self.resize)
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        if not isinstance(self.resize, int):
+            return self.resize
+        shorter = min(height, width)
+        return height * self.resize // shorter, width * self.resize // shorter

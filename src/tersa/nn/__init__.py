@@ -1,0 +1,1 @@
+"""The mechanisms. They need only torch."""

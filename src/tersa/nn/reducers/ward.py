@@ -1,0 +1,31 @@
+"""Tersa's own reducer: Ward's clustering criterion on keys, weighted by attention."""
+
+import torch
+from torch import Tensor
+
+from tersa.nn.reducers.base import Tokens
+from tersa.nn.reducers.merging import Merger
+
+TINY = 1e-12
+
+
+class Ward(Merger):
+    """Merges the pairs that disturb attention least: alike in their keys, or little attended to.
+
+    cost = |kᵢ − kⱼ|² · wᵢwⱼ / (wᵢ + wⱼ), where w is the geometric mean of a token's size and the attention it receives.
+    """
+
+    def costs(self, tokens: Tokens) -> Tensor:
+        keys = tokens.keys.float()
+        first, second = self.sets(keys)
+        first_norms, second_norms = self.sets(torch.linalg.vector_norm(keys, dim=-1).square())
+        distances = first_norms[:, :, None] + second_norms[:, None] - 2 * (first @ second.mT)
+        attention = tokens.class_attention + tokens.mean_attention
+        first_ease, second_ease = self.sets((tokens.sizes * attention + TINY).rsqrt())
+        return distances / (first_ease[:, :, None] + second_ease[:, None])
+
+    def blend(self, shares: Tensor, members: Tensor) -> Tensor:
+        # A mean is shorter than its members, so later blocks' updates would move it too far. Restore the length.
+        mean = shares @ members
+        length = shares @ torch.linalg.vector_norm(members, dim=-1, keepdim=True)
+        return mean * (length / torch.linalg.vector_norm(mean, dim=-1, keepdim=True).clamp_min(1e-4))

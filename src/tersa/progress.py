@@ -1,0 +1,59 @@
+"""Progress bars and notices, on stderr."""
+
+import sys
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+Item = TypeVar("Item")
+
+LOG_SECONDS = 15.0
+_enabled = ContextVar("enabled", default=False)
+
+
+@contextmanager
+def showing_progress(enabled: bool = True) -> Iterator[None]:
+    token = _enabled.set(enabled)
+    try:
+        yield
+    finally:
+        _enabled.reset(token)
+
+
+def notice(message: str) -> None:
+    if _enabled.get():
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """File names and labels may hold control characters, which a terminal would obey."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def track(items: Collection[Item], title: str) -> Iterator[Item]:
+    """Iterates with a bar that shows the time left. In a log it prints a line now and then instead."""
+    if not _enabled.get():
+        yield from items
+    elif sys.stderr.isatty():
+        columns = TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "left"
+        with Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False) as bar:
+            task, drawn = bar.add_task(title, total=len(items)), 0.0
+            for item in items:
+                # Drawn between items, never by a thread, which would disturb the timer.
+                if time.monotonic() - drawn > 0.2:
+                    bar.refresh()
+                    drawn = time.monotonic()
+                yield item
+                bar.advance(task)
+    else:
+        start = logged = time.monotonic()
+        for done, item in enumerate(items, 1):
+            yield item
+            if (now := time.monotonic()) - logged > LOG_SECONDS and done < len(items):
+                notice(f"{title}: {done}/{len(items)}, about {(now - start) / done * (len(items) - done):.0f} s left")
+                logged = now
