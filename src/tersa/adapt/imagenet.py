@@ -2,12 +2,12 @@
 
 from functools import cache
 
-from timm.data import ImageNetInfo
-
 
 @cache
 def imagenet_classes() -> dict[str, str]:
     """The 1,000 descriptions by WordNet id, in the order of the usual class indices."""
+    from timm.data import ImageNetInfo  # which imports torch, so only when it is needed
+
     info = ImageNetInfo("imagenet-1k")
     return {name: info.label_name_to_description(name) for name in info.label_names()}
 

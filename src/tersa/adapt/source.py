@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from tersa.errors import TersaError
 from tersa.models.spec import Spec
 
-SUPPORTED = (
-    "Tersa supports transformers' ViT, DeiT, DINOv2 (with or without registers) and the vision towers of CLIP and "
-    "SigLIP; timm's VisionTransformer; and torchvision's VisionTransformer."
-)
+FAMILIES = {
+    "transformers": "ViT, DeiT, DINOv2 (with or without registers), and the vision towers of CLIP and SigLIP",
+    "timm": "VisionTransformer",
+    "torchvision": "VisionTransformer, as a module in Python",
+}
+SUPPORTED = "Tersa supports " + "; ".join(f"from {library}, {models}" for library, models in FAMILIES.items()) + "."
 
 Weights = dict[str, Tensor]
 

@@ -37,7 +37,8 @@ class _Exporter(Graph):
         x, sizes, length = self.norm(vit.input_norm, x), None, arch.prefix + arch.patches
         for block in vit.blocks:
             assert isinstance(block, Block)
-            x, sizes = self.block(block, x, sizes, length)
+            # Stating the length matters: ONNX infers an attention map of unknown length to be empty.
+            x, sizes = self.block(block, self.op("Reshape", x, [-1, length, arch.width]), sizes, length)
             length -= block.remove
         if arch.final_norm == "before_pooling":
             x = self.pool(self.norm(vit.norm, x), sizes)
@@ -74,8 +75,6 @@ class _Exporter(Graph):
                 mean,
                 np.zeros(block.remove, np.float32),
             )
-            # A constant shape tells the runtime the new length, which it needs to fuse what follows.
-            x = self.op("Reshape", x, [-1, length - block.remove, self.arch.width])
         return self.op("Add", x, self.mlp(block.mlp, self.norm(block.norm2, x))), sizes
 
     def attention(

@@ -1,16 +1,15 @@
 """The one timer. Contenders take turns, so that a busy moment falls on all of them."""
 
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from time import perf_counter
 
 import numpy as np
 
 from tersa.measure.intervals import Estimate, median_estimate
+from tersa.models.spec import Run
 from tersa.progress import track
-
-Run = Callable[[np.ndarray], np.ndarray]
 
 TURN_SECONDS = 0.12  # several short calls to a turn, so that the cold first one is not the median
 FEWEST_ROUNDS = 3

@@ -1,11 +1,14 @@
 """A vision model as plain data. Nothing here needs torch, so a saved model can run without importing it."""
 
+from collections.abc import Callable
 from typing import Literal, Self
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from tersa.models.preprocess import Preprocess
 
+Run = Callable[[np.ndarray], np.ndarray]  # a model in any runtime: a batch of pixels in, its outputs out
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "silu", "relu"]
 Pooling = Literal["class", "two_tokens", "mean", "class_and_mean", "attention"]
 

@@ -58,7 +58,7 @@ def smallest(values: Tensor, count: int) -> Tensor:
 
 def positions(like: Tensor) -> Tensor:
     """0, 1, 2, ... along each row of a (B, N) tensor."""
-    return torch.arange(like.shape[1], device=like.device).expand(like.shape[0], -1)
+    return torch.arange(like.shape[1], device=like.device).expand(like.shape)
 
 
 def survivors(sizes: Tensor, gone: Tensor) -> tuple[Tensor, Tensor]:

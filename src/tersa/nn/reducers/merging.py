@@ -26,7 +26,7 @@ class Merger(Reducer):
 
     def forward(self, tokens: Tokens, remove: int) -> Reduced:
         values, sizes = tokens.values, tokens.sizes
-        with torch.no_grad(), torch.autocast(values.device.type, enabled=False):
+        with torch.no_grad(), torch.autocast("cuda" if values.is_cuda else "cpu", enabled=False):
             cost, match = self.costs(tokens).min(-1)
         cheapest = smallest(cost, remove)
         sources = self.prefix + 2 * cheapest

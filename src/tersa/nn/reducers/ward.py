@@ -6,8 +6,6 @@ from torch import Tensor
 from tersa.nn.reducers.base import Tokens
 from tersa.nn.reducers.merging import Merger
 
-TINY = 1e-12
-
 
 class Ward(Merger):
     """Merges the pairs that disturb attention least: alike in their keys, or little attended to.
@@ -21,7 +19,7 @@ class Ward(Merger):
         first_norms, second_norms = self.sets(torch.linalg.vector_norm(keys, dim=-1).square())
         distances = first_norms[:, :, None] + second_norms[:, None] - 2 * (first @ second.mT)
         attention = tokens.class_attention + tokens.mean_attention
-        first_ease, second_ease = self.sets((tokens.sizes * attention + TINY).rsqrt())
+        first_ease, second_ease = self.sets((tokens.sizes * attention).clamp_min(1e-12).rsqrt())
         return distances / (first_ease[:, :, None] + second_ease[:, None])
 
     def blend(self, shares: Tensor, members: Tensor) -> Tensor:

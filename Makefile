@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= google/vit-base-patch16-224
+# With no IMAGES, the demo runs on sample photos.
+IMAGES ?= $(wildcard ../shared/data/photos)
+OUT ?= fast-vit
+
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/.installed
+	$(BIN)/tersa speedup "$(MODEL)" $(if $(IMAGES),"$(IMAGES)") -o "$(OUT)" $(ARGS)
+
+test: $(VENV)/.installed
+	$(BIN)/pytest
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+benchmark: $(VENV)/.installed
+	test -d "$(OUT)" || $(MAKE) demo
+	$(BIN)/python benchmarks/speedup.py "$(MODEL)" "$(OUT)" "$(IMAGES)"
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@

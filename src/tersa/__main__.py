@@ -1,0 +1,3 @@
+from tersa.cli import main
+
+main()

@@ -1,0 +1,37 @@
+"""The `tersa` command: arguments in, tables out."""
+
+import os
+import signal
+import sys
+import warnings
+
+from tersa.cli.commands import app
+from tersa.errors import TersaError, first_line
+from tersa.progress import printable, showing_progress
+
+QUIET_LIBRARIES = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_VERBOSITY": "error", "TRANSFORMERS_VERBOSITY": "error"}
+
+
+def main() -> None:
+    for name, value in QUIET_LIBRARIES.items():
+        os.environ.setdefault(name, value)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    warnings.filterwarnings("ignore", module="PIL")  # about size and odd tags; Tersa has its own messages
+    # As an exception, a termination unwinds through the clean-up of a half-written folder.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
+    try:
+        with showing_progress():
+            app(prog_name="tersa")
+    except TersaError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error.filename or 'Input or output failed'}: {error.strerror or first_line(error)}.")
+    except MemoryError:
+        _fail("Out of memory. Try a smaller --batch.")
+
+
+def _fail(message: str) -> None:
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    sys.exit(2)

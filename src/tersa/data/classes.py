@@ -1,0 +1,52 @@
+"""Matches the names that people give classes to a model's outputs."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tersa.adapt.imagenet import imagenet_classes
+
+
+class ClassNames:
+    """A class answers to its label, to any one of its synonyms, to its WordNet id and to its index."""
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        synonyms = [(part, index) for index, label in enumerate(labels) for part in label.split(",")]
+        # Most exact first. A name that two classes share, such as ImageNet's "crane", matches neither.
+        self.exact = _unique([(label, index) for index, label in enumerate(labels)])
+        self.loose = (
+            _unique([(_plain(name), index) for name, index in synonyms])
+            | _unique([(_plain(label.partition(",")[0]), index) for index, label in enumerate(labels)])
+            | _unique([(_plain(label), index) for index, label in enumerate(labels)])
+        )
+        if _is_imagenet(labels):
+            self.loose |= {wordnet_id: index for index, wordnet_id in enumerate(imagenet_classes())}
+        # If the labels are numbers themselves, a number is a name and never a position.
+        self.indices = 0 if any(label.isdecimal() and int(label) != index for index, label in enumerate(labels)) else len(labels)
+
+    def index(self, name: str) -> int | None:
+        if name in self.exact:
+            return self.exact[name]
+        if number := re.fullmatch(r"(\d{1,9})([.,]0+)?", name.strip()):
+            return int(number[1]) if int(number[1]) < self.indices else self.exact.get(str(int(number[1])))
+        wordnet_id = re.match(r"n\d{8}\b", _plain(name))
+        return self.loose.get(_plain(name), self.loose.get(wordnet_id[0]) if wordnet_id else None)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_,-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
+def _unique(pairs: list[tuple[str, int]]) -> dict[str, int]:
+    owners = defaultdict(set)
+    for name, index in pairs:
+        owners[name].add(index)
+    return {name: indices.pop() for name, indices in owners.items() if len(indices) == 1}
+
+
+def _is_imagenet(labels: Sequence[str]) -> bool:
+    if len(labels) != 1000:
+        return False
+    pairs = zip(labels, imagenet_classes().values(), strict=True)
+    return sum(_plain(ours.partition(",")[0]) == _plain(known.partition(",")[0]) for ours, known in pairs) > 500

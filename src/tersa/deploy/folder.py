@@ -1,0 +1,78 @@
+"""The saved folder's format: its manifest, and reading files against it."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import PositiveInt, ValidationError
+
+from tersa.errors import TersaError, first_line
+from tersa.models.spec import Spec
+
+FORMAT_VERSION = 1
+MANIFEST, WEIGHTS, ONNX = "tersa.json", "model.safetensors", "model.onnx"
+MAX_MANIFEST_BYTES = 50_000_000
+
+Precision = Literal["fp32", "fp16", "int8"]
+
+
+class Manifest(Spec):
+    format_version: Literal[1]
+    precision: Precision  # of the model that was verified
+    batch: PositiveInt  # that it was tuned for
+    sha256: dict[str, str]
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(**{name: getattr(self, name) for name in Spec.model_fields})
+
+
+def is_saved(path: Path) -> bool:
+    """Whether a folder is ours, even a damaged one."""
+    return (path / MANIFEST).exists() or ((path / ONNX).exists() and not (path / "config.json").exists())
+
+
+def manifest_bytes(spec: Spec, precision: Precision, batch: int, files: dict[str, bytes]) -> bytes:
+    fields = {"format_version": FORMAT_VERSION, "precision": precision, "batch": batch}
+    sha256 = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    return json.dumps(fields | {"sha256": sha256} | spec.model_dump(), indent=1).encode()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not folder.is_dir():
+        raise TersaError(f"{folder} is not a folder. Pass one that `tersa speedup` saved.")
+    path = _existing(folder, MANIFEST)
+    if path.stat().st_size > MAX_MANIFEST_BYTES:
+        raise damaged(folder, f"{MANIFEST} is larger than {MAX_MANIFEST_BYTES:,} bytes")
+    try:
+        fields = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise damaged(folder, f"{MANIFEST} is not valid JSON ({first_line(error)})") from error
+    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise TersaError(
+            f"{folder} has format version {version}, newer than the {FORMAT_VERSION} that this Tersa reads. Upgrade Tersa."
+        )
+    try:
+        return Manifest.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise damaged(folder, f"{MANIFEST}, {'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg']}") from error
+
+
+def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
+    content = _existing(folder, name).read_bytes()
+    if hashlib.sha256(content).hexdigest() != manifest.sha256.get(name):
+        raise damaged(folder, f"{name} does not match its checksum")
+    return content
+
+
+def damaged(folder: Path, how: str) -> TersaError:
+    return TersaError(f"{folder} is damaged: {how}. Copy the whole folder again, or run `tersa speedup` again.")
+
+
+def _existing(folder: Path, name: str) -> Path:
+    if not (folder / name).is_file():
+        raise damaged(folder, f"{name} is missing")
+    return folder / name

@@ -1,0 +1,20 @@
+"""Run as a program, prints the bytes that a fresh process holds once it has loaded a model and run it."""
+
+import sys
+
+import numpy as np
+import psutil
+
+from tersa.jobs.runners import Runner, open_runner
+
+
+def noise(runner: Runner) -> np.ndarray:
+    """One batch of input. No model's time or memory depends on what it shows."""
+    return np.random.default_rng(0).standard_normal((runner.batch, 3, *runner.spec.preprocess.crop), np.float32)
+
+
+if __name__ == "__main__":
+    model, batch, device, threads = sys.argv[1:]
+    with open_runner(model, int(batch), device, int(threads)) as opened:
+        opened.run(noise(opened))
+        print(psutil.Process().memory_info().rss)

@@ -1,0 +1,39 @@
+"""Any model that a user may name, our own saved folders included."""
+
+import copy
+import os
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from tersa.adapt.importer import ModelLike, describe
+from tersa.adapt.source import Source, inference
+from tersa.deploy.folder import is_saved
+from tersa.deploy.modules import DeviceModule, OnnxModule, as_run, load
+from tersa.errors import TersaError
+from tersa.models.preprocess import Preprocess
+from tersa.models.spec import Reduction, Run
+from tersa.models.vit import ViT
+
+
+def open_source(model: ModelLike, preprocess: Preprocess | None = None) -> Source:
+    """A saved folder counts as its weights with no reduction, so a second search starts from the true original."""
+    if isinstance(model, OnnxModule | DeviceModule):
+        raise TersaError('This model is already compiled. Pass its folder, or tersa.load(folder, runtime="torch").')
+    if not isinstance(model, nn.Module | str | os.PathLike):
+        raise TersaError(f"A model must be a name, a folder or an nn.Module, not {type(model).__name__}.")
+    if not isinstance(model, nn.Module) and is_saved(Path(model)):
+        model = load(model, runtime="torch")
+    return describe(model.reduced(Reduction(shortcut=False)) if isinstance(model, ViT) else model, preprocess)
+
+
+def original_run(source: Source, device: torch.device) -> Run:
+    """The model as its own library runs it."""
+    module = source.module if device.type == "cpu" else copy.deepcopy(source.module).to(device)
+
+    def forward(pixels: torch.Tensor) -> torch.Tensor:
+        with inference(module):
+            return source.forward(module, pixels)
+
+    return as_run(forward, device)

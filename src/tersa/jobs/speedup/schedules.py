@@ -1,0 +1,111 @@
+"""Plans token schedules from a few measurements: of what a cut at each block costs, and of what it saves."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+from scipy.optimize import isotonic_regression, nnls
+
+Schedule = tuple[int, ...]  # patch tokens left after each block but the last
+Fewest = Callable[[int], int]
+
+MAX_PROBES = 12
+MAX_COUNTS = 200  # the token counts that the planner chooses among
+RUNG = 0.025  # the least gain in time from one planned schedule to the next
+
+
+def even_schedule(patches: int, blocks: int, left: float, fewest: Fewest) -> Schedule:
+    """The same number fewer at each block, down to the share `left`."""
+    return feasible(patches, np.linspace(1, left, blocks + 1)[1:] * patches, fewest)
+
+
+def probe_schedules(patches: int, blocks: int, fewest: Fewest) -> list[Schedule]:
+    """One cut each, from early to late. Late cuts harm less, so they go deeper, to stand clear of int8's noise."""
+    probes = []
+    for block in np.unique(np.linspace(0, blocks - 1, MAX_PROBES).round().astype(int)):
+        left = np.interp(block / blocks, [0, 0.4, 0.8], [0.8, 0.55, 0.2])
+        probes.append(feasible(patches, [patches] * block + [left * patches] * (blocks - block), fewest))
+    return probes
+
+
+def feasible(patches: int, wanted: Sequence[float] | np.ndarray, fewest: Fewest) -> Schedule:
+    """The nearest schedule that a reducer can follow."""
+    counts = [patches]
+    for count in wanted:
+        counts.append(min(max(round(count), fewest(counts[-1])), counts[-1]))
+    return tuple(counts[1:])
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Harm and time, each as a sum over blocks, so that dynamic programming finds the best trade between them.
+
+    Going from n to m of N tokens at block b harms by sensitivity[b] · (log²(N/m) − log²(N/n)).
+    """
+
+    patches: int
+    sensitivity: np.ndarray  # per block
+    prices: np.ndarray  # time per term of `_work`
+
+    @classmethod
+    def fit(cls, patches: int, harms: dict[Schedule, float], times: dict[Schedule, float]) -> Self:
+        depths = np.array([np.diff(_depth(patches, np.array([patches, *schedule]))) for schedule in harms])
+        # Each probe's harm goes to the block where its cut begins.
+        starts, slopes = (depths > 0).argmax(1), np.array(list(harms.values())) / depths.sum(1)
+        logs = np.log(np.maximum(slopes, max(slopes.max(), 1e-12) * 1e-4))
+        order = starts.argsort()
+        falling = isotonic_regression(logs[order], increasing=False).x  # a later cut passes through fewer blocks
+        sensitivity = np.exp(np.interp(np.arange(depths.shape[1]), starts[order], falling))
+        work = np.array([_total_work(patches, schedule) for schedule in times])
+        return cls(patches, sensitivity, nnls(work, np.array(list(times.values())))[0])
+
+    def time(self, schedule: Schedule) -> float:
+        return float(_total_work(self.patches, schedule) @ self.prices)
+
+    def harm(self, schedule: Schedule) -> float:
+        return float(np.diff(_depth(self.patches, np.array([self.patches, *schedule]))) @ self.sensitivity)
+
+    def ladder(self, fewest: Fewest) -> list[Schedule]:
+        """Schedules from mild to severe, each the least harmful at its time."""
+        rungs: list[Schedule] = []
+        last = self.time((self.patches,) * len(self.sensitivity))
+        for weight in np.geomspace(1e4 / self.sensitivity.min(), 1e-2 / self.sensitivity.max(), 400) * last:
+            schedule = self.best(weight, fewest)
+            if self.time(schedule) < last * (1 - RUNG):
+                rungs.append(schedule)
+                last = self.time(schedule)
+        return rungs
+
+    def best(self, weight: float, fewest: Fewest) -> Schedule:
+        """The schedule with the least time + weight · harm."""
+        counts = np.unique(np.linspace(1, self.patches, MAX_COUNTS).round().astype(int))
+        before, after = counts[:, None], counts[None]
+        allowed = (after <= before) & (after >= np.array([fewest(count) for count in counts])[:, None])
+        time = np.where(allowed, _work(self.patches, before, after) @ self.prices, np.inf)
+        depth = _depth(self.patches, after) - _depth(self.patches, before)
+        remaining, choices = time.diagonal(), []  # the last block does not reduce
+        for sensitivity in self.sensitivity[::-1]:
+            total = time + weight * sensitivity * depth + remaining
+            remaining = total.min(1)
+            choices.append(total.argmin(1))
+        path = [len(counts) - 1]
+        for choice in reversed(choices):
+            path.append(choice[path[-1]])
+        return tuple(int(counts[index]) for index in path[1:])
+
+
+def _depth(patches: int, counts: np.ndarray) -> np.ndarray:
+    return np.log(patches / counts) ** 2
+
+
+def _work(patches: int, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """A block's fixed cost, its linear layers (two thirds of them after the cut), its attention and its reducer."""
+    before, after = np.broadcast_arrays(before / patches, after / patches)
+    return np.stack([np.ones_like(before), (before + 2 * after) / 3, before**2, (after < before) * (1 + before) / 2], -1)
+
+
+def _total_work(patches: int, schedule: Schedule) -> np.ndarray:
+    before, after = np.array(list(pairwise([patches, *schedule, schedule[-1]]))).T
+    return _work(patches, before, after).sum(0)

@@ -1,0 +1,102 @@
+"""The last word on a candidate: the very model that ships, on images that the search did not see."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import nn
+
+from tersa.deploy.export import export
+from tersa.deploy.modules import as_run
+from tersa.deploy.session import Session
+from tersa.errors import TersaError
+from tersa.jobs.speedup.backends import Backend, Plan
+from tersa.jobs.speedup.budget import Budget, Quality
+from tersa.jobs.speedup.sample import Part
+from tersa.jobs.speedup.search import Trial
+from tersa.measure.intervals import Estimate
+from tersa.measure.timer import Timings, race
+from tersa.models.spec import Reduction, Run
+from tersa.models.vit import ViT
+from tersa.progress import notice
+
+ORIGINAL = "Original"
+EXPORT_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Verified:
+    trial: Trial
+    model: nn.Module
+    onnx: bytes
+    outputs: np.ndarray
+    quality: Quality
+    levers: dict[str, Plan]  # each adds to the one before; the last is the shipped model
+    timings: Timings  # of the original and of each lever
+    speedup: Estimate
+    steps_back: int
+
+
+@dataclass(frozen=True)
+class Verifier:
+    backend: Backend
+    budget: Budget
+    images: Part
+    original: Run
+    original_outputs: np.ndarray
+    batch: int
+
+    def first_to_pass(self, trials: list[Trial]) -> Verified:
+        """Takes the trials in order. After a broken budget, it passes over those that spent as much in the search."""
+        ceiling, steps_back = np.inf, 0
+        for trial in trials:
+            if trial.spent >= ceiling:
+                continue
+            model, onnx = self.backend.ship(trial.plan)
+            outputs = self.images.outputs(as_run(model), self.batch, "Verifying")
+            finite = np.isfinite(outputs).all()
+            quality = self.budget.quality(self.original_outputs, outputs, self.images.labels) if finite else {}
+            if not (finite and self.budget.holds(quality)):
+                notice("The budget broke on the unseen images; stepping back")
+                ceiling = trial.spent
+            else:
+                check_export(self.backend.vit.reduced(trial.plan.reduction), self.images)
+                levers = self.levers(trial.plan)
+                timings = self.time(levers, as_run(model))
+                speedup = timings.speedup([*levers][-1], over=ORIGINAL)
+                if speedup.value > 1:
+                    return Verified(trial, model, onnx, outputs, quality, levers, timings, speedup, steps_back)
+            steps_back += 1
+        raise TersaError(
+            "No model within the budget was faster than the original on this machine, so none was made. "
+            "Try a wider budget or a larger --batch."
+        )
+
+    def levers(self, plan: Plan) -> dict[str, Plan]:
+        plain = Reduction(shortcut=False)
+        levers = {self.backend.name: Plan("fp32", plain)}
+        if plan.precision != "fp32":
+            levers[plan.precision] = Plan(plan.precision, plain)
+        if self.backend.vit.spec.architecture.tokens_read:
+            levers["Last-block shortcut"] = Plan(plan.precision, Reduction())
+        if plan.reduction.schedule:
+            levers[f"Token reduction ({plan.reduction.reducer})"] = plan
+        return levers
+
+    def time(self, levers: dict[str, Plan], shipped: Run) -> Timings:
+        *earlier, last = levers
+        runs = {name: as_run(self.backend.build(levers[name])) for name in earlier}
+        return race({ORIGINAL: self.original, **runs, last: shipped}, self.images.batch(self.batch), time_limit=25)
+
+
+def check_export(vit: ViT, images: Part) -> None:
+    """Compares the float32 ONNX graph with PyTorch, at batch 1 and above."""
+    pixels, session = images.batch(5), Session(export(vit))
+    expected = as_run(vit)(pixels)
+    for actual in session(pixels), np.concatenate([session(one[None]) for one in pixels]):
+        errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        # The median, since rounding can tip a near tie between two merges in one image.
+        if not np.median(errors) <= EXPORT_TOLERANCE:
+            raise TersaError(
+                f"The ONNX export differs from PyTorch by {np.median(errors):.1%}, so it was not shipped. "
+                "Upgrade onnxruntime and onnxscript, or try another --reducer."
+            )

@@ -1,0 +1,24 @@
+"""What a measurement ran on."""
+
+import platform
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def describe_machine(device: torch.device, threads: int) -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    details = cpuinfo.read_text() if cpuinfo.exists() else ""
+    name = re.search(r"model name\s*: (.*)", details)
+    return {
+        "cpu": name[1] if name else platform.processor() or platform.machine(),
+        # These decide how much int8 gains.
+        "instructions": [flag for flag in ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp") if flag in details.split()],
+        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        "threads": threads,
+        "system": platform.system(),
+        "versions": {name: version(name) for name in ("tersa", "torch", "onnxruntime", "transformers", "timm")},
+    }

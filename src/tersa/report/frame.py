@@ -1,0 +1,33 @@
+"""The one report frame: a single HTML file that needs no network and runs no script."""
+
+import base64
+import io
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
+from PIL import Image
+
+
+def render_page(template: str, **values: Any) -> str:
+    environment = Environment(loader=PackageLoader("tersa.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.filters |= {"photo": _photo_url, "plot": _plot_url}
+    # A file name that is not valid Unicode holds surrogates, which UTF-8 cannot carry.
+    return environment.get_template(template).render(values).encode(errors="replace").decode()
+
+
+def _photo_url(picture: np.ndarray) -> str:
+    image, file = Image.fromarray(picture), io.BytesIO()
+    image.thumbnail((320, 320))
+    image.save(file, "JPEG", quality=88)
+    return _data_url("image/jpeg", file)
+
+
+def _plot_url(figure: Figure) -> str:
+    figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    return _data_url("image/svg+xml", file)
+
+
+def _data_url(kind: str, file: io.BytesIO) -> str:
+    return f"data:{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,0 +1,45 @@
+"""Pictures of which patches became one token."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tersa.models.spec import Architecture
+from tersa.models.vit import ViT
+from tersa.nn.reducers.base import Reduced
+
+
+def token_groups(vit: ViT, pixels: np.ndarray) -> dict[int, np.ndarray]:
+    """After each reducing block, counted from 1: (B, patches), the token that holds each patch, or -1."""
+    arch, moves = vit.spec.architecture, []
+
+    def record(_: nn.Module, __: object, reduced: Reduced) -> None:
+        moves.append(reduced.destinations)
+
+    reducers = {number: block.reducer for number, block in enumerate(vit.blocks, 1) if isinstance(block.reducer, nn.Module)}
+    hooks = [reducer.register_forward_hook(record) for reducer in reducers.values()]
+    with torch.no_grad():
+        vit(torch.from_numpy(pixels))
+    for hook in hooks:
+        hook.remove()
+    holder: Tensor = (torch.arange(arch.patches) + arch.prefix).expand(len(pixels), -1)
+    stages = {}
+    for number, destinations in zip(reducers, moves, strict=True):
+        holder = torch.where(holder < 0, -1, destinations.gather(1, holder.clamp_min(0)))
+        stages[number] = holder.numpy()
+    return stages
+
+
+def token_picture(picture: np.ndarray, groups: np.ndarray, arch: Architecture) -> np.ndarray:
+    """Each merged group in its mean colour, with an outline. Single patches stay sharp; dropped ones go dark."""
+    owner = groups.reshape(arch.grid).repeat(arch.patch_size[0], 0).repeat(arch.patch_size[1], 1)
+    canvas = picture[: owner.shape[0], : owner.shape[1]].astype(np.float32)
+    for group, patches in zip(*np.unique(groups, return_counts=True), strict=True):
+        inside = owner == group
+        if group < 0:
+            canvas[inside] *= 0.15
+        elif patches > 1:
+            canvas[inside] = canvas[inside].mean(0)
+    edges = (np.diff(owner, axis=0, prepend=owner[:1]) != 0) | (np.diff(owner, axis=1, prepend=owner[:, :1]) != 0)
+    canvas[edges] = (canvas[edges] + 255) / 2
+    return canvas.astype(np.uint8)
