@@ -14,7 +14,6 @@ import sys
 import tempfile
 import time
 import warnings
-from dataclasses import replace
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -60,8 +59,12 @@ def peers(source, example):
     with tempfile.TemporaryDirectory() as scratch:
         traced, fused, legacy = (Path(scratch, f"{name}.onnx") for name in ("traced", "fused", "legacy"))
         inputs = (Wrapped(source).eval(), (torch.from_numpy(example),))
-        torch.onnx.export(*inputs, traced, dynamic_shapes=({0: "batch"},), opset_version=23, external_data=False, verbose=False)
-        torch.onnx.export(*inputs, legacy, input_names=["x"], dynamic_axes={"x": {0: "batch"}}, opset_version=17, dynamo=False)
+        torch.onnx.export(
+            *inputs, traced, dynamic_shapes=({0: "batch"},), opset_version=23, external_data=False, verbose=False
+        )
+        torch.onnx.export(
+            *inputs, legacy, input_names=["x"], dynamic_axes={"x": {0: "batch"}}, opset_version=17, dynamo=False
+        )
         arch = source.spec.architecture
         optimize_model(str(legacy), "vit", arch.heads, arch.width, opt_level=0).save_model_to_file(str(fused))
         runs = {"ONNX Runtime fp32": Session(traced.read_bytes(), THREADS)}
@@ -82,7 +85,11 @@ def peers(source, example):
 
 def unseen_images(folder, spec, report):
     dataset, seen = open_dataset(folder, spec.labels), set(report["images"]["search"])
-    unseen = [(file, label) for file, label in zip(dataset.files, dataset.labels, strict=True) if dataset.name(file) not in seen]
+    unseen = [
+        (file, label)
+        for file, label in zip(dataset.files, dataset.labels, strict=True)
+        if dataset.name(file) not in seen
+    ]
     positions, pictures = zip(*Stream([file for file, _ in unseen], spec.preprocess), strict=True)
     names, labels = zip(*(unseen[position] for position in positions), strict=True)
     return Part(list(names), list(pictures), np.array(labels), spec.preprocess)
@@ -97,7 +104,9 @@ def speed(runs, images, batch):
     timings = race(runs, images.batch(batch), rounds=30 if batch == 1 else 8, time_limit=120)
     print(f"\n| batch {batch}, {timings.rounds} rounds | ms per image | Tersa is faster by |\n|---|---|---|")
     for name in runs:
-        print(f"| {name} | {timings.milliseconds(name).value / batch:.1f} | {show(timings.speedup('Tersa', over=name))} |")
+        print(
+            f"| {name} | {timings.milliseconds(name).value / batch:.1f} | {show(timings.speedup('Tersa', over=name))} |"
+        )
     return min(runs.keys() - {"Tersa"}, key=lambda name: timings.milliseconds(name).value)
 
 

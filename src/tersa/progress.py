@@ -41,7 +41,9 @@ def track(items: Collection[Item], title: str) -> Iterator[Item]:
         yield from items
     elif sys.stderr.isatty():
         columns = TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "left"
-        with Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False) as bar:
+        with Progress(
+            *columns, console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False
+        ) as bar:
             task, drawn = bar.add_task(title, total=len(items)), 0.0
             for item in items:
                 # Drawn between items, never by a thread, which would disturb the timer.

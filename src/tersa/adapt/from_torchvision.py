@@ -38,7 +38,7 @@ def describe(module: Any, preprocess: Preprocess | None) -> Source:
         norm_eps=block.ln_1.eps,
         outputs=heads[0].out_features if heads else None,
     )
-    notes = ()
+    notes: tuple[str, ...] = ()
     if preprocess is None:
         preprocess = Preprocess(
             resize=size * 8 // 7,

@@ -116,7 +116,8 @@ def describe(module: Any, preprocess: Preprocess | None) -> Source:
     config = getattr(module.config, "vision_config", module.config)
     if config.num_channels != 3:
         raise unsupported(f"A model of {config.num_channels} input channels")
-    processor, notes = None, ()
+    processor: Any = None
+    notes: tuple[str, ...] = ()
     if preprocess is None:
         processor, notes = _processor(module, config)
         preprocess = _preprocess(processor)
@@ -187,7 +188,9 @@ def _weights(module: nn.Module, config: Any, architecture: Architecture) -> Weig
     place_tokens(
         weights, weights.pop("positions"), ["class", "embeddings.distillation_token"], ["embeddings.register_tokens"]
     )
-    trained = tuple(side // patch for side, patch in zip(_pair(config.image_size), architecture.patch_size, strict=True))
+    trained = tuple(
+        side // patch for side, patch in zip(_pair(config.image_size), architecture.patch_size, strict=True)
+    )
     if trained != architecture.grid:
         # DINOv2 resamples its positions on every call; once is enough.
         grid = weights["positions"].mT.unflatten(2, trained)
@@ -216,7 +219,9 @@ def _processor(module: Any, config: Any) -> tuple[Any, tuple[str, ...]]:
             image_std=transformers.image_utils.IMAGENET_DEFAULT_STD,
         )
     else:
-        processor = (transformers.SiglipImageProcessor if family == "siglip" else transformers.ViTImageProcessor)(size=size)
+        processor = (transformers.SiglipImageProcessor if family == "siglip" else transformers.ViTImageProcessor)(
+            size=size
+        )
     return processor, (
         f"The model has no preprocessor_config.json, so the usual preprocessing of {family} is assumed. "
         "If it was trained with another, save its image processor beside it.",

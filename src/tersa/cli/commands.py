@@ -37,7 +37,9 @@ def root(
 def speedup(
     model: Model,
     folder: Annotated[Path, Option("--output", "-o", help="The folder to save.")],
-    images: Annotated[Path | None, Argument(help="A folder of your images; labels are optional. About 500 is good.")] = None,
+    images: Annotated[
+        Path | None, Argument(help="A folder of your images; labels are optional. About 500 is good.")
+    ] = None,
     max_drop: Annotated[float, Option(help="A classifier's budget, in points of top-1.")] = 1.0,
     min_cosine: Annotated[float, Option(help="An embedding model's budget: mean cosine to the original.")] = 0.97,
     min_neighbours: Annotated[float, Option(help="And the share of images that keep their nearest neighbour.")] = 0.9,

@@ -28,7 +28,10 @@ def speedup(report: Result, folder: Path) -> None:
     _say(report["verdict"], *report["notes"])
     _table(
         ["Lever", "GMAC", "ms", "Speed-up (95% interval)"],
-        ([row["name"], f"{row['gmacs']:.2f}", f"{row['milliseconds']['value']:.1f}", _ratio(row["speedup"])] for row in report["levers"]),
+        (
+            [row["name"], f"{row['gmacs']:.2f}", f"{row['milliseconds']['value']:.1f}", _ratio(row["speedup"])]
+            for row in report["levers"]
+        ),
     )
     _say(f"Saved to {folder}. The report is {folder / 'report.html'}.")
 
@@ -39,7 +42,7 @@ def evaluation(result: Result) -> None:
     _say(
         f"top1 {result['top1']:.4f} (95% interval {low:.4f} to {high:.4f})",
         f"top5 {result['top5']:.4f}",
-        f"On {where}: {result['images']} images; {result['unlabelled']} had no label and {result['skipped']} were skipped.",
+        f"On {where}: {result['images']} images ({result['unlabelled']} unlabelled, {result['skipped']} skipped).",
         *result["notes"],
     )
 
@@ -59,7 +62,8 @@ def bench(result: Result) -> None:
     )
     _table(["Model", "Runtime", "ms", "Speed-up (95% interval)", "GFLOPs", "Parameters", "Memory"], rows)
     machine = result["machine"]
-    _say(f"Batch {result['batch']}, {result['rounds']} rounds, {machine['gpu'] or machine['cpu']}, {machine['threads']} threads.")
+    hardware = machine["gpu"] or machine["cpu"]
+    _say(f"Batch {result['batch']}, {result['rounds']} rounds, {hardware}, {machine['threads']} threads.")
 
 
 def catalogue(parts: Result) -> None:

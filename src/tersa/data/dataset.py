@@ -40,7 +40,8 @@ def open_dataset(path: Path, classes: Sequence[str] | None) -> Dataset:
         return Dataset(root, files, [UNLABELLED] * len(files), [])
     tables = [path] if is_table else _tables(root) if path.is_dir() else []
     index = cache(ClassNames(classes).index)
-    notes, listed = [], {}
+    notes = []
+    listed: dict[Path, str] = {}
     for table in tables:
         found, absent = read_table(table, [file for file in files if file.is_relative_to(table.parent)])
         listed |= found
@@ -52,7 +53,10 @@ def open_dataset(path: Path, classes: Sequence[str] | None) -> Dataset:
         # Class folders are at one depth, counted from the top or from the images: the one with most matches.
         paths = [file.relative_to(root).parts[:-1] for file in files]
         paths = [parts[1:] if parts and _is_split(parts[0]) else parts for parts in paths]
-        depth = max([*range(max(map(len, paths))), -1], key=lambda d: sum(index(p[d]) is not None for p in paths if len(p) > max(d, 0)))
+        depth = max(
+            [*range(max(map(len, paths))), -1],
+            key=lambda d: sum(index(p[d]) is not None for p in paths if len(p) > max(d, 0)),
+        )
         names = [parts[depth] if len(parts) > max(depth, 0) else None for parts in paths]
 
     labels = [UNLABELLED if name is None or (label := index(name)) is None else label for name in names]

@@ -19,11 +19,18 @@ def read_table(table: Path, files: Sequence[Path]) -> tuple[dict[Path, str], int
     lookup = _Lookup(table.parent, files)
     rows = _rows(table)
     first, column = next(
-        ((index, column) for index, (_, row) in enumerate(rows) for column, cell in enumerate(row) if lookup.find(cell)),
+        (
+            (index, column)
+            for index, (_, row) in enumerate(rows)
+            for column, cell in enumerate(row)
+            if lookup.find(cell)
+        ),
         (None, 0),
     )
     if first is None:
-        raise TersaError(f"No row of {table} names an image in its folder. It needs a column of files and one of labels.")
+        raise TersaError(
+            f"No row of {table} names an image in its folder. It needs a column of files and one of labels."
+        )
     column = _file_column(rows[first : first + PREVIEW_ROWS], lookup)
     label_column = _label_column(table, [row for _, row in rows[:first]], [row for _, row in rows[first:]], column)
     labels: dict[Path, str] = {}
@@ -98,7 +105,9 @@ class _Lookup:
             return [file for whole, file in candidates if whole == parts] or [file for _, file in candidates[:2]]
         # A path from another machine ends in the whole of ours.
         for start in range(1, len(parts)):
-            if found := [file for whole, file in self.by_name.get("/".join(parts[start:]), []) if whole == parts[start:]]:
+            if found := [
+                file for whole, file in self.by_name.get("/".join(parts[start:]), []) if whole == parts[start:]
+            ]:
                 return found
         return []
 

@@ -18,16 +18,22 @@ def check_destination(folder: Path, force: bool, size: int = 0) -> None:
     target = folder.resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         if not (target / MANIFEST).is_file():
-            raise TersaError(f"{folder} exists and is not a Tersa folder, so not even --force replaces it. Choose another name.")
+            raise TersaError(
+                f"{folder} exists and is not a Tersa folder, so not even --force replaces it. Choose another name."
+            )
         if not force:
             raise TersaError(f"{folder} already exists. Choose another name, or replace it with --force.")
     if Path.cwd().is_relative_to(target) or os.path.ismount(target):
-        raise TersaError(f"{folder} is the current folder or a mount point, which cannot be replaced. Name a new folder inside it.")
+        raise TersaError(
+            f"{folder} is the current folder or a mount point, which cannot be replaced. Name a new folder inside it."
+        )
     parent = next(parent for parent in target.parents if parent.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
         raise TersaError(f"Cannot create {folder}, as {parent} is not a folder that you may write to.")
     if (free := shutil.disk_usage(parent).free) < size:
-        raise TersaError(f"Not enough disk space for {folder}: it needs {size / 1e6:,.1f} MB, and {free / 1e6:,.1f} MB are free.")
+        raise TersaError(
+            f"Not enough disk space for {folder}: it needs {size / 1e6:,.1f} MB, and {free / 1e6:,.1f} MB are free."
+        )
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes], force: bool = False) -> None:

@@ -11,6 +11,7 @@ from onnx import TensorProto
 from torch import nn
 
 from tersa.deploy.graph import INPUT, Graph, Operand
+from tersa.deploy.heap import trim_heap
 from tersa.deploy.int8 import Int8Linear
 from tersa.deploy.trace import reducer_graph
 from tersa.models.vit import QUERY_STRIDE, Attention, AttentionPool, Block, Mlp, ViT
@@ -18,7 +19,10 @@ from tersa.models.vit import QUERY_STRIDE, Attention, AttentionPool, Block, Mlp,
 
 def export(vit: ViT, int8: Mapping[str, Int8Linear] | None = None) -> bytes:
     """The model, with the layers named in `int8` quantised."""
-    return _Exporter(vit, int8 or {}).write()
+    trim_heap()
+    model = _Exporter(vit, int8 or {}).write()
+    trim_heap()
+    return model
 
 
 class _Exporter(Graph):
@@ -53,27 +57,32 @@ class _Exporter(Graph):
         pixels = INPUT
         if (rows * height, columns * width) != self.arch.image_size:
             pixels = self.op("Slice", pixels, [0, 0], [rows * height, columns * width], [2, 3])
-        cells = self.op("Transpose", self.op("Reshape", pixels, [0, 3, rows, height, columns, width]), perm=[0, 2, 4, 1, 3, 5])
+        cells = self.op(
+            "Transpose", self.op("Reshape", pixels, [0, 3, rows, height, columns, width]), perm=[0, 2, 4, 1, 3, 5]
+        )
         return self.op("Reshape", cells, [0, rows * columns, 3 * height * width])
 
     def block(self, block: Block, x: str, sizes: str | None, length: int) -> tuple[str, str | None]:
         normed = self.norm(block.norm1, x)
-        readers = self.slice(normed, 1, stop=block.queries)
+        readers = self.slice(normed, stop=block.queries)
         attended, keys, *maps = self.attention(
             block.attention, readers, block.queries or length, normed, sizes, with_map=block.reducer is not None
         )
-        x = self.op("Add", self.slice(x, 1, stop=block.queries), attended)
+        x = self.op("Add", self.slice(x, stop=block.queries), attended)
         if block.reducer is not None:
-            rows = self.op("ReduceMean", self.slice(maps[0], 2, step=QUERY_STRIDE), [1], keepdims=0)
+            rows = self.op(
+                "ReduceMean", self.op("Gather", maps[0], range(0, length, QUERY_STRIDE), axis=2), [1], keepdims=0
+            )
             mean = self.op("ReduceMean", rows, [1], keepdims=0)
             x, sizes = self.inline(
-                reducer_graph(type(block.reducer), self.arch.prefix, self.arch.heads, self.arch.width),
+                reducer_graph(self.vit.spec.reduction.reducer, self.arch.prefix, self.arch.heads, self.arch.width),
                 x,
                 keys,
                 sizes or self.per_image(np.float32(1), length),
                 self.op("Gather", rows, 0, axis=1) if block.class_token else mean,
                 mean,
                 np.zeros(block.remove, np.float32),
+                np.zeros((1, length), np.float32),
             )
         return self.op("Add", x, self.mlp(block.mlp, self.norm(block.norm2, x))), sizes
 
@@ -117,9 +126,9 @@ class _Exporter(Graph):
     def pool(self, x: str, sizes: str | None) -> str:
         arch = self.arch
         if arch.tokens_read:
-            return self.op("Flatten", self.slice(x, 1, stop=arch.tokens_read))
+            return self.op("Flatten", self.slice(x, stop=arch.tokens_read))
         start = 0 if arch.pool_prefix else arch.prefix
-        pooled, sizes = self.slice(x, 1, start), sizes and self.slice(sizes, 1, start)
+        pooled, sizes = self.slice(x, start), sizes and self.slice(sizes, start)
         if self.vit.attention_pool is not None:
             return self.attention_pool(self.vit.attention_pool, pooled, sizes)
         if sizes is None:

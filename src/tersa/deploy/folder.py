@@ -52,13 +52,15 @@ def read_manifest(folder: Path) -> Manifest:
     version = fields.get("format_version") if isinstance(fields, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise TersaError(
-            f"{folder} has format version {version}, newer than the {FORMAT_VERSION} that this Tersa reads. Upgrade Tersa."
+            f"{folder} has format version {version}, newer than this Tersa's {FORMAT_VERSION}. Upgrade Tersa."
         )
     try:
         return Manifest.model_validate(fields)
     except ValidationError as error:
         problem = error.errors()[0]
-        raise damaged(folder, f"{MANIFEST}, {'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg']}") from error
+        raise damaged(
+            folder, f"{MANIFEST}, {'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg']}"
+        ) from error
 
 
 def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:

@@ -38,10 +38,11 @@ class Graph:
         self.model.graph.node.append(helper.make_node(kind, inputs, names, names[0], **attributes))
         return [name for name in names if name]
 
-    def slice(self, x: str, axis: int, start: int = 0, stop: int | None = None, step: int = 1) -> str:
-        if (start, stop, step) == (0, None, 1):
+    def slice(self, x: str, start: int = 0, stop: int | None = None) -> str:
+        """x[:, start:stop]"""
+        if (start, stop) == (0, None):
             return x
-        return self.op("Slice", x, [start], [np.iinfo(np.int64).max if stop is None else stop], [axis], [step])
+        return self.op("Slice", x, [start], [np.iinfo(np.int64).max if stop is None else stop], [1])
 
     def inline(self, other: onnx.GraphProto, *operands: Operand) -> list[str]:
         """Copies another graph into this one, and returns its outputs."""

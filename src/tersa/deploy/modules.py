@@ -105,7 +105,9 @@ def find_device(name: str) -> torch.device:
     if name != "cpu" and not (kind == "cuda" and (number or "0").isdecimal()):
         raise TersaError(f"The device {name!r} is not supported. Choose cpu, cuda or cuda:N.")
     if kind == "cuda" and int(number or 0) >= torch.cuda.device_count():
-        raise TersaError(f"PyTorch sees {torch.cuda.device_count()} CUDA devices, so there is no {name}. Use --device cpu.")
+        raise TersaError(
+            f"PyTorch sees {torch.cuda.device_count()} CUDA devices, so there is no {name}. Use --device cpu."
+        )
     return torch.device(name)
 
 

@@ -37,17 +37,24 @@ def bench(
     for key, model, runner in zip(runs, models, runners, strict=True):
         named = isinstance(model, str | os.PathLike)
         milliseconds = timings.milliseconds(key)
-        rows.append({
-            "model": str(model) if named else type(model).__name__,
-            "runtime": runner.runtime,
-            "milliseconds": asdict(milliseconds),
-            "images_per_second": 1000 * batch / milliseconds.value,
-            "speedup": asdict(timings.speedup(key, over="0")),
-            "gmacs": count_gmacs(runner.spec),
-            "parameters": count_parameters(runner.spec),
-            "memory_mb": _memory_mb(str(model), batch, device, threads) if named else None,
-        })
-    return {"batch": batch, "rounds": timings.rounds, "machine": describe_machine(find_device(device), threads), "models": rows}
+        rows.append(
+            {
+                "model": str(model) if named else type(model).__name__,
+                "runtime": runner.runtime,
+                "milliseconds": asdict(milliseconds),
+                "images_per_second": 1000 * batch / milliseconds.value,
+                "speedup": asdict(timings.speedup(key, over="0")),
+                "gmacs": count_gmacs(runner.spec),
+                "parameters": count_parameters(runner.spec),
+                "memory_mb": _memory_mb(str(model), batch, device, threads) if named else None,
+            }
+        )
+    return {
+        "batch": batch,
+        "rounds": timings.rounds,
+        "machine": describe_machine(find_device(device), threads),
+        "models": rows,
+    }
 
 
 def _run_on(run: Run, pixels: np.ndarray, _: np.ndarray) -> np.ndarray:

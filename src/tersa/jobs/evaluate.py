@@ -26,7 +26,9 @@ def evaluate(
     find_images(Path(data))  # before a download
     with open_runner(model, batch, device, threads) as runner:
         if runner.spec.labels is None:
-            raise TersaError("This model gives embeddings, not classes, so it has no top-1. Use `tersa predict` for its vectors.")
+            raise TersaError(
+                "This model gives embeddings, not classes, so it has no top-1. Use `tersa predict` for its vectors."
+            )
         whole = open_dataset(Path(data), runner.spec.labels)
         splits = {"test": whole.split("test"), "validation": whole.split("validation"), "all": whole}
         name = next((name for name, split in splits.items() if set(split.labels) - {UNLABELLED}), None)
@@ -38,9 +40,12 @@ def evaluate(
         split = splits[name]
         labelled = [pair for pair in zip(split.files, split.labels, strict=True) if pair[1] != UNLABELLED]
         stream = Stream([file for file, _ in labelled], runner.spec.preprocess, "Evaluating")
-        ranks = np.array([
-            np.argsort(-logits, kind="stable").tolist().index(labelled[position][1]) for position, logits in runner.outputs(stream)
-        ])
+        ranks = np.array(
+            [
+                np.argsort(-logits, kind="stable").tolist().index(labelled[position][1])
+                for position, logits in runner.outputs(stream)
+            ]
+        )
     top1 = share_estimate(ranks == 0)
     return {
         "top1": top1.value,

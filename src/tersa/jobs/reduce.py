@@ -6,7 +6,7 @@ from numbers import Integral
 from tersa.adapt.importer import ModelLike, import_vit
 from tersa.errors import TersaError
 from tersa.jobs.sources import open_source
-from tersa.jobs.speedup.schedules import feasible
+from tersa.jobs.speedup.schedules import staged_schedule
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Reduction
 from tersa.models.vit import ViT
@@ -34,7 +34,5 @@ def reduce_tokens(
     vit = import_vit(open_source(model_or_name, preprocess))
     if schedule is None:
         arch = vit.spec.architecture
-        cuts = {min(arch.depth * quarter // 4, arch.depth - 2) for quarter in (1, 2, 3)}
-        wanted = [arch.patches * keep_rate ** sum(cut <= block for cut in cuts) for block in range(arch.depth - 1)]
-        schedule = feasible(arch.patches, wanted, fewest)
+        schedule = staged_schedule(arch.patches, arch.depth - 1, keep_rate, fewest)
     return vit.reduced(Reduction(reducer=reducer, schedule=tuple(schedule)))

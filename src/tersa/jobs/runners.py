@@ -44,7 +44,9 @@ def open_runner(model: Model, batch: int | None, device: str, threads: int | Non
         batch = batch or manifest.batch
         if device == "cpu":
             precision = "int8" if manifest.precision == "int8" else "fp32"
-            yield Runner(manifest.spec, Session(read_file(folder, manifest, ONNX), threads), f"ONNX Runtime {precision}", batch)
+            yield Runner(
+                manifest.spec, Session(read_file(folder, manifest, ONNX), threads), f"ONNX Runtime {precision}", batch
+            )
             return
 
     from tersa.deploy.modules import DeviceModule, OnnxModule, as_run, find_device, load, torch_threads
@@ -56,7 +58,9 @@ def open_runner(model: Model, batch: int | None, device: str, threads: int | Non
         model = load(model, device=device)
     with torch_threads(threads or default_threads()):
         if isinstance(model, OnnxModule | DeviceModule):
-            yield Runner(model.spec, as_run(model), "ONNX Runtime" if isinstance(model, OnnxModule) else "CUDA graph", batch)
+            yield Runner(
+                model.spec, as_run(model), "ONNX Runtime" if isinstance(model, OnnxModule) else "CUDA graph", batch
+            )
         elif isinstance(model, ViT):
             yield Runner(model.spec, as_run(DeviceModule(model, target, "fp32")), "PyTorch fp32", batch)
         else:

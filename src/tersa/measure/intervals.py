@@ -41,7 +41,9 @@ def difference_estimate(first: np.ndarray, second: np.ndarray) -> Estimate:
     only_first, only_second = ((first & ~second).sum() + 1) / count, ((second & ~first).sum() + 1) / count
     centre = only_first - only_second
     margin = stats.norm.isf((1 - CONFIDENCE) / 2) * np.sqrt((only_first + only_second - centre**2) / count)
-    return Estimate(float(first.mean() - second.mean()), float(max(centre - margin, -1)), float(min(centre + margin, 1)))
+    return Estimate(
+        float(first.mean() - second.mean()), float(max(centre - margin, -1)), float(min(centre + margin, 1))
+    )
 
 
 def median_estimate(values: np.ndarray) -> Estimate:

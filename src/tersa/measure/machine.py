@@ -16,7 +16,11 @@ def describe_machine(device: torch.device, threads: int) -> dict[str, Any]:
     return {
         "cpu": name[1] if name else platform.processor() or platform.machine(),
         # These decide how much int8 gains.
-        "instructions": [flag for flag in ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp") if flag in details.split()],
+        "instructions": [
+            flag
+            for flag in ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp")
+            if flag in details.split()
+        ],
         "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
         "threads": threads,
         "system": platform.system(),

@@ -13,8 +13,8 @@ from tersa.models.spec import Activation, Architecture, Reduction, Spec
 from tersa.nn.reducers import find_reducer
 from tersa.nn.reducers.base import Reducer, Tokens
 
-# Mean attention is estimated from every fourth query, so that the attention itself stays on the fused kernel.
-QUERY_STRIDE = 4
+# Mean attention is estimated from every sixth query, so that the attention itself stays on the fused kernel.
+QUERY_STRIDE = 6
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -81,7 +81,9 @@ class Block(nn.Module):
             sizes = torch.ones(x.shape[:2], device=x.device) if sizes is None else sizes
             rows = self.attention.sampled_map(queries, keys, sizes)
             mean = rows.mean(1)
-            x, sizes, _ = self.reducer(Tokens(x, keys, sizes, rows[:, 0] if self.class_token else mean, mean), self.remove)
+            x, sizes, _ = self.reducer(
+                Tokens(x, keys, sizes, rows[:, 0] if self.class_token else mean, mean), self.remove
+            )
         return x + self.mlp(self.norm2(x)), sizes
 
 
@@ -181,5 +183,7 @@ def _blocks(spec: Spec) -> list[Block]:
                     f"Block {number} gets {before} patch tokens, so {reduction.reducer} can leave "
                     f"{reducer.fewest(before)} to {before} of them, not {after}."
                 )
-        blocks.append(Block(arch, reducer, before - after, spec.queries_in_last_block if number == arch.depth else None))
+        blocks.append(
+            Block(arch, reducer, before - after, spec.queries_in_last_block if number == arch.depth else None)
+        )
     return blocks

@@ -11,7 +11,9 @@ from PIL import Image
 
 
 def render_page(template: str, **values: Any) -> str:
-    environment = Environment(loader=PackageLoader("tersa.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment = Environment(
+        loader=PackageLoader("tersa.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
     environment.filters |= {"photo": _photo_url, "plot": _plot_url}
     # A file name that is not valid Unicode holds surrogates, which UTF-8 cannot carry.
     return environment.get_template(template).render(values).encode(errors="replace").decode()

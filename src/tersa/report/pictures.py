@@ -16,7 +16,9 @@ def token_groups(vit: ViT, pixels: np.ndarray) -> dict[int, np.ndarray]:
     def record(_: nn.Module, __: object, reduced: Reduced) -> None:
         moves.append(reduced.destinations)
 
-    reducers = {number: block.reducer for number, block in enumerate(vit.blocks, 1) if isinstance(block.reducer, nn.Module)}
+    reducers = {
+        number: block.reducer for number, block in enumerate(vit.blocks, 1) if isinstance(block.reducer, nn.Module)
+    }
     hooks = [reducer.register_forward_hook(record) for reducer in reducers.values()]
     with torch.no_grad():
         vit(torch.from_numpy(pixels))

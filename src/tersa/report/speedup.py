@@ -15,9 +15,21 @@ BLUE, GREY, ORANGE = "#1f5fbf", "#8a919c", "#c2570c"
 
 # Each quality figure's title, number format and meaning.
 FIGURES = {
-    "expected_drop": ("Expected drop, points", ".2f", "What the changed answers cost, by the original's own probabilities. An estimate."),
-    "calibrated_drop": ("Calibrated drop, points", ".2f", "The same estimate, with those probabilities fitted to the labels."),
-    "measured_drop": ("Measured drop, points", ".1f", "Top-1 before minus top-1 after, on the labels. Direct, but noisy."),
+    "expected_drop": (
+        "Expected drop, points",
+        ".2f",
+        "What the changed answers cost, by the original's own probabilities. An estimate.",
+    ),
+    "calibrated_drop": (
+        "Calibrated drop, points",
+        ".2f",
+        "The same estimate, with those probabilities fitted to the labels.",
+    ),
+    "measured_drop": (
+        "Measured drop, points",
+        ".1f",
+        "Top-1 before minus top-1 after, on the labels. Direct, but noisy.",
+    ),
     "same_answer": ("Same answer", ".1%", "Images on which both models name the same class."),
     "original_top1": ("Top-1 before", ".1%", "The original, on the labels."),
     "top1": ("Top-1 after", ".1%", "The new model, on the labels."),
@@ -36,19 +48,34 @@ class Pictures:
 def verdict(report: Report) -> str:
     quality, images = report["quality"], report["images"]
     if report["task"] == "embedding":
-        cost = f"a mean cosine of {quality['cosine']['value']:.3f} with {quality['neighbours']['value']:.1%} of nearest neighbours kept"
+        cosine, neighbours = quality["cosine"]["value"], quality["neighbours"]["value"]
+        cost = f"a mean cosine of {cosine:.3f} with {neighbours:.1%} of nearest neighbours kept"
     else:
         cost = f"an expected drop of {quality[_steering_figure(report)]['value']:.2f} points of top-1"
         if measured := quality.get("measured_drop"):
-            cost += f" (measured: {measured['value']:.1f}, 95% interval {measured['low']:.1f} to {measured['high']:.1f})"
-    where = f"{len(images['check'])} unseen images" if images["own"] else "crops of sample photos, so accuracy is only indicative"
+            cost += (
+                f" (measured: {measured['value']:.1f}, 95% interval {measured['low']:.1f} to {measured['high']:.1f})"
+            )
+    where = (
+        f"{len(images['check'])} unseen images"
+        if images["own"]
+        else "crops of sample photos, so accuracy is only indicative"
+    )
     caution = ", too few to judge accuracy" if images["own"] and report["indicative"] else ""
-    return f"{report['model']} runs {report['speedup']['value']:.1f}× faster at batch {report['batch']}, at {cost} on {where}{caution}."
+    gain = f"{report['speedup']['value']:.1f}× faster at batch {report['batch']}"
+    return f"{report['model']} runs {gain}, at {cost} on {where}{caution}."
 
 
 def render(report: Report, pictures: Pictures) -> str:
     plots = {"frontier": _frontier(report), "schedule": _schedule(report["chosen"])}
-    return render_page("speedup.html", report=report, pictures=pictures, plots=plots, figures=FIGURES, steering=_steering_figure(report))
+    return render_page(
+        "speedup.html",
+        report=report,
+        pictures=pictures,
+        plots=plots,
+        figures=FIGURES,
+        steering=_steering_figure(report),
+    )
 
 
 def _steering_figure(report: Report) -> str:
@@ -60,7 +87,9 @@ def _frontier(report: Report) -> Figure:
     axes = figure.subplots()
 
     def draw(points: list[Report], speeds: list[float], **style: Any) -> None:
-        value, low, high = (np.array([point["quality"][name][key] for point in points]) for key in ("value", "low", "high"))
+        value, low, high = (
+            np.array([point["quality"][name][key] for point in points]) for key in ("value", "low", "high")
+        )
         if points:
             axes.errorbar(speeds, value, np.abs([value - low, high - value]), linestyle="none", elinewidth=0.8, **style)
 
@@ -68,10 +97,20 @@ def _frontier(report: Report) -> Figure:
         points = [point for point in report["frontier"] if (point["budget_spent"] <= 1) == within]
         draw(points, [point["speedup"] for point in points], marker="o", color=colour, label=label)
     chosen = next(point for point in report["frontier"] if point["chosen"])
-    axes.plot(chosen["speedup"], chosen["quality"][name]["value"], "o", markersize=15, fillstyle="none", color=ORANGE, label="Chosen")
+    axes.plot(
+        chosen["speedup"],
+        chosen["quality"][name]["value"],
+        "o",
+        markersize=15,
+        fillstyle="none",
+        color=ORANGE,
+        label="Chosen",
+    )
     draw([report], [report["speedup"]["value"]], marker="D", color=ORANGE, label="Chosen, on unseen images")
     axes.plot(1, float(name == "cosine"), "s", color="black", label="Original")
-    axes.axhline(report["budget"]["min_cosine" if name == "cosine" else "max_drop"], linestyle="--", color=GREY, label="Budget")
+    axes.axhline(
+        report["budget"]["min_cosine" if name == "cosine" else "max_drop"], linestyle="--", color=GREY, label="Budget"
+    )
     axes.set(xlabel="Times faster than the original", ylabel=FIGURES[name][0])
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(frameon=False, loc="outside right upper", fontsize=9)

@@ -40,7 +40,9 @@ class OnnxBackend:
 
     def __init__(self, vit: ViT, images: Part, threads: int) -> None:
         self.vit, self.threads = vit, threads
-        self.int8 = quantize(vit, [torch.from_numpy(batch) for batch in images[:CALIBRATION_IMAGES].batches(2, "Calibrating")])
+        self.int8 = quantize(
+            vit, [torch.from_numpy(batch) for batch in images[:CALIBRATION_IMAGES].batches(2, "Calibrating")]
+        )
 
     def build(self, plan: Plan) -> nn.Module:
         return self.ship(plan)[0]

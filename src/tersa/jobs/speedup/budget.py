@@ -84,7 +84,9 @@ class EmbeddingBudget:
         # The margin is the far end of the interval.
         cosine = mean_estimate(fidelity.cosine(original, new)).low
         neighbours = mean_estimate(fidelity.neighbour_agreement(original, new).astype(float)).low
-        return max((1 - cosine) / max(1 - self.min_cosine, EXACT), (1 - neighbours) / max(1 - self.min_neighbours, EXACT))
+        return max(
+            (1 - cosine) / max(1 - self.min_cosine, EXACT), (1 - neighbours) / max(1 - self.min_neighbours, EXACT)
+        )
 
     def quality(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> Quality:
         return {

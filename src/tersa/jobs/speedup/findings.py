@@ -32,7 +32,9 @@ class Findings:
     verified: Verified
     original_outputs: np.ndarray  # on the check's images
 
-    def report(self, name: str, notes: list[str], device: torch.device, threads: int, seed: int, seconds: float) -> Report:
+    def report(
+        self, name: str, notes: list[str], device: torch.device, threads: int, seed: int, seconds: float
+    ) -> Report:
         verified, sample, levers = self.verified, self.sample, self.levers()
         spec = self.source.spec
         report = {
@@ -74,10 +76,15 @@ class Findings:
             stages = token_groups(vit, shown.batch(len(shown)))
             blocks = sorted({[*stages][len(stages) // 2], [*stages][-1]})
             for index, picture in enumerate(shown.pictures):
-                tokens.append({"Input": picture} | {
-                    f"Block {block}: {reduction.schedule[block - 1]} tokens": token_picture(picture, stages[block][index], vit.spec.architecture)
-                    for block in blocks
-                })
+                tokens.append(
+                    {"Input": picture}
+                    | {
+                        f"Block {block}: {reduction.schedule[block - 1]} tokens": token_picture(
+                            picture, stages[block][index], vit.spec.architecture
+                        )
+                        for block in blocks
+                    }
+                )
         return Pictures(tokens, [check.pictures[index] for index in self.changed()[:CHANGED_PICTURES]])
 
     def levers(self) -> list[dict[str, Any]]:
@@ -104,7 +111,9 @@ class Findings:
             "budget_spent": trial.spent,
             "chosen": trial is chosen,
             "images": count,
-            "quality": _plain(search.budget.quality(search.original[:count], trial.outputs, search.images.labels[:count])),
+            "quality": _plain(
+                search.budget.quality(search.original[:count], trial.outputs, search.images.labels[:count])
+            ),
         }
 
     def changed(self) -> list[int]:

@@ -1,6 +1,5 @@
 """`tersa.speedup`, from the user's model to a verified result."""
 
-import copy
 import json
 import math
 import os
@@ -10,16 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.torch
-import torch
 from torch import nn
 
 from tersa.adapt.importer import ModelLike, import_vit
-from tersa.adapt.source import Source, inference
 from tersa.data.dataset import UNLABELLED
 from tersa.data.images import find_images
 from tersa.deploy.atomic import check_destination, write_folder
 from tersa.deploy.folder import MANIFEST, ONNX, WEIGHTS, manifest_bytes
-from tersa.deploy.modules import as_run, find_device, torch_threads
+from tersa.deploy.modules import find_device, torch_threads
 from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
 from tersa.jobs.options import check_batch_and_threads
@@ -33,7 +30,7 @@ from tersa.jobs.speedup.verify import Verifier
 from tersa.measure.fidelity import fit_temperature
 from tersa.measure.operations import count_parameters
 from tersa.models.preprocess import Preprocess
-from tersa.models.spec import Reduction, Run
+from tersa.models.spec import Reduction
 from tersa.models.vit import ViT
 from tersa.nn.reducers import REDUCERS, find_reducer
 from tersa.progress import notice, showing_progress
@@ -55,7 +52,9 @@ class SpeedupResult:
     def save(self, folder: str | os.PathLike[str], force: bool = False) -> None:
         """Writes the folder whole or not at all. An existing Tersa folder is replaced only with `force`."""
         files = {WEIGHTS: safetensors.torch.save(self._vit.state_dict()), ONNX: self._onnx}
-        files[MANIFEST] = manifest_bytes(self._vit.spec, self.report["chosen"]["precision"], self.report["batch"], files)
+        files[MANIFEST] = manifest_bytes(
+            self._vit.spec, self.report["chosen"]["precision"], self.report["batch"], files
+        )
         files |= {"report.json": json.dumps(self.report, indent=1).encode(), "report.html": self._page.encode()}
         write_folder(Path(folder), files, force)
 
@@ -83,7 +82,9 @@ def speedup(
     With `output`, the folder is checked before the search and saved after it.
     """
     started = time.monotonic()
-    _check_ranges(max_drop=(max_drop, 100), min_cosine=(min_cosine, 1), min_neighbours=(min_neighbours, 1), seed=(seed, math.inf))
+    _check_ranges(
+        max_drop=(max_drop, 100), min_cosine=(min_cosine, 1), min_neighbours=(min_neighbours, 1), seed=(seed, math.inf)
+    )
     check_batch_and_threads(batch, threads)
     if reducer is not None:
         find_reducer(reducer)
@@ -96,7 +97,9 @@ def speedup(
     with showing_progress(progress), torch_threads(threads):
         source = open_source(model_or_name, preprocess)
         if (parameters := count_parameters(source.spec)) > MAX_PARAMETERS:
-            raise TersaError(f"The model has {parameters:,} parameters. One ONNX file holds {MAX_PARAMETERS:,} (ViT-L fits).")
+            raise TersaError(
+                f"The model has {parameters:,} parameters. One ONNX file holds {MAX_PARAMETERS:,} (ViT-L fits)."
+            )
         if output is not None:
             check_destination(Path(output), force, size=5 * parameters)
         vit = import_vit(source).reduced(Reduction())
@@ -113,12 +116,16 @@ def speedup(
         if vit.labels is None:
             budget = EmbeddingBudget(min_cosine, min_neighbours)
             if max_drop != 1:
-                notes.append("This model gives embeddings, so --min-cosine and --min-neighbours set its budget, not --max-drop.")
+                notes.append(
+                    "This model gives embeddings, so --min-cosine and --min-neighbours set its budget, not --max-drop."
+                )
         else:
             sample = _without_wrong_labels(sample, search_outputs, check_outputs, notes)
             budget = TopOneBudget(max_drop, _temperature(search_outputs, sample.search.labels))
 
-        backend: Backend = OnnxBackend(vit, sample.search, threads) if target.type == "cpu" else CudaBackend(vit, target)
+        backend: Backend = (
+            OnnxBackend(vit, sample.search, threads) if target.type == "cpu" else CudaBackend(vit, target)
+        )
         search = Search(backend, budget, sample.search, search_outputs, batch)
         trials = search.run([reducer] if reducer else list(REDUCERS))
         notice("Verifying on the unseen images")
@@ -139,13 +146,17 @@ def _check_ranges(**options: tuple[float, float]) -> None:
             raise TersaError(f"{name.replace('_', '-')} must be from 0 to {highest}, not {value}.")
 
 
-def _without_wrong_labels(sample: Sample, search_outputs: np.ndarray, check_outputs: np.ndarray, notes: list[str]) -> Sample:
+def _without_wrong_labels(
+    sample: Sample, search_outputs: np.ndarray, check_outputs: np.ndarray, notes: list[str]
+) -> Sample:
     """Labels that the original almost never gives belong to other classes, or are counted from 1."""
     labels = np.concatenate([sample.search.labels, sample.check.labels])
     right = (np.concatenate([search_outputs, check_outputs]).argmax(-1) == labels)[labels != UNLABELLED]
     if len(right) < 20 or right.mean() >= 0.05:
         return sample
-    notes.append(f"The original gets {right.mean():.0%} of the labels right, so they seem not to be its classes, and were not used.")
+    notes.append(
+        f"The original gets {right.mean():.0%} of the labels right. They seem not to be its classes, and go unused."
+    )
     search, check = (replace(part, labels=np.full(len(part), UNLABELLED)) for part in (sample.search, sample.check))
     return replace(sample, search=search, check=check)
 

@@ -80,7 +80,9 @@ def draw_sample(images: Images, spec: Spec, seed: int) -> Sample:
         if len(distinct) == MAX_SEARCH + MAX_CHECK:
             break
     chosen = [index for index, _ in distinct.values()]
-    whole = Part([names[i] for i in chosen], [p for _, p in distinct.values()], np.array(labels)[chosen], spec.preprocess)
+    whole = Part(
+        [names[i] for i in chosen], [p for _, p in distinct.values()], np.array(labels)[chosen], spec.preprocess
+    )
     if stream.skipped:
         notes.append(f"Images skipped as unreadable: {len(stream.skipped)}.")
     if copies:
@@ -107,12 +109,16 @@ def _listed(images: Images, spec: Spec) -> tuple[list[str], Sequence[Picture], l
             dataset = validation
             notes.append("Only the validation split was used: a model is surer of what it was trained on.")
         elif dataset.split("train").files:
-            notes.append("Training images were used. If the model was trained on them, the drop on new ones may be larger.")
+            notes.append(
+                "Training images were used. If the model was trained on them, the drop on new ones may be larger."
+            )
         return [dataset.name(file) for file in dataset.files], dataset.files, dataset.labels, notes
     pictures: list[Picture] = []
     for image in images if isinstance(images, Iterable) else [images]:
         if not isinstance(image, Image.Image | str | os.PathLike):
-            raise TersaError(f"Images must be a folder, or a list of paths or PIL images, not of {type(image).__name__}.")
+            raise TersaError(
+                f"Images must be a folder, or a list of paths or PIL images, not of {type(image).__name__}."
+            )
         pictures += [image] if isinstance(image, Image.Image) else find_images(Path(image))
     if not pictures:
         raise TersaError("The list of images is empty. Pass some, or None to use sample photos.")
@@ -122,4 +128,6 @@ def _listed(images: Images, spec: Spec) -> tuple[list[str], Sequence[Picture], l
 
 def _crops(preprocess: Preprocess) -> Part:
     crops = sample_crops(SAMPLE_CROPS)
-    return Part(list(crops), [preprocess.fit(crop) for crop in crops.values()], np.full(len(crops), UNLABELLED), preprocess)
+    return Part(
+        list(crops), [preprocess.fit(crop) for crop in crops.values()], np.full(len(crops), UNLABELLED), preprocess
+    )

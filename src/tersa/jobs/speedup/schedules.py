@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -19,6 +18,14 @@ RUNG = 0.025  # the least gain in time from one planned schedule to the next
 def even_schedule(patches: int, blocks: int, left: float, fewest: Fewest) -> Schedule:
     """The same number fewer at each block, down to the share `left`."""
     return feasible(patches, np.linspace(1, left, blocks + 1)[1:] * patches, fewest)
+
+
+def staged_schedule(patches: int, blocks: int, keep_rate: float, fewest: Fewest) -> Schedule:
+    """Three cuts to `keep_rate`, at blocks 4, 7 and 10 of 12, or in proportion."""
+    cuts = {min((blocks + 1) * quarter // 4, blocks - 1) for quarter in (1, 2, 3)}
+    return feasible(
+        patches, [patches * keep_rate ** sum(cut <= block for cut in cuts) for block in range(blocks)], fewest
+    )
 
 
 def probe_schedules(patches: int, blocks: int, fewest: Fewest) -> list[Schedule]:
@@ -42,7 +49,8 @@ def feasible(patches: int, wanted: Sequence[float] | np.ndarray, fewest: Fewest)
 class Planner:
     """Harm and time, each as a sum over blocks, so that dynamic programming finds the best trade between them.
 
-    Going from n to m of N tokens at block b harms by sensitivity[b] · (log²(N/m) − log²(N/n)).
+    Going from n to m of N tokens at block b harms by sensitivity[b] · (log²(N/m) − log²(N/n)) · (1 + log(n/m)).
+    The last factor is there because a large step has to take poor matches too.
     """
 
     patches: int
@@ -51,13 +59,16 @@ class Planner:
 
     @classmethod
     def fit(cls, patches: int, harms: dict[Schedule, float], times: dict[Schedule, float]) -> Self:
-        depths = np.array([np.diff(_depth(patches, np.array([patches, *schedule]))) for schedule in harms])
-        # Each probe's harm goes to the block where its cut begins.
-        starts, slopes = (depths > 0).argmax(1), np.array(list(harms.values())) / depths.sum(1)
-        logs = np.log(np.maximum(slopes, max(slopes.max(), 1e-12) * 1e-4))
-        order = starts.argsort()
-        falling = isotonic_regression(logs[order], increasing=False).x  # a later cut passes through fewer blocks
-        sensitivity = np.exp(np.interp(np.arange(depths.shape[1]), starts[order], falling))
+        """`harms` are those of `probe_schedules`, in its order."""
+        depths = np.array([_depth(patches, *_steps(patches, schedule))[:-1] for schedule in harms])
+        # Each probe adjusts the block where its cut begins. Deep cuts run on into later blocks, hence the repeats.
+        starts, observed = (depths > 0).argmax(1), np.array(list(harms.values()))
+        observed = np.maximum(observed, max(observed.max(), 1e-12) * 1e-3)  # noise can make one negative
+        sensitivity = np.ones(depths.shape[1])
+        for _ in range(10):
+            logs = np.log(sensitivity[starts] * observed / (depths @ sensitivity))
+            falling = isotonic_regression(logs, increasing=False).x  # a later cut passes through fewer blocks
+            sensitivity = np.exp(np.interp(np.arange(len(sensitivity)), starts, falling))
         work = np.array([_total_work(patches, schedule) for schedule in times])
         return cls(patches, sensitivity, nnls(work, np.array(list(times.values())))[0])
 
@@ -65,7 +76,7 @@ class Planner:
         return float(_total_work(self.patches, schedule) @ self.prices)
 
     def harm(self, schedule: Schedule) -> float:
-        return float(np.diff(_depth(self.patches, np.array([self.patches, *schedule]))) @ self.sensitivity)
+        return float(_depth(self.patches, *_steps(self.patches, schedule))[:-1] @ self.sensitivity)
 
     def ladder(self, fewest: Fewest) -> list[Schedule]:
         """Schedules from mild to severe, each the least harmful at its time."""
@@ -84,7 +95,7 @@ class Planner:
         before, after = counts[:, None], counts[None]
         allowed = (after <= before) & (after >= np.array([fewest(count) for count in counts])[:, None])
         time = np.where(allowed, _work(self.patches, before, after) @ self.prices, np.inf)
-        depth = _depth(self.patches, after) - _depth(self.patches, before)
+        depth = _depth(self.patches, before, after)
         remaining, choices = time.diagonal(), []  # the last block does not reduce
         for sensitivity in self.sensitivity[::-1]:
             total = time + weight * sensitivity * depth + remaining
@@ -96,16 +107,22 @@ class Planner:
         return tuple(int(counts[index]) for index in path[1:])
 
 
-def _depth(patches: int, counts: np.ndarray) -> np.ndarray:
-    return np.log(patches / counts) ** 2
+def _steps(patches: int, schedule: Schedule) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens that enter and that leave each block, the last included."""
+    return np.array([patches, *schedule]), np.array([*schedule, schedule[-1]])
+
+
+def _depth(patches: int, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    return (np.log(patches / after) ** 2 - np.log(patches / before) ** 2) * (1 + np.log(before / after))
 
 
 def _work(patches: int, before: np.ndarray, after: np.ndarray) -> np.ndarray:
     """A block's fixed cost, its linear layers (two thirds of them after the cut), its attention and its reducer."""
     before, after = np.broadcast_arrays(before / patches, after / patches)
-    return np.stack([np.ones_like(before), (before + 2 * after) / 3, before**2, (after < before) * (1 + before) / 2], -1)
+    return np.stack(
+        [np.ones_like(before), (before + 2 * after) / 3, before**2, (after < before) * (1 + before) / 2], -1
+    )
 
 
 def _total_work(patches: int, schedule: Schedule) -> np.ndarray:
-    before, after = np.array(list(pairwise([patches, *schedule, schedule[-1]]))).T
-    return _work(patches, before, after).sum(0)
+    return _work(patches, *_steps(patches, schedule)).sum(0)

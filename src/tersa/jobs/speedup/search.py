@@ -10,14 +10,14 @@ from tersa.deploy.modules import as_run
 from tersa.jobs.speedup.backends import Backend, Plan
 from tersa.jobs.speedup.budget import Budget
 from tersa.jobs.speedup.sample import Part
-from tersa.jobs.speedup.schedules import Planner, Schedule, even_schedule, probe_schedules
+from tersa.jobs.speedup.schedules import Planner, Schedule, even_schedule, probe_schedules, staged_schedule
 from tersa.measure.timer import race
 from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS
 from tersa.progress import notice, showing_progress, track
 
 PROBE_IMAGES = 64
-STEEPNESS = 4  # near a typical budget, 1% less time costs about 4% more distortion
+TYPICAL_KEEP_RATE = 0.6
 
 
 @dataclass(frozen=True)
@@ -59,11 +59,15 @@ class Search:
         return sorted((trial for trial in self.frontier if trial.spent <= 1), key=lambda trial: trial.time)
 
     def choose_reducer(self, names: list[str], precision: Precision) -> str:
-        notice("Comparing reducers")
-        schedule = even_schedule(self.patches, self.blocks, 0.3, lambda n: max(REDUCERS[name].fewest(n) for name in names))
+        schedule = staged_schedule(
+            self.patches, self.blocks, TYPICAL_KEEP_RATE, lambda n: max(REDUCERS[name].fewest(n) for name in names)
+        )
         for name in track(names, "Comparing reducers"):
-            self.reducers.append(self.measure(Plan(precision, Reduction(reducer=name, schedule=schedule)), self.probe_images))
-        best = min(self.reducers, key=lambda trial: trial.distortion * trial.time**STEEPNESS)
+            self.reducers.append(
+                self.measure(Plan(precision, Reduction(reducer=name, schedule=schedule)), self.probe_images)
+            )
+        # Their times differ by a few per cent, as timings do by chance, so time gets no more weight than this.
+        best = min(self.reducers, key=lambda trial: trial.distortion * trial.time)
         return str(best.plan.reduction.reducer)
 
     def plan_ladder(self, reducer: str, precision: Precision) -> list[Schedule]:
@@ -75,13 +79,15 @@ class Search:
         # These two are only timed: they show the reducer's own cost, and the cost that no reduction removes.
         extremes = [even_schedule(self.patches, self.blocks, 1 - self.blocks / self.patches, fewest)]
         extremes.append(even_schedule(self.patches, self.blocks, -self.patches, fewest))
-        wanted = dict.fromkeys(extremes, 1) | dict.fromkeys([whole, *probes], self.probe_images)
+        effort = dict.fromkeys(extremes, (1, 24)) | dict.fromkeys([whole, *probes], (self.probe_images, 6))
         trials = {
-            schedule: self.measure(Plan(precision, Reduction(reducer=reducer, schedule=schedule)), wanted[schedule])
-            for schedule in track(wanted, "Probing blocks")
+            schedule: self.measure(Plan(precision, Reduction(reducer=reducer, schedule=schedule)), *effort[schedule])
+            for schedule in track(effort, "Probing blocks")
         }
         harms = {probe: trials[probe].distortion - trials[whole].distortion for probe in probes}
-        return Planner.fit(self.patches, harms, {schedule: trial.time for schedule, trial in trials.items()}).ladder(fewest)
+        return Planner.fit(self.patches, harms, {schedule: trial.time for schedule, trial in trials.items()}).ladder(
+            fewest
+        )
 
     def climb(self, rungs: list[Plan]) -> None:
         """Bisects for the last rung within the budget, then scores the one before it, to have a step back."""
@@ -94,18 +100,22 @@ class Search:
             self.score(rungs[low - 1])
 
     def score(self, plan: Plan) -> Trial:
-        trial = self.measure(plan, len(self.images), rounds=8)
+        trial = self.measure(plan, len(self.images), rounds=12)
         self.frontier.append(trial)
         tokens = " ".join(map(str, plan.reduction.schedule)) or "all"
         notice(f"  {plan.precision}, tokens {tokens}: time {trial.time:.2f}, {trial.spent:.0%} of the budget")
         return trial
 
-    def measure(self, plan: Plan, count: int, rounds: int = 4) -> Trial:
+    def measure(self, plan: Plan, count: int, rounds: int = 6) -> Trial:
         with showing_progress(False):
             run = as_run(self.backend.build(plan))
             outputs, original = self.images[:count].outputs(run, self.batch, "Scoring"), self.original[:count]
-            timings = race({"anchor": self.anchor, "trial": run}, self.images.batch(self.batch), rounds, time_limit=4)
+            timings = race(
+                {"anchor": self.anchor, "trial": run}, self.images.batch(self.batch), rounds, time_limit=rounds / 2
+            )
         time = 1 / timings.speedup("trial", over="anchor").value
         if not np.isfinite(outputs).all():  # half precision can overflow
             return Trial(plan, time, outputs, math.inf, math.inf)
-        return Trial(plan, time, outputs, self.budget.distortion(original, outputs), self.budget.spent(original, outputs))
+        return Trial(
+            plan, time, outputs, self.budget.distortion(original, outputs), self.budget.spent(original, outputs)
+        )

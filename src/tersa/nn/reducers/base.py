@@ -45,10 +45,18 @@ class Reducer(nn.Module):
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:
-    """Rows `index` (B, M) of `values` (B, N, D). As one flat lookup, runtimes copy whole rows at a time."""
-    batch, length, _ = values.shape
-    starts = torch.arange(batch, device=index.device)[:, None] * length
-    return nn.functional.embedding(index + starts, values.flatten(0, 1))
+    """Rows `index` (B, M) of `values` (B, N, D)."""
+    return nn.functional.embedding(_flat(index, values), values.flatten(0, 1))
+
+
+def put(values: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+    """`values` (B, N, D), with its rows `index` (B, M) replaced by `rows` (B, M, D)."""
+    return values.flatten(0, 1).index_put((_flat(index, values),), rows.to(values.dtype)).view_as(values)
+
+
+def _flat(index: Tensor, values: Tensor) -> Tensor:
+    """With one index over the whole batch, runtimes copy rows instead of single numbers."""
+    return index + torch.arange(values.shape[0], device=index.device)[:, None] * values.shape[1]
 
 
 def smallest(values: Tensor, count: int) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tersa.nn.reducers.base import Reduced, Reducer, Tokens, smallest, survivors, take
+from tersa.nn.reducers.base import Reduced, Reducer, Tokens, positions, put, smallest, survivors, take
 
 
 class Merger(Reducer):
@@ -22,7 +22,11 @@ class Merger(Reducer):
         return shares @ members
 
     def sets(self, per_token: Tensor) -> tuple[Tensor, Tensor]:
-        return per_token[:, self.prefix :: 2], per_token[:, self.prefix + 1 :: 2]
+        # As lookups, since ONNX Runtime copies a strided slice several times more slowly.
+        first, second = (
+            torch.arange(self.prefix + odd, per_token.shape[1], 2, device=per_token.device) for odd in (0, 1)
+        )
+        return per_token.index_select(1, first), per_token.index_select(1, second)
 
     def forward(self, tokens: Tokens, remove: int) -> Reduced:
         values, sizes = tokens.values, tokens.sizes
@@ -32,19 +36,20 @@ class Merger(Reducer):
         sources = self.prefix + 2 * cheapest
         targets = self.prefix + 1 + 2 * match.gather(1, cheapest)
 
-        # One row per merge, holding its target's whole group. So only the 2R tokens involved are multiplied,
-        # and no scatter has to add up repeated indices, which exports wrongly.
+        # One row per merge, holding its target's whole group, so that only the 2R tokens involved are multiplied.
         members = torch.cat([sources, targets], 1)
-        groups = torch.cat([targets[:, :, None] == targets[:, None], sources[:, :, None] == sources[:, None]], 2)
-        weights = groups.to(sizes.dtype) * sizes.gather(1, members)[:, None]
+        same_target = (targets[:, :, None] == targets[:, None]).to(sizes.dtype)
+        own = torch.eye(remove, device=sizes.device).expand_as(same_target)
+        weights = torch.cat([same_target, own], 2) * sizes.gather(1, members)[:, None]
         totals = weights.sum(-1)
         merged = self.blend((weights / totals[..., None]).to(values.dtype), take(values, members))
 
+        # A group's first row goes to its target, and any other to its own source, which is about to be removed.
+        # No index repeats, so every runtime scatters alike.
+        slots = torch.where(same_target.argmax(-1) == positions(targets), targets, sources)
         kept, destinations = survivors(sizes, sources)
-        is_target, merge = (kept[:, :, None] == targets[:, None]).float().max(-1)
-        rows = torch.where(is_target > 0, values.shape[1] + merge, kept)
         return Reduced(
-            take(torch.cat([values, merged], 1), rows),
-            torch.cat([sizes, totals], 1).gather(1, rows),
+            take(put(values, slots, merged), kept),
+            sizes.scatter(1, slots, totals).gather(1, kept),
             destinations.scatter(1, sources, destinations.gather(1, targets)),
         )

@@ -14,16 +14,17 @@ class Ward(Merger):
     """
 
     def costs(self, tokens: Tokens) -> Tensor:
-        keys = tokens.keys.float()
-        first, second = self.sets(keys)
-        first_norms, second_norms = self.sets(torch.linalg.vector_norm(keys, dim=-1).square())
-        distances = first_norms[:, :, None] + second_norms[:, None] - 2 * (first @ second.mT)
+        first, second = self.sets(tokens.keys.float())
+        lengths = _length(first).square() + _length(second).square().mT
         attention = tokens.class_attention + tokens.mean_attention
         first_ease, second_ease = self.sets((tokens.sizes * attention).clamp_min(1e-12).rsqrt())
-        return distances / (first_ease[:, :, None] + second_ease[:, None])
+        return (lengths - 2 * (first @ second.mT)) / (first_ease[:, :, None] + second_ease[:, None])
 
     def blend(self, shares: Tensor, members: Tensor) -> Tensor:
         # A mean is shorter than its members, so later blocks' updates would move it too far. Restore the length.
         mean = shares @ members
-        length = shares @ torch.linalg.vector_norm(members, dim=-1, keepdim=True)
-        return mean * (length / torch.linalg.vector_norm(mean, dim=-1, keepdim=True).clamp_min(1e-4))
+        return mean * (shares @ _length(members) / _length(mean).clamp_min(1e-4))
+
+
+def _length(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=-1, keepdim=True)

@@ -1,0 +1,124 @@
+import os
+import sys
+from functools import cache
+
+os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import picture, randomized
+from hypothesis import settings
+
+import tersa
+from tersa.cli import main
+from tersa.deploy import modules
+from tersa.jobs.speedup import search, verify
+from tersa.jobs.speedup.backends import CudaBackend, OnnxBackend
+from tersa.measure.operations import count_gmacs
+from tersa.measure.timer import Timings
+
+settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+LABELS = ["cat", "=1+1", "<script>alert(1)</script>", "chien, café"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def counted_time():
+    """Searches read a clock that counts operations, so that no test depends on the machine's speed or load."""
+    gmacs = cache(count_gmacs)
+
+    def race(runs, _, rounds=20, time_limit=None):
+        def seconds(model):
+            if model is None:  # the original
+                return 1.0
+            return gmacs(model.spec) * (0.4 if model.precision != "fp32" else 1)
+
+        return Timings({name: np.full(rounds, seconds(getattr(run, "model", None))) for name, run in runs.items()})
+
+    def labelled(build):
+        def built(backend, plan):
+            result = build(backend, plan)
+            (result[0] if isinstance(result, tuple) else result).precision = plan.precision
+            return result
+
+        return built
+
+    def as_run(model):
+        run = modules.as_run(model)
+        run.model = model
+        return run
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(OnnxBackend, "ship", labelled(OnnxBackend.ship))
+        patch.setattr(CudaBackend, "build", labelled(CudaBackend.build))
+        for module in search, verify:
+            patch.setattr(module, "race", race)
+            patch.setattr(module, "as_run", as_run)
+        yield
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A small transformers classifier whose answer depends on the picture."""
+    config = transformers.ViTConfig(
+        hidden_size=32,
+        num_hidden_layers=4,
+        num_attention_heads=2,
+        intermediate_size=64,
+        image_size=32,
+        patch_size=4,
+        id2label=dict(enumerate(LABELS)),
+    )
+    model = randomized(transformers.ViTForImageClassification(config))
+    processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32})
+    with torch.no_grad():
+        model.classifier.weight *= 4
+        model.classifier.bias -= model(**processor([picture(i) for i in range(64)], return_tensors="pt")).logits.mean(0)
+    folder = tmp_path_factory.mktemp("checkpoint")
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory, checkpoint):
+    """220 pictures in class folders. Nine in ten have the label that the checkpoint gives them."""
+    model = transformers.ViTForImageClassification.from_pretrained(checkpoint)
+    pictures = [picture(seed) for seed in range(220)]
+    inputs = transformers.AutoImageProcessor.from_pretrained(checkpoint)(pictures, return_tensors="pt")
+    folder = tmp_path_factory.mktemp("photos")
+    for number, answer in enumerate(model(**inputs).logits.argmax(-1).tolist()):
+        label = (answer + (number % 10 == 0)) % len(LABELS)
+        (folder / str(label)).mkdir(exist_ok=True)
+        pictures[number].save(folder / str(label) / f"<img src=x>{number}.png")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def result(checkpoint, photos):
+    return tersa.speedup(checkpoint, photos, max_drop=10)
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory, result):
+    folder = tmp_path_factory.mktemp("saved") / "fast"
+    result.save(folder)
+    return folder
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd):
+    """Runs `tersa ...` in this process, and returns its exit code, stdout and stderr."""
+
+    def run(*arguments):
+        capfd.readouterr()
+        monkeypatch.setattr(sys, "argv", ["tersa", *map(str, arguments)])
+        monkeypatch.setattr("signal.signal", lambda *_: None)
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return (stop.value.code, *capfd.readouterr())
+
+    return run

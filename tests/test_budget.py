@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+from tersa.jobs.speedup.budget import EmbeddingBudget, TopOneBudget
+from tersa.measure import fidelity
+
+RANDOM = np.random.default_rng(0)
+NO_LABELS = np.full(200, -1)
+
+
+def test_the_expected_drop_tends_to_half_the_kl():
+    logits = 3 * RANDOM.standard_normal((400_000, 2))
+    noisy = logits + 0.1 * RANDOM.standard_normal(logits.shape)
+    drop = fidelity.expected_drop(logits, noisy).mean()
+    assert TopOneBudget(max_drop=drop).spent(logits, noisy) == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize(("flips", "temperature", "holds"), [(9, 1.0, True), (11, 1.0, False), (9, 0.5, False)])
+def test_the_estimates_decide(flips, temperature, holds):
+    original = np.log(np.tile([0.6, 0.4], (200, 1)))
+    new = np.concatenate([original[:flips, ::-1], original[flips:]])
+    budget = TopOneBudget(1.0, temperature)
+    assert budget.holds(budget.quality(original, new, NO_LABELS)) == holds
+    assert sorted(budget.changed(original, new)) == list(range(flips))
+
+
+@pytest.mark.parametrize(("flips", "holds"), [(4, True), (20, False)])
+def test_labels_overrule_the_estimate_only_when_they_are_sure(flips, holds):
+    original = np.log(np.tile([0.501, 0.499], (200, 1)))
+    budget = TopOneBudget(1.0)
+    quality = budget.quality(original, np.concatenate([original[:flips, ::-1], original[flips:]]), np.zeros(200, int))
+    assert quality["measured_drop"].value == pytest.approx(flips / 2)
+    assert budget.holds(quality) == holds
+
+
+@pytest.mark.parametrize(("offset", "noise", "holds"), [(0, 0.1, True), (0, 0.4, False), (30, 2, False)])
+def test_embeddings_need_both_cosine_and_neighbours(offset, noise, holds):
+    original = offset + RANDOM.standard_normal((200, 16))
+    new, budget = original + noise * RANDOM.standard_normal(original.shape), EmbeddingBudget(0.97, 0.9)
+    assert budget.holds(budget.quality(original, new, NO_LABELS)) == holds == (budget.spent(original, new) <= 1)

@@ -1,0 +1,124 @@
+import csv
+import io
+import json
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from helpers import tiny_vit, write_pictures
+from PIL import Image
+
+import tersa
+
+
+def test_speedup_prints_one_json_document(cli, checkpoint, tmp_path):
+    code, out, err = cli("speedup", checkpoint, "-o", tmp_path / "out", "--reducer", "topk", "--batch", 8, "--json")
+    assert code == 0
+    assert json.loads(out) == json.loads((tmp_path / "out/report.json").read_text())
+    assert "only indicative" in err
+
+
+def test_speedup_again_from_a_saved_folder(cli, saved, photos, tmp_path):
+    code, out, _ = cli(
+        "speedup", saved, photos, "-o", shutil.copytree(saved, tmp_path / "out"), "--force", "--reducer", "topk"
+    )
+    assert code == 0
+    assert out.startswith("fast runs ") and "Last-block shortcut" in out
+
+
+def test_predict_matches_the_original_and_keeps_text_as_text(cli, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(write_pictures(tmp_path, names := ["=cmd.png", 'é, "猫".png']))
+    (tmp_path / "broken.jpg").write_text("no")
+    code, out, err = cli("predict", checkpoint, ".", "--top", 4, "--batch", 2)
+    rows = list(csv.DictReader(io.StringIO(out)))
+    assert code == 0 and out.startswith("file,label,score,label_2")
+    assert [row["file"] for row in rows] == ["'=cmd.png", names[1]]
+    assert {"'=1+1", "chien, café"} < set(rows[0].values())
+    assert "broken.jpg" in err and "Skipped 1 of 3" in err
+    inputs = transformers.AutoImageProcessor.from_pretrained(checkpoint)(Image.open(names[1]), return_tensors="pt")
+    scores = transformers.AutoModelForImageClassification.from_pretrained(checkpoint)(**inputs).logits.softmax(-1)
+    assert float(rows[1]["score"]) == pytest.approx(scores.max().item(), abs=0.02)
+
+
+def test_predict_as_json(cli, saved, photos):
+    assert json.loads(cli("predict", saved, photos / "0", "--json")[1]) == list(tersa.predict(saved, photos / "0"))
+
+
+def test_eval_takes_the_test_split_then_validation_then_all(cli, checkpoint, photos, tmp_path):
+    assert tersa.evaluate(checkpoint, photos)["top1"] == pytest.approx(0.9, abs=0.02)
+    for folder, label, split in ("train", "0", "all"), ("val", "1", "validation"), ("test", "2", "test"):
+        shutil.copytree(photos / label, tmp_path / folder / label)
+        result = json.loads(cli("eval", checkpoint, tmp_path, "--json")[1])
+        assert (result["split"], result["images"]) == (split, len(list((photos / label).iterdir())))
+    assert "On the test split" in cli("eval", checkpoint, tmp_path)[1]
+
+
+def test_bench(cli, checkpoint, saved):
+    original, fast = json.loads(cli("bench", checkpoint, saved, "--rounds", 3, "--json")[1])["models"]
+    assert original["speedup"]["value"] == 1
+    assert fast["gmacs"] < original["gmacs"] and fast["parameters"] == original["parameters"]
+    assert 0 < fast["memory_mb"] < original["memory_mb"]
+    assert "ONNX Runtime int8" in cli("bench", saved, "--rounds", 1)[1]
+
+
+def test_list(cli):
+    assert list(json.loads(cli("list", "--json")[1])["reducers"]) == ["ward", "tome", "evit", "topk"]
+    assert "SigLIP" in cli("list")[1]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("speedup {model} missing -o out", "missing does not exist"),
+        ("speedup {model} empty -o out", "holds no images"),
+        ("speedup {model} broken -o out", "a.jpg is not a readable"),
+        ("speedup ./no/such/model -o out", "Could not find the model"),
+        ("speedup cnn -o out", "resnet model, which is not supported. Tersa supports"),
+        ("speedup empty -o out", "has no config.json"),
+        ("speedup {model} -o {saved}", "already exists"),
+        ("speedup {model} -o broken --force", "not a Tersa folder"),
+        ("speedup {model} -o broken/a.jpg/out", "Cannot create"),
+        ("speedup {model} -o out --max-drop -1", "max-drop must be"),
+        ("speedup {model} -o out --max-drop nan", "max-drop must be"),
+        ("speedup {model} -o out --batch 0", "batch must be"),
+        ("speedup {model} -o out --reducer best", "no reducer named"),
+        ("speedup {model} -o out --device cuda:99", "no cuda:99"),
+        ("predict {saved} broken/a.jpg --json", "a.jpg is not a readable"),
+        ("predict {saved} {photos} --device tpu", "not supported"),
+        ("eval {saved} flat", "has no labels"),
+    ],
+)
+def test_a_mistake_gets_one_message(cli, checkpoint, saved, photos, tmp_path, monkeypatch, command, message):
+    monkeypatch.chdir(write_pictures(tmp_path, ["flat/a.png", "broken/a.jpg"]))
+    (tmp_path / "broken/a.jpg").write_text("no")
+    (tmp_path / "empty").mkdir()
+    transformers.ResNetConfig().save_pretrained("cnn")
+    code, out, err = cli(*(word.format(model=checkpoint, saved=saved, photos=photos) for word in command.split()))
+    assert (code, out) == (2, "")
+    assert err.count("Error: ") == 1 and message in err.splitlines()[-1]
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_full_disk_is_found_before_the_search(cli, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    code, _, err = cli("speedup", checkpoint, "-o", tmp_path / "out")
+    assert code == 2 and "Not enough disk space" in err and "Running the original" not in err
+
+
+def test_an_embedding_model_has_no_top1(photos):
+    with pytest.raises(tersa.TersaError, match="gives embeddings"):
+        tersa.evaluate(tiny_vit(outputs=None), photos)
+
+
+@pytest.mark.parametrize("command", ["--help", "speedup --help", "predict {saved} {photos}"])
+def test_help_and_predict_do_not_import_torch(saved, photos, command):
+    arguments = [word.format(saved=saved, photos=photos) for word in command.split()]
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "tersa", *arguments], capture_output=True, text=True, check=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported and torch.__name__ not in imported

@@ -1,0 +1,85 @@
+import numpy as np
+import onnx
+import pytest
+import torch
+from helpers import needs_cuda, pixels, tiny_vit
+from torch.testing import assert_close
+
+from tersa.deploy import int8
+from tersa.deploy.export import export
+from tersa.deploy.modules import DeviceModule, OnnxModule
+from tersa.nn.reducers import REDUCERS
+
+FORMS = [
+    {"pooling": "two_tokens", "prefix": 2, "activation": "relu"},
+    {"pooling": "mean", "final_norm": "after_pooling", "input_norm": True, "activation": "quick_gelu"},
+    {"pooling": "class_and_mean", "prefix": 2, "gated_mlp": True, "activation": "silu"},
+    {"pooling": "attention", "prefix": 0, "class_token": False, "outputs": None, "activation": "gelu_tanh"},
+    {"pooling": "mean", "pool_prefix": True, "final_norm": "none", "patch_size": (5, 3)},
+]
+
+
+def assert_exports(vit):
+    model = export(vit)
+    onnx.checker.check_model(model)
+    for batch in 1, 3:
+        assert_close(OnnxModule(vit.spec, model)(pixels(batch)), vit(pixels(batch)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("reducer", REDUCERS)
+@pytest.mark.parametrize("schedule", [(63, 63, 33, 17, 9, 8, 8), (32, 16, 8, 4, 2, 1, 1)])
+def test_every_reducer_exports_at_any_batch(reducer, schedule):
+    assert_exports(tiny_vit(reducer, schedule, depth=8))
+
+
+@pytest.mark.parametrize("form", FORMS, ids=lambda form: form["pooling"])
+@pytest.mark.parametrize("schedule", [(), (50, 50, 29)])
+def test_every_form_exports(form, schedule):
+    assert_exports(tiny_vit("ward", schedule, **form))
+
+
+def test_the_file_is_standard_onnx_whose_int8_cannot_saturate():
+    vit = tiny_vit("ward", (50, 40, 30))
+    content = export(vit, int8.quantize(vit, [pixels()]))
+    graph = onnx.load_from_string(content).graph
+    weights = [
+        onnx.numpy_helper.to_array(t).astype(int) for t in graph.initializer if t.data_type == onnx.TensorProto.INT8
+    ]
+    assert len(weights) == 1 + 4 * 6
+    assert 2 * 255 * max(np.abs(weight).max() for weight in weights) < 2**15
+    assert {node.domain for node in graph.node} == {""}
+    assert [entry.name for entry in (*graph.input, *graph.output)] == ["pixel_values", "logits"]
+    assert b".py" not in content
+
+
+def test_damping_outlier_channels_cuts_the_int8_error(monkeypatch):
+    vit = tiny_vit(mlp_width=256)
+    with torch.no_grad():
+        for block in vit.blocks:
+            block.mlp.up.weight[0] *= 60
+            block.mlp.down.weight[:, 0] /= 60
+
+    def error():
+        model = OnnxModule(vit.spec, export(vit, int8.quantize(vit, [pixels(16, seed=1)])))
+        return (model(pixels(16)) - vit(pixels(16))).norm() / vit(pixels(16)).norm()
+
+    damped = error()
+    monkeypatch.setattr(int8, "OUTLIER_RATIO", np.inf)
+    assert damped < 0.05
+    assert damped < error() / 2
+
+
+def test_the_bias_absorbs_the_mean_error():
+    vit, x = tiny_vit(), pixels(4) + 1
+    layer, patches = int8.quantize(vit, [x])["embed"], vit.patches(x)
+    quantized = int8.round_activations(patches).numpy() @ (layer.weight * layer.scale) + layer.bias
+    np.testing.assert_allclose(quantized.mean((0, 1)), vit.embed(patches).mean((0, 1)).detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("reducer", REDUCERS)
+def test_half_precision_follows_float32(device, reducer):
+    vit = tiny_vit(reducer, (60, 56, 52))
+    half = DeviceModule(vit, torch.device(device), "fp16")
+    for x in pixels(7), pixels(3), pixels(7, seed=1):  # a graph is recorded per batch size, then replayed
+        assert (half(x) - vit(x)).abs().amax(1).median() < 0.05

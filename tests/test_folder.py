@@ -1,0 +1,141 @@
+"""Saved folders: opened whole, refused when damaged, written whole or not at all."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import pixels
+from torch.testing import assert_close
+
+import tersa
+from tersa.deploy.atomic import write_folder
+
+OLD = {"tersa.json": b"old", "model.onnx": b"old"}
+NEW = {"tersa.json": b"new", "model.onnx": b"new"}
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_the_folder_loads_as_the_model_that_was_verified(result, saved):
+    assert set(contents(saved)) == {"tersa.json", "model.safetensors", "model.onnx", "report.json", "report.html"}
+    assert json.loads((saved / "report.json").read_text()) == result.report
+    fast, plain = tersa.load(saved), tersa.load(saved, runtime="torch")
+    assert not fast.training and not plain.training
+    assert_close(fast(pixels()), result.model(pixels()))
+    assert plain.spec == fast.spec
+    assert (plain(pixels(16)) - fast(pixels(16))).abs().median() < 0.2 * plain(pixels(16)).std()
+
+
+def test_model_onnx_needs_only_onnx_runtime(saved, tmp_path):
+    np.save(tmp_path / "x.npy", pixels(3).numpy())
+    script = f"""
+import numpy, onnxruntime
+session = onnxruntime.InferenceSession({str(saved / "model.onnx")!r})
+numpy.save("y.npy", session.run(None, {{"pixel_values": numpy.load("x.npy")}})[0])
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), tersa.load(saved)(pixels(3)), atol=1e-5)
+
+
+def test_format_1_keeps_opening():
+    """Never regenerate this folder: it stands for what users have saved."""
+    folder = Path(__file__).parent / "saved/format-1"
+    expected = json.loads((folder / "expected.json").read_text())
+    x = torch.linspace(0, 300, 3 * 32 * 32).sin().view(1, 3, 32, 32)
+    np.testing.assert_allclose(tersa.load(folder, runtime="torch")(x).detach(), expected, atol=1e-4)
+    np.testing.assert_allclose(tersa.load(folder)(x), expected, atol=0.15)
+
+
+def edit(**changes):
+    return lambda content: json.dumps(json.loads(content) | changes).encode()
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("tersa.json", None, "tersa.json is missing"),
+        ("tersa.json", lambda content: content[:50], "not valid JSON"),
+        ("tersa.json", lambda _: b"[" * 100_000, "not valid JSON"),
+        ("tersa.json", lambda _: b"[]", "top level"),
+        ("tersa.json", edit(labels=["a"]), "one label per output"),
+        ("tersa.json", edit(architecture={}), "architecture.image_size"),
+        ("tersa.json", edit(format_version=2, unknown=1), "format version 2, newer"),
+        ("model.onnx", None, "model.onnx is missing"),
+        ("model.onnx", lambda content: content[:-1] + b"?", "model.onnx does not match"),
+        ("model.safetensors", None, "model.safetensors is missing"),
+        ("model.safetensors", lambda content: content[:-9], "model.safetensors does not match"),
+    ],
+)
+def test_damage_is_named(saved, tmp_path, name, damage, message):
+    folder = shutil.copytree(saved, tmp_path / "copy")
+    if damage:
+        (folder / name).write_bytes(damage((folder / name).read_bytes()))
+    else:
+        (folder / name).unlink()
+    with pytest.raises(tersa.TersaError, match=message):
+        tersa.load(folder, runtime="torch" if name == "model.safetensors" else "fastest")
+
+
+def test_a_folder_is_replaced_only_with_force(tmp_path):
+    write_folder(out := tmp_path / "new/out", OLD)
+    with pytest.raises(tersa.TersaError, match="--force"):
+        write_folder(out, NEW)
+    assert contents(out) == OLD
+    write_folder(out, NEW, force=True)
+    assert contents(out) == NEW
+    assert list(out.parent.iterdir()) == [out]
+
+
+def test_force_never_replaces_other_files(tmp_path):
+    (tmp_path / "thesis.txt").write_text("mine")
+    for target in tmp_path, tmp_path / "thesis.txt":
+        with pytest.raises(tersa.TersaError, match="not a Tersa folder"):
+            write_folder(target, NEW, force=True)
+    assert contents(tmp_path) == {"thesis.txt": b"mine"}
+
+
+@pytest.mark.parametrize(
+    ("step", "call"), [("os.fsync", 1), ("os.fsync", 2), ("pathlib.Path.rename", 1), ("pathlib.Path.rename", 2)]
+)
+@pytest.mark.parametrize(
+    ("fault", "seen"),
+    [(OSError(errno.ENOSPC, "No space left on device"), tersa.TersaError), (KeyboardInterrupt(), KeyboardInterrupt)],
+)
+def test_a_failure_at_any_step_keeps_the_old_folder(tmp_path, monkeypatch, step, call, fault, seen):
+    write_folder(out := tmp_path / "out", OLD)
+    real, calls = os.fsync if step == "os.fsync" else Path.rename, []
+
+    def failing(*arguments):
+        calls.append(arguments)
+        if len(calls) == call:
+            raise fault
+        return real(*arguments)
+
+    monkeypatch.setattr(step, failing)
+    with pytest.raises(seen):
+        write_folder(out, NEW, force=True)
+    assert contents(out) == OLD
+    assert list(tmp_path.iterdir()) == [out]
+
+
+def test_a_kill_leaves_no_folder_and_the_next_run_sweeps_up(tmp_path):
+    script = """
+import os, pathlib, signal
+from tersa.deploy.atomic import write_folder
+os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+write_folder(pathlib.Path("out"), {"tersa.json": b"", "model.onnx": b""})
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == -signal.SIGKILL
+    assert [path.name[:12] for path in tmp_path.iterdir()] == [".out.partial"]
+    write_folder(tmp_path / "out", NEW)
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]

@@ -1,0 +1,98 @@
+import pytest
+from helpers import write_pictures
+
+from tersa import TersaError
+from tersa.adapt.imagenet import default_labels
+from tersa.data.classes import ClassNames
+from tersa.data.dataset import UNLABELLED, open_dataset
+
+CLASSES = ["tabby, tabby cat", "Great Dane", "café"]
+
+
+@pytest.mark.parametrize(
+    ("name", "index"),
+    [
+        ("n01443537", 1),
+        ("n01443537_goldfish", 1),
+        ("goldfish, Carassius auratus", 1),
+        ("Carassius_auratus", 1),
+        ("great-white-shark", 2),
+        ("007", 7),
+        ("7.0", 7),
+        ("1000", None),
+        ("n99999999", None),
+        ("holiday", None),
+    ],
+)
+def test_imagenet_names(name, index):
+    assert ClassNames(default_labels(1000)).index(name) == index
+
+
+def test_a_shared_name_matches_no_class():
+    assert ClassNames(["crane", "crane", "dog"]).index("crane") is None
+
+
+def test_numeric_labels_are_names_not_positions():
+    names = ClassNames(["1", "10", "2"])
+    assert [names.index(name) for name in ("2", "02", "10", "0")] == [2, 2, 1, None]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["cafe\u0301/a.png", "great_dane/b.png"],
+        ["train/café/a.png", "val/Great Dane/b.png"],
+        ["café/0/a.png", "great dane/misc/b.png"],
+        ["2023/café/a.png", "2024/may/1/b.png"],
+    ],
+)
+def test_class_folders_match_by_name_not_position(tmp_path, files):
+    dataset = open_dataset(write_pictures(tmp_path, files), CLASSES)
+    assert (dataset.labels, dataset.notes) == ([2, 1], [])
+
+
+def test_strange_folders_give_no_labels_and_say_so(tmp_path):
+    dataset = open_dataset(write_pictures(tmp_path, ["café/a.png", "home/b.png", "work/c.png"]), CLASSES)
+    assert dataset.labels == [UNLABELLED] * 3
+    assert "'home', 'work'" in dataset.notes[0]
+
+
+def test_one_strange_folder_leaves_the_other_labels(tmp_path):
+    dataset = open_dataset(write_pictures(tmp_path, ["café/a.png", "misc/b.png", "tabby/c.png"]), CLASSES)
+    assert dataset.labels == [2, UNLABELLED, 0]
+    assert "'misc'" in dataset.notes[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'file,label\n1.png,"tabby, tabby cat"\nsub/2.png,café\n',
+        "\ufeffFile Name;Class\r\n1.png;tabby, tabby cat\r\nsub\\2.png;café\r\n;\r\n",
+        "1.png\ttabby, tabby cat\n2.PNG\tcafé",
+        "sep=;\nMy labels, 2024;;\n\nlabel;image;notes\n tabby ; ./1.png ;\nCafé;2;blurred\n",
+        ",file,label\n1,sub/2.png,2.0\n2,1.png,0.0\n",
+        "path,label\nC:\\data\\1.png,0\n/home/me/data/sub/2.png,2\n",
+    ],
+)
+def test_tables_as_spreadsheets_save_them(tmp_path, text):
+    write_pictures(tmp_path, ["1.png", "sub/2.png", "unlisted.png"])
+    (tmp_path / "labels.csv").write_bytes(text.encode())
+    assert open_dataset(tmp_path, CLASSES).labels == [0, 2, UNLABELLED]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a.png,café".encode("cp1252"), "not UTF-8"),
+        (b"a.png,0\na.png,1", "line 2: 'a.png' is both"),
+        (b"a.png,0\nb.png,1", "line 2: 'b.png' could be"),
+        (b"file,x,y\na.png,0,1", "Head one of them `label`"),
+        (b"file,label\nz.png,0", "No row"),
+        (b"", "No row"),
+    ],
+)
+def test_ambiguous_tables_name_the_cause(tmp_path, content, message):
+    write_pictures(tmp_path, ["a.png", "x/b.png", "y/b.png"])
+    (tmp_path / "labels.csv").write_bytes(content)
+    with pytest.raises(TersaError, match=message):
+        open_dataset(tmp_path, CLASSES)

@@ -1,0 +1,66 @@
+import math
+from dataclasses import astuple
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from tersa.measure import fidelity, intervals, timer
+
+
+def test_kl_and_expected_drop_by_hand():
+    original, new = np.log([[0.6, 0.3, 0.1], [0.6, 0.3, 0.1]]), np.log([[0.2, 0.7, 0.1], [0.6, 0.3, 0.1]]) + 5
+    assert fidelity.kl_divergence(original, new) == pytest.approx([0.6 * math.log(3) + 0.3 * math.log(3 / 7), 0])
+    assert fidelity.expected_drop(original, new) == pytest.approx([30, 0])
+
+
+def test_the_temperature_of_the_labels_is_recovered():
+    random = np.random.default_rng(0)
+    logits = 2 * random.standard_normal((4000, 5))
+    labels = np.array([random.choice(5, p=p) for p in softmax(logits / 0.7, -1)])
+    assert fidelity.fit_temperature(logits, labels) == pytest.approx(0.7, abs=0.04)
+
+
+def test_neighbours_ignore_a_rotation_but_not_a_shuffle():
+    random = np.random.default_rng(0)
+    embeddings, rotation = random.standard_normal((100, 8)), np.linalg.qr(random.standard_normal((8, 8)))[0]
+    assert fidelity.neighbour_agreement(embeddings, embeddings @ rotation).all()
+    assert fidelity.neighbour_agreement(embeddings, random.permutation(embeddings)).mean() < 0.15
+    assert fidelity.cosine(embeddings, -3 * embeddings) == pytest.approx(-1)
+
+
+def test_intervals_against_known_values():
+    assert astuple(intervals.share_estimate(np.arange(100) < 90)) == pytest.approx((0.9, 0.8256, 0.9448), abs=1e-4)
+    assert astuple(intervals.median_estimate(np.arange(1, 21))) == (10.5, 6, 15)
+    values = np.random.default_rng(0).standard_normal(400)
+    estimate = intervals.mean_estimate(values)
+    assert estimate.high - estimate.low == pytest.approx(2 * 1.96 * values.std() / 20, rel=0.1)
+
+
+def test_the_paired_interval_covers_the_truth_and_is_never_empty():
+    random, covered = np.random.default_rng(0), 0
+    for _ in range(400):
+        outcome = random.choice(3, 250, p=[0.02, 0.01, 0.97])
+        estimate = intervals.difference_estimate(outcome != 1, outcome != 0)
+        covered += estimate.low <= 0.01 <= estimate.high
+    assert 0.93 <= covered / 400 < 1
+    same = intervals.difference_estimate(np.ones(50, bool), np.ones(50, bool))
+    assert same.low < same.value == 0 < same.high
+
+
+def test_the_timer_cancels_drift_and_the_cold_call(monkeypatch):
+    """On a fake clock, in a machine that grows five times slower."""
+    clock = {"now": 0.0, "calls": 0}
+
+    def contender(seconds):
+        def run(_):
+            clock["calls"] += 1
+            clock["now"] += 100 if clock["calls"] <= 2 else seconds * (1 + clock["calls"] / 10)
+
+        return run
+
+    monkeypatch.setattr(timer, "perf_counter", lambda: clock["now"])
+    timings = timer.race({"slow": contender(0.6), "fast": contender(0.2)}, None, rounds=20)
+    assert timings.rounds == 20
+    assert timings.speedup("fast", over="slow").value == pytest.approx(3, rel=0.02)
+    assert timings.seconds["slow"].max() < 4

@@ -1,0 +1,159 @@
+"""The main job. Where time decides, the clock is replaced, so no test depends on the machine's speed."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import PHOTOS, needs_cuda, needs_photos, picture, pixels, tiny_vit, write_pictures
+from PIL import Image
+from torch.testing import assert_close
+
+import tersa
+from tersa.deploy.modules import as_run
+from tersa.jobs.speedup import sample, verify
+from tersa.jobs.speedup.backends import CudaBackend, OnnxBackend, Plan
+from tersa.jobs.speedup.budget import EmbeddingBudget, TopOneBudget
+from tersa.jobs.speedup.search import Search, Trial
+from tersa.measure import fidelity
+from tersa.measure.timer import Timings
+from tersa.models.spec import Reduction
+
+PICTURES = [picture(seed) for seed in range(60)]
+
+
+def test_the_report_describes_the_file_that_was_saved(result, saved, checkpoint, photos):
+    report, model = result.report, tersa.load(saved)
+    search, check = report["images"]["search"], report["images"]["check"]
+    assert len(search) == len(check) == 110 and not set(search) & set(check)
+    x = torch.from_numpy(np.stack([model.preprocess(Image.open(photos / name)) for name in check]))
+    original, new = (
+        as_run(tersa.reduce_tokens(checkpoint, keep_rate=1))(x.numpy()),
+        torch.cat([model(one[None]) for one in x]).numpy(),
+    )
+    labels = np.array([int(name[0]) for name in check])
+    quality = {name: figure["value"] for name, figure in report["quality"].items()}
+    assert quality["kl"] == pytest.approx(fidelity.kl_divergence(original, new).mean(), rel=1e-2)
+    assert quality["top1"] == (new.argmax(-1) == labels).mean()
+    assert max(quality["expected_drop"], quality["calibrated_drop"]) <= 10
+    assert {change["file"] for change in report["changed"]} == set(
+        np.array(check)[original.argmax(-1) != new.argmax(-1)]
+    )
+    assert not report["indicative"]
+
+
+def test_the_fastest_candidate_within_the_budget_is_chosen(result):
+    within = [trial for trial in result.report["frontier"] if trial["budget_spent"] <= 1]
+    assert result.report["steps_back"] == 0
+    assert max(within, key=lambda trial: trial["speedup"])["chosen"]
+    assert result.report["chosen"]["schedule"][-1] < 64
+    assert {trial["reducer"] for trial in result.report["reducers"]} == {"ward", "tome", "evit", "topk"}
+
+
+def test_a_budget_of_zero_ships_an_exact_model(checkpoint):
+    result = tersa.speedup(checkpoint, PICTURES, max_drop=0, reducer="topk", progress=False)
+    assert_close(result.model(pixels()), tersa.reduce_tokens(checkpoint, keep_rate=1)(pixels()), atol=1e-4, rtol=1e-4)
+    assert "too few to judge" in result.report["verdict"]
+
+
+def test_an_embedding_model_with_no_images(tmp_path):
+    report = tersa.speedup(tiny_vit(outputs=None), batch=4, reducer="ward", output=tmp_path / "out").report
+    assert report["quality"]["cosine"]["value"] >= 0.97 and report["quality"]["neighbours"]["value"] >= 0.9
+    assert report["indicative"] and "only indicative" in report["verdict"]
+    [row] = tersa.predict(tmp_path / "out", write_pictures(tmp_path / "in", ["a.png"]))
+    assert len(row["embedding"]) == 32
+
+
+def test_labels_that_the_model_never_gives_are_dropped(checkpoint, photos, tmp_path):
+    for row in list(tersa.predict(checkpoint, photos, top=4))[::4]:
+        folder = tmp_path / str(tersa.reduce_tokens(checkpoint).labels.index(row["label_4"]))
+        folder.mkdir(exist_ok=True)
+        shutil.copy(row["file"], folder)
+    report = tersa.speedup(checkpoint, tmp_path, reducer="topk").report
+    assert "measured_drop" not in report["quality"]
+    assert any("seem not to be its classes" in note for note in report["notes"])
+
+
+def test_the_sample_is_bounded_and_holds_no_copies(monkeypatch):
+    monkeypatch.setattr(sample, "MAX_SEARCH", 20)
+    monkeypatch.setattr(sample, "MAX_CHECK", 30)
+    drawn = sample.draw_sample(PICTURES * 100, tiny_vit().spec, seed=0)
+    assert len(drawn.search) == 20 and 20 < len(drawn.check) <= 30
+    pictures = drawn.search.pictures + drawn.check.pictures
+    assert len({one.tobytes() for one in pictures}) == len(pictures)
+
+
+def test_a_handful_of_images_all_go_to_the_check():
+    drawn = sample.draw_sample(PICTURES[:3], tiny_vit().spec, seed=0)
+    assert len(drawn.check) == 3 and "crop" in drawn.search.names[0]
+    assert "Too few images to judge" in drawn.notes[-1]
+
+
+@pytest.fixture
+def verifier():
+    vit = tiny_vit(outputs=None)
+    images = sample.draw_sample(PICTURES, vit.spec, seed=0).check
+    original = as_run(vit)
+    backend = OnnxBackend(vit, images, threads=1)
+    return verify.Verifier(backend, EmbeddingBudget(0.999, 0), images, original, images.outputs(original, 4, ""), 1)
+
+
+def trial(schedule, spent):
+    return Trial(Plan("fp32", Reduction(reducer="topk", schedule=schedule)), 1, np.empty(0), 0, spent)
+
+
+def test_verification_steps_back_from_a_broken_budget(verifier):
+    verified = verifier.first_to_pass([trial((4, 2, 1), 0.9), trial((5, 2, 1), 0.95), trial((), 0)])
+    assert (verified.trial.plan.reduction.schedule, verified.steps_back) == ((), 1)
+
+
+def test_a_slower_model_is_never_shipped(verifier, monkeypatch):
+    def original_wins(runs, *_, **__):
+        return Timings({name: np.full(5, 1.0 if name == verify.ORIGINAL else 1.1) for name in runs})
+
+    monkeypatch.setattr(verify, "race", original_wins)
+    with pytest.raises(tersa.TersaError, match="faster than the original"):
+        verifier.first_to_pass([trial((), 0)])
+
+
+def test_a_wrong_export_is_never_shipped(verifier, monkeypatch):
+    export = verify.export
+    monkeypatch.setattr(
+        verify, "export", lambda vit: export(vit.reduced(Reduction(reducer="topk", schedule=(9, 9, 9))))
+    )
+    with pytest.raises(tersa.TersaError, match="differs from PyTorch"):
+        verifier.first_to_pass([trial((), 0)])
+
+
+def test_the_gpu_backend_searches_half_precision(verifier):
+    """On the CPU, which runs everything but the CUDA graph."""
+    backend = CudaBackend(verifier.backend.vit, torch.device("cpu"))
+    trials = Search(backend, EmbeddingBudget(0.97, 0), verifier.images, verifier.original_outputs, 8).run(["ward"])
+    verified = replace(verifier, backend=backend, budget=EmbeddingBudget(0.97, 0)).first_to_pass(trials)
+    assert verified.trial.plan.precision == "fp16" and verified.trial.plan.reduction.schedule
+
+
+@needs_cuda
+def test_on_cuda(checkpoint, photos, tmp_path):
+    result = tersa.speedup(checkpoint, photos, max_drop=10, device="cuda", output=tmp_path / "out")
+    assert_close(tersa.load(tmp_path / "out", device="cuda")(pixels()), result.model(pixels()))
+    assert tersa.load(tmp_path / "out")(pixels()).shape == (2, 4)
+
+
+@needs_photos
+def test_real_weights_on_real_photos():
+    """ViT-B/16: the labels match, int8 costs little, and our reducer beats ToMe on one schedule."""
+    vit = tersa.reduce_tokens("google/vit-base-patch16-224", keep_rate=1)
+    drawn = sample.draw_sample(PHOTOS, vit.spec, seed=0)
+    images, backend = drawn.check[:32], OnnxBackend(vit, drawn.search[:8], threads=2)
+    original = images.outputs(as_run(vit), 4, "")
+    assert (original.argmax(-1) == images.labels).mean() > 0.8
+
+    def distortion(reducer, schedule):
+        run = as_run(backend.build(Plan("int8", Reduction(reducer=reducer, schedule=schedule))))
+        return TopOneBudget(1).distortion(original, images.outputs(run, 1, ""))
+
+    schedule = (196, 192, 186, 176, 162, 144, 122, 98, 72, 48, 28)
+    assert distortion(None, ()) < 0.0005
+    assert distortion("ward", schedule) < 0.75 * distortion("tome", schedule)
