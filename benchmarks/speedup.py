@@ -131,17 +131,24 @@ def reducers(vit, schedule, images, original):
 
 
 def predict_rate(folder, path, run, images):
-    """The whole command, start-up included, against as many bare calls of the model; three turns each."""
-    pixels, ratios = images.batch(1), []
+    """The whole command, start-up included, against bare calls of the model just before and after it."""
+    pixels, shares = images.batch(1), []
+    command = [sys.executable, "-m", "tersa", "predict", folder, path, "--batch", "1", "--threads", str(THREADS)]
+
+    def bare_rate(calls=120):
+        start = time.perf_counter()
+        for _ in range(calls):
+            run(pixels)
+        return calls / (time.perf_counter() - start)
+
+    before = bare_rate()
     for _ in range(3):
         start = time.perf_counter()
-        command = [sys.executable, "-m", "tersa", "predict", folder, path, "--batch", "1", "--threads", str(THREADS)]
         count = subprocess.run(command, capture_output=True, check=True).stdout.count(b"\n") - 1
-        middle = time.perf_counter()
-        for _ in range(count):
-            run(pixels)
-        ratios.append((time.perf_counter() - middle) / (middle - start))
-    print(f"\n`tersa predict` on {count} images, as a share of the model's own rate: {np.round(ratios, 2)}")
+        rate, after = count / (time.perf_counter() - start), bare_rate()
+        shares.append(2 * rate / (before + after))
+        before = after
+    print(f"\n`tersa predict` on {count} images, as a share of the model's own rate: {np.round(shares, 2)}")
 
 
 def main():

@@ -12,7 +12,14 @@ def test_the_expected_drop_tends_to_half_the_kl():
     logits = 3 * RANDOM.standard_normal((400_000, 2))
     noisy = logits + 0.1 * RANDOM.standard_normal(logits.shape)
     drop = fidelity.expected_drop(logits, noisy).mean()
-    assert TopOneBudget(max_drop=drop).spent(logits, noisy) == pytest.approx(1, abs=0.03)
+    assert drop == pytest.approx(50 * fidelity.kl_divergence(logits, noisy).mean(), rel=0.05)
+
+
+def test_the_search_steers_by_kl_even_when_no_answer_changes():
+    original, new = np.log([[0.9, 0.1]]), np.log([[0.8, 0.2]])
+    kl = fidelity.kl_divergence(original, new)[0]
+    assert TopOneBudget(2.0, temperature=0.5).spent(original / 2, new / 2) == pytest.approx(20 * kl / 2)
+    assert TopOneBudget(2.0).spent(original, new) == pytest.approx(1.35 * 20 * kl / 2)
 
 
 @pytest.mark.parametrize(("flips", "temperature", "holds"), [(9, 1.0, True), (11, 1.0, False), (9, 0.5, False)])

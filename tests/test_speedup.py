@@ -126,6 +126,11 @@ def test_a_wrong_export_is_never_shipped(verifier, monkeypatch):
         verifier.first_to_pass([trial((), 0)])
 
 
+def test_a_better_reducer_takes_over_from_the_first(verifier):
+    search = Search(verifier.backend, EmbeddingBudget(0.995, 0), verifier.images, verifier.original_outputs, 8)
+    assert search.run(["topk", "ward"])[0].plan.reduction.reducer == "ward"
+
+
 def test_the_gpu_backend_searches_half_precision(verifier):
     """On the CPU, which runs everything but the CUDA graph."""
     backend = CudaBackend(verifier.backend.vit, torch.device("cpu"))

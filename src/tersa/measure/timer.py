@@ -36,7 +36,7 @@ class Timings:
 def race(runs: Mapping[str, Run], pixels: np.ndarray, rounds: int = 20, time_limit: float = 60.0) -> Timings:
     """Times each run on `pixels` after a warm-up, for `rounds` rounds or until the time limit."""
     names = list(runs)
-    for name in names:
+    for name in 2 * names:  # ONNX Runtime plans its memory on a first call and allocates it on the second
         runs[name](pixels)
     seconds: dict[str, list[float]] = {name: [] for name in names}
     deadline = perf_counter() + time_limit

@@ -51,7 +51,9 @@ def verdict(report: Report) -> str:
         cosine, neighbours = quality["cosine"]["value"], quality["neighbours"]["value"]
         cost = f"a mean cosine of {cosine:.3f} with {neighbours:.1%} of nearest neighbours kept"
     else:
-        cost = f"an expected drop of {quality[_steering_figure(report)]['value']:.2f} points of top-1"
+        figure = _steering_figure(report)
+        kind = "a calibrated" if figure == "calibrated_drop" else "an"
+        cost = f"{kind} expected drop of {quality[figure]['value']:.2f} points of top-1"
         if measured := quality.get("measured_drop"):
             cost += (
                 f" (measured: {measured['value']:.1f}, 95% interval {measured['low']:.1f} to {measured['high']:.1f})"

@@ -11,8 +11,10 @@ from tersa.measure.intervals import Estimate, difference_estimate, mean_estimate
 
 Quality = dict[str, Estimate]
 
-# For small errors in the logits, the expected drop tends to KL / 2, or 50 points per nat. For larger ones it is less.
-POINTS_PER_NAT = 50
+# For small errors in the logits, the expected drop tends to 50 points per nat of KL. Among many classes, and at the
+# errors that a budget near one point allows, it is 25 to 30.
+POINTS_PER_NAT = 30
+UNCALIBRATED_MARGIN = 1.35  # most classifiers are less sure than they are right, so their own estimate runs low
 STEADY_TEMPERATURE = 3.0  # flattens the logits, so that a few doubtful images do not decide a mean over 64
 EXACT = 1e-4  # room for rounding, where a budget is zero
 
@@ -22,7 +24,7 @@ class Budget(Protocol):
         """A figure steady enough to compare two candidates on a few images."""
 
     def spent(self, original: np.ndarray, new: np.ndarray) -> float:
-        """The share of the budget that the search counts as used. It errs high, to leave a margin for new images."""
+        """The share of the budget that the search counts as used. Only a candidate at 1 or below goes to the check."""
 
     def quality(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> Quality:
         """The figures to report."""
@@ -42,10 +44,12 @@ class TopOneBudget:
         return float(fidelity.kl_divergence(original / STEADY_TEMPERATURE, new / STEADY_TEMPERATURE).mean())
 
     def spent(self, original: np.ndarray, new: np.ndarray) -> float:
-        # Two estimates of one drop: the first rests on the few answers that changed, the second is steady but high.
+        # Two estimates of one drop. The direct one rests on the few answers that changed, so the other counts double.
         original, new = original / self.temperature, new / self.temperature
-        drops = fidelity.expected_drop(original, new), POINTS_PER_NAT * fidelity.kl_divergence(original, new)
-        return float(np.mean(drops)) / max(self.max_drop, EXACT)
+        direct = fidelity.expected_drop(original, new).mean()
+        from_kl = POINTS_PER_NAT * fidelity.kl_divergence(original, new).mean()
+        margin = UNCALIBRATED_MARGIN if self.temperature == 1 else 1
+        return float(margin * (direct + 2 * from_kl) / 3) / max(self.max_drop, EXACT)
 
     def quality(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> Quality:
         quality = {

@@ -79,7 +79,7 @@ class Findings:
                 tokens.append(
                     {"Input": picture}
                     | {
-                        f"Block {block}: {reduction.schedule[block - 1]} tokens": token_picture(
+                        f"{reduction.schedule[block - 1]} after block {block}": token_picture(
                             picture, stages[block][index], vit.spec.architecture
                         )
                         for block in blocks

@@ -12,7 +12,7 @@ Fewest = Callable[[int], int]
 
 MAX_PROBES = 12
 MAX_COUNTS = 200  # the token counts that the planner chooses among
-RUNG = 0.025  # the least gain in time from one planned schedule to the next
+RUNG = 0.015  # the least gain in time from one planned schedule to the next
 
 
 def even_schedule(patches: int, blocks: int, left: float, fewest: Fewest) -> Schedule:

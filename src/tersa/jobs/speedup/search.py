@@ -1,7 +1,8 @@
 """Finds the fast candidates that stay within a budget, by building, timing and scoring each one."""
 
 import math
-from dataclasses import dataclass
+import statistics
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,14 +11,15 @@ from tersa.deploy.modules import as_run
 from tersa.jobs.speedup.backends import Backend, Plan
 from tersa.jobs.speedup.budget import Budget
 from tersa.jobs.speedup.sample import Part
-from tersa.jobs.speedup.schedules import Planner, Schedule, even_schedule, probe_schedules, staged_schedule
+from tersa.jobs.speedup.schedules import Planner, Schedule, even_schedule, feasible, probe_schedules
 from tersa.measure.timer import race
 from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS
 from tersa.progress import notice, showing_progress, track
 
 PROBE_IMAGES = 64
-TYPICAL_KEEP_RATE = 0.6
+FEWEST_PATCHES = 4  # with fewer, there is nothing worth reducing
+DROWNING = 0.01  # a distortion from rounding that would hide the effect of a cut
 
 
 @dataclass(frozen=True)
@@ -41,41 +43,42 @@ class Search:
         self.frontier: list[Trial] = []  # the candidates scored on all the search's images
 
     def run(self, reducers: list[str]) -> list[Trial]:
-        """The candidates within the budget, fastest first."""
+        """The candidates within the budget, fastest first. The first reducer is the one to beat."""
         # Without reduction, float32 is the original up to rounding, so there is nothing to score.
         exact = Plan("fp32", Reduction())
         self.frontier.append(Trial(exact, self.measure(exact, 1).time, self.original, 0, 0))
         rounded = self.score(Plan(self.backend.low_precision, Reduction()))
+        self.frontier.append(rounded)
         precisions: list[Precision] = [rounded.plan.precision] if rounded.spent <= 1 else []
         if not rounded.spent <= 0.5 or rounded.time > 0.9 * self.frontier[0].time:  # harmful, or hardly faster
             precisions.append("fp32")
-        if self.blocks and self.patches > 1:
+        if self.blocks and self.patches >= FEWEST_PATCHES:
             # Harm is measured where it is cheapest, unless that precision drowns it.
-            precision = rounded.plan.precision if rounded.distortion < 0.01 else "fp32"
-            reducer = self.choose_reducer(reducers, precision)
-            ladder = self.plan_ladder(reducer, precision)
+            precision = rounded.plan.precision if rounded.distortion < DROWNING else "fp32"
+            planner = self.fit_planner(reducers[0], precision)
             for precision in precisions:
-                self.climb([Plan(precision, Reduction(reducer=reducer, schedule=rung)) for rung in ladder])
+                # Which reducer is best depends on how deep the cut is, so they meet where the budget runs out.
+                edge = self.climb(planner, reducers[0], precision)
+                if edge and (best := self.best_reducer(reducers, edge, precision)) != reducers[0]:
+                    self.climb(planner, best, precision)
+        del self.anchor  # its memory is needed for the check
         return sorted((trial for trial in self.frontier if trial.spent <= 1), key=lambda trial: trial.time)
 
-    def choose_reducer(self, names: list[str], precision: Precision) -> str:
-        schedule = staged_schedule(
-            self.patches, self.blocks, TYPICAL_KEEP_RATE, lambda n: max(REDUCERS[name].fewest(n) for name in names)
-        )
+    def best_reducer(self, names: list[str], schedule: Schedule, precision: Precision) -> str:
+        if len(names) == 1:
+            return names[0]
+        trials = {}
         for name in track(names, "Comparing reducers"):
-            self.reducers.append(
-                self.measure(Plan(precision, Reduction(reducer=name, schedule=schedule)), self.probe_images)
-            )
+            reduction = Reduction(reducer=name, schedule=feasible(self.patches, schedule, REDUCERS[name].fewest))
+            trials[name] = self.measure(Plan(precision, reduction), self.probe_images)
+        self.reducers += trials.values()
         # Their times differ by a few per cent, as timings do by chance, so time gets no more weight than this.
-        best = min(self.reducers, key=lambda trial: trial.distortion * trial.time)
-        return str(best.plan.reduction.reducer)
+        return min(names, key=lambda name: trials[name].distortion * trials[name].time)
 
-    def plan_ladder(self, reducer: str, precision: Precision) -> list[Schedule]:
+    def fit_planner(self, reducer: str, precision: Precision) -> Planner:
         notice(f"Measuring what {reducer} costs at each block")
         fewest, whole = REDUCERS[reducer].fewest, (self.patches,) * self.blocks
-        probes = [probe for probe in probe_schedules(self.patches, self.blocks, fewest) if probe != whole]
-        if not probes:
-            return []
+        probes = probe_schedules(self.patches, self.blocks, fewest)
         # These two are only timed: they show the reducer's own cost, and the cost that no reduction removes.
         extremes = [even_schedule(self.patches, self.blocks, 1 - self.blocks / self.patches, fewest)]
         extremes.append(even_schedule(self.patches, self.blocks, -self.patches, fewest))
@@ -85,25 +88,41 @@ class Search:
             for schedule in track(effort, "Probing blocks")
         }
         harms = {probe: trials[probe].distortion - trials[whole].distortion for probe in probes}
-        return Planner.fit(self.patches, harms, {schedule: trial.time for schedule, trial in trials.items()}).ladder(
-            fewest
-        )
+        return Planner.fit(self.patches, harms, {schedule: trial.time for schedule, trial in trials.items()})
 
-    def climb(self, rungs: list[Plan]) -> None:
-        """Bisects for the last rung within the budget, then scores the one before it, to have a step back."""
-        low, high, scored = -1, len(rungs), set()
+    def climb(self, planner: Planner, reducer: str, precision: Precision) -> Schedule | None:
+        """Bisects the ladder for the last rung within the budget, and scores the one before, to have a step back.
+
+        Returns that last rung; the first, if none is within the budget.
+        """
+        rungs = planner.ladder(REDUCERS[reducer].fewest)
+        trials: dict[int, Trial] = {}
+
+        def within(rung: int) -> bool:
+            if rung not in trials:
+                trials[rung] = self.score(Plan(precision, Reduction(reducer=reducer, schedule=rungs[rung])))
+            return trials[rung].spent <= 1
+
+        low, high = -1, len(rungs)
         for _ in track(range(math.ceil(math.log2(len(rungs) + 1))), "Searching schedules"):
             if high - low > 1:
-                scored.add(middle := (low + high) // 2)
-                low, high = (middle, high) if self.score(rungs[middle]).spent <= 1 else (low, middle)
-        if low > 0 and low - 1 not in scored:
-            self.score(rungs[low - 1])
+                middle = (low + high) // 2
+                low, high = (middle, high) if within(middle) else (low, middle)
+        if low > 0:
+            within(low - 1)
+        # Neighbouring rungs differ by less than one timing's noise, so each is averaged with the fit to all timings.
+        ratios = {rung: trial.time / planner.time(rungs[rung]) for rung, trial in trials.items()}
+        for rung, trial in trials.items():
+            steadied = trial.time * math.sqrt(statistics.median(ratios.values()) / ratios[rung])
+            self.frontier.append(replace(trial, time=steadied))
+        return rungs[max(low, 0)] if rungs else None
 
     def score(self, plan: Plan) -> Trial:
         trial = self.measure(plan, len(self.images), rounds=12)
-        self.frontier.append(trial)
-        tokens = " ".join(map(str, plan.reduction.schedule)) or "all"
-        notice(f"  {plan.precision}, tokens {tokens}: time {trial.time:.2f}, {trial.spent:.0%} of the budget")
+        tokens = " ".join(map(str, plan.reduction.schedule)) or "all tokens"
+        notice(
+            f"Tried {plan.precision}, {plan.reduction.reducer or 'keeping'} {tokens}: {trial.spent:.0%} of the budget"
+        )
         return trial
 
     def measure(self, plan: Plan, count: int, rounds: int = 6) -> Trial:
