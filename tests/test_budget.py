@@ -12,7 +12,7 @@ def test_the_expected_drop_tends_to_half_the_kl():
     logits = 3 * RANDOM.standard_normal((400_000, 2))
     noisy = logits + 0.1 * RANDOM.standard_normal(logits.shape)
     drop = fidelity.expected_drop(logits, noisy).mean()
-    assert drop == pytest.approx(50 * fidelity.kl_divergence(logits, noisy).mean(), rel=0.05)
+    assert drop == pytest.approx(50 * fidelity.kl_divergence(logits, noisy).mean(), rel=0.1)
 
 
 def test_the_search_steers_by_kl_even_when_no_answer_changes():

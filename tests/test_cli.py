@@ -103,6 +103,12 @@ def test_a_mistake_gets_one_message(cli, checkpoint, saved, photos, tmp_path, mo
     assert not (tmp_path / "out").exists()
 
 
+def test_force_does_not_delete_the_images(cli, checkpoint, saved, tmp_path):
+    out = write_pictures(shutil.copytree(saved, tmp_path / "out"), ["mine/a.png"])
+    code, _, err = cli("speedup", checkpoint, out / "mine", "-o", out, "--force")
+    assert code == 2 and "would be replaced" in err and (out / "mine/a.png").exists()
+
+
 def test_a_full_disk_is_found_before_the_search(cli, checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     code, _, err = cli("speedup", checkpoint, "-o", tmp_path / "out")

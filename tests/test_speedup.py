@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from tersa.jobs.speedup.search import Search, Trial
 from tersa.measure import fidelity
 from tersa.measure.timer import Timings
 from tersa.models.spec import Reduction
+from tersa.nn.reducers import REDUCERS
 
 PICTURES = [picture(seed) for seed in range(60)]
 
@@ -104,8 +106,18 @@ def trial(schedule, spent):
 
 
 def test_verification_steps_back_from_a_broken_budget(verifier):
-    verified = verifier.first_to_pass([trial((4, 2, 1), 0.9), trial((5, 2, 1), 0.95), trial((), 0)])
+    verified = verifier.first_to_pass([trial((4, 2, 1), 0.9), trial((), 0)])
     assert (verified.trial.plan.reduction.schedule, verified.steps_back) == ((), 1)
+
+
+def test_each_step_back_is_milder_and_the_last_is_exact(verifier):
+    search = Search(verifier.backend, EmbeddingBudget(0.99, 0), verifier.images, verifier.original_outputs, 8)
+    candidates = search.candidates(["ward"])
+    steps, scored = [next(candidates)], len(search.frontier)
+    steps += candidates
+    assert all(a.distortion > b.distortion for a, b in pairwise(steps))
+    assert steps[-1].plan == Plan("fp32", Reduction())
+    assert len(search.frontier) > scored  # it filled gaps that the bisection left
 
 
 def test_a_slower_model_is_never_shipped(verifier, monkeypatch):
@@ -126,15 +138,22 @@ def test_a_wrong_export_is_never_shipped(verifier, monkeypatch):
         verifier.first_to_pass([trial((), 0)])
 
 
-def test_a_better_reducer_takes_over_from_the_first(verifier):
-    search = Search(verifier.backend, EmbeddingBudget(0.995, 0), verifier.images, verifier.original_outputs, 8)
-    assert search.run(["topk", "ward"])[0].plan.reduction.reducer == "ward"
+def test_a_better_reducer_takes_over_from_the_first(verifier, monkeypatch):
+    class Vandal(REDUCERS["topk"]):
+        def forward(self, tokens, remove):
+            return super().forward(tokens._replace(values=-tokens.values), remove)
+
+    monkeypatch.setitem(REDUCERS, "vandal", Vandal)
+    search = Search(verifier.backend, EmbeddingBudget(0.97, 0), verifier.images, verifier.original_outputs, 8)
+    assert next(search.candidates(["vandal", "ward"])).plan.reduction.reducer == "ward"
 
 
 def test_the_gpu_backend_searches_half_precision(verifier):
     """On the CPU, which runs everything but the CUDA graph."""
     backend = CudaBackend(verifier.backend.vit, torch.device("cpu"))
-    trials = Search(backend, EmbeddingBudget(0.97, 0), verifier.images, verifier.original_outputs, 8).run(["ward"])
+    trials = Search(backend, EmbeddingBudget(0.97, 0), verifier.images, verifier.original_outputs, 8).candidates(
+        ["ward"]
+    )
     verified = replace(verifier, backend=backend, budget=EmbeddingBudget(0.97, 0)).first_to_pass(trials)
     assert verified.trial.plan.precision == "fp16" and verified.trial.plan.reduction.schedule
 

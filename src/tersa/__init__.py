@@ -1,5 +1,6 @@
 """Tersa makes attention models cheaper to run, and shows by how much."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,10 @@ if TYPE_CHECKING:
     from tersa.models.preprocess import Preprocess
 
 __all__ = ["Preprocess", "TersaError", "bench", "evaluate", "load", "predict", "reduce_tokens", "speedup"]
+
+# Both report usage unless these are set before they are imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `tersa --help` and `tersa predict` start without torch.
 _HOMES = {

@@ -25,8 +25,8 @@ def showing_progress(enabled: bool = True) -> Iterator[None]:
         _enabled.reset(token)
 
 
-def notice(message: str) -> None:
-    if _enabled.get():
+def notice(message: str, always: bool = False) -> None:
+    if always or _enabled.get():
         print(printable(message), file=sys.stderr, flush=True)
 
 

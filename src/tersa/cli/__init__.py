@@ -9,7 +9,7 @@ from tersa.cli.commands import app
 from tersa.errors import TersaError, first_line
 from tersa.progress import printable, showing_progress
 
-QUIET_LIBRARIES = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_VERBOSITY": "error", "TRANSFORMERS_VERBOSITY": "error"}
+QUIET_LIBRARIES = {"HF_HUB_VERBOSITY": "error", "TRANSFORMERS_VERBOSITY": "error"}
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """A folder of images: its splits and its labels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -47,18 +47,7 @@ def open_dataset(path: Path, classes: Sequence[str] | None) -> Dataset:
         listed |= found
         if absent:
             notes.append(f"{absent} rows of {table.name} name no image in its folder.")
-    if tables:
-        names = [listed.get(file) for file in files]
-    else:
-        # Class folders are at one depth, counted from the top or from the images: the one with most matches.
-        paths = [file.relative_to(root).parts[:-1] for file in files]
-        paths = [parts[1:] if parts and _is_split(parts[0]) else parts for parts in paths]
-        depth = max(
-            [*range(max(map(len, paths))), -1],
-            key=lambda d: sum(index(p[d]) is not None for p in paths if len(p) > max(d, 0)),
-        )
-        names = [parts[depth] if len(parts) > max(depth, 0) else None for parts in paths]
-
+    names = [listed.get(file) for file in files] if tables else _folder_names(root, files, index)
     labels = [UNLABELLED if name is None or (label := index(name)) is None else label for name in names]
     strangers = [name for name, label in zip(names, labels, strict=True) if name and label == UNLABELLED]
     if strangers:
@@ -69,6 +58,15 @@ def open_dataset(path: Path, classes: Sequence[str] | None) -> Dataset:
         else:
             notes.append(f"{len(strangers)} images have no label, as {examples} match no one class of the model.")
     return Dataset(root, files, labels, notes)
+
+
+def _folder_names(root: Path, files: list[Path], index: Callable[[str], int | None]) -> list[str | None]:
+    """Class folders lie at one depth below the split, or just above the images: wherever most names match."""
+    paths = [file.relative_to(root).parts[:-1] for file in files]
+    paths = [parts[1:] if parts and _is_split(parts[0]) else parts for parts in paths]
+    depths = [*range(max(map(len, paths))), -1]
+    choices = ([parts[depth] if len(parts) > max(depth, 0) else None for parts in paths] for depth in depths)
+    return max(choices, key=lambda names: sum(name is not None and index(name) is not None for name in names))
 
 
 def _is_split(name: str) -> bool:

@@ -32,7 +32,8 @@ class Stream:
     def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
         # Decoding and the model take turns with all the cores: run together, they stall the model's threads.
         ready: deque[np.ndarray | UnreadableImage] = deque()
-        unannounced, any_read = [], False
+        unannounced: deque[UnreadableImage] = deque()  # held back, so that a wholly broken folder gets one message
+        any_read = False
         with ThreadPoolExecutor(DECODERS) as pool:
             for position in track(range(len(self.pictures)), self.title):
                 if not ready:
@@ -45,7 +46,7 @@ class Stream:
                     any_read = True
                     yield position, result
                 while any_read and unannounced:
-                    notice(f"Skipped: {unannounced.pop(0)}")
+                    notice(f"Skipped: {unannounced.popleft()}", always=True)
         if not self.pictures:
             raise TersaError("The list of images is empty.")
         if not any_read:

@@ -3,11 +3,8 @@
 import os
 
 import numpy as np
-import psutil
-
-# ONNX Runtime reports usage unless this is set before it is imported.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
+import psutil
 
 onnxruntime.disable_telemetry_events()
 

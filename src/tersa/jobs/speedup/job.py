@@ -92,6 +92,8 @@ def speedup(
         check_destination(Path(output), force)
     if isinstance(images, str | os.PathLike):
         find_images(Path(images))  # before a download
+        if output is not None and Path(images).resolve().is_relative_to(Path(output).resolve()):
+            raise TersaError(f"{images} is inside {output}, which would be replaced. Save to another folder.")
     target, threads = find_device(device), threads or default_threads()
 
     with showing_progress(progress), torch_threads(threads):
@@ -127,8 +129,7 @@ def speedup(
             OnnxBackend(vit, sample.search, threads) if target.type == "cpu" else CudaBackend(vit, target)
         )
         search = Search(backend, budget, sample.search, search_outputs, batch)
-        trials = search.run([reducer] if reducer else list(REDUCERS))
-        notice("Verifying on the unseen images")
+        trials = search.candidates([reducer] if reducer else list(REDUCERS))
         verified = Verifier(backend, budget, sample.check, original, check_outputs, batch).first_to_pass(trials)
         findings = Findings(source, sample, search, verified, check_outputs)
         name = type(model_or_name).__name__ if isinstance(model_or_name, nn.Module) else _public_name(model_or_name)

@@ -2,7 +2,9 @@
 
 import math
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -13,11 +15,12 @@ from tersa.jobs.speedup.budget import Budget
 from tersa.jobs.speedup.sample import Part
 from tersa.jobs.speedup.schedules import Planner, Schedule, even_schedule, feasible, probe_schedules
 from tersa.measure.timer import race
-from tersa.models.spec import Reduction
+from tersa.models.spec import Reduction, Run
 from tersa.nn.reducers import REDUCERS
 from tersa.progress import notice, showing_progress, track
 
 PROBE_IMAGES = 64
+STEP_BACK = 2  # rungs
 FEWEST_PATCHES = 4  # with fewer, there is nothing worth reducing
 DROWNING = 0.01  # a distortion from rounding that would hide the effect of a cut
 
@@ -37,13 +40,28 @@ class Search:
         arch = backend.vit.spec.architecture
         self.patches, self.blocks = arch.patches, arch.depth - 1
         self.probe_images = min(PROBE_IMAGES, max(len(images) // 2, 32))
-        # Every candidate is timed in turns with this one, which cancels the machine's drift over the search.
-        self.anchor = as_run(backend.build(Plan(backend.low_precision, Reduction())))
         self.reducers: list[Trial] = []  # each reducer on one schedule
         self.frontier: list[Trial] = []  # the candidates scored on all the search's images
+        self.milder: dict[Plan, Plan] = {}  # where to step back to from each rung
 
-    def run(self, reducers: list[str]) -> list[Trial]:
-        """The candidates within the budget, fastest first. The first reducer is the one to beat."""
+    @cached_property
+    def anchor(self) -> Run:
+        """Every candidate is timed in turns with this model, which cancels the machine's drift over the search."""
+        return as_run(self.backend.build(Plan(self.backend.low_precision, Reduction())))
+
+    def candidates(self, reducers: list[str]) -> Iterator[Trial]:
+        """The fastest candidate within the budget; then, each time one is turned down, the fastest milder one."""
+        self.explore(reducers)
+        ceiling = math.inf
+        while within := [trial for trial in self.frontier if trial.spent <= 1 and trial.distortion < ceiling]:
+            vars(self).pop("anchor", None)  # its memory is needed for the check
+            yield (fastest := min(within, key=lambda trial: trial.time))
+            ceiling, milder = fastest.distortion, self.milder.get(fastest.plan)
+            if milder and all(trial.plan != milder for trial in self.frontier):
+                self.frontier.append(self.score(milder))
+
+    def explore(self, reducers: list[str]) -> None:
+        """Fills the frontier. The first reducer is the one to beat."""
         # Without reduction, float32 is the original up to rounding, so there is nothing to score.
         exact = Plan("fp32", Reduction())
         self.frontier.append(Trial(exact, self.measure(exact, 1).time, self.original, 0, 0))
@@ -61,8 +79,6 @@ class Search:
                 edge = self.climb(planner, reducers[0], precision)
                 if edge and (best := self.best_reducer(reducers, edge, precision)) != reducers[0]:
                     self.climb(planner, best, precision)
-        del self.anchor  # its memory is needed for the check
-        return sorted((trial for trial in self.frontier if trial.spent <= 1), key=lambda trial: trial.time)
 
     def best_reducer(self, names: list[str], schedule: Schedule, precision: Precision) -> str:
         if len(names) == 1:
@@ -91,25 +107,16 @@ class Search:
         return Planner.fit(self.patches, harms, {schedule: trial.time for schedule, trial in trials.items()})
 
     def climb(self, planner: Planner, reducer: str, precision: Precision) -> Schedule | None:
-        """Bisects the ladder for the last rung within the budget, and scores the one before, to have a step back.
-
-        Returns that last rung; the first, if none is within the budget.
-        """
+        """Bisects the ladder. Returns the last rung within the budget; the first, if none is."""
         rungs = planner.ladder(REDUCERS[reducer].fewest)
-        trials: dict[int, Trial] = {}
-
-        def within(rung: int) -> bool:
-            if rung not in trials:
-                trials[rung] = self.score(Plan(precision, Reduction(reducer=reducer, schedule=rungs[rung])))
-            return trials[rung].spent <= 1
-
-        low, high = -1, len(rungs)
+        plans = [Plan(precision, Reduction(reducer=reducer, schedule=rung)) for rung in rungs]
+        self.milder |= dict(zip(plans[STEP_BACK:], plans, strict=False))
+        low, high, trials = -1, len(rungs), {}
         for _ in track(range(math.ceil(math.log2(len(rungs) + 1))), "Searching schedules"):
             if high - low > 1:
                 middle = (low + high) // 2
-                low, high = (middle, high) if within(middle) else (low, middle)
-        if low > 0:
-            within(low - 1)
+                trials[middle] = self.score(plans[middle])
+                low, high = (middle, high) if trials[middle].spent <= 1 else (low, middle)
         # Neighbouring rungs differ by less than one timing's noise, so each is averaged with the fit to all timings.
         ratios = {rung: trial.time / planner.time(rungs[rung]) for rung, trial in trials.items()}
         for rung, trial in trials.items():

@@ -1,5 +1,6 @@
 """The last word on a candidate: the very model that ships, on images that the search did not see."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,19 +46,15 @@ class Verifier:
     original_outputs: np.ndarray
     batch: int
 
-    def first_to_pass(self, trials: list[Trial]) -> Verified:
-        """Takes the trials in order. After a broken budget, it passes over those that spent as much in the search."""
-        ceiling, steps_back = np.inf, 0
-        for trial in trials:
-            if trial.spent >= ceiling:
-                continue
+    def first_to_pass(self, trials: Iterable[Trial]) -> Verified:
+        for steps_back, trial in enumerate(trials):
+            notice("Verifying on the unseen images")
             model, onnx = self.backend.ship(trial.plan)
             outputs = self.images.outputs(as_run(model), self.batch, "Verifying")
             finite = np.isfinite(outputs).all()
             quality = self.budget.quality(self.original_outputs, outputs, self.images.labels) if finite else {}
             if not (finite and self.budget.holds(quality)):
                 notice("The budget broke on the unseen images; stepping back")
-                ceiling = trial.spent
             else:
                 check_export(self.backend.vit.reduced(trial.plan.reduction), self.images)
                 levers = self.levers(trial.plan)
@@ -65,7 +62,6 @@ class Verifier:
                 speedup = timings.speedup([*levers][-1], over=ORIGINAL)
                 if speedup.value > 1:
                     return Verified(trial, model, onnx, outputs, quality, levers, timings, speedup, steps_back)
-            steps_back += 1
         raise TersaError(
             "No model within the budget was faster than the original on this machine, so none was made. "
             "Try a wider budget or a larger --batch."
