@@ -96,3 +96,10 @@ def test_ambiguous_tables_name_the_cause(tmp_path, content, message):
     (tmp_path / "labels.csv").write_bytes(content)
     with pytest.raises(TersaError, match=message):
         open_dataset(tmp_path, CLASSES)
+
+
+def test_rows_for_missing_files_are_counted_wherever_they_stand(tmp_path):
+    write_pictures(tmp_path, ["a 1.png"])
+    (tmp_path / "labels.csv").write_bytes("file,label\ngone.png,0\na\u00a01.png,1\nlost.png,2".encode())
+    dataset = open_dataset(tmp_path, CLASSES)
+    assert (dataset.labels, dataset.notes) == ([1], ["Rows of labels.csv that name no image in its folder: 2."])

@@ -46,7 +46,7 @@ def open_dataset(path: Path, classes: Sequence[str] | None) -> Dataset:
         found, absent = read_table(table, [file for file in files if file.is_relative_to(table.parent)])
         listed |= found
         if absent:
-            notes.append(f"{absent} rows of {table.name} name no image in its folder.")
+            notes.append(f"Rows of {table.name} that name no image in its folder: {absent}.")
     names = [listed.get(file) for file in files] if tables else _folder_names(root, files, index)
     labels = [UNLABELLED if name is None or (label := index(name)) is None else label for name in names]
     strangers = [name for name, label in zip(names, labels, strict=True) if name and label == UNLABELLED]
@@ -56,7 +56,7 @@ def open_dataset(path: Path, classes: Sequence[str] | None) -> Dataset:
             labels = [UNLABELLED] * len(files)
             notes.append(f"Names such as {examples} are not among the model's classes, so no labels are used.")
         else:
-            notes.append(f"{len(strangers)} images have no label, as {examples} match no one class of the model.")
+            notes.append(f"Images unlabelled because names such as {examples} match no one class: {len(strangers)}.")
     return Dataset(root, files, labels, notes)
 
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
+from tersa.data.images import SUFFIXES
 from tersa.errors import TersaError
 
 MAX_BYTES = 500_000_000
@@ -34,7 +35,8 @@ def read_table(table: Path, files: Sequence[Path]) -> tuple[dict[Path, str], int
     column = _file_column(rows[first : first + PREVIEW_ROWS], lookup)
     label_column = _label_column(table, [row for _, row in rows[:first]], [row for _, row in rows[first:]], column)
     labels: dict[Path, str] = {}
-    absent = 0
+    # Rows above the first match are titles, unless they too name an image.
+    absent = sum(any(PurePosixPath(cell).suffix.lower() in SUFFIXES for cell in row) for _, row in rows[:first])
     for line, row in rows[first:]:
         name, label = (row[index] if index < len(row) else "" for index in (column, label_column))
         found = lookup.find(name)
@@ -113,4 +115,4 @@ class _Lookup:
 
 
 def _parts(path: str) -> tuple[str, ...]:
-    return PurePosixPath(unicodedata.normalize("NFC", path).casefold().replace("\\", "/")).parts
+    return PurePosixPath(unicodedata.normalize("NFKC", path).casefold().replace("\\", "/")).parts

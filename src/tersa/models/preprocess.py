@@ -13,7 +13,7 @@ from tersa.errors import TersaError
 class Preprocess(BaseModel):
     """Resize, crop the centre, then (pixel / 255 − mean) / std. Sizes are (height, width)."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     resize: PositiveInt | tuple[PositiveInt, PositiveInt]  # one number is the shorter side
     crop: tuple[PositiveInt, PositiveInt]
