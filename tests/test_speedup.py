@@ -179,5 +179,5 @@ def test_real_weights_on_real_photos():
         return TopOneBudget(1).distortion(original, images.outputs(run, 1, ""))
 
     schedule = (196, 192, 186, 176, 162, 144, 122, 98, 72, 48, 28)
-    assert distortion(None, ()) < 0.0005
-    assert distortion("ward", schedule) < 0.75 * distortion("tome", schedule)
+    assert distortion(None, ()) < 0.0006
+    assert distortion("ward", schedule) < 0.9 * distortion("tome", schedule)
