@@ -25,21 +25,21 @@ from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
 
 from tersa.adapt.importer import import_vit
-from tersa.data.dataset import open_dataset
+from tersa.data.dataset import Listing
 from tersa.data.stream import Stream
 from tersa.deploy.export import export
 from tersa.deploy.modules import torch_threads
 from tersa.deploy.session import Session
 from tersa.jobs.sources import open_source, original_run
 from tersa.jobs.speedup.budget import EmbeddingBudget, TopOneBudget
+from tersa.jobs.speedup.job import SEARCHED_REDUCERS
 from tersa.jobs.speedup.sample import Part
 from tersa.measure import fidelity
 from tersa.measure.intervals import mean_estimate
 from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_gmacs
-from tersa.measure.timer import race
+from tersa.measure.timer import on_input, race
 from tersa.models.spec import Reduction
-from tersa.nn.reducers import REDUCERS
 
 THREADS = 2
 CPU = torch.device("cpu")
@@ -84,15 +84,11 @@ def peers(source, example):
 
 
 def unseen_images(folder, spec, report):
-    dataset, seen = open_dataset(folder, spec.labels), set(report["images"]["search"])
-    unseen = [
-        (file, label)
-        for file, label in zip(dataset.files, dataset.labels, strict=True)
-        if dataset.name(file) not in seen
-    ]
-    positions, pictures = zip(*Stream([file for file, _ in unseen], spec.preprocess), strict=True)
-    names, labels = zip(*(unseen[position] for position in positions), strict=True)
-    return Part(list(names), list(pictures), np.array(labels), spec.preprocess)
+    dataset, seen = Listing(folder).matched(spec.labels), set(report["images"]["search"])
+    unseen = dataset.subset(index for index, name in enumerate(dataset.names) if name not in seen)
+    positions, pictures = zip(*Stream(unseen.pictures, spec.preprocess), strict=True)
+    unseen = unseen.subset(positions)
+    return Part(unseen.names, list(pictures), np.array(unseen.labels), spec.preprocess)
 
 
 def show(estimate, form=".2f"):
@@ -101,7 +97,7 @@ def show(estimate, form=".2f"):
 
 def speed(runs, images, batch):
     """Prints the table, and returns the fastest peer's name."""
-    timings = race(runs, images.batch(batch), rounds=30 if batch == 1 else 8, time_limit=120)
+    timings = race(on_input(runs, images.batch(batch)), rounds=30 if batch == 1 else 8, time_limit=120)
     print(f"\n| batch {batch}, {timings.rounds} rounds | ms per image | Tersa is faster by |\n|---|---|---|")
     for name in runs:
         print(
@@ -121,7 +117,7 @@ def reducers(vit, schedule, images, original):
     """Every reducer on the chosen schedule, in float32, so that only the reducer differs."""
     print("\n| reducer | GMAC | KL, or 1 − cosine | minus tome's | as a share of tome's |\n|---|---|---|---|---|")
     losses, gmacs = {}, {}
-    for name in REDUCERS:
+    for name in SEARCHED_REDUCERS:
         reduced = vit.reduced(Reduction(reducer=name, schedule=schedule))
         new, gmacs[name] = images.outputs(Session(export(reduced), THREADS), 1, name), count_gmacs(reduced.spec)
         losses[name] = fidelity.kl_divergence(original, new) if vit.labels else 1 - fidelity.cosine(original, new)

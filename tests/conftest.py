@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import picture, randomized
+from helpers import picture, randomized, write_colours
 from hypothesis import settings
 
 import tersa
@@ -30,13 +30,13 @@ def counted_time():
     """Searches read a clock that counts operations, so that no test depends on the machine's speed or load."""
     gmacs = cache(count_gmacs)
 
-    def race(runs, _, rounds=20, time_limit=None):
+    def race(runs, rounds=20, time_limit=None):
         def seconds(model):
             if model is None:  # the original
                 return 1.0
             return gmacs(model.spec) * (0.4 if model.precision != "fp32" else 1)
 
-        return Timings({name: np.full(rounds, seconds(getattr(run, "model", None))) for name, run in runs.items()})
+        return Timings({name: np.full(rounds, seconds(getattr(run.func, "model", None))) for name, run in runs.items()})
 
     def labelled(build):
         def built(backend, plan):
@@ -106,6 +106,23 @@ def result(checkpoint, photos):
 def saved(tmp_path_factory, result):
     folder = tmp_path_factory.mktemp("saved") / "fast"
     result.save(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def colours(tmp_path_factory):
+    """33 images to train on, so that batches of 8 or 16 leave one over, and 15 to validate with."""
+    folder = tmp_path_factory.mktemp("colours")
+    write_colours(folder / "train", 11)
+    write_colours(folder / "val", 5, first_seed=100)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, checkpoint, colours):
+    folder = tmp_path_factory.mktemp("trained") / "model"
+    options = {"reducer": "evit", "keep_rate": 0.3, "clca": True, "epochs": 6, "batch": 8, "learning_rate": 1e-3}
+    tersa.train(checkpoint, colours, output=folder, precision="fp32", **options)
     return folder
 
 

@@ -7,11 +7,13 @@ import pytest
 import torch
 from PIL import Image
 
+from tersa.jobs.reduce import stages
 from tersa.models.preprocess import Preprocess
-from tersa.models.spec import Architecture, Reduction, Spec
+from tersa.models.spec import Architecture, Clca, Reduction, Spec
 from tersa.models.vit import ViT
 
 PHOTOS = Path(__file__).parents[2] / "shared/data/photos"
+LEAVES = PHOTOS.with_name("leaves")
 needs_photos = pytest.mark.skipif(not PHOTOS.is_dir(), reason="needs the photos in ../shared/data")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -28,15 +30,20 @@ def randomized(module, seed=0):
                 weight.copy_(noise / weight[0].numel() ** 0.5)
             else:
                 weight.copy_(0.2 * noise + (weight.ndim == 1 and not name.endswith("bias")))
+        for name, statistic in module.named_buffers():
+            if "running_" in name:
+                statistic.copy_(0.5 + torch.rand(statistic.shape, generator=generator))
     return module.eval()
 
 
-def tiny_vit(reducer=None, schedule=(), shortcut=True, **switches):
+def tiny_vit(reducer=None, schedule=(), shortcut=True, clca=None, **switches):
     sizes = {"image_size": (32, 32), "patch_size": (4, 4), "width": 32, "depth": 4, "heads": 2, "mlp_width": 64}
     architecture = Architecture(**sizes | {"prefix": 1, "outputs": 5} | switches)
     reduction = Reduction(reducer=reducer, schedule=schedule, shortcut=shortcut)
     labels = tuple("abcde") if architecture.outputs else None
-    return randomized(ViT(Spec(architecture=architecture, reduction=reduction, preprocess=PREPROCESS, labels=labels)))
+    clca = None if clca is None else Clca(**{"stages": stages(architecture.depth)} | clca)
+    spec = Spec(architecture=architecture, reduction=reduction, preprocess=PREPROCESS, labels=labels, clca=clca)
+    return randomized(ViT(spec))
 
 
 def pixels(batch=2, size=32, seed=0):
@@ -54,4 +61,17 @@ def write_pictures(folder, names):
     for seed, name in enumerate(names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         picture(seed).save(folder / name)
+    return folder
+
+
+COLOURS = {"<b>red": (170, 60, 60), "=green": (60, 170, 60), "blue $x^": (60, 60, 170)}
+
+
+def write_colours(folder, per_class, first_seed=0, colours=COLOURS):
+    """Class folders that a small model can learn: noise around a colour."""
+    for offset, (name, colour) in enumerate(colours.items()):
+        (folder / name).mkdir(parents=True)
+        for seed in range(first_seed, first_seed + per_class):
+            noise = np.random.default_rng([offset, seed]).integers(-60, 60, (8, 8, 3))
+            Image.fromarray((noise + colour).astype(np.uint8)).resize((40, 40)).save(folder / name / f"{seed}.png")
     return folder

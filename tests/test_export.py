@@ -26,10 +26,25 @@ def assert_exports(vit):
         assert_close(OnnxModule(vit.spec, model)(pixels(batch)), vit(pixels(batch)), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("reducer", REDUCERS)
+@pytest.mark.parametrize("reducer", [name for name, reducer in REDUCERS.items() if reducer.any_length])
 @pytest.mark.parametrize("schedule", [(63, 63, 33, 17, 9, 8, 8), (32, 16, 8, 4, 2, 1, 1)])
-def test_every_reducer_exports_at_any_batch(reducer, schedule):
+def test_one_trace_serves_every_length(reducer, schedule):
     assert_exports(tiny_vit(reducer, schedule, depth=8))
+
+
+@pytest.mark.parametrize("reducer", REDUCERS)
+def test_every_reducer_exports_with_clca(reducer):
+    assert_exports(tiny_vit(reducer, (64, 32, 32) if reducer in ("ward", "tome") else (64, 9, 1), clca={}))
+
+
+@pytest.mark.parametrize("form", FORMS, ids=lambda form: form["pooling"])
+@pytest.mark.parametrize(
+    "clca",
+    [{"head": False}, {"cached": ["mean"], "register_token": False}, {"cached": ["register"], "late_fill": True}],
+    ids=["cache", "mean", "late"],
+)
+def test_every_form_exports_with_each_part_of_clca(form, clca):
+    assert_exports(tiny_vit("ward", (50, 50, 50), clca=clca, **form | {"outputs": 5}))
 
 
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form["pooling"])

@@ -4,9 +4,13 @@ from helpers import write_pictures
 from tersa import TersaError
 from tersa.adapt.imagenet import default_labels
 from tersa.data.classes import ClassNames
-from tersa.data.dataset import UNLABELLED, open_dataset
+from tersa.data.dataset import UNLABELLED, Listing
 
 CLASSES = ["tabby, tabby cat", "Great Dane", "café"]
+
+
+def open_dataset(path, classes):
+    return Listing(path).matched(classes)
 
 
 @pytest.mark.parametrize(

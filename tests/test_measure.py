@@ -48,19 +48,38 @@ def test_the_paired_interval_covers_the_truth_and_is_never_empty():
     assert same.low < same.value == 0 < same.high
 
 
+@pytest.mark.parametrize("seed_spread", [0, 0.03])
+def test_the_interval_over_seeds_covers_the_truth(seed_spread):
+    random, covered = np.random.default_rng(0), 0
+    for _ in range(400):
+        chances = random.choice([0.55, 0.9], 200) + random.normal(0, seed_spread, (3, 1))
+        estimate = intervals.seeds_estimate((random.random((3, 200)) < chances).astype(float))
+        covered += estimate.low <= 0.725 <= estimate.high
+    assert 0.92 <= covered / 400 <= 0.99
+
+
+def test_seeds_that_agree_on_one_image_prove_nothing():
+    differences = np.zeros((3, 400))
+    assert intervals.seeds_estimate(differences).high > 0
+    differences[:, 0] = 1
+    assert intervals.seeds_estimate(differences).low < 0
+    differences[:, :20] = 1
+    assert astuple(intervals.seeds_estimate(differences)) == pytest.approx((0.05, 0.0286, 0.0714), abs=1e-4)
+
+
 def test_the_timer_cancels_drift_and_the_cold_call(monkeypatch):
     """On a fake clock, in a machine that grows five times slower."""
     clock = {"now": 0.0, "calls": 0}
 
     def contender(seconds):
-        def run(_):
+        def run():
             clock["calls"] += 1
             clock["now"] += 100 if clock["calls"] <= 2 else seconds * (1 + clock["calls"] / 10)
 
         return run
 
     monkeypatch.setattr(timer, "perf_counter", lambda: clock["now"])
-    timings = timer.race({"slow": contender(0.6), "fast": contender(0.2)}, None, rounds=20)
+    timings = timer.race({"slow": contender(0.6), "fast": contender(0.2)}, rounds=20)
     assert timings.rounds == 20
     assert timings.speedup("fast", over="slow").value == pytest.approx(3, rel=0.02)
     assert timings.seconds["slow"].max() < 4

@@ -12,6 +12,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 import tersa
+from tersa.deploy.export import export
 from tersa.deploy.modules import as_run
 from tersa.jobs.speedup import sample, verify
 from tersa.jobs.speedup.backends import CudaBackend, OnnxBackend, Plan
@@ -112,7 +113,8 @@ def test_verification_steps_back_from_a_broken_budget(verifier):
 
 def test_each_step_back_is_milder_and_the_last_is_exact(verifier):
     search = Search(verifier.backend, EmbeddingBudget(0.99, 0), verifier.images, verifier.original_outputs, 8)
-    candidates = search.candidates(["ward"])
+    search.explore(["ward"])
+    candidates = search.candidates()
     steps, scored = [next(candidates)], len(search.frontier)
     steps += candidates
     assert all(a.distortion > b.distortion for a, b in pairwise(steps))
@@ -130,9 +132,8 @@ def test_a_slower_model_is_never_shipped(verifier, monkeypatch):
 
 
 def test_a_wrong_export_is_never_shipped(verifier, monkeypatch):
-    export = verify.export
     monkeypatch.setattr(
-        verify, "export", lambda vit: export(vit.reduced(Reduction(reducer="topk", schedule=(9, 9, 9))))
+        "tersa.jobs.result.export", lambda vit: export(vit.reduced(Reduction(reducer="topk", schedule=(9, 9, 9))))
     )
     with pytest.raises(tersa.TersaError, match="differs from PyTorch"):
         verifier.first_to_pass([trial((), 0)])
@@ -145,15 +146,16 @@ def test_a_better_reducer_takes_over_from_the_first(verifier, monkeypatch):
 
     monkeypatch.setitem(REDUCERS, "vandal", Vandal)
     search = Search(verifier.backend, EmbeddingBudget(0.97, 0), verifier.images, verifier.original_outputs, 8)
-    assert next(search.candidates(["vandal", "ward"])).plan.reduction.reducer == "ward"
+    search.explore(["vandal", "ward"])
+    assert next(search.candidates()).plan.reduction.reducer == "ward"
 
 
 def test_the_gpu_backend_searches_half_precision(verifier):
     """On the CPU, which runs everything but the CUDA graph."""
     backend = CudaBackend(verifier.backend.vit, torch.device("cpu"))
-    trials = Search(backend, EmbeddingBudget(0.97, 0), verifier.images, verifier.original_outputs, 8).candidates(
-        ["ward"]
-    )
+    search = Search(backend, EmbeddingBudget(0.97, 0), verifier.images, verifier.original_outputs, 8)
+    search.explore(["ward"])
+    trials = search.candidates()
     verified = replace(verifier, backend=backend, budget=EmbeddingBudget(0.97, 0)).first_to_pass(trials)
     assert verified.trial.plan.precision == "fp16" and verified.trial.plan.reduction.schedule
 

@@ -81,5 +81,5 @@ def test_a_wrong_image_size_is_refused():
 def test_every_patch_is_traced_to_its_token(reducer, dropped):
     stages = token_groups(tiny_vit(reducer, (64, 40, 20)), pixels(1).numpy())
     assert list(stages) == [2, 3]
-    assert set(stages[3][0]) - {-1} == set(range(1, 21))
+    assert set(stages[3][0]) - {-1} == set(range(20))
     assert (stages[3] < 0).sum() == dropped

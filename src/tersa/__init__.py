@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tersa import nn
     from tersa.deploy.modules import load
     from tersa.errors import TersaError
     from tersa.jobs.bench import bench
@@ -12,9 +13,25 @@ if TYPE_CHECKING:
     from tersa.jobs.predict import predict
     from tersa.jobs.reduce import reduce_tokens
     from tersa.jobs.speedup.job import speedup
+    from tersa.jobs.study.job import study
+    from tersa.jobs.train.job import train
     from tersa.models.preprocess import Preprocess
+    from tersa.nn.reducers import register_reducer
 
-__all__ = ["Preprocess", "TersaError", "bench", "evaluate", "load", "predict", "reduce_tokens", "speedup"]
+__all__ = [
+    "Preprocess",
+    "TersaError",
+    "bench",
+    "evaluate",
+    "load",
+    "nn",
+    "predict",
+    "reduce_tokens",
+    "register_reducer",
+    "speedup",
+    "study",
+    "train",
+]
 
 # Both report usage unless these are set before they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -29,11 +46,16 @@ _HOMES = {
     "load": "deploy.modules",
     "predict": "jobs.predict",
     "reduce_tokens": "jobs.reduce",
+    "register_reducer": "nn.reducers",
     "speedup": "jobs.speedup.job",
+    "study": "jobs.study.job",
+    "train": "jobs.train.job",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module("tersa.nn")
     if name not in _HOMES:
         raise AttributeError(f"module 'tersa' has no attribute {name!r}")
     return getattr(import_module(f"tersa.{_HOMES[name]}"), name)

@@ -1,11 +1,13 @@
 """Each command's arguments. Jobs are imported when they run, so that --help is instant."""
 
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
+from typer.models import OptionInfo
 
 import tersa
 from tersa.cli import output
@@ -17,6 +19,9 @@ Batch = Annotated[int, Option(help="Images per call.")]
 TunedBatch = Annotated[int | None, Option(help="Images per call.", show_default="the batch it was tuned for, or 1")]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
 Threads = Annotated[int | None, Option(help="CPU threads.", show_default="one per core")]
+Folder = Annotated[Path, Option("--output", "-o", help="The folder to save.")]
+Force = Annotated[bool, Option("--force", help="Replace an existing Tersa folder.")]
+BestDevice = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="cuda if there is one")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
 
@@ -36,7 +41,7 @@ def root(
 @app.command()
 def speedup(
     model: Model,
-    folder: Annotated[Path, Option("--output", "-o", help="The folder to save.")],
+    folder: Folder,
     images: Annotated[
         Path | None, Argument(help="A folder of your images; labels are optional. About 500 is good.")
     ] = None,
@@ -44,11 +49,14 @@ def speedup(
     min_cosine: Annotated[float, Option(help="An embedding model's budget: mean cosine to the original.")] = 0.97,
     min_neighbours: Annotated[float, Option(help="And the share of images that keep their nearest neighbour.")] = 0.9,
     batch: Batch = 1,
-    reducer: Annotated[str | None, Option(help="Use only this reducer.", show_default="the best of all")] = None,
+    reducer: Annotated[str | None, Option(help="Use only this reducer.", show_default="the best of four")] = None,
+    recover: Annotated[
+        float | None, Option(help="Spend this much longer on distilling, then cut deeper.", metavar="MINUTES")
+    ] = None,
     device: Device = "cpu",
     threads: Threads = None,
     seed: Annotated[int, Option(help="Chooses and splits the images.")] = 0,
-    force: Annotated[bool, Option("--force", help="Replace an existing Tersa folder.")] = False,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Make a vision transformer faster, within an accuracy budget."""
@@ -60,6 +68,7 @@ def speedup(
         min_neighbours=min_neighbours,
         batch=batch,
         reducer=reducer,
+        recover=recover,
         device=device,
         threads=threads,
         seed=seed,
@@ -67,6 +76,65 @@ def speedup(
         force=force,
     )
     output.show(result.report, as_json, lambda report: output.speedup(report, folder))
+
+
+def _in_panel(panel: str, help: str, default: str | bool = False) -> OptionInfo:
+    return Option(help=help, show_default=default, rich_help_panel=panel)
+
+
+_reduction, _training = partial(_in_panel, "Token reduction and CLCA"), partial(_in_panel, "Training")
+
+
+@app.command()
+def train(
+    model: Model,
+    data: Annotated[Path, Argument(help="Class folders, a CSV of labels, or a folder of MNIST-format files.")],
+    folder: Folder,
+    reducer: Annotated[str | None, _reduction("See `tersa list`.", "none; ward with --keep-rate")] = None,
+    keep_rate: Annotated[float | None, _reduction("The share of tokens kept at each of three blocks.", "0.7")] = None,
+    clca: Annotated[bool | None, _reduction("The cross-layer cache, the register and the aggregation head.")] = None,
+    clca_cache: Annotated[bool | None, _reduction("The cache.", "as --clca")] = None,
+    clca_head: Annotated[bool | None, _reduction("The aggregation head.", "as --clca")] = None,
+    clca_register: Annotated[bool | None, _reduction("The register token.", "as the cache")] = None,
+    clca_mean: Annotated[bool | None, _reduction("Cache each block's mean patch token.", "on")] = None,
+    clca_late_fill: Annotated[bool | None, _reduction("A control: fill the cache after reduction.", "off")] = None,
+    image_size: Annotated[int | None, _training("The side of the model's input, in pixels.", "the model's")] = None,
+    epochs: Annotated[int | None, _training("Passes over the data.", "16")] = None,
+    batch: Annotated[int | None, _training("Images per step, over all processes.", "32")] = None,
+    learning_rate: Annotated[float | None, _training("The peak, for pretrained weights.", "0.0001")] = None,
+    weight_decay: Annotated[float | None, _training("AdamW's.", "0.05")] = None,
+    label_smoothing: Annotated[float | None, _training("The share spread over all classes.", "0.1")] = None,
+    augment: Annotated[str | None, _training("none, crop, flip or rotate; each adds to the last.", "flip")] = None,
+    freeze: Annotated[bool | None, _training("Freeze the early blocks, and compute them once.", "on a CPU")] = None,
+    views: Annotated[int | None, _training("When frozen, the most views kept of each image.", "8")] = None,
+    precision: Annotated[str | None, _training("fp32, bf16 or fp16.", "the fastest here")] = None,
+    max_images: Annotated[int | None, _training("Use at most this many of each split.", "all")] = None,
+    seed: Annotated[int | None, _training("Sets the new weights and the order of the data.", "0")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint, if there is one.")] = False,
+    device: BestDevice = None,
+    threads: Threads = None,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Fine-tune a vision transformer on your labelled images, with token reduction and CLCA."""
+    # The defaults live with the job, which only hears of what was given.
+    given = {name: value for name, value in locals().items() if value is not None and name != "as_json"}
+    result = tersa.train(given.pop("model"), output=given.pop("folder"), **given)
+    output.show(result.report, as_json, lambda report: output.training(report, folder))
+
+
+@app.command()
+def study(
+    file: Annotated[Path, Argument(help="A TOML file with a base run, its variants and the seeds.")],
+    folder: Folder,
+    device: BestDevice = None,
+    threads: Threads = None,
+    force: Annotated[bool, Option("--force", help="Replace the reports of another study in that folder.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train variants over several seeds, and compare them. Run it again to resume."""
+    report = tersa.study(file, folder, force=force, device=device, threads=threads)
+    output.show(report, as_json, lambda report: output.study(report, folder))
 
 
 @app.command()
@@ -87,7 +155,7 @@ def predict(
 @app.command("eval")
 def evaluate(
     model: Model,
-    data: Annotated[Path, Argument(help="Class folders, or images with a labels.csv.")],
+    data: Annotated[Path, Argument(help="Class folders, a CSV of labels, or a folder of MNIST-format files.")],
     batch: TunedBatch = None,
     device: Device = "cpu",
     threads: Threads = None,

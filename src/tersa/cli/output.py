@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -11,13 +12,14 @@ from rich.console import Console
 from rich.table import Table
 
 from tersa.progress import printable
+from tersa.report.tables import spreadsheet_cell, study_table
 
 Result = dict[str, Any]
 
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-
 
 def show(result: Result, as_json: bool, as_text: Callable[[Result], None]) -> None:
+    if os.environ.get("RANK", "0") != "0" and "WORLD_SIZE" in os.environ:  # one of several that train together
+        return
     if as_json:
         print(json.dumps(result, indent=1))
     else:
@@ -33,7 +35,19 @@ def speedup(report: Result, folder: Path) -> None:
             for row in report["levers"]
         ),
     )
-    _say(f"Saved to {folder}. The report is {folder / 'report.html'}.")
+    _say_saved(folder)
+
+
+def training(report: Result, folder: Path) -> None:
+    _say(report["verdict"], *report["notes"])
+    _say_saved(folder)
+
+
+def study(report: Result, folder: Path) -> None:
+    headers, *rows = study_table(report)
+    _say(report["title"], *report["notes"])
+    _table(headers, rows)
+    _say_saved(folder)
 
 
 def evaluation(result: Result) -> None:
@@ -77,7 +91,7 @@ def csv_rows(rows: Iterable[Result]) -> None:
         row |= {f"e{index}": value for index, value in enumerate(row.pop("embedding", []))}
         if number == 0:
             writer.writerow(row)
-        writer.writerow(map(_cell, row.values()))
+        writer.writerow(map(spreadsheet_cell, row.values()))
 
 
 def json_rows(rows: Iterable[Result]) -> None:
@@ -88,15 +102,12 @@ def json_rows(rows: Iterable[Result]) -> None:
     print("\n]")
 
 
-def _cell(value: str | float | None) -> str | None:
-    if isinstance(value, float):
-        return f"{value:.6g}"
-    # A spreadsheet would run such a name as a formula; the apostrophe keeps it text.
-    return f"'{value}" if value and value.lstrip(" ").startswith(FORMULA_STARTS) else value
-
-
 def _ratio(ratio: Result) -> str:
     return f"{ratio['value']:.2f}x ({ratio['low']:.2f} to {ratio['high']:.2f})"
+
+
+def _say_saved(folder: Path) -> None:
+    _say(f"Saved to {folder}. The report is {folder / 'report.html'}.")
 
 
 def _say(*lines: str) -> None:

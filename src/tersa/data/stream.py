@@ -16,7 +16,7 @@ from tersa.models.preprocess import Preprocess
 from tersa.progress import notice, track
 
 Item = TypeVar("Item")
-Picture = Path | Image.Image
+Picture = Path | Image.Image | np.ndarray
 
 CHUNK = 32
 DECODERS = 4
@@ -55,10 +55,16 @@ class Stream:
 
     def _decode(self, picture: Picture) -> np.ndarray | UnreadableImage:
         try:
-            image = read_image(picture, self.preprocess.longest_side) if isinstance(picture, Path) else to_rgb(picture)
+            image = open_picture(picture, self.preprocess)
         except UnreadableImage as error:
             return error
         return self.preprocess.fit(image)
+
+
+def open_picture(picture: Picture, preprocess: Preprocess) -> Image.Image:
+    if isinstance(picture, Path):
+        return read_image(picture, preprocess.longest_side)
+    return to_rgb(Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture)
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

@@ -6,17 +6,24 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from tersa.data.images import SUFFIXES
 from tersa.errors import TersaError
 
 MAX_BYTES = 500_000_000
 LABEL_HEADERS = ("label", "labels", "class", "class name", "classname", "category", "target")
+SPLIT_HEADERS = ("split", "set", "subset", "partition")
 PREVIEW_ROWS = 50
 
 
-def read_table(table: Path, files: Sequence[Path]) -> tuple[dict[Path, str], int]:
-    """Each listed file's label, and how many rows name a file that is not among `files`."""
+class Row(NamedTuple):
+    label: str
+    split: str  # empty if the table does not say
+
+
+def read_table(table: Path, files: Sequence[Path]) -> tuple[dict[Path, Row], int]:
+    """Each listed file's row, and how many rows name a file that is not among `files`."""
     lookup = _Lookup(table.parent, files)
     rows = _rows(table)
     first, column = next(
@@ -33,18 +40,20 @@ def read_table(table: Path, files: Sequence[Path]) -> tuple[dict[Path, str], int
             f"No row of {table} names an image in its folder. It needs a column of files and one of labels."
         )
     column = _file_column(rows[first : first + PREVIEW_ROWS], lookup)
-    label_column = _label_column(table, [row for _, row in rows[:first]], [row for _, row in rows[first:]], column)
-    labels: dict[Path, str] = {}
+    above = [row for _, row in rows[:first]]
+    label_column = _label_column(table, above, [row for _, row in rows[first:]], column)
+    columns = column, label_column, _headed(SPLIT_HEADERS, above, {column, label_column})
+    labels: dict[Path, Row] = {}
     # Rows above the first match are titles, unless they too name an image.
-    absent = sum(any(PurePosixPath(cell).suffix.lower() in SUFFIXES for cell in row) for _, row in rows[:first])
+    absent = sum(any(PurePosixPath(cell).suffix.lower() in SUFFIXES for cell in row) for row in above)
     for line, row in rows[first:]:
-        name, label = (row[index] if index < len(row) else "" for index in (column, label_column))
+        name, label, split = (row[index] if index is not None and index < len(row) else "" for index in columns)
         found = lookup.find(name)
         if len(found) > 1:
             raise TersaError(f"{table}, line {line}: {name!r} could be {found[0]} or {found[1]}. Give its whole path.")
         absent += bool(name and not found)
-        if found and label and labels.setdefault(found[0], label) != label:
-            raise TersaError(f"{table}, line {line}: {name!r} is both {labels[found[0]]!r} and {label!r}. Keep one.")
+        if found and label and (before := labels.setdefault(found[0], Row(label, split)).label) != label:
+            raise TersaError(f"{table}, line {line}: {name!r} is both {before!r} and {label!r}. Keep one.")
     return labels, absent
 
 
@@ -74,12 +83,19 @@ def _file_column(rows: list[tuple[int, list[str]]], lookup: "_Lookup") -> int:
     return max(range(len(rows[0][1])), key=evidence)
 
 
-def _label_column(table: Path, above: list[list[str]], rows: list[list[str]], file_column: int) -> int:
-    for wanted in LABEL_HEADERS:
+def _headed(names: Sequence[str], above: list[list[str]], taken: set[int]) -> int | None:
+    """The column under the first of these headers that the table has."""
+    for wanted in names:
         for row in reversed(above):
             headers = [cell.casefold().replace("_", " ") for cell in row]
-            if headers.count(wanted) == 1 and len(row) > 1 and headers.index(wanted) != file_column:
+            if headers.count(wanted) == 1 and len(row) > 1 and headers.index(wanted) not in taken:
                 return headers.index(wanted)
+    return None
+
+
+def _label_column(table: Path, above: list[list[str]], rows: list[list[str]], file_column: int) -> int:
+    if (headed := _headed(LABEL_HEADERS, above, {file_column})) is not None:
+        return headed
     filled = {column for row in rows for column, cell in enumerate(row) if cell} - {file_column}
     if len(filled) != 1:
         raise TersaError(

@@ -1,4 +1,4 @@
-"""Writes a folder so that it appears whole or not at all."""
+"""Writes a folder or a file so that it appears whole or not at all."""
 
 import glob
 import os
@@ -27,13 +27,36 @@ def check_destination(folder: Path, force: bool, size: int = 0) -> None:
         raise TersaError(
             f"{folder} is the current folder or a mount point, which cannot be replaced. Name a new folder inside it."
         )
-    parent = next(parent for parent in target.parents if parent.exists())
+    check_writable(folder, size)
+
+
+def check_writable(folder: Path, size: int = 0) -> None:
+    parent = next(parent for parent in folder.resolve().parents if parent.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
         raise TersaError(f"Cannot create {folder}, as {parent} is not a folder that you may write to.")
     if (free := shutil.disk_usage(parent).free) < size:
         raise TersaError(
             f"Not enough disk space for {folder}: it needs {size / 1e6:,.1f} MB, and {free / 1e6:,.1f} MB are free."
         )
+
+
+def check_outside(data: Path, folder: Path) -> None:
+    if data.resolve().is_relative_to(folder.resolve()):
+        raise TersaError(f"{data} is inside {folder}, which would be replaced. Save to another folder.")
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Replaces the file in one step."""
+    staging = path.with_name(f".{path.name}.partial-{os.getpid()}-0")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _sweep(path)
+        _write(staging, content)
+        staging.replace(path)
+    except OSError as error:
+        raise TersaError(f"Could not write {path}: {error.strerror}. Free some space, or save elsewhere.") from error
+    finally:
+        staging.unlink(missing_ok=True)
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes], force: bool = False) -> None:
@@ -45,10 +68,7 @@ def write_folder(folder: Path, files: Mapping[str, bytes], force: bool = False) 
     try:
         staging.mkdir(parents=True)
         for name, content in files.items():
-            with (staging / name).open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
+            _write(staging / name, content)
         check_destination(folder, force)
         if target.exists():
             target.rename(previous)
@@ -62,9 +82,17 @@ def write_folder(folder: Path, files: Mapping[str, bytes], force: bool = False) 
         shutil.rmtree(previous, ignore_errors=True)
 
 
+def _write(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def _sweep(target: Path) -> None:
-    """Removes what killed runs left on their way to this folder."""
+    """Removes what killed runs left on their way to this path."""
     for leftover in target.parent.glob(f".{glob.escape(target.name)}.partial-*-*"):
         owner = leftover.name.split("-")[-2]
         if owner.isdecimal() and not psutil.pid_exists(int(owner)):
             shutil.rmtree(leftover, ignore_errors=True)
+            leftover.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ whole model, so the search can time and score the very file that it would ship.
 from collections.abc import Mapping
 
 import numpy as np
+import torch
 from onnx import TensorProto
 from torch import nn
 
@@ -15,6 +16,7 @@ from tersa.deploy.heap import trim_heap
 from tersa.deploy.int8 import Int8Linear
 from tersa.deploy.trace import reducer_graph
 from tersa.models.vit import QUERY_STRIDE, Attention, AttentionPool, Block, Mlp, ViT
+from tersa.nn.clca import AggregationHead, CacheStep
 
 
 def export(vit: ViT, int8: Mapping[str, Int8Linear] | None = None) -> bytes:
@@ -36,15 +38,26 @@ class _Exporter(Graph):
     def write(self) -> bytes:
         vit, arch = self.vit, self.arch
         x = self.op("Add", self.linear(vit.embed, self.patches()), vit.positions)
-        if arch.prefix:
-            x = self.op("Concat", self.per_image(vit.prefix, arch.prefix, arch.width), x, axis=1)
-        x, sizes, length = self.norm(vit.input_norm, x), None, arch.prefix + arch.patches
-        for block in vit.blocks:
+        leading = vit.prefix if vit.register is None else torch.cat([vit.prefix, vit.register], 1)
+        if leading.numel():
+            x = self.op("Concat", self.per_image(leading, *leading.shape[1:]), x, axis=1)
+        x, sizes, length = self.norm(vit.input_norm, x), None, leading.shape[1] + arch.patches
+        cache: list[str] = []
+        summaries = []
+        for index, block in enumerate(vit.blocks):
             assert isinstance(block, Block)
             # Stating the length matters: ONNX infers an attention map of unknown length to be empty.
             x, sizes = self.block(block, self.op("Reshape", x, [-1, length, arch.width]), sizes, length)
             length -= block.remove
-        if arch.final_norm == "before_pooling":
+            if index in vit.summarized:
+                protected = vit.spec.protected[index]
+                summaries.append(self.slice(x, stop=1) if arch.class_token else self.patch_mean(x, sizes, protected))
+            if step := vit.cache_steps.get(index):
+                x, sizes, cache = self.cache_step(step, x, sizes, cache)
+                length += step.release
+        if vit.aggregation is not None:
+            x = self.aggregation(vit.aggregation, self.op("Concat", *summaries, axis=1))
+        elif arch.final_norm == "before_pooling":
             x = self.pool(self.norm(vit.norm, x), sizes)
         else:
             x = self.norm(vit.norm, self.pool(x, sizes))
@@ -65,7 +78,7 @@ class _Exporter(Graph):
     def block(self, block: Block, x: str, sizes: str | None, length: int) -> tuple[str, str | None]:
         normed = self.norm(block.norm1, x)
         readers = self.slice(normed, stop=block.queries)
-        attended, keys, *maps = self.attention(
+        attended, keys, contents, *maps = self.attention(
             block.attention, readers, block.queries or length, normed, sizes, with_map=block.reducer is not None
         )
         x = self.op("Add", self.slice(x, stop=block.queries), attended)
@@ -75,9 +88,10 @@ class _Exporter(Graph):
             )
             mean = self.op("ReduceMean", rows, [1], keepdims=0)
             x, sizes = self.inline(
-                reducer_graph(self.vit.spec.reduction.reducer, self.arch.prefix, self.arch.heads, self.arch.width),
+                reducer_graph(block.reducer, length, block.attention.key.out_features, block.attention.out.in_features),
                 x,
                 keys,
+                contents,
                 sizes or self.per_image(np.float32(1), length),
                 self.op("Gather", rows, 0, axis=1) if block.class_token else mean,
                 mean,
@@ -89,9 +103,9 @@ class _Exporter(Graph):
     def attention(
         self, layer: Attention, readers: str, queries: int, x: str, sizes: str | None, with_map: bool = False
     ) -> list[str]:
-        """The output, the keys and, on request, the attention map."""
-        keys = self.linear(layer.key, x)
-        operands = [self.linear(layer.query, readers), keys, self.linear(layer.value, x)]
+        """The output, the keys, the values and, on request, the attention map."""
+        keys, values = self.linear(layer.key, x), self.linear(layer.value, x)
+        operands = [self.linear(layer.query, readers), keys, values]
         if sizes is not None:
             operands.append(self.op("Expand", self.op("Unsqueeze", self.op("Log", sizes), [1, 2]), [1, 1, queries, 1]))
         mixed, *maps = self.multi_op(
@@ -102,7 +116,7 @@ class _Exporter(Graph):
             kv_num_heads=layer.heads,
             qk_matmul_output_mode=3 if with_map else None,  # after the softmax
         )
-        return [self.linear(layer.out, mixed), keys, *maps]
+        return [self.linear(layer.out, mixed), keys, values, *maps]
 
     def mlp(self, mlp: Mlp, x: str) -> str:
         hidden = self.linear(mlp.up, x)
@@ -127,16 +141,47 @@ class _Exporter(Graph):
         arch = self.arch
         if arch.tokens_read:
             return self.op("Flatten", self.slice(x, stop=arch.tokens_read))
-        start = 0 if arch.pool_prefix else arch.prefix
-        pooled, sizes = self.slice(x, start), sizes and self.slice(sizes, start)
+        start = 0 if arch.pool_prefix else self.vit.spec.protected[-1]
         if self.vit.attention_pool is not None:
-            return self.attention_pool(self.vit.attention_pool, pooled, sizes)
-        if sizes is None:
-            mean = self.op("ReduceMean", pooled, [1], keepdims=0)
-        else:
-            shares = self.op("Unsqueeze", self.op("Div", sizes, self.op("ReduceSum", sizes, [1])), [1])
-            mean = self.op("Flatten", self.op("MatMul", shares, pooled))
+            return self.attention_pool(
+                self.vit.attention_pool, self.slice(x, start), sizes and self.slice(sizes, start)
+            )
+        mean = self.op("Flatten", self.patch_mean(x, sizes, start))
         return mean if arch.pooling == "mean" else self.op("Concat", self.op("Gather", x, 0, axis=1), mean, axis=1)
+
+    def patch_mean(self, x: str, sizes: str | None, start: int) -> str:
+        if sizes is None:
+            return self.op("ReduceMean", self.slice(x, start), [1])
+        sizes = self.op("Unsqueeze", self.slice(sizes, start), [1])
+        total = self.op("Max", self.op("ReduceSum", sizes, [2]), np.float32(1))
+        return self.op("MatMul", self.op("Div", sizes, total), self.slice(x, start))
+
+    def cache_step(
+        self, step: CacheStep, x: str, sizes: str | None, cache: list[str]
+    ) -> tuple[str, str | None, list[str]]:
+        fresh = [
+            self.patch_mean(x, sizes, step.protected)
+            if kind == "mean"
+            else self.slice(x, step.register, step.register + 1)
+            for kind in step.cached
+        ]
+        if not step.release:
+            return x, sizes, cache + fresh
+        if step.late_fill:
+            cache = fresh * (step.release // len(fresh))
+
+        def insert(sequence: str, *tokens: str) -> str:
+            before, after = self.slice(sequence, stop=step.protected), self.slice(sequence, step.protected)
+            return self.op("Concat", before, *tokens, after, axis=1)
+
+        return insert(x, *cache), sizes and insert(sizes, self.per_image(np.float32(1), step.release)), fresh
+
+    def aggregation(self, head: AggregationHead, stacked: str) -> str:
+        channels = self.batch_norm(head.norm1, self.op("Transpose", stacked, perm=[0, 2, 1]))
+        # As a product and a sum: ONNX Runtime takes a one-dimensional convolution one group at a time.
+        filters = head.depthwise.weight.view(self.arch.width, 2, -1)
+        mixed = self.op("ReduceSum", self.op("Mul", self.op("Unsqueeze", channels, [2]), filters), [3], keepdims=0)
+        return self.linear(head.pointwise, self.op("Gelu", self.batch_norm(head.norm2, self.op("Flatten", mixed))))
 
     def attention_pool(self, pool: AttentionPool, x: str, sizes: str | None) -> str:
         pooled = self.attention(pool.attention, self.per_image(pool.probe, 1, self.arch.width), 1, x, sizes)[0]
@@ -157,6 +202,12 @@ class _Exporter(Graph):
 
     def norm(self, norm: nn.LayerNorm | None, x: str) -> str:
         return x if norm is None else self.op("LayerNormalization", x, norm.weight, norm.bias, epsilon=norm.eps)
+
+    def batch_norm(self, norm: nn.BatchNorm1d, x: str) -> str:
+        assert norm.running_mean is not None and norm.running_var is not None
+        return self.op(
+            "BatchNormalization", x, norm.weight, norm.bias, norm.running_mean, norm.running_var, epsilon=norm.eps
+        )
 
     def per_image(self, constant: Operand, *shape: int) -> str:
         return self.op("Expand", constant, self.op("Concat", self.batch, shape, axis=0))

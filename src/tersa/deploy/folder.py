@@ -10,7 +10,7 @@ from pydantic import PositiveInt, ValidationError
 from tersa.errors import TersaError, first_line
 from tersa.models.spec import Spec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 lacks only fields that have defaults
 MANIFEST, WEIGHTS, ONNX = "tersa.json", "model.safetensors", "model.onnx"
 MAX_MANIFEST_BYTES = 50_000_000
 
@@ -18,7 +18,7 @@ Precision = Literal["fp32", "fp16", "int8"]
 
 
 class Manifest(Spec):
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     precision: Precision  # of the model that was verified
     batch: PositiveInt  # that it was tuned for
     sha256: dict[str, str]
@@ -41,7 +41,7 @@ def manifest_bytes(spec: Spec, precision: Precision, batch: int, files: dict[str
 
 def read_manifest(folder: Path) -> Manifest:
     if not folder.is_dir():
-        raise TersaError(f"{folder} is not a folder. Pass one that `tersa speedup` saved.")
+        raise TersaError(f"{folder} is not a folder. Pass one that `tersa speedup` or `tersa train` saved.")
     path = _existing(folder, MANIFEST)
     if path.stat().st_size > MAX_MANIFEST_BYTES:
         raise damaged(folder, f"{MANIFEST} is larger than {MAX_MANIFEST_BYTES:,} bytes")
@@ -71,7 +71,7 @@ def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
 
 
 def damaged(folder: Path, how: str) -> TersaError:
-    return TersaError(f"{folder} is damaged: {how}. Copy the whole folder again, or run `tersa speedup` again.")
+    return TersaError(f"{folder} is damaged: {how}. Copy the whole folder again, or make it again.")
 
 
 def _existing(folder: Path, name: str) -> Path:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tersa.models.vit import ViT
+from tersa.models.vit import ViT, is_in_block
 
 # CPUs without VNNI add pairs of uint8 × int8 products in 16 bits. With 7-bit weights, 2 × 255 × 63 cannot saturate.
 WEIGHT_LIMIT = 63
@@ -36,7 +36,7 @@ def quantize(vit: ViT, batches: Iterable[Tensor]) -> dict[str, Int8Linear]:
     layers = {
         name: layer
         for name, layer in vit.named_modules()
-        if isinstance(layer, nn.Linear) and name.startswith(("embed", "blocks."))
+        if isinstance(layer, nn.Linear) and (name == "embed" or is_in_block(name))
     }
     hidden = {name: layer for name, layer in layers.items() if name.endswith(".mlp.down")}
     peaks = _observe(vit, hidden, batches, lambda _, x: x.abs().amax(1))

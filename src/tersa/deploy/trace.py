@@ -1,5 +1,6 @@
-"""Traces a reducer to ONNX, once for every length, so that it is written only in PyTorch."""
+"""Traces a reducer to ONNX, so that it is written only in PyTorch."""
 
+import copy
 import logging
 import warnings
 from functools import cache
@@ -10,8 +11,8 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from tersa.deploy.graph import OPSET
-from tersa.nn.reducers import find_reducer
-from tersa.nn.reducers.base import Reducer, Tokens
+from tersa.errors import TersaError, first_line
+from tersa.nn.reducers.base import Reducer, Site, Tokens
 
 
 class _Step(nn.Module):
@@ -21,28 +22,47 @@ class _Step(nn.Module):
 
     def forward(self, tokens: list[Tensor], removals: Tensor) -> tuple[Tensor, Tensor]:
         # Only a length can stay variable in a trace, so the count arrives as one.
-        values, sizes, _ = self.reducer(Tokens(*tokens), removals.shape[0])
-        return values, sizes
+        reduced = self.reducer(Tokens(*tokens), removals.shape[0])
+        return reduced.values, reduced.sizes
 
 
-@cache
-def reducer_graph(name: str, prefix: int, heads: int, width: int) -> onnx.GraphProto:
+def reducer_graph(reducer: Reducer, length: int, key_width: int, value_width: int) -> onnx.GraphProto:
     """Inputs: the fields of `Tokens`; a vector as long as the count to remove; a row as long as the sequence.
 
     Outputs: the values and sizes that are left.
     """
-    batch, length, remove = 3, prefix + 41, 7
-    tokens = [torch.ones(batch, length, width) for _ in range(2)] + [torch.ones(batch, length) for _ in range(3)]
+    if reducer.any_length:
+        return _shared_graph(type(reducer), reducer.site._replace(keep=34))
+    return _trace(copy.deepcopy(reducer), length, key_width, value_width)
+
+
+@cache
+def _shared_graph(kind: type[Reducer], site: Site) -> onnx.GraphProto:
+    return _trace(kind(site), site.prefix + site.keep + 7, 2 * site.width, 3 * site.width)
+
+
+def _trace(reducer: Reducer, length: int, key_width: int, value_width: int) -> onnx.GraphProto:
+    batch, site = 3, reducer.site
+    tokens = [torch.ones(batch, length, width) for width in (site.width, key_width, value_width)]
+    tokens += [torch.ones(batch, length) for _ in range(3)]
+    free = Dim.DYNAMIC if reducer.any_length else Dim.STATIC
+    shapes = [{0: Dim.DYNAMIC, 1: free} | ({2: free} if index in (1, 2) else {}) for index in range(len(tokens))]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            _Step(find_reducer(name)(prefix, heads)).eval(),
-            (tokens, torch.ones(remove)),
-            dynamic_shapes=([{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}] * len(tokens), {0: Dim.DYNAMIC}),
-            opset_version=OPSET,
-            dynamo=True,
-            verbose=False,
-        )
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                _Step(reducer).eval(),
+                (tokens, torch.ones(length - site.prefix - site.keep)),
+                dynamic_shapes=(shapes, {0: free}),
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise TersaError(
+            f"The reducer {type(reducer).__name__} does not export to ONNX ({first_line(error.__cause__ or error)}). "
+            "Its forward must not branch on a tensor's values or on the batch size."
+        ) from error
     assert program is not None
     graph = program.model_proto.graph
     # Lengths are read from a constant, so that the runtime works out once all that follows from them.

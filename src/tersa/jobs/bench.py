@@ -9,8 +9,6 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from tersa.deploy.modules import find_device
 from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
@@ -19,7 +17,6 @@ from tersa.jobs.runners import Model, open_runner
 from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_gmacs, count_parameters
 from tersa.measure.timer import race
-from tersa.models.spec import Run
 
 
 def bench(
@@ -31,8 +28,8 @@ def bench(
     with ExitStack() as stack:
         runners = [stack.enter_context(open_runner(model, batch, device, threads)) for model in models]
         # Image sizes may differ, so each model brings its own input.
-        runs = {str(index): partial(_run_on, runner.run, noise(runner)) for index, runner in enumerate(runners)}
-        timings = race(runs, np.empty(0), rounds)
+        runs = {str(index): partial(runner.run, noise(runner)) for index, runner in enumerate(runners)}
+        timings = race(runs, rounds)
     threads, rows = threads or default_threads(), []
     for key, model, runner in zip(runs, models, runners, strict=True):
         named = isinstance(model, str | os.PathLike)
@@ -55,10 +52,6 @@ def bench(
         "machine": describe_machine(find_device(device), threads),
         "models": rows,
     }
-
-
-def _run_on(run: Run, pixels: np.ndarray, _: np.ndarray) -> np.ndarray:
-    return run(pixels)
 
 
 def _memory_mb(model: str, batch: int, device: str, threads: int) -> float:

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tersa.data.dataset import UNLABELLED, open_dataset
-from tersa.data.images import find_images
+from tersa.data.dataset import Listing
 from tersa.data.stream import Stream
 from tersa.errors import TersaError
 from tersa.jobs.runners import Model, open_runner
@@ -23,26 +22,26 @@ def evaluate(
     threads: int | None = None,
 ) -> dict[str, Any]:
     """Top-1 and top-5, from 0 to 1, on the test split, else the validation split, else all of the data."""
-    find_images(Path(data))  # before a download
+    listing = Listing(Path(data))  # before a download
     with open_runner(model, batch, device, threads) as runner:
         if runner.spec.labels is None:
             raise TersaError(
                 "This model gives embeddings, not classes, so it has no top-1. Use `tersa predict` for its vectors."
             )
-        whole = open_dataset(Path(data), runner.spec.labels)
+        whole = listing.matched(runner.spec.labels)
         splits = {"test": whole.split("test"), "validation": whole.split("validation"), "all": whole}
-        name = next((name for name, split in splits.items() if set(split.labels) - {UNLABELLED}), None)
+        name = next((name for name, split in splits.items() if split.labelled()), None)
         if name is None:
             raise TersaError(
                 " ".join([*whole.notes, f"{data} has no labels for this model."])
                 + " Keep the images in one folder per class, or list them in a labels.csv."
             )
         split = splits[name]
-        labelled = [pair for pair in zip(split.files, split.labels, strict=True) if pair[1] != UNLABELLED]
-        stream = Stream([file for file, _ in labelled], runner.spec.preprocess, "Evaluating")
+        labelled = split.labelled()
+        stream = Stream(labelled.pictures, runner.spec.preprocess, "Evaluating")
         ranks = np.array(
             [
-                np.argsort(-logits, kind="stable").tolist().index(labelled[position][1])
+                np.argsort(-logits, kind="stable").tolist().index(labelled.labels[position])
                 for position, logits in runner.outputs(stream)
             ]
         )
@@ -53,7 +52,7 @@ def evaluate(
         "top5": float((ranks < 5).mean()),
         "split": name,
         "images": len(ranks),
-        "unlabelled": len(split.files) - len(labelled),
+        "unlabelled": len(split) - len(labelled),
         "skipped": len(stream.skipped),
         "notes": whole.notes,
     }

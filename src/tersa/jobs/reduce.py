@@ -6,9 +6,10 @@ from numbers import Integral
 from tersa.adapt.importer import ModelLike, import_vit
 from tersa.errors import TersaError
 from tersa.jobs.sources import open_source
-from tersa.jobs.speedup.schedules import staged_schedule
+from tersa.jobs.speedup.schedules import feasible
 from tersa.models.preprocess import Preprocess
-from tersa.models.spec import Reduction
+from tersa.models.rebuild import at_image_size, rebuilt
+from tersa.models.spec import Architecture, Clca, Reduction
 from tersa.models.vit import ViT
 from tersa.nn.reducers import find_reducer
 
@@ -19,20 +20,41 @@ def reduce_tokens(
     keep_rate: float = 0.7,
     *,
     schedule: Sequence[int] | None = None,
+    clca: bool = False,
+    image_size: int | None = None,
     preprocess: Preprocess | None = None,
 ) -> ViT:
     """A copy of the model that keeps `keep_rate` of its patch tokens at each of three blocks (4, 7 and 10 of 12).
 
     A merging reducer can halve the tokens in one block at most, so the blocks that follow finish a deeper cut.
     `schedule` gives the count left after each block but the last, and overrides `keep_rate`.
+    CLCA, and a reducer that learns, add weights that have yet to be trained.
     """
-    fewest = find_reducer(reducer).fewest
+    find_reducer(reducer)
     if not 0 < keep_rate <= 1:
         raise TersaError(f"keep_rate must be above 0 and at most 1, not {keep_rate}.")
     if schedule is not None and not all(isinstance(count, Integral) and count > 0 for count in schedule):
         raise TersaError(f"A schedule holds token counts: whole numbers above 0, not {list(schedule)}.")
+    if image_size is not None and not (isinstance(image_size, Integral) and image_size > 0):
+        raise TersaError(f"image_size must be a whole number above 0, not {image_size}.")
     vit = import_vit(open_source(model_or_name, preprocess))
+    spec = at_image_size(vit.spec, image_size) if image_size else vit.spec
+    arch = spec.architecture
+    if clca and spec.clca is None:
+        spec = spec.model_copy(update={"clca": Clca(stages=stages(arch.depth), head=spec.labels is not None)})
     if schedule is None:
-        arch = vit.spec.architecture
-        schedule = staged_schedule(arch.patches, arch.depth - 1, keep_rate, fewest)
-    return vit.reduced(Reduction(reducer=reducer, schedule=tuple(schedule)))
+        schedule = staged_schedule(arch, reducer, keep_rate)
+    spec = spec.model_copy(update={"reduction": Reduction(reducer=reducer, schedule=tuple(schedule))})
+    model, fresh = rebuilt(vit, spec)
+    model.spec = spec.model_copy(update={"fitted": spec.fitted or bool(fresh)})
+    return model
+
+
+def stages(depth: int) -> tuple[int, ...]:
+    """Blocks 4, 7 and 10 of 12, counted from 1, or in proportion. The last block is never one."""
+    return tuple(sorted({min(depth * quarter // 4 + 1, depth - 1) for quarter in (1, 2, 3)} - {0}))
+
+
+def staged_schedule(arch: Architecture, reducer: str, keep_rate: float) -> tuple[int, ...]:
+    cuts = [sum(stage <= block for stage in stages(arch.depth)) for block in range(1, arch.depth)]
+    return feasible(arch.patches, [arch.patches * keep_rate**count for count in cuts], find_reducer(reducer).fewest)

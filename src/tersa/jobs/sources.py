@@ -18,14 +18,26 @@ from tersa.models.vit import ViT
 
 
 def open_source(model: ModelLike, preprocess: Preprocess | None = None) -> Source:
-    """A saved folder counts as its weights with no reduction, so a second search starts from the true original."""
+    """A saved folder counts as its weights with no reduction, so a second search starts from the true original.
+
+    Weights that were fitted to their reduction keep it.
+    """
     if isinstance(model, OnnxModule | DeviceModule):
         raise TersaError('This model is already compiled. Pass its folder, or tersa.load(folder, runtime="torch").')
     if not isinstance(model, nn.Module | str | os.PathLike):
         raise TersaError(f"A model must be a name, a folder or an nn.Module, not {type(model).__name__}.")
     if not isinstance(model, nn.Module) and is_saved(Path(model)):
         model = load(model, runtime="torch")
-    return describe(model.reduced(Reduction(shortcut=False)) if isinstance(model, ViT) else model, preprocess)
+    if isinstance(model, ViT) and not model.spec.fitted:
+        model = model.reduced(Reduction(shortcut=False))
+    return describe(model, preprocess)
+
+
+def public_name(model: ModelLike) -> str:
+    """Reports get passed around, so a folder appears without the path to it."""
+    if isinstance(model, nn.Module):
+        return type(model).__name__
+    return Path(model).resolve().name if Path(model).exists() else os.fspath(model)
 
 
 def original_run(source: Source, device: torch.device) -> Run:

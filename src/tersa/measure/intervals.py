@@ -51,3 +51,22 @@ def median_estimate(values: np.ndarray) -> Estimate:
     ordered = np.sort(values)
     rank = max(int(stats.binom.ppf((1 - CONFIDENCE) / 2, len(values), 0.5)) - 1, 0)
     return Estimate(float(np.median(values)), float(ordered[rank]), float(ordered[-1 - rank]))
+
+
+def seeds_estimate(scores: np.ndarray) -> Estimate:
+    """The mean of (seeds, images) scores, where both the seeds and the images are samples.
+
+    A two-way analysis of variance, with Satterthwaite's degrees of freedom. Seeds alone would call any gap real that
+    they happen to agree on, though it be one image.
+    """
+    mean, (seeds, images) = float(scores.mean()), scores.shape
+    by_seed, by_image = scores.mean(1, keepdims=True) - mean, scores.mean(0, keepdims=True) - mean
+    sums = [images * (by_seed**2).sum(), seeds * (by_image**2).sum(), ((scores - mean - by_seed - by_image) ** 2).sum()]
+    freedoms = np.maximum([seeds - 1, images - 1, (seeds - 1) * (images - 1)], 1)
+    between_seeds, between_images, rest = squares = np.array(sums) / freedoms
+    total = max(between_seeds, rest) + max(between_images, rest) - rest
+    if total < 1e-12:  # no variation was seen, which the rule of three bounds
+        return Estimate(mean, mean - 3 / images, mean + 3 / images)
+    freedom = total**2 / (squares**2 / freedoms).sum()
+    margin = float(stats.t.isf((1 - CONFIDENCE) / 2, freedom) * np.sqrt(total / scores.size))
+    return Estimate(mean, mean - margin, mean + margin)

@@ -11,7 +11,7 @@ def count_gmacs(spec: Spec) -> float:
     """Billions of multiply-adds per image, the reducer's included. One of them is two FLOPs."""
     # On the meta device nothing is computed, and attention is plain products, which the counter knows.
     with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
-        ViT(spec).requires_grad_(False)(torch.empty(1, 3, *spec.architecture.image_size))
+        ViT(spec).eval().requires_grad_(False)(torch.empty(1, 3, *spec.architecture.image_size))
     return counter.get_total_flops() / 2e9
 
 

@@ -1,8 +1,9 @@
 """The one timer. Contenders take turns, so that a busy moment falls on all of them."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 
 import numpy as np
@@ -33,26 +34,30 @@ class Timings:
         return len(next(iter(self.seconds.values())))
 
 
-def race(runs: Mapping[str, Run], pixels: np.ndarray, rounds: int = 20, time_limit: float = 60.0) -> Timings:
-    """Times each run on `pixels` after a warm-up, for `rounds` rounds or until the time limit."""
+def race(runs: Mapping[str, Callable[[], object]], rounds: int = 20, time_limit: float = 60.0) -> Timings:
+    """Times each call after a warm-up, for `rounds` rounds or until the time limit."""
     names = list(runs)
     for name in 2 * names:  # ONNX Runtime plans its memory on a first call and allocates it on the second
-        runs[name](pixels)
+        runs[name]()
     seconds: dict[str, list[float]] = {name: [] for name in names}
     deadline = perf_counter() + time_limit
     for number in track(range(rounds), "Timing"):
         shift = number % len(names)
         for name in names[shift:] + names[:shift]:
-            seconds[name].append(_turn(runs[name], pixels))
+            seconds[name].append(_turn(runs[name]))
         if number + 1 >= FEWEST_ROUNDS and perf_counter() > deadline:
             break
     return Timings({name: np.array(values) for name, values in seconds.items()})
 
 
-def _turn(run: Run, pixels: np.ndarray) -> float:
+def on_input(runs: Mapping[str, Run], pixels: np.ndarray) -> dict[str, Callable[[], object]]:
+    return {name: partial(run, pixels) for name, run in runs.items()}
+
+
+def _turn(run: Callable[[], object]) -> float:
     calls: list[float] = []
     while sum(calls) < TURN_SECONDS and len(calls) < 9:
         start = perf_counter()
-        run(pixels)
+        run()
         calls.append(perf_counter() - start)
     return statistics.median(calls)

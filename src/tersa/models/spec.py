@@ -1,6 +1,7 @@
 """A vision model as plain data. Nothing here needs torch, so a saved model can run without importing it."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Literal, Self
 
 import numpy as np
@@ -35,6 +36,10 @@ class Architecture(BaseModel):
     pool_prefix: bool = False  # whether mean and attention pooling also read the prefix
     pool_mlp_width: PositiveInt | None = None
     outputs: PositiveInt | None = None  # the width of the linear head, if there is one
+    head_widths: tuple[tuple[PositiveInt, PositiveInt], ...] = ()  # per block, of keys and values, once narrowed
+
+    def head_widths_of(self, block: int) -> tuple[int, int]:
+        return self.head_widths[block] if self.head_widths else (self.width // self.heads,) * 2
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -52,6 +57,25 @@ class Architecture(BaseModel):
     @property
     def pooled_width(self) -> int:
         return self.width * (2 if self.pooling in ("two_tokens", "class_and_mean") else 1)
+
+
+class Clca(BaseModel):
+    """Cross-layer cache aggregation (arXiv 2501.00243), with a switch for each part."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    stages: tuple[PositiveInt, ...]  # the blocks, counted from 1, at which the reductions begin
+    register_token: bool = True
+    cached: tuple[Literal["mean", "register"], ...] = ("mean", "register")  # per block; empty for no cache
+    late_fill: bool = False  # a control: the cache is filled from the tokens that a reduction has left
+    head: bool = True
+
+    def releases(self, depth: int) -> list[int]:
+        """Per block, how many tokens join the sequence from the cache after it."""
+        counts, last = [0] * depth, 1
+        for block in sorted({*self.stages, depth - 1} - {0}):
+            counts[block - 1], last = (block - last) * len(self.cached), block
+        return counts
 
 
 class Reduction(BaseModel):
@@ -78,6 +102,8 @@ class Spec(BaseModel):
     reduction: Reduction = Reduction()
     preprocess: Preprocess
     labels: tuple[str, ...] | None = None  # None for an embedding model
+    clca: Clca | None = None
+    fitted: bool = False  # the weights were fitted to this reduction, so no other may take its place
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
@@ -85,8 +111,32 @@ class Spec(BaseModel):
             raise ValueError("the preprocessing and the architecture differ in image size")
         if self.labels is not None and len(self.labels) != self.architecture.outputs:
             raise ValueError("there must be one label per output")
+        if len(self.architecture.head_widths) not in (0, self.architecture.depth):
+            raise ValueError("there must be one pair of head widths per block")
+        if self.clca is not None:
+            if any(stage >= self.architecture.depth for stage in self.clca.stages):
+                raise ValueError("CLCA's stages must come before the last block")
+            if "register" in self.clca.cached and not self.clca.register_token:
+                raise ValueError("CLCA cannot cache a register that it does not have")
+            if self.clca.head and not self.architecture.outputs:
+                raise ValueError("CLCA's head needs outputs")
         return self
 
     @property
+    def aggregates(self) -> bool:
+        """Whether CLCA's head takes the place of the final norm, the pooling and the linear head."""
+        return self.clca is not None and self.clca.head
+
+    @property
+    def protected(self) -> list[int]:
+        """Per block, the leading tokens that are not patches: the prefix, CLCA's register, and what its cache gave."""
+        arch = self.architecture
+        if self.clca is None:
+            return [arch.prefix] * arch.depth
+        return list(accumulate(self.clca.releases(arch.depth)[:-1], initial=arch.prefix + self.clca.register_token))
+
+    @property
     def queries_in_last_block(self) -> int | None:
-        return self.architecture.tokens_read if self.reduction.shortcut else None
+        if not self.reduction.shortcut:
+            return None
+        return (1 if self.architecture.class_token else None) if self.aggregates else self.architecture.tokens_read

@@ -9,6 +9,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 from PIL import Image
 
+Report = dict[str, Any]  # report.json, as docs/format.md describes it
+
+REPORT_VERSION = 1
+BLUE, GREY, ORANGE = "#1f5fbf", "#8a919c", "#c2570c"
+
 
 def render_page(template: str, **values: Any) -> str:
     environment = Environment(

@@ -10,7 +10,7 @@ from tersa.nn.reducers.base import Reduced
 
 
 def token_groups(vit: ViT, pixels: np.ndarray) -> dict[int, np.ndarray]:
-    """After each reducing block, counted from 1: (B, patches), the token that holds each patch, or -1."""
+    """After each reducing block, counted from 1: (B, patches), the patch token that holds each patch, or -1."""
     arch, moves = vit.spec.architecture, []
 
     def record(_: nn.Module, __: object, reduced: Reduced) -> None:
@@ -24,10 +24,12 @@ def token_groups(vit: ViT, pixels: np.ndarray) -> dict[int, np.ndarray]:
         vit(torch.from_numpy(pixels))
     for hook in hooks:
         hook.remove()
-    holder: Tensor = (torch.arange(arch.patches) + arch.prefix).expand(len(pixels), -1)
+    holder: Tensor = torch.arange(arch.patches).expand(len(pixels), -1)
     stages = {}
     for number, destinations in zip(reducers, moves, strict=True):
-        holder = torch.where(holder < 0, -1, destinations.gather(1, holder.clamp_min(0)))
+        protected = vit.spec.protected[number - 1]
+        moved = destinations.gather(1, holder.clamp_min(0) + protected)
+        holder = torch.where((holder < 0) | (moved < 0), -1, moved - protected)
         stages[number] = holder.numpy()
     return stages
 

@@ -6,12 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from tersa.report.frame import render_page
-
-Report = dict[str, Any]  # report.json, as docs/format.md describes it
-
-REPORT_VERSION = 1
-BLUE, GREY, ORANGE = "#1f5fbf", "#8a919c", "#c2570c"
+from tersa.report.frame import BLUE, GREY, ORANGE, Report, render_page
 
 # Each quality figure's title, number format and meaning.
 FIGURES = {

@@ -18,8 +18,9 @@ from tersa.measure.fidelity import cosine
 from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_gmacs
 from tersa.models.spec import Reduction
+from tersa.report.frame import REPORT_VERSION, Report
 from tersa.report.pictures import token_groups, token_picture
-from tersa.report.speedup import REPORT_VERSION, Pictures, Report, verdict
+from tersa.report.speedup import Pictures, verdict
 
 TOKEN_PICTURES, CHANGED_PICTURES = 4, 24
 
@@ -31,6 +32,7 @@ class Findings:
     search: Search
     verified: Verified
     original_outputs: np.ndarray  # on the check's images
+    recovery: dict[str, Any] | None
 
     def report(
         self, name: str, notes: list[str], device: torch.device, threads: int, seed: int, seconds: float
@@ -49,6 +51,7 @@ class Findings:
             "indicative": not sample.own or len(sample.check) < FEWEST_TO_JUDGE,
             "chosen": self.plan(verified.trial.plan) | {"patches": spec.architecture.patches},
             "steps_back": verified.steps_back,
+            "recovery": self.recovery,
             "notes": notes,
             "levers": levers,
             "frontier": [self.trial(trial) for trial in self.search.frontier if np.isfinite(trial.spent)],
@@ -72,7 +75,7 @@ class Findings:
         check, reduction = self.sample.check, self.verified.trial.plan.reduction
         tokens = []
         if reduction.schedule:
-            vit, shown = self.search.backend.vit.reduced(reduction), check[:TOKEN_PICTURES]
+            vit, shown = self.search.backend.model(self.verified.trial.plan), check[:TOKEN_PICTURES]
             stages = token_groups(vit, shown.batch(len(shown)))
             blocks = sorted({[*stages][len(stages) // 2], [*stages][-1]})
             for index, picture in enumerate(shown.pictures):
@@ -89,7 +92,10 @@ class Findings:
 
     def levers(self) -> list[dict[str, Any]]:
         timings, rows, previous = self.verified.timings, [], ORIGINAL
-        for name, plan in ({ORIGINAL: Plan("fp32", Reduction(shortcut=False))} | self.verified.levers).items():
+        fitted, plain = self.source.spec.fitted, Reduction(shortcut=False)
+        for name, plan in (
+            {ORIGINAL: Plan("fp32", self.source.spec.reduction if fitted else plain)} | self.verified.levers
+        ).items():
             figures = {
                 "milliseconds": timings.milliseconds(name),
                 "gain": timings.speedup(name, over=previous),
@@ -100,8 +106,8 @@ class Findings:
         return rows
 
     def plan(self, plan: Plan) -> dict[str, Any]:
-        gmacs = count_gmacs(self.source.spec.model_copy(update={"reduction": plan.reduction}))
-        return {"precision": plan.precision, **plan.reduction.model_dump(mode="json"), "gmacs": gmacs}
+        gmacs, reduction = count_gmacs(self.search.backend.model(plan).spec), plan.reduction.model_dump(mode="json")
+        return {"precision": plan.precision, **reduction, "weights": plan.weights, "gmacs": gmacs}
 
     def trial(self, trial: Trial) -> dict[str, Any]:
         """Its speed-up is carried over from its time against the chosen model's."""

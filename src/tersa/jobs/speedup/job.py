@@ -1,62 +1,41 @@
 """`tersa.speedup`, from the user's model to a verified result."""
 
-import json
 import math
 import os
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import safetensors.torch
-from torch import nn
 
 from tersa.adapt.importer import ModelLike, import_vit
-from tersa.data.dataset import UNLABELLED
-from tersa.data.images import find_images
-from tersa.deploy.atomic import check_destination, write_folder
-from tersa.deploy.folder import MANIFEST, ONNX, WEIGHTS, manifest_bytes
+from tersa.data.dataset import UNLABELLED, Listing
+from tersa.deploy.atomic import check_destination, check_outside
 from tersa.deploy.modules import find_device, torch_threads
 from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
 from tersa.jobs.options import check_batch_and_threads
-from tersa.jobs.sources import open_source, original_run
+from tersa.jobs.result import Result, Saved, check_size
+from tersa.jobs.sources import open_source, original_run, public_name
 from tersa.jobs.speedup.backends import Backend, CudaBackend, OnnxBackend
 from tersa.jobs.speedup.budget import Budget, EmbeddingBudget, TopOneBudget
 from tersa.jobs.speedup.findings import Findings
-from tersa.jobs.speedup.sample import Images, Sample, draw_sample
-from tersa.jobs.speedup.search import Search
+from tersa.jobs.speedup.recovery import Recovery
+from tersa.jobs.speedup.sample import FEWEST_TO_SPLIT, Images, Sample, draw_sample
+from tersa.jobs.speedup.search import Search, base_reduction
 from tersa.jobs.speedup.verify import Verifier
+from tersa.jobs.train.cluster import Cluster
 from tersa.measure.fidelity import fit_temperature
-from tersa.measure.operations import count_parameters
 from tersa.models.preprocess import Preprocess
-from tersa.models.spec import Reduction
-from tersa.models.vit import ViT
-from tersa.nn.reducers import REDUCERS, find_reducer
+from tersa.nn import Site
+from tersa.nn.reducers import find_reducer
 from tersa.progress import notice, showing_progress
-from tersa.report.speedup import Report, render
+from tersa.report.speedup import render
 
-MAX_PARAMETERS = 500_000_000  # one ONNX file holds 2 GB
 FEWEST_TO_CALIBRATE = 50
 ORIGINAL_BATCH = 4
-
-
-@dataclass(frozen=True)
-class SpeedupResult:
-    model: nn.Module
-    report: Report
-    _vit: ViT = field(repr=False)
-    _onnx: bytes = field(repr=False)
-    _page: str = field(repr=False)
-
-    def save(self, folder: str | os.PathLike[str], force: bool = False) -> None:
-        """Writes the folder whole or not at all. An existing Tersa folder is replaced only with `force`."""
-        files = {WEIGHTS: safetensors.torch.save(self._vit.state_dict()), ONNX: self._onnx}
-        files[MANIFEST] = manifest_bytes(
-            self._vit.spec, self.report["chosen"]["precision"], self.report["batch"], files
-        )
-        files |= {"report.json": json.dumps(self.report, indent=1).encode(), "report.html": self._page.encode()}
-        write_folder(Path(folder), files, force)
+MAX_RECOVER_MINUTES = 10_000
+SEARCHED_REDUCERS = ["ward", "tome", "evit", "topk"]  # the rest need training, or save no more time than `topk`
 
 
 def speedup(
@@ -68,6 +47,7 @@ def speedup(
     min_neighbours: float = 0.9,
     batch: int = 1,
     reducer: str | None = None,
+    recover: float | None = None,
     device: str = "cpu",
     threads: int | None = None,
     seed: int = 0,
@@ -75,10 +55,11 @@ def speedup(
     output: str | os.PathLike[str] | None = None,
     force: bool = False,
     progress: bool = True,
-) -> SpeedupResult:
+) -> Result:
     """The fastest form of a vision transformer that stays within a budget, on this machine and at this batch size.
 
     A classifier's budget is `max_drop`, in points of top-1. An embedding model's is `min_cosine` and `min_neighbours`.
+    `recover` allows that many more minutes, to distil on the images and then cut deeper.
     With `output`, the folder is checked before the search and saved after it.
     """
     started = time.monotonic()
@@ -86,27 +67,31 @@ def speedup(
         max_drop=(max_drop, 100), min_cosine=(min_cosine, 1), min_neighbours=(min_neighbours, 1), seed=(seed, math.inf)
     )
     check_batch_and_threads(batch, threads)
-    if reducer is not None:
-        find_reducer(reducer)
+    if reducer is not None and list(find_reducer(reducer)(Site(1, 1, 8, 1)).parameters()):
+        raise TersaError(f"The reducer {reducer} has weights to learn, so use it with `tersa train`.")
+    if recover is not None:
+        _check_ranges(recover=(recover, MAX_RECOVER_MINUTES))
+    if recover and images is None:
+        raise TersaError("recover distils on your own images. Pass a folder of them; they need no labels.")
     if output is not None:
         check_destination(Path(output), force)
-    if isinstance(images, str | os.PathLike):
-        find_images(Path(images))  # before a download
-        if output is not None and Path(images).resolve().is_relative_to(Path(output).resolve()):
-            raise TersaError(f"{images} is inside {output}, which would be replaced. Save to another folder.")
+    listed = Listing(Path(images)) if isinstance(images, str | os.PathLike) else images  # before a download
+    if output is not None and isinstance(listed, Listing):
+        check_outside(listed.path, Path(output))
     target, threads = find_device(device), threads or default_threads()
 
     with showing_progress(progress), torch_threads(threads):
         source = open_source(model_or_name, preprocess)
-        if (parameters := count_parameters(source.spec)) > MAX_PARAMETERS:
-            raise TersaError(
-                f"The model has {parameters:,} parameters. One ONNX file holds {MAX_PARAMETERS:,} (ViT-L fits)."
-            )
-        if output is not None:
-            check_destination(Path(output), force, size=5 * parameters)
-        vit = import_vit(source).reduced(Reduction())
-        sample = draw_sample(images, vit.spec, seed)
+        check_size(source.spec, output, force)
+        if source.spec.fitted and (reducer or recover):
+            raise TersaError("This model's weights are fitted to its reduction, so leave out --reducer and --recover.")
+        vit = import_vit(source).reduced(base_reduction(source.spec))
+        sample = draw_sample(listed, vit.spec, seed, with_spare=bool(recover))
+        if recover and sample.borrowed:
+            raise TersaError(f"recover needs at least {FEWEST_TO_SPLIT} different images, and 500 or more are better.")
         notes = [*source.notes, *sample.notes]
+        if vit.spec.fitted:
+            notes.append("The model was trained with its reduction, so that stays, and only the precision is searched.")
         for note in notes:
             notice(note)
 
@@ -129,13 +114,17 @@ def speedup(
             OnnxBackend(vit, sample.search, threads) if target.type == "cpu" else CudaBackend(vit, target)
         )
         search = Search(backend, budget, sample.search, search_outputs, batch)
-        trials = search.candidates([reducer] if reducer else list(REDUCERS))
+        search.explore([reducer] if reducer else SEARCHED_REDUCERS)
+        recovery = Recovery(search, sample.spare, Cluster(device, threads), seed).run(recover) if recover else None
+        trials = search.candidates()
         verified = Verifier(backend, budget, sample.check, original, check_outputs, batch).first_to_pass(trials)
-        findings = Findings(source, sample, search, verified, check_outputs)
-        name = type(model_or_name).__name__ if isinstance(model_or_name, nn.Module) else _public_name(model_or_name)
-        report = findings.report(name, notes, target, threads, seed, time.monotonic() - started)
-        page = render(report, findings.pictures())
-        result = SpeedupResult(verified.model, report, vit.reduced(verified.trial.plan.reduction), verified.onnx, page)
+        if recover and verified.trial.plan.weights == "original":
+            notes.append("Recovery gave no faster model within the budget, so the weights are the original's.")
+        findings = Findings(source, sample, search, verified, check_outputs, recovery)
+        report = findings.report(public_name(model_or_name), notes, target, threads, seed, time.monotonic() - started)
+        page, plan = render(report, findings.pictures()), verified.trial.plan
+        saved = Saved(backend.model(plan), verified.onnx, plan.precision, batch, {"report.html": page})
+        result = Result(verified.model, report, saved)
     if output is not None:
         result.save(output, force)
     return result
@@ -165,8 +154,3 @@ def _without_wrong_labels(
 def _temperature(logits: np.ndarray, labels: np.ndarray) -> float:
     known = labels != UNLABELLED
     return fit_temperature(logits[known], labels[known]) if known.sum() >= FEWEST_TO_CALIBRATE else 1.0
-
-
-def _public_name(model: str | os.PathLike[str]) -> str:
-    """Reports get passed around, so a folder appears without the path to it."""
-    return Path(model).resolve().name if Path(model).is_dir() else os.fspath(model)

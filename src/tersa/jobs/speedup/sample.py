@@ -2,14 +2,14 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from tersa.data.dataset import UNLABELLED, open_dataset
+from tersa.data.dataset import UNLABELLED, Listing
 from tersa.data.images import find_images
 from tersa.data.samples import sample_crops
 from tersa.data.stream import Picture, Stream
@@ -24,6 +24,7 @@ MAX_SEARCH, MAX_CHECK = 256, 384  # however many there are, so that time and mem
 FEWEST_TO_SPLIT = 48  # with fewer, sample photos steer and all of the user's go to the check
 FEWEST_TO_JUDGE = 100
 SAMPLE_CROPS = 128
+MAX_SPARE = 20_000
 
 
 @dataclass(frozen=True)
@@ -55,26 +56,29 @@ class Sample:
     search: Part
     check: Part
     own: bool  # whether the check's images are the user's
+    borrowed: bool  # whether the search's are sample photos
     notes: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    spare: list[Picture] = field(default_factory=list)  # to distil on; in neither part, and no copy of one that is
 
 
-def draw_sample(images: Images, spec: Spec, seed: int) -> Sample:
+def draw_sample(images: Images | Listing, spec: Spec, seed: int, with_spare: bool = False) -> Sample:
     if images is None:
         crops = _crops(spec.preprocess)
         note = (
             "No images were given, so crops of a few sample photos stood in, and the accuracy figure is only "
             "indicative. Pass a folder of your own images before you rely on it."
         )
-        return Sample(crops[: SAMPLE_CROPS // 2], crops[SAMPLE_CROPS // 2 :], False, [note])
-    names, pictures, labels, notes = _listed(images, spec)
+        return Sample(crops[: SAMPLE_CROPS // 2], crops[SAMPLE_CROPS // 2 :], False, True, [note])
+    names, pictures, labels, notes, training = _listed(images, spec)
     # Twice what is needed, so that broken files and copies can be made up for.
-    order = np.random.default_rng(seed).permutation(len(names))[: 2 * (MAX_SEARCH + MAX_CHECK)]
+    shuffled = np.random.default_rng(seed).permutation(len(names))
+    order = shuffled[: 2 * (MAX_SEARCH + MAX_CHECK)]
     stream = Stream([pictures[index] for index in order], spec.preprocess)
     distinct: dict[bytes, tuple[int, np.ndarray]] = {}  # a copy of a search image would not be unseen
     copies = 0
     for position, picture in stream:
-        digest = hashlib.sha256(picture.tobytes()).digest()
+        digest = _digest(picture)
         copies += digest in distinct
         distinct.setdefault(digest, (order[position], picture))
         if len(distinct) == MAX_SEARCH + MAX_CHECK:
@@ -87,7 +91,7 @@ def draw_sample(images: Images, spec: Spec, seed: int) -> Sample:
         notes.append(f"Images skipped as unreadable: {len(stream.skipped)}.")
     if copies:
         notes.append(f"Images left out as copies of others: {copies}.")
-    if len(whole) < FEWEST_TO_SPLIT:
+    if borrowed := len(whole) < FEWEST_TO_SPLIT:
         search, check = _crops(spec.preprocess), whole
         notes.append("Crops of sample photos steered the search, so that all of your images could go to the check.")
     else:
@@ -98,21 +102,40 @@ def draw_sample(images: Images, spec: Spec, seed: int) -> Sample:
             f"Too few images to judge accuracy: the check had {len(check)}. Pass at least {2 * FEWEST_TO_JUDGE}, "
             "or better 500; they need no labels."
         )
-    return Sample(search, check, True, notes, stream.skipped)
+    rest = [*(pictures[index] for index in shuffled[position + 1 :]), *training] if with_spare else []
+    return Sample(
+        search, check, True, borrowed, notes, stream.skipped, _spare(rest, distinct.keys(), spec.preprocess, seed)
+    )
 
 
-def _listed(images: Images, spec: Spec) -> tuple[list[str], Sequence[Picture], list[int], list[str]]:
-    if isinstance(images, str | os.PathLike):
-        dataset = open_dataset(Path(images), spec.labels)
+def _spare(pictures: list[Picture], taken: Container[bytes], preprocess: Preprocess, seed: int) -> list[Picture]:
+    drawn = [pictures[index] for index in np.random.default_rng(seed).permutation(len(pictures))[:MAX_SPARE]]
+    try:
+        return [drawn[position] for position, picture in Stream(drawn, preprocess) if _digest(picture) not in taken]
+    except TersaError:  # there are none, or none can be read
+        return []
+
+
+def _digest(picture: np.ndarray) -> bytes:
+    return hashlib.sha256(picture.tobytes()).digest()
+
+
+def _listed(
+    images: Images | Listing, spec: Spec
+) -> tuple[list[str], Sequence[Picture], list[int], list[str], Sequence[Picture]]:
+    """Names, pictures and labels to draw from; notes; and the training split, if that is left out of them."""
+    if isinstance(images, Listing):
+        dataset = images.matched(spec.labels)
         notes, validation = list(dataset.notes), dataset.split("validation")
-        if len(validation.files) >= 2 * FEWEST_TO_JUDGE:
-            dataset = validation
+        training: list[Picture] = []
+        if len(validation) >= 2 * FEWEST_TO_JUDGE:
+            dataset, training = validation, dataset.split("train").pictures
             notes.append("Only the validation split was used: a model is surer of what it was trained on.")
-        elif dataset.split("train").files:
+        elif dataset.split("train"):
             notes.append(
                 "Training images were used. If the model was trained on them, the drop on new ones may be larger."
             )
-        return [dataset.name(file) for file in dataset.files], dataset.files, dataset.labels, notes
+        return dataset.names, dataset.pictures, dataset.labels, notes, training
     pictures: list[Picture] = []
     for image in images if isinstance(images, Iterable) else [images]:
         if not isinstance(image, Image.Image | str | os.PathLike):
@@ -123,7 +146,7 @@ def _listed(images: Images, spec: Spec) -> tuple[list[str], Sequence[Picture], l
     if not pictures:
         raise TersaError("The list of images is empty. Pass some, or None to use sample photos.")
     names = [picture.name if isinstance(picture, Path) else f"image {index}" for index, picture in enumerate(pictures)]
-    return names, pictures, [UNLABELLED] * len(pictures), []
+    return names, pictures, [UNLABELLED] * len(pictures), [], []
 
 
 def _crops(preprocess: Preprocess) -> Part:

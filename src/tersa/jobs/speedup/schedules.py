@@ -20,14 +20,6 @@ def even_schedule(patches: int, blocks: int, left: float, fewest: Fewest) -> Sch
     return feasible(patches, np.linspace(1, left, blocks + 1)[1:] * patches, fewest)
 
 
-def staged_schedule(patches: int, blocks: int, keep_rate: float, fewest: Fewest) -> Schedule:
-    """Three cuts to `keep_rate`, at blocks 4, 7 and 10 of 12, or in proportion."""
-    cuts = {min((blocks + 1) * quarter // 4, blocks - 1) for quarter in (1, 2, 3)}
-    return feasible(
-        patches, [patches * keep_rate ** sum(cut <= block for cut in cuts) for block in range(blocks)], fewest
-    )
-
-
 def probe_schedules(patches: int, blocks: int, fewest: Fewest) -> list[Schedule]:
     """One cut each, from early to late. Late cuts harm less, so they go deeper, to stand clear of int8's noise."""
     probes = []

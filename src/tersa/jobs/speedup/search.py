@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,8 +14,8 @@ from tersa.jobs.speedup.backends import Backend, Plan
 from tersa.jobs.speedup.budget import Budget
 from tersa.jobs.speedup.sample import Part
 from tersa.jobs.speedup.schedules import Planner, Schedule, even_schedule, feasible, probe_schedules
-from tersa.measure.timer import race
-from tersa.models.spec import Reduction, Run
+from tersa.measure.timer import on_input, race
+from tersa.models.spec import Reduction, Run, Spec
 from tersa.nn.reducers import REDUCERS
 from tersa.progress import notice, showing_progress, track
 
@@ -34,51 +34,64 @@ class Trial:
     spent: float
 
 
+Score = Callable[[Plan], Trial]
+
+
+def base_reduction(spec: Spec) -> Reduction:
+    """What the search starts from: no reduction, unless the weights were fitted to one."""
+    return spec.reduction if spec.fitted else Reduction()
+
+
 class Search:
     def __init__(self, backend: Backend, budget: Budget, images: Part, original: np.ndarray, batch: int) -> None:
         self.backend, self.budget, self.images, self.original, self.batch = backend, budget, images, original, batch
         arch = backend.vit.spec.architecture
+        self.base = base_reduction(backend.vit.spec)
+        self.planner: Planner
         self.patches, self.blocks = arch.patches, arch.depth - 1
         self.probe_images = min(PROBE_IMAGES, max(len(images) // 2, 32))
         self.reducers: list[Trial] = []  # each reducer on one schedule
         self.frontier: list[Trial] = []  # the candidates scored on all the search's images
-        self.milder: dict[Plan, Plan] = {}  # where to step back to from each rung
+        self.milder: dict[Plan, tuple[Plan, Score]] = {}  # where to step back to from each rung, and how to score it
 
     @cached_property
     def anchor(self) -> Run:
         """Every candidate is timed in turns with this model, which cancels the machine's drift over the search."""
-        return as_run(self.backend.build(Plan(self.backend.low_precision, Reduction())))
+        return as_run(self.backend.build(Plan(self.backend.low_precision, self.base)))
 
-    def candidates(self, reducers: list[str]) -> Iterator[Trial]:
+    def candidates(self) -> Iterator[Trial]:
         """The fastest candidate within the budget; then, each time one is turned down, the fastest milder one."""
-        self.explore(reducers)
-        ceiling = math.inf
-        while within := [trial for trial in self.frontier if trial.spent <= 1 and trial.distortion < ceiling]:
+        ceiling, exact = math.inf, self.frontier[0]
+        while True:
             vars(self).pop("anchor", None)  # its memory is needed for the check
-            yield (fastest := min(within, key=lambda trial: trial.time))
-            ceiling, milder = fastest.distortion, self.milder.get(fastest.plan)
+            within = [trial for trial in self.frontier if trial.spent <= 1 and trial.distortion < ceiling]
+            yield (fastest := min([exact, *within], key=lambda trial: trial.time))
+            if fastest is exact:
+                return
+            ceiling = fastest.distortion
+            milder, score = self.milder.get(fastest.plan, (None, self.score))
             if milder and all(trial.plan != milder for trial in self.frontier):
-                self.frontier.append(self.score(milder))
+                self.frontier.append(_announced(score(milder)))
 
     def explore(self, reducers: list[str]) -> None:
         """Fills the frontier. The first reducer is the one to beat."""
-        # Without reduction, float32 is the original up to rounding, so there is nothing to score.
-        exact = Plan("fp32", Reduction())
+        # With no new reduction, float32 is the original up to rounding, so there is nothing to score.
+        exact = Plan("fp32", self.base)
         self.frontier.append(Trial(exact, self.measure(exact, 1).time, self.original, 0, 0))
-        rounded = self.score(Plan(self.backend.low_precision, Reduction()))
+        rounded = _announced(self.score(Plan(self.backend.low_precision, self.base)))
         self.frontier.append(rounded)
         precisions: list[Precision] = [rounded.plan.precision] if rounded.spent <= 1 else []
         if not rounded.spent <= 0.5 or rounded.time > 0.9 * self.frontier[0].time:  # harmful, or hardly faster
             precisions.append("fp32")
-        if self.blocks and self.patches >= FEWEST_PATCHES:
+        if self.blocks and self.patches >= FEWEST_PATCHES and not self.backend.vit.spec.fitted:
             # Harm is measured where it is cheapest, unless that precision drowns it.
             precision = rounded.plan.precision if rounded.distortion < DROWNING else "fp32"
-            planner = self.fit_planner(reducers[0], precision)
+            self.planner = self.fit_planner(reducers[0], precision)
             for precision in precisions:
                 # Which reducer is best depends on how deep the cut is, so they meet where the budget runs out.
-                edge = self.climb(planner, reducers[0], precision)
+                edge = self.climb(self.rungs(precision, reducers[0]), self.score)
                 if edge and (best := self.best_reducer(reducers, edge, precision)) != reducers[0]:
-                    self.climb(planner, best, precision)
+                    self.climb(self.rungs(precision, best), self.score)
 
     def best_reducer(self, names: list[str], schedule: Schedule, precision: Precision) -> str:
         if len(names) == 1:
@@ -106,42 +119,45 @@ class Search:
         harms = {probe: trials[probe].distortion - trials[whole].distortion for probe in probes}
         return Planner.fit(self.patches, harms, {schedule: trial.time for schedule, trial in trials.items()})
 
-    def climb(self, planner: Planner, reducer: str, precision: Precision) -> Schedule | None:
-        """Bisects the ladder. Returns the last rung within the budget; the first, if none is."""
-        rungs = planner.ladder(REDUCERS[reducer].fewest)
-        plans = [Plan(precision, Reduction(reducer=reducer, schedule=rung)) for rung in rungs]
-        self.milder |= dict(zip(plans[STEP_BACK:], plans, strict=False))
-        low, high, trials = -1, len(rungs), {}
+    def rungs(self, precision: Precision, reducer: str) -> list[Plan]:
+        """The ladder, from mild to severe."""
+        schedules = self.planner.ladder(REDUCERS[reducer].fewest)
+        return [Plan(precision, Reduction(reducer=reducer, schedule=schedule)) for schedule in schedules]
+
+    def climb(self, rungs: list[Plan], score: Score) -> Schedule | None:
+        """Bisects a ladder. Returns the last rung within the budget; the first, if none is."""
+        self.milder |= {rung: (milder, score) for rung, milder in zip(rungs[STEP_BACK:], rungs, strict=False)}
+        low, high, trials = -1, len(rungs), []
         for _ in track(range(math.ceil(math.log2(len(rungs) + 1))), "Searching schedules"):
             if high - low > 1:
                 middle = (low + high) // 2
-                trials[middle] = self.score(plans[middle])
-                low, high = (middle, high) if trials[middle].spent <= 1 else (low, middle)
+                trials.append(_announced(score(rungs[middle])))
+                low, high = (middle, high) if trials[-1].spent <= 1 else (low, middle)
         # Neighbouring rungs differ by less than one timing's noise, so each is averaged with the fit to all timings.
-        ratios = {rung: trial.time / planner.time(rungs[rung]) for rung, trial in trials.items()}
-        for rung, trial in trials.items():
-            steadied = trial.time * math.sqrt(statistics.median(ratios.values()) / ratios[rung])
-            self.frontier.append(replace(trial, time=steadied))
-        return rungs[max(low, 0)] if rungs else None
+        ratios = [trial.time / self.planner.time(trial.plan.reduction.schedule) for trial in trials]
+        for trial, ratio in zip(trials, ratios, strict=True):
+            self.frontier.append(replace(trial, time=trial.time * math.sqrt(statistics.median(ratios) / ratio)))
+        return rungs[max(low, 0)].reduction.schedule if rungs else None
 
     def score(self, plan: Plan) -> Trial:
-        trial = self.measure(plan, len(self.images), rounds=12)
-        tokens = " ".join(map(str, plan.reduction.schedule)) or "all tokens"
-        notice(
-            f"Tried {plan.precision}, {plan.reduction.reducer or 'keeping'} {tokens}: {trial.spent:.0%} of the budget"
-        )
-        return trial
+        return self.measure(plan, len(self.images), rounds=12)
 
     def measure(self, plan: Plan, count: int, rounds: int = 6) -> Trial:
         with showing_progress(False):
             run = as_run(self.backend.build(plan))
             outputs, original = self.images[:count].outputs(run, self.batch, "Scoring"), self.original[:count]
-            timings = race(
-                {"anchor": self.anchor, "trial": run}, self.images.batch(self.batch), rounds, time_limit=rounds / 2
-            )
+            runs = on_input({"anchor": self.anchor, "trial": run}, self.images.batch(self.batch))
+            timings = race(runs, rounds, time_limit=rounds / 2)
         time = 1 / timings.speedup("trial", over="anchor").value
         if not np.isfinite(outputs).all():  # half precision can overflow
             return Trial(plan, time, outputs, math.inf, math.inf)
         return Trial(
             plan, time, outputs, self.budget.distortion(original, outputs), self.budget.spent(original, outputs)
         )
+
+
+def _announced(trial: Trial) -> Trial:
+    plan = trial.plan
+    tokens = " ".join(map(str, plan.reduction.schedule)) or "all tokens"
+    notice(f"Tried {plan.precision}, {plan.reduction.reducer or 'keeping'} {tokens}: {trial.spent:.0%} of the budget")
+    return trial

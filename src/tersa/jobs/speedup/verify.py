@@ -6,22 +6,19 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
-from tersa.deploy.export import export
 from tersa.deploy.modules import as_run
-from tersa.deploy.session import Session
 from tersa.errors import TersaError
+from tersa.jobs.result import CHECKED_BATCH, check_export
 from tersa.jobs.speedup.backends import Backend, Plan
 from tersa.jobs.speedup.budget import Budget, Quality
 from tersa.jobs.speedup.sample import Part
 from tersa.jobs.speedup.search import Trial
 from tersa.measure.intervals import Estimate
-from tersa.measure.timer import Timings, race
+from tersa.measure.timer import Timings, on_input, race
 from tersa.models.spec import Reduction, Run
-from tersa.models.vit import ViT
 from tersa.progress import notice
 
 ORIGINAL = "Original"
-EXPORT_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,7 @@ class Verifier:
             if not (finite and self.budget.holds(quality)):
                 notice("The budget broke on the unseen images; stepping back")
             else:
-                check_export(self.backend.vit.reduced(trial.plan.reduction), self.images)
+                check_export(self.backend.model(trial.plan), self.images.batch(CHECKED_BATCH))
                 levers = self.levers(trial.plan)
                 timings = self.time(levers, as_run(model))
                 speedup = timings.speedup([*levers][-1], over=ORIGINAL)
@@ -68,31 +65,24 @@ class Verifier:
         )
 
     def levers(self, plan: Plan) -> dict[str, Plan]:
-        plain = Reduction(shortcut=False)
+        spec = self.backend.vit.spec
+        plain = spec.reduction if spec.fitted else Reduction(shortcut=False)
         levers = {self.backend.name: Plan("fp32", plain)}
         if plan.precision != "fp32":
             levers[plan.precision] = Plan(plan.precision, plain)
-        if self.backend.vit.spec.architecture.tokens_read:
+        if spec.fitted:
+            return levers
+        if spec.model_copy(update={"reduction": Reduction()}).queries_in_last_block:
             levers["Last-block shortcut"] = Plan(plan.precision, Reduction())
         if plan.reduction.schedule:
-            levers[f"Token reduction ({plan.reduction.reducer})"] = plan
+            levers[f"Token reduction ({plan.reduction.reducer})"] = Plan(plan.precision, plan.reduction)
+        if plan.weights != "original":
+            levers["Narrower heads, and distillation"] = plan
         return levers
 
     def time(self, levers: dict[str, Plan], shipped: Run) -> Timings:
         *earlier, last = levers
         runs = {name: as_run(self.backend.build(levers[name])) for name in earlier}
-        return race({ORIGINAL: self.original, **runs, last: shipped}, self.images.batch(self.batch), time_limit=25)
-
-
-def check_export(vit: ViT, images: Part) -> None:
-    """Compares the float32 ONNX graph with PyTorch, at batch 1 and above."""
-    pixels, session = images.batch(5), Session(export(vit))
-    expected = as_run(vit)(pixels)
-    for actual in session(pixels), np.concatenate([session(one[None]) for one in pixels]):
-        errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        # The median, since rounding can tip a near tie between two merges in one image.
-        if not np.median(errors) <= EXPORT_TOLERANCE:
-            raise TersaError(
-                f"The ONNX export differs from PyTorch by {np.median(errors):.1%}, so it was not shipped. "
-                "Upgrade onnxruntime and onnxscript, or try another --reducer."
-            )
+        return race(
+            on_input({ORIGINAL: self.original, **runs, last: shipped}, self.images.batch(self.batch)), time_limit=25
+        )

@@ -1,16 +1,26 @@
 """What every token reducer sees and returns."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+
+class Site(NamedTuple):
+    """Where in a model a reducer sits."""
+
+    prefix: int  # the leading tokens that it must leave alone: class, distillation, registers and CLCA's
+    heads: int
+    width: int
+    keep: int  # the patch tokens that it leaves
 
 
 class Tokens(NamedTuple):
     """A sequence between a block's attention and its MLP. B images, N tokens, D channels."""
 
     values: Tensor  # (B, N, D)
-    keys: Tensor  # (B, N, D), all heads side by side
+    keys: Tensor  # (B, N, K), all heads side by side
+    contents: Tensor  # (B, N, V), the attention's own values, likewise
     sizes: Tensor  # (B, N), how many patches each token stands for
     class_attention: Tensor  # (B, N), received from the class token, mean over heads
     mean_attention: Tensor  # (B, N), received on average from all queries
@@ -22,18 +32,21 @@ class Reduced(NamedTuple):
     values: Tensor  # (B, M, D)
     sizes: Tensor  # (B, M)
     destinations: Tensor  # (B, N), where each old token went; -1 if it was dropped
+    loss: Tensor | None = None  # (B,), added to the training loss
 
 
 class Reducer(nn.Module):
-    """Shortens a sequence, leaving its first `prefix` tokens (class, distillation, registers) alone.
+    """Makes a sequence `remove` tokens shorter, and leaves its first `prefix` tokens alone.
 
-    `forward` is traced to ONNX once for all lengths, so it must not branch on a length or on a value.
+    `forward` is traced to ONNX, so it must not branch on a tensor's values.
     """
 
-    def __init__(self, prefix: int, heads: int) -> None:
+    # True if it has no weights and never branches on a length: then one trace serves every length.
+    any_length: ClassVar[bool] = False
+
+    def __init__(self, site: Site) -> None:
         super().__init__()
-        self.prefix = prefix
-        self.heads = heads
+        self.site, self.prefix = site, site.prefix
 
     @staticmethod
     def fewest(patches: int) -> int:
@@ -42,6 +55,26 @@ class Reducer(nn.Module):
 
     def forward(self, tokens: Tokens, remove: int) -> Reduced:
         raise NotImplementedError
+
+    def dropped(self, tokens: Tokens, scores: Tensor, remove: int) -> Reduced:
+        """Drops the patch tokens with the lowest `scores` (B, N)."""
+        kept, destinations = survivors(tokens.sizes, smallest(scores[:, self.prefix :], remove) + self.prefix)
+        return Reduced(take(tokens.values, kept), tokens.sizes.gather(1, kept), destinations)
+
+    def replaced(self, tokens: Tokens, values: Tensor, sizes: Tensor, homes: Tensor) -> Reduced:
+        """The prefix, then new patch tokens. `homes` says which of them each old one went to, or -1."""
+        return Reduced(
+            torch.cat([tokens.values[:, : self.prefix], values.to(tokens.values.dtype)], 1),
+            torch.cat([tokens.sizes[:, : self.prefix], sizes], 1),
+            torch.cat(
+                [positions(tokens.sizes)[:, : self.prefix], torch.where(homes < 0, homes, homes + self.prefix)], 1
+            ),
+        )
+
+
+def full_precision(like: Tensor) -> torch.autocast:
+    """Under mixed precision, distances and cumulative sums would tie or lose their order."""
+    return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ from tersa.nn.reducers.base import Reduced, Reducer, Tokens, smallest, survivors
 class EViT(Reducer):
     """Like topk, plus one token that sums the dropped ones, weighted by class attention."""
 
+    any_length = True
+
     def forward(self, tokens: Tokens, remove: int) -> Reduced:
         gone = smallest(tokens.class_attention[:, self.prefix :], remove + 1) + self.prefix
         kept, destinations = survivors(tokens.sizes, gone)

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from tersa.nn.reducers.base import Reduced, Reducer, Tokens, positions, put, smallest, survivors, take
+from tersa.nn.reducers.base import Reduced, Reducer, Tokens, full_precision, positions, put, smallest, survivors, take
 
 
 class Merger(Reducer):
     """Splits the patch tokens into alternating sets, and merges the first set's cheapest into their best matches."""
+
+    any_length = True
 
     @staticmethod
     def fewest(patches: int) -> int:
@@ -30,7 +32,7 @@ class Merger(Reducer):
 
     def forward(self, tokens: Tokens, remove: int) -> Reduced:
         values, sizes = tokens.values, tokens.sizes
-        with torch.no_grad(), torch.autocast("cuda" if values.is_cuda else "cpu", enabled=False):
+        with torch.no_grad(), full_precision(values):
             cost, match = self.costs(tokens).min(-1)
         cheapest = smallest(cost, remove)
         sources = self.prefix + 2 * cheapest

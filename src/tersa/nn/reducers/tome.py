@@ -11,6 +11,6 @@ class ToMe(Merger):
     """Merges the tokens whose keys, averaged over heads, are most alike."""
 
     def costs(self, tokens: Tokens) -> Tensor:
-        keys = tokens.keys.float().unflatten(-1, (self.heads, -1)).mean(2)
+        keys = tokens.keys.float().unflatten(-1, (self.site.heads, -1)).mean(2)
         first, second = self.sets(normalize(keys, dim=-1))
         return -(first @ second.mT)

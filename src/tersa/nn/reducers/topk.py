@@ -1,12 +1,12 @@
 """Top-k pruning."""
 
-from tersa.nn.reducers.base import Reduced, Reducer, Tokens, smallest, survivors, take
+from tersa.nn.reducers.base import Reduced, Reducer, Tokens
 
 
 class TopK(Reducer):
     """Drops the tokens that the class token attends to least."""
 
+    any_length = True
+
     def forward(self, tokens: Tokens, remove: int) -> Reduced:
-        gone = smallest(tokens.class_attention[:, self.prefix :], remove) + self.prefix
-        kept, destinations = survivors(tokens.sizes, gone)
-        return Reduced(take(tokens.values, kept), tokens.sizes.gather(1, kept), destinations)
+        return self.dropped(tokens, tokens.class_attention, remove)

@@ -1,0 +1,135 @@
+"""Labelled images to train on: their classes, and the parts to train, validate and test with."""
+
+import hashlib
+import json
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from tersa.data.dataset import UNLABELLED, Dataset, Listing
+from tersa.data.stream import Stream
+from tersa.errors import TersaError
+from tersa.models.preprocess import Preprocess
+
+VALIDATION_SHARE, MAX_VALIDATION = 0.15, 5000
+MAX_CLASSES = 100_000
+THUMBNAIL = Preprocess(resize=(32, 32), crop=(32, 32), interpolation="box", mean=(0, 0, 0), std=(1, 1, 1))
+
+
+@dataclass(frozen=True)
+class Examples:
+    classes: tuple[str, ...]
+    train: Dataset
+    validation: Dataset
+    test: Dataset  # may be empty
+    notes: list[str]
+    skipped: list[str]
+    digest: str  # changes with any picture, label or split
+
+    @property
+    def held_out(self) -> tuple[str, Dataset]:
+        return ("test", self.test) if self.test else ("validation", self.validation)
+
+
+def read_examples(path: Path, max_images: int | None = None) -> Examples:
+    """Reads every image once, so that a broken one is found now. The split depends on no seed."""
+    listing = Listing(path)
+    classes, whole = _with_classes(listing)
+    notes, skipped = list(whole.notes), list[str]()
+    parts, digests = {}, {}
+    for name, part in _parts(whole, notes).items():
+        parts[name] = part = part.subset(_balanced_order(part.labels)[:max_images])
+        if part:
+            stream = Stream(part.pictures, THUMBNAIL, f"Reading the {name} images")
+            read = {position: hashlib.sha256(picture.tobytes()).hexdigest() for position, picture in stream}
+            parts[name] = part.subset(read)
+            digests |= {part.names[position]: digest for position, digest in read.items()}
+            skipped += stream.skipped
+    if skipped:
+        notes.append(f"Images skipped as unreadable: {len(skipped)}.")
+    train, validation, test = parts.values()
+    if missing := sorted(set(range(len(classes))) - set(train.labels)):
+        names = ", ".join(repr(classes[index]) for index in missing[:5])
+        cure = "Raise --max-images." if max_images and max_images < len(classes) else "Add some, or remove them."
+        raise TersaError(f"These classes of {path} have no images to train on: {names}. {cure}")
+    if not validation:
+        train, validation = _split_off(train, digests)
+        notes.append(f"There is no validation split, so {len(validation)} training images were set aside as one.")
+    seen = {digests[name] for name in train.names}
+    if copies := sum(digests[name] in seen for name in (*validation.names, *test.names)):
+        notes.append(f"Held-out images that are copies of training images, and so flatter the accuracy: {copies}.")
+    contents = [[[digests[name] for name in part.names], part.labels] for part in (train, validation, test)]
+    digest = hashlib.sha256(json.dumps([classes, contents]).encode()).hexdigest()
+    return Examples(classes, train, validation, test, notes, skipped, digest)
+
+
+def _with_classes(listing: Listing) -> tuple[tuple[str, ...], Dataset]:
+    names, notes = listing.label_names(), listing.notes
+    spellings: dict[str, list[str]] = defaultdict(list)  # the commonest first
+    for name, _ in Counter(filter(None, names)).most_common():
+        spellings[_class_key(name)].append(name)
+    keys = sorted(spellings, key=lambda key: (0, len(key), key) if key.isdecimal() else (1, 0, key))
+    classes = tuple(key if key.isdecimal() else unicodedata.normalize("NFC", spellings[key][0]) for key in keys)
+    if len(classes) < 2:
+        found = f"only one class, {classes[0]!r}" if classes else "no labels"
+        raise TersaError(
+            f"{listing.path} has {found}. A classifier needs two or more: keep the images in one folder per class, "
+            "or list them in a labels.csv."
+        )
+    if len(classes) > MAX_CLASSES:
+        raise TersaError(f"{listing.path} has {len(classes):,} classes, and the limit is {MAX_CLASSES:,}.")
+    notes = (
+        notes
+        + [f"{' and '.join(map(repr, same))} were taken as one class." for same in spellings.values() if len(same) > 1][
+            :5
+        ]
+    )
+    if None in names:
+        notes.append(f"Images left out as they have no label: {names.count(None)}.")
+    index = {name: number for number, key in enumerate(keys) for name in spellings[key]}
+    labels = [index[name] if name else UNLABELLED for name in names]
+    return classes, Dataset(listing.names, listing.pictures, listing.splits, labels, notes).labelled()
+
+
+def _class_key(name: str) -> str:
+    """Equal for two spellings of one class. Single letters keep their case, and "A-" its sign."""
+    name = unicodedata.normalize("NFKC", name).strip()
+    if number := re.fullmatch(r"(\d{1,9})([.,]0+)?", name):
+        return str(int(number[1]))
+    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", name.casefold()) if len(name) > 1 else name
+
+
+def _parts(whole: Dataset, notes: list[str]) -> dict[str, Dataset]:
+    train, loose = whole.split("train"), whole.split(None)
+    if train and loose:
+        notes.append(f"Images left out as they are in no split: {len(loose)}.")
+    return {"training": train or loose, "validation": whole.split("validation"), "test": whole.split("test")}
+
+
+def _balanced_order(labels: list[int]) -> list[int]:
+    """A shuffle whose every beginning has one of each class, and then the classes in proportion."""
+    counts, seen = Counter(labels), Counter[int]()
+    places = {}
+    for index in np.random.default_rng(0).permutation(len(labels)).tolist():
+        places[index] = seen[labels[index]] / counts[labels[index]]
+        seen[labels[index]] += 1
+    return sorted(places, key=places.__getitem__)
+
+
+def _split_off(whole: Dataset, digests: dict[str, str]) -> tuple[Dataset, Dataset]:
+    """Takes validation from the end of a balanced order. No class loses its last image, and no copy is parted."""
+    copies, left = Counter(digests[name] for name in whole.names), Counter(whole.labels)
+    wanted = min(max(round(VALIDATION_SHARE * len(whole)), len(left)), MAX_VALIDATION)
+    chosen: set[int] = set()
+    for index in reversed(range(len(whole))):
+        if len(chosen) < wanted and left[whole.labels[index]] > 1 and copies[digests[whole.names[index]]] == 1:
+            chosen.add(index)
+            left[whole.labels[index]] -= 1
+    if not chosen:
+        raise TersaError("No class has two different images, so none can be set aside to validate with. Add more.")
+    validation = replace(whole.subset(sorted(chosen)), splits=["validation"] * len(chosen))
+    return whole.subset(index for index in range(len(whole)) if index not in chosen), validation

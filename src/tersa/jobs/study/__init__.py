@@ -1,0 +1,1 @@
+"""Studies: variants of one training run, over several seeds, compared in pairs."""

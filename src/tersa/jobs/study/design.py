@@ -1,0 +1,140 @@
+"""A study file: a base run, its variants, a grid to repeat them over, and the seeds."""
+
+import itertools
+import math
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from tersa.errors import TersaError, first_line
+from tersa.jobs.train.recipe import Recipe, check_keys
+
+STUDY_VERSION = 1
+MAX_BYTES, MAX_RUNS = 1_000_000, 10_000
+RUN_KEYS = ["model", "data", *(name for name in Recipe.model_fields if name != "seed")]
+
+
+class _File(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    format_version: int = STUDY_VERSION
+    title: str | None = None
+    seeds: list[Annotated[int, Field(ge=0, lt=2**32)]] = Field([0, 1, 2], min_length=1)
+    baseline: str | None = None
+    base: dict[str, Any] = {}
+    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    variants: dict[str, dict[str, Any]] = Field(min_length=1)
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One variant at one point of the grid."""
+
+    variant: str
+    setting: str  # that point, in words; empty with no grid
+    baseline: str  # the variant to compare with, at the same point
+    changes: dict[str, Any]  # what the variant sets
+    model: str
+    data: Path
+    recipe: Recipe
+
+    @property
+    def name(self) -> str:
+        return f"{self.variant} ({self.setting})" if self.setting else self.variant
+
+
+@dataclass(frozen=True)
+class Design:
+    title: str
+    seeds: list[int]
+    base: dict[str, Any]
+    arms: list[Arm]
+
+    def baseline_of(self, arm: Arm) -> Arm:
+        for other in self.arms:
+            if (other.variant, other.setting) == (arm.baseline, arm.setting):
+                return other
+        raise TersaError(
+            f"The baseline of {arm.name} is {arm.baseline!r}, but there is no such variant to compare with."
+        )
+
+
+def read_design(path: Path) -> Design:
+    if not path.is_file():
+        raise TersaError(f"{path} is not a file. Pass a study's TOML file.")
+    try:
+        file = _parsed(path)
+        design = Design(file.title or path.stem, file.seeds, file.base, _arms(file, path.parent))
+        for arm in design.arms:
+            design.baseline_of(arm)
+    except TersaError as error:
+        raise TersaError(f"{path}: {error}") from error
+    return design
+
+
+def _parsed(path: Path) -> _File:
+    if path.stat().st_size > MAX_BYTES:
+        raise TersaError(f"A study file may hold {MAX_BYTES:,} bytes at most.")
+    try:
+        fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise TersaError("It is not UTF-8. Save it as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise TersaError(f"It is not valid TOML: {first_line(error)}.") from error
+    if isinstance(version := fields.get("format_version"), int) and version > STUDY_VERSION:
+        raise TersaError(f"Its format version, {version}, is newer than this Tersa's {STUDY_VERSION}. Upgrade Tersa.")
+    if misplaced := [key for key in fields if key in RUN_KEYS]:
+        raise TersaError(f"{misplaced[0]!r} belongs under [base].")
+    check_keys(fields, _File.model_fields)
+    try:
+        file = _File(**fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise TersaError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from error
+    for name, values in {"seeds": file.seeds, **file.grid}.items():
+        if len(set(map(repr, values))) < len(values):
+            raise TersaError(f"{name} holds a value twice.")
+    if math.prod(map(len, [file.seeds, file.variants, *file.grid.values()])) > MAX_RUNS:
+        raise TersaError(f"It has more than {MAX_RUNS:,} runs. Split it.")
+    return file
+
+
+def _arms(file: _File, folder: Path) -> list[Arm]:
+    tables = {"base": file.base, "grid": file.grid} | {f"variants.{name}": own for name, own in file.variants.items()}
+    for name, table in tables.items():
+        try:
+            if {"seed", "seeds"} & table.keys():
+                raise TersaError("The seeds belong above every [table], as in: seeds = [0, 1, 2].")
+            check_keys(table, [*RUN_KEYS, "baseline"] if name.startswith("variants.") else RUN_KEYS)
+        except TersaError as error:
+            raise TersaError(f"Under [{name}]: {error}") from error
+    arms = []
+    for values in itertools.product(*file.grid.values()):
+        point = dict(zip(file.grid, values, strict=True))
+        for variant, own in file.variants.items():
+            # A variant that sets one of the grid's options runs only where the grid has that value.
+            if all(own.get(key, value) == value for key, value in point.items()):
+                arms.append(_arm(file, variant, point, folder))
+    if unused := file.variants.keys() - {arm.variant for arm in arms}:
+        raise TersaError(f"The variant {min(unused)!r} sets an option of the grid to a value that the grid lacks.")
+    return arms
+
+
+def _arm(file: _File, variant: str, point: dict[str, Any], folder: Path) -> Arm:
+    changes = dict(file.variants[variant])
+    baseline = changes.pop("baseline", file.baseline or next(iter(file.variants)))
+    options = file.base | point | changes
+    model, data = options.pop("model", None), options.pop("data", None)
+    try:
+        if not (isinstance(model, str) and isinstance(data, str) and model and data):
+            raise TersaError("It needs a model and data, each in quotes. Set them under [base].")
+        recipe = Recipe.checked(options)
+    except TersaError as error:
+        raise TersaError(f"In the variant {variant!r}: {error}") from error
+    local = folder / Path(model).expanduser()
+    setting = ", ".join(f"{key} = {value}" for key, value in point.items())
+    model, source = str(local) if local.is_dir() else model, folder / Path(data).expanduser()
+    return Arm(variant, setting, str(baseline), changes, model, source, recipe)

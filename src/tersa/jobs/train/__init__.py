@@ -1,0 +1,1 @@
+"""Training: one loop, which a task supplies with data, a loss and a score."""

@@ -1,0 +1,63 @@
+"""Where an unfinished run keeps its state: one safetensors file, replaced in one step, and its log."""
+
+import contextlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from tersa.deploy.atomic import write_file
+from tersa.errors import TersaError, first_line
+
+CHECKPOINT_VERSION = 1
+STATE, LOG = "state.safetensors", "metrics.jsonl"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    run: dict[str, Any]  # all that must be the same for the run to go on
+
+    def exists(self) -> bool:
+        return (self.folder / STATE).exists()
+
+    def save(self, tensors: dict[str, Tensor], progress: dict[str, Any]) -> None:
+        about = {"format_version": CHECKPOINT_VERSION, "run": self.run, "progress": progress}
+        write_file(self.folder / STATE, safetensors.torch.save(tensors, {"tersa": json.dumps(about)}))
+
+    def log(self, history: list[dict[str, float]]) -> None:
+        write_file(self.folder / LOG, log_text(history).encode())
+
+    def progress(self) -> dict[str, Any]:
+        """Refuses the checkpoint of another run."""
+        afresh = "or start afresh with --force instead of --resume"
+        try:
+            with safetensors.safe_open(self.folder / STATE, "pt") as file:
+                about = json.loads(file.metadata()["tersa"])
+            version = about["format_version"]
+        except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+            raise TersaError(f"{self.folder} is damaged ({first_line(error)}). Restore it, {afresh}.") from error
+        if version > CHECKPOINT_VERSION:
+            raise TersaError(f"{self.folder} was written by a newer Tersa. Upgrade, {afresh}.")
+        if changed := [name for name in self.run | about["run"] if self.run.get(name) != about["run"].get(name)]:
+            raise TersaError(
+                f"{self.folder} is from a run that differs in: {', '.join(changed)}. Repeat its command, {afresh}."
+            )
+        return about["progress"]
+
+    def tensors(self) -> dict[str, Tensor]:
+        return safetensors.torch.load((self.folder / STATE).read_bytes())
+
+    def remove(self) -> None:
+        for name in STATE, LOG:
+            (self.folder / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # whatever else is there is the user's
+            self.folder.rmdir()
+
+
+def log_text(history: list[dict[str, float]]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in history)

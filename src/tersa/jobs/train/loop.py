@@ -1,0 +1,202 @@
+"""The one training loop: AdamW, warm-up and cosine decay, mixed precision, checkpoints.
+
+The order of the data and all noise follow from the seed and the step, so a checkpoint needs no generator's state.
+"""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tersa.errors import TersaError
+from tersa.jobs.train.checkpoint import Checkpoint
+from tersa.jobs.train.cluster import Cluster, Precision
+from tersa.progress import notice, track
+
+WARM_UP = 0.1  # of the steps
+MAX_GRADIENT_NORM = 1.0
+CHECKPOINT_SECONDS = 300
+
+
+class Task(nn.Module):
+    """Holds the model. Its `forward` takes a batch, and returns the mean loss."""
+
+    size: int  # examples per epoch
+
+    def batches(self, indices: list[list[int]], epoch: int) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """For AdamW, each with its peak `lr` and its `weight_decay`."""
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """Readies the model for inference, before it is validated or returned."""
+
+    def validate(self) -> dict[str, float]:
+        """Holds "validation_loss". The best epoch has the highest "validation_top1", if any, then the lowest loss."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Plan:
+    epochs: int
+    batch: int  # over all processes
+    precision: Precision
+    seed: int
+    select: bool = True  # validate and save every epoch, and end with the best; or else end with the last
+    seconds: float = math.inf  # with a limit, the learning rate follows the clock wherever that is ahead
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    losses: float = 0.0  # summed over this epoch so far
+    history: list[dict[str, float]] = field(default_factory=list)
+    best_epoch: int = 0
+    scaler: dict[str, Any] = field(default_factory=dict)
+
+
+class Loop:
+    def __init__(self, task: Task, plan: Plan, cluster: Cluster, checkpoint: Checkpoint | None = None) -> None:
+        self.task, self.plan, self.cluster, self.checkpoint = task, plan, cluster, checkpoint
+        self.optimizer = torch.optim.AdamW(task.parameter_groups(), eps=1e-6, fused=True)
+        self.peaks = [group["lr"] for group in self.optimizer.param_groups]
+        self.scaler = torch.amp.GradScaler(cluster.device.type, enabled=plan.precision == "fp16")
+        self.trained = {name: weight for name, weight in task.named_parameters() if weight.requires_grad}
+        self.progress, self.best = Progress(), dict[str, Tensor]()
+        self.batch = min(plan.batch, math.ceil(task.size / cluster.size) * cluster.size)
+        self.steps_per_epoch = math.ceil(task.size / self.batch)
+        self.steps = plan.epochs * self.steps_per_epoch
+        self.started = self.saved_at = time.monotonic()
+
+    def run(self) -> Progress:
+        """Goes on from the checkpoint, if there is one, and leaves the final weights in the task."""
+        self.restore()
+        model = self.cluster.synchronized(self.task)
+        for epoch in range(self.progress.step // self.steps_per_epoch, self.plan.epochs):
+            indices = self.order(epoch)[self.progress.step % self.steps_per_epoch :]
+            batches = self.task.batches([list(self.cluster.share(batch)) for batch in indices], epoch)
+            model.train()
+            for left in track(range(len(indices))[::-1], self.title(epoch + 1)):
+                self.step(model, next(batches))
+                if left and self.position() >= self.steps:
+                    break
+                if left and time.monotonic() - self.saved_at > CHECKPOINT_SECONDS:
+                    self.save()
+            model.eval()
+            self.end_epoch(epoch + 1)
+            if self.position() >= self.steps:
+                break
+        self.task.eval().load_state_dict(self.best, strict=False)
+        return self.progress
+
+    def position(self) -> int:
+        """How far along the schedule the run is, in steps."""
+        return max(self.progress.step, int(self.steps * (time.monotonic() - self.started) / self.plan.seconds))
+
+    def title(self, epoch: int) -> str:
+        if math.isinf(self.plan.seconds):
+            return f"Epoch {epoch} of {self.plan.epochs}"
+        return f"Epoch {epoch}, {max(self.started + self.plan.seconds - time.monotonic(), 0) / 60:.0f} min left"
+
+    def order(self, epoch: int) -> list[list[int]]:
+        """The last batch is filled from the first, so BatchNorm never meets a batch of one and all shares are equal."""
+        shuffled = np.random.default_rng([self.plan.seed, epoch]).permutation(self.task.size)
+        return np.resize(shuffled, (self.steps_per_epoch, self.batch)).tolist()
+
+    def step(self, model: nn.Module, batch: Any) -> None:
+        step = self.progress.step
+        torch.manual_seed(int(np.random.default_rng([self.plan.seed, step, self.cluster.rank]).integers(2**62)))
+        share = rate(min(self.position(), self.steps - 1), self.steps)
+        for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
+            group["lr"] = peak * share
+        with self.cluster.autocast(self.plan.precision):
+            loss = model(batch)
+        mean = float(self.cluster.total(loss.detach())) / self.cluster.size
+        self.check_finite(mean)
+        self.scaler.scale(loss).backward()
+        self.scaler.unscale_(self.optimizer)
+        norm = nn.utils.clip_grad_norm_(self.trained.values(), MAX_GRADIENT_NORM)
+        if not self.scaler.is_enabled():  # the scaler expects overflows, and skips their steps
+            self.check_finite(float(norm))
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        self.progress.step += 1
+        self.progress.losses += mean
+
+    def end_epoch(self, number: int) -> None:
+        progress = self.progress
+        row = {"epoch": number, "loss": progress.losses / (progress.step - (number - 1) * self.steps_per_epoch)}
+        if self.plan.select or number == self.plan.epochs:
+            self.task.settle()
+        if self.plan.select:
+            row |= self.task.validate()
+            self.check_finite(row["validation_loss"])
+            if not self.best or _merit(row) > _merit(progress.history[progress.best_epoch - 1]):
+                self.best = {name: weight.to("cpu", copy=True) for name, weight in self.weights().items()}
+                progress.best_epoch = number
+        progress.history.append(row)
+        progress.losses = 0.0
+        if self.plan.select or time.monotonic() - self.saved_at > CHECKPOINT_SECONDS:
+            self.save()
+        figures = (f"{name.replace('_', ' ')} {value:.4g}" for name, value in row.items() if name != "epoch")
+        notice(f"{self.title(number)}: {', '.join(figures)}")
+
+    def check_finite(self, value: float) -> None:
+        if math.isfinite(value):
+            return
+        cure = "Try a lower learning rate, or the precision fp32."
+        if self.plan.select and self.checkpoint and self.checkpoint.exists():
+            cure += f" The last good checkpoint is in {self.checkpoint.folder}: add --resume to go on from it."
+        raise TersaError(f"The loss turned NaN or infinite after {self.progress.step} steps. {cure}")
+
+    def weights(self) -> dict[str, Tensor]:
+        """What training changes."""
+        changing = self.trained | dict(self.task.named_buffers())
+        return {name: weight.detach() for name, weight in changing.items()}
+
+    def save(self) -> None:
+        if self.checkpoint and self.cluster.leads:
+            tensors = {f"weights/{name}": weight for name, weight in self.weights().items()}
+            tensors |= {f"best/{name}": weight for name, weight in self.best.items()}
+            for number, state in self.optimizer.state_dict()["state"].items():
+                tensors |= {f"optimizer/{number}/{name}": value for name, value in state.items()}
+            self.progress.scaler = self.scaler.state_dict()
+            self.checkpoint.save(tensors, asdict(self.progress))
+            self.checkpoint.log(self.progress.history)
+        self.saved_at = time.monotonic()
+
+    def restore(self) -> None:
+        if self.checkpoint and self.checkpoint.exists():
+            self.progress = Progress(**self.checkpoint.progress())
+            parts: dict[str, dict[str, Tensor]] = {"weights": {}, "best": {}}
+            for key, tensor in self.checkpoint.tensors().items():
+                part, _, name = key.rpartition("/")
+                parts.setdefault(part, {})[name] = tensor
+            self.task.load_state_dict(parts.pop("weights"), strict=False)
+            self.best = parts.pop("best")
+            moments = {int(part.removeprefix("optimizer/")): state for part, state in parts.items()}
+            self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+            if self.progress.scaler:
+                self.scaler.load_state_dict(self.progress.scaler)
+            notice(f"Resuming after {self.progress.step} of {self.steps} steps")
+        self.cluster.check_same(self.progress.step)
+
+
+def rate(step: int, steps: int) -> float:
+    """The learning rate, as a share of its peak."""
+    warm_up = math.ceil(WARM_UP * steps)
+    if step < warm_up:
+        return (step + 1) / warm_up
+    return (1 + math.cos(math.pi * (step - warm_up) / (steps - warm_up))) / 2
+
+
+def _merit(row: dict[str, float]) -> tuple[float, float]:
+    return row.get("validation_top1", 0), -row["validation_loss"]

@@ -1,0 +1,101 @@
+"""Every option that decides a training run. `tersa train` and study files share them."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from tersa.data.augment import Augment
+from tersa.errors import TersaError
+from tersa.jobs.options import MAX_BATCH
+from tersa.jobs.reduce import staged_schedule, stages
+from tersa.models.rebuild import at_image_size
+from tersa.models.spec import Clca, Reduction, Spec
+from tersa.nn.reducers import find_reducer
+
+DEFAULT_REDUCER, DEFAULT_KEEP_RATE = "ward", 0.7
+
+
+class Recipe(BaseModel):
+    """None leaves the choice to Tersa. docs/training.md says what each option means."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    reducer: str | None = None
+    keep_rate: float | None = Field(None, gt=0, le=1)
+    clca: bool = False
+    clca_cache: bool | None = None
+    clca_head: bool | None = None
+    clca_register: bool | None = None
+    clca_mean: bool = True
+    clca_late_fill: bool = False
+    image_size: int | None = Field(None, gt=0)
+    epochs: int = Field(16, ge=1, le=100_000)
+    batch: int = Field(32, ge=1, le=16 * MAX_BATCH)
+    learning_rate: float = Field(1e-4, gt=0)
+    weight_decay: float = Field(0.05, ge=0)
+    label_smoothing: float = Field(0.1, ge=0, lt=1)
+    augment: Augment | None = None
+    freeze: bool | None = None
+    views: int = Field(8, ge=1)
+    precision: Literal["fp32", "bf16", "fp16"] | None = None
+    max_images: int | None = Field(None, ge=2)
+    seed: int = Field(0, ge=0, lt=2**32)
+
+    @classmethod
+    def checked(cls, options: Mapping[str, Any]) -> Self:
+        check_keys(options, cls.model_fields)
+        try:
+            recipe = cls(**options)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            expected = problem["msg"].removeprefix("Input ")
+            raise TersaError(f"{problem['loc'][0]} {expected}, not {problem['input']!r}.") from error
+        if recipe.reducer is not None:
+            find_reducer(recipe.reducer)
+        clca = recipe.clca_at(())
+        if clca and clca.head and recipe.batch == 1:
+            raise TersaError("CLCA's head has BatchNorm, which cannot train on a batch of 1. Choose a larger batch.")
+        return recipe
+
+    def clca_at(self, blocks: tuple[int, ...]) -> Clca | None:
+        """`clca` sets the cache and the head, and the cache sets the register, unless their own switches are given."""
+        cache = self.clca if self.clca_cache is None else self.clca_cache
+        head = self.clca if self.clca_head is None else self.clca_head
+        register = cache if self.clca_register is None else self.clca_register
+        if cache and not (register or self.clca_mean):
+            raise TersaError("With no mean and no register, CLCA's cache would be empty. Turn clca_cache off instead.")
+        if not cache and (self.clca_late_fill or not self.clca_mean):
+            raise TersaError("clca_mean and clca_late_fill set how CLCA's cache is filled. Turn clca or clca_cache on.")
+        if not (cache or head or register):
+            return None
+        cached = [kind for kind, on in (("mean", self.clca_mean), ("register", register)) if cache and on]
+        return Clca(stages=blocks, register_token=register, cached=cached, late_fill=self.clca_late_fill, head=head)
+
+    def spec(self, base: Spec, classes: tuple[str, ...]) -> Spec:
+        """The model to train. The options alone set its reduction and its CLCA, whatever the base had."""
+        base = at_image_size(base, self.image_size) if self.image_size else base
+        arch, reduction = base.architecture.model_copy(update={"outputs": len(classes)}), Reduction()
+        if self.reducer or self.keep_rate:
+            reducer = self.reducer or DEFAULT_REDUCER
+            schedule = staged_schedule(arch, reducer, self.keep_rate or DEFAULT_KEEP_RATE)
+            if set(schedule) - {arch.patches}:
+                reduction = Reduction(reducer=reducer, schedule=schedule)
+        return Spec(
+            architecture=arch,
+            reduction=reduction,
+            preprocess=base.preprocess,
+            labels=classes,
+            clca=self.clca_at(stages(arch.depth)),
+            fitted=bool(reduction.schedule),
+        )
+
+
+def check_keys(given: Iterable[str], known: Iterable[str]) -> None:
+    names = list(known)
+    for key in given:
+        if key not in names:
+            close = difflib.get_close_matches(key, names, 1)
+            cure = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
+            raise TersaError(f"There is no option named {key!r}. {cure}")

@@ -1,0 +1,64 @@
+"""A ViT of another form, from the weights of one that exists."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tersa.errors import TersaError
+from tersa.models.spec import Spec
+from tersa.models.vit import ViT
+
+MAX_PATCHES = 16_384
+REGISTER_NOISE = 0.02
+
+
+def at_image_size(spec: Spec, side: int) -> Spec:
+    """For square pictures of this side. The preprocessing keeps its margin."""
+    arch, preprocess = spec.architecture, spec.preprocess
+    if any(side % patch for patch in arch.patch_size):
+        raise TersaError(
+            f"image-size must be a multiple of this model's patch size, {max(arch.patch_size)}, not {side}."
+        )
+    arch = arch.model_copy(update={"image_size": (side, side)})
+    if arch.patches > MAX_PATCHES:
+        raise TersaError(f"An image-size of {side} gives {arch.patches:,} patches, and the limit is {MAX_PATCHES:,}.")
+    resize: int | tuple[int, ...]
+    if isinstance(preprocess.resize, int):
+        resize = round(preprocess.resize * side / min(preprocess.crop))
+    else:
+        resize = tuple(
+            round(whole * side / crop) for whole, crop in zip(preprocess.resize, preprocess.crop, strict=True)
+        )
+    preprocess = preprocess.model_copy(update={"resize": resize, "crop": (side, side)})
+    return spec.model_copy(update={"architecture": arch, "preprocess": preprocess})
+
+
+def rebuilt(vit: ViT, spec: Spec) -> tuple[ViT, set[str]]:
+    """A model of `spec` with a copy of each weight that carries over, and the names of those that start afresh."""
+    model, weights = ViT(spec), vit.state_dict()
+    weights["positions"] = _resampled(weights["positions"], vit.spec.architecture.grid, spec.architecture.grid)
+    if model.register is not None and vit.register is None:
+        weights["register"] = _first_register(vit)
+    stale = ["head.", "aggregation.pointwise."] if spec.labels != vit.labels else []
+    if spec.reduction.reducer != vit.spec.reduction.reducer:
+        stale += [f"blocks.{index}.reducer." for index in range(len(vit.blocks))]
+    wanted = model.state_dict()
+    kept = {
+        name: weight
+        for name, weight in weights.items()
+        if name in wanted and weight.shape == wanted[name].shape and not name.startswith(tuple(stale))
+    }
+    return model.eval(), set(model.load_state_dict(kept, strict=False).missing_keys)
+
+
+def _resampled(positions: Tensor, old: tuple[int, int], new: tuple[int, int]) -> Tensor:
+    if old == new:
+        return positions
+    return F.interpolate(positions.mT.unflatten(2, old), new, mode="bicubic", antialias=True).flatten(2).mT
+
+
+def _first_register(vit: ViT) -> Tensor:
+    """The class token, moved a little by a position of its own. Without a class token, the mean position."""
+    token = vit.prefix[:, :1] if vit.spec.architecture.class_token else vit.positions.mean(1, keepdim=True)
+    # The same for every seed, so that what frozen blocks have computed serves them all.
+    return token.detach() + REGISTER_NOISE * torch.randn(token.shape, generator=torch.Generator().manual_seed(0))
