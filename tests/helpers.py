@@ -1,5 +1,6 @@
 """Small models and images for the tests."""
 
+import gzip
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from tersa.models.spec import Architecture, Clca, Reduction, Spec
 from tersa.models.vit import ViT
 
 PHOTOS = Path(__file__).parents[2] / "shared/data/photos"
-LEAVES = PHOTOS.with_name("leaves")
+SAVED = Path(__file__).parent / "saved"
 needs_photos = pytest.mark.skipif(not PHOTOS.is_dir(), reason="needs the photos in ../shared/data")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -75,3 +76,17 @@ def write_colours(folder, per_class, first_seed=0, colours=COLOURS):
             noise = np.random.default_rng([offset, seed]).integers(-60, 60, (8, 8, 3))
             Image.fromarray((noise + colour).astype(np.uint8)).resize((40, 40)).save(folder / name / f"{seed}.png")
     return folder
+
+
+def idx(array):
+    return bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.astype(np.uint8).tobytes()
+
+
+DIGITS = np.arange(900).reshape(30, 6, 5) ** 2 % 251
+
+
+def write_mnist(folder, joint="-", suffix=""):
+    folder.mkdir(parents=True, exist_ok=True)
+    for split, rows in ("train", slice(20)), ("t10k", slice(20, 30)):
+        for kind, array in (f"images{joint}idx3", DIGITS[rows]), (f"labels{joint}idx1", np.arange(30)[rows] % 2 + 9):
+            (folder / f"{split}-{kind}-ubyte{suffix}").write_bytes((gzip.compress if suffix else bytes)(idx(array)))

@@ -7,7 +7,7 @@ from torch.nn.functional import gelu
 from torch.testing import assert_close
 
 import tersa
-from tersa.models.vit import _attention, _masked_attention
+from tersa.models.layers import _attention, _masked_attention
 from tersa.nn.reducers import REDUCERS
 from tersa.report.pictures import token_groups
 

@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import PREPROCESS, picture, write_pictures
+from helpers import DIGITS, PREPROCESS, idx, picture, write_mnist, write_pictures
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -93,20 +93,6 @@ def test_copies_across_given_splits_are_counted(tmp_path):
 def test_data_that_cannot_be_learned_is_refused(tmp_path, files, message):
     with pytest.raises(TersaError, match=message):
         read_examples(write_pictures(tmp_path, files.split()))
-
-
-def idx(array):
-    return bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.astype(np.uint8).tobytes()
-
-
-DIGITS = np.random.default_rng(0).integers(0, 256, (30, 6, 5))
-
-
-def write_mnist(folder, joint="-", suffix=""):
-    folder.mkdir(parents=True, exist_ok=True)
-    for split, rows in ("train", slice(20)), ("t10k", slice(20, 30)):
-        for kind, array in (f"images{joint}idx3", DIGITS[rows]), (f"labels{joint}idx1", np.arange(30)[rows] % 2 + 9):
-            (folder / f"{split}-{kind}-ubyte{suffix}").write_bytes((gzip.compress if suffix else bytes)(idx(array)))
 
 
 @pytest.mark.parametrize(("inside", "joint", "suffix"), [("", "-", ".gz"), ("", ".", ""), ("MNIST/raw", "-", "")])

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import pixels
+from helpers import SAVED, pixels
 from torch.testing import assert_close
 
 import tersa
@@ -47,9 +47,10 @@ numpy.save("y.npy", session.run(None, {{"pixel_values": numpy.load("x.npy")}})[0
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), tersa.load(saved)(pixels(3)), atol=1e-5)
 
 
-def test_format_1_keeps_opening():
-    """Never regenerate this folder: it stands for what users have saved."""
-    folder = Path(__file__).parent / "saved/format-1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_keeps_opening(version):
+    """Never regenerate these folders: they stand for what users have saved."""
+    folder = SAVED / f"format-{version}"
     expected = json.loads((folder / "expected.json").read_text())
     x = torch.linspace(0, 300, 3 * 32 * 32).sin().view(1, 3, 32, 32)
     np.testing.assert_allclose(tersa.load(folder, runtime="torch")(x).detach(), expected, atol=1e-4)

@@ -15,6 +15,8 @@ from torch.testing import assert_close
 import tersa
 from tersa.adapt.from_timm import hub_id
 from tersa.adapt.importer import describe, import_vit
+from tersa.jobs.train.recipe import Recipe
+from tersa.models.rebuild import rebuilt
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
 VISION = SIZES | {"intermediate_size": 48}
@@ -86,6 +88,18 @@ def timm_model(name="vit_tiny_patch16_224", **options):
 
 def assert_same(model, expected, size=32):
     assert_close(tersa.reduce_tokens(model, keep_rate=1)(pixels(size=size)), expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("head", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "options"), [case[:2] for case in TRANSFORMERS], ids=[case[0] for case in TRANSFORMERS]
+)
+def test_every_family_becomes_a_classifier_with_clca_at_another_size(kind, options, head):
+    base = import_vit(describe(transformers_model(kind, options)))
+    recipe = Recipe(reducer="evit", keep_rate=0.2, clca=True, clca_head=head, image_size=64)
+    vit, fresh = rebuilt(base, recipe.spec(base.spec, ("x", "y", "z")))
+    assert {name.partition(".")[0] for name in fresh} == {"aggregation" if head else "head"}
+    assert vit(torch.from_numpy(vit.preprocess(picture()))[None]).shape == (1, 3)
 
 
 @pytest.mark.parametrize(("kind", "options", "output"), TRANSFORMERS, ids=[case[0] for case in TRANSFORMERS])

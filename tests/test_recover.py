@@ -120,6 +120,13 @@ def test_recovery_buys_a_deeper_cut(checkpoint, photos, tmp_path, monkeypatch):
     )
 
 
+def test_a_failed_recovery_still_ships_what_the_search_found(checkpoint, photos, monkeypatch):
+    monkeypatch.setattr(distil, "LEARNING_RATE", 1e30)
+    report = tersa.speedup(checkpoint, photos, max_drop=2, reducer="topk", recover=600).report
+    assert report["chosen"]["weights"] == "original"
+    assert any(note.startswith("Recovery stopped. The loss turned NaN") for note in report["notes"])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -1,37 +1,61 @@
-"""The page, in a real browser."""
+"""The pages, in a real browser."""
 
 import shutil
+from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import sync_playwright
+
+import tersa
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
 
 
-@pytest.fixture
-def page(saved):
+@contextmanager
+def opened(folder):
+    """Also checks that the page is whole, offline, and fits a phone."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        page = browser.new_page(viewport={"width": 390, "height": 800})
-        page.urls, page.complaints = [], []
-        page.on("request", lambda request: page.urls.append(request.url))
-        page.on("console", lambda message: page.complaints.append(message.text))
-        page.goto((saved / "report.html").as_uri())
+        page, urls, complaints = browser.new_page(viewport={"width": 390, "height": 800}), [], []
+        page.on("request", lambda request: urls.append(request.url))
+        page.on("console", lambda message: complaints.append(message.text))
+        page.goto((folder / "report.html").as_uri())
+        assert page.evaluate("document.images.length && [...document.images].every(image => image.naturalWidth > 0)")
+        assert [url for url in urls if not url.startswith("data:")] == [(folder / "report.html").as_uri()]
+        assert complaints == []
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
         yield page
         browser.close()
 
 
-def test_the_page_is_whole_offline_and_fits_a_phone(page, result, saved):
+@pytest.fixture
+def page(saved):
+    with opened(saved) as page:
+        yield page
+
+
+def test_the_speedup_page(page, result):
     assert page.locator("main > :first-child").inner_text() == result.report["verdict"]
-    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert page.locator(".strip").count() == 4
     assert page.locator(".grid figure").count() == len(result.report["changed"])
-    assert [url for url in page.urls if not url.startswith("data:")] == [(saved / "report.html").as_uri()]
-    assert page.complaints == []
-    assert page.evaluate("document.documentElement.scrollWidth") == 390
     page.get_by_text("The candidates").click()
     assert page.locator("details[open] tbody tr").count() == len(result.report["frontier"])
+
+
+def test_the_training_page(trained):
+    with opened(trained) as page:
+        rows = [row.split("\t") for row in page.locator(".matrix tbody tr").all_inner_texts()]
+    assert rows[0] == ["0 <b>red", "5", "", "", "100%"] and rows[2] == ["2 blue $x^", "", "", "5", "100%"]
+
+
+def test_the_study_page(checkpoint, colours, tmp_path):
+    base = f"[base]\nmodel = '{checkpoint}'\ndata = '{colours}'\nepochs = 1\n"
+    (tmp_path / "s.toml").write_text(f"seeds = [0]\n{base}[variants.'<i>$x^$']\n[variants.head]\nclca_head = true")
+    tersa.study(tmp_path / "s.toml", tmp_path / "out")
+    with opened(tmp_path / "out") as page:
+        assert page.locator(".dense tbody td:first-child").all_inner_texts() == ["<i>$x^$", "head"]
+        assert "fewer than three seeds" in page.locator(".note").inner_text()
 
 
 def test_names_stay_text(page, result):

@@ -1,8 +1,10 @@
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import pytest
+from helpers import SAVED, write_mnist
 
 import tersa
 from tersa.jobs.study.design import read_design
@@ -71,6 +73,16 @@ def test_a_study_compares_in_pairs_and_redoes_nothing(cli, checkpoint, colours, 
     file.write_text(file.read_text().replace("small", "different"))
     assert "holds the study" in cli("study", file, "-o", out)[2]
     assert "not a study's folder" in cli("study", file, "-o", tmp_path, "--force")[2]
+
+
+def test_a_folder_of_format_1_keeps_its_runs(tmp_path, fits):
+    """Never regenerate it."""
+    write_mnist(tmp_path / "digits")
+    shutil.copytree(SAVED / "study-1", tmp_path / "out")
+    base = f"[base]\nmodel = '{SAVED / 'format-1'}'\ndata = 'digits'\nepochs = 1\n"
+    (tmp_path / "old.toml").write_text(f"seeds = [0, 1]\n{base}[variants.plain]")
+    assert tersa.study(tmp_path / "old.toml", tmp_path / "out", device="cpu")["rows"][0]["images"] == 10
+    assert fits == [1]
 
 
 BASE = '[base]\nmodel = "some/model"\ndata = "leaves"\n'

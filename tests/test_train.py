@@ -1,23 +1,26 @@
 import json
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 import torch
-from helpers import COLOURS, needs_cuda, pixels, tiny_vit, write_colours
+from helpers import COLOURS, SAVED, needs_cuda, pixels, tiny_vit, write_colours, write_mnist
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import tersa
+from tersa.cli import commands
 from tersa.data.examples import read_examples
 from tersa.jobs.train import classify, loop
 from tersa.jobs.train.classify import Trainer
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.recipe import Recipe
 from tersa.nn.reducers import REDUCERS
+from tersa.report.train import _matrix
 
 QUICK = {"epochs": 3, "batch": 8, "learning_rate": 1e-3, "precision": "fp32"}
 
@@ -101,6 +104,21 @@ def test_a_test_split_gives_the_figure(tmp_path):
         write_colours(tmp_path / split, count, first_seed=10 * count)
     report = tersa.train(tiny_vit(), tmp_path, **QUICK).report
     assert report["split"] == "test" and sum(count for *_, count in report["confusion"]) == 6
+
+
+def test_mnist_files_train_and_evaluate(tmp_path):
+    write_mnist(tmp_path / "digits", suffix=".gz")
+    report = tersa.train(tiny_vit(), tmp_path / "digits", output=tmp_path / "out", **QUICK).report
+    scored = tersa.evaluate(tmp_path / "out", tmp_path / "digits")
+    assert (scored["split"], scored["images"], scored["top1"]) == ("test", 10, report["top1"]["value"])
+    assert report["options"]["augment"] == "crop"
+
+
+def test_the_matrix_of_many_classes_shows_the_most_confused():
+    confusion = [[label, label, 3] for label in range(50)] + [[47, 31, 2]]
+    rows = _matrix({"classes": [str(label) for label in range(50)], "confusion": confusion})
+    assert [row["index"] for row in rows] == [*range(18), 31, 47]
+    assert (rows[-1]["counts"][-2:], rows[-1]["total"]) == ([2, 3], 5)
 
 
 def test_the_rate_warms_up_then_follows_a_cosine():
@@ -205,6 +223,26 @@ def test_a_reducer_of_ones_own(colours, tmp_path, monkeypatch):
             tersa.register_reducer(name, reducer)
 
 
+def test_an_installed_package_can_bring_a_reducer(tmp_path):
+    (tmp_path / "mine.py").write_text('import tersa\nclass Mine(tersa.nn.Reducer):\n    """My own."""')
+    (tmp_path / "mine-1.dist-info").mkdir()
+    (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1")
+    (tmp_path / "mine-1.dist-info/entry_points.txt").write_text("[tersa.reducers]\nmine = mine:Mine")
+    listed = subprocess.run([sys.executable, "-m", "tersa", "list", "--json"], cwd=tmp_path, capture_output=True)
+    assert json.loads(listed.stdout)["reducers"]["mine"] == "My own."
+
+
+def test_a_checkpoint_of_format_1_keeps_resuming(tmp_path, capfd):
+    """Never regenerate it. It stopped after the first of two epochs."""
+    shutil.copytree(SAVED / "checkpoint-1", tmp_path / "out.checkpoint")
+    write_mnist(tmp_path / "digits")
+    result = tersa.train(
+        SAVED / "format-1", tmp_path / "digits", output=tmp_path / "out", resume=True, epochs=2, device="cpu"
+    )
+    assert "Resuming after 1 of 2 steps" in capfd.readouterr().err
+    assert result.report["history"][0] == json.loads((SAVED / "checkpoint-1/metrics.jsonl").read_text())
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -225,10 +263,8 @@ def test_bad_options_are_refused_before_the_model_is_sought(cli, colours, tmp_pa
     assert (code, out) == (2, "") and message in error and not any(tmp_path.iterdir())
 
 
-def test_the_command_offers_every_option_and_states_its_default(cli):
-    from tersa.cli.commands import train
-
-    hints = train.__annotations__
+def test_the_command_offers_every_option_and_states_its_default():
+    hints = commands.train.__annotations__
     for name, field in Recipe.model_fields.items():
         if field.default is not None and not isinstance(field.default, bool):
             assert hints[name].__metadata__[0].show_default == str(field.default)

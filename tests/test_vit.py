@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 import tersa
 from tersa.measure.operations import count_gmacs
-from tersa.models.vit import QUERY_STRIDE
+from tersa.models.layers import QUERY_STRIDE
 from tersa.report.pictures import token_groups
 
 

@@ -40,7 +40,7 @@ def read_examples(path: Path, max_images: int | None = None) -> Examples:
     listing = Listing(path)
     classes, whole = _with_classes(listing)
     notes, skipped = list(whole.notes), list[str]()
-    parts, digests = {}, {}
+    parts, digests = {}, dict[str, str]()
     for name, part in _parts(whole, notes).items():
         parts[name] = part = part.subset(_balanced_order(part.labels)[:max_images])
         if part:

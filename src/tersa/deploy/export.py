@@ -1,7 +1,7 @@
 """Our ViT as an ONNX file of standard operators.
 
-It follows models/vit.py step by step. Written directly, a candidate takes a moment to build rather than a trace of the
-whole model, so the search can time and score the very file that it would ship.
+It follows the PyTorch model step by step. Written directly, a candidate takes a moment to build rather than a trace of
+the whole model, so the search can time and score the very file that it would ship.
 """
 
 from collections.abc import Mapping
@@ -15,7 +15,8 @@ from tersa.deploy.graph import INPUT, Graph, Operand
 from tersa.deploy.heap import trim_heap
 from tersa.deploy.int8 import Int8Linear
 from tersa.deploy.trace import reducer_graph
-from tersa.models.vit import QUERY_STRIDE, Attention, AttentionPool, Block, Mlp, ViT
+from tersa.models.layers import QUERY_STRIDE, Attention, AttentionPool, Block, Mlp
+from tersa.models.vit import ViT
 from tersa.nn.clca import AggregationHead, CacheStep
 
 

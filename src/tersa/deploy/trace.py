@@ -32,12 +32,13 @@ def reducer_graph(reducer: Reducer, length: int, key_width: int, value_width: in
     Outputs: the values and sizes that are left.
     """
     if reducer.any_length:
-        return _shared_graph(type(reducer), reducer.site._replace(keep=34))
+        return _shared_graph(type(reducer), reducer.site._replace(keep=34))  # type: ignore[arg-type]
     return _trace(copy.deepcopy(reducer), length, key_width, value_width)
 
 
 @cache
 def _shared_graph(kind: type[Reducer], site: Site) -> onnx.GraphProto:
+    # Sizes that all differ, so that the trace takes no two of them to be one.
     return _trace(kind(site), site.prefix + site.keep + 7, 2 * site.width, 3 * site.width)
 
 

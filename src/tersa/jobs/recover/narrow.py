@@ -13,7 +13,8 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from tersa.models.vit import Attention, Block, ViT
+from tersa.models.layers import Attention, Block
+from tersa.models.vit import ViT
 
 Kind = Literal["key", "value"]
 Place = tuple[int, Kind]  # in which block
@@ -91,7 +92,7 @@ class Narrowing:
         arch, weights, widths = vit.spec.architecture, vit.state_dict(), []
         for index, block in enumerate(vit.blocks):
             assert isinstance(block, Block)
-            whole, changed = arch.head_widths_of(index), {}
+            whole, changed = arch.head_widths_of(index), dict[str, Tensor]()
             key, value = (
                 width - STEP * self.steps[:steps].count((index, kind))
                 for kind, width in zip(get_args(Kind), whole, strict=True)
@@ -108,7 +109,8 @@ class Narrowing:
 
 def _observe(vit: ViT, batches: Iterable[Tensor], autocast: torch.autocast) -> dict[Place, _Moments]:
     """Sends random directions back from the output, spread as the distortion's curvature is."""
-    vit, moments, noise = vit.reduced(vit.spec.reduction).requires_grad_(False), {}, torch.Generator().manual_seed(0)
+    vit = vit.reduced(vit.spec.reduction).requires_grad_(False)  # new modules, to take the hooks
+    moments, noise = dict[Place, _Moments](), torch.Generator().manual_seed(0)
 
     def watch(place: Place, _: nn.Module, __: object, outputs: Tensor) -> None:
         outputs.register_hook(partial(moments[place].add, outputs.detach(), vit.spec.architecture.heads))

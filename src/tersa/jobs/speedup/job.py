@@ -67,12 +67,7 @@ def speedup(
         max_drop=(max_drop, 100), min_cosine=(min_cosine, 1), min_neighbours=(min_neighbours, 1), seed=(seed, math.inf)
     )
     check_batch_and_threads(batch, threads)
-    if reducer is not None and list(find_reducer(reducer)(Site(1, 1, 8, 1)).parameters()):
-        raise TersaError(f"The reducer {reducer} has weights to learn, so use it with `tersa train`.")
-    if recover is not None:
-        _check_ranges(recover=(recover, MAX_RECOVER_MINUTES))
-    if recover and images is None:
-        raise TersaError("recover distils on your own images. Pass a folder of them; they need no labels.")
+    _check_method(reducer, recover, images)
     if output is not None:
         check_destination(Path(output), force)
     listed = Listing(Path(images)) if isinstance(images, str | os.PathLike) else images  # before a download
@@ -115,9 +110,14 @@ def speedup(
         )
         search = Search(backend, budget, sample.search, search_outputs, batch)
         search.explore([reducer] if reducer else SEARCHED_REDUCERS)
-        recovery = Recovery(search, sample.spare, Cluster(device, threads), seed).run(recover) if recover else None
-        trials = search.candidates()
-        verified = Verifier(backend, budget, sample.check, original, check_outputs, batch).first_to_pass(trials)
+        recovery = None
+        if recover:
+            try:
+                recovery = Recovery(search, sample.spare, Cluster(device, threads), seed).run(recover)
+            except TersaError as error:  # what the search has found is still worth saving
+                notes.append(f"Recovery stopped. {error}")
+        verifier = Verifier(backend, budget, sample.check, original, check_outputs, batch)
+        verified = verifier.first_to_pass(search.candidates())
         if recover and verified.trial.plan.weights == "original":
             notes.append("Recovery gave no faster model within the budget, so the weights are the original's.")
         findings = Findings(source, sample, search, verified, check_outputs, recovery)
@@ -134,6 +134,14 @@ def _check_ranges(**options: tuple[float, float]) -> None:
     for name, (value, highest) in options.items():
         if not 0 <= value <= highest:
             raise TersaError(f"{name.replace('_', '-')} must be from 0 to {highest}, not {value}.")
+
+
+def _check_method(reducer: str | None, recover: float | None, images: Images) -> None:
+    if reducer is not None and list(find_reducer(reducer)(Site(prefix=1, heads=2, width=64, keep=8)).parameters()):
+        raise TersaError(f"The reducer {reducer} has weights to learn, so use it with `tersa train`.")
+    _check_ranges(recover=(recover or 0, MAX_RECOVER_MINUTES))
+    if recover and images is None:
+        raise TersaError("recover distils on your own images. Pass a folder of them; they need no labels.")
 
 
 def _without_wrong_labels(

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tersa.data.stream import Picture
+from tersa.errors import TersaError
 from tersa.jobs.recover.distil import distil
 from tersa.jobs.recover.narrow import Narrowing
 from tersa.jobs.speedup.backends import Plan
@@ -31,12 +32,12 @@ class Recovery:
     cluster: Cluster
     seed: int
 
-    def run(self, minutes: float) -> dict[str, Any] | None:
-        """Adds candidates to the search, and says what was done. None if no cut came near the budget."""
+    def run(self, minutes: float) -> dict[str, Any]:
+        """Adds candidates to the search, and says what was done."""
         search, deadline = self.search, time.monotonic() + 60 * minutes * (1 - SEARCH_SHARE)
         cuts = [trial for trial in search.frontier if trial.plan.reduction.schedule and 0 < trial.spent < np.inf]
         if not any(trial.spent <= 2 * REACH for trial in cuts):
-            return None
+            raise TersaError("No cut comes near the budget, so distillation could not bring one within it.")
         edge = min(cuts, key=lambda trial: (max(trial.spent, 1), trial.time))
         rungs = search.rungs(edge.plan.precision, str(edge.plan.reduction.reducer))
         same_ladder = [trial for trial in cuts if trial.plan in rungs]

@@ -51,7 +51,7 @@ class Search:
         self.patches, self.blocks = arch.patches, arch.depth - 1
         self.probe_images = min(PROBE_IMAGES, max(len(images) // 2, 32))
         self.reducers: list[Trial] = []  # each reducer on one schedule
-        self.frontier: list[Trial] = []  # the candidates scored on all the search's images
+        self.frontier: list[Trial] = []  # the candidates to choose among
         self.milder: dict[Plan, tuple[Plan, Score]] = {}  # where to step back to from each rung, and how to score it
 
     @cached_property

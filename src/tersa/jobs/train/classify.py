@@ -29,6 +29,7 @@ from tersa.progress import notice, track
 FRESH_BOOST = 10  # new weights learn this much faster than pretrained ones
 TYPICAL_WEIGHT = 0.03  # as a standard deviation
 MAX_FROZEN_BYTES = 1_500_000_000
+BEFORE_BLOCKS = ("embed.", "positions", "prefix", "register", "input_norm.")
 SCORING_BATCH = 16
 SETTLING_IMAGES = 256
 
@@ -69,18 +70,11 @@ class Trainer:
             torch.manual_seed(seed)
             vit, fresh = rebuilt(self.base, self.spec)
         if self.freeze:
-            first = (*stages(len(vit.blocks)), 0)[0]
-            early = (
-                "embed.",
-                "positions",
-                "prefix",
-                "register",
-                "input_norm.",
-                *(f"blocks.{n}." for n in range(first)),
-            )
+            blocks = range(min(stages(len(vit.blocks)), default=0))
+            early = (*BEFORE_BLOCKS, *(f"blocks.{index}." for index in blocks))
             for name, weight in vit.named_parameters():
                 weight.requires_grad = not name.startswith(early) or ".reducer." in name
-        vit.prefix.requires_grad &= vit.prefix.numel() > 0
+        vit.prefix.requires_grad &= vit.prefix.numel() > 0  # processes would wait for its gradient
         return vit.to(self.cluster.device), fresh
 
     def identity(self, seed: int, ignored: Container[str] = ()) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def train(
         trainer = Trainer(import_vit(source), examples, recipe, cluster)
         notes = [*source.notes, *examples.notes]
         del source
-        checkpoint = folder and Checkpoint(folder, trainer.identity(recipe.seed, MAY_CHANGE))
+        checkpoint = Checkpoint(folder, trainer.identity(recipe.seed, MAY_CHANGE)) if folder else None
         if checkpoint and resume and checkpoint.exists():
             checkpoint.progress()  # refuses another run's now
         if (reducer := trainer.spec.reduction.reducer) and reducer not in BUILT_IN:
@@ -78,10 +78,11 @@ def train(
         for note in (*notes, f"Classifying into {len(examples.classes)} classes, with {sizes}"):
             notice(note)
         vit, run = trainer.fit(recipe.seed, checkpoint)
-        report = _report(trainer, vit, run) | {"model": public_name(model_or_name), "data": public_name(data)}
+        report = _report(trainer, vit, run, notes)
         pixels = next(trainer.pixels(examples.train).batches([range(len(examples.train))[:CHECKED_BATCH]], 0))
         onnx = check_export(vit.cpu().requires_grad_(), pixels.cpu().numpy())
-    report |= {"notes": notes + report["notes"], "seconds": round(time.monotonic() - started)}
+    report |= {"model": public_name(model_or_name), "data": public_name(data)}
+    report["seconds"] = round(time.monotonic() - started)
     report = {"verdict": verdict(report), **report}
     texts = {"report.html": render(report), LOG: log_text(run.history)}
     result = Result(OnnxModule(vit.spec, onnx, cluster.threads), report, Saved(vit, onnx, "fp32", 1, texts))
@@ -106,7 +107,7 @@ def _checkpoint_folder(data: Path, output: str | os.PathLike[str] | None, resume
     return folder
 
 
-def _report(trainer: Trainer, vit: ViT, run: Progress) -> Report:
+def _report(trainer: Trainer, vit: ViT, run: Progress, notes: list[str]) -> Report:
     """Scores the final model from the pixels, in float32, as it will be saved."""
     examples, cluster, spec = trainer.examples, trainer.cluster, vit.spec
     split, data = examples.held_out
@@ -114,7 +115,6 @@ def _report(trainer: Trainer, vit: ViT, run: Progress) -> Report:
     confusion = Counter(zip(data.labels, scores.answers.tolist(), strict=True))
     chosen = {"freeze": trainer.freeze, "augment": trainer.augment, "precision": trainer.precision}
     unreduced = spec.model_copy(update={"reduction": Reduction(shortcut=False), "clca": None})
-    notes = []
     if split == "validation" and run.best_epoch < len(run.history):
         notes.append(
             f"Epoch {run.best_epoch} was chosen by these same images, which flatters it a little; the last epoch "

@@ -16,14 +16,18 @@ class ATS(Reducer):
     any_length = True
 
     def forward(self, tokens: Tokens, remove: int) -> Reduced:
-        values, sizes = tokens.values[:, self.prefix :], tokens.sizes[:, self.prefix :]
-        patches = values.shape[1]
-        with torch.no_grad(), full_precision(values):
+        order = positions(tokens.sizes)
+        count = order.shape[1] - self.prefix - remove
+        with torch.no_grad(), full_precision(tokens.values):
             scores = tokens.class_attention * torch.linalg.vector_norm(tokens.contents.float(), dim=-1)
-            below = scores[:, self.prefix :].cumsum(1)
-            quantiles = (torch.arange(patches - remove, device=values.device) + 0.5) / (patches - remove)
-            drawn = (below[:, None] < (quantiles * below[:, -1:])[..., None]).sum(-1)
-        first = (drawn[..., None] == drawn[:, None]).int().argmax(-1) == positions(drawn)
-        slots = (drawn[:, None] == positions(sizes)[..., None]) & first[:, None]
-        homes = (slots * (positions(drawn)[:, None] + 1)).sum(-1) - 1
-        return self.replaced(tokens, take(values, drawn), torch.where(first, sizes.gather(1, drawn), ABSENT), homes)
+            scores = torch.where(order < self.prefix, 0, scores)
+            quantiles = (torch.arange(count, device=order.device) + 0.5) / count * scores.sum(1, keepdim=True)
+            drawn = (scores.cumsum(1)[:, None] < quantiles[..., None]).sum(-1).clamp_min(self.prefix)
+        kept = torch.cat([order[:, : self.prefix], drawn], 1)
+        first = (kept[..., None] == kept[:, None]).int().argmax(-1) == positions(kept)
+        slots = (kept[:, None] == order[..., None]).int()
+        return Reduced(
+            take(tokens.values, kept),
+            torch.where(first, tokens.sizes.gather(1, kept), ABSENT),
+            torch.where(slots.amax(-1) > 0, slots.argmax(-1), -1),
+        )
