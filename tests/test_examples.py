@@ -50,6 +50,16 @@ def test_a_table_gives_labels_and_splits(tmp_path):
     assert examples.notes == ["'2.0' and '2' were taken as one class.", "Images left out as they have no label: 2."]
 
 
+def test_a_split_column_is_never_misread_in_silence(tmp_path):
+    write_pictures(tmp_path, [f"{name}.png" for name in "abcde"])
+    (tmp_path / "labels.csv").write_text("file,label,set\na,0,\uff54rain\nb,1,train\nc,0,val\nd,1,holdout\n")
+    examples = read_examples(tmp_path)
+    assert len(examples.train) == 2 and "'holdout' is not train, val or test" in examples.notes[0]
+    (tmp_path / "labels.csv").write_text("file,split\na,train\nb,train\nc,val\n")
+    with pytest.raises(TersaError, match="has no labels"):
+        read_examples(tmp_path)
+
+
 @pytest.mark.parametrize("classes", [["car", "plane", "train"], ["A", "A-", "a"]])
 def test_names_that_only_look_like_a_split_or_a_misspelling_are_classes(tmp_path, classes):
     write_pictures(tmp_path, [f"{name}/{number}.png" for name in classes for number in range(2)])

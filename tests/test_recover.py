@@ -63,7 +63,8 @@ def test_distillation_helps_on_unseen_images_and_leaves_the_teacher_alone(monkey
     before = {name: weight.clone() for name, weight in teacher.state_dict().items()}
     drawn = sample.draw_sample([picture(seed) for seed in range(120)], teacher.spec, seed=0)
     judges = drawn.search[:20], drawn.search[:20].outputs(as_run(teacher), 20, "")
-    student, views = distil.distil(teacher, teacher, [cut], drawn.search.pictures[20:], judges, Cluster("cpu"), 1e9, 0)
+    lesson = distil.Lesson(teacher, teacher, [cut], drawn.search.pictures[20:], *judges)
+    student, views = distil.distil(lesson, Cluster("cpu"), seconds=1e9, seed=0)
     original, plain, new = (
         drawn.check.outputs(as_run(vit), 20, "") for vit in (teacher, teacher.reduced(cut), student.reduced(cut))
     )

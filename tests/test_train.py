@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -119,6 +120,19 @@ def test_the_matrix_of_many_classes_shows_the_most_confused():
     rows = _matrix({"classes": [str(label) for label in range(50)], "confusion": confusion})
     assert [row["index"] for row in rows] == [*range(18), 31, 47]
     assert (rows[-1]["counts"][-2:], rows[-1]["total"]) == ([2, 3], 5)
+
+
+@pytest.mark.parametrize(("images", "epochs"), [(33, 50), (600, 16), (60_000, 3)])
+def test_more_images_get_fewer_epochs(colours, images, epochs):
+    examples = read_examples(colours)
+    examples = replace(examples, train=examples.train.subset([0] * images))
+    assert Trainer(tiny_vit(), examples, Recipe(), Cluster("cpu")).epochs == epochs
+
+
+def test_running_out_of_memory_is_one_message(cli, checkpoint, colours, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop.Loop, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    code, _, error = cli("train", checkpoint, colours, "--epochs=1", "-o", tmp_path / "out")
+    assert code == 2 and error.endswith("Out of memory. Try a smaller --batch.\n")
 
 
 def test_the_rate_warms_up_then_follows_a_cosine():

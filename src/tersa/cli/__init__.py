@@ -1,6 +1,7 @@
 """The `tersa` command: arguments in, tables out."""
 
 import os
+import re
 import signal
 import sys
 import warnings
@@ -28,7 +29,9 @@ def main() -> None:
         _fail(str(error))
     except OSError as error:
         _fail(f"{error.filename or 'Input or output failed'}: {error.strerror or first_line(error)}.")
-    except MemoryError:
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
+            raise
         _fail("Out of memory. Try a smaller --batch.")
 
 

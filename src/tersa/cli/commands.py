@@ -99,7 +99,7 @@ def train(
     clca_mean: Annotated[bool | None, _reduction("Cache each block's mean patch token.", "on")] = None,
     clca_late_fill: Annotated[bool | None, _reduction("A control: fill the cache after reduction.", "off")] = None,
     image_size: Annotated[int | None, _training("The side of the model's input, in pixels.", "the model's")] = None,
-    epochs: Annotated[int | None, _training("Passes over the data.", "16")] = None,
+    epochs: Annotated[int | None, _training("Passes over the data.", "3 to 50, by its size")] = None,
     batch: Annotated[int | None, _training("Images per step, over all processes.", "32")] = None,
     learning_rate: Annotated[float | None, _training("The peak, for pretrained weights.", "0.0001")] = None,
     weight_decay: Annotated[float | None, _training("AdamW's.", "0.05")] = None,

@@ -100,7 +100,7 @@ class Listing:
 
     @cached_property
     def splits(self) -> list[str | None]:
-        stated = [SPLITS.get(row.split.casefold()) for row in self._rows] or [None] * len(self.names)
+        stated = [SPLITS.get(row.split) for row in self._rows] or [None] * len(self.names)
         return [split or folder for split, folder in zip(stated, self._places[0], strict=True)]
 
     @cached_property
@@ -118,6 +118,8 @@ class Listing:
             listed |= found
             if absent:
                 self.notes.append(f"Rows of {table.name} that name no image in its folder: {absent}.")
+        if strange := sorted({row.split for row in listed.values()} - {"", *SPLITS}):
+            self.notes.append(f"The table's split {strange[0]!r} is not train, val or test, so it is ignored.")
         return [listed.get(file, Row("", "")) for file in self._files]
 
     @cached_property

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tersa.data.dataset import UNLABELLED, Dataset, Listing
+from tersa.data.dataset import SPLITS, UNLABELLED, Dataset, Listing
 from tersa.data.stream import Stream
 from tersa.errors import TersaError
 from tersa.models.preprocess import Preprocess
@@ -74,6 +74,8 @@ def _with_classes(listing: Listing) -> tuple[tuple[str, ...], Dataset]:
         spellings[_class_key(name)].append(name)
     keys = sorted(spellings, key=lambda key: (0, len(key), key) if key.isdecimal() else (1, 0, key))
     classes = tuple(key if key.isdecimal() else unicodedata.normalize("NFC", spellings[key][0]) for key in keys)
+    if "train" in keys and SPLITS.keys() >= set(keys):
+        classes = ()  # these name splits, and no label stands beside them
     if len(classes) < 2:
         found = f"only one class, {classes[0]!r}" if classes else "no labels"
         raise TersaError(

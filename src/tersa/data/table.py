@@ -52,7 +52,7 @@ def read_table(table: Path, files: Sequence[Path]) -> tuple[dict[Path, Row], int
         if len(found) > 1:
             raise TersaError(f"{table}, line {line}: {name!r} could be {found[0]} or {found[1]}. Give its whole path.")
         absent += bool(name and not found)
-        if found and label and (before := labels.setdefault(found[0], Row(label, split)).label) != label:
+        if found and label and (before := labels.setdefault(found[0], Row(label, _folded(split))).label) != label:
             raise TersaError(f"{table}, line {line}: {name!r} is both {before!r} and {label!r}. Keep one.")
     return labels, absent
 
@@ -131,4 +131,8 @@ class _Lookup:
 
 
 def _parts(path: str) -> tuple[str, ...]:
-    return PurePosixPath(unicodedata.normalize("NFKC", path).casefold().replace("\\", "/")).parts
+    return PurePosixPath(_folded(path).replace("\\", "/")).parts
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -45,31 +46,29 @@ class Adapted(nn.Module):
         return {"weight": self.gain * self.up @ self.down, "bias": self.gain * self.shift}
 
 
-def distil(
-    teacher: ViT,
-    student: ViT,
-    reductions: Sequence[Reduction],
-    pictures: Sequence[Picture],
-    held_out: tuple[Part, np.ndarray],
-    cluster: Cluster,
-    seconds: float,
-    seed: int,
-) -> tuple[ViT, int]:
-    """The student at its best on the held-out images and their outputs, and how many views it saw.
+@dataclass(frozen=True)
+class Lesson:
+    teacher: ViT
+    student: ViT
+    reductions: Sequence[Reduction]  # the student takes each in turn, so that the search can then choose among them
+    pictures: Sequence[Picture]
+    judges: Part  # held out
+    answers: np.ndarray  # the teacher's, on those
 
-    It trains under each of the `reductions` in turn, so that the search can then choose among them.
-    """
+
+def distil(lesson: Lesson, cluster: Cluster, seconds: float, seed: int) -> tuple[ViT, int]:
+    """The student at its best on the held-out images, and how many views it saw."""
     with cluster.own_generators():
         torch.manual_seed(seed)
-        task = _Distillation(teacher, student, reductions, pictures, held_out, cluster)
-        epochs = math.ceil(MOST_VIEWS * len(pictures) / task.size)
+        task = _Distillation(lesson, cluster)
+        epochs = math.ceil(MOST_VIEWS * len(lesson.pictures) / task.size)
         progress = Loop(task, Plan(epochs, BATCH, task.precision, seed, seconds=seconds), cluster).run()
-    weights = student.state_dict()
+    weights = lesson.student.state_dict()
     for name, adapter in task.adapters.items():
         weights |= {
             f"{name}.{key}": weights[f"{name}.{key}"] + change.cpu() for key, change in adapter.changes().items()
         }
-    return ViT.from_weights(student.spec, weights), progress.step * BATCH
+    return ViT.from_weights(lesson.student.spec, weights), progress.step * BATCH
 
 
 def distortion(original: Tensor, new: Tensor, classifier: bool) -> Tensor:
@@ -82,24 +81,16 @@ def distortion(original: Tensor, new: Tensor, classifier: bool) -> Tensor:
 
 
 class _Distillation(Task):
-    def __init__(
-        self,
-        teacher: ViT,
-        student: ViT,
-        reductions: Sequence[Reduction],
-        pictures: Sequence[Picture],
-        held_out: tuple[Part, np.ndarray],
-        cluster: Cluster,
-    ) -> None:
+    def __init__(self, lesson: Lesson, cluster: Cluster) -> None:
         super().__init__()
-        self.cluster, self.precision, self.held_out = cluster, cluster.best_precision(), held_out
-        self.size, self.classifier, self.turn = min(EPOCH_VIEWS, 8 * len(pictures)), student.labels is not None, 0
-        self.pictures = pictures
-        dtype = DTYPES[self.precision]
+        self.lesson, self.cluster, self.precision = lesson, cluster, cluster.best_precision()
+        teacher, student, dtype = lesson.teacher, lesson.student, DTYPES[self.precision]
+        self.size, self.classifier = min(EPOCH_VIEWS, 8 * len(lesson.pictures)), student.labels is not None
+        self.turn = 0
         self.teacher = teacher.reduced(teacher.spec.reduction).requires_grad_(False)
         for layer in _linear_layers(self.teacher).values():
             layer.to(dtype)
-        self.students = nn.ModuleList(student.reduced(reduction).requires_grad_(False) for reduction in reductions)
+        self.students = nn.ModuleList(student.reduced(cut).requires_grad_(False) for cut in lesson.reductions)
         self.adapters = {name: Adapted(layer, dtype) for name, layer in _linear_layers(self.students[0]).items()}
         for model in self.students:
             for name, adapter in self.adapters.items():
@@ -112,7 +103,8 @@ class _Distillation(Task):
         return super().train(False)
 
     def batches(self, indices: list[list[int]], epoch: int) -> Iterator[Tensor]:
-        pictures = [self.pictures[(epoch * self.size + index) % len(self.pictures)] for index in range(self.size)]
+        every = self.lesson.pictures
+        pictures = [every[(epoch * self.size + index) % len(every)] for index in range(self.size)]
         return Pixels(pictures, self.teacher.preprocess, "flip", self.cluster).batches(indices, epoch + 1)
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -125,12 +117,11 @@ class _Distillation(Task):
         return [{"params": weights, "lr": LEARNING_RATE, "weight_decay": 0.0}]
 
     def validate(self) -> dict[str, float]:
-        (images, original), student = self.held_out, self.students[len(self.students) // 2]
+        student = self.students[len(self.students) // 2]
+        run = as_run(lambda pixels: student(pixels).float(), self.cluster.device)
         with self.cluster.autocast(self.precision):
-            new = images.outputs(as_run(lambda pixels: student(pixels).float(), self.cluster.device), BATCH, "Scoring")
-        return {
-            "validation_loss": float(distortion(torch.from_numpy(original), torch.from_numpy(new), self.classifier))
-        }
+            new = torch.from_numpy(self.lesson.judges.outputs(run, BATCH, "Scoring"))
+        return {"validation_loss": float(distortion(torch.from_numpy(self.lesson.answers), new, self.classifier))}
 
 
 def _linear_layers(vit: nn.Module) -> dict[str, nn.Linear]:

@@ -9,7 +9,7 @@ import torch
 
 from tersa.data.stream import Picture
 from tersa.errors import TersaError
-from tersa.jobs.recover.distil import distil
+from tersa.jobs.recover.distil import Lesson, distil
 from tersa.jobs.recover.narrow import Narrowing
 from tersa.jobs.speedup.backends import Plan
 from tersa.jobs.speedup.search import Search, Trial
@@ -51,11 +51,10 @@ class Recovery:
         student = self.narrowed(rungs[aim], REACH * NARROWING_SHARE * allowance)
         notice(f"Distilling on {len(pictures)} images, with {judges} others to judge by")
         reductions = [rungs[min(max(aim + offset, 0), len(rungs) - 1)].reduction for offset in (-SPREAD, 0, SPREAD)]
-        held_out = search.images[:judges], search.original[:judges]
-        seconds = max(deadline - time.monotonic(), 1)
-        student, views = distil(
-            search.backend.vit, student, reductions, pictures, held_out, self.cluster, seconds, self.seed
+        lesson = Lesson(
+            search.backend.vit, student, reductions, pictures, search.images[:judges], search.original[:judges]
         )
+        student, views = distil(lesson, self.cluster, max(deadline - time.monotonic(), 1), self.seed)
         student.spec = student.spec.model_copy(update={"fitted": True})
         search.backend.weights["distilled"] = student
 

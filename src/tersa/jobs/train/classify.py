@@ -55,13 +55,15 @@ class Trainer:
         self.spec = recipe.spec(base.spec, examples.classes)
         self.precision: Precision = recipe.precision or cluster.best_precision()
         self.freeze = cluster.device.type == "cpu" if recipe.freeze is None else recipe.freeze
+        # A large data set gives more steps in all, but in fewer passes.
+        self.epochs = recipe.epochs or min(max(round(400 / len(examples.train) ** 0.5), 3), 50)
         digits = isinstance(examples.train.pictures[0], np.ndarray)  # MNIST's format; a mirrored 2 is no 2
         self.augment: Augment = recipe.augment or ("crop" if digits else "flip")
 
     def fit(self, seed: int, checkpoint: Checkpoint | None, select: bool = True) -> tuple[ViT, Progress]:
         with self.cluster.own_generators():
             task = _Classification(self, *self.model(seed))
-            plan = Plan(self.recipe.epochs, self.recipe.batch, self.precision, seed, select)
+            plan = Plan(self.epochs, self.recipe.batch, self.precision, seed, select)
             return task.vit, Loop(task, plan, self.cluster, checkpoint).run()
 
     def model(self, seed: int) -> tuple[ViT, set[str]]:
@@ -105,7 +107,7 @@ class Trainer:
         room = (pictures - max(len(self.examples.validation), len(self.examples.test))) // len(self.examples.train)
         if room < 1:
             notice("The frozen blocks' outputs do not fit in memory, so they are computed in every epoch")
-        return vit, blocks, max(min(1 if self.augment == "none" else recipe.views, recipe.epochs, room), 0)
+        return vit, blocks, max(min(1 if self.augment == "none" else recipe.views, self.epochs, room), 0)
 
     @property
     def views(self) -> int:

@@ -113,7 +113,7 @@ def _report(trainer: Trainer, vit: ViT, run: Progress, notes: list[str]) -> Repo
     split, data = examples.held_out
     scores = trainer.score(vit, data, trainer.pixels(data), "fp32")
     confusion = Counter(zip(data.labels, scores.answers.tolist(), strict=True))
-    chosen = {"freeze": trainer.freeze, "augment": trainer.augment, "precision": trainer.precision}
+    chosen = {name: getattr(trainer, name) for name in ("epochs", "freeze", "augment", "precision")}
     unreduced = spec.model_copy(update={"reduction": Reduction(shortcut=False), "clca": None})
     if split == "validation" and run.best_epoch < len(run.history):
         notes.append(

@@ -31,7 +31,7 @@ class Recipe(BaseModel):
     clca_mean: bool = True
     clca_late_fill: bool = False
     image_size: int | None = Field(None, gt=0)
-    epochs: int = Field(16, ge=1, le=100_000)
+    epochs: int | None = Field(None, ge=1, le=100_000)
     batch: int = Field(32, ge=1, le=16 * MAX_BATCH)
     learning_rate: float = Field(1e-4, gt=0)
     weight_decay: float = Field(0.05, ge=0)
