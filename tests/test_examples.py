@@ -65,6 +65,7 @@ def test_names_that_only_look_like_a_split_or_a_misspelling_are_classes(tmp_path
     write_pictures(tmp_path, [f"{name}/{number}.png" for name in classes for number in range(2)])
     examples = read_examples(tmp_path)
     assert sorted(examples.classes) == classes
+    assert ("'train' was taken as a class" in examples.notes[0]) == ("train" in classes)
     assert Counter(Listing(tmp_path).matched(examples.classes).labels) == {0: 2, 1: 2, 2: 2}
 
 

@@ -72,6 +72,12 @@ def test_bad_reductions_are_refused(options, message):
         tersa.reduce_tokens(tiny_vit(), **options)
 
 
+def test_reducing_draws_none_of_the_callers_random_numbers():
+    vit, before = tiny_vit(), torch.get_rng_state()
+    tersa.reduce_tokens(vit, "sit", clca=True)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_a_wrong_image_size_is_refused():
     with pytest.raises(tersa.TersaError, match=r"\(batch, 3, 32, 32\)"):
         tiny_vit()(pixels(size=64))

@@ -90,6 +90,7 @@ def _with_classes(listing: Listing) -> tuple[tuple[str, ...], Dataset]:
             :5
         ]
     )
+    notes += [f"{key!r} was taken as a class. As a split, it needs class folders." for key in keys if key in SPLITS]
     if None in names:
         notes.append(f"Images left out as they have no label: {names.count(None)}.")
     index = {name: number for number, key in enumerate(keys) for name in spellings[key]}

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from numbers import Integral
 
+import torch
+
 from tersa.adapt.importer import ModelLike, import_vit
 from tersa.errors import TersaError
 from tersa.jobs.sources import open_source
@@ -45,7 +47,8 @@ def reduce_tokens(
     if schedule is None:
         schedule = staged_schedule(arch, reducer, keep_rate)
     spec = spec.model_copy(update={"reduction": Reduction(reducer=reducer, schedule=tuple(schedule))})
-    model, fresh = rebuilt(vit, spec)
+    with torch.random.fork_rng([]):  # the caller's random numbers stay as they were
+        model, fresh = rebuilt(vit, spec)
     model.spec = spec.model_copy(update={"fitted": spec.fitted or bool(fresh)})
     return model
 

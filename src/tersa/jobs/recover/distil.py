@@ -21,10 +21,10 @@ from tersa.models.spec import Reduction
 from tersa.models.vit import ViT, is_in_block
 
 RANK = 16
-LEARNING_RATE = 3e-4
+LEARNING_RATE = 1e-4
 BATCH = 8
 EPOCH_VIEWS = 640  # between two looks at the held-out images
-MOST_VIEWS = 60  # of each image; more would only learn them by heart
+MOST_VIEWS = 20  # of each image; more would only learn them by heart
 
 
 class Adapted(nn.Module):

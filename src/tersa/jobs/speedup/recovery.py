@@ -18,8 +18,8 @@ from tersa.models.spec import Reduction
 from tersa.models.vit import ViT
 from tersa.progress import notice
 
-REACH = 2.0  # distillation about halves the distortion, so it trains for a cut that spends the budget this many times
-NARROWING_SHARE = 0.2  # of that; beyond it, tokens are the cheaper thing to lose
+REACH = 1.4  # it trains for a cut that spends the budget this many times, which distillation can about make up for
+NARROWING_SHARE = 0.15  # of that; beyond it, tokens are the cheaper thing to lose
 NARROWING_IMAGES, PROBE_IMAGES = 128, 32
 SPREAD = 2  # rungs to either side of the one that it trains for
 SEARCH_SHARE = 0.05  # of the time, kept for the search that follows
@@ -36,7 +36,7 @@ class Recovery:
         """Adds candidates to the search, and says what was done."""
         search, deadline = self.search, time.monotonic() + 60 * minutes * (1 - SEARCH_SHARE)
         cuts = [trial for trial in search.frontier if trial.plan.reduction.schedule and 0 < trial.spent < np.inf]
-        if not any(trial.spent <= 2 * REACH for trial in cuts):
+        if not any(trial.spent <= 3 * REACH for trial in cuts):
             raise TersaError("No cut comes near the budget, so distillation could not bring one within it.")
         edge = min(cuts, key=lambda trial: (max(trial.spent, 1), trial.time))
         rungs = search.rungs(edge.plan.precision, str(edge.plan.reduction.reducer))

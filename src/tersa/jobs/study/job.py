@@ -80,6 +80,7 @@ class _Work:
         for arm in self.design.arms:
             trainer, baseline = self.trainer(arm), self.design.baseline_of(arm)
             check_size(trainer.spec, None, False)
+            trainer.check_reducer()
             if trainer.examples.held_out[1].names != self.examples(baseline).held_out[1].names:
                 raise TersaError(
                     f"{arm.name} and its baseline are scored on different images, so they cannot be paired. "

@@ -15,6 +15,7 @@ from tersa.data.augment import Augment
 from tersa.data.dataset import Dataset
 from tersa.data.examples import Examples
 from tersa.data.stream import batched
+from tersa.deploy.export import export
 from tersa.errors import TersaError
 from tersa.jobs.reduce import stages
 from tersa.jobs.train.checkpoint import Checkpoint
@@ -24,6 +25,7 @@ from tersa.jobs.train.loop import Loop, Plan, Progress, Task
 from tersa.jobs.train.recipe import Recipe
 from tersa.models.rebuild import rebuilt
 from tersa.models.vit import State, ViT
+from tersa.nn.reducers import BUILT_IN
 from tersa.progress import notice, track
 
 FRESH_BOOST = 10  # new weights learn this much faster than pretrained ones
@@ -78,6 +80,11 @@ class Trainer:
                 weight.requires_grad = not name.startswith(early) or ".reducer." in name
         vit.prefix.requires_grad &= vit.prefix.numel() > 0  # processes would wait for its gradient
         return vit.to(self.cluster.device), fresh
+
+    def check_reducer(self) -> None:
+        """A user's reducer that does not export should fail now, not after training."""
+        if self.spec.reduction.reducer not in {None, *BUILT_IN}:
+            export(self.model(0)[0].cpu())
 
     def identity(self, seed: int, ignored: Container[str] = ()) -> dict[str, Any]:
         """All that decides a run. Defaults are left out, so that a later release's new options change nothing."""

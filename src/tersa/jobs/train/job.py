@@ -10,7 +10,6 @@ from typing import Any
 from tersa.adapt.importer import ModelLike, import_vit
 from tersa.data.examples import read_examples
 from tersa.deploy.atomic import check_destination, check_outside
-from tersa.deploy.export import export
 from tersa.deploy.modules import OnnxModule, torch_threads
 from tersa.errors import TersaError
 from tersa.jobs.options import check_batch_and_threads
@@ -27,7 +26,6 @@ from tersa.measure.operations import count_gmacs, count_parameters
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Reduction
 from tersa.models.vit import ViT
-from tersa.nn.reducers import BUILT_IN
 from tersa.progress import notice, showing_progress
 from tersa.report.frame import REPORT_VERSION, Report
 from tersa.report.train import render, verdict
@@ -66,9 +64,8 @@ def train(
         del source
         checkpoint = Checkpoint(folder, trainer.identity(recipe.seed, MAY_CHANGE)) if folder else None
         if checkpoint and resume and checkpoint.exists():
-            checkpoint.progress()  # refuses another run's now
-        if (reducer := trainer.spec.reduction.reducer) and reducer not in BUILT_IN:
-            export(trainer.model(0)[0].cpu())  # likewise a reducer that does not export
+            checkpoint.progress()  # refuses another run's before the long work
+        trainer.check_reducer()
         cluster.wait()
         if checkpoint and not resume and cluster.leads:
             checkpoint.remove()
