@@ -12,6 +12,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 import tersa
+from tersa.data.dataset import Listing
 from tersa.deploy.export import export
 from tersa.deploy.modules import as_run
 from tersa.jobs.speedup import sample, verify
@@ -171,7 +172,7 @@ def test_on_cuda(checkpoint, photos, tmp_path):
 def test_real_weights_on_real_photos():
     """ViT-B/16: the labels match, int8 costs little, and our reducer beats ToMe on one schedule."""
     vit = tersa.reduce_tokens("google/vit-base-patch16-224", keep_rate=1)
-    drawn = sample.draw_sample(PHOTOS, vit.spec, seed=0)
+    drawn = sample.draw_sample(Listing(PHOTOS), vit.spec, seed=0)
     images, backend = drawn.check[:32], OnnxBackend(vit, drawn.search[:8], threads=2)
     original = images.outputs(as_run(vit), 4, "")
     assert (original.argmax(-1) == images.labels).mean() > 0.8
