@@ -5,13 +5,13 @@ import json
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from tersa.data.dataset import SPLITS, UNLABELLED, Dataset, Listing
-from tersa.data.stream import Stream
+from tersa.data.stream import Stream, picture_digest
 from tersa.errors import TersaError
 from tersa.models.preprocess import Preprocess
 
@@ -45,7 +45,7 @@ def read_examples(path: Path, max_images: int | None = None) -> Examples:
         parts[name] = part = part.subset(_balanced_order(part.labels)[:max_images])
         if part:
             stream = Stream(part.pictures, THUMBNAIL, f"Reading the {name} images")
-            read = {position: hashlib.sha256(picture.tobytes()).hexdigest() for position, picture in stream}
+            read = {position: picture_digest(picture) for position, picture in stream}
             parts[name] = part.subset(read)
             digests |= {part.names[position]: digest for position, digest in read.items()}
             skipped += stream.skipped
@@ -68,7 +68,7 @@ def read_examples(path: Path, max_images: int | None = None) -> Examples:
 
 
 def _with_classes(listing: Listing) -> tuple[tuple[str, ...], Dataset]:
-    names, notes = listing.label_names(), listing.notes
+    names = listing.label_names()
     spellings: dict[str, list[str]] = defaultdict(list)  # the commonest first
     for name, _ in Counter(filter(None, names)).most_common():
         spellings[_class_key(name)].append(name)
@@ -84,12 +84,8 @@ def _with_classes(listing: Listing) -> tuple[tuple[str, ...], Dataset]:
         )
     if len(classes) > MAX_CLASSES:
         raise TersaError(f"{listing.path} has {len(classes):,} classes, and the limit is {MAX_CLASSES:,}.")
-    notes = (
-        notes
-        + [f"{' and '.join(map(repr, same))} were taken as one class." for same in spellings.values() if len(same) > 1][
-            :5
-        ]
-    )
+    merged = [" and ".join(map(repr, same)) for same in spellings.values() if len(same) > 1]
+    notes = [*listing.notes, *(f"{same} were taken as one class." for same in merged[:5])]
     notes += [f"{key!r} was taken as a class. As a split, it needs class folders." for key in keys if key in SPLITS]
     if None in names:
         notes.append(f"Images left out as they have no label: {names.count(None)}.")
@@ -134,5 +130,4 @@ def _split_off(whole: Dataset, digests: dict[str, str]) -> tuple[Dataset, Datase
             left[whole.labels[index]] -= 1
     if not chosen:
         raise TersaError("No class has two different images, so none can be set aside to validate with. Add more.")
-    validation = replace(whole.subset(sorted(chosen)), splits=["validation"] * len(chosen))
-    return whole.subset(index for index in range(len(whole)) if index not in chosen), validation
+    return whole.subset(index for index in range(len(whole)) if index not in chosen), whole.subset(sorted(chosen))

@@ -1,5 +1,6 @@
 """Decodes pictures a few at a time, so that memory does not grow with the folder."""
 
+import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -65,6 +66,11 @@ def open_picture(picture: Picture, preprocess: Preprocess) -> Image.Image:
     if isinstance(picture, Path):
         return read_image(picture, preprocess.longest_side)
     return to_rgb(Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture)
+
+
+def picture_digest(picture: np.ndarray) -> str:
+    """Equal for copies."""
+    return hashlib.sha256(picture.tobytes()).hexdigest()
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

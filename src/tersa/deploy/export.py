@@ -7,7 +7,6 @@ the whole model, so the search can time and score the very file that it would sh
 from collections.abc import Mapping
 
 import numpy as np
-import torch
 from onnx import TensorProto
 from torch import nn
 
@@ -39,7 +38,7 @@ class _Exporter(Graph):
     def write(self) -> bytes:
         vit, arch = self.vit, self.arch
         x = self.op("Add", self.linear(vit.embed, self.patches()), vit.positions)
-        leading = vit.prefix if vit.register is None else torch.cat([vit.prefix, vit.register], 1)
+        leading = vit.leading()
         if leading.numel():
             x = self.op("Concat", self.per_image(leading, *leading.shape[1:]), x, axis=1)
         x, sizes, length = self.norm(vit.input_norm, x), None, leading.shape[1] + arch.patches

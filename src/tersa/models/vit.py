@@ -62,10 +62,13 @@ class ViT(nn.Module):
     def forward(self, pixel_values: Tensor) -> Tensor:
         return self.finish(self.advance(self.start(pixel_values)))
 
+    def leading(self) -> Tensor:
+        """The tokens that go before the patches."""
+        return self.prefix if self.register is None else torch.cat([self.prefix, self.register], 1)
+
     def start(self, pixel_values: Tensor) -> State:
         x = self.embed(self.patches(pixel_values)) + self.positions
-        leading = self.prefix if self.register is None else torch.cat([self.prefix, self.register], 1)
-        x = torch.cat([leading.expand(x.shape[0], -1, -1), x], 1)
+        x = torch.cat([self.leading().expand(x.shape[0], -1, -1), x], 1)
         if self.input_norm is not None:
             x = self.input_norm(x)
         return State(x, None, x[:, :0], x[:, :0], x.new_zeros(x.shape[0]))

@@ -17,7 +17,6 @@ from tersa.jobs.speedup.verify import ORIGINAL, Verified
 from tersa.measure.fidelity import cosine
 from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_gmacs
-from tersa.models.spec import Reduction
 from tersa.report.frame import REPORT_VERSION, Report
 from tersa.report.pictures import token_groups, token_picture
 from tersa.report.speedup import Pictures, verdict
@@ -92,10 +91,9 @@ class Findings:
 
     def levers(self) -> list[dict[str, Any]]:
         timings, rows, previous = self.verified.timings, [], ORIGINAL
-        fitted, plain = self.source.spec.fitted, Reduction(shortcut=False)
-        for name, plan in (
-            {ORIGINAL: Plan("fp32", self.source.spec.reduction if fitted else plain)} | self.verified.levers
-        ).items():
+        levers = self.verified.levers
+        # The first lever changes only the runtime, so its plan is also the original's.
+        for name, plan in ({ORIGINAL: levers[self.search.backend.name]} | levers).items():
             figures = {
                 "milliseconds": timings.milliseconds(name),
                 "gain": timings.speedup(name, over=previous),

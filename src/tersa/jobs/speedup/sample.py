@@ -1,18 +1,17 @@
 """The images of one search: one part to steer by, and one that only the final check sees."""
 
-import hashlib
 import os
-from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from tersa.data.dataset import UNLABELLED, Listing
+from tersa.data.dataset import UNLABELLED, Dataset, Listing
 from tersa.data.images import find_images
 from tersa.data.samples import sample_crops
-from tersa.data.stream import Picture, Stream
+from tersa.data.stream import Picture, Stream, picture_digest
 from tersa.errors import TersaError
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Run, Spec
@@ -70,15 +69,16 @@ def draw_sample(images: Images | Listing, spec: Spec, seed: int, with_spare: boo
             "indicative. Pass a folder of your own images before you rely on it."
         )
         return Sample(crops[: SAMPLE_CROPS // 2], crops[SAMPLE_CROPS // 2 :], False, True, [note])
-    names, pictures, labels, notes, training = _listed(images, spec)
+    listed, training = _listed(images, spec)
+    names, pictures, labels, notes = listed.names, listed.pictures, listed.labels, listed.notes
     # Twice what is needed, so that broken files and copies can be made up for.
     shuffled = np.random.default_rng(seed).permutation(len(names))
     order = shuffled[: 2 * (MAX_SEARCH + MAX_CHECK)]
     stream = Stream([pictures[index] for index in order], spec.preprocess)
-    distinct: dict[bytes, tuple[int, np.ndarray]] = {}  # a copy of a search image would not be unseen
+    distinct: dict[str, tuple[int, np.ndarray]] = {}  # a copy of a search image would not be unseen
     copies = 0
     for position, picture in stream:
-        digest = _digest(picture)
+        digest = picture_digest(picture)
         copies += digest in distinct
         distinct.setdefault(digest, (order[position], picture))
         if len(distinct) == MAX_SEARCH + MAX_CHECK:
@@ -103,27 +103,22 @@ def draw_sample(images: Images | Listing, spec: Spec, seed: int, with_spare: boo
             "or better 500; they need no labels."
         )
     rest = [*(pictures[index] for index in shuffled[position + 1 :]), *training] if with_spare else []
-    return Sample(
-        search, check, True, borrowed, notes, stream.skipped, _spare(rest, distinct.keys(), spec.preprocess, seed)
-    )
+    spare = _spare(rest, distinct.keys(), spec.preprocess, seed) if rest else []
+    return Sample(search, check, True, borrowed, notes, stream.skipped, spare)
 
 
-def _spare(pictures: list[Picture], taken: Container[bytes], preprocess: Preprocess, seed: int) -> list[Picture]:
+def _spare(pictures: list[Picture], taken: Container[str], preprocess: Preprocess, seed: int) -> list[Picture]:
     drawn = [pictures[index] for index in np.random.default_rng(seed).permutation(len(pictures))[:MAX_SPARE]]
     try:
-        return [drawn[position] for position, picture in Stream(drawn, preprocess) if _digest(picture) not in taken]
-    except TersaError:  # there are none, or none can be read
+        return [
+            drawn[position] for position, picture in Stream(drawn, preprocess) if picture_digest(picture) not in taken
+        ]
+    except TersaError:  # none can be read
         return []
 
 
-def _digest(picture: np.ndarray) -> bytes:
-    return hashlib.sha256(picture.tobytes()).digest()
-
-
-def _listed(
-    images: Images | Listing, spec: Spec
-) -> tuple[list[str], Sequence[Picture], list[int], list[str], Sequence[Picture]]:
-    """Names, pictures and labels to draw from; notes; and the training split, if that is left out of them."""
+def _listed(images: Images | Listing, spec: Spec) -> tuple[Dataset, list[Picture]]:
+    """What to draw from; and the training split, if that is left out of it."""
     if isinstance(images, Listing):
         dataset = images.matched(spec.labels)
         notes, validation = list(dataset.notes), dataset.split("validation")
@@ -135,7 +130,7 @@ def _listed(
             notes.append(
                 "Training images were used. If the model was trained on them, the drop on new ones may be larger."
             )
-        return dataset.names, dataset.pictures, dataset.labels, notes, training
+        return replace(dataset, notes=notes), training
     pictures: list[Picture] = []
     for image in images if isinstance(images, Iterable) else [images]:
         if not isinstance(image, Image.Image | str | os.PathLike):
@@ -146,7 +141,7 @@ def _listed(
     if not pictures:
         raise TersaError("The list of images is empty. Pass some, or None to use sample photos.")
     names = [picture.name if isinstance(picture, Path) else f"image {index}" for index, picture in enumerate(pictures)]
-    return names, pictures, [UNLABELLED] * len(pictures), [], []
+    return Dataset(names, pictures, [None] * len(names), [UNLABELLED] * len(names), []), []
 
 
 def _crops(preprocess: Preprocess) -> Part:

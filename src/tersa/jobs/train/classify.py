@@ -104,30 +104,33 @@ class Trainer:
         return Pixels(data.pictures, self.spec.preprocess, self.augment, self.cluster)
 
     @cached_property
-    def _frozen(self) -> tuple[ViT, int, int]:
-        """A model, how many of its blocks are computed once, and for how many views. No views if they do not fit."""
-        vit, recipe = self.model(0)[0], self.recipe
+    def _frozen(self) -> ViT:
+        """Its frozen blocks are those of every seed."""
+        return self.model(0)[0]
+
+    @cached_property
+    def first_block(self) -> int:
+        """The first with weights to train, where a `State` from `inputs` goes on."""
+        return next(
+            n for n, block in enumerate(self._frozen.blocks) if any(p.requires_grad for p in block.parameters())
+        )
+
+    @cached_property
+    def views(self) -> int:
+        """For how many views of each image the frozen blocks are computed once. 0 if there are none, or no room."""
         if not self.freeze:
-            return vit, 0, 0
-        blocks = next(n for n, block in enumerate(vit.blocks) if any(p.requires_grad for p in block.parameters()))
-        pictures = MAX_FROZEN_BYTES // Frozen.bytes_per_view(vit, blocks)
+            return 0
+        pictures = MAX_FROZEN_BYTES // Frozen.bytes_per_view(self._frozen, self.first_block)
         room = (pictures - max(len(self.examples.validation), len(self.examples.test))) // len(self.examples.train)
         if room < 1:
             notice("The frozen blocks' outputs do not fit in memory, so they are computed in every epoch")
-        return vit, blocks, max(min(1 if self.augment == "none" else recipe.views, self.epochs, room), 0)
-
-    @property
-    def views(self) -> int:
-        return self._frozen[2]
-
-    @property
-    def first_block(self) -> int:
-        """Where a `State` from `inputs` goes on."""
-        return self._frozen[1]
+            return 0
+        return min(1 if self.augment == "none" else self.recipe.views, self.epochs, room)
 
     def inputs(self, data: Dataset, views: int, title: str) -> Inputs:
-        vit, blocks, stored = self._frozen
-        return Frozen(self.pixels(data), vit, blocks, views, self.precision, title) if stored else self.pixels(data)
+        if not self.views:
+            return self.pixels(data)
+        return Frozen(self.pixels(data), self._frozen, self.first_block, views, self.precision, title)
 
     @cached_property
     def train_inputs(self) -> Inputs:

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -10,6 +10,7 @@ from tersa.data.augment import Augment
 from tersa.errors import TersaError
 from tersa.jobs.options import MAX_BATCH
 from tersa.jobs.reduce import staged_schedule, stages
+from tersa.jobs.train.cluster import Precision
 from tersa.models.rebuild import at_image_size
 from tersa.models.spec import Clca, Reduction, Spec
 from tersa.nn.reducers import find_reducer
@@ -39,7 +40,7 @@ class Recipe(BaseModel):
     augment: Augment | None = None
     freeze: bool | None = None
     views: int = Field(8, ge=1)
-    precision: Literal["fp32", "bf16", "fp16"] | None = None
+    precision: Precision | None = None
     max_images: int | None = Field(None, ge=2)
     seed: int = Field(0, ge=0, lt=2**32)
 
