@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import picture, randomized, write_colours
+from helpers import picture, randomized, write_colours, write_shapes
 from hypothesis import settings
 
 import tersa
@@ -139,3 +139,16 @@ def cli(monkeypatch, capfd):
         return (stop.value.code, *capfd.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    return write_shapes(tmp_path_factory.mktemp("shapes"), "coco")
+
+
+@pytest.fixture(scope="session")
+def detector(tmp_path_factory, shapes):
+    folder = tmp_path_factory.mktemp("detector") / "model"
+    options = {"pretrained": False, "attention": "local-global", "image_size": 96, "epochs": 30, "precision": "fp32"}
+    tersa.train("test_resnet", shapes, output=folder, device="cpu", **options)
+    return folder

@@ -1,12 +1,14 @@
 """Small models and images for the tests."""
 
 import gzip
+import html
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from tersa.jobs.reduce import stages
 from tersa.models.preprocess import Preprocess
@@ -90,3 +92,84 @@ def write_mnist(folder, joint="-", suffix=""):
     for split, rows in ("train", slice(20)), ("t10k", slice(20, 30)):
         for kind, array in (f"images{joint}idx3", DIGITS[rows]), (f"labels{joint}idx1", np.arange(30)[rows] % 2 + 9):
             (folder / f"{split}-{kind}-ubyte{suffix}").write_bytes((gzip.compress if suffix else bytes)(idx(array)))
+
+
+def lively(module):
+    """`randomized`, for a deep CNN, in which positive running means would soon leave every ReLU at zero."""
+    for name, statistic in randomized(module).named_buffers():
+        if "running_mean" in name:
+            statistic -= 1
+    return module
+
+
+SHAPES = {"<b>disc": (220, 60, 60), "=square": (60, 90, 230)}
+
+
+def shapes_scene(seed):
+    """A 96 × 64 picture, and its objects as (name, box, polygon). Every eighth has none."""
+    random, objects = np.random.default_rng(seed), []
+    image = Image.fromarray(random.integers(90, 130, (64, 96, 3), np.uint8))
+    for column in range(2 if seed % 8 != 7 else 0):
+        name, side = list(SHAPES)[random.integers(2)], int(random.integers(22, 40))
+        left, top = 48 * column + int(random.integers(48 - side)), int(random.integers(64 - side))
+        angles = np.arange(16) * np.pi / 8
+        ring = (
+            np.stack([np.cos(angles), np.sin(angles)], 1)
+            if "disc" in name
+            else np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]])
+        )
+        polygon = ((ring + 1) * side / 2 + (left, top)).round().ravel().tolist()
+        ImageDraw.Draw(image).polygon(polygon, SHAPES[name])
+        objects.append((name, (left, top, left + side, top + side), polygon))
+    return image, objects
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    content.save(path) if isinstance(content, Image.Image) else path.write_text(content)
+    return path
+
+
+def voc_text(objects, size=(96, 64)):
+    lines = ["<annotation>", "<size><width>{}</width><height>{}</height></size>".format(*size)]
+    for name, box, *_ in objects:
+        corners = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>".format(*box)
+        lines.append(f"<object><name>{html.escape(name)}</name><bndbox>{corners}</bndbox></object>")
+    return "\n".join([*lines, "</annotation>"])
+
+
+SPLIT_SEEDS = {"train": range(32), "val": range(100, 108), "test": range(200, 208)}
+
+
+def write_shapes(folder, kind, splits=SPLIT_SEEDS):
+    """The same scenes as "voc", "coco" or "yolo" keeps them, each with its own order of classes and objects."""
+    names = list(SHAPES)[::-1]
+    for split, seeds in splits.items():
+        coco = {
+            "images": [],
+            "annotations": [],
+            "categories": [{"id": 7 * n + 3, "name": x} for n, x in enumerate(names)],
+        }
+        for seed in seeds:
+            image, objects = shapes_scene(seed)
+            place = {"voc": "JPEGImages", "coco": f"{split}2017", "yolo": f"images/{split}"}[kind]
+            write(folder / place / f"{seed}.png", image)
+            coco["images"].append({"id": seed, "file_name": f"{seed}.png", "width": 96, "height": 64})
+            lines = []
+            for name, (left, top, right, bottom), polygon in objects[::-1]:
+                box = [left, top, right - left, bottom - top]
+                entry = {"image_id": seed, "category_id": 7 * names.index(name) + 3, "bbox": box}
+                coco["annotations"].append(entry | {"segmentation": [polygon]})
+                fractions = (left + right) / 192, (top + bottom) / 128, box[2] / 96, box[3] / 64
+                lines.append(" ".join([str(names.index(name)), *(f"{value:.6f}" for value in fractions)]))
+            if kind == "voc":
+                write(folder / f"Annotations/{seed}.xml", voc_text(objects))
+            elif kind == "yolo" and lines:
+                write(folder / f"labels/{split}/{seed}.txt", "\n".join(lines))
+        if kind == "voc":
+            write(folder / f"ImageSets/Main/{split}.txt", "\n".join(map(str, seeds)))
+        elif kind == "coco":
+            write(folder / f"annotations/instances_{split}2017.json", json.dumps(coco, indent=1))
+    if kind == "yolo":
+        write(folder / "data.yaml", f"train: /elsewhere/images/train\nval: images/val\nnames: {json.dumps(names)}")
+    return folder

@@ -8,7 +8,7 @@ from helpers import SAVED, write_mnist
 
 import tersa
 from tersa.jobs.study.design import read_design
-from tersa.jobs.train.classify import Trainer
+from tersa.jobs.train.classify import ClassifierTrainer as Trainer
 
 STUDY = """
 title = "A <b>small</b> study"

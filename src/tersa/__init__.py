@@ -4,12 +4,16 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from wrapt import register_post_import_hook
+
 if TYPE_CHECKING:
     from tersa import nn
     from tersa.deploy.modules import load
     from tersa.errors import TersaError
     from tersa.jobs.bench import bench
+    from tersa.jobs.create import create_model
     from tersa.jobs.evaluate import evaluate
+    from tersa.jobs.explain import explain
     from tersa.jobs.predict import predict
     from tersa.jobs.reduce import reduce_tokens
     from tersa.jobs.speedup.job import speedup
@@ -22,7 +26,9 @@ __all__ = [
     "Preprocess",
     "TersaError",
     "bench",
+    "create_model",
     "evaluate",
+    "explain",
     "load",
     "nn",
     "predict",
@@ -37,12 +43,17 @@ __all__ = [
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
+# UniForm joins timm's registry whenever timm is imported, be that before Tersa or after.
+register_post_import_hook(lambda _: import_module("tersa.models.uniform"), "timm")
+
 # Imported on first use, so that `tersa --help` and `tersa predict` start without torch.
 _HOMES = {
     "Preprocess": "models.preprocess",
     "TersaError": "errors",
     "bench": "jobs.bench",
+    "create_model": "jobs.create",
     "evaluate": "jobs.evaluate",
+    "explain": "jobs.explain",
     "load": "deploy.modules",
     "predict": "jobs.predict",
     "reduce_tokens": "jobs.reduce",

@@ -55,19 +55,29 @@ def hub_id(name: str) -> str | None:
     """Where the weights of a timm name are, or None if it is not one."""
     if "/" in name or not timm.is_model(name):
         return None
-    try:
-        config = timm.models.get_pretrained_cfg(name)
-    except RuntimeError as error:
-        raise TersaError(f"{error} timm.list_pretrained() has the names that timm knows.") from error
+    config = pretrained_config(name)
     if config is None or not config.hf_hub_id:
-        raise TersaError(f"timm has no pretrained weights for {name} on the hub. In Python, pass the module itself.")
+        raise TersaError(
+            f"timm has no pretrained weights for {name} on the hub. Train it with `tersa train` and pass that folder "
+            "or, in Python, pass the module itself."
+        )
     return config.hf_hub_id
 
 
-def check_family(name: str, config: dict[str, Any]) -> None:
-    """Refuses a CNN before its weights are downloaded."""
-    if not any(timm.models.is_model_in_modules(config["architecture"], [m]) for m in ("vision_transformer", "deit")):
-        raise unsupported(f"{name} is timm's {config['architecture']}, which")
+def pretrained_config(name: str) -> timm.models.PretrainedCfg | None:
+    try:
+        return timm.models.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        raise TersaError(f"{error} timm.list_pretrained() has the names that timm knows.") from error
+
+
+def is_vit(architecture: str) -> bool:
+    return any(timm.models.is_model_in_modules(architecture, [module]) for module in ("vision_transformer", "deit"))
+
+
+def labels_of(config: dict[str, Any], outputs: int) -> tuple[str, ...]:
+    names = config.get("label_names")
+    return tuple(map(str, names)) if names and len(names) == outputs else default_labels(outputs)
 
 
 def fetch(folder: Path) -> nn.Module:
@@ -80,7 +90,7 @@ def describe(module: Any, preprocess: Preprocess | None) -> Source:
     transform, notes = None, []
     if preprocess is None:
         data = resolve_model_data_config(module) | {"input_size": (3, *architecture.image_size)}
-        preprocess, transform = _preprocess(data), create_transform(**data)
+        preprocess, transform = preprocessing(data), create_transform(**data)
         if not hasattr(module, "pretrained_cfg"):
             notes.append("The model has no pretrained_cfg, so timm's default preprocessing is assumed.")
     config = getattr(module, "pretrained_cfg", {})
@@ -88,9 +98,7 @@ def describe(module: Any, preprocess: Preprocess | None) -> Source:
     # CLIP towers keep their projection in the head, so it has outputs but no classes.
     is_clip = "clip" in config.get("architecture", "") and module.num_classes == config.get("num_classes")
     if architecture.outputs and not (is_clip and "ft_" not in (config.get("tag") or "")):
-        names = config.get("label_names")
-        labels = tuple(map(str, names)) if names and len(names) == architecture.outputs else None
-        labels = labels or default_labels(architecture.outputs)
+        labels = labels_of(config, architecture.outputs)
     spec = Spec(architecture=architecture, preprocess=preprocess, labels=labels)
     return Source("timm", module, spec, lambda: _weights(module, architecture), transform=transform, notes=tuple(notes))
 
@@ -148,7 +156,7 @@ def _weights(module: Any, architecture: Architecture) -> Weights:
     return weights
 
 
-def _preprocess(data: dict[str, Any]) -> Preprocess:
+def preprocessing(data: dict[str, Any]) -> Preprocess:
     crop = tuple(data["input_size"][1:])
     height, width = (math.floor(side / data["crop_pct"]) for side in crop)
     if data["crop_mode"] != "squash" and (data["crop_mode"] != "center" or height != width):

@@ -17,7 +17,9 @@ FAMILIES = {
     "timm": "VisionTransformer",
     "torchvision": "VisionTransformer, as a module in Python",
 }
-SUPPORTED = "Tersa supports " + "; ".join(f"from {library}, {models}" for library, models in FAMILIES.items()) + "."
+SUPPORTED = "Tersa supports " + "; ".join(f"from {library}, {models}" for library, models in FAMILIES.items())
+SUPPORTED += ". Its other jobs also take UniForm and timm's CNNs, but these have no tokens to reduce."
+OUTPUT_TOLERANCE = 1e-3  # of an import, relative; rounding gives about 1e-6
 
 Weights = dict[str, Tensor]
 

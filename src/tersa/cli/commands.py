@@ -14,7 +14,10 @@ from tersa.cli import output
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-Model = Annotated[str, Argument(help="A Hugging Face id, a timm name or a folder, Tersa's own included.")]
+Model = Annotated[
+    str, Argument(help="A Hugging Face id, a timm name, uniform_t/s/m/l, or a folder, Tersa's own included.")
+]
+Data = Annotated[Path, Argument(help="Class folders, a CSV of labels, MNIST files, or VOC, COCO or YOLO boxes.")]
 Batch = Annotated[int, Option(help="Images per call.")]
 TunedBatch = Annotated[int | None, Option(help="Images per call.", show_default="the batch it was tuned for, or 1")]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
@@ -82,13 +85,14 @@ def _in_panel(panel: str, help: str, default: str | bool = False) -> OptionInfo:
     return Option(help=help, show_default=default, rich_help_panel=panel)
 
 
-_reduction, _training = partial(_in_panel, "Token reduction and CLCA"), partial(_in_panel, "Training")
+_reduction, _training = partial(_in_panel, "ViTs: token reduction and CLCA"), partial(_in_panel, "Training")
+_network = partial(_in_panel, "UniForm and CNNs")
 
 
 @app.command()
 def train(
     model: Model,
-    data: Annotated[Path, Argument(help="Class folders, a CSV of labels, or a folder of MNIST-format files.")],
+    data: Data,
     folder: Folder,
     reducer: Annotated[str | None, _reduction("See `tersa list`.", "none; ward with --keep-rate")] = None,
     keep_rate: Annotated[float | None, _reduction("The share of tokens kept at each of three blocks.", "0.7")] = None,
@@ -98,14 +102,23 @@ def train(
     clca_register: Annotated[bool | None, _reduction("The register token.", "as the cache")] = None,
     clca_mean: Annotated[bool | None, _reduction("Cache each block's mean patch token.", "on")] = None,
     clca_late_fill: Annotated[bool | None, _reduction("A control: fill the cache after reduction.", "off")] = None,
-    image_size: Annotated[int | None, _training("The side of the model's input, in pixels.", "the model's")] = None,
-    epochs: Annotated[int | None, _training("Passes over the data.", "3 to 50, by its size")] = None,
-    batch: Annotated[int | None, _training("Images per step, over all processes.", "32")] = None,
-    learning_rate: Annotated[float | None, _training("The peak, for pretrained weights.", "0.0001")] = None,
+    attention: Annotated[str | None, _network("A block to insert, or UniForm's own. See `tersa list`.")] = None,
+    head: Annotated[str | None, _network("linear, fcos or mask-rcnn.", "fcos for boxes, else linear")] = None,
+    pretrained: Annotated[bool | None, _network("Start from timm's weights.", "on; UniForm has none")] = None,
+    recipe: Annotated[Path | None, _training("A TOML file of these options. Flags override it.")] = None,
+    teacher: Annotated[str | None, _training("A classifier of the same classes to distil from.")] = None,
+    image_size: Annotated[
+        int | None, _training("The side of the model's input, in pixels.", "the model's; 320 to detect")
+    ] = None,
+    epochs: Annotated[int | None, _training("Passes over the data.", "by its size")] = None,
+    batch: Annotated[int | None, _training("Images per step, over all processes.", "32; 8 to detect")] = None,
+    learning_rate: Annotated[float | None, _training("The peak, for pretrained weights.", "by the model")] = None,
     weight_decay: Annotated[float | None, _training("AdamW's.", "0.05")] = None,
     label_smoothing: Annotated[float | None, _training("The share spread over all classes.", "0.1")] = None,
+    randaugment: Annotated[int | None, _training("RandAugment's magnitude, up to 30.", "0")] = None,
+    mixup: Annotated[float | None, _training("The share of batches to blend or patch in pairs.", "0")] = None,
     augment: Annotated[str | None, _training("none, crop, flip or rotate; each adds to the last.", "flip")] = None,
-    freeze: Annotated[bool | None, _training("Freeze the early blocks, and compute them once.", "on a CPU")] = None,
+    freeze: Annotated[bool | None, _training("Freeze a ViT's early blocks, or a backbone.", "a ViT on a CPU")] = None,
     views: Annotated[int | None, _training("When frozen, the most views kept of each image.", "8")] = None,
     precision: Annotated[str | None, _training("fp32, bf16 or fp16.", "the fastest here")] = None,
     max_images: Annotated[int | None, _training("Use at most this many of each split.", "all")] = None,
@@ -116,7 +129,7 @@ def train(
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
-    """Fine-tune a vision transformer on your labelled images, with token reduction and CLCA."""
+    """Train a classifier or a detector on your labelled images."""
     # The defaults live with the job, which only hears of what was given.
     given = {name: value for name, value in locals().items() if value is not None and name != "as_json"}
     result = tersa.train(given.pop("model"), output=given.pop("folder"), **given)
@@ -145,42 +158,73 @@ def predict(
     batch: TunedBatch = None,
     device: Device = "cpu",
     threads: Threads = None,
+    min_score: Annotated[
+        float | None, Option(help="A detector's lowest score to list.", show_default="the best on its validation set")
+    ] = None,
+    draw: Annotated[Path | None, Option(help="Also draw the answers on copies of the images, in this folder.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace earlier drawings.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Print a model's answers as CSV: file, label, score."""
-    rows = tersa.predict(model, images, top=top, batch=batch, device=device, threads=threads)
+    """Print a model's answers as CSV: file, label, score and, from a detector, the box."""
+    rows = tersa.predict(
+        model, images, top=top, batch=batch, device=device, threads=threads, min_score=min_score, draw=draw, force=force
+    )
     (output.json_rows if as_json else output.csv_rows)(rows)
+
+
+@app.command()
+def explain(
+    model: Model,
+    image: Annotated[Path, Argument(help="One image file.")],
+    file: Annotated[Path, Option("--output", "-o", help="The picture to save: .png, .jpg, .svg or .pdf.")],
+    label: Annotated[str | None, Option(help="The class to explain.", show_default="the model's answer")] = None,
+    threads: Threads = None,
+    force: Annotated[bool, Option("--force", help="Replace that file.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Draw Grad-CAM, attention maps, and kept or merged tokens on an image."""
+    result = tersa.explain(model, image, file, label=label, threads=threads, force=force)
+    output.show(result, as_json, output.explanation)
 
 
 @app.command("eval")
 def evaluate(
     model: Model,
-    data: Annotated[Path, Argument(help="Class folders, a CSV of labels, or a folder of MNIST-format files.")],
+    data: Data,
     batch: TunedBatch = None,
     device: Device = "cpu",
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a classifier's accuracy."""
+    """Measure a classifier's accuracy, or a detector's mAP."""
     output.show(tersa.evaluate(model, data, batch=batch, device=device, threads=threads), as_json, output.evaluation)
 
 
 @app.command()
 def bench(
-    models: Annotated[list[str], Argument(help="The models. Speed-ups are over the first.")],
+    models: Annotated[list[str], Argument(help="Models, or layers from `tersa list`. Speed-ups are over the first.")],
     batch: Batch = 1,
     rounds: Annotated[int, Option(help="Turns that each model gets, within a minute.")] = 20,
     device: Device = "cpu",
     threads: Threads = None,
+    lengths: Annotated[
+        str | None,
+        Option(help="For layers: token counts or maps, as in 1k,4k or 40x40,80x80.", show_default="256,1k,4k"),
+    ] = None,
+    width: Annotated[int | None, Option(help="For layers: the channels.", show_default="512")] = None,
+    heads: Annotated[int | None, Option(help="For layers.", show_default="8")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare models' latency, memory and operations, side by side."""
-    output.show(tersa.bench(models, batch=batch, rounds=rounds, device=device, threads=threads), as_json, output.bench)
+    """Compare the latency, memory and operations of models or layers, side by side."""
+    result = tersa.bench(
+        models, batch=batch, rounds=rounds, device=device, threads=threads, lengths=lengths, width=width, heads=heads
+    )
+    output.show(result, as_json, output.bench_layers if "layers" in result else output.bench)
 
 
 @app.command("list")
 def list_parts(as_json: AsJson = False) -> None:
-    """List the supported models and the reducers."""
+    """List the supported models, the layers and the reducers."""
     from tersa.jobs.catalogue import catalogue
 
     output.show(catalogue(), as_json, output.catalogue)

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tersa.progress import printable
-from tersa.report.tables import spreadsheet_cell, study_table
+from tersa.report.tables import precision_table, share_text, spreadsheet_cell, study_table
 
 Result = dict[str, Any]
 
@@ -40,6 +40,9 @@ def speedup(report: Result, folder: Path) -> None:
 
 def training(report: Result, folder: Path) -> None:
     _say(report["verdict"], *report["notes"])
+    if report["task"] == "detection":
+        headers, *rows = precision_table(report)
+        _table(headers, rows)
     _say_saved(folder)
 
 
@@ -51,14 +54,23 @@ def study(report: Result, folder: Path) -> None:
 
 
 def evaluation(result: Result) -> None:
-    low, high = result["top1_interval"]
+    metric = "map50" if "map50" in result else "top1"
+    low, high = result[f"{metric}_interval"]
+    _say(f"{metric} {result[metric]:.4f} (95% interval {low:.4f} to {high:.4f})")
+    if metric == "map50":
+        headers, *rows = precision_table(result)
+        _table(headers, rows)
+        _table(["Class", "AP50"], ([name, share_text(value)] for name, value in result["ap50_by_class"].items()))
+    else:
+        _say(f"top5 {result['top5']:.4f}")
     where = "all of the data" if result["split"] == "all" else f"the {result['split']} split"
-    _say(
-        f"top1 {result['top1']:.4f} (95% interval {low:.4f} to {high:.4f})",
-        f"top5 {result['top5']:.4f}",
-        f"On {where}: {result['images']} images ({result['unlabelled']} unlabelled, {result['skipped']} skipped).",
-        *result["notes"],
-    )
+    counts = ", ".join(f"{result[key]} {key}" for key in ("boxes", "unlabelled", "skipped") if key in result)
+    _say(f"On {where}: {result['images']} images ({counts}).", *result["notes"])
+
+
+def explanation(result: Result) -> None:
+    about = f"{result['label']} ({result['score']:.3f}): " if result["label"] is not None else ""
+    _say(f"{about}{'; '.join(result['panels'])}.", *result["notes"], f"Saved to {result['file']}.")
 
 
 def bench(result: Result) -> None:
@@ -75,9 +87,36 @@ def bench(result: Result) -> None:
         for row in result["models"]
     )
     _table(["Model", "Runtime", "ms", "Speed-up (95% interval)", "GFLOPs", "Parameters", "Memory"], rows)
-    machine = result["machine"]
-    hardware = machine["gpu"] or machine["cpu"]
-    _say(f"Batch {result['batch']}, {result['rounds']} rounds, {hardware}, {machine['threads']} threads.")
+    _say(f"Batch {result['batch']}, {result['rounds']} rounds, {_hardware(result['machine'])}.")
+
+
+def bench_layers(result: Result) -> None:
+    rows = (
+        [
+            row["length"],
+            row["layer"],
+            f"{row['milliseconds']['value']:.2f}",
+            _ratio(row["speedup"]),
+            _ratio(row["growth"]) if row["growth"] else "",
+            f"{2 * row['gmacs']:#.3g}",
+            f"{row['parameters']:,}",
+            f"{row['peak_mb']:.1f}",
+            "" if row["traffic_mb"] is None else f"{row['traffic_mb']:.1f}",
+        ]
+        for row in result["layers"]
+    )
+    headers = [
+        "Length",
+        "Layer",
+        "ms",
+        "Speed-up (95% interval)",
+        "Time over the length before",
+        "GFLOPs",
+        "Parameters",
+    ]
+    _table([*headers, "Peak MB, measured", "Traffic MB, by formula"], rows)
+    sizes = f"Width {result['width']}, {result['heads']} heads, batch {result['batch']}, {result['rounds']} rounds"
+    _say(f"{sizes}, PyTorch fp32, {_hardware(result['machine'])}.")
 
 
 def catalogue(parts: Result) -> None:
@@ -89,6 +128,7 @@ def csv_rows(rows: Iterable[Result]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     for number, row in enumerate(rows):
         row |= {f"e{index}": value for index, value in enumerate(row.pop("embedding", []))}
+        row.pop("mask", None)
         if number == 0:
             writer.writerow(row)
         writer.writerow(map(spreadsheet_cell, row.values()))
@@ -100,6 +140,10 @@ def json_rows(rows: Iterable[Result]) -> None:
         print(opening, json.dumps(row), sep="\n", end="")
         opening = ","
     print("\n]")
+
+
+def _hardware(machine: Result) -> str:
+    return f"{machine['gpu'] or machine['cpu']}, {machine['threads']} threads"
 
 
 def _ratio(ratio: Result) -> str:

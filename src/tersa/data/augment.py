@@ -1,17 +1,34 @@
 """Random views of a picture, each fixed by its generator, so that any process and any restart draws the same one."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from PIL import Image
 
+from tersa.data.stream import Picture, open_picture
 from tersa.models.preprocess import Preprocess
 
 Augment = Literal["none", "crop", "flip", "rotate"]  # each adds to the one before
 
 SMALLEST_AREA = 0.5
 WIDEST_STRETCH = 4 / 3
+
+
+@dataclass(frozen=True)
+class PictureViews:
+    pictures: Sequence[Picture]
+    preprocess: Preprocess
+    augment: Augment
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    def picture(self, index: int, view: int) -> np.ndarray:
+        image, random = open_picture(self.pictures[index], self.preprocess), np.random.default_rng([view, index])
+        return augmented(image, self.preprocess, self.augment if view else "none", random)
 
 
 def augmented(image: Image.Image, preprocess: Preprocess, augment: Augment, random: np.random.Generator) -> np.ndarray:
@@ -29,10 +46,17 @@ def augmented(image: Image.Image, preprocess: Preprocess, augment: Augment, rand
     )
     left, top = random.uniform(0, image.width - across), random.uniform(0, image.height - down)
     box = left, top, min(left + across, image.width), min(top + down, image.height)
-    view = np.asarray(image.resize(preprocess.crop[::-1], Image.Resampling[preprocess.interpolation.upper()], box))
-    if augment != "crop" and random.integers(2):
-        view = view[:, ::-1]
-    if augment == "rotate":
-        square = preprocess.crop[0] == preprocess.crop[1]
-        view = np.rot90(view, int(random.integers(4)) * (1 if square else 2))
-    return view
+    view = image.resize(preprocess.crop[::-1], Image.Resampling[preprocess.interpolation.upper()], box)
+    mirrored, turns = orientation(preprocess, augment, random)
+    return turned(np.asarray(view), mirrored, turns)
+
+
+def orientation(preprocess: Preprocess, augment: Augment, random: np.random.Generator) -> tuple[bool, int]:
+    """Whether to mirror, and how many quarter turns to make after that, anticlockwise."""
+    mirrored = augment not in ("none", "crop") and bool(random.integers(2))
+    turns = int(random.integers(4)) if augment == "rotate" else 0
+    return mirrored, turns if preprocess.crop[0] == preprocess.crop[1] else 2 * turns % 4
+
+
+def turned(picture: np.ndarray, mirrored: bool, turns: int) -> np.ndarray:
+    return np.rot90(picture[:, ::-1] if mirrored else picture, turns)

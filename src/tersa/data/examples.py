@@ -5,8 +5,10 @@ import json
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Sized
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -15,27 +17,29 @@ from tersa.data.stream import Stream, picture_digest
 from tersa.errors import TersaError
 from tersa.models.preprocess import Preprocess
 
+Part = TypeVar("Part", bound=Sized)
+
 VALIDATION_SHARE, MAX_VALIDATION = 0.15, 5000
 MAX_CLASSES = 100_000
 THUMBNAIL = Preprocess(resize=(32, 32), crop=(32, 32), interpolation="box", mean=(0, 0, 0), std=(1, 1, 1))
 
 
 @dataclass(frozen=True)
-class Examples:
+class Examples(Generic[Part]):
     classes: tuple[str, ...]
-    train: Dataset
-    validation: Dataset
-    test: Dataset  # may be empty
+    train: Part
+    validation: Part
+    test: Part  # may be empty
     notes: list[str]
     skipped: list[str]
     digest: str  # changes with any picture, label or split
 
     @property
-    def held_out(self) -> tuple[str, Dataset]:
+    def held_out(self) -> tuple[str, Part]:
         return ("test", self.test) if self.test else ("validation", self.validation)
 
 
-def read_examples(path: Path, max_images: int | None = None) -> Examples:
+def read_examples(path: Path, max_images: int | None = None) -> Examples[Dataset]:
     """Reads every image once, so that a broken one is found now. The split depends on no seed."""
     listing = Listing(path)
     classes, whole = _with_classes(listing)
@@ -69,11 +73,8 @@ def read_examples(path: Path, max_images: int | None = None) -> Examples:
 
 def _with_classes(listing: Listing) -> tuple[tuple[str, ...], Dataset]:
     names = listing.label_names()
-    spellings: dict[str, list[str]] = defaultdict(list)  # the commonest first
-    for name, _ in Counter(filter(None, names)).most_common():
-        spellings[_class_key(name)].append(name)
-    keys = sorted(spellings, key=lambda key: (0, len(key), key) if key.isdecimal() else (1, 0, key))
-    classes = tuple(key if key.isdecimal() else unicodedata.normalize("NFC", spellings[key][0]) for key in keys)
+    classes, index, merged = class_table(filter(None, names))
+    keys = [_class_key(name) for name in classes]
     if "train" in keys and SPLITS.keys() >= set(keys):
         classes = ()  # these name splits, and no label stands beside them
     if len(classes) < 2:
@@ -82,16 +83,26 @@ def _with_classes(listing: Listing) -> tuple[tuple[str, ...], Dataset]:
             f"{listing.path} has {found}. A classifier needs two or more: keep the images in one folder per class, "
             "or list them in a labels.csv."
         )
-    if len(classes) > MAX_CLASSES:
-        raise TersaError(f"{listing.path} has {len(classes):,} classes, and the limit is {MAX_CLASSES:,}.")
-    merged = [" and ".join(map(repr, same)) for same in spellings.values() if len(same) > 1]
-    notes = [*listing.notes, *(f"{same} were taken as one class." for same in merged[:5])]
+    notes = [*listing.notes, *merged]
     notes += [f"{key!r} was taken as a class. As a split, it needs class folders." for key in keys if key in SPLITS]
     if None in names:
         notes.append(f"Images left out as they have no label: {names.count(None)}.")
-    index = {name: number for number, key in enumerate(keys) for name in spellings[key]}
     labels = [index[name] if name else UNLABELLED for name in names]
     return classes, Dataset(listing.names, listing.pictures, listing.splits, labels, notes).labelled()
+
+
+def class_table(names: Iterable[str]) -> tuple[tuple[str, ...], dict[str, int], list[str]]:
+    """The classes in order, the class of each spelling, and notes on spellings that were taken as one."""
+    spellings: dict[str, list[str]] = defaultdict(list)  # the commonest first
+    for name, _ in Counter(names).most_common():
+        spellings[_class_key(name)].append(name)
+    if len(spellings) > MAX_CLASSES:
+        raise TersaError(f"The data has {len(spellings):,} classes, and the limit is {MAX_CLASSES:,}.")
+    keys = sorted(spellings, key=lambda key: (0, len(key), key) if key.isdecimal() else (1, 0, key))
+    classes = tuple(key if key.isdecimal() else unicodedata.normalize("NFC", spellings[key][0]) for key in keys)
+    index = {name: number for number, key in enumerate(keys) for name in spellings[key]}
+    merged = [" and ".join(map(repr, same)) for same in spellings.values() if len(same) > 1]
+    return classes, index, [f"{same} were taken as one class." for same in merged[:5]]
 
 
 def _class_key(name: str) -> str:

@@ -2,11 +2,12 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from tersa.errors import TersaError, first_line
 
@@ -28,19 +29,21 @@ def find_images(path: Path) -> list[Path]:
     """The file itself, or the pictures at any depth under a folder, in a stable order."""
     if path.is_file():
         return [path]
-    if not path.is_dir():
-        raise TersaError(f"{path} does not exist. Pass a folder of images.")
-    files = []
-    for file in _walk(path, ()):
-        files.append(file)
-        if len(files) > MAX_FILES:
-            raise TersaError(f"{path} holds more than {MAX_FILES:,} images. Pass one of its subfolders.")
-    if not files:
+    if not (files := find_files(path, SUFFIXES)):
         raise TersaError(f"{path} holds no images. Tersa reads {', '.join(FORMATS)} files, at any depth.")
     return files
 
 
-def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+def find_files(folder: Path, suffixes: Container[str]) -> list[Path]:
+    if not folder.is_dir():
+        raise TersaError(f"{folder} does not exist. Pass a folder of images.")
+    files = list(islice(_walk(folder, (), suffixes), MAX_FILES + 1))
+    if len(files) > MAX_FILES:
+        raise TersaError(f"{folder} holds more than {MAX_FILES:,} images or label files. Pass one of its subfolders.")
+    return files
+
+
+def _walk(folder: Path, above: tuple[Path, ...], suffixes: Container[str]) -> Iterator[Path]:
     real = folder.resolve()
     if real in above:  # a link back to a parent
         return
@@ -50,8 +53,8 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
         if entry.name.startswith(".") or entry.name in CLUTTER:
             continue
         if entry.is_dir():
-            yield from _walk(folder / entry.name, (*above, real))
-        elif Path(entry.name).suffix.lower() in SUFFIXES and (entry.is_file() or entry.is_symlink()):
+            yield from _walk(folder / entry.name, (*above, real), suffixes)
+        elif Path(entry.name).suffix.lower() in suffixes and (entry.is_file() or entry.is_symlink()):
             yield folder / entry.name
 
 
@@ -73,6 +76,14 @@ def read_image(path: Path, needed_side: int | None = None) -> Image.Image:
         raise UnreadableImage(f"{path} is not a readable {', '.join(FORMATS)} image.") from error
     except (OSError, ValueError, SyntaxError, EOFError, TypeError, ImageCms.PyCMSError) as error:
         raise UnreadableImage(f"{path} cannot be read: {first_line(error)}.") from error
+
+
+def upright_size(path: Path) -> tuple[tuple[int, int], int]:
+    """A readable picture's (width, height) as a viewer shows it, and the EXIF orientation that makes it so."""
+    with Image.open(path, formats=FORMATS) as image:
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        turned = orientation in (5, 6, 7, 8) and image.format != "TIFF"  # Pillow states a TIFF's size upright
+        return (image.height, image.width) if turned else image.size, orientation
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

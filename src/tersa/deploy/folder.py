@@ -5,27 +5,27 @@ import json
 from pathlib import Path
 from typing import Literal
 
-from pydantic import PositiveInt, ValidationError
+from pydantic import BaseModel, PositiveInt, ValidationError
 
 from tersa.errors import TersaError, first_line
+from tersa.models.networks.spec import AnySpec, NetworkSpec
 from tersa.models.spec import Spec
 
-FORMAT_VERSION = 2  # 1 lacks only fields that have defaults
+FORMAT_VERSION = 3  # 2 holds only ViTs, and 1 also lacks fields that have defaults
 MANIFEST, WEIGHTS, ONNX = "tersa.json", "model.safetensors", "model.onnx"
 MAX_MANIFEST_BYTES = 50_000_000
 
 Precision = Literal["fp32", "fp16", "int8"]
 
 
-class Manifest(Spec):
-    format_version: Literal[1, 2]
+class Manifest(BaseModel):
+    """In the file, the spec's fields stand beside the others."""
+
+    format_version: Literal[1, 2, 3]
     precision: Precision  # of the model that was verified
     batch: PositiveInt  # that it was tuned for
     sha256: dict[str, str]
-
-    @property
-    def spec(self) -> Spec:
-        return Spec(**{name: getattr(self, name) for name in Spec.model_fields})
+    spec: AnySpec
 
 
 def is_saved(path: Path) -> bool:
@@ -33,7 +33,7 @@ def is_saved(path: Path) -> bool:
     return (path / MANIFEST).exists() or ((path / ONNX).exists() and not (path / "config.json").exists())
 
 
-def manifest_bytes(spec: Spec, precision: Precision, batch: int, files: dict[str, bytes]) -> bytes:
+def manifest_bytes(spec: AnySpec, precision: Precision, batch: int, files: dict[str, bytes]) -> bytes:
     fields = {"format_version": FORMAT_VERSION, "precision": precision, "batch": batch}
     sha256 = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     return json.dumps(fields | {"sha256": sha256} | spec.model_dump(), indent=1).encode()
@@ -49,13 +49,16 @@ def read_manifest(folder: Path) -> Manifest:
         fields = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise damaged(folder, f"{MANIFEST} is not valid JSON ({first_line(error)})") from error
-    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if not isinstance(fields, dict):
+        raise damaged(folder, f"{MANIFEST} holds no fields")
+    version = fields.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise TersaError(
             f"{folder} has format version {version}, newer than this Tersa's {FORMAT_VERSION}. Upgrade Tersa."
         )
     try:
-        return Manifest.model_validate(fields)
+        own = {name: fields.pop(name) for name in Manifest.model_fields.keys() - {"spec"} if name in fields}
+        return Manifest(**own, spec=(NetworkSpec if "backbone" in fields else Spec).model_validate(fields))
     except ValidationError as error:
         problem = error.errors()[0]
         raise damaged(

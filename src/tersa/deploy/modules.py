@@ -15,14 +15,16 @@ from torch import Tensor, nn
 from tersa.deploy.folder import ONNX, WEIGHTS, Precision, damaged, read_file, read_manifest
 from tersa.deploy.session import Session
 from tersa.errors import TersaError
-from tersa.models.spec import Run, Spec
+from tersa.models.build import AnyModel, from_weights
+from tersa.models.networks.spec import AnySpec, exports
+from tersa.models.spec import Run
 from tersa.models.vit import ViT
 
 
 class OnnxModule(nn.Module):
     """model.onnx, run by ONNX Runtime on the CPU. For inference only."""
 
-    def __init__(self, spec: Spec, onnx: bytes, threads: int | None = None) -> None:
+    def __init__(self, spec: AnySpec, onnx: bytes, threads: int | None = None) -> None:
         super().__init__()
         self.spec, self.preprocess, self.labels = spec, spec.preprocess, spec.labels
         self.session = Session(onnx, threads)
@@ -35,21 +37,23 @@ class OnnxModule(nn.Module):
 
 
 class DeviceModule(nn.Module):
-    """A copy of a ViT on a device. On CUDA each batch size is recorded once as a graph, then replayed."""
+    """A copy of a model on a device. On CUDA a ViT is recorded as a graph, once per batch size, then replayed."""
 
-    def __init__(self, vit: ViT, device: torch.device, precision: Precision) -> None:
+    def __init__(self, model: AnyModel, device: torch.device, precision: Precision) -> None:
         super().__init__()
-        self.spec, self.preprocess, self.labels = vit.spec, vit.preprocess, vit.labels
-        self.vit = copy.deepcopy(vit).to(device, torch.float16 if precision == "fp16" else torch.float32)
+        self.spec, self.preprocess, self.labels = model.spec, model.preprocess, model.labels
+        self.device, self.dtype = device, torch.float16 if precision == "fp16" else torch.float32
+        self.model = copy.deepcopy(model).to(device, self.dtype)
+        self.replays = device.type == "cuda" and isinstance(model, ViT)
         self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         self.eval()
 
     @torch.no_grad()
     def forward(self, pixel_values: Tensor) -> Tensor:
         self.preprocess.check_batch(pixel_values.shape)
-        pixels = pixel_values.to(self.vit.positions)
-        if not pixels.is_cuda:
-            return self.vit(pixels).to(pixel_values.device, torch.float32)
+        pixels = pixel_values.to(self.device, self.dtype)
+        if not self.replays:
+            return self.model(pixels).to(pixel_values.device, torch.float32)
         with torch.cuda.device(pixels.device):
             if len(pixels) not in self.graphs:
                 self.graphs[len(pixels)] = self._record(pixels.clone())
@@ -64,11 +68,11 @@ class DeviceModule(nn.Module):
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             for _ in range(3):
-                self.vit(inputs)
+                self.model(inputs)
         torch.cuda.current_stream().wait_stream(side)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            outputs = self.vit(inputs)
+            outputs = self.model(inputs)
         return graph, inputs, outputs
 
 
@@ -81,23 +85,23 @@ def load(
 ) -> nn.Module:
     """A saved model, in eval mode, with `.preprocess` and `.labels`.
 
-    By default it is the fast model: model.onnx on the CPU, or a CUDA graph on a GPU. With `runtime="torch"` it is an
-    ordinary float32 module with the same token schedule, which can be trained and moved.
+    By default it is the fast model: model.onnx on the CPU or, for a ViT on a GPU, a CUDA graph. With `runtime="torch"`
+    it is an ordinary float32 module with the same token schedule, which can be trained and moved.
     """
     if runtime not in ("fastest", "torch"):
         raise TersaError(f"There is no runtime named {runtime!r}. Choose 'fastest' or 'torch'.")
     path, target = Path(folder), find_device(device)
     manifest = read_manifest(path)
-    if runtime == "fastest" and target.type == "cpu":
+    if runtime == "fastest" and target.type == "cpu" and exports(manifest.spec):
         return OnnxModule(manifest.spec, read_file(path, manifest, ONNX), threads)
     weights = safetensors.torch.load(read_file(path, manifest, WEIGHTS))
     try:
-        vit = ViT.from_weights(manifest.spec, weights)
+        model = from_weights(manifest.spec, weights)
     except RuntimeError as error:
         raise damaged(path, "the weights do not fit the architecture in tersa.json") from error
     if runtime == "torch":
-        return vit.to(target)
-    return DeviceModule(vit, target, "fp32" if manifest.precision == "fp32" else "fp16")
+        return model.to(target)
+    return DeviceModule(model, target, "fp32" if manifest.precision == "fp32" else "fp16")
 
 
 def find_device(name: str) -> torch.device:

@@ -1,9 +1,10 @@
-"""Traces a reducer to ONNX, so that it is written only in PyTorch."""
+"""Traces PyTorch to ONNX, so that a reducer is written only once."""
 
 import copy
 import logging
 import warnings
 from functools import cache
+from typing import Any
 
 import onnx
 import torch
@@ -13,6 +14,18 @@ from torch.export import Dim
 from tersa.deploy.graph import OPSET
 from tersa.errors import TersaError, first_line
 from tersa.nn.reducers.base import Reducer, Site, Tokens
+
+
+def traced(module: nn.Module, example: tuple[Any, ...], **options: Any) -> onnx.ModelProto:
+    for library in "torch.onnx", "onnxscript", "onnx_ir":
+        logging.getLogger(library).setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(module, example, dynamo=True, verbose=False, **options)
+    assert program is not None
+    model = program.model_proto
+    for entry in (*model.graph.node, *model.graph.initializer):
+        entry.ClearField("metadata_props")  # stack traces, with this machine's paths
+    return model
 
 
 class _Step(nn.Module):
@@ -48,24 +61,14 @@ def _trace(reducer: Reducer, length: int, key_width: int, value_width: int) -> o
     tokens += [torch.ones(batch, length) for _ in range(3)]
     free = Dim.DYNAMIC if reducer.any_length else Dim.STATIC
     shapes = [{0: Dim.DYNAMIC, 1: free} | ({2: free} if index in (1, 2) else {}) for index in range(len(tokens))]
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    example = tokens, torch.ones(length - site.prefix - site.keep)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
-                _Step(reducer).eval(),
-                (tokens, torch.ones(length - site.prefix - site.keep)),
-                dynamic_shapes=(shapes, {0: free}),
-                opset_version=OPSET,
-                dynamo=True,
-                verbose=False,
-            )
+        graph = traced(_Step(reducer).eval(), example, dynamic_shapes=(shapes, {0: free}), opset_version=OPSET).graph
     except torch.onnx.OnnxExporterError as error:
         raise TersaError(
             f"The reducer {type(reducer).__name__} does not export to ONNX ({first_line(error.__cause__ or error)}). "
             "Its forward must not branch on a tensor's values or on the batch size."
         ) from error
-    assert program is not None
-    graph = program.model_proto.graph
     # Lengths are read from a constant, so that the runtime works out once all that follows from them.
     sequences = {entry.name for entry in graph.input[: len(tokens)]}
     graph.input.add(name="row")
@@ -73,6 +76,4 @@ def _trace(reducer: Reducer, length: int, key_width: int, value_width: int) -> o
         axes = {attribute.name: attribute.i for attribute in node.attribute}
         if node.op_type == "Shape" and node.input[0] in sequences and axes == {"start": 1, "end": 2}:
             node.input[0] = "row"
-    for entry in (*graph.node, *graph.initializer):
-        entry.ClearField("metadata_props")  # stack traces, with this machine's paths
     return graph

@@ -1,37 +1,79 @@
-"""`tersa.bench`: models side by side."""
+"""`tersa.bench`: models, or layers, side by side."""
 
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from tersa.adapt.from_cnn import untrained_spec
+from tersa.deploy.folder import is_saved
 from tersa.deploy.modules import find_device
 from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
+from tersa.jobs.bench_layers import LAYERS, bench_layers
 from tersa.jobs.footprint import noise
+from tersa.jobs.options import check_batch_and_threads
+from tersa.jobs.result import save_unchecked
 from tersa.jobs.runners import Model, open_runner
 from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_gmacs, count_parameters
 from tersa.measure.timer import race
+from tersa.models.build import new_network
+from tersa.progress import notice
 
 
 def bench(
-    models: Sequence[Model], *, batch: int = 1, rounds: int = 20, device: str = "cpu", threads: int | None = None
+    models: Sequence[Model],
+    *,
+    batch: int = 1,
+    rounds: int = 20,
+    device: str = "cpu",
+    threads: int | None = None,
+    lengths: str | Sequence[int | str] | None = None,
+    width: int | None = None,
+    heads: int | None = None,
 ) -> dict[str, Any]:
-    """Latency, memory, operations and parameters. Each speed-up is over the first model."""
+    """Latency, memory, operations and parameters of models, or of layers. Each speed-up is over the first."""
     if isinstance(models, str) or not models or rounds < 1:
         raise TersaError("bench needs a list of at least one model, and at least one round.")
+    check_batch_and_threads(batch, threads)
+    layers = [model for model in models if isinstance(model, str) and model in LAYERS and not is_saved(Path(model))]
+    sizes = {"lengths": lengths, "width": width, "heads": heads}
+    given: dict[str, Any] = {name: value for name, value in sizes.items() if value is not None}
+    if len(layers) == len(models):
+        return bench_layers(layers, batch, rounds, find_device(device), threads or default_threads(), **given)
+    if given or any(not Path(layer).exists() for layer in layers):
+        raise TersaError(f"Give only models, or only layers. lengths, width and heads are for: {', '.join(LAYERS)}.")
+    with tempfile.TemporaryDirectory() as scratch:
+        deployed = [_deployed(model, Path(scratch, str(number))) for number, model in enumerate(models)]
+        return _bench_models(models, deployed, batch, rounds, device, threads or default_threads())
+
+
+def _deployed(model: Model, folder: Path) -> Model:
+    """A CNN's name is measured as `train` would save it, and needs no download, as no cost depends on its weights."""
+    if not isinstance(model, str) or Path(model).exists() or (spec := untrained_spec(model)) is None:
+        return model
+    notice(f"Exporting {model}")
+    save_unchecked(new_network(spec), folder)
+    return folder
+
+
+def _bench_models(
+    models: Sequence[Model], deployed: Sequence[Model], batch: int, rounds: int, device: str, threads: int
+) -> dict[str, Any]:
     with ExitStack() as stack:
-        runners = [stack.enter_context(open_runner(model, batch, device, threads)) for model in models]
+        runners = [stack.enter_context(open_runner(model, batch, device, threads)) for model in deployed]
         # Image sizes may differ, so each model brings its own input.
         runs = {str(index): partial(runner.run, noise(runner)) for index, runner in enumerate(runners)}
         timings = race(runs, rounds)
-    threads, rows = threads or default_threads(), []
-    for key, model, runner in zip(runs, models, runners, strict=True):
+    rows = []
+    for key, model, place, runner in zip(runs, models, deployed, runners, strict=True):
         named = isinstance(model, str | os.PathLike)
         milliseconds = timings.milliseconds(key)
         rows.append(
@@ -43,7 +85,7 @@ def bench(
                 "speedup": asdict(timings.speedup(key, over="0")),
                 "gmacs": count_gmacs(runner.spec),
                 "parameters": count_parameters(runner.spec),
-                "memory_mb": _memory_mb(str(model), batch, device, threads) if named else None,
+                "memory_mb": _memory_mb(str(place), batch, device, threads) if named else None,
             }
         )
     return {

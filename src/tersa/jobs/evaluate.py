@@ -1,4 +1,4 @@
-"""`tersa.evaluate`: a classifier's accuracy on labelled images."""
+"""`tersa.evaluate`: a classifier's accuracy, or a detector's average precision, on labelled images."""
 
 import os
 from pathlib import Path
@@ -6,10 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from tersa.data.boxes.examples import read_held_out
+from tersa.data.boxes.found import Found
+from tersa.data.boxes.listing import BoxListing
 from tersa.data.dataset import Listing
 from tersa.data.stream import Stream
 from tersa.errors import TersaError
-from tersa.jobs.runners import Model, open_runner
+from tersa.jobs.runners import Model, Runner, detects, open_runner
+from tersa.measure.detection import detection_figures
 from tersa.measure.intervals import share_estimate
 
 
@@ -21,30 +25,43 @@ def evaluate(
     device: str = "cpu",
     threads: int | None = None,
 ) -> dict[str, Any]:
-    """Top-1 and top-5, from 0 to 1, on the test split, else the validation split, else all of the data."""
-    listing = Listing(Path(data))  # before a download
+    """Scores from 0 to 1, on the test split, else the validation split, else all of the data."""
+    listing = (BoxListing if detects(model) else Listing)(Path(data))  # before a download
     with open_runner(model, batch, device, threads) as runner:
-        if runner.spec.labels is None:
-            raise TersaError(
-                "This model gives embeddings, not classes, so it has no top-1. Use `tersa predict` for its vectors."
-            )
-        whole = listing.matched(runner.spec.labels)
-        splits = {"test": whole.split("test"), "validation": whole.split("validation"), "all": whole}
-        name = next((name for name, split in splits.items() if split.labelled()), None)
-        if name is None:
-            raise TersaError(
-                " ".join([*whole.notes, f"{data} has no labels for this model."])
-                + " Keep the images in one folder per class, or list them in a labels.csv."
-            )
-        split = splits[name]
-        labelled = split.labelled()
-        stream = Stream(labelled.pictures, runner.spec.preprocess, "Evaluating")
-        ranks = np.array(
-            [
-                np.argsort(-logits, kind="stable").tolist().index(labelled.labels[position])
-                for position, logits in runner.outputs(stream)
-            ]
+        return _detection(runner, listing) if isinstance(listing, BoxListing) else _classification(runner, listing)
+
+
+def _detection(runner: Runner, listing: BoxListing) -> dict[str, Any]:
+    classes, preprocess = runner.spec.labels or (), runner.spec.preprocess
+    split, scenes, notes, skipped = read_held_out(listing, classes)
+    outputs = runner.outputs(Stream([scene.path for scene in scenes], preprocess, "Evaluating"))
+    found = [Found.of(rows, preprocess, scenes[position].size) for position, rows in outputs]
+    counts = {"images": len(scenes), "boxes": sum(len(scene.boxes) for scene in scenes), "skipped": len(skipped)}
+    return detection_figures(scenes, found, classes) | {"split": split, **counts, "notes": notes}
+
+
+def _classification(runner: Runner, listing: Listing) -> dict[str, Any]:
+    if runner.spec.labels is None:
+        raise TersaError(
+            "This model gives embeddings, not classes, so it has no top-1. Use `tersa predict` for its vectors."
         )
+    whole = listing.matched(runner.spec.labels)
+    splits = {"test": whole.split("test"), "validation": whole.split("validation"), "all": whole}
+    name = next((name for name, split in splits.items() if split.labelled()), None)
+    if name is None:
+        raise TersaError(
+            " ".join([*whole.notes, f"{listing.path} has no labels for this model."])
+            + " Keep the images in one folder per class, or list them in a labels.csv."
+        )
+    split = splits[name]
+    labelled = split.labelled()
+    stream = Stream(labelled.pictures, runner.spec.preprocess, "Evaluating")
+    ranks = np.array(
+        [
+            np.argsort(-logits, kind="stable").tolist().index(labelled.labels[position])
+            for position, logits in runner.outputs(stream)
+        ]
+    )
     top1 = share_estimate(ranks == 0)
     return {
         "top1": top1.value,

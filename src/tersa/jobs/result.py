@@ -11,17 +11,19 @@ from torch import nn
 
 from tersa.deploy.atomic import check_destination, write_folder
 from tersa.deploy.export import export
+from tersa.deploy.export_network import export_network
 from tersa.deploy.folder import MANIFEST, ONNX, WEIGHTS, Precision, manifest_bytes
 from tersa.deploy.modules import as_run
 from tersa.deploy.session import Session
 from tersa.errors import TersaError
 from tersa.measure.operations import count_parameters
-from tersa.models.spec import Spec
+from tersa.models.build import AnyModel
+from tersa.models.networks.spec import AnySpec, exports
 from tersa.models.vit import ViT
 from tersa.report.frame import Report
 
 MAX_PARAMETERS = 500_000_000  # one ONNX file holds 2 GB
-CHECKED_BATCH = 5
+CHECKED_BATCH, CHECKED_DETECTIONS = 5, 10
 EXPORT_TOLERANCE = 1e-3
 
 
@@ -29,15 +31,18 @@ EXPORT_TOLERANCE = 1e-3
 class Saved:
     """What goes into a saved folder."""
 
-    vit: ViT
-    onnx: bytes
+    model: AnyModel
+    onnx: bytes | None  # Mask R-CNN has none
     precision: Precision
     batch: int
     texts: dict[str, str]  # by file name
 
     def write(self, folder: Path, force: bool = False) -> None:
-        files = {WEIGHTS: safetensors.torch.save(self.vit.state_dict()), ONNX: self.onnx}
-        files[MANIFEST] = manifest_bytes(self.vit.spec, self.precision, self.batch, files)
+        # Copies, as some backbones hold one tensor under two names, which safetensors refuses.
+        weights = self.model.state_dict()
+        weights = weights if isinstance(self.model, ViT) else {name: w.clone() for name, w in weights.items()}
+        files = {WEIGHTS: safetensors.torch.save(weights)} | ({ONNX: self.onnx} if self.onnx else {})
+        files[MANIFEST] = manifest_bytes(self.model.spec, self.precision, self.batch, files)
         write_folder(folder, files | {name: text.encode() for name, text in self.texts.items()}, force)
 
 
@@ -53,7 +58,7 @@ class Result:
         replace(self._saved, texts=texts).write(Path(folder), force)
 
 
-def check_size(spec: Spec, output: str | os.PathLike[str] | None, force: bool, bytes_per_parameter: int = 5) -> None:
+def check_size(spec: AnySpec, output: str | os.PathLike[str] | None, force: bool, bytes_per_parameter: int = 5) -> None:
     if (parameters := count_parameters(spec)) > MAX_PARAMETERS:
         raise TersaError(
             f"The model has {parameters:,} parameters. One ONNX file holds {MAX_PARAMETERS:,} (ViT-L fits)."
@@ -62,16 +67,36 @@ def check_size(spec: Spec, output: str | os.PathLike[str] | None, force: bool, b
         check_destination(Path(output), force, size=bytes_per_parameter * parameters)
 
 
-def check_export(vit: ViT, pixels: np.ndarray) -> bytes:
-    """The float32 ONNX file, once it agrees with PyTorch at batch 1 and above."""
-    session = Session(onnx := export(vit))
-    expected = as_run(vit)(pixels)
+def export_any(model: AnyModel) -> bytes | None:
+    """The float32 ONNX file, if the model has one."""
+    if not exports(model.spec):
+        return None
+    return export(model) if isinstance(model, ViT) else export_network(model)
+
+
+def save_unchecked(model: AnyModel, folder: Path) -> None:
+    """For measuring what a model costs, as it would be deployed."""
+    Saved(model, export_any(model), "fp32", 1, {}).write(folder)
+
+
+def check_export(model: AnyModel, pixels: np.ndarray) -> bytes | None:
+    """That file, once it agrees with PyTorch at batch 1 and above."""
+    if (onnx := export_any(model)) is None:
+        return None
+    session, expected = Session(onnx), as_run(model)(pixels)
     for actual in session(pixels), np.concatenate([session(one[None]) for one in pixels]):
-        errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        # The median, since rounding can tip a near tie between two merges in one image.
-        if not np.median(errors) <= EXPORT_TOLERANCE:
+        # The median, since rounding can tip a near tie between two merges, or two boxes, in one image.
+        if not (error := np.median(_errors(actual, expected))) <= EXPORT_TOLERANCE:
             raise TersaError(
-                f"The ONNX export differs from PyTorch by {np.median(errors):.1%}, so it was not shipped. "
-                "Upgrade onnxruntime and onnxscript, or try another --reducer."
+                f"The ONNX export differs from PyTorch by {error:.1%}, so it was not shipped. "
+                "Upgrade onnxruntime and onnxscript, or try another --reducer or backbone."
             )
     return onnx
+
+
+def _errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    if expected.ndim == 2:
+        return np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    # Detections of nearly equal score may swap places, so each of the best is held against the row nearest to it.
+    gaps = np.abs(expected[:, :CHECKED_DETECTIONS, None] - actual[:, None]) / np.maximum(np.abs(actual[:, None]), 1)
+    return gaps.max(3).min(2)

@@ -13,7 +13,8 @@ from tersa.data.stream import Stream, batched
 from tersa.deploy.folder import ONNX, is_saved, read_file, read_manifest
 from tersa.deploy.session import Session, default_threads
 from tersa.jobs.options import check_batch_and_threads
-from tersa.models.spec import Reduction, Run, Spec
+from tersa.models.networks.spec import AnySpec, exports
+from tersa.models.spec import Reduction, Run
 
 if TYPE_CHECKING:
     from torch import nn
@@ -23,7 +24,7 @@ Model: TypeAlias = "str | os.PathLike[str] | nn.Module"
 
 @dataclass(frozen=True)
 class Runner:
-    spec: Spec
+    spec: AnySpec
     run: Run
     runtime: str
     batch: int
@@ -35,6 +36,13 @@ class Runner:
             yield from zip(positions, self.run(self.spec.preprocess.normalize(np.stack(pictures))), strict=True)
 
 
+def detects(model: Model) -> bool:
+    """Known without opening the model, as every detector is one of ours."""
+    if isinstance(model, str | os.PathLike):
+        return is_saved(Path(model)) and read_manifest(Path(model)).spec.detects
+    return getattr(getattr(model, "spec", None), "detects", False)
+
+
 @contextmanager
 def open_runner(model: Model, batch: int | None, device: str, threads: int | None) -> Iterator[Runner]:
     """With no `batch`, a saved model runs at the one that it was tuned for."""
@@ -42,28 +50,35 @@ def open_runner(model: Model, batch: int | None, device: str, threads: int | Non
     if isinstance(model, str | os.PathLike) and is_saved(folder := Path(model)):
         manifest = read_manifest(folder)
         batch = batch or manifest.batch
-        if device == "cpu":
+        if device == "cpu" and exports(manifest.spec):
             precision = "int8" if manifest.precision == "int8" else "fp32"
             yield Runner(
                 manifest.spec, Session(read_file(folder, manifest, ONNX), threads), f"ONNX Runtime {precision}", batch
             )
             return
 
-    from tersa.deploy.modules import DeviceModule, OnnxModule, as_run, find_device, load, torch_threads
-    from tersa.jobs.sources import open_source, original_run
+    from tersa.deploy.modules import torch_threads
+
+    with torch_threads(threads or default_threads()):
+        yield torch_runner(model, batch or 1, device, threads)
+
+
+def torch_runner(model: Model, batch: int, device: str, threads: int | None) -> Runner:
+    """For a caller that has set torch's threads."""
+    from tersa.deploy.modules import DeviceModule, OnnxModule, as_run, find_device, load
+    from tersa.jobs.sources import open_model, original_run
+    from tersa.models.networks.base import Network
     from tersa.models.vit import ViT
 
-    target, batch = find_device(device), batch or 1
+    target = find_device(device)
     if isinstance(model, str | os.PathLike) and is_saved(Path(model)):
-        model = load(model, device=device)
-    with torch_threads(threads or default_threads()):
-        if isinstance(model, OnnxModule | DeviceModule):
-            yield Runner(
-                model.spec, as_run(model), "ONNX Runtime" if isinstance(model, OnnxModule) else "CUDA graph", batch
-            )
-        elif isinstance(model, ViT):
-            yield Runner(model.spec, as_run(DeviceModule(model, target, "fp32")), "PyTorch fp32", batch)
-        else:
-            source = open_source(model)
-            spec = source.spec.model_copy(update={"reduction": Reduction(shortcut=False)})
-            yield Runner(spec, original_run(source, target), "PyTorch fp32", batch)
+        model = load(model, device=device, threads=threads)
+    if isinstance(model, OnnxModule):
+        return Runner(model.spec, as_run(model), "ONNX Runtime", batch)
+    if isinstance(model, DeviceModule):
+        return Runner(model.spec, as_run(model), "CUDA graph" if model.replays else "PyTorch fp32", batch)
+    opened = model if isinstance(model, ViT) else open_model(model)
+    if isinstance(opened, ViT | Network):
+        return Runner(opened.spec, as_run(DeviceModule(opened, target, "fp32")), "PyTorch fp32", batch)
+    spec = opened.spec.model_copy(update={"reduction": Reduction(shortcut=False)})
+    return Runner(spec, original_run(opened, target), "PyTorch fp32", batch)

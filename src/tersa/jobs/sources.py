@@ -7,11 +7,15 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from tersa.adapt.importer import ModelLike, describe
+from tersa.adapt.fetch import fetch_model
+from tersa.adapt.from_cnn import import_network, is_cnn
+from tersa.adapt.importer import ModelLike, describe, unwrapped
 from tersa.adapt.source import Source, inference
 from tersa.deploy.folder import is_saved
 from tersa.deploy.modules import DeviceModule, OnnxModule, as_run, load
 from tersa.errors import TersaError
+from tersa.models.build import new_network
+from tersa.models.networks.base import Network, carry_over
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Reduction, Run
 from tersa.models.vit import ViT
@@ -31,6 +35,25 @@ def open_source(model: ModelLike, preprocess: Preprocess | None = None) -> Sourc
     if isinstance(model, ViT) and not model.spec.fitted:
         model = model.reduced(Reduction(shortcut=False))
     return describe(model, preprocess)
+
+
+def open_model(model: ModelLike, preprocess: Preprocess | None = None) -> Source | Network:
+    """A ViT as `open_source` gives it, or a convolutional network."""
+    if isinstance(model, str | os.PathLike):
+        model = load(model, runtime="torch") if is_saved(Path(model)) else fetch_model(os.fspath(model), cnn=True)
+    if isinstance(model, nn.Module) and not isinstance(model, OnnxModule | DeviceModule):
+        model = unwrapped(model)
+        if isinstance(model, Network):
+            return _with_preprocess(model, preprocess) if preprocess else model
+        if is_cnn(model):
+            return import_network(model, preprocess)
+    return open_source(model, preprocess)
+
+
+def _with_preprocess(network: Network, preprocess: Preprocess) -> Network:
+    changed = new_network(network.spec.model_copy(update={"preprocess": preprocess}))
+    carry_over(network, changed)
+    return changed
 
 
 def public_name(model: ModelLike) -> str:

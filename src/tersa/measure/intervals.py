@@ -17,6 +17,9 @@ class Estimate:
     def times(self, factor: float) -> "Estimate":
         return Estimate(self.value * factor, self.low * factor, self.high * factor)
 
+    def within(self, lowest: float, highest: float) -> "Estimate":
+        return Estimate(self.value, max(self.low, lowest), min(self.high, highest))
+
 
 def mean_estimate(values: np.ndarray) -> Estimate:
     """By percentile bootstrap, as per-image losses are mostly zero with a long tail."""

@@ -1,20 +1,34 @@
 """Operation counts."""
 
 import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from tersa.models.spec import Spec
+from tersa.models.build import new_network
+from tersa.models.networks.spec import AnySpec, NetworkSpec
 from tersa.models.vit import ViT
 
 
-def count_gmacs(spec: Spec) -> float:
+def count_gmacs(spec: AnySpec) -> float:
     """Billions of multiply-adds per image, the reducer's included. One of them is two FLOPs."""
-    # On the meta device nothing is computed, and attention is plain products, which the counter knows.
-    with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
-        ViT(spec).eval().requires_grad_(False)(torch.empty(1, 3, *spec.architecture.image_size))
+    model = _blank(spec)
+    return gmacs_of(model, next(model.parameters()).new_zeros(1, 3, *spec.preprocess.crop))
+
+
+def gmacs_of(module: nn.Module, x: Tensor) -> float:
+    # The counter knows attention as plain products, and no product that is made in place, as some are under no_grad.
+    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        module.eval().requires_grad_(False)(x)
     return counter.get_total_flops() / 2e9
 
 
-def count_parameters(spec: Spec) -> int:
+def count_parameters(spec: AnySpec) -> int:
+    return sum(parameter.numel() for parameter in _blank(spec).parameters())
+
+
+def _blank(spec: AnySpec) -> nn.Module:
+    if isinstance(spec, NetworkSpec):  # a detector's work depends on values, which the meta device lacks
+        return new_network(spec)
     with torch.device("meta"):
-        return sum(parameter.numel() for parameter in ViT(spec).parameters())
+        return ViT(spec)

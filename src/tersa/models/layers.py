@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tersa.models.spec import Activation, Architecture
+from tersa.nn.multi_head import attend
 from tersa.nn.reducers.base import Reducer, Tokens
 
 # Mean attention is estimated from every sixth query, so that the attention itself stays on the fused kernel.
 QUERY_STRIDE = 6
-# Up to this length, plain products train two to six times faster on a CPU than the fused kernel's backward pass.
-PLAIN_TRAINING_LENGTH = 320
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -39,7 +38,7 @@ class Attention(nn.Module):
         if sizes is not None and sizes.requires_grad:
             mixed = _masked_attention(q, k, v, sizes)
         else:
-            mixed = _attention(q, k, v, None if sizes is None else sizes.log()[:, None, None].to(k.dtype))
+            mixed = attend(q, k, v, None if sizes is None else sizes.log()[:, None, None].to(k.dtype))
         return self.out(mixed.transpose(1, 2).flatten(2)), queries, keys, values
 
     def sampled_map(self, queries: Tensor, keys: Tensor, sizes: Tensor) -> Tensor:
@@ -50,13 +49,6 @@ class Attention(nn.Module):
 
     def split(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
-
-
-def _attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-    if not (q.requires_grad and q.is_cpu and k.shape[2] <= PLAIN_TRAINING_LENGTH):
-        return F.scaled_dot_product_attention(q, k, v, bias)
-    logits = (q * q.shape[-1] ** -0.5) @ k.mT
-    return (logits if bias is None else logits + bias).softmax(-1) @ v
 
 
 def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """From a picture to a model's input."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 from PIL import Image
@@ -47,6 +47,15 @@ class Preprocess(BaseModel):
         pixels -= 255 * np.array(self.mean, np.float32)[:, None, None]
         pixels /= 255 * np.array(self.std, np.float32)[:, None, None]
         return pixels
+
+    def at_size(self, side: int) -> Self:
+        """For a square crop of this side, with the same margin."""
+        resize: int | tuple[int, ...]
+        if isinstance(self.resize, int):
+            resize = round(self.resize * side / min(self.crop))
+        else:
+            resize = tuple(round(whole * side / crop) for whole, crop in zip(self.resize, self.crop, strict=True))
+        return self.model_copy(update={"resize": resize, "crop": (side, side)})
 
     def check_batch(self, shape: Sequence[int]) -> None:
         if tuple(shape[1:]) != (3, *self.crop):

@@ -13,8 +13,8 @@ REGISTER_NOISE = 0.02
 
 
 def at_image_size(spec: Spec, side: int) -> Spec:
-    """For square pictures of this side. The preprocessing keeps its margin."""
-    arch, preprocess = spec.architecture, spec.preprocess
+    """For square pictures of this side."""
+    arch = spec.architecture
     if any(side % patch for patch in arch.patch_size):
         raise TersaError(
             f"image-size must be a multiple of this model's patch size, {max(arch.patch_size)}, not {side}."
@@ -22,15 +22,7 @@ def at_image_size(spec: Spec, side: int) -> Spec:
     arch = arch.model_copy(update={"image_size": (side, side)})
     if arch.patches > MAX_PATCHES:
         raise TersaError(f"An image-size of {side} gives {arch.patches:,} patches, and the limit is {MAX_PATCHES:,}.")
-    resize: int | tuple[int, ...]
-    if isinstance(preprocess.resize, int):
-        resize = round(preprocess.resize * side / min(preprocess.crop))
-    else:
-        resize = tuple(
-            round(whole * side / crop) for whole, crop in zip(preprocess.resize, preprocess.crop, strict=True)
-        )
-    preprocess = preprocess.model_copy(update={"resize": resize, "crop": (side, side)})
-    return spec.model_copy(update={"architecture": arch, "preprocess": preprocess})
+    return spec.model_copy(update={"architecture": arch, "preprocess": spec.preprocess.at_size(side)})
 
 
 def rebuilt(vit: ViT, spec: Spec) -> tuple[ViT, set[str]]:

@@ -94,7 +94,7 @@ class Reduction(BaseModel):
 
 
 class Spec(BaseModel):
-    """Everything about a model except its weights."""
+    """Everything about a ViT except its weights."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -121,6 +121,10 @@ class Spec(BaseModel):
             if self.clca.head and not self.architecture.outputs:
                 raise ValueError("CLCA's head needs outputs")
         return self
+
+    @property
+    def detects(self) -> bool:
+        return False
 
     @property
     def aggregates(self) -> bool:

@@ -7,38 +7,53 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from tersa.report.frame import BLUE, GREY, ORANGE, Report, render_page
+from tersa.report.tables import precision_table
 
 MATRIX_CLASSES = 20  # with more, the matrix shows the most confused
+CURVES = {
+    "Loss": [("loss", "Training", GREY), ("validation_loss", "Validation", BLUE)],
+    "Validation": [
+        ("validation_top1", "Top-1", BLUE),
+        ("validation_map50", "mAP50", BLUE),
+        ("validation_map50_95", "mAP50-95", GREY),
+    ],
+    "Attention block": [("alpha_local", "α local", BLUE), ("alpha_global", "α global", ORANGE), ("gate", "Gate", GREY)],
+}
 
 
 def verdict(report: Report) -> str:
-    top1, split = report["top1"], report["split"]
+    if report["task"] == "detection":
+        low, high = report["map50_interval"]
+        score = f"an mAP50 of {report['map50']:.3f} (95% interval {low:.3f} to {high:.3f})"
+    else:
+        score = "{value:.1%} top-1 (95% interval {low:.1%} to {high:.1%})".format(**report["top1"])
+    unreduced = f" ({report['unreduced_gmacs']:.2f} unreduced)" if "unreduced_gmacs" in report else ""
     return (
-        f"{report['model']} reaches {top1['value']:.1%} top-1 (95% interval {top1['low']:.1%} to {top1['high']:.1%}) "
-        f"on {report['images'][split]} {split} images of {report['data']}, at {report['gmacs']:.2f} GMAC "
-        f"({report['unreduced_gmacs']:.2f} unreduced)."
+        f"{report['model']} reaches {score} on {report['images'][report['split']]} {report['split']} images of "
+        f"{report['data']}, at {report['gmacs']:.2f} GMAC{unreduced}."
     )
 
 
 def render(report: Report) -> str:
-    return render_page("train.html", report=report, curves=_curves(report), matrix=_matrix(report))
+    detects = report["task"] == "detection"
+    tables = {"matrix": None if detects else _matrix(report), "precisions": detects and precision_table(report)}
+    return render_page("train.html", report=report, curves=_curves(report), **tables)
 
 
 def _curves(report: Report) -> Figure:
-    figure, history = Figure(figsize=(8, 3), layout="constrained"), report["history"]
-    loss, top1 = figure.subplots(1, 2)
-    lines = (
-        (loss, "loss", "Training, with smoothed labels", GREY),
-        (loss, "validation_loss", "Validation", BLUE),
-        (top1, "validation_top1", "Validation", BLUE),
-    )
-    for axes, key, label, colour in lines:
-        axes.plot([row["epoch"] for row in history], [row[key] for row in history], ".-", color=colour, label=label)
-    top1.axvline(report["best_epoch"], linestyle="--", color=ORANGE, label="Saved")
-    top1.yaxis.set_major_formatter(PercentFormatter(1))
-    for axes, title in (loss, "Loss"), (top1, "Top-1"):
+    history, figure = report["history"], Figure(figsize=(8, 3), layout="constrained")
+    panels = {
+        title: own for title, lines in CURVES.items() if (own := [line for line in lines if line[0] in history[-1]])
+    }
+    for axes, (title, lines) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        for key, label, colour in lines:
+            epochs, values = zip(*((row["epoch"], row[key]) for row in history if key in row), strict=True)
+            axes.plot(epochs, values, ".-", color=colour, label=label)
+        if title == "Validation":
+            axes.axvline(report["best_epoch"], linestyle="--", color=ORANGE, label="Saved")
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.set(xlabel="Epoch", ylabel=title)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False, fontsize=9)
     return figure

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tersa.data.augment import PictureViews
 from tersa.data.stream import Picture
 from tersa.deploy.modules import as_run
 from tersa.jobs.speedup.budget import STEADY_TEMPERATURE
@@ -105,7 +106,7 @@ class _Distillation(Task):
     def batches(self, indices: list[list[int]], epoch: int) -> Iterator[Tensor]:
         every = self.lesson.pictures
         pictures = [every[(epoch * self.size + index) % len(every)] for index in range(self.size)]
-        return Pixels(pictures, self.teacher.preprocess, "flip", self.cluster).batches(indices, epoch + 1)
+        return Pixels(PictureViews(pictures, self.teacher.preprocess, "flip"), self.cluster).batches(indices, epoch + 1)
 
     def forward(self, pixels: Tensor) -> Tensor:
         self.turn += 1

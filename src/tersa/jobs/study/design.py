@@ -2,18 +2,18 @@
 
 import itertools
 import math
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from tersa.errors import TersaError, first_line
+from tersa.errors import TersaError
+from tersa.jobs.options import beside, read_toml
 from tersa.jobs.train.recipe import Recipe, check_keys
 
 STUDY_VERSION = 1
-MAX_BYTES, MAX_RUNS = 1_000_000, 10_000
+MAX_RUNS = 10_000
 RUN_KEYS = ["model", "data", *(name for name in Recipe.model_fields if name != "seed")]
 
 
@@ -76,16 +76,7 @@ def read_design(path: Path) -> Design:
 
 
 def _parsed(path: Path) -> _File:
-    if path.stat().st_size > MAX_BYTES:
-        raise TersaError(f"A study file may hold {MAX_BYTES:,} bytes at most.")
-    try:
-        fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise TersaError("It is not UTF-8. Save it as UTF-8.") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise TersaError(f"It is not valid TOML: {first_line(error)}.") from error
-    if isinstance(version := fields.get("format_version"), int) and version > STUDY_VERSION:
-        raise TersaError(f"Its format version, {version}, is newer than this Tersa's {STUDY_VERSION}. Upgrade Tersa.")
+    fields = read_toml(path, STUDY_VERSION)
     if misplaced := [key for key in fields if key in RUN_KEYS]:
         raise TersaError(f"{misplaced[0]!r} belongs under [base].")
     check_keys(fields, _File.model_fields)
@@ -131,10 +122,11 @@ def _arm(file: _File, variant: str, point: dict[str, Any], folder: Path) -> Arm:
     try:
         if not (isinstance(model, str) and isinstance(data, str) and model and data):
             raise TersaError("It needs a model and data, each in quotes. Set them under [base].")
+        if isinstance(options.get("teacher"), str):
+            options["teacher"] = beside(folder, options["teacher"])
         recipe = Recipe.checked(options)
     except TersaError as error:
         raise TersaError(f"In the variant {variant!r}: {error}") from error
-    local = folder / Path(model).expanduser()
     setting = ", ".join(f"{key} = {value}" for key, value in point.items())
-    model, source = str(local) if local.is_dir() else model, folder / Path(data).expanduser()
+    model, source = beside(folder, model), folder / Path(data).expanduser()
     return Arm(variant, setting, str(baseline), changes, model, source, recipe)

@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from tersa.deploy.modules import find_device
@@ -60,6 +61,10 @@ class Cluster:
 
     def total(self, values: Tensor) -> Tensor:
         return self._accelerator.reduce(values.to(self.device), "sum") if self.size > 1 else values
+
+    def joined(self, share: list[Item]) -> list[Item]:
+        """Every process's items, in the order of `share`."""
+        return gather_object(share) if self.size > 1 else share
 
     def whole_batch(self, share: Tensor) -> Tensor:
         """Every process's rows, for BatchNorm. All processes must then compute the same loss on them."""

@@ -39,8 +39,15 @@ class Task(nn.Module):
         """Readies the model for inference, before it is validated or returned."""
 
     def validate(self) -> dict[str, float]:
-        """Holds "validation_loss". The best epoch has the highest "validation_top1", if any, then the lowest loss."""
         raise NotImplementedError
+
+    def merit(self, validated: dict[str, float]) -> tuple[float, ...]:
+        """Highest for the best epoch."""
+        return (-validated["validation_loss"],)
+
+    def figures(self) -> dict[str, float]:
+        """What else to log after each epoch."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,8 @@ class Plan:
     batch: int  # over all processes
     precision: Precision
     seed: int
-    select: bool = True  # validate and save every epoch, and end with the best; or else end with the last
+    select: bool = True  # validate and save as it goes, and end with the best epoch; or else end with the last
+    validate_every: int = 1  # epochs, counted back from the last
     seconds: float = math.inf  # with a limit, the learning rate follows the clock wherever that is ahead
 
 
@@ -134,17 +142,19 @@ class Loop:
     def end_epoch(self, number: int) -> None:
         progress = self.progress
         row = {"epoch": number, "loss": progress.losses / (progress.step - (number - 1) * self.steps_per_epoch)}
-        if self.plan.select or number == self.plan.epochs:
+        validates = self.plan.select and (self.plan.epochs - number) % self.plan.validate_every == 0
+        if validates or number == self.plan.epochs:
             self.task.settle()
-        if self.plan.select:
+        if validates:
             row |= self.task.validate()
-            self.check_finite(row["validation_loss"])
-            if not self.best or _merit(row) > _merit(progress.history[progress.best_epoch - 1]):
+            self.check_finite(sum(row.values()))
+            if not self.best or self.task.merit(row) > self.task.merit(progress.history[progress.best_epoch - 1]):
                 self.best = {name: weight.to("cpu", copy=True) for name, weight in self.weights().items()}
                 progress.best_epoch = number
+        row |= self.task.figures()
         progress.history.append(row)
         progress.losses = 0.0
-        if self.plan.select or time.monotonic() - self.saved_at > CHECKPOINT_SECONDS:
+        if validates or time.monotonic() - self.saved_at > CHECKPOINT_SECONDS:
             self.save()
         figures = (f"{name.replace('_', ' ')} {value:.4g}" for name, value in row.items() if name != "epoch")
         notice(f"{self.title(number)}: {', '.join(figures)}")
@@ -196,7 +206,3 @@ def rate(step: int, steps: int) -> float:
     if step < warm_up:
         return (step + 1) / warm_up
     return (1 + math.cos(math.pi * (step - warm_up) / (steps - warm_up))) / 2
-
-
-def _merit(row: dict[str, float]) -> tuple[float, float]:
-    return row.get("validation_top1", 0), -row["validation_loss"]

@@ -1,25 +1,43 @@
 """Every option that decides a training run. `tersa train` and study files share them."""
 
 import difflib
+import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tersa.data.augment import Augment
 from tersa.errors import TersaError
-from tersa.jobs.options import MAX_BATCH
+from tersa.jobs.options import MAX_BATCH, beside, read_toml
 from tersa.jobs.reduce import staged_schedule, stages
 from tersa.jobs.train.cluster import Precision
+from tersa.models.networks.attentions import check_attention
+from tersa.models.networks.spec import Head
 from tersa.models.rebuild import at_image_size
 from tersa.models.spec import Clca, Reduction, Spec
 from tersa.nn.reducers import find_reducer
 
+RECIPE_VERSION = 1
 DEFAULT_REDUCER, DEFAULT_KEEP_RATE = "ward", 0.7
+TOKEN_OPTIONS = (
+    "reducer",
+    "keep_rate",
+    "clca",
+    "clca_cache",
+    "clca_head",
+    "clca_register",
+    "clca_mean",
+    "clca_late_fill",
+)
 
 
 class Recipe(BaseModel):
-    """None leaves the choice to Tersa. docs/training.md says what each option means."""
+    """None leaves the choice to Tersa. docs/training.md says what each option means.
+
+    The defaults here are a ViT's. `with_defaults` gives those of other models.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -31,12 +49,18 @@ class Recipe(BaseModel):
     clca_register: bool | None = None
     clca_mean: bool = True
     clca_late_fill: bool = False
+    attention: str | None = None
+    head: Head | None = None
+    pretrained: bool = True
+    teacher: str | None = None
     image_size: int | None = Field(None, gt=0)
     epochs: int | None = Field(None, ge=1, le=100_000)
     batch: int = Field(32, ge=1, le=16 * MAX_BATCH)
     learning_rate: float = Field(1e-4, gt=0)
     weight_decay: float = Field(0.05, ge=0)
     label_smoothing: float = Field(0.1, ge=0, lt=1)
+    randaugment: int = Field(0, ge=0, le=30)
+    mixup: float = Field(0, ge=0, le=1)
     augment: Augment | None = None
     freeze: bool | None = None
     views: int = Field(8, ge=1)
@@ -48,17 +72,27 @@ class Recipe(BaseModel):
     def checked(cls, options: Mapping[str, Any]) -> Self:
         check_keys(options, cls.model_fields)
         try:
-            recipe = cls(**options)
+            recipe = cls(**{name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in options.items()})
         except ValidationError as error:
             problem = error.errors()[0]
             expected = problem["msg"].removeprefix("Input ")
             raise TersaError(f"{problem['loc'][0]} {expected}, not {problem['input']!r}.") from error
         if recipe.reducer is not None:
             find_reducer(recipe.reducer)
+        check_attention(recipe.attention)
         clca = recipe.clca_at(())
         if clca and clca.head and recipe.batch == 1:
             raise TersaError("CLCA's head has BatchNorm, which cannot train on a batch of 1. Choose a larger batch.")
         return recipe
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        given = {name for name in self.model_fields_set if getattr(self, name) is not None}
+        return self.model_copy(update={name: value for name, value in defaults.items() if name not in given})
+
+    def refuse(self, names: Iterable[str], reason: str) -> None:
+        for name in names:
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise TersaError(f"The option {name} does not apply: {reason}. Leave it out.")
 
     def clca_at(self, blocks: tuple[int, ...]) -> Clca | None:
         """`clca` sets the cache and the head, and the cache sets the register, unless their own switches are given."""
@@ -91,6 +125,19 @@ class Recipe(BaseModel):
             clca=self.clca_at(stages(arch.depth)),
             fitted=bool(reduction.schedule),
         )
+
+
+def read_recipe(path: Path) -> dict[str, Any]:
+    """The options in a recipe file."""
+    if not path.is_file():
+        raise TersaError(f"{path} is not a file. Pass a recipe's TOML file.")
+    try:
+        options = read_toml(path, RECIPE_VERSION)
+        options.pop("format_version", None)
+        Recipe.checked(options)
+    except TersaError as error:
+        raise TersaError(f"{path}: {error}") from error
+    return options | ({"teacher": beside(path.parent, options["teacher"])} if "teacher" in options else {})
 
 
 def check_keys(given: Iterable[str], known: Iterable[str]) -> None:

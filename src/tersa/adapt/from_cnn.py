@@ -1,0 +1,64 @@
+"""timm's convolutional networks, UniForm included."""
+
+from typing import Any
+
+import timm
+import torch
+from timm.data import resolve_data_config, resolve_model_data_config
+from torch import nn
+
+from tersa.adapt import from_timm
+from tersa.adapt.imagenet import default_labels
+from tersa.adapt.source import OUTPUT_TOLERANCE, inference
+from tersa.errors import TersaError
+from tersa.models.build import new_network
+from tersa.models.networks.base import Network
+from tersa.models.networks.spec import NetworkSpec
+from tersa.models.preprocess import Preprocess
+from tersa.models.uniform import UniForm
+
+
+def is_cnn(module: nn.Module) -> bool:
+    """Whether it is timm's and no plain ViT. Building the network shows if it really makes feature maps."""
+    named = "architecture" in getattr(module, "pretrained_cfg", {})
+    return named and hasattr(module, "forward_features") and not isinstance(module, timm.models.VisionTransformer)
+
+
+def untrained_spec(name: str) -> NetworkSpec | None:
+    """For a timm name, with nothing downloaded. None if it is no such name, or a ViT's."""
+    name = name.removeprefix("timm/")
+    architecture = name.partition(".")[0]
+    if not timm.is_model(architecture) or from_timm.is_vit(architecture):
+        return None
+    fields = (from_timm.pretrained_config(name) or timm.models.PretrainedCfg()).to_dict()
+    preprocess = from_timm.preprocessing(resolve_data_config(pretrained_cfg=fields))
+    return NetworkSpec(backbone=architecture, preprocess=preprocess, labels=default_labels(1000))
+
+
+def import_network(module: Any, preprocess: Preprocess | None = None) -> Network:
+    """Our network, with its own copy of the weights, once it gives the original's output."""
+    config, classes = module.pretrained_cfg, module.num_classes
+    network = new_network(
+        NetworkSpec(
+            backbone=config["architecture"],
+            attention="mha" if isinstance(module, UniForm) and module.attention == "mha" else None,
+            preprocess=preprocess or from_timm.preprocessing(resolve_model_data_config(module)),
+            labels=from_timm.labels_of(config, classes) if classes else None,
+        )
+    )
+    differs = TersaError(
+        f"This {config['architecture']} is not the one that timm builds by that name, so Tersa could not save it. "
+        "Create it with no options but num_classes."
+    )
+    try:
+        network.backbone.load_state_dict(module.state_dict())
+    except RuntimeError as error:
+        raise differs from error
+    pixels = torch.randn(2, 3, *network.preprocess.crop, generator=torch.Generator().manual_seed(0))
+    with inference(module):
+        expected, actual = module(pixels), network(pixels)
+    if not expected.isfinite().all():
+        raise TersaError("The model's own output is not finite (NaN or infinity). Check its weights.")
+    if expected.shape != actual.shape or not (actual - expected).norm() <= OUTPUT_TOLERANCE * expected.norm():
+        raise differs
+    return network

@@ -1,0 +1,1 @@
+"""Images labelled with boxes and masks: Pascal VOC, COCO JSON and YOLO text."""

@@ -1,0 +1,143 @@
+"""Labels as their files give them, and the matching of those files to images."""
+
+import math
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tersa.data.dataset import SPLITS
+from tersa.data.images import SUFFIXES
+from tersa.errors import TersaError
+
+MAX_LABEL_BYTES = 20_000_000  # of a file that labels one image, or names classes
+MAX_OBJECTS = 10_000  # in one image
+MAX_COORDINATE = 1e9
+ROLES = {"images", "jpegimages", "labels", "annotations"}  # folders that tell an image from its labels
+
+# Polygons as flat lists of x and y; COCO's run lengths; or a value in a palette image.
+Outline = list[list[float]] | dict[str, Any] | tuple[Path, int]
+
+
+@dataclass(frozen=True)
+class Shape:
+    label: str
+    box: Sequence[float]  # xmin, ymin, xmax, ymax
+    outline: Outline | None = None
+    crowd: bool = False
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """One image's labels."""
+
+    shapes: list[Shape]
+    size: tuple[float, float] | None = None  # the (width, height) that they were drawn on; (1, 1) for fractions
+
+
+@dataclass
+class Labels:
+    """What a format's reader finds."""
+
+    drawn: dict[Path, Drawn] = field(default_factory=dict)  # by image
+    splits: dict[Path, str] = field(default_factory=dict)  # where the labels state one
+    oddities: Counter[str] = field(default_factory=Counter)
+
+    def add(self, image: Path | None, drawn: Drawn, source: Path) -> None:
+        if len(drawn.shapes) > MAX_OBJECTS:
+            raise TersaError(f"{source} gives one image more than {MAX_OBJECTS:,} boxes. Cut the image into tiles.")
+        if image is None:
+            self.oddities["Labels left out as they have no image"] += 1
+        elif image in self.drawn:
+            self.oddities["Labels left out as their image already has some"] += 1
+        else:
+            self.drawn[image] = drawn
+
+
+class Album:
+    """Finds the image that a label means. Of several with one name, it is the one whose folders agree best."""
+
+    def __init__(self, root: Path, images: Sequence[Path]) -> None:
+        self.root, self.images = root, images
+        self._by_path: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+        self._by_stem: dict[str, list[Path]] = defaultdict(list)
+        for image in images:
+            self._by_path[self._key(image)].append(image)
+            self._by_stem[_plain(image.stem)].append(image)
+
+    def __contains__(self, label_file: Path) -> bool:
+        return _plain(label_file.stem) in self._by_stem
+
+    def labelled_by(self, file: Path) -> Path | None:
+        return self.find(file.parent, f"{file.stem}.jpg", exact_suffix=False)
+
+    def find(self, folder: Path, name: str, hints: Iterable[str] = (), exact_suffix: bool = True) -> Path | None:
+        """`name` is as a file in `folder` has it: a bare id, or a path, perhaps of another machine."""
+        *folders, last = name.replace("\\", "/").split("/")
+        has_suffix = Path(last).suffix.lower() in SUFFIXES
+        path = folder.joinpath(*filter(None, folders), last if has_suffix else f"{last}.jpg")
+        found = self._by_path.get(self._key(path)) or self._by_stem.get(_plain(path.stem), [])
+        if len(found) < 2:
+            return found[0] if found else None
+        wanted = {*self._key(path), *map(_plain, hints)}
+        scores = [
+            (len(wanted & {*self._key(image)}), exact_suffix and _plain(image.name) == _plain(last)) for image in found
+        ]
+        best = [image for image, score in zip(found, scores, strict=True) if score == max(scores)]
+        if len(best) > 1:
+            raise TersaError(f"The labels of {path.stem!r} in {folder} fit both {best[0]} and {best[1]}. Rename one.")
+        return best[0]
+
+    def _key(self, path: Path) -> tuple[str, ...]:
+        folders = map(_plain, path.parent.parts[len(self.root.parts) :])
+        return *(split_named(part) or part for part in folders if part not in ROLES), _plain(path.stem)
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def split_named(name: str) -> str | None:
+    """For "train", "val2017" and the like."""
+    return SPLITS.get(re.sub(r"[\d_-]+$", "", name.casefold()))
+
+
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """The lines that are not empty, numbered from 1."""
+    lines = enumerate(read_text(path).split("\n"), 1)
+    return [(number, line.strip()) for number, line in lines if line.strip()]
+
+
+def read_text(path: Path, limit: int = MAX_LABEL_BYTES) -> str:
+    check_bytes(path, limit)
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise malformed(path, error.object[: error.start].count(b"\n") + 1, "it is not UTF-8") from error
+    return text
+
+
+def check_bytes(path: Path, limit: int = MAX_LABEL_BYTES) -> None:
+    if path.stat().st_size > limit:
+        raise TersaError(f"{path} is larger than {limit:,} bytes, the limit for such a file. Split it.")
+
+
+def numbers(words: Iterable[Any]) -> list[float]:
+    """Raises ValueError with a phrase that fits `malformed`."""
+    values = []
+    for word in words:
+        try:
+            value = float(word)
+        except (TypeError, ValueError, OverflowError):
+            value = math.nan
+        if not abs(value) < MAX_COORDINATE:
+            raise ValueError(f"{str(word)[:40]!r} is not a usable number")
+        values.append(value)
+    return values
+
+
+def malformed(path: Path, line: int, problem: str) -> TersaError:
+    return TersaError(f"{path}, line {line}: {problem}. Correct the file, or remove it.")

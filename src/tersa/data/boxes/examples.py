@@ -1,0 +1,121 @@
+"""Scenes to train a detector on, or to score one with."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from tersa.data.boxes.drawn import Labels
+from tersa.data.boxes.listing import BoxListing
+from tersa.data.boxes.scene import Scene, scene_of
+from tersa.data.classes import ClassNames
+from tersa.data.examples import MAX_VALIDATION, THUMBNAIL, VALIDATION_SHARE, Examples, class_table
+from tersa.data.stream import Stream, picture_digest
+from tersa.errors import TersaError
+
+Scenes = list[Scene]
+
+
+@dataclass
+class _Reader:
+    listing: BoxListing
+    labels: Labels
+    classes: dict[str, int]
+    skipped: list[str] = field(default_factory=list)
+    digests: dict[str, str] = field(default_factory=dict)
+
+    def has_boxes(self, split: str | None) -> bool:
+        return any(
+            shape.label in self.classes for path in self.paths(split) for shape in self.labels.drawn[path].shapes
+        )
+
+    def paths(self, split: str | None) -> list[Path]:
+        return [path for path in self.labels.drawn if split == "all" or self.labels.splits.get(path) == split]
+
+    def scenes(self, split: str | None, limit: int | None = None) -> Scenes:
+        """Reads each image once, so that a broken one is found now. The order depends on no folder and no seed."""
+        if not self.has_boxes(split):
+            self.labels.oddities["Images left out as their whole split has no boxes"] += len(self.paths(split))
+            return []
+        paths = sorted(self.paths(split), key=lambda path: (path.name, path))
+        paths = [paths[index] for index in np.random.default_rng(0).permutation(len(paths))[:limit]]
+        stream, scenes = Stream(paths, THUMBNAIL, "Reading the images"), []
+        for position, picture in stream:
+            name = (path := paths[position]).relative_to(self.listing.root).as_posix()
+            scenes.append(scene_of(name, path, self.labels.drawn[path], self.classes, self.labels.oddities))
+            self.digests[name] = picture_digest(picture)
+        self.skipped += stream.skipped
+        self.labels.oddities["Images skipped as unreadable"] += len(stream.skipped)
+        self.labels.oddities["Images with no boxes"] += sum(not len(scene.boxes) for scene in scenes)
+        return scenes
+
+    def outlined(self, scenes: Scenes) -> Scenes:
+        kept = [scene for scene in scenes if scene.outlined]
+        self.labels.oddities["Images left out as an object in them has no mask"] += len(scenes) - len(kept)
+        return kept
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"{oddity}: {count}." for oddity, count in self.labels.oddities.items() if count]
+
+
+def has_masks(scenes: Scenes) -> bool:
+    return any(scene.outlined and not scene.crowd.all() for scene in scenes)
+
+
+def read_scenes(listing: BoxListing, max_images: int | None = None, masks: bool = False) -> Examples[Scenes]:
+    """With `masks`, and data that has some, only images whose objects all have one are used."""
+    labels = listing.read()
+    classes, index, notes = class_table(shape.label for drawn in labels.drawn.values() for shape in drawn.shapes)
+    reader = _Reader(listing, labels, index)
+    source = "train" if reader.paths("train") else None
+    labels.oddities["Images left out as they are in no split"] = len(reader.paths(None)) if source else 0
+    train, validation, test = (reader.scenes(split, max_images) for split in (source, "validation", "test"))
+    if masks and has_masks(train):
+        train, validation, test = map(reader.outlined, (train, validation, test))
+    if not _counted(validation) and _counted(train):
+        count = min(max(round(VALIDATION_SHARE * len(train)), 1), MAX_VALIDATION)
+        aside = {scene.name for scene in _counted(train)[1:][-count:]}
+        train, validation = ([scene for scene in train if (scene.name in aside) == side] for side in (False, True))
+        notes.append(f"There is no validation split, so {len(validation)} training images were set aside as one.")
+    if not (_counted(train) and _counted(validation)):
+        raise TersaError(f"{listing.path} needs at least two images with usable boxes, outside its test split.")
+    trained = Counter(label for scene in train for label in scene.labels.tolist())
+    if missing := [repr(name) for number, name in enumerate(classes) if number not in trained]:
+        notes.append(f"Classes with no box to train on: {', '.join(missing[:5])}.")
+    seen = {reader.digests[scene.name] for scene in train}
+    copies = sum(reader.digests[scene.name] in seen for scene in (*validation, *test))
+    labels.oddities["Held-out images that are copies of training images, and so flatter the score"] = copies
+    digest = hashlib.sha256(json.dumps(classes).encode())
+    for number, part in enumerate((train, validation, test)):
+        for scene in part:
+            outlines = [o[1] if isinstance(o, tuple) else o for o in scene.outlines] if masks else None
+            facts = number, reader.digests[scene.name], scene.boxes.tolist(), scene.labels.tolist(), outlines
+            digest.update(json.dumps([*facts, scene.crowd.tolist()]).encode())
+    test = test if _counted(test) else []
+    return Examples(classes, train, validation, test, [*reader.notes, *notes], reader.skipped, digest.hexdigest())
+
+
+def read_held_out(listing: BoxListing, classes: Sequence[str]) -> tuple[str, Scenes, list[str], list[str]]:
+    """For a model of these classes: the split's name, its scenes, the notes, and the images that were skipped."""
+    labels, known = listing.read(), ClassNames(classes)
+    names = Counter(shape.label for drawn in labels.drawn.values() for shape in drawn.shapes)
+    index = {name: number for name in names if (number := known.index(name)) is not None}
+    reader, strangers = _Reader(listing, labels, index), sorted(names.keys() - index.keys())
+    examples = ", ".join(map(repr, strangers[:3]))
+    labels.oddities[f"Boxes left out as the model has no class such as {examples}"] = sum(
+        map(names.__getitem__, strangers)
+    )
+    split = next(filter(reader.has_boxes, ("test", "validation", "all")), None)
+    if split is None or not _counted(scenes := reader.scenes(split)):
+        raise TersaError(" ".join([*reader.notes, f"{listing.path} has no usable box of this model's classes."]))
+    return split, scenes, reader.notes, reader.skipped
+
+
+def _counted(scenes: Scenes) -> Scenes:
+    """Those with an object to find."""
+    return [scene for scene in scenes if not scene.crowd.all()]

@@ -1,0 +1,48 @@
+"""What a detector finds in one image, in that image's own pixels."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from pycocotools import mask as coco_mask
+
+from tersa.models.networks.spec import BOX, LABEL, MASK, MASK_SIDE, SCORE
+from tersa.models.preprocess import Preprocess
+
+
+@dataclass(frozen=True)
+class Found:
+    size: tuple[int, int]  # width, height
+    boxes: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
+    masks: list[dict[str, Any]] | None  # as COCO's run lengths
+
+    @classmethod
+    def of(cls, rows: np.ndarray, preprocess: Preprocess, size: tuple[int, int], min_score: float = 0) -> "Found":
+        rows = rows[(rows[:, SCORE] > 0) & (rows[:, SCORE] >= min_score)]
+        boxes = rows[:, BOX] * np.tile(np.divide(size, preprocess.crop[::-1]), 2)
+        masks = None
+        if rows[:, MASK].shape[1]:
+            masks = [encoded(_pasted(small, box, size)) for small, box in zip(rows[:, MASK], boxes, strict=True)]
+        return cls(size, boxes, rows[:, SCORE].copy(), rows[:, LABEL].astype(int), masks)
+
+    def decoded_masks(self) -> Iterator[np.ndarray]:
+        return (coco_mask.decode(mask).astype(bool) for mask in self.masks or [])
+
+
+def encoded(mask: np.ndarray) -> dict[str, Any]:
+    runs = coco_mask.encode(np.asfortranarray(mask, np.uint8))
+    return {"size": [int(side) for side in runs["size"]], "counts": runs["counts"].decode()}
+
+
+def _pasted(small: np.ndarray, box: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    left, top, right, bottom = box.round().astype(int).tolist()
+    patch = Image.fromarray(small.reshape(MASK_SIDE, MASK_SIDE))
+    patch = patch.resize((max(right - left, 1), max(bottom - top, 1)), Image.Resampling.BILINEAR)
+    mask = np.zeros(size[::-1], np.uint8, order="F")
+    window = mask[top : top + patch.height, left : left + patch.width]
+    window[:] = np.asarray(patch)[: window.shape[0], : window.shape[1]] > 0.5
+    return mask

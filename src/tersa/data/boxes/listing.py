@@ -1,0 +1,85 @@
+"""Finds box labels at a path, in whichever format, and the split of each image."""
+
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+from tersa.data.boxes import coco, voc, yolo
+from tersa.data.boxes.drawn import Album, Drawn, Labels, read_lines, split_named
+from tersa.data.images import SUFFIXES, find_files
+from tersa.errors import TersaError
+
+SETTINGS = {".yaml", ".yml"}
+LABEL_SUFFIXES = {".json", ".xml", ".txt", ".names", *SETTINGS}
+NOT_PHOTOS = {voc.MASKS, "SegmentationClass"}
+READERS: dict[str, Callable[[list[Path], Album], Labels]] = {
+    "COCO": coco.read,
+    "Pascal VOC": voc.read,
+    "YOLO": yolo.read,
+}
+
+
+class BoxListing:
+    """The path is a folder, or a COCO or YOLO file that chooses among the labels in one."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = self.root = path
+        suffix = path.suffix.lower() if path.is_file() else None
+        if suffix is not None:
+            self.root = path.absolute().parent
+            self.root = self.root.parent if self.root.name.casefold() == "annotations" else self.root
+        usable = suffix is None or suffix in {".json", *SETTINGS}
+        files = find_files(self.root, SUFFIXES | LABEL_SUFFIXES) if usable else []
+        images = [file for file in files if file.suffix.lower() in SUFFIXES and file.parent.name not in NOT_PHOTOS]
+        self.album, self.files = Album(self.root, images), [f for f in files if f.suffix.lower() in LABEL_SUFFIXES]
+        if suffix is not None:
+            others = [file for file in self.files if file.suffix.lower() in (".txt", ".names") and suffix in SETTINGS]
+            self.files = [path.absolute(), *others]
+
+    @cached_property
+    def formats(self) -> list[str]:
+        """Those that are here. The first is read."""
+        found = {
+            "COCO": coco.label_files(self.files, self.album),
+            "Pascal VOC": any(map(voc.looks_like_voc, voc.label_files(self.files, self.album))),
+            "YOLO": any(map(yolo.has_numbers, yolo.label_files(self.files, self.album))),
+        }
+        return [name for name, files in found.items() if files]
+
+    def read(self) -> Labels:
+        """Every image with its labels, even if it has none, and its split if it has one."""
+        if not self.formats:
+            raise TersaError(
+                f"{self.path} has no boxes. A detector needs Pascal VOC XML files, COCO JSON, or YOLO text files."
+            )
+        labels = READERS[self.formats[0]](self.files, self.album)
+        if not labels.drawn:
+            raise TersaError(f"No label in {self.path} matches an image there. Pass the folder that holds both.")
+        if self.formats[0] != "COCO":  # which lists its images; the others write no file for an empty one
+            folders = {image.parent for image in labels.drawn}
+            for image in self.album.images:
+                if image not in labels.drawn and image.parent in folders:
+                    labels.drawn[image] = Drawn([])
+                    labels.oddities["Images with no label file, taken to show no objects"] += 1
+        if self.path.is_dir():
+            labels.oddities["Images left out as no labels cover them"] = len(self.album.images) - len(labels.drawn)
+        labels.oddities[f"Other formats here, left unread for the {self.formats[0]} labels"] = len(self.formats) - 1
+        by_folder = {image: split for image in labels.drawn if (split := self._folder_split(image))}
+        labels.splits = by_folder | self._listed_splits() | labels.splits
+        return labels
+
+    def _folder_split(self, image: Path) -> str | None:
+        return next(filter(None, map(split_named, image.relative_to(self.root).parts[:-1])), None)
+
+    def _listed_splits(self) -> dict[Path, str]:
+        """From train.txt, val.txt and test.txt. VOC has several sets of them, and those for detection are in Main."""
+        order = {"trainval": 0, "train": 1, "validation": 2, "test": 3}
+        named = [(split_named(f.stem) or f.stem.lower(), f) for f in self.files if f.suffix.lower() == ".txt"]
+        lists = [(split, file) for split, file in named if split in order and file not in self.album]
+        lists = [(split, file) for split, file in lists if file.parent.name == "Main"] or lists
+        splits = {}
+        for split, file in sorted(lists, key=lambda pair: order[pair[0]]):
+            for _, line in read_lines(file):
+                if image := self.album.find(file.parent, line):
+                    splits[image] = split.replace("trainval", "train")
+        return splits

@@ -1,0 +1,119 @@
+"""Attention layers side by side, over a range of lengths."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from tersa.deploy.modules import torch_threads
+from tersa.errors import TersaError
+from tersa.measure.machine import describe_machine
+from tersa.measure.memory import attention_traffic, peak_bytes
+from tersa.measure.operations import gmacs_of
+from tersa.measure.timer import race
+from tersa.models.networks.attentions import BLOCKS, Block
+from tersa.nn.local_global import LocalGlobalAttention
+from tersa.nn.maps import check_heads
+from tersa.nn.multi_head import MultiHeadAttention
+from tersa.nn.reuse import BLOCK, ReuseAttention
+
+ON_SEQUENCES = {
+    "reuse": Block("Reuse Attention; UniForm's own.", ReuseAttention),
+    "mha": Block("Multi-head attention, on the fused kernel; in UniForm, in place of reuse.", MultiHeadAttention),
+}
+LAYERS = ON_SEQUENCES | BLOCKS
+MAX_WIDTH, MAX_LENGTHS = 16_384, 32
+COPIES = 16  # of its input, that a layer may hold at once
+
+Size = tuple[int, ...]  # (tokens,) or (height, width)
+
+
+def bench_layers(
+    names: Sequence[str],
+    batch: int,
+    rounds: int,
+    device: torch.device,
+    threads: int,
+    lengths: str | Sequence[int | str] = "256,1k,4k",
+    width: int = 512,
+    heads: int = 8,
+) -> dict[str, Any]:
+    """Every layer at every length takes turns in one run."""
+    sizes = list(
+        dict.fromkeys(_size(str(one)) for one in (lengths.split(",") if isinstance(lengths, str) else lengths))
+    )
+    check_heads(width, heads)
+    if width > MAX_WIDTH or not 1 <= len(sizes) <= MAX_LENGTHS:
+        raise TersaError(f"Give a width of at most {MAX_WIDTH:,}, and 1 to {MAX_LENGTHS} lengths.")
+    tokens = [math.prod(size) for size in sizes]
+    needed = 4 * batch * (width * len(names) * sum(tokens) + (COPIES * width + BLOCK) * max(tokens))
+    if device.type == "cpu" and needed > psutil.virtual_memory().available:
+        raise TersaError(f"These lengths need about {needed / 1e9:,.0f} GB, more than is free. Choose shorter ones.")
+    with torch.random.fork_rng([]), torch_threads(threads), torch.no_grad():
+        layers = [LAYERS[name].build(width, heads).eval().to(device) for name in names]
+        cases = {f"{size} {n}": (size, n) for size in sizes for n in range(len(names))}
+        inputs = {key: _input(names[n], size, batch, width).to(device) for key, (size, n) in cases.items()}
+        runs = {key: partial(_call, layers[n], inputs[key]) for key, (_, n) in cases.items()}
+        timings, rows = race(runs, rounds), []
+        for key, (size, n) in cases.items():
+            before, x = sizes.index(size) - 1, inputs[key]
+            with torch.device("meta"):
+                gmacs = gmacs_of(LAYERS[names[n]].build(width, heads), x[:1].to("meta"))
+            traffic = _traffic(layers[n], x, math.prod(size), width, heads)
+            rows.append(
+                {
+                    "length": "x".join(map(str, size)),
+                    "layer": names[n],
+                    "milliseconds": asdict(timings.milliseconds(key)),
+                    "speedup": asdict(timings.speedup(key, over=f"{size} 0")),
+                    "growth": asdict(timings.speedup(f"{sizes[before]} {n}", over=key)) if before >= 0 else None,
+                    "gmacs": gmacs,
+                    "parameters": sum(weight.numel() for weight in layers[n].parameters()),
+                    "peak_mb": peak_bytes(runs[key], device) / 1e6,
+                    "traffic_mb": traffic and 4 * batch * traffic / 1e6,
+                }
+            )
+    machine = describe_machine(device, threads)
+    return {
+        "batch": batch,
+        "width": width,
+        "heads": heads,
+        "rounds": timings.rounds,
+        "machine": machine,
+        "layers": rows,
+    }
+
+
+def _size(text: str) -> Size:
+    if match := re.fullmatch(r"([1-9]\d{0,8})(?:(k)|[x×]([1-9]\d{0,8}))?", text.replace(" ", "").lower()):
+        return (int(match[1]), int(match[3])) if match[3] else (int(match[1]) * (1024 if match[2] else 1),)
+    raise TersaError(f"{text!r} is not a length. Give token counts or maps, as in 256,1k,4k or 40x40,80x80.")
+
+
+def _input(name: str, size: Size, batch: int, width: int) -> Tensor:
+    """A layer that needs a map gets the squarest one of that many tokens."""
+    if len(size) == 1 and name not in ON_SEQUENCES:
+        height = next(side for side in range(math.isqrt(size[0]), 0, -1) if size[0] % side == 0)
+        size = height, size[0] // height
+    x = torch.randn(batch, *size, width)
+    return x if len(size) == 1 else x.permute(0, 3, 1, 2)
+
+
+def _call(layer: nn.Module, x: Tensor) -> None:
+    layer(x)
+    if x.is_cuda:
+        torch.cuda.synchronize(x.device)
+
+
+def _traffic(layer: nn.Module, x: Tensor, tokens: int, width: int, heads: int) -> int | None:
+    if isinstance(layer, LocalGlobalAttention):
+        return sum(attention_traffic(tokens, keys, width, heads) for keys in layer.keys_seen(*x.shape[2:]))
+    if isinstance(layer, ReuseAttention | MultiHeadAttention):
+        return attention_traffic(tokens, tokens, width, 1 if isinstance(layer, ReuseAttention) else heads)
+    return None

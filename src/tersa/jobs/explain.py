@@ -1,0 +1,109 @@
+"""`tersa.explain`: what a model made of one image, drawn on it."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from tersa.adapt.importer import ModelLike, import_vit
+from tersa.adapt.source import Source
+from tersa.data.boxes.found import Found
+from tersa.data.classes import ClassNames
+from tersa.data.images import read_image
+from tersa.deploy.atomic import check_writable, write_file
+from tersa.deploy.folder import is_saved
+from tersa.deploy.modules import load, torch_threads
+from tersa.deploy.session import default_threads
+from tersa.errors import TersaError
+from tersa.jobs.options import check_batch_and_threads
+from tersa.jobs.sources import open_model
+from tersa.measure import saliency
+from tersa.models.build import AnyModel
+from tersa.models.networks.base import Network
+from tersa.models.vit import ViT
+from tersa.report.drawing import draw_found
+from tersa.report.explain import Panel, render
+from tersa.report.pictures import token_groups, token_picture
+
+SUFFIXES = ".png", ".jpg", ".jpeg", ".svg", ".pdf"
+MOST_TOKEN_PANELS = 3
+LARGEST_PHOTO = 800
+
+
+def explain(
+    model: ModelLike,
+    image: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    label: str | None = None,
+    threads: int | None = None,
+    force: bool = False,
+) -> dict[str, Any]:
+    """Saves the picture. Returns its `file` and `panels`, the `label` explained, that label's `score`, and `notes`."""
+    check_batch_and_threads(None, threads)
+    _check_paths(Path(image), target := Path(output), force)
+    photo = read_image(Path(image))
+    with torch_threads(threads or default_threads()):
+        opened = _opened(model)
+        index = None if label is None else ClassNames(opened.labels or ()).index(label)
+        if label is not None and index is None:
+            some = f" Its first are: {', '.join(opened.labels[:5])}." if opened.labels else ""
+            raise TersaError(f"The model has no one class named {label!r}.{some}")
+        picture = opened.preprocess.fit(photo)
+        pixels, tokens = opened.preprocess.normalize(picture[None]), dict[str, Panel]()
+        if isinstance(opened, ViT):
+            arch, groups = opened.spec.architecture, token_groups(opened, pixels)
+            holders = groups[max(groups)][0] if groups else np.arange(arch.patches)
+            seen = saliency.of_vit(opened, torch.from_numpy(pixels), index, holders)
+            picture = picture[: arch.grid[0] * arch.patch_size[0], : arch.grid[1] * arch.patch_size[1]]
+            for place in np.linspace(len(groups) - 1, 0, min(len(groups), MOST_TOKEN_PANELS), dtype=int)[::-1]:
+                block = list(groups)[place]
+                title = f"After block {block}: {opened.spec.reduction.schedule[block - 1]} of {arch.patches} tokens"
+                tokens[title] = token_picture(picture, groups[block][0], arch), None
+        else:
+            seen = saliency.of_network(opened, torch.from_numpy(pixels), index)
+    first, picture, score = _answer(opened, photo, picture, seen)
+    name = opened.labels[seen.label] if opened.labels and seen.label is not None else None
+    maps = ({} if seen.grad_cam is None else {"Grad-CAM": seen.grad_cam}) | seen.attention
+    panels = {"Input": (first, None)} | {title: (picture, heat) for title, heat in maps.items()} | tokens
+    write_file(target, render(f"{name[:80]}: {score:.2f}" if name else "", panels, target.suffix.lower()[1:]))
+    lacks = "The model finds nothing of that class" if name else "The model gives embeddings, not classes"
+    notes = [f"{lacks}, so there is no Grad-CAM."] if seen.grad_cam is None else []
+    return {"file": str(target), "label": name, "score": score, "panels": list(panels), "notes": notes}
+
+
+def _check_paths(image: Path, target: Path, force: bool) -> None:
+    if not image.is_file():
+        raise TersaError(f"{image} is not a file. Pass one image.")
+    if target.suffix.lower() not in SUFFIXES:
+        raise TersaError(f"The output's name must end in one of: {', '.join(SUFFIXES)}.")
+    if target.exists() and (target.is_dir() or target.samefile(image)):
+        raise TersaError(f"{target} is a folder or the image itself. Choose another name.")
+    if target.exists() and not force:
+        raise TersaError(f"{target} already exists. Choose another name, or replace it with --force.")
+    check_writable(target)
+
+
+def _opened(model: ModelLike) -> AnyModel:
+    """A saved ViT keeps its reduction. It is in float32, as int8 has no gradients."""
+    if isinstance(model, str | os.PathLike) and is_saved(Path(model)):
+        model = load(model, runtime="torch")
+    opened = model if isinstance(model, ViT) else open_model(model)
+    return import_vit(opened) if isinstance(opened, Source) else copy.deepcopy(opened).to("cpu", torch.float32).eval()
+
+
+def _answer(
+    model: AnyModel, photo: Image.Image, picture: np.ndarray, seen: saliency.Saliency
+) -> tuple[np.ndarray, np.ndarray, float | None]:
+    """The first panel, the picture under the maps, and the label's score. A detector's is not stretched."""
+    if not (isinstance(model, Network) and model.spec.detects):
+        scores = torch.from_numpy(seen.output).softmax(0)
+        return picture, picture, None if seen.label is None else float(scores[seen.label])
+    photo.thumbnail((LARGEST_PHOTO, LARGEST_PHOTO))
+    drawn, every = photo.copy(), Found.of(seen.output, model.preprocess, photo.size)
+    draw_found(drawn, Found.of(seen.output, model.preprocess, photo.size, model.spec.min_score), model.labels or ())
+    return np.asarray(drawn), np.asarray(photo), float(every.scores[every.labels == seen.label].max(initial=0))

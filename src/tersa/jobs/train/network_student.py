@@ -1,0 +1,153 @@
+"""Training a convolutional network, from pretrained weights or from none."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tersa.errors import TersaError
+from tersa.jobs.result import export_any
+from tersa.jobs.train.cluster import Cluster, Precision
+from tersa.jobs.train.inputs import Batch, Fields
+from tersa.jobs.train.recipe import TOKEN_OPTIONS, Recipe
+from tersa.jobs.train.student import Sample, Student
+from tersa.models.build import new_network
+from tersa.models.networks.attentions import check_attention
+from tersa.models.networks.base import Network, carry_over
+from tersa.models.networks.spec import MAX_SIDE, NetworkSpec
+from tersa.models.uniform import SIZES
+from tersa.nn.fade_in import FadeIn
+from tersa.nn.local_global import LocalGlobalAttention
+
+SMALLEST_SIDE = 16
+DETECTOR_SIDE, DETECTOR_MULTIPLE = 320, 32  # twice the side for UniForm, whose largest map is half as fine
+SETTLING_BATCHES = 8
+FRESH_BOOST = 3  # new weights learn this much faster than pretrained ones
+RCNN_BOOST = 0.2  # Mask R-CNN's heads have no normalisation, and diverge at the backbone's rate
+GATE_BOOST = 5  # on top of a new weight's, or a short run would end with the block still shut out
+
+
+class NetworkStudent(Student[Network]):
+    """`base` is a network with weights, or only the spec of one."""
+
+    spec: NetworkSpec
+    most_validations = 10
+
+    def __init__(
+        self, base: Network | NetworkSpec, recipe: Recipe, spec: NetworkSpec, size: int, cluster: Cluster
+    ) -> None:
+        recipe.refuse(TOKEN_OPTIONS, f"{spec.backbone} has no tokens to reduce")
+        self.base, self.spec = base if isinstance(base, Network) else None, spec
+        if recipe.freeze and (self.base is None or (self.base.spec.attention == "mha") != (spec.attention == "mha")):
+            raise TersaError(f"This {spec.backbone} has no trained weights to freeze. Leave freeze out.")
+        batch = math.ceil((8 if spec.detects else 32) / cluster.size) * cluster.size
+        self.recipe = recipe.with_defaults(learning_rate=1e-3 if self.base else 3e-3, batch=batch)
+        if min(self.recipe.batch, size) < 2 * cluster.size and not recipe.freeze:
+            raise TersaError("BatchNorm needs two images per process in a step. Choose a larger batch, or add images.")
+        self.freeze = bool(recipe.freeze)
+        fewest, most = (3, 50) if self.base else (10, 300)
+        self.epochs = recipe.epochs or min(max(round((300 if self.base else 1500) / size**0.5), fewest), most)
+
+    def model(self, seed: int) -> tuple[Network, set[str]]:
+        network = new_network(self.spec, seed)
+        fresh = carry_over(self.base, network) if self.base else set()
+        if self.freeze:
+            for name, weight in network.backbone.named_parameters("backbone"):
+                weight.requires_grad = name.startswith(network.classifier_names())
+        return network, fresh
+
+    def check(self) -> None:
+        if self.spec.backbone not in SIZES:
+            export_any(self.model(0)[0])
+
+    def digest(self) -> str:
+        digest = hashlib.sha256(repr((self.spec.backbone, self.spec.preprocess.mean)).encode())
+        for _, weight in sorted(self.base.state_dict().items()) if self.base else ():
+            digest.update(weight.contiguous().numpy().tobytes())
+        return digest.hexdigest()
+
+    def frozen_part(self, model: Network, pixels: Tensor) -> Fields:
+        return model.features(pixels)
+
+    def maps(self, model: Network, batch: Batch) -> list[Tensor]:
+        if self.freeze:
+            model.backbone.eval()  # its BatchNorm is frozen too
+        if isinstance(batch, Tensor):
+            return model.features(batch)
+        return [x.contiguous(memory_format=torch.channels_last) for x in batch if x is not None]
+
+    def logits(self, model: Network, batch: Batch) -> Tensor:
+        return model.finish(self.maps(model, batch))
+
+    def boost(self, model: Network, name: str, fresh: bool) -> float:
+        in_rcnn = self.spec.head == "mask-rcnn" and name.startswith(("pyramid.", "heads."))
+        return (FRESH_BOOST if fresh else 1) * (
+            GATE_BOOST if name == "attention.gate" else RCNN_BOOST if in_rcnn else 1
+        )
+
+    def settle(self, model: Network, sample: Sample, size: int, cluster: Cluster, precision: Precision) -> None:
+        """Every process reads the same images, so all end with the same statistics."""
+        norms = [layer for layer in model.backbone.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
+        if self.freeze or not norms:
+            return
+        batch, momenta = min(self.recipe.batch // cluster.size, size), [norm.momentum for norm in norms]
+        indices = np.arange(min(size // batch, SETTLING_BATCHES) * batch).reshape(-1, batch).tolist()
+        for norm in norms:
+            norm.train().momentum = None  # a plain mean
+            norm.reset_running_stats()
+        for pixels in sample(indices):
+            with cluster.autocast(precision):
+                (self.maps if model.spec.detects else self.logits)(model, pixels)
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.eval().momentum = momentum
+
+    def figures(self, model: Network) -> dict[str, float]:
+        if not isinstance(model.attention, FadeIn):
+            return {}
+        block = model.attention.block
+        alphas = block.alphas() if isinstance(block, LocalGlobalAttention) else {}
+        return {f"alpha_{side}": a for side, a in alphas.items()} | {"gate": model.attention.gate.abs().mean().item()}
+
+    def described(self) -> dict[str, Any]:
+        fields = self.spec.model_dump(include={"backbone", "attention", "head", "masks"})
+        return {"network": fields | {"input": list(self.spec.preprocess.crop), "pretrained": self.base is not None}}
+
+
+def classifier_spec(base: NetworkSpec, recipe: Recipe, classes: tuple[str, ...]) -> NetworkSpec:
+    preprocess = base.preprocess.at_size(_side(recipe.image_size)) if recipe.image_size else base.preprocess
+    return NetworkSpec(
+        backbone=base.backbone, attention=_attention(base, recipe), preprocess=preprocess, labels=classes
+    )
+
+
+def detector_spec(
+    base: NetworkSpec, recipe: Recipe, classes: tuple[str, ...], sizes: Sequence[tuple[int, int]], masks: bool
+) -> NetworkSpec:
+    """The input has the shape of the typical picture, and `image_size` is its longer side."""
+    usual = max(base.preprocess.crop) if base.detects else DETECTOR_SIDE * (2 if base.backbone in SIZES else 1)
+    longer, aspect = _side(recipe.image_size or usual), float(np.median([width / height for width, height in sizes]))
+    shorter = min(max(round(longer * min(aspect, 1 / aspect) / DETECTOR_MULTIPLE), 1) * DETECTOR_MULTIPLE, longer)
+    crop = (longer, longer) if aspect == 1 else (shorter, longer) if aspect > 1 else (longer, shorter)
+    return NetworkSpec(
+        backbone=base.backbone,
+        attention=_attention(base, recipe),
+        head=recipe.head or "fcos",
+        masks=masks,
+        preprocess=base.preprocess.model_copy(update={"resize": crop, "crop": crop, "interpolation": "bilinear"}),
+        labels=classes,
+    )
+
+
+def _attention(base: NetworkSpec, recipe: Recipe) -> str | None:
+    check_attention(recipe.attention, base.backbone)
+    return None if recipe.attention in ("none", "reuse") else recipe.attention or base.attention
+
+
+def _side(side: int) -> int:
+    if not SMALLEST_SIDE <= side <= MAX_SIDE:
+        raise TersaError(f"image-size must be from {SMALLEST_SIDE} to {MAX_SIDE}, not {side}.")
+    return side

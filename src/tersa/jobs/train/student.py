@@ -1,0 +1,63 @@
+"""What training needs to know of a family of models."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+
+from tersa.jobs.train.cluster import Cluster, Precision
+from tersa.jobs.train.inputs import Batch, Fields
+from tersa.jobs.train.recipe import Recipe
+from tersa.models.networks.base import Network
+from tersa.models.networks.spec import AnySpec
+from tersa.models.vit import ViT
+
+Model = TypeVar("Model", ViT, Network)
+Sample = Callable[[list[list[int]]], Iterator[Batch]]  # batches of training images, from their indices
+
+
+class Student(Generic[Model]):
+    spec: AnySpec
+    recipe: Recipe  # with the family's defaults
+    freeze: bool
+    epochs: int
+    most_validations: int  # in a run
+
+    def model(self, seed: int) -> tuple[Model, set[str]]:
+        """On the CPU, with the names of the weights that start afresh."""
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """A model that does not export should fail now, not after training."""
+
+    def digest(self) -> str:
+        """Of the model that training starts from."""
+        raise NotImplementedError
+
+    def frozen_part(self, model: Model, pixels: Tensor) -> Fields:
+        raise NotImplementedError
+
+    def logits(self, model: Model, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def training_logits(
+        self, model: Model, batch: Batch, targets: Tensor, cluster: Cluster
+    ) -> tuple[Tensor, Tensor, Tensor | float]:
+        """The logits, their targets, and a loss of the model's own."""
+        return self.logits(model, batch), targets, 0.0
+
+    def boost(self, model: Model, name: str, fresh: bool) -> float:
+        """A weight's learning rate, as a multiple of the recipe's."""
+        raise NotImplementedError
+
+    def settle(self, model: Model, sample: Sample, size: int, cluster: Cluster, precision: Precision) -> None:
+        """Measures BatchNorm's statistics anew. Running means lag behind the weights, by enough to ruin an epoch."""
+        raise NotImplementedError
+
+    def figures(self, model: Model) -> dict[str, float]:
+        """What to log after each epoch."""
+        return {}
+
+    def described(self) -> dict[str, Any]:
+        """Its part of the report."""
+        raise NotImplementedError

@@ -1,0 +1,111 @@
+"""Where in an image a model looks: Grad-CAM (arXiv 1610.02391), and what its attention layers attend to."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tersa.models.layers import Block
+from tersa.models.networks.base import Network
+from tersa.models.networks.spec import LABEL, SCORE
+from tersa.models.uniform import InWindows
+from tersa.models.vit import ViT
+from tersa.nn.local_global import LocalGlobalAttention
+from tersa.nn.multi_head import MultiHeadAttention
+
+
+@dataclass(frozen=True)
+class Saliency:
+    """For one image. Each map is (rows, columns), and covers the model's input."""
+
+    output: np.ndarray
+    label: int | None  # that Grad-CAM is for
+    grad_cam: np.ndarray | None
+    attention: dict[str, np.ndarray]
+
+
+def of_vit(vit: ViT, pixels: Tensor, label: int | None, holders: np.ndarray) -> Saliency:
+    """Both are from the last block. `holders` gives, for each patch, the patch token that holds it there, or -1."""
+    block, arch, protected = vit.blocks[-1], vit.spec.architecture, vit.spec.protected[-1]
+    assert isinstance(block, Block)
+    with torch.no_grad():
+        state = vit.advance(vit.start(pixels), stop=arch.depth - 1)
+    state.x.requires_grad_()
+    with torch.enable_grad(), _recording([block.attention]) as inputs:
+        output = vit.finish(vit.advance(state, arch.depth - 1))[0]
+        normed, label = inputs[block.attention][1], _chosen(output, label, vit.labels is not None)
+        gradient = None if label is None else torch.autograd.grad(output[label], normed)[0][0, protected:]
+
+    def on_patches(per_token: Tensor) -> np.ndarray:
+        return np.where(holders < 0, 0, per_token.detach().numpy()[holders]).reshape(arch.grid)
+
+    sizes = torch.ones(normed.shape[:2]) if state.sizes is None else state.sizes
+    rows = block.attention.sampled_map(block.attention.query(normed), block.attention.key(normed), sizes)[0]
+    from_class = arch.class_token and (vit.spec.aggregates or arch.pooling not in ("mean", "attention"))
+    per_patch = ((rows[0] if from_class else rows.mean(0)) / sizes[0].clamp_min(1))[protected:]
+    cam = None if gradient is None else on_patches((normed[0, protected:] @ gradient.mean(0)).relu())
+    title = "The class token's attention" if from_class else "Attention received"
+    return Saliency(output.detach().numpy(), label, cam, {f"{title}, last block": on_patches(per_patch)})
+
+
+def of_network(network: Network, pixels: Tensor, label: int | None) -> Saliency:
+    """Grad-CAM is from the backbone's maps."""
+    layers = {
+        module: f"Attention, stage {int(name.split('.')[2]) + 1}" if isinstance(module, InWindows) else "Attention"
+        for name, module in network.named_modules()
+        if isinstance(module, InWindows | LocalGlobalAttention | MultiHeadAttention)
+    }
+    with _recording(list(layers)) as inputs:
+        with torch.no_grad():
+            maps = [x.requires_grad_() for x in network.features(pixels)]
+        with torch.enable_grad():
+            output = network.finish(maps)[0]
+            label, evidence = _evidence(network, output, label)
+            gradients = [] if evidence is None else torch.autograd.grad(evidence, maps, materialize_grads=True)
+    attention, cams = dict[str, np.ndarray](), []
+    with torch.no_grad():
+        for layer, title in layers.items():  # of several in a stage, the last remains
+            received = layer.received(inputs[layer][0])
+            sides = (
+                {f"{title}, {side}": x for side, x in received.items()}
+                if isinstance(received, dict)
+                else {title: received}
+            )
+            attention |= {name: x[0].numpy() for name, x in sides.items()}
+        for x, gradient in zip(maps, gradients, strict=False):
+            # A mean gradient would spread each object's evidence over the image, so a detector's stays in place.
+            weights = gradient if network.spec.detects else gradient.mean((2, 3), keepdim=True)
+            cams.append(F.interpolate((weights * x).sum(1, keepdim=True).relu(), maps[0].shape[2:], mode="bilinear"))
+    cam = torch.cat(cams).sum(0)[0].numpy() if cams else None
+    return Saliency(output.detach().numpy(), label, cam, attention)
+
+
+def _evidence(network: Network, output: Tensor, label: int | None) -> tuple[int | None, Tensor | None]:
+    """A class's logit, or the summed scores of its boxes: those that would be shown, or else its best."""
+    if not network.spec.detects:
+        label = _chosen(output, label, network.labels is not None)
+        return label, None if label is None else output[label]
+    label = int(output[0, LABEL]) if label is None else label
+    scores = output[:, SCORE] * (output[:, LABEL] == label)
+    if not scores.any():
+        return label, None
+    return label, scores[scores >= scores.max().clamp_max(network.spec.min_score)].sum()
+
+
+def _chosen(output: Tensor, label: int | None, classifies: bool) -> int | None:
+    return int(output.argmax()) if label is None and classifies else label
+
+
+@contextmanager
+def _recording(layers: list[nn.Module]) -> Iterator[dict[nn.Module, tuple[Tensor, ...]]]:
+    inputs: dict[nn.Module, tuple[Tensor, ...]] = {}
+    hooks = [layer.register_forward_pre_hook(inputs.__setitem__) for layer in layers]
+    try:
+        yield inputs
+    finally:
+        for hook in hooks:
+            hook.remove()

@@ -1,0 +1,120 @@
+"""What every network shares, and the classifier."""
+
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from tersa.errors import TersaError, first_line
+from tersa.models.networks.attentions import BLOCKS, build_block, check_attention
+from tersa.models.networks.spec import NetworkSpec
+from tersa.models.uniform import MIXERS
+from tersa.nn.fade_in import FadeIn
+
+LEVELS = 3  # the maps, of different sizes, that a detector reads
+
+
+class Network(nn.Module):
+    """`features` is the backbone, and `finish` all that follows it."""
+
+    def __init__(self, spec: NetworkSpec) -> None:
+        super().__init__()
+        if not timm.is_model(spec.backbone):
+            raise TersaError(f"This version of timm has no {spec.backbone}. Check the spelling, or upgrade timm.")
+        check_attention(spec.attention, spec.backbone)
+        self.spec, self.preprocess, self.labels = spec, spec.preprocess, spec.labels
+        own: dict[str, Any] = {"attention": spec.attention} if spec.attention in MIXERS else {}
+        classes = 0 if spec.detects else len(spec.labels or ())
+        self.backbone: Any = timm.create_model(spec.backbone, num_classes=classes, **own)
+        self.taps: list[str] = []  # the modules whose outputs go with the last map
+        self.shapes = self._probe()
+        channels = self.shapes[-1][0]
+        self.attention: nn.Module = nn.Identity()
+        if spec.attention in BLOCKS:
+            self.attention = FadeIn(build_block(spec.attention, channels), channels)
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        return self.finish(self.features(pixel_values))
+
+    def features(self, pixel_values: Tensor) -> list[Tensor]:
+        """From the largest map to the smallest."""
+        maps: list[Tensor] = []
+        hooks = [
+            self.backbone.get_submodule(name).register_forward_hook(lambda _, __, output: maps.append(output))
+            for name in self.taps
+        ]
+        try:
+            last = self.backbone.forward_features(pixel_values.contiguous(memory_format=torch.channels_last))
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return [*maps, last]
+
+    def finish(self, maps: list[Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def classifier_names(self) -> tuple[str, ...]:
+        """How the names of the weights begin that belong to particular classes."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def blank_maps(self) -> list[Tensor]:
+        """While the network is being built. BatchNorm learns nothing from it."""
+        self.backbone.eval()
+        maps = self.features(torch.zeros(1, 3, *self.preprocess.crop))
+        self.backbone.train()
+        return maps
+
+    def _probe(self) -> list[torch.Size]:
+        """Chooses the taps, and returns the shape of each map."""
+        if self.spec.detects:
+            self.taps = list(dict.fromkeys(level["module"] for level in getattr(self.backbone, "feature_info", [])))
+        try:
+            *maps, last = self.blank_maps()
+        except (RuntimeError, AssertionError, ValueError, AttributeError) as error:
+            raise TersaError(
+                f"{self.spec.backbone} does not run at {self.preprocess.crop} pixels ({first_line(error)}). "
+                "Choose another --image-size, or another backbone."
+            ) from error
+        if not (isinstance(last, Tensor) and last.ndim == 4 and getattr(self.backbone, "output_fmt", "NCHW") == "NCHW"):
+            raise TersaError(
+                f"{self.spec.backbone} is neither a plain vision transformer nor a CNN. Choose one that is."
+            )
+        by_size = {
+            tapped.shape[2:]: (name, tapped.shape[1:])
+            for name, tapped in zip(self.taps, maps, strict=False)
+            if isinstance(tapped, Tensor) and tapped.shape[2:] != last.shape[2:]
+        }
+        chosen = dict(list(by_size.values())[1 - LEVELS :])
+        self.taps = list(chosen)
+        return [*chosen.values(), last.shape[1:]]
+
+
+class Classifier(Network):
+    """(B, 3, H, W) pixels in; logits, or an embedding, out."""
+
+    def finish(self, maps: list[Tensor]) -> Tensor:
+        return self.backbone.forward_head(self.attention(maps[-1]))
+
+    def classifier_names(self) -> tuple[str, ...]:
+        classifier = self.backbone.get_classifier()
+        return tuple(f"{name}." for name, module in self.named_modules() if module is classifier)
+
+
+def carry_over(old: Network, new: Network) -> set[str]:
+    """Copies each weight that means the same in both, and returns the names of those that start afresh."""
+    stale = list[str]()
+    if old.spec.attention != new.spec.attention:
+        stale.append("attention.")
+    if old.labels != new.labels:
+        stale += new.classifier_names()
+    wanted = new.state_dict()
+    swapped = "mha" in (old.spec.attention, new.spec.attention) and old.spec.attention != new.spec.attention
+    kept = {
+        name: weight
+        for name, weight in old.state_dict().items()
+        if name in wanted and weight.shape == wanted[name].shape and not name.startswith(tuple(stale))
+        if not (swapped and ".attention." in name)
+    }
+    return set(new.load_state_dict(kept, strict=False).missing_keys)

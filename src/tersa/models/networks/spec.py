@@ -1,0 +1,52 @@
+"""A convolutional network as plain data. Nothing here needs torch."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from tersa.models.preprocess import Preprocess
+from tersa.models.spec import Spec
+
+Head = Literal["linear", "fcos", "mask-rcnn"]
+
+MAX_SIDE = 4096
+# A detector gives (B, DETECTIONS, columns), best first. A row whose score is 0 is padding.
+DETECTIONS = 300
+BOX, SCORE, LABEL, MASK = slice(4), 4, 5, slice(6, None)  # xmin, ymin, xmax, ymax, in the input's pixels
+MASK_SIDE = 28  # a mask is this many probabilities a side, stretched over its box
+
+
+class NetworkSpec(BaseModel):
+    """Everything about a network except its weights."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    backbone: str = Field(pattern=r"^\w+$")  # an architecture of timm's, and never a place to load from
+    attention: str | None = None
+    head: Head = "linear"
+    masks: bool = False
+    min_score: float = Field(0.5, ge=0, le=1)  # from which a detection is shown
+    preprocess: Preprocess
+    labels: tuple[str, ...] | None = None  # None for an embedding model
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.detects and not (self.labels and self.preprocess.resize == self.preprocess.crop):
+            raise ValueError("a detector needs labels, and the whole picture")
+        if self.masks and self.head != "mask-rcnn":
+            raise ValueError("only mask-rcnn has masks")
+        if max(self.preprocess.crop) > MAX_SIDE:
+            raise ValueError(f"the input may be {MAX_SIDE} pixels a side at most")
+        return self
+
+    @property
+    def detects(self) -> bool:
+        return self.head != "linear"
+
+
+AnySpec = Spec | NetworkSpec
+
+
+def exports(spec: AnySpec) -> bool:
+    """Whether the model has an ONNX file."""
+    return not (isinstance(spec, NetworkSpec) and spec.head == "mask-rcnn")

@@ -1,0 +1,152 @@
+"""Reuse Attention (arXiv 2412.02344), and the multi-head layer that differs from it in nothing else."""
+
+from functools import partial
+from itertools import cycle, islice
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tersa.errors import TersaError
+from tersa.nn.convolutions import ConvNorm, MixedDepthwise
+from tersa.nn.maps import check_heads, check_map, from_heads, to_heads
+
+VALUE_KERNELS = 1, 3, 5, 7
+QUERY_KERNEL = 7
+SHORT = 256  # up to this many positions, attention is one plain product
+BLOCK = 1024  # queries at a time, so that without gradients memory grows with N and not N²
+
+
+class OffsetAttention(nn.Module):
+    """softmax(QKᵀ / √D + bias) V, then ReLU and a projection. The bias is learned per absolute offset.
+
+    Offsets of `span` or more share the last bias. A subclass says where Q, K and V come from.
+    """
+
+    output: nn.Module
+
+    def __init__(self, dim: int, maps: int, span: int, causal: bool = False) -> None:
+        super().__init__()
+        self.dim, self.maps, self.span, self.causal = dim, maps, span, causal
+        self.bias = nn.Parameter(torch.zeros(maps, span, span))
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_map(x, self.dim)
+        return self.output(from_heads(self._mixed(x).relu(), *x.shape[2:]))
+
+    def received(self, x: Tensor) -> Tensor:
+        """(B, H, W): the attention that each position gets, as a mean over the queries."""
+        queries, keys, _ = (to_heads(part, self.maps) for part in self.project(x))
+        return _weights(queries, keys, self._biases(*x.shape[2:]).flip(1)).mean((1, 2)).unflatten(1, x.shape[2:])
+
+    def _mixed(self, x: Tensor) -> Tensor:
+        queries, keys, values = (to_heads(part, self.maps) for part in self.project(x))
+        biases = self._biases(*x.shape[2:])
+        if keys.shape[2] <= SHORT:
+            return _attend(queries, keys, values, biases.flip(1))
+        return self._attend_in_blocks(queries, keys, values, biases)
+
+    def _biases(self, height: int, width: int) -> Tensor:
+        """(maps, query rows, query columns, keys), last row first. That order lets it be a view of a small strip."""
+        table: Tensor = self.bias
+        if height == 1:  # a row is walked as a column, in which a block can end anywhere
+            height, width, table = width, height, table.mT
+        down, across = torch.arange(1 - height, height, device=table.device), torch.arange(width, device=table.device)
+        apart = (across[:, None] - across).abs()
+        strip = table[:, down.abs().clamp_max(self.span - 1)[:, None], apart.clamp_max(self.span - 1)[:, None]]
+        if self.causal:
+            strip = strip.masked_fill(down[:, None] > 0, -torch.inf)
+        return strip.flatten(2).unfold(2, height * width, width).transpose(1, 2)
+
+    def _attend_in_blocks(self, queries: Tensor, keys: Tensor, values: Tensor, biases: Tensor) -> Tensor:
+        """The queries are put in the biases' order, which spares a copy of N × N biases."""
+        height, width = biases.shape[1:3]
+        queries, step, blocks = queries.unflatten(2, (height, width)).flip(2), min(max(BLOCK // width, 1), height), []
+        attend = _attend
+        if queries.is_cpu and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+            attend = partial(_attend_within, scratch=keys.new_empty(keys.shape[:3].numel() * step * width))
+        for first in range(0, height, step):
+            rows, seen = slice(first, first + step), slice(height - first if self.causal else None)
+            block = queries[:, :, rows].flatten(2, 3)
+            block = attend(block, keys[:, :, seen], values[:, :, seen], biases[:, rows, :, seen])
+            blocks.append(block.unflatten(2, (-1, width)).flip(2))
+        return (torch.cat(blocks[::-1], 2) if len(blocks) > 1 else blocks[0]).flatten(2, 3)
+
+
+def _weights(queries: Tensor, keys: Tensor, biases: Tensor) -> Tensor:
+    return ((queries * queries.shape[-1] ** -0.5) @ keys.mT + biases.flatten(1, 2)).softmax(-1)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, biases: Tensor) -> Tensor:
+    # The CPU's fused kernel needs keys as wide as the values, and padding them costs all that reuse saves.
+    if queries.is_cpu:
+        return _weights(queries, keys, biases) @ values
+    mask = biases.flatten(1, 2).to(queries.dtype).contiguous()
+    return F.scaled_dot_product_attention(queries.contiguous(), keys.contiguous(), values.contiguous(), mask)
+
+
+def _attend_within(queries: Tensor, keys: Tensor, values: Tensor, biases: Tensor, scratch: Tensor) -> Tensor:
+    """`_attend`, with the map kept in `scratch`. Fresh memory for each block would take longer than QKᵀ itself."""
+    logits = scratch[: queries.shape[:3].numel() * keys.shape[2]].view(*queries.shape[:3], -1)
+    logits.unflatten(2, biases.shape[1:3]).copy_(biases)
+    scaled = (queries * queries.shape[-1] ** -0.5).to(keys.dtype)
+    logits.flatten(0, 1).baddbmm_(scaled.flatten(0, 1), keys.flatten(0, 1).mT)
+    return torch.softmax(logits, -1, out=logits) @ values
+
+
+class ReuseAttention(OffsetAttention):
+    """One attention map serves all heads, which differ by the kernel that filters their values.
+
+    Takes maps (B, dim, H, W) or sequences (B, N, dim), and returns the same shape, to be added to the input: the
+    output starts at zero. A `causal` layer takes only sequences. Their first `prefix` tokens skip the filters.
+    """
+
+    def __init__(self, dim: int, num_heads: int, *, causal: bool = False, prefix: int = 0, span: int = 7) -> None:
+        check_heads(dim, num_heads)
+        if prefix < 0 or span < 1:
+            raise TersaError(f"prefix must be at least 0 and span at least 1, not {prefix} and {span}.")
+        super().__init__(dim, 1, span, causal)
+        self.prefix, width = prefix, max(dim // 4, 1)
+        # BatchNorm's statistics would carry later tokens into earlier ones, so a causal layer has none.
+        pointwise = partial(nn.Conv2d, kernel_size=1) if causal else ConvNorm
+        self.query, self.key = pointwise(dim, width), pointwise(dim, width)
+        self.query_filter = (
+            MixedDepthwise(width, [QUERY_KERNEL], causal)
+            if causal
+            else ConvNorm(width, width, QUERY_KERNEL, groups=width)
+        )
+        self.value_filters = MixedDepthwise(dim, list(islice(cycle(VALUE_KERNELS), num_heads)), causal)
+        self.output = pointwise(dim, dim)
+        for weight in getattr(self.output, "norm", self.output).parameters():
+            nn.init.zeros_(weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim == 3 and x.shape[2] == self.dim:
+            return super().forward(x.unflatten(1, (1, -1)).permute(0, 3, 1, 2))[:, :, 0].mT
+        if x.ndim == 3 or self.causal or self.prefix:
+            raise TersaError(f"This layer takes sequences of shape (batch, tokens, {self.dim}), not {tuple(x.shape)}.")
+        return super().forward(x)
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self._filtered(self.query_filter, self.query(x)), self.key(x), self._filtered(self.value_filters, x)
+
+    def _filtered(self, filters: nn.Module, x: Tensor) -> Tensor:
+        if self.prefix >= x.shape[3]:
+            return x
+        return torch.cat([x[..., : self.prefix], filters(x[..., self.prefix :])], 3) if self.prefix else filters(x)
+
+
+class OwnMapsAttention(OffsetAttention):
+    """What Reuse Attention replaces: each head has its own projections and its own map."""
+
+    def __init__(self, dim: int, num_heads: int, span: int = 7) -> None:
+        check_heads(dim, num_heads)
+        super().__init__(dim, num_heads, span)
+        self.qkv, self.output = ConvNorm(dim, 3 * dim), ConvNorm(dim, dim, gain=0)
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        queries, keys, values = self.qkv(x).chunk(3, 1)
+        return queries, keys, values

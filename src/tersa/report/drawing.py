@@ -1,0 +1,35 @@
+"""Answers drawn on the image."""
+
+import colorsys
+from collections.abc import Sequence
+
+from PIL import Image, ImageDraw, ImageFont
+
+from tersa.data.boxes.found import Found
+
+MASK_OPACITY = 110  # of 255
+LONGEST_NAME = 40
+
+
+def draw_found(image: Image.Image, found: Found, labels: Sequence[str]) -> None:
+    for label, mask in zip(found.labels, found.decoded_masks(), strict=False):
+        image.paste(_colour(label), mask=Image.fromarray(mask.view("uint8") * MASK_OPACITY))
+    pen = ImageDraw.Draw(image)
+    for box, score, label in zip(found.boxes[::-1], found.scores[::-1], found.labels[::-1], strict=True):
+        pen.rectangle(box.tolist(), outline=_colour(label), width=max(max(image.size) // 320, 1))
+        draw_caption(image, labels[label], score, label, (box[0], box[1]))
+
+
+def draw_caption(image: Image.Image, name: str, score: float, label: int, corner: tuple[float, float] = (0, 0)) -> None:
+    pen, font = ImageDraw.Draw(image), ImageFont.load_default(max(max(image.size) // 50, 10))
+    text = f" {' '.join(name.split())[:LONGEST_NAME]} {score:.2f} "
+    _, _, width, height = pen.textbbox((0, 0), text, font)
+    left, top = max(min(corner[0], image.width - width), 0), max(min(corner[1], image.height - height - 2), 0)
+    pen.rectangle((left, top, left + width, top + height + 2), fill=_colour(label))
+    pen.text((left, top), text, "white", font)
+
+
+def _colour(label: int) -> tuple[int, int, int]:
+    """Steps of the golden ratio keep any number of hues apart."""
+    red, green, blue = colorsys.hsv_to_rgb((0.6 + 0.618 * label) % 1, 0.9, 0.7)
+    return round(255 * red), round(255 * green), round(255 * blue)
