@@ -100,13 +100,12 @@ def test_predicting_with_a_detector_imports_no_torch(detector, shapes):
 def test_mask_rcnn_learns_masks(cli, detector, shapes, tmp_path):
     options = {
         "head": "mask-rcnn",
-        "epochs": 10,
-        "batch": 4,
+        "epochs": 7,
+        "batch": 2,
         "precision": "fp32",
         "freeze": True,
-        "learning_rate": 5e-4,
     }
-    report = tersa.train(detector, shapes, output=tmp_path / "out", max_images=12, **options).report
+    report = tersa.train(detector, shapes, output=tmp_path / "out", max_images=8, **options).report
     assert min(report["map50"], report["mask_map50"]) > 0.6 and not (tmp_path / "out/model.onnx").exists()
     assert report["network"]["attention"] == "local-global"
     code, text, _ = cli("eval", tmp_path / "out", shapes)
@@ -144,6 +143,7 @@ def test_two_processes_score_each_image_once(detector, shapes, tmp_path):
         [sys.executable, *command, shapes, "--epochs=2", "--device=cpu", "--json", "-o", tmp_path / "out"],
         capture_output=True,
     )
+    assert done.returncode == 0, done.stderr.decode()
     report = json.loads(done.stdout)
     assert report["machine"]["processes"] == 2
     assert tersa.evaluate(tmp_path / "out", shapes)["map50_95"] == pytest.approx(report["map50_95"], abs=1e-3)

@@ -15,6 +15,7 @@ import tersa
 from tersa.measure.memory import attention_traffic, peak_bytes
 from tersa.measure.operations import gmacs_of
 from tersa.nn import FadeIn, LocalGlobalAttention, ReuseAttention, local_global, reuse
+from tersa.nn.convolutions import Depthwise
 from tersa.nn.multi_head import MultiHeadAttention
 from tersa.nn.reuse import OwnMapsAttention
 from tersa.nn.shuffle import ShuffleAttention
@@ -147,6 +148,17 @@ def test_queries_and_keys_get_gradients():
     gradients = {name: weight.grad for name, weight in layer.named_parameters()}
     assert sum(name.endswith(("query.weight", "key.weight")) for name in gradients) == 8
     assert [name for name, grad in gradients.items() if grad.abs().max() < 1e-4 and "key.bias" not in name] == []
+
+
+@pytest.mark.parametrize("stride", [2, 4])
+def test_bfloat16_gradients_are_right_on_maps_narrower_than_the_stride(stride):
+    layer = Depthwise(32, 3, stride)
+    for size in itertools.product((1, 2, 3, 5, 9), range(1, 6)):
+        x = noise(4, 32, *size).contiguous(memory_format=torch.channels_last)
+        (expected,) = torch.autograd.grad(torch.nn.Conv2d.forward(layer, x).square().sum(), layer.weight)
+        with torch.autocast("cpu"):
+            (actual,) = torch.autograd.grad(layer(x).float().square().sum(), layer.weight)
+        assert (actual - expected).norm() < 0.03 * expected.norm(), size
 
 
 def test_alpha_starts_at_a_half_and_can_be_fixed():

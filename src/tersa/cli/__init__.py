@@ -19,6 +19,7 @@ def main() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     warnings.filterwarnings("ignore", module="PIL")  # about size and odd tags; Tersa has its own messages
+    warnings.filterwarnings("ignore", "Grad strides do not match")  # of 1×1 kernels, whose strides mean nothing
     # As an exception, a termination unwinds through the clean-up of a half-written folder.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]

@@ -51,5 +51,11 @@ class MixedDepthwise(nn.Module):
         return F.conv2d(x, kernel, padding=margin, groups=len(kernel))
 
 
-def depthwise(channels: int, kernel: int, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(channels, channels, kernel, stride, kernel // 2, groups=channels)
+class Depthwise(nn.Conv2d):
+    def __init__(self, channels: int, kernel: int, stride: int = 1) -> None:
+        super().__init__(channels, channels, kernel, stride, kernel // 2, groups=channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A stride past the map's side changes no output, but in bfloat16 oneDNN then returns garbage as the gradient.
+        stride = [min(step, side) for step, side in zip(self.stride, x.shape[2:], strict=True)]
+        return F.conv2d(x, self.weight, self.bias, stride, self.padding, groups=self.groups)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tersa.errors import TersaError
-from tersa.nn.convolutions import depthwise
+from tersa.nn.convolutions import Depthwise
 from tersa.nn.maps import Windows, check_heads, check_map, from_heads, to_heads, window_size
 from tersa.nn.multi_head import attend, mean_weights
 
@@ -43,7 +43,7 @@ class LocalGlobalAttention(nn.Module):
             raise TersaError("Local-Global Attention needs a branch, odd kernels, and sizes of at least 1.")
         self.channels = channels
         self.scales = nn.ModuleList(
-            nn.Sequential(depthwise(channels, 3, stride), nn.Conv2d(channels, channels, 1)) for stride in STRIDES
+            nn.Sequential(Depthwise(channels, 3, stride), nn.Conv2d(channels, channels, 1)) for stride in STRIDES
         )
         self.scale_weights = nn.Conv2d(channels, 1 + len(STRIDES), 1)
         self.positions = nn.Parameter(0.02 * torch.randn(1, channels, POSITIONS, POSITIONS))
@@ -109,7 +109,7 @@ class _Branch(nn.Module):
 
     def __init__(self, channels: int, heads: int, kernel: int) -> None:
         super().__init__()
-        self.heads, self.filter = heads, depthwise(channels, kernel)
+        self.heads, self.filter = heads, Depthwise(channels, kernel)
         self.query, self.key, self.value = (nn.Conv2d(channels, channels, 1, groups=heads) for _ in range(3))
 
     def received(self, x: Tensor, size: tuple[int, int]) -> Tensor:

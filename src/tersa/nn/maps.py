@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -23,7 +24,8 @@ def to_heads(x: Tensor, heads: int) -> Tensor:
 
 
 def from_heads(x: Tensor, height: int, width: int) -> Tensor:
-    return x.transpose(1, 2).reshape(x.shape[0], height, width, -1).permute(0, 3, 1, 2)
+    """With the channels innermost in memory, which PyTorch's kernels prefer."""
+    return x.transpose(1, 2).contiguous().permute(0, 2, 3, 1).reshape(x.shape[0], -1, height, width)
 
 
 def window_size(height: int, width: int, largest: int) -> tuple[int, int]:
@@ -38,19 +40,15 @@ class Windows:
         self.height, self.width, self.size = height, width, size
         self.down, self.across = math.ceil(height / size[0]), math.ceil(width / size[1])
         self.padding = 0, self.across * size[1] - width, 0, self.down * size[0] - height
-        self.count = self.down * self.across
 
     def split(self, x: Tensor) -> Tensor:
-        """(B, C, H, W) to (B · count, C, h, w)."""
+        """(B, C, H, W) to (windows · B, C, h, w). ONNX Runtime does this several times faster than one transpose."""
         x = F.pad(x, self.padding) if any(self.padding) else x
-        if self.count == 1:
-            return x
-        tiles = x.reshape(-1, x.shape[1], self.down, self.size[0], self.across, self.size[1])
-        # Channels stay last in memory, where convolutions and attention are both fastest.
-        return tiles.permute(0, 2, 4, 3, 5, 1).contiguous().flatten(0, 2).permute(0, 3, 1, 2)
+        for axis, count in (2, self.down), (3, self.across):
+            x = torch.cat(x.chunk(count, axis)) if count > 1 else x
+        return x
 
     def join(self, x: Tensor) -> Tensor:
-        if self.count > 1:
-            tiles = x.unflatten(0, (-1, self.down, self.across)).permute(0, 1, 4, 2, 5, 3)
-            x = tiles.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
+        for axis, count in (3, self.across), (2, self.down):
+            x = torch.cat(x.split([x.shape[0] // count] * count), axis) if count > 1 else x
         return x[..., : self.height, : self.width] if any(self.padding) else x

@@ -35,7 +35,7 @@ class OffsetAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         check_map(x, self.dim)
-        return self.output(from_heads(self._mixed(x).relu(), *x.shape[2:]))
+        return self.output(from_heads(self._mixed(x), *x.shape[2:]).relu())
 
     def received(self, x: Tensor) -> Tensor:
         """(B, H, W): the attention that each position gets, as a mean over the queries."""
@@ -81,6 +81,8 @@ def _weights(queries: Tensor, keys: Tensor, biases: Tensor) -> Tensor:
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, biases: Tensor) -> Tensor:
+    if torch.onnx.is_in_onnx_export():  # there the channels come first, so this order needs no transposing
+        return (values.mT @ _weights(queries, keys, biases).mT).mT
     # The CPU's fused kernel needs keys as wide as the values, and padding them costs all that reuse saves.
     if queries.is_cpu:
         return _weights(queries, keys, biases) @ values

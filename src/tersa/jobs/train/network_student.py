@@ -24,6 +24,7 @@ from tersa.nn.fade_in import FadeIn
 from tersa.nn.local_global import LocalGlobalAttention
 
 SMALLEST_SIDE = 16
+NARROW_SIDE = 32  # up to here a backbone's stride may pass its map's side, with the fault that `Depthwise` avoids
 DETECTOR_SIDE, DETECTOR_MULTIPLE = 320, 32  # twice the side for UniForm, whose largest map is half as fine
 SETTLING_BATCHES = 8
 FRESH_BOOST = 3  # new weights learn this much faster than pretrained ones
@@ -46,6 +47,8 @@ class NetworkStudent(Student[Network]):
             raise TersaError(f"This {spec.backbone} has no trained weights to freeze. Leave freeze out.")
         batch = math.ceil((8 if spec.detects else 32) / cluster.size) * cluster.size
         self.recipe = recipe.with_defaults(learning_rate=1e-3 if self.base else 3e-3, batch=batch)
+        if cluster.device.type == "cpu" and min(spec.preprocess.crop) <= NARROW_SIDE:
+            self.recipe = self.recipe.with_defaults(precision="fp32")
         if min(self.recipe.batch, size) < 2 * cluster.size and not recipe.freeze:
             raise TersaError("BatchNorm needs two images per process in a step. Choose a larger batch, or add images.")
         self.freeze = bool(recipe.freeze)
