@@ -16,6 +16,7 @@ from tersa.data.boxes.examples import read_held_out, read_scenes
 from tersa.data.boxes.found import Found, encoded
 from tersa.data.boxes.listing import BoxListing
 from tersa.data.boxes.views import SceneViews
+from tersa.data.images import read_image, upright_size
 from tersa.measure.detection import AveragePrecision, detection_figures
 
 SMALL = {"train": range(8), "val": range(100, 103), "test": range(200, 203)}
@@ -74,6 +75,21 @@ def test_a_folder_per_split_with_the_same_names_in_each(tmp_path, kind):
         for part in (examples.train, examples.validation, examples.test)
     ]
     assert widths == [12, 24, 36] and len(examples.test) == 2
+
+
+def test_the_label_of_a_missing_image_does_not_pass_to_its_namesake(tmp_path):
+    write(tmp_path / "val/images/a.png", shapes_scene(0)[0])
+    write(tmp_path / "val/labels/a.txt", "0 .5 .5 .5 .5")
+    write(tmp_path / "train/labels/a.txt", "0 .5 .5 1 1")
+    (scene,), notes = held_out(tmp_path)
+    assert scene.boxes.tolist() == [[24, 16, 72, 48]] and "have no image: 1" in notes
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+def test_a_turned_photos_size_is_the_one_that_is_read(tmp_path, suffix):
+    (exif := Image.Exif())[0x0112] = 6
+    shapes_scene(0)[0].save(path := tmp_path / f"a.{suffix}", exif=exif)
+    assert upright_size(path)[0] == read_image(path).size == (64, 96)
 
 
 def test_odd_boxes_are_mended_or_left_out_and_counted(tmp_path):

@@ -57,6 +57,17 @@ def test_every_format_keeps_opening(version):
     np.testing.assert_allclose(tersa.load(folder)(x), expected, atol=0.15)
 
 
+@pytest.mark.parametrize("kind", ["classifier", "fcos", "mask-rcnn"])
+def test_networks_of_format_3_keep_opening(kind, tmp_path):
+    """Never regenerate the archive. Its weights repeat, so that it packs small."""
+    shutil.unpack_archive(SAVED / "format-3.tar.xz", tmp_path, filter="data")
+    expected = json.loads((tmp_path / kind / "expected.json").read_text())
+    x = torch.linspace(0, 300, 3 * 130 * 150).sin().view(1, 3, 130, 150)
+    for runtime in "torch", "fastest":
+        actual = tersa.load(tmp_path / kind, runtime=runtime)(x)[0, :3].detach()
+        np.testing.assert_allclose(actual, expected, atol=1e-3, rtol=1e-3)
+
+
 def edit(**changes):
     return lambda content: json.dumps(json.loads(content) | changes).encode()
 

@@ -50,7 +50,7 @@ def read_manifest(folder: Path) -> Manifest:
     except (ValueError, RecursionError) as error:
         raise damaged(folder, f"{MANIFEST} is not valid JSON ({first_line(error)})") from error
     if not isinstance(fields, dict):
-        raise damaged(folder, f"{MANIFEST} holds no fields")
+        raise damaged(folder, f"{MANIFEST} has no object at its top level")
     version = fields.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise TersaError(

@@ -42,11 +42,10 @@ def read(files: list[Path], album: Album) -> Labels:
 class _File:
     def __init__(self, path: Path) -> None:
         self.path = path
+        text = read_text(path, MAX_BYTES)
         try:
-            self.fields = json.loads(read_text(path, MAX_BYTES))
+            self.fields = json.loads(text)
         except (ValueError, RecursionError) as error:
-            if isinstance(error, TersaError):
-                raise
             problem = f"it is not valid JSON ({getattr(error, 'msg', 'a number or a nesting is too large')})"
             raise malformed(path, getattr(error, "lineno", 1), problem) from error
         for name in LISTS:

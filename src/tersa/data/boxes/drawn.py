@@ -4,10 +4,11 @@ import math
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tersa.data.dataset import SPLITS
 from tersa.data.images import SUFFIXES
@@ -18,6 +19,7 @@ MAX_OBJECTS = 10_000  # in one image
 MAX_COORDINATE = 1e9
 ROLES = {"images", "jpegimages", "labels", "annotations"}  # folders that tell an image from its labels
 
+Key = TypeVar("Key")
 # Polygons as flat lists of x and y; COCO's run lengths; or a value in a palette image.
 Outline = list[list[float]] | dict[str, Any] | tuple[Path, int]
 
@@ -62,11 +64,14 @@ class Album:
 
     def __init__(self, root: Path, images: Sequence[Path]) -> None:
         self.root, self.images = root, images
-        self._by_path: dict[tuple[str, ...], list[Path]] = defaultdict(list)
-        self._by_stem: dict[str, list[Path]] = defaultdict(list)
-        for image in images:
-            self._by_path[self._key(image)].append(image)
-            self._by_stem[_plain(image.stem)].append(image)
+
+    @cached_property
+    def _by_path(self) -> dict[tuple[str, ...], list[Path]]:
+        return self._grouped(self._key)
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[Path]]:
+        return self._grouped(lambda image: _plain(image.stem))
 
     def __contains__(self, label_file: Path) -> bool:
         return _plain(label_file.stem) in self._by_stem
@@ -79,17 +84,24 @@ class Album:
         *folders, last = name.replace("\\", "/").split("/")
         has_suffix = Path(last).suffix.lower() in SUFFIXES
         path = folder.joinpath(*filter(None, folders), last if has_suffix else f"{last}.jpg")
-        found = self._by_path.get(self._key(path)) or self._by_stem.get(_plain(path.stem), [])
-        if len(found) < 2:
-            return found[0] if found else None
-        wanted = {*self._key(path), *map(_plain, hints)}
-        scores = [
-            (len(wanted & {*self._key(image)}), exact_suffix and _plain(image.name) == _plain(last)) for image in found
-        ]
-        best = [image for image, score in zip(found, scores, strict=True) if score == max(scores)]
+        wanted, splits = {*self._key(path), *hints}, set(self._key(path)[:-1]).intersection(SPLITS.values())
+        scores = {}
+        for image in self._by_path.get(self._key(path)) or self._by_stem.get(_plain(path.stem), []):
+            own = set(self._key(image)[:-1])
+            # The label of a missing image must not pass to its namesake in another split.
+            if not (splits and own.intersection(SPLITS.values())) or own & splits:
+                scores[image] = len(wanted & own), exact_suffix and _plain(image.name) == _plain(last)
+        top = max(scores.values(), default=None)
+        best = [image for image, score in scores.items() if score == top]
         if len(best) > 1:
             raise TersaError(f"The labels of {path.stem!r} in {folder} fit both {best[0]} and {best[1]}. Rename one.")
-        return best[0]
+        return best[0] if best else None
+
+    def _grouped(self, key: Callable[[Path], Key]) -> dict[Key, list[Path]]:
+        groups = defaultdict(list)
+        for image in self.images:
+            groups[key(image)].append(image)
+        return groups
 
     def _key(self, path: Path) -> tuple[str, ...]:
         folders = map(_plain, path.parent.parts[len(self.root.parts) :])
@@ -114,10 +126,9 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
 def read_text(path: Path, limit: int = MAX_LABEL_BYTES) -> str:
     check_bytes(path, limit)
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise malformed(path, error.object[: error.start].count(b"\n") + 1, "it is not UTF-8") from error
-    return text
 
 
 def check_bytes(path: Path, limit: int = MAX_LABEL_BYTES) -> None:
