@@ -1,7 +1,7 @@
 """Local-Global Attention (arXiv 2411.09604). The attention is over positions, as in the paper's equations."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -68,7 +68,7 @@ class LocalGlobalAttention(nn.Module):
             for branch in side:
                 for band, attended in zip(bands, branch(x, size, rows), strict=True):
                     band.addcmul_(attended, alpha / len(side))
-        return torch.cat([self.output(band) for band in bands], 2)
+        return torch.cat([self.output(bands.pop(0)) for _ in range(len(bands))], 2)  # each band's memory is reused
 
     def alphas(self) -> dict[str, float]:
         """By side: "local" and "global"."""
@@ -105,7 +105,7 @@ def _resized(x: Tensor, like: Tensor) -> Tensor:
 
 
 class _Branch(nn.Module):
-    """`forward(x, size, rows)` gives its attention for each band of `rows` rows. The windows are of `size`."""
+    """`forward(x, size, rows)` yields its attention for each band of `rows` rows. The windows are of `size`."""
 
     def __init__(self, channels: int, heads: int, kernel: int) -> None:
         super().__init__()
@@ -123,13 +123,11 @@ class _Branch(nn.Module):
 
 
 class _Local(_Branch):
-    def forward(self, x: Tensor, size: tuple[int, int], rows: int) -> list[Tensor]:
-        bands = []
+    def forward(self, x: Tensor, size: tuple[int, int], rows: int) -> Iterator[Tensor]:
         for band in self.filter(x).split(rows, 2):
             windows = Windows(band.shape[2], band.shape[3], size)
             queries, keys, values = self.projected(windows.split(band), self.query, self.key, self.value)
-            bands.append(windows.join(from_heads(attend(queries, keys, values, _unpadded(windows, band)), *size)))
-        return bands
+            yield windows.join(from_heads(attend(queries, keys, values, _unpadded(windows, band)), *size))
 
     def received(self, x: Tensor, size: tuple[int, int]) -> Tensor:
         windows = Windows(x.shape[2], x.shape[3], size)
@@ -147,13 +145,11 @@ class _Global(_Branch):
         super().__init__(channels, heads, kernel)
         self.most_keys = most_keys
 
-    def forward(self, x: Tensor, size: tuple[int, int], rows: int) -> list[Tensor]:
+    def forward(self, x: Tensor, size: tuple[int, int], rows: int) -> Iterator[Tensor]:
         filtered = self.filter(x)
         keys, values = self.projected(self._pooled(filtered), self.key, self.value)
-        return [
-            from_heads(attend(to_heads(self.query(band), self.heads), keys, values), *band.shape[2:])
-            for band in filtered.split(rows, 2)
-        ]
+        for band in filtered.split(rows, 2):
+            yield from_heads(attend(to_heads(self.query(band), self.heads), keys, values), *band.shape[2:])
 
     def received(self, x: Tensor, size: tuple[int, int]) -> Tensor:
         filtered = self.filter(x)

@@ -84,7 +84,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, biases: Tensor) -> Te
     if torch.onnx.is_in_onnx_export():  # there the channels come first, so this order needs no transposing
         return (values.mT @ _weights(queries, keys, biases).mT).mT
     # The CPU's fused kernel needs keys as wide as the values, and padding them costs all that reuse saves.
-    if queries.is_cpu:
+    if queries.is_cpu and (keys.shape[-1] != values.shape[-1] or torch.is_grad_enabled()):
         return _weights(queries, keys, biases) @ values
     mask = biases.flatten(1, 2).to(queries.dtype).contiguous()
     return F.scaled_dot_product_attention(queries.contiguous(), keys.contiguous(), values.contiguous(), mask)

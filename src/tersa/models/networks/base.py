@@ -1,5 +1,7 @@
 """What every network shares, and the classifier."""
 
+from functools import partial
+from threading import get_ident
 from typing import Any
 
 import timm
@@ -39,17 +41,19 @@ class Network(nn.Module):
 
     def features(self, pixel_values: Tensor) -> list[Tensor]:
         """From the largest map to the smallest."""
-        maps: list[Tensor] = []
-        hooks = [
-            self.backbone.get_submodule(name).register_forward_hook(lambda _, __, output: maps.append(output))
-            for name in self.taps
-        ]
+        maps, thread = dict[str, Tensor](), get_ident()
+
+        def keep(name: str, _: nn.Module, __: object, output: Tensor) -> None:
+            if get_ident() == thread:  # another may be running this same network
+                maps[name] = output
+
+        hooks = [self.backbone.get_submodule(name).register_forward_hook(partial(keep, name)) for name in self.taps]
         try:
             last = self.backbone.forward_features(pixel_values.contiguous(memory_format=torch.channels_last))
         finally:
             for hook in hooks:
                 hook.remove()
-        return [*maps, last]
+        return [*(maps[name] for name in self.taps), last]
 
     def finish(self, maps: list[Tensor]) -> Tensor:
         raise NotImplementedError
@@ -72,7 +76,7 @@ class Network(nn.Module):
             self.taps = list(dict.fromkeys(level["module"] for level in getattr(self.backbone, "feature_info", [])))
         try:
             *maps, last = self.blank_maps()
-        except (RuntimeError, AssertionError, ValueError, AttributeError) as error:
+        except (RuntimeError, AssertionError, ValueError, AttributeError, KeyError) as error:
             raise TersaError(
                 f"{self.spec.backbone} does not run at {self.preprocess.crop} pixels ({first_line(error)}). "
                 "Choose another --image-size, or another backbone."
@@ -83,7 +87,7 @@ class Network(nn.Module):
             )
         by_size = {
             tapped.shape[2:]: (name, tapped.shape[1:])
-            for name, tapped in zip(self.taps, maps, strict=False)
+            for name, tapped in zip(self.taps, maps, strict=True)
             if isinstance(tapped, Tensor) and tapped.shape[2:] != last.shape[2:]
         }
         chosen = dict(list(by_size.values())[1 - LEVELS :])
