@@ -7,7 +7,8 @@ from torch.nn.functional import gelu
 from torch.testing import assert_close
 
 import tersa
-from tersa.models.layers import _attention, _masked_attention
+from tersa.models.layers import _masked_attention
+from tersa.nn.multi_head import attend
 from tersa.nn.reducers import REDUCERS
 from tersa.report.pictures import token_groups
 
@@ -122,7 +123,7 @@ def test_masked_attention_equals_attention_over_what_is_left():
     q, k, v = torch.randn(3, 1, 2, 6, 4)
     mask, left = torch.tensor([[1.0, 0, 1, 1, 0, 1]], requires_grad=True), [0, 2, 3, 5]
     masked = _masked_attention(q, k, v, mask)
-    assert_close(masked[:, :, left], _attention(q[:, :, left], k[:, :, left], v[:, :, left], None))
+    assert_close(masked[:, :, left], attend(q[:, :, left], k[:, :, left], v[:, :, left], None))
     masked[:, :, 0].sum().backward()
     assert mask.grad[0, 1] != 0  # a masked token can earn its way back
 
