@@ -26,7 +26,7 @@ def read(path, **options):
     return read_scenes(BoxListing(path), **options)
 
 
-def held_out(path, classes=("cat",)):
+def held_out(path, classes=("cat", "0")):
     _, scenes, notes, _ = read_held_out(BoxListing(path), classes)
     return sorted(scenes, key=lambda scene: scene.name), " ".join(notes)
 
@@ -188,6 +188,8 @@ def test_yolo_names_may_be_any_text_and_must_cover_the_classes(tmp_path):
     write(tmp_path / "data.yaml", "names:\n  0: no\n  1: yes")
     assert read(tmp_path).classes == ("no", "yes")
     (tmp_path / "data.yaml").unlink()
+    with pytest.raises(tersa.TersaError, match="known only by number"):
+        held_out(tmp_path, ["no", "yes"])
     write(tmp_path / "labels/train/classes.txt", "only\n")
     with pytest.raises(tersa.TersaError, match="no class 1 among the 1 names"):
         read(tmp_path)
@@ -203,7 +205,8 @@ def test_class_folders_with_stray_files_are_not_boxes(tmp_path):
     }
     for name, text in strays.items():
         write(tmp_path / name, text)
-    assert BoxListing(tmp_path).formats == []
+    (tmp_path / "gone.json").symlink_to("nowhere")
+    assert not BoxListing(tmp_path)
 
 
 def test_with_no_validation_split_one_is_set_aside(tmp_path):

@@ -37,19 +37,19 @@ def test_a_detectors_evidence_lies_on_its_object(detector):
 @pytest.mark.parametrize("reducer", ["tome", "topk"])
 def test_a_vits_maps_follow_its_tokens_back_to_the_patches(reducer):
     vit, x = tiny_vit(reducer, (40, 20, 10)), pixels(1)
-    holders = token_groups(vit, x.numpy())[3][0]
-    seen = saliency.of_vit(vit, x, None, holders)
+    groups = token_groups(vit, x.numpy())
+    seen, holders = saliency.of_vit(vit, x, None, groups), groups[2][0]  # ten tokens would be too few
     (attention,) = (heat.ravel() for heat in seen.attention.values())
     assert seen.label == vit(x).argmax() and 0.3 < attention.sum() < 1  # the class token keeps the rest
-    assert np.array_equal(attention > 0, holders >= 0) and len(set(attention[holders >= 0])) == 10
+    assert np.array_equal(attention > 0, holders >= 0) and len(set(attention[holders >= 0])) == 20
     assert not seen.grad_cam.ravel()[holders < 0].any()
 
 
 def test_each_kind_of_model_gets_its_panels(trained, detector, photo, tmp_path):
-    last = "The class token's attention, last block"
+    attention = "The class token's attention, block {}".format
     expected = [
-        (trained, ["Grad-CAM", last, "After block 2: 19 of 64 tokens", "After block 3: 6 of 64 tokens"]),
-        (tiny_vit(outputs=None), [last]),
+        (trained, ["Grad-CAM", attention(3), "After block 2: 19 of 64 tokens", "After block 3: 6 of 64 tokens"]),
+        (tiny_vit(outputs=None), [attention(4)]),
         (tersa.create_model("uniform_t"), ["Grad-CAM", *(f"Attention, stage {stage}" for stage in (1, 2, 3))]),
         (detector, ["Grad-CAM", "Attention, local", "Attention, global"]),
     ]

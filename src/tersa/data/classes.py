@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from tersa.adapt.imagenet import imagenet_classes
 
+WHOLE_NUMBER = re.compile(r"(\d{1,9})([.,]0+)?")  # a spreadsheet may save 2 as 2.0
+
 
 class ClassNames:
     """A class answers to its label, to any one of its synonyms, to its WordNet id and to its index."""
@@ -30,7 +32,7 @@ class ClassNames:
     def index(self, name: str) -> int | None:
         if name in self.exact:
             return self.exact[name]
-        if number := re.fullmatch(r"(\d{1,9})([.,]0+)?", name.strip()):
+        if number := WHOLE_NUMBER.fullmatch(name.strip()):
             return int(number[1]) if int(number[1]) < self.indices else self.exact.get(str(int(number[1])))
         wordnet_id = re.match(r"n\d{8}\b", _plain(name))
         return self.loose.get(_plain(name), self.loose.get(wordnet_id[0]) if wordnet_id else None)

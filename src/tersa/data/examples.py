@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from tersa.data.classes import WHOLE_NUMBER
 from tersa.data.dataset import SPLITS, UNLABELLED, Dataset, Listing
 from tersa.data.stream import Stream, picture_digest
 from tersa.errors import TersaError
@@ -108,7 +109,7 @@ def class_table(names: Iterable[str]) -> tuple[tuple[str, ...], dict[str, int], 
 def _class_key(name: str) -> str:
     """Equal for two spellings of one class. Single letters keep their case, and "A-" its sign."""
     name = unicodedata.normalize("NFKC", name).strip()
-    if number := re.fullmatch(r"(\d{1,9})([.,]0+)?", name):
+    if number := WHOLE_NUMBER.fullmatch(name):
         return str(int(number[1]))
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", name.casefold()) if len(name) > 1 else name
 

@@ -43,16 +43,21 @@ def bench(
     if isinstance(models, str) or not models or rounds < 1:
         raise TersaError("bench needs a list of at least one model, and at least one round.")
     check_batch_and_threads(batch, threads)
-    layers = [model for model in models if isinstance(model, str) and model in LAYERS and not is_saved(Path(model))]
+    layers = [model for model in models if isinstance(model, str) and model in LAYERS and not _is_folder(model)]
     sizes = {"lengths": lengths, "width": width, "heads": heads}
     given: dict[str, Any] = {name: value for name, value in sizes.items() if value is not None}
     if len(layers) == len(models):
         return bench_layers(layers, batch, rounds, find_device(device), threads or default_threads(), **given)
-    if given or any(not Path(layer).exists() for layer in layers):
+    if given or layers:
         raise TersaError(f"Give only models, or only layers. lengths, width and heads are for: {', '.join(LAYERS)}.")
     with tempfile.TemporaryDirectory() as scratch:
         deployed = [_deployed(model, Path(scratch, str(number))) for number, model in enumerate(models)]
         return _bench_models(models, deployed, batch, rounds, device, threads or default_threads())
+
+
+def _is_folder(model: str) -> bool:
+    """Of a model, which comes before a layer of the same name."""
+    return is_saved(Path(model)) or Path(model, "config.json").exists()
 
 
 def _deployed(model: Model, folder: Path) -> Model:

@@ -57,8 +57,7 @@ def explain(
         pixels, tokens = opened.preprocess.normalize(picture[None]), dict[str, Panel]()
         if isinstance(opened, ViT):
             arch, groups = opened.spec.architecture, token_groups(opened, pixels)
-            holders = groups[max(groups)][0] if groups else np.arange(arch.patches)
-            seen = saliency.of_vit(opened, torch.from_numpy(pixels), index, holders)
+            seen = saliency.of_vit(opened, torch.from_numpy(pixels), index, groups)
             picture = picture[: arch.grid[0] * arch.patch_size[0], : arch.grid[1] * arch.patch_size[1]]
             for place in np.linspace(len(groups) - 1, 0, min(len(groups), MOST_TOKEN_PANELS), dtype=int)[::-1]:
                 block = list(groups)[place]

@@ -17,6 +17,8 @@ from tersa.models.vit import ViT
 from tersa.nn.local_global import LocalGlobalAttention
 from tersa.nn.multi_head import MultiHeadAttention
 
+FEWEST_TOKENS = 0.25  # as a share of the patches
+
 
 @dataclass(frozen=True)
 class Saliency:
@@ -28,15 +30,20 @@ class Saliency:
     attention: dict[str, np.ndarray]
 
 
-def of_vit(vit: ViT, pixels: Tensor, label: int | None, holders: np.ndarray) -> Saliency:
-    """Both are from the last block. `holders` gives, for each patch, the patch token that holds it there, or -1."""
-    block, arch, protected = vit.blocks[-1], vit.spec.architecture, vit.spec.protected[-1]
+def of_vit(vit: ViT, pixels: Tensor, label: int | None, groups: dict[int, np.ndarray]) -> Saliency:
+    """Both are from the last block that has tokens enough to make a map. `groups` are as `token_groups` gives them."""
+    arch = vit.spec.architecture
+    steps = vit.spec.reduction.steps(arch)
+    index = max(index for index, (entering, _) in enumerate(steps) if entering >= FEWEST_TOKENS * arch.patches)
+    earlier = [holders[0] for number, holders in groups.items() if number <= index]
+    block, protected = vit.blocks[index], vit.spec.protected[index]
+    holders = earlier[-1] if earlier else np.arange(arch.patches)
     assert isinstance(block, Block)
     with torch.no_grad():
-        state = vit.advance(vit.start(pixels), stop=arch.depth - 1)
+        state = vit.advance(vit.start(pixels), stop=index)
     state.x.requires_grad_()
     with torch.enable_grad(), _recording([block.attention]) as inputs:
-        output = vit.finish(vit.advance(state, arch.depth - 1))[0]
+        output = vit.finish(vit.advance(state, index))[0]
         normed, label = inputs[block.attention][1], _chosen(output, label, vit.labels is not None)
         gradient = None if label is None else torch.autograd.grad(output[label], normed)[0][0, protected:]
 
@@ -49,7 +56,7 @@ def of_vit(vit: ViT, pixels: Tensor, label: int | None, holders: np.ndarray) -> 
     per_patch = ((rows[0] if from_class else rows.mean(0)) / sizes[0].clamp_min(1))[protected:]
     cam = None if gradient is None else on_patches((normed[0, protected:] @ gradient.mean(0)).relu())
     title = "The class token's attention" if from_class else "Attention received"
-    return Saliency(output.detach().numpy(), label, cam, {f"{title}, last block": on_patches(per_patch)})
+    return Saliency(output.detach().numpy(), label, cam, {f"{title}, block {index + 1}": on_patches(per_patch)})
 
 
 def of_network(network: Network, pixels: Tensor, label: int | None) -> Saliency:

@@ -11,7 +11,6 @@ from typing import Any
 
 from tersa.data.boxes.drawn import Album, Drawn, Labels, Outline, Shape, malformed, numbers, read_text, split_named
 from tersa.data.images import MAX_PIXELS
-from tersa.errors import TersaError
 
 MAX_BYTES = 2_000_000_000
 PEEK = 1_000_000
@@ -60,8 +59,7 @@ class _File:
             with self.reading(entry):
                 if (category := _id(entry["category_id"])) not in names:
                     raise ValueError(f"category_id {category} is not among the categories")
-                with self.reading(names[category]):
-                    name = str(names[category]["name"]).strip() or category
+                name = str(names[category].get("name") or "").strip() or category
                 shapes[_id(entry["image_id"])].append(_shape(name, entry))
         labels.oddities["Labels left out as they have no image"] += len(shapes.keys() - images.keys())
         for kind, ids in ("category", names), ("image", images):
@@ -90,8 +88,6 @@ class _File:
     def reading(self, entry: dict[str, Any]) -> Iterator[None]:
         try:
             yield
-        except TersaError:
-            raise
         except (KeyError, ValueError) as error:
             name, index = next((name, n) for name in LISTS for n, e in enumerate(self.fields[name]) if e is entry)
             problem = f"{error} is missing" if isinstance(error, KeyError) else str(error)

@@ -104,12 +104,12 @@ def read_held_out(listing: BoxListing, classes: Sequence[str]) -> tuple[str, Sce
     """For a model of these classes: the split's name, its scenes, the notes, and the images that were skipped."""
     labels, known = listing.read(), ClassNames(classes)
     names = Counter(shape.label for drawn in labels.drawn.values() for shape in drawn.shapes)
-    index = {name: number for name in names if (number := known.index(name)) is not None}
+    # A bare number is no position here: the model's classes are sorted by name, whatever order its data had.
+    usable = [name for name in names if name in classes or not name.isdecimal()]
+    index = {name: number for name in usable if (number := known.index(name)) is not None}
     reader, strangers = _Reader(listing, labels, index), sorted(names.keys() - index.keys())
-    examples = ", ".join(map(repr, strangers[:3]))
-    labels.oddities[f"Boxes left out as the model has no class such as {examples}"] = sum(
-        map(names.__getitem__, strangers)
-    )
+    examples, count = ", ".join(map(repr, strangers[:3])), sum(names[name] for name in strangers)
+    labels.oddities[f"Boxes left out as the model has no class such as {examples}"] = count
     split = next(filter(reader.has_boxes, ("test", "validation", "all")), None)
     if split is None or not _counted(scenes := reader.scenes(split)):
         raise TersaError(" ".join([*reader.notes, f"{listing.path} has no usable box of this model's classes."]))

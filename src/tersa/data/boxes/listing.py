@@ -24,17 +24,21 @@ class BoxListing:
 
     def __init__(self, path: Path) -> None:
         self.path = self.root = path
-        suffix = path.suffix.lower() if path.is_file() else None
-        if suffix is not None:
+        self.chosen = path.is_file() and path.suffix.lower() in {".json", *SETTINGS}
+        if self.chosen:
             self.root = path.absolute().parent
             self.root = self.root.parent if self.root.name.casefold() == "annotations" else self.root
-        usable = suffix is None or suffix in {".json", *SETTINGS}
-        files = find_files(self.root, SUFFIXES | LABEL_SUFFIXES) if usable else []
+        files = [] if self.root.is_file() else find_files(self.root, SUFFIXES | LABEL_SUFFIXES)
         images = [file for file in files if file.suffix.lower() in SUFFIXES and file.parent.name not in NOT_PHOTOS]
-        self.album, self.files = Album(self.root, images), [f for f in files if f.suffix.lower() in LABEL_SUFFIXES]
-        if suffix is not None:
-            others = [file for file in self.files if file.suffix.lower() in (".txt", ".names") and suffix in SETTINGS]
-            self.files = [path.absolute(), *others]
+        self.album = Album(self.root, images)
+        self.files = [file for file in files if file.suffix.lower() in LABEL_SUFFIXES and file.is_file()]
+        if self.chosen:
+            texts = [file for file in self.files if file.suffix.lower() in (".txt", ".names")]
+            self.files = [path.absolute(), *(texts if path.suffix.lower() in SETTINGS else [])]
+
+    def __bool__(self) -> bool:
+        """Whether the path is meant to give boxes."""
+        return self.chosen or bool(self.formats)
 
     @cached_property
     def formats(self) -> list[str]:
@@ -50,7 +54,8 @@ class BoxListing:
         """Every image with its labels, even if it has none, and its split if it has one."""
         if not self.formats:
             raise TersaError(
-                f"{self.path} has no boxes. A detector needs Pascal VOC XML files, COCO JSON, or YOLO text files."
+                f"{self.path} has no boxes. A detector needs one folder with the images and their labels in it: Pascal "
+                "VOC XML files, COCO JSON, or YOLO text files."
             )
         labels = READERS[self.formats[0]](self.files, self.album)
         if not labels.drawn:
@@ -61,7 +66,7 @@ class BoxListing:
                 if image not in labels.drawn and image.parent in folders:
                     labels.drawn[image] = Drawn([])
                     labels.oddities["Images with no label file, taken to show no objects"] += 1
-        if self.path.is_dir():
+        if not self.chosen:
             labels.oddities["Images left out as no labels cover them"] = len(self.album.images) - len(labels.drawn)
         labels.oddities[f"Other formats here, left unread for the {self.formats[0]} labels"] = len(self.formats) - 1
         by_folder = {image: split for image in labels.drawn if (split := self._folder_split(image))}

@@ -57,7 +57,9 @@ def _shape(file: Path, number: int, line: str, names: dict[int, str] | None) -> 
         raise malformed(file, number, "its numbers must be fractions of the image, from 0 to 1, and not pixels")
     if kind < 0 or kind % 1 or (names is not None and int(kind) not in names):
         raise malformed(
-            file, number, f"there is no class {kind:g}" + (f" among the {len(names)} names" if names else "")
+            file,
+            number,
+            f"there is no class {kind:g}" + (f" among the {len(names)} names" if names is not None else ""),
         )
     label = str(int(kind)) if names is None else names[int(kind)]
     if len(values) > 4:

@@ -19,11 +19,11 @@ from tersa.models.networks.detectors import Detector, Target
 
 
 class DetectorTrainer(Trainer[Scenes]):
-    metric = "map50"
+    metric, inapplicable = "map50", ("teacher", "mixup", "randaugment", "label_smoothing")
     student: NetworkStudent
 
     def __init__(self, student: NetworkStudent, examples: Examples[Scenes], cluster: Cluster) -> None:
-        student.recipe.refuse(["teacher", "mixup", "randaugment", "label_smoothing"], "it is for classifiers")
+        student.recipe.refuse(self.inapplicable, "it is for classifiers")
         super().__init__(student, examples, cluster, "flip")
 
     def views_of(self, part: Scenes) -> SceneViews:

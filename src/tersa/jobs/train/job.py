@@ -127,7 +127,7 @@ def _report(trainer: Trainer[Any], model: AnyModel, run: Progress, notes: list[s
             "test": len(examples.test),
             "skipped": examples.skipped,
         },
-        "options": trainer.recipe.model_dump() | chosen,
+        "options": trainer.recipe.model_dump(exclude={*trainer.inapplicable, *trainer.student.inapplicable}) | chosen,
         **trainer.student.described(),
         "gmacs": count_gmacs(trainer.spec),
         "parameters": count_parameters(trainer.spec),

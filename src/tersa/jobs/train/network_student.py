@@ -36,12 +36,12 @@ class NetworkStudent(Student[Network]):
     """`base` is a network with weights, or only the spec of one."""
 
     spec: NetworkSpec
-    most_validations = 10
+    most_validations, inapplicable = 10, TOKEN_OPTIONS
 
     def __init__(
         self, base: Network | NetworkSpec, recipe: Recipe, spec: NetworkSpec, size: int, cluster: Cluster
     ) -> None:
-        recipe.refuse(TOKEN_OPTIONS, f"{spec.backbone} has no tokens to reduce")
+        recipe.refuse(self.inapplicable, f"{spec.backbone} has no tokens to reduce")
         self.base, self.spec = base if isinstance(base, Network) else None, spec
         if recipe.freeze and (self.base is None or (self.base.spec.attention == "mha") != (spec.attention == "mha")):
             raise TersaError(f"This {spec.backbone} has no trained weights to freeze. Leave freeze out.")

@@ -22,6 +22,7 @@ class Student(Generic[Model]):
     freeze: bool
     epochs: int
     most_validations: int  # in a run
+    inapplicable: tuple[str, ...]  # options, which it refuses
 
     def model(self, seed: int) -> tuple[Model, set[str]]:
         """On the CPU, with the names of the weights that start afresh."""

@@ -37,6 +37,7 @@ class Trainer(Generic[Part]):
     """A subclass supplies the task: its views of the data, its loss and its metric."""
 
     metric: str  # "top1" or "map50"
+    inapplicable: tuple[str, ...] = ()  # options, which it refuses
 
     def __init__(self, student: Student[Any], examples: Examples[Part], cluster: Cluster, augment: Augment) -> None:
         self.student, self.examples, self.cluster = student, examples, cluster

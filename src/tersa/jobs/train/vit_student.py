@@ -28,11 +28,10 @@ SETTLING_IMAGES, SETTLING_BATCH = 256, 16
 
 class ViTStudent(Student[ViT]):
     spec: Spec
+    inapplicable = "attention", "pretrained"
 
     def __init__(self, base: ViT, recipe: Recipe, classes: tuple[str, ...], size: int, cluster: Cluster) -> None:
-        recipe.refuse(
-            ["attention", "pretrained"], "it is for UniForm and timm's CNNs, and this is a vision transformer"
-        )
+        recipe.refuse(self.inapplicable, "it is for UniForm and timm's CNNs, and this is a vision transformer")
         self.base, self.recipe, self.spec = base, recipe, recipe.spec(base.spec, classes)
         self.freeze = cluster.device.type == "cpu" if recipe.freeze is None else recipe.freeze
         # A large data set gives more steps in all, but in fewer passes.

@@ -43,7 +43,7 @@ class Workshop:
 
     def trainer(self, model: ModelLike, data: Path, recipe: Recipe) -> Trainer[Any]:
         """Data with boxes makes a detector, unless the model is a ViT or the recipe asks for a linear head."""
-        boxes = recipe.head != "linear" and (recipe.head is not None or bool(self._boxes(data).formats))
+        boxes = recipe.head != "linear" and (recipe.head is not None or bool(self._boxes(data)))
         if not boxes:
             self._examples(data, recipe.max_images)  # before a download
         base = self._base(model, recipe.pretrained)

@@ -74,6 +74,11 @@ class Network(nn.Module):
         """Chooses the taps, and returns the shape of each map."""
         if self.spec.detects:
             self.taps = list(dict.fromkeys(level["module"] for level in getattr(self.backbone, "feature_info", [])))
+            if not self.taps or not {name for name, _ in self.backbone.named_modules() if name}.issuperset(self.taps):
+                raise TersaError(
+                    f"timm does not say which layers of {self.spec.backbone} give its feature maps, which a detector "
+                    "needs. Choose another backbone."
+                )
         try:
             *maps, last = self.blank_maps()
         except (RuntimeError, AssertionError, ValueError, AttributeError, KeyError) as error:
