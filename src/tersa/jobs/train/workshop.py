@@ -39,7 +39,7 @@ class Workshop:
     def __init__(self, cluster: Cluster, preprocess: Preprocess | None = None) -> None:
         self.cluster, self.preprocess, self.notes = cluster, preprocess, list[str]()
         self._examples, self._scenes, self._boxes = cache(read_examples), cache(read_scenes), cache(BoxListing)
-        self._base: Callable[[ModelLike, bool], ViT | Network | NetworkSpec] = lru_cache(2)(self._open)
+        self._base: Callable[..., ViT | Network | NetworkSpec] = lru_cache(2)(self._open)
 
     def trainer(self, model: ModelLike, data: Path, recipe: Recipe) -> Trainer[Any]:
         """Data with boxes makes a detector, unless the model is a ViT or the recipe asks for a linear head."""
