@@ -92,6 +92,14 @@ def test_a_turned_photos_size_is_the_one_that_is_read(tmp_path, suffix):
     assert upright_size(path)[0] == read_image(path).size == (64, 96)
 
 
+@pytest.mark.parametrize("side", [0, 1e-320])
+def test_a_stated_size_under_a_pixel_is_no_size(tmp_path, side):
+    files = {"voc/a.xml": voc_text([("cat", (1, 1, 6, 6))], (side, 64)), "coco/x.json": coco_text({}, size=(side, 64))}
+    for name, text in files.items():
+        write(write(tmp_path / name, text).with_name("a.png"), shapes_scene(0)[0])
+        assert held_out((tmp_path / name).parent)[0][0].boxes.tolist() == [[1, 1, 6, 6]]
+
+
 def test_odd_boxes_are_mended_or_left_out_and_counted(tmp_path):
     boxes = [(5, 5, 5, 20), (30, 5, 10, 20), (100, 5, 120, 20), (-9, 50, 20, 80), (1, 2, 3, 4)]
     write(tmp_path / "a.xml", voc_text([("cat", box) for box in boxes] + [("dog", (1, 1, 9, 9))]))

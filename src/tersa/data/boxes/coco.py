@@ -72,7 +72,7 @@ class _File:
             with self.reading(entry):
                 name, size = str(entry["file_name"]), numbers([entry.get("width") or 0, entry.get("height") or 0])
             image = album.find(self.path.parent, name, [split] if split else [])
-            labels.add(image, Drawn(shapes[key], (size[0], size[1]) if min(size) > 0 else None), self.path)
+            labels.add(image, Drawn(shapes[key], (size[0], size[1]) if min(size) >= 1 else None), self.path)
             if image and split:
                 labels.splits.setdefault(image, split)
 

@@ -48,7 +48,7 @@ def read(files: list[Path], album: Album) -> Labels:
         width, height = (
             _number(file, size, side) if size.child(side).text.strip() else 0 for side in ("width", "height")
         )
-        labels.add(image, Drawn(shapes, (width, height) if min(width, height) > 0 else None), file)
+        labels.add(image, Drawn(shapes, (width, height) if min(width, height) >= 1 else None), file)
     return labels
 
 

@@ -1,5 +1,6 @@
 """YOLO: one text file per image, with a line per object, in fractions of the image."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -104,7 +105,7 @@ def _splits(file: Path, fields: dict[str, Any], album: Album) -> dict[Path, str]
         for place in fields[key] if isinstance(fields[key], list) else [fields[key]]:
             parts = [part for part in re.split(r"[/\\]", place if isinstance(place, str) else "") if part.strip(".")]
             tails = (file.parent.joinpath(*parts[start:]) for start in range(len(parts)))
-            if found := next(filter(Path.exists, tails), None):
+            if found := next(filter(os.path.exists, tails), None):
                 listed = (album.find(found.parent, line) for _, line in read_lines(found)) if found.is_file() else None
                 images = listed or (image for image in album.images if image.is_relative_to(found))
                 splits = dict.fromkeys(filter(None, images), str(split_named(key))) | splits
