@@ -9,7 +9,7 @@ from torch import nn
 
 from tersa.adapt import from_timm
 from tersa.adapt.imagenet import default_labels
-from tersa.adapt.source import OUTPUT_TOLERANCE, inference
+from tersa.adapt.source import inference, reproduces
 from tersa.errors import TersaError
 from tersa.models.build import new_network
 from tersa.models.networks.base import Network
@@ -57,8 +57,6 @@ def import_network(module: Any, preprocess: Preprocess | None = None) -> Network
     pixels = torch.randn(2, 3, *network.preprocess.crop, generator=torch.Generator().manual_seed(0))
     with inference(module):
         expected, actual = module(pixels), network(pixels)
-    if not expected.isfinite().all():
-        raise TersaError("The model's own output is not finite (NaN or infinity). Check its weights.")
-    if expected.shape != actual.shape or not (actual - expected).norm() <= OUTPUT_TOLERANCE * expected.norm():
+    if not reproduces(expected, actual):
         raise differs
     return network

@@ -13,7 +13,7 @@ from torch import nn
 
 from tersa.adapt import from_timm, from_torchvision, from_transformers
 from tersa.adapt.fetch import fetch_model
-from tersa.adapt.source import OUTPUT_TOLERANCE, SUPPORTED, Source, inference, unsupported
+from tersa.adapt.source import SUPPORTED, Source, inference, reproduces, unsupported
 from tersa.errors import TersaError
 from tersa.models.networks.base import Network
 from tersa.models.preprocess import Preprocess
@@ -64,9 +64,7 @@ def import_vit(source: Source) -> ViT:
     pixels = torch.stack([pixels, pixels.flip(1, 2)])
     with inference(source.module):
         expected, actual = source.forward(source.module, pixels), vit(pixels)
-    if not expected.isfinite().all():
-        raise TersaError("The model's own output is not finite (NaN or infinity). Check its weights.")
-    if expected.shape != actual.shape or not (actual - expected).norm() <= OUTPUT_TOLERANCE * expected.norm():
+    if not reproduces(expected, actual):
         raise TersaError(
             f"The imported {type(source.module).__name__} does not reproduce the original's output, so it has a "
             f"part that Tersa does not know. {SUPPORTED}"

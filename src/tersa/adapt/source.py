@@ -55,6 +55,13 @@ def inference(module: nn.Module) -> Iterator[None]:
             part.training = True
 
 
+def reproduces(expected: Tensor, actual: Tensor) -> bool:
+    """Whether an import gives the original's output."""
+    if not expected.isfinite().all():
+        raise TersaError("The model's own output is not finite (NaN or infinity). Check its weights.")
+    return expected.shape == actual.shape and bool((actual - expected).norm() <= OUTPUT_TOLERANCE * expected.norm())
+
+
 def renamed(module: nn.Module, renames: Mapping[str, str]) -> Weights:
     """Float32 copies of a module's weights, with each pattern in their names replaced in turn."""
     weights = {}

@@ -9,9 +9,8 @@ from tersa.adapt.fetch import fetch_model
 from tersa.adapt.from_cnn import import_network, is_cnn, untrained_spec
 from tersa.adapt.imagenet import default_labels
 from tersa.errors import TersaError
-from tersa.models.build import HEADS
 from tersa.models.networks.attentions import BLOCKS, check_attention
-from tersa.models.networks.base import carry_over
+from tersa.models.networks.base import Classifier, carry_over
 from tersa.models.uniform import SIZES
 
 
@@ -30,15 +29,18 @@ def create_model(
         return timm.create_model(name, pretrained, num_classes=num_classes, attention=own, **options)
     if options:
         raise TersaError(f"{', '.join(options)}: only UniForm with its own attention takes timm's options.")
-    module = fetch_model(name, cnn=True) if pretrained else None
-    base = import_network(module) if module is not None and is_cnn(module) else None
-    spec = base.spec if base else None if pretrained else untrained_spec(name)
+    base, spec = None, None
+    if not pretrained:
+        spec = untrained_spec(name)
+    elif is_cnn(module := fetch_model(name, cnn=True)):
+        base = import_network(module)
+        spec = base.spec
     if spec is None:
         raise TersaError(f"{name} is not a timm CNN or one of {', '.join(SIZES)}. For a ViT, see tersa.reduce_tokens.")
     spec = spec.model_copy(update={"attention": None if attention == "none" else attention})
     if num_classes is not None and num_classes != len(spec.labels or ()):
         spec = spec.model_copy(update={"labels": default_labels(num_classes) if num_classes else None})
-    network = HEADS["linear"](spec)
+    network = Classifier(spec)
     if base:
         carry_over(base, network)
     return network

@@ -49,10 +49,9 @@ def predict(
     if (top > 1 and detects(model)) or (min_score is not None and not detects(model)):
         raise TersaError("top is for classifiers, and min_score for detectors.")
     paths = [Path(path) for path in ([images] if isinstance(images, str | os.PathLike) else images)]
-    named = [
-        (file, file.relative_to(path if path.is_dir() else path.parent)) for path in paths for file in find_images(path)
-    ]
-    files, drawings = [file for file, _ in named], _drawings(named, Path(draw), force) if draw is not None else None
+    listed = [(path, find_images(path)) for path in paths]
+    files = [file for _, found in listed for file in found]
+    drawings = None if draw is None else _drawings(listed, Path(draw), force)
     with open_runner(model, batch, device, threads) as runner:
         spec, labels = runner.spec, runner.spec.labels
         if drawings and labels is None:
@@ -98,8 +97,9 @@ def _objects(found: Found, labels: Sequence[str], image: Image.Image | None) -> 
     return rows or [dict.fromkeys(["label", "score", *CORNERS])]
 
 
-def _drawings(named: list[tuple[Path, Path]], folder: Path, force: bool) -> list[Path]:
+def _drawings(listed: list[tuple[Path, list[Path]]], folder: Path, force: bool) -> list[Path]:
     """Where each image's drawing goes. All are checked before the first is written."""
+    named = [(file, file.relative_to(path if path.is_dir() else path.parent)) for path, own in listed for file in own]
     targets = [folder / (name if name.suffix.lower() in DRAWN_AS else f"{name}.png") for _, name in named]
     originals, owners = {file.resolve() for file, _ in named}, dict[Path, Path]()
     for (file, _), target in zip(named, targets, strict=True):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tersa.errors import TersaError
 from tersa.nn.convolutions import ConvNorm, MixedDepthwise
 from tersa.nn.maps import check_heads, check_map, from_heads, to_heads
+from tersa.nn.multi_head import attention_weights, mean_weights
 
 VALUE_KERNELS = 1, 3, 5, 7
 QUERY_KERNEL = 7
@@ -40,7 +41,7 @@ class OffsetAttention(nn.Module):
     def received(self, x: Tensor) -> Tensor:
         """(B, H, W): the attention that each position gets, as a mean over the queries."""
         queries, keys, _ = (to_heads(part, self.maps) for part in self.project(x))
-        return _weights(queries, keys, self._biases(*x.shape[2:]).flip(1)).mean((1, 2)).unflatten(1, x.shape[2:])
+        return mean_weights(queries, keys, self._biases(*x.shape[2:]).flip(1).flatten(1, 2)).unflatten(1, x.shape[2:])
 
     def _mixed(self, x: Tensor) -> Tensor:
         queries, keys, values = (to_heads(part, self.maps) for part in self.project(x))
@@ -76,17 +77,14 @@ class OffsetAttention(nn.Module):
         return (torch.cat(blocks[::-1], 2) if len(blocks) > 1 else blocks[0]).flatten(2, 3)
 
 
-def _weights(queries: Tensor, keys: Tensor, biases: Tensor) -> Tensor:
-    return ((queries * queries.shape[-1] ** -0.5) @ keys.mT + biases.flatten(1, 2)).softmax(-1)
-
-
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, biases: Tensor) -> Tensor:
+    mask = biases.flatten(1, 2)
     if torch.onnx.is_in_onnx_export():  # there the channels come first, so this order needs no transposing
-        return (values.mT @ _weights(queries, keys, biases).mT).mT
+        return (values.mT @ attention_weights(queries, keys, mask).mT).mT
     # The CPU's fused kernel needs keys as wide as the values, and padding them costs all that reuse saves.
     if queries.is_cpu and (keys.shape[-1] != values.shape[-1] or torch.is_grad_enabled()):
-        return _weights(queries, keys, biases) @ values
-    mask = biases.flatten(1, 2).to(queries.dtype).contiguous()
+        return attention_weights(queries, keys, mask) @ values
+    mask = mask.to(queries.dtype).contiguous()
     return F.scaled_dot_product_attention(queries.contiguous(), keys.contiguous(), values.contiguous(), mask)
 
 

@@ -75,9 +75,11 @@ class ClassifierTrainer(Trainer[Dataset]):
 
 
 class _Classification(Training):
+    trainer: ClassifierTrainer
+
     def __init__(self, trainer: ClassifierTrainer, model: AnyModel, fresh: set[str]) -> None:
         super().__init__(trainer, model, fresh)
-        self.trainer, self.labels = trainer, torch.tensor(trainer.examples.train.labels)
+        self.labels = torch.tensor(trainer.examples.train.labels)
 
     def batches(self, indices: list[list[int]], epoch: int) -> Iterator[tuple[Batch, Tensor]]:
         """Labels are classes or, once they are mixed or taught, probabilities."""

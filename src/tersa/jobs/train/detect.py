@@ -65,11 +65,12 @@ class DetectorTrainer(Trainer[Scenes]):
 
 
 class _Detection(Training):
+    trainer: DetectorTrainer
     vit: Detector
 
     def __init__(self, trainer: DetectorTrainer, model: Detector, fresh: set[str]) -> None:
         super().__init__(trainer, model, fresh)
-        self.trainer, self.views = trainer, trainer.views_of(trainer.examples.train)
+        self.views = trainer.views_of(trainer.examples.train)
 
     def batches(self, indices: list[list[int]], epoch: int) -> Iterator[tuple[Batch, list[Target]]]:
         view, device = self.trainer.view(epoch), self.cluster.device

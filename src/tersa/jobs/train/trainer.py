@@ -140,7 +140,7 @@ class Training(Task):
     def __init__(self, trainer: Trainer[Any], model: AnyModel, fresh: set[str]) -> None:
         super().__init__()
         self.student, self.cluster, self.fresh = trainer.student, trainer.cluster, fresh
-        self.size, self._trainer = len(trainer.examples.train), trainer
+        self.size, self.trainer = len(trainer.examples.train), trainer
         self.vit = model  # checkpoints hold its weights under this name, whatever the model
 
     def parameter_groups(self) -> list[dict[str, Any]]:
@@ -154,8 +154,8 @@ class Training(Task):
 
     @torch.no_grad()
     def settle(self) -> None:
-        sample = partial(self._trainer.train_inputs.batches, view=0)
-        self.student.settle(self.vit, sample, self.size, self.cluster, self._trainer.precision)
+        sample = partial(self.trainer.train_inputs.batches, view=0)
+        self.student.settle(self.vit, sample, self.size, self.cluster, self.trainer.precision)
 
     def figures(self) -> dict[str, float]:
         return self.student.figures(self.vit)
