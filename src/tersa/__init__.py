@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tersa.deploy.modules import load
     from tersa.errors import TersaError
     from tersa.jobs.bench import bench
+    from tersa.jobs.compress import compress_attention
     from tersa.jobs.create import create_model
     from tersa.jobs.evaluate import evaluate
     from tersa.jobs.explain import explain
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from tersa.jobs.reduce import reduce_tokens
     from tersa.jobs.speedup.job import speedup
     from tersa.jobs.study.job import study
+    from tersa.jobs.text.generate import generate
     from tersa.jobs.train.job import train
     from tersa.models.preprocess import Preprocess
     from tersa.nn.reducers import register_reducer
@@ -26,9 +28,11 @@ __all__ = [
     "Preprocess",
     "TersaError",
     "bench",
+    "compress_attention",
     "create_model",
     "evaluate",
     "explain",
+    "generate",
     "load",
     "nn",
     "predict",
@@ -43,17 +47,20 @@ __all__ = [
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
-# UniForm joins timm's registry whenever timm is imported, be that before Tersa or after.
+# Our models join each library's registry whenever that is imported, be it before Tersa or after.
 register_post_import_hook(lambda _: import_module("tersa.models.uniform"), "timm")
+register_post_import_hook(lambda _: import_module("tersa.models.language.sizes"), "transformers")
 
 # Imported on first use, so that `tersa --help` and `tersa predict` start without torch.
 _HOMES = {
     "Preprocess": "models.preprocess",
     "TersaError": "errors",
     "bench": "jobs.bench",
+    "compress_attention": "jobs.compress",
     "create_model": "jobs.create",
     "evaluate": "jobs.evaluate",
     "explain": "jobs.explain",
+    "generate": "jobs.text.generate",
     "load": "deploy.modules",
     "predict": "jobs.predict",
     "reduce_tokens": "jobs.reduce",

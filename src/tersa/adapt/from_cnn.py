@@ -15,7 +15,10 @@ from tersa.models.build import new_network
 from tersa.models.networks.base import Network
 from tersa.models.networks.spec import NetworkSpec
 from tersa.models.preprocess import Preprocess
+from tersa.models.sequence.spec import PIXEL_MODEL, Mixing
 from tersa.models.uniform import UniForm
+
+PIXELS = Preprocess(resize=(32, 32), crop=(32, 32), interpolation="bilinear", mean=(0.5,) * 3, std=(0.25,) * 3)
 
 
 def is_cnn(module: nn.Module) -> bool:
@@ -25,7 +28,9 @@ def is_cnn(module: nn.Module) -> bool:
 
 
 def untrained_spec(name: str) -> NetworkSpec | None:
-    """For a timm name, with nothing downloaded. None if it is no such name, or a ViT's."""
+    """For a timm name or one of ours, with nothing downloaded. None if it is no such name, or a ViT's."""
+    if name == PIXEL_MODEL:
+        return NetworkSpec(backbone=name, mixing=Mixing(), preprocess=PIXELS, labels=default_labels(10))
     name = name.removeprefix("timm/")
     architecture = name.partition(".")[0]
     if not timm.is_model(architecture) or from_timm.is_vit(architecture):

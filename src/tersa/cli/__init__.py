@@ -33,7 +33,7 @@ def main() -> None:
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
             raise
-        _fail("Out of memory. Try a smaller --batch.")
+        _fail("Out of memory. Try a smaller --batch, or fewer tokens.")
 
 
 def _fail(message: str) -> None:

@@ -11,13 +11,12 @@ from typer.models import OptionInfo
 
 import tersa
 from tersa.cli import output
+from tersa.jobs.options import read_count
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-Model = Annotated[
-    str, Argument(help="A Hugging Face id, a timm name, uniform_t/s/m/l, or a folder, Tersa's own included.")
-]
-Data = Annotated[Path, Argument(help="Class folders, a CSV of labels, MNIST files, or VOC, COCO or YOLO boxes.")]
+Model = Annotated[str, Argument(help="A Hugging Face id, a timm name, a name from `tersa list`, or a folder.")]
+Data = Annotated[Path, Argument(help="Class folders, a CSV of labels, MNIST files, VOC, COCO or YOLO boxes, or text.")]
 Batch = Annotated[int, Option(help="Images per call.")]
 TunedBatch = Annotated[int | None, Option(help="Images per call.", show_default="the batch it was tuned for, or 1")]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
@@ -26,6 +25,13 @@ Folder = Annotated[Path, Option("--output", "-o", help="The folder to save.")]
 Force = Annotated[bool, Option("--force", help="Replace an existing Tersa folder.")]
 BestDevice = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="cuda if there is one")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
+_tokens = partial(Option, parser=read_count, metavar="TOKENS")
+KvBudget = Annotated[int | None, _tokens(help="Compress a pretrained language model's attention to this many keys.")]
+Phi = Annotated[
+    str | None,
+    Option(help="clusters, segments, latest, gaussian, rademacher or hadamard.", show_default="clusters for a budget"),
+]
+Tokenizer = Annotated[str | None, Option(help="bytes, a Hugging Face id or a folder.", show_default="the model's")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -86,7 +92,14 @@ def _in_panel(panel: str, help: str, default: str | bool = False) -> OptionInfo:
 
 
 _reduction, _training = partial(_in_panel, "ViTs: token reduction and CLCA"), partial(_in_panel, "Training")
-_network = partial(_in_panel, "UniForm and CNNs")
+_network, _sequence = (
+    partial(_in_panel, "UniForm and CNNs"),
+    partial(_in_panel, "Language models and pixel_transformer"),
+)
+
+
+def _in_tokens(help: str, default: str | bool = False) -> OptionInfo:
+    return _tokens(help=help, show_default=default, rich_help_panel="Language models and pixel_transformer")
 
 
 @app.command()
@@ -102,16 +115,33 @@ def train(
     clca_register: Annotated[bool | None, _reduction("The register token.", "as the cache")] = None,
     clca_mean: Annotated[bool | None, _reduction("Cache each block's mean patch token.", "on")] = None,
     clca_late_fill: Annotated[bool | None, _reduction("A control: fill the cache after reduction.", "off")] = None,
-    attention: Annotated[str | None, _network("A block to insert, or UniForm's own. See `tersa list`.")] = None,
+    attention: Annotated[
+        str | None,
+        _network("A block from `tersa list`. For sequences: full, reuse, csat, linformer or performer."),
+    ] = None,
     head: Annotated[str | None, _network("linear, fcos or mask-rcnn.", "fcos for boxes, else linear")] = None,
     pretrained: Annotated[bool | None, _network("Start from timm's weights.", "on; UniForm has none")] = None,
+    measurements: Annotated[int | None, _sequence("Rows of csat or linformer, or performer's features.", "64")] = None,
+    phi: Annotated[str | None, _sequence("How keys are mixed into rows.", "gaussian; clusters for a budget")] = None,
+    decoder: Annotated[str | None, _sequence("lista, ista or none.", "lista")] = None,
+    decoder_steps: Annotated[int | None, _sequence("The decoder's depth.", "2")] = None,
+    context: Annotated[int | None, _in_tokens("The length of a training sequence.", "the model's")] = None,
+    tokenizer: Annotated[str | None, _sequence("bytes, a Hugging Face id or a folder.", "the model's")] = None,
+    max_tokens: Annotated[int | None, _in_tokens("Use at most this many of each split.", "all; 128k to fit")] = None,
+    kv_budget: Annotated[int | None, _in_tokens("Compress a pretrained model to this many keys, and fit that.")] = None,
+    width: Annotated[int | None, _sequence("Of a new language model.", "the model's")] = None,
+    window: Annotated[int | None, _sequence("TLinFormer's generation window.", "the model's")] = None,
+    summary: Annotated[int | None, _sequence("The tokens of TLinFormer's summary.", "the model's")] = None,
+    dropout: Annotated[float | None, _sequence("Of a new language model.", "0.2; 0 if tiny")] = None,
     recipe: Annotated[Path | None, _training("A TOML file of these options. Flags override it.")] = None,
     teacher: Annotated[str | None, _training("A classifier of the same classes to distil from.")] = None,
     image_size: Annotated[
         int | None, _training("The side of the model's input, in pixels.", "the model's; 320 to detect")
     ] = None,
     epochs: Annotated[int | None, _training("Passes over the data.", "by its size")] = None,
-    batch: Annotated[int | None, _training("Images per step, over all processes.", "32; 8 to detect")] = None,
+    batch: Annotated[
+        int | None, _training("Examples per step, over all processes.", "32; 8 to detect; 2k tokens of text")
+    ] = None,
     learning_rate: Annotated[float | None, _training("The peak, for pretrained weights.", "by the model")] = None,
     weight_decay: Annotated[float | None, _training("AdamW's.", "0.05")] = None,
     label_smoothing: Annotated[float | None, _training("The share spread over all classes.", "0.1")] = None,
@@ -129,7 +159,7 @@ def train(
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train a classifier or a detector on your labelled images."""
+    """Train a classifier or a detector on your images, or a language model on your text."""
     # The defaults live with the job, which only hears of what was given.
     given = {name: value for name, value in locals().items() if value is not None and name != "as_json"}
     result = tersa.train(given.pop("model"), output=given.pop("folder"), **given)
@@ -175,14 +205,14 @@ def predict(
 @app.command()
 def explain(
     model: Model,
-    image: Annotated[Path, Argument(help="One image file.")],
+    image: Annotated[Path, Argument(help="One image file or, for a language model, one text file.")],
     file: Annotated[Path, Option("--output", "-o", help="The picture to save: .png, .jpg, .svg or .pdf.")],
     label: Annotated[str | None, Option(help="The class to explain.", show_default="the model's answer")] = None,
     threads: Threads = None,
     force: Annotated[bool, Option("--force", help="Replace that file.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Draw Grad-CAM, attention maps, and kept or merged tokens on an image."""
+    """Draw Grad-CAM, attention maps, kept or merged tokens, and sparse coefficients."""
     result = tersa.explain(model, image, file, label=label, threads=threads, force=force)
     output.show(result, as_json, output.explanation)
 
@@ -194,10 +224,40 @@ def evaluate(
     batch: TunedBatch = None,
     device: Device = "cpu",
     threads: Threads = None,
+    context: Annotated[int | None, _tokens(help="The length of a window of text.", show_default="the model's")] = None,
+    kv_budget: KvBudget = None,
+    phi: Phi = None,
+    max_tokens: Annotated[int | None, _tokens(help="Score only this much of the text.", show_default="all")] = None,
+    tokenizer: Tokenizer = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a classifier's accuracy, or a detector's mAP."""
-    output.show(tersa.evaluate(model, data, batch=batch, device=device, threads=threads), as_json, output.evaluation)
+    """Measure a classifier's accuracy, a detector's mAP, or a language model's perplexity."""
+    given = {name: value for name, value in locals().items() if name != "as_json"}
+    output.show(tersa.evaluate(**given), as_json, output.evaluation)
+
+
+@app.command()
+def generate(
+    model: Model,
+    prompt: Annotated[str | None, Argument(help="The text to continue.")] = None,
+    file: Annotated[Path | None, Option(help="Read the prompt from this file instead.")] = None,
+    max_new_tokens: Annotated[int | None, _tokens(help="How much to write.", show_default="200")] = None,
+    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.8,
+    top_p: Annotated[float, Option(help="Sample from the likeliest tokens, up to this share.")] = 0.95,
+    seed: Annotated[int, Option(help="Another seed gives another text.")] = 0,
+    chat: Annotated[bool, Option("--chat", help="Put the prompt into the model's chat template.")] = False,
+    kv_budget: KvBudget = None,
+    phi: Phi = None,
+    tokenizer: Tokenizer = None,
+    device: Device = "cpu",
+    threads: Threads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Continue a text, and print it as it is written."""
+    given = {name: value for name, value in locals().items() if name != "as_json"}
+    if not as_json:
+        given["on_text"] = output.text_stream("" if chat else prompt or "")
+    output.show(tersa.generate(**given), as_json, output.generation)
 
 
 @app.command()
@@ -213,13 +273,21 @@ def bench(
     ] = None,
     width: Annotated[int | None, Option(help="For layers: the channels.", show_default="512")] = None,
     heads: Annotated[int | None, Option(help="For layers.", show_default="8")] = None,
+    measurements: Annotated[int | None, Option(help="For the layer csat: its rows.", show_default="64")] = None,
+    phi: Phi = None,
+    context: Annotated[
+        str | None, Option(help="For language models: prompt lengths, as in 1k,8k,32k.", show_default="256,1k,4k")
+    ] = None,
+    kv_budget: KvBudget = None,
+    plot: Annotated[
+        Path | None, Option("--output", "-o", help="For language models: plot by length, to this file.")
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Replace that file.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Compare the latency, memory and operations of models or layers, side by side."""
-    result = tersa.bench(
-        models, batch=batch, rounds=rounds, device=device, threads=threads, lengths=lengths, width=width, heads=heads
-    )
-    output.show(result, as_json, output.bench_layers if "layers" in result else output.bench)
+    given = {name: value for name, value in locals().items() if name not in ("as_json", "plot")}
+    output.show(tersa.bench(**given, output=plot), as_json, output.bench)
 
 
 @app.command("list")

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -11,8 +12,8 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from tersa.progress import printable
-from tersa.report.tables import precision_table, share_text, spreadsheet_cell, study_table
+from tersa.progress import notice, printable
+from tersa.report.tables import interval_text, precision_table, share_text, spreadsheet_cell, study_table
 
 Result = dict[str, Any]
 
@@ -54,18 +55,64 @@ def study(report: Result, folder: Path) -> None:
 
 
 def evaluation(result: Result) -> None:
+    if "perplexity" in result:
+        return _perplexities(result)
     metric = "map50" if "map50" in result else "top1"
-    low, high = result[f"{metric}_interval"]
-    _say(f"{metric} {result[metric]:.4f} (95% interval {low:.4f} to {high:.4f})")
+    _say(f"{metric} {interval_text(result, metric, '.4f')}")
     if metric == "map50":
         headers, *rows = precision_table(result)
         _table(headers, rows)
         _table(["Class", "AP50"], ([name, share_text(value)] for name, value in result["ap50_by_class"].items()))
     else:
         _say(f"top5 {result['top5']:.4f}")
-    where = "all of the data" if result["split"] == "all" else f"the {result['split']} split"
     counts = ", ".join(f"{result[key]} {key}" for key in ("boxes", "unlabelled", "skipped") if key in result)
-    _say(f"On {where}: {result['images']} images ({counts}).", *result["notes"])
+    return _say(f"On {_where(result)}: {result['images']} images ({counts}).", *result["notes"])
+
+
+def _perplexities(result: Result) -> None:
+    names = {
+        "perplexity": ("perplexity", ".2f"),
+        "original_perplexity": ("the original's", ".2f"),
+        "ratio": ("ratio", ".3f"),
+    }
+    for suffix, part in ("", ""), ("_second_half", ", second halves"):
+        _say(
+            *(
+                f"{name}{part} {interval_text(result, key + suffix, form)}"
+                for key, (name, form) in names.items()
+                if key in result
+            )
+        )
+    _say(f"On {_where(result)}: {result['tokens']:,} tokens, in windows of {result['context']:,}.", *result["notes"])
+
+
+def _where(result: Result) -> str:
+    return "all of the data" if result["split"] == "all" else f"the {result['split']} split"
+
+
+def text_stream(opening: str) -> Callable[[str], None]:
+    """Prints the opening with the first piece, so that a refusal prints nothing. A terminal gets no control codes."""
+    waiting = [opening]
+
+    def write(text: str) -> None:
+        text = "".join([*waiting, text])
+        waiting.clear()
+        print(
+            re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text) if sys.stdout.isatty() else text,
+            end="",
+            flush=True,
+        )
+
+    return write
+
+
+def generation(result: Result) -> None:
+    print(flush=True)
+    each = f", then {result['token_ms']:.1f} ms each" if result["token_ms"] else ""
+    notice(
+        f"{result['new_tokens']:,} tokens after {result['prompt_tokens']:,}: {result['first_token_ms']:,.0f} ms to the "
+        f"first{each}, with a cache of {result['cache_mb']:,.1f} MB."
+    )
 
 
 def explanation(result: Result) -> None:
@@ -74,6 +121,29 @@ def explanation(result: Result) -> None:
 
 
 def bench(result: Result) -> None:
+    (_bench_layers if "layers" in result else _bench_text if "language_models" in result else _bench_models)(result)
+
+
+def _bench_text(result: Result) -> None:
+    rows = (
+        [
+            f"{row['prompt_tokens']:,}",
+            row["model"],
+            f"{row['first_token_ms']['value']:,.0f}",
+            _ratio(row["first_token_speedup"]),
+            f"{row['token_ms']['value']:.1f}",
+            _ratio(row["token_speedup"]),
+            f"{row['cache_mb']:,.1f}",
+            f"{row['cache_share']:.3f}",
+        ]
+        for row in result["language_models"]
+    )
+    speedup = "Speed-up (95% interval)"
+    _table(["Prompt", "Model", "First token, ms", speedup, "Per token, ms", speedup, "Cache, MB", "Share"], rows)
+    _say(f"Batch {result['batch']}, misses included, PyTorch fp32, {_hardware(result['machine'])}.")
+
+
+def _bench_models(result: Result) -> None:
     rows = (
         [
             row["model"],
@@ -90,7 +160,7 @@ def bench(result: Result) -> None:
     _say(f"Batch {result['batch']}, {result['rounds']} rounds, {_hardware(result['machine'])}.")
 
 
-def bench_layers(result: Result) -> None:
+def _bench_layers(result: Result) -> None:
     rows = (
         [
             row["length"],

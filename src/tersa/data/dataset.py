@@ -1,5 +1,6 @@
 """Images with their splits and labels: class folders, a table of labels, or MNIST-format files."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -17,6 +18,11 @@ SPLITS = {
     **dict.fromkeys(["val", "valid", "validation"], "validation"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+
+
+def split_named(name: str) -> str | None:
+    """For "train", "val2017" and the like."""
+    return SPLITS.get(re.sub(r"[\d_-]+$", "", name.casefold()))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
@@ -11,8 +11,9 @@ from tersa.errors import TersaError, first_line
 from tersa.models.networks.spec import AnySpec, NetworkSpec
 from tersa.models.spec import Spec
 
-FORMAT_VERSION = 3  # 2 holds only ViTs, and 1 also lacks fields that have defaults
+FORMAT_VERSION = 4  # 3 holds no sequence models, 2 only ViTs, and 1 also lacks fields that have defaults
 MANIFEST, WEIGHTS, ONNX = "tersa.json", "model.safetensors", "model.onnx"
+CONFIG = "config.json"  # of a transformers model
 MAX_MANIFEST_BYTES = 50_000_000
 
 Precision = Literal["fp32", "fp16", "int8"]
@@ -21,7 +22,7 @@ Precision = Literal["fp32", "fp16", "int8"]
 class Manifest(BaseModel):
     """In the file, the spec's fields stand beside the others."""
 
-    format_version: Literal[1, 2, 3]
+    format_version: Literal[1, 2, 3, 4]
     precision: Precision  # of the model that was verified
     batch: PositiveInt  # that it was tuned for
     sha256: dict[str, str]
@@ -30,16 +31,51 @@ class Manifest(BaseModel):
 
 def is_saved(path: Path) -> bool:
     """Whether a folder is ours, even a damaged one."""
-    return (path / MANIFEST).exists() or ((path / ONNX).exists() and not (path / "config.json").exists())
+    return (path / MANIFEST).exists() or ((path / ONNX).exists() and not (path / CONFIG).exists())
 
 
 def manifest_bytes(spec: AnySpec, precision: Precision, batch: int, files: dict[str, bytes]) -> bytes:
-    fields = {"format_version": FORMAT_VERSION, "precision": precision, "batch": batch}
+    return _manifest({"precision": precision, "batch": batch}, files, spec.model_dump())
+
+
+def text_manifest_bytes(files: dict[str, bytes]) -> bytes:
+    """A language model describes itself in its config."""
+    return _manifest({"task": "text"}, files, {})
+
+
+def _manifest(first: dict[str, Any], files: dict[str, bytes], rest: dict[str, Any]) -> bytes:
     sha256 = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    return json.dumps(fields | {"sha256": sha256} | spec.model_dump(), indent=1).encode()
+    return json.dumps({"format_version": FORMAT_VERSION} | first | {"sha256": sha256} | rest, indent=1).encode()
+
+
+def holds_text_model(folder: Path) -> bool:
+    """Of a saved folder."""
+    return _fields(folder).get("task") == "text"
+
+
+def check_text_folder(folder: Path) -> None:
+    if not isinstance(sums := _fields(folder).get("sha256"), dict) or CONFIG not in sums:
+        raise damaged(folder, f"{MANIFEST} lists no {CONFIG}")
+    for name, expected in sums.items():
+        with _existing(folder, Path(name).name).open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != expected:
+                raise damaged(folder, f"{name} does not match its checksum")
 
 
 def read_manifest(folder: Path) -> Manifest:
+    if (fields := _fields(folder)).get("task") == "text":
+        raise TersaError(f"{folder} holds a language model, which reads no images. See `tersa generate`.")
+    try:
+        own = {name: fields.pop(name) for name in Manifest.model_fields.keys() - {"spec"} if name in fields}
+        return Manifest(**own, spec=(NetworkSpec if "backbone" in fields else Spec).model_validate(fields))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise damaged(
+            folder, f"{MANIFEST}, {'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg']}"
+        ) from error
+
+
+def _fields(folder: Path) -> dict[str, Any]:
     if not folder.is_dir():
         raise TersaError(f"{folder} is not a folder. Pass one that `tersa speedup` or `tersa train` saved.")
     path = _existing(folder, MANIFEST)
@@ -56,14 +92,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise TersaError(
             f"{folder} has format version {version}, newer than this Tersa's {FORMAT_VERSION}. Upgrade Tersa."
         )
-    try:
-        own = {name: fields.pop(name) for name in Manifest.model_fields.keys() - {"spec"} if name in fields}
-        return Manifest(**own, spec=(NetworkSpec if "backbone" in fields else Spec).model_validate(fields))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise damaged(
-            folder, f"{MANIFEST}, {'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg']}"
-        ) from error
+    return fields
 
 
 def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from tersa.deploy.folder import ONNX, WEIGHTS, Precision, damaged, read_file, read_manifest
+from tersa.deploy.folder import CONFIG, ONNX, WEIGHTS, Precision, damaged, read_file, read_manifest
 from tersa.deploy.session import Session
 from tersa.errors import TersaError
 from tersa.models.build import AnyModel, from_weights
@@ -87,10 +87,16 @@ def load(
 
     By default it is the fast model: model.onnx on the CPU or, for a ViT on a GPU, a CUDA graph. With `runtime="torch"`
     it is an ordinary float32 module with the same token schedule, which can be trained and moved.
+
+    A language model, or any whose attention was compressed, comes back as a transformers model.
     """
     if runtime not in ("fastest", "torch"):
         raise TersaError(f"There is no runtime named {runtime!r}. Choose 'fastest' or 'torch'.")
     path, target = Path(folder), find_device(device)
+    if (path / CONFIG).exists():
+        from tersa.deploy.language import load_transformers  # transformers takes seconds to import
+
+        return load_transformers(path).to(target)
     manifest = read_manifest(path)
     if runtime == "fastest" and target.type == "cpu" and exports(manifest.spec):
         return OnnxModule(manifest.spec, read_file(path, manifest, ONNX), threads)

@@ -18,7 +18,8 @@ from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
 from tersa.jobs.bench_layers import LAYERS, bench_layers
 from tersa.jobs.footprint import noise
-from tersa.jobs.options import check_batch_and_threads
+from tersa.jobs.kinds import reads_text
+from tersa.jobs.options import check_batch_and_threads, refuse_options
 from tersa.jobs.result import save_unchecked
 from tersa.jobs.runners import Model, open_runner
 from tersa.measure.machine import describe_machine
@@ -38,18 +39,31 @@ def bench(
     lengths: str | Sequence[int | str] | None = None,
     width: int | None = None,
     heads: int | None = None,
+    measurements: int | None = None,
+    phi: str | None = None,
+    context: str | int | Sequence[int | str] | None = None,
+    kv_budget: int | None = None,
+    output: str | os.PathLike[str] | None = None,
+    force: bool = False,
 ) -> dict[str, Any]:
     """Latency, memory, operations and parameters of models, or of layers. Each speed-up is over the first."""
     if isinstance(models, str) or not models or rounds < 1:
         raise TersaError("bench needs a list of at least one model, and at least one round.")
     check_batch_and_threads(batch, threads)
     layers = [model for model in models if isinstance(model, str) and model in LAYERS and not _is_folder(model)]
-    sizes = {"lengths": lengths, "width": width, "heads": heads}
+    sizes = {"lengths": lengths, "width": width, "heads": heads, "measurements": measurements}
     given: dict[str, Any] = {name: value for name, value in sizes.items() if value is not None}
-    if len(layers) == len(models):
-        return bench_layers(layers, batch, rounds, find_device(device), threads or default_threads(), **given)
-    if given or layers:
-        raise TersaError(f"Give only models, or only layers. lengths, width and heads are for: {', '.join(LAYERS)}.")
+    if len(layers) < len(models) and (given or layers):
+        raise TersaError(f"Give only models, or only layers. {', '.join(sizes)} are for: {', '.join(LAYERS)}.")
+    if not layers and any(map(reads_text, models)):
+        from tersa.jobs.text.bench import bench_text  # transformers takes seconds to import
+
+        target, threads = find_device(device), threads or default_threads()
+        return bench_text(models, batch, rounds, target, threads, context, kv_budget, phi, output, force)
+    refuse_options("it is for language models", context=context, kv_budget=kv_budget, output=output)
+    if layers:
+        return bench_layers(layers, batch, rounds, find_device(device), threads or default_threads(), phi=phi, **given)
+    refuse_options("it is for language models and the layer csat", phi=phi)
     with tempfile.TemporaryDirectory() as scratch:
         deployed = [_deployed(model, Path(scratch, str(number))) for number, model in enumerate(models)]
         return _bench_models(models, deployed, batch, rounds, device, threads or default_threads())

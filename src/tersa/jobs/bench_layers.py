@@ -1,23 +1,26 @@
 """Attention layers side by side, over a range of lengths."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 
 from tersa.deploy.modules import torch_threads
 from tersa.errors import TersaError
+from tersa.jobs.options import Size, read_lengths
 from tersa.measure.machine import describe_machine
 from tersa.measure.memory import attention_traffic, peak_bytes
 from tersa.measure.operations import gmacs_of
 from tersa.measure.timer import race
+from tersa.models.checked import checked
 from tersa.models.networks.attentions import BLOCKS, Block
+from tersa.models.room import check_room
+from tersa.models.sequence.spec import Mixing
+from tersa.nn.csat.layer import CompressedSensingAttention
 from tersa.nn.local_global import LocalGlobalAttention
 from tersa.nn.maps import check_heads
 from tersa.nn.multi_head import MultiHeadAttention
@@ -26,12 +29,11 @@ from tersa.nn.reuse import BLOCK, ReuseAttention
 ON_SEQUENCES = {
     "reuse": Block("Reuse Attention; UniForm's own.", ReuseAttention),
     "mha": Block("Multi-head attention, on the fused kernel; in UniForm, in place of reuse.", MultiHeadAttention),
+    "csat": Block("Compressed-sensing attention, with its decoder.", CompressedSensingAttention),
 }
 LAYERS = ON_SEQUENCES | BLOCKS
-MAX_WIDTH, MAX_LENGTHS = 16_384, 32
+MAX_WIDTH = 16_384
 COPIES = 16  # of its input, that a layer may hold at once
-
-Size = tuple[int, ...]  # (tokens,) or (height, width)
 
 
 def bench_layers(
@@ -43,20 +45,25 @@ def bench_layers(
     lengths: str | Sequence[int | str] = "256,1k,4k",
     width: int = 512,
     heads: int = 8,
+    measurements: int | None = None,
+    phi: str | None = None,
 ) -> dict[str, Any]:
     """Every layer at every length takes turns in one run."""
-    sizes = list(
-        dict.fromkeys(_size(str(one)) for one in (lengths.split(",") if isinstance(lengths, str) else lengths))
-    )
+    sizes, csat = read_lengths(lengths), {"measurements": measurements, "phi": phi}
+    if (csat := {key: value for key, value in csat.items() if value is not None}) and "csat" not in names:
+        raise TersaError("measurements and phi are for the layer csat. Leave them out.")
+    checked(Mixing, csat)
+    builders = [partial(LAYERS[name].build, width, heads, **(csat if name == "csat" else {})) for name in names]
     check_heads(width, heads)
-    if width > MAX_WIDTH or not 1 <= len(sizes) <= MAX_LENGTHS:
-        raise TersaError(f"Give a width of at most {MAX_WIDTH:,}, and 1 to {MAX_LENGTHS} lengths.")
+    if width > MAX_WIDTH:
+        raise TersaError(f"Give a width of at most {MAX_WIDTH:,}.")
     tokens = [math.prod(size) for size in sizes]
     needed = 4 * batch * (width * len(names) * sum(tokens) + (COPIES * width + BLOCK) * max(tokens))
-    if device.type == "cpu" and needed > psutil.virtual_memory().available:
-        raise TersaError(f"These lengths need about {needed / 1e9:,.0f} GB, more than is free. Choose shorter ones.")
+    check_room(
+        needed + 40 * (measurements or 0) * max(tokens), device, "A run at these lengths", "Choose shorter ones."
+    )
     with torch.random.fork_rng([]), torch_threads(threads), torch.no_grad():
-        layers = [LAYERS[name].build(width, heads).eval().to(device) for name in names]
+        layers = [build().eval().to(device) for build in builders]
         cases = {f"{size} {n}": (size, n) for size in sizes for n in range(len(names))}
         inputs = {key: _input(names[n], size, batch, width).to(device) for key, (size, n) in cases.items()}
         runs = {key: partial(_call, layers[n], inputs[key]) for key, (_, n) in cases.items()}
@@ -64,7 +71,7 @@ def bench_layers(
         for key, (size, n) in cases.items():
             before, x = sizes.index(size) - 1, inputs[key]
             with torch.device("meta"):
-                gmacs = gmacs_of(LAYERS[names[n]].build(width, heads), x[:1].to("meta"))
+                gmacs = gmacs_of(builders[n](), x[:1].to("meta"))
             traffic = _traffic(layers[n], x, math.prod(size), width, heads)
             rows.append(
                 {
@@ -90,14 +97,9 @@ def bench_layers(
     }
 
 
-def _size(text: str) -> Size:
-    if match := re.fullmatch(r"([1-9]\d{0,8})(?:(k)|[x×]([1-9]\d{0,8}))?", text.replace(" ", "").lower()):
-        return (int(match[1]), int(match[3])) if match[3] else (int(match[1]) * (1024 if match[2] else 1),)
-    raise TersaError(f"{text!r} is not a length. Give token counts or maps, as in 256,1k,4k or 40x40,80x80.")
-
-
 def _input(name: str, size: Size, batch: int, width: int) -> Tensor:
     """A layer that needs a map gets the squarest one of that many tokens."""
+    size = (math.prod(size),) if name == "csat" else size
     if len(size) == 1 and name not in ON_SEQUENCES:
         height = next(side for side in range(math.isqrt(size[0]), 0, -1) if size[0] % side == 0)
         size = height, size[0] // height

@@ -1,7 +1,10 @@
 """What Tersa can work with."""
 
+from tersa.adapt.compress.model import FAMILIES as COMPRESSED_FAMILIES
 from tersa.adapt.source import FAMILIES
 from tersa.jobs.bench_layers import LAYERS
+from tersa.models.language.sizes import LANGUAGE_MODELS
+from tersa.models.sequence.spec import PIXEL_MODEL
 from tersa.models.uniform import SIZES
 from tersa.nn.reducers import all_reducers
 
@@ -9,8 +12,11 @@ from tersa.nn.reducers import all_reducers
 def catalogue() -> dict[str, dict[str, str]]:
     """Names and descriptions, by kind of part."""
     uniform = {name: f"UniForm, of widths {size.widths}; not pretrained" for name, size in SIZES.items()}
+    pixels = {PIXEL_MODEL: "A classifier of images as sequences of pixels; not pretrained"}
+    pretrained = dict.fromkeys(COMPRESSED_FAMILIES, "Pretrained; its attention can be compressed to a budget")
     return {
-        "models": FAMILIES | {"timm CNNs": "Any, for all jobs but speedup"} | uniform,
+        "models": FAMILIES | {"timm CNNs": "Any, for all jobs but speedup"} | uniform | pixels,
+        "language models": {name: size.description for name, size in LANGUAGE_MODELS.items()} | pretrained,
         "layers": {name: layer.description for name, layer in LAYERS.items()},
         "reducers": {name: (reducer.__doc__ or "").partition("\n")[0] for name, reducer in all_reducers().items()},
     }

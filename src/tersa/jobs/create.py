@@ -6,24 +6,40 @@ import timm
 from torch import nn
 
 from tersa.adapt.fetch import fetch_model
-from tersa.adapt.from_cnn import import_network, is_cnn, untrained_spec
+from tersa.adapt.from_cnn import PIXELS, import_network, is_cnn, untrained_spec
 from tersa.adapt.imagenet import default_labels
 from tersa.errors import TersaError
+from tersa.jobs.options import refuse_options
+from tersa.models.checked import checked
 from tersa.models.networks.attentions import BLOCKS, check_attention
 from tersa.models.networks.base import Classifier, carry_over
-from tersa.models.uniform import SIZES
+from tersa.models.networks.spec import NetworkSpec
+from tersa.models.sequence.spec import LANGUAGE_NAMES, MAX_PIXEL_SIDE, PIXEL_MODEL, Mixing
+from tersa.models.uniform import MIXERS, SIZES
 
 
 def create_model(
     name: str, *, num_classes: int | None = None, attention: str | None = None, pretrained: bool = False, **options: Any
 ) -> nn.Module:
-    """UniForm, or a timm CNN. A new attention block at its end leaves the output as it was.
+    """One of our models, or a timm CNN. A new attention block at a CNN's end leaves the output as it was.
 
-    UniForm with its own attention, "reuse" or "mha", is a timm model, and takes timm's `options`.
+    UniForm with its own attention, "reuse" or "mha", is a timm model, and takes timm's `options`. A language model
+    is a transformers model, whose `options` are fields of its config.
     """
     check_attention(attention)
+    mixing: dict[str, Any] = {} if attention is None else {"attention": attention}
+    if name in (*LANGUAGE_NAMES, PIXEL_MODEL) and pretrained:
+        raise TersaError(f"{name} has no pretrained weights. Train it with `tersa train`, and load that folder.")
+    if name in LANGUAGE_NAMES:
+        from tersa.models.language.sizes import new_language_model  # transformers takes seconds to import
+
+        refuse_options("a language model has a vocab_size", num_classes=num_classes)
+        return new_language_model(name, **mixing, **options)
     if num_classes is not None and num_classes < 0:
         raise TersaError(f"num_classes must be 0 or more, not {num_classes}.")
+    if name == PIXEL_MODEL:
+        return _pixel_classifier(10 if num_classes is None else num_classes, **mixing, **options)
+    check_attention(attention, name if attention not in MIXERS else None)
     if name in SIZES and attention not in BLOCKS:
         own = "reuse" if attention == "none" else attention
         return timm.create_model(name, pretrained, num_classes=num_classes, attention=own, **options)
@@ -44,3 +60,12 @@ def create_model(
     if base:
         carry_over(base, network)
     return network
+
+
+def _pixel_classifier(classes: int, image_size: int = 32, **mixing: Any) -> Classifier:
+    if not 1 <= image_size <= MAX_PIXEL_SIDE:
+        raise TersaError(f"image_size must be from 1 to {MAX_PIXEL_SIDE}, not {image_size}.")
+    labels, preprocess = default_labels(classes) if classes else None, PIXELS.at_size(image_size)
+    return Classifier(
+        NetworkSpec(backbone=PIXEL_MODEL, mixing=checked(Mixing, mixing), preprocess=preprocess, labels=labels)
+    )

@@ -1,4 +1,4 @@
-"""`tersa.evaluate`: a classifier's accuracy, or a detector's average precision, on labelled images."""
+"""`tersa.evaluate`: a classifier's accuracy, a detector's average precision, or a language model's perplexity."""
 
 import os
 from pathlib import Path
@@ -12,6 +12,8 @@ from tersa.data.boxes.listing import BoxListing
 from tersa.data.dataset import Listing
 from tersa.data.stream import Stream
 from tersa.errors import TersaError
+from tersa.jobs.kinds import reads_text
+from tersa.jobs.options import check_batch_and_threads, refuse_options
 from tersa.jobs.runners import Model, Runner, detects, open_runner
 from tersa.measure.detection import detection_figures
 from tersa.measure.intervals import share_estimate
@@ -24,8 +26,28 @@ def evaluate(
     batch: int | None = None,
     device: str = "cpu",
     threads: int | None = None,
+    context: int | None = None,
+    kv_budget: int | None = None,
+    phi: str | None = None,
+    max_tokens: int | None = None,
+    tokenizer: Any = None,
 ) -> dict[str, Any]:
-    """Scores from 0 to 1, on the test split, else the validation split, else all of the data."""
+    """Scores the test split, else the validation split, else all of the data. Accuracies run from 0 to 1."""
+    check_batch_and_threads(batch, threads)
+    for_text = {
+        "context": context,
+        "kv_budget": kv_budget,
+        "phi": phi,
+        "max_tokens": max_tokens,
+        "tokenizer": tokenizer,
+    }
+    if reads_text(model):
+        from tersa.jobs.text.evaluate import evaluate_text  # a saved classifier needs no torch
+
+        return evaluate_text(model, Path(data), batch, device, threads, **for_text)
+    refuse_options(
+        f"{model if isinstance(model, str) else 'this'} is no language model that Tersa could find", **for_text
+    )
     listing = (BoxListing if detects(model) else Listing)(Path(data))  # before a download
     with open_runner(model, batch, device, threads) as runner:
         return _detection(runner, listing) if isinstance(listing, BoxListing) else _classification(runner, listing)

@@ -14,22 +14,24 @@ from tersa.adapt.source import Source
 from tersa.data.boxes.found import Found
 from tersa.data.classes import ClassNames
 from tersa.data.images import read_image
-from tersa.deploy.atomic import check_writable, write_file
+from tersa.deploy.atomic import write_file
 from tersa.deploy.folder import is_saved
 from tersa.deploy.modules import load, torch_threads
 from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
-from tersa.jobs.options import check_batch_and_threads
+from tersa.jobs.kinds import reads_text
+from tersa.jobs.options import check_batch_and_threads, refuse_options
 from tersa.jobs.sources import open_model
 from tersa.measure import saliency
+from tersa.measure.coefficients import recorded_coefficients
 from tersa.models.build import AnyModel
 from tersa.models.networks.base import Network
 from tersa.models.vit import ViT
 from tersa.report.drawing import draw_found
-from tersa.report.explain import Panel, render
+from tersa.report.explain import Panel, coefficient_panels, render
+from tersa.report.picture_file import check_picture_path, picture_bytes
 from tersa.report.pictures import token_groups, token_picture
 
-SUFFIXES = ".png", ".jpg", ".jpeg", ".svg", ".pdf"
 MOST_TOKEN_PANELS = 3
 LARGEST_PHOTO = 800
 
@@ -46,6 +48,9 @@ def explain(
     """Saves the picture. Returns its `file` and `panels`, the `label` explained, that label's `score`, and `notes`."""
     check_batch_and_threads(None, threads)
     _check_paths(Path(image), target := Path(output), force)
+    if reads_text(model):
+        refuse_options("it is for images", label=label)
+        return _of_text(model, Path(image), target, threads or default_threads())
     photo = read_image(Path(image))
     with torch_threads(threads or default_threads()):
         opened = _opened(model)
@@ -64,12 +69,16 @@ def explain(
                 title = f"After block {block}: {opened.spec.reduction.schedule[block - 1]} of {arch.patches} tokens"
                 tokens[title] = token_picture(picture, groups[block][0], arch), None
         else:
-            seen = saliency.of_network(opened, torch.from_numpy(pixels), index)
+            with recorded_coefficients(opened) as found:
+                seen = saliency.of_network(opened, torch.from_numpy(pixels), index)
+            if found:
+                in_use = (found[max(found)] != 0).sum((0, 2)).reshape(picture.shape[:2])
+                tokens = {"Atoms in use, last layer": (picture, in_use)} | coefficient_panels(found)
     first, picture, score = _answer(opened, photo, picture, seen)
     name = opened.labels[seen.label] if opened.labels and seen.label is not None else None
     maps = ({} if seen.grad_cam is None else {"Grad-CAM": seen.grad_cam}) | seen.attention
     panels = {"Input": (first, None)} | {title: (picture, heat) for title, heat in maps.items()} | tokens
-    write_file(target, render(f"{name[:80]}: {score:.2f}" if name else "", panels, target.suffix.lower()[1:]))
+    write_file(target, picture_bytes(render(f"{name[:80]}: {score:.2f}" if name else "", panels), target))
     lacks = "The model finds nothing of that class" if name else "The model gives embeddings, not classes"
     notes = [f"{lacks}, so there is no Grad-CAM."] if seen.grad_cam is None else []
     return {"file": str(target), "label": name, "score": score, "panels": list(panels), "notes": notes}
@@ -77,14 +86,19 @@ def explain(
 
 def _check_paths(image: Path, target: Path, force: bool) -> None:
     if not image.is_file():
-        raise TersaError(f"{image} is not a file. Pass one image.")
-    if target.suffix.lower() not in SUFFIXES:
-        raise TersaError(f"The output's name must end in one of: {', '.join(SUFFIXES)}.")
-    if target.exists() and (target.is_dir() or target.samefile(image)):
-        raise TersaError(f"{target} is a folder or the image itself. Choose another name.")
-    if target.exists() and not force:
-        raise TersaError(f"{target} already exists. Choose another name, or replace it with --force.")
-    check_writable(target)
+        raise TersaError(f"{image} is not a file. Pass one image or, for a language model, one text file.")
+    if target.exists() and target.samefile(image):
+        raise TersaError(f"{target} is the image itself. Choose another name.")
+    check_picture_path(target, force)
+
+
+def _of_text(model: ModelLike, file: Path, target: Path, threads: int) -> dict[str, Any]:
+    from tersa.jobs.text.explain import text_panels  # transformers takes seconds to import
+
+    with torch_threads(threads):
+        panels = text_panels(model, file)
+    write_file(target, picture_bytes(render("", panels), target))
+    return {"file": str(target), "label": None, "score": None, "panels": list(panels), "notes": []}
 
 
 def _opened(model: ModelLike) -> AnyModel:

@@ -1,6 +1,8 @@
 """The options that several jobs take, and the files that hold them."""
 
+import re
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,42 @@ from tersa.errors import TersaError, first_line
 MAX_BATCH = 1024
 MAX_THREADS = 1024
 MAX_TOML_BYTES = 1_000_000
+MAX_LENGTHS = 32
+
+Size = tuple[int, ...]  # (tokens,) or (height, width)
 
 
 def check_batch_and_threads(batch: int | None, threads: int | None) -> None:
     for name, value, highest in ("batch", batch, MAX_BATCH), ("threads", threads, MAX_THREADS):
         if value is not None and not (isinstance(value, int) and 1 <= value <= highest):
             raise TersaError(f"{name} must be a whole number from 1 to {highest}, not {value}.")
+
+
+def read_lengths(lengths: str | int | Sequence[int | str]) -> list[Size]:
+    """As in 256,1k,1m or 40x40, each once."""
+    given = str(lengths).split(",") if isinstance(lengths, str | int) else lengths
+    if not 1 <= len(sizes := list(dict.fromkeys(_size(str(one)) for one in given))) <= MAX_LENGTHS:
+        raise TersaError(f"Give 1 to {MAX_LENGTHS} lengths.")
+    return sizes
+
+
+def read_count(count: str | int) -> int:
+    """Of tokens, as in 4096 or 4k."""
+    if len(size := _size(str(count))) > 1:
+        raise TersaError(f"{count!r} is not a count of tokens, such as 256 or 4k.")
+    return size[0]
+
+
+def _size(text: str) -> Size:
+    if match := re.fullmatch(r"([1-9]\d{0,11})(?:([km])|[x×]([1-9]\d{0,8}))?", text.replace(" ", "").lower()):
+        unit = {"k": 2**10, "m": 2**20}.get(match[2], 1)
+        return (int(match[1]), int(match[3])) if match[3] else (int(match[1]) * unit,)
+    raise TersaError(f"{text!r} is not a length. Give token counts as in 256 or 4k or, for layers, maps as in 40x40.")
+
+
+def refuse_options(reason: str, **options: object) -> None:
+    if given := [name for name, value in options.items() if value is not None]:
+        raise TersaError(f"The option {given[0]} does not apply: {reason}. Leave it out.")
 
 
 def read_toml(path: Path, newest: int) -> dict[str, Any]:

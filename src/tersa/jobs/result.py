@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import safetensors.torch
@@ -22,6 +23,9 @@ from tersa.models.networks.spec import AnySpec, exports
 from tersa.models.vit import ViT
 from tersa.report.frame import Report
 
+if TYPE_CHECKING:
+    from tersa.deploy.language import SavedText
+
 MAX_PARAMETERS = 500_000_000  # one ONNX file holds 2 GB
 CHECKED_BATCH, CHECKED_DETECTIONS = 5, 10
 EXPORT_TOLERANCE = 1e-3
@@ -32,7 +36,7 @@ class Saved:
     """What goes into a saved folder."""
 
     model: AnyModel
-    onnx: bytes | None  # Mask R-CNN has none
+    onnx: bytes | None  # Mask R-CNN and the pixel transformer have none
     precision: Precision
     batch: int
     texts: dict[str, str]  # by file name
@@ -50,7 +54,7 @@ class Saved:
 class Result:
     model: nn.Module
     report: Report
-    _saved: Saved = field(repr=False)
+    _saved: "Saved | SavedText" = field(repr=False)
 
     def save(self, folder: str | os.PathLike[str], force: bool = False) -> None:
         """Writes the folder whole or not at all. An existing Tersa folder is replaced only with `force`."""

@@ -17,6 +17,9 @@ class Estimate:
     def times(self, factor: float) -> "Estimate":
         return Estimate(self.value * factor, self.low * factor, self.high * factor)
 
+    def exp(self) -> "Estimate":
+        return Estimate(*np.exp([self.value, self.low, self.high]).tolist())
+
     def within(self, lowest: float, highest: float) -> "Estimate":
         return Estimate(self.value, max(self.low, lowest), min(self.high, highest))
 

@@ -28,7 +28,9 @@ def count_parameters(spec: AnySpec) -> int:
 
 
 def _blank(spec: AnySpec) -> nn.Module:
-    if isinstance(spec, NetworkSpec):  # a detector's work depends on values, which the meta device lacks
+    if (
+        isinstance(spec, NetworkSpec) and not spec.mixing
+    ):  # a detector's work depends on values, which the meta device lacks
         return new_network(spec)
     with torch.device("meta"):
-        return ViT(spec)
+        return new_network(spec) if isinstance(spec, NetworkSpec) else ViT(spec)

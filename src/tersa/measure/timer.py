@@ -34,17 +34,25 @@ class Timings:
         return len(next(iter(self.seconds.values())))
 
 
-def race(runs: Mapping[str, Callable[[], object]], rounds: int = 20, time_limit: float = 60.0) -> Timings:
-    """Times each call after a warm-up, for `rounds` rounds or until the time limit."""
+def race(
+    runs: Mapping[str, Callable[[], object]],
+    rounds: int = 20,
+    time_limit: float = 60.0,
+    *,
+    warm_ups: int = 2,  # ONNX Runtime plans its memory on a first call and allocates it on the second
+    prepare: Callable[[str], object] = lambda _: None,
+) -> Timings:
+    """Times each call after a warm-up, for `rounds` rounds or until the time limit. `prepare` precedes it, untimed."""
     names = list(runs)
-    for name in 2 * names:  # ONNX Runtime plans its memory on a first call and allocates it on the second
+    for name in warm_ups * names:
+        prepare(name)
         runs[name]()
     seconds: dict[str, list[float]] = {name: [] for name in names}
     deadline = perf_counter() + time_limit
     for number in track(range(rounds), "Timing"):
         shift = number % len(names)
         for name in names[shift:] + names[:shift]:
-            seconds[name].append(_turn(runs[name]))
+            seconds[name].append(_turn(runs[name], partial(prepare, name)))
         if number + 1 >= FEWEST_ROUNDS and perf_counter() > deadline:
             break
     return Timings({name: np.array(values) for name, values in seconds.items()})
@@ -54,9 +62,10 @@ def on_input(runs: Mapping[str, Run], pixels: np.ndarray) -> dict[str, Callable[
     return {name: partial(run, pixels) for name, run in runs.items()}
 
 
-def _turn(run: Callable[[], object]) -> float:
+def _turn(run: Callable[[], object], prepare: Callable[[], object]) -> float:
     calls: list[float] = []
     while sum(calls) < TURN_SECONDS and len(calls) < 9:
+        prepare()
         start = perf_counter()
         run()
         calls.append(perf_counter() - start)

@@ -3,33 +3,46 @@
 import csv
 import io
 import re
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from tersa.measure.intervals import Estimate
 from tersa.report.frame import BLUE, GREY, ORANGE, Report, render_page
-from tersa.report.tables import AP_NAMES, metric_title, spreadsheet_cell, study_table
+from tersa.report.tables import AP_NAMES, METRICS, spreadsheet_cell, study_table
 
 BASELINE, BETTER, WORSE, SAME = "baseline", "better", "worse", "no measurable difference"
 METHOD = (
-    "A score is that of the last epoch, on held-out images, as a mean over the seeds. A difference is paired by seed "
-    "and by image. Ranges are 95% intervals, and cover both the choice of seeds and the choice of images; they are not "
-    "corrected for the number of comparisons. Latency is in float32 at batch 1, with all variants taking turns. "
-    "Memory is that of a fresh process that has run the model."
+    "A score is that of the last epoch, on held-out {unit}, as a mean over the seeds. A difference is paired by both. "
+    "Ranges are 95% intervals, and cover both the choice of seeds and the choice of {unit}; they are not corrected "
+    "for the number of comparisons. Times are in float32 at batch 1, with all variants taking turns. {costs}"
 )
+COSTS = {
+    **dict.fromkeys(["top1", "map50"], "Memory is that of a fresh process that has run the model."),
+    **dict.fromkeys(["perplexity", "recall"], "A time is per generated token after a full context, misses included."),
+    "error": "They are for one layer: its attention over a window, and its decoder on 32 tokens.",
+}
 
 
-def finding(difference: Estimate | None) -> str:
+def finding(difference: Estimate | None, lower_is_better: bool = False) -> str:
     if difference is None:
         return BASELINE
-    return BETTER if difference.low > 0 else WORSE if difference.high < 0 else SAME
+    if difference.low <= 0 <= difference.high:
+        return SAME
+    return BETTER if (difference.value < 0) == lower_is_better else WORSE
+
+
+def _method(report: Report) -> str:
+    return METHOD.format(unit=METRICS[report["metric"]].unit, costs=COSTS[report["metric"]])
 
 
 def as_html(report: Report) -> str:
     headers, *rows = study_table(report)
-    plots = {"plot": _forest(report), "alphas": _alphas(report)}
-    return render_page("study.html", report=report, headers=headers, rows=rows, method=METHOD, **plots)
+    plots = {"plot": _forest(report), "alphas": _alphas(report), "parts": _parts(report)}
+    texts = {"method": _method(report), "unit": METRICS[report["metric"]].unit}
+    return render_page("study.html", report=report, headers=headers, rows=rows, **texts, **plots)
 
 
 def as_markdown(report: Report) -> str:
@@ -41,27 +54,32 @@ def as_markdown(report: Report) -> str:
         f"Base run: {base}. Seeds: {', '.join(map(str, report['seeds']))}. "
         f"Measured on {machine['gpu'] or machine['cpu']}, {machine['threads']} threads."
     )
-    paragraphs = map(_markdown_text, [*report["notes"], setup, METHOD])
+    paragraphs = map(_markdown_text, [*report["notes"], setup, _method(report)])
     return "\n\n".join([f"# {_markdown_text(report['title'])}", "\n".join(table), *paragraphs]) + "\n"
 
 
 def as_csv(report: Report) -> str:
     """Accuracies and their differences run from 0 to 1."""
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    metric = report["metric"]
-    for number, row in enumerate(report["rows"]):
+    metric, rows = report["metric"], []
+    for row in report["rows"]:
         cells = {name: row[name] for name in ("variant", "setting", "baseline", "finding")}
-        for name in metric, "difference", "milliseconds":
-            figure = row[name] or {}
+        figures = {
+            name: row[name] or {} for name in (metric, "difference", "milliseconds", "decoder_ms") if name in row
+        }
+        for name, figure in (figures | row.get("parts", {})).items():
             cells |= {name: figure.get("value"), f"{name}_low": figure.get("low"), f"{name}_high": figure.get("high")}
-        cells |= {"gflops": 2 * row["gmacs"], "parameters": row["parameters"], "memory_mb": row["memory_mb"]}
-        cells |= {key: row[key] for key in AP_NAMES if key in row and key != metric}
+        cells |= {"gflops": 2 * row["gmacs"]} if "gmacs" in row else {}
+        others = "parameters", "memory_mb", "cache_mb", "atoms_used", *AP_NAMES
+        cells |= {key: row[key] for key in others if key in row and key != metric}
         cells |= {
             f"{metric}_seed_{n}": score for n, score in zip(report["seeds"], row[f"{metric}_by_seed"], strict=True)
         }
-        if number == 0:
-            writer.writerow(cells)
-        writer.writerow(map(spreadsheet_cell, cells.values()))
+        rows.append({name: spreadsheet_cell(value) for name, value in cells.items()})
+    writer = csv.DictWriter(
+        text := io.StringIO(), list({name: None for row in rows for name in row}), lineterminator="\n"
+    )
+    writer.writeheader()
+    writer.writerows(rows)
     return text.getvalue()
 
 
@@ -74,21 +92,23 @@ def _forest(report: Report) -> Figure:
     figure = Figure(figsize=(8, 0.8 + 0.25 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for place, row in enumerate(rows):
-        value, low, high = (100 * row[metric][key] for key in ("value", "low", "high"))
+        value, low, high = (METRICS[metric].shown(row[metric][key]) for key in ("value", "low", "high"))
         colour = {BETTER: BLUE, WORSE: ORANGE, BASELINE: "black"}.get(row["finding"], GREY)
         axes.errorbar(
             value, place, xerr=np.abs([[value - low], [high - value]]), marker="o", color=colour, elinewidth=1
         )
-        axes.plot(100 * np.array(row[f"{metric}_by_seed"]), [place] * len(report["seeds"]), "|", color=colour)
+        axes.plot(
+            [*map(METRICS[metric].shown, row[f"{metric}_by_seed"])], [place] * len(report["seeds"]), "|", color=colour
+        )
     axes.set_yticks(range(len(rows)), [_name(row) for row in rows], fontsize=9, parse_math=False)
-    axes.set(xlabel=f"{metric_title(report)}, %", ylim=(len(rows) - 0.5, -0.5))
+    axes.set(xlabel=METRICS[metric].title, ylim=(len(rows) - 0.5, -0.5))
     axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 
 def _alphas(report: Report) -> Figure | None:
     """Local-Global Attention's weights over training, and how far each block has faded in."""
-    rows = [row for row in report["rows"] if "gate" in row["history"][0]]
+    rows = [row for row in report["rows"] if any("gate" in epoch for epoch in row["history"])]
     if not rows:
         return None
     figure = Figure(figsize=(8, 3.2), layout="constrained")
@@ -99,7 +119,31 @@ def _alphas(report: Report) -> Figure | None:
             axes.plot(*np.reshape(points, (-1, 2)).T, ".-", color=f"C{number}")
         axes.set(xlabel="Epoch", ylabel=title)
         axes.spines[["top", "right"]].set_visible(False)
-    legend = figure.legend(axes.lines, [_name(row) for row in rows], loc="outside lower center", ncols=4, frameon=False)
+    return _with_legend(figure, axes.lines, rows)
+
+
+def _parts(report: Report) -> Figure | None:
+    """The score by distance or by entropy."""
+    rows = [row for row in report["rows"] if row.get("parts")]
+    if not rows:
+        return None
+    figure = Figure(figsize=(8, 3.4 + 0.06 * len(rows)), layout="constrained")
+    axes, names = figure.subplots(), list({name: None for row in rows for name in row["parts"]})
+    for number, row in enumerate(rows):
+        places = [names.index(name) for name in row["parts"]]
+        value, low, high = (
+            100 * np.array([part[key] for part in row["parts"].values()]) for key in ("value", "low", "high")
+        )
+        axes.plot(places, value, color=f"C{number}", marker=".", linestyle=["-", "--", ":"][number // 10 % 3])
+        axes.fill_between(places, low, high, color=f"C{number}", alpha=0.12)
+    axes.set_xticks(range(len(names)), names)
+    axes.set(ylabel=METRICS[report["metric"]].title, yscale="log" if report["metric"] == "error" else "linear")
+    axes.spines[["top", "right"]].set_visible(False)
+    return _with_legend(figure, axes.lines, rows)
+
+
+def _with_legend(figure: Figure, lines: Sequence[Any], rows: list[Report]) -> Figure:
+    legend = figure.legend(lines, [_name(row) for row in rows], loc="outside lower center", ncols=3, frameon=False)
     for text in legend.get_texts():
         text.set(parse_math=False, fontsize=9)
     return figure

@@ -1,15 +1,48 @@
 """Tables as text, for the terminal and for the reports. Nothing heavy is imported."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    unit: str  # that a study is scored on
+    lower_is_better: bool = False
+    share: bool = True  # shown in percent, and compared in points; or else compared by the change in percent
+
+    @property
+    def title(self) -> str:
+        return (self.name if self.name == "mAP50" else self.name.capitalize()) + (", %" if self.share else "")
+
+    def shown(self, value: float) -> float:
+        return 100 * value if self.share else value
+
+
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-METRICS = {"top1": "top-1", "map50": "mAP50"}
+METRICS = {
+    "top1": Metric("top-1", "images"),
+    "map50": Metric("mAP50", "images"),
+    "perplexity": Metric("perplexity", "runs of tokens", lower_is_better=True, share=False),
+    "recall": Metric("recall", "groups of sequences"),
+    "error": Metric("relative error", "windows", lower_is_better=True),
+}
 AP_NAMES = {
     "map50": "mAP50",
     "map50_95": "mAP50-95",
     "ap_small": "AP small",
     "ap_medium": "AP medium",
     "ap_large": "AP large",
+}
+COST_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "atoms_used": ("Atoms used", lambda share: f"{share:.0%}"),
+    "milliseconds": ("ms", lambda figure: f"{figure['value']:.1f}"),
+    "decoder_ms": ("Decoder ms", lambda figure: f"{figure['value']:.2f}"),
+    "gmacs": ("GFLOPs", lambda gmacs: f"{2 * gmacs:#.3g}"),
+    "parameters": ("Parameters", lambda count: f"{count / 1e6:.2f}M"),
+    "memory_mb": ("Memory", lambda size: f"{size:.0f} MB"),
+    "cache_mb": ("Cache", lambda size: f"{size:.2f} MB"),
 }
 
 
@@ -27,9 +60,9 @@ def precision_table(figures: dict[str, Any]) -> list[list[str]]:
     return [["", *AP_NAMES.values()], *rows]
 
 
-def metric_title(report: dict[str, Any]) -> str:
-    """Of a study."""
-    return "mAP50" if report["metric"] == "map50" else "Top-1"
+def interval_text(figures: dict[str, Any], key: str, form: str) -> str:
+    low, high = figures[f"{key}_interval"]
+    return f"{figures[key]:{form}} (95% interval {low:{form}} to {high:{form}})"
 
 
 def share_text(value: float | None) -> str:
@@ -38,26 +71,36 @@ def share_text(value: float | None) -> str:
 
 def study_table(report: dict[str, Any]) -> list[list[str]]:
     """The headers, then a row per variant and setting."""
+    metric = METRICS[report["metric"]]
     rows = [
         {
             "Setting": row["setting"],
             "Variant": row["variant"],
-            f"{metric_title(report)}, %": _points(row[report["metric"]], ".1f"),
+            metric.title: _points(row[report["metric"]], ".1f")
+            if metric.share
+            else _range(row[report["metric"]], ".2f"),
             "Against": row["baseline"] if row["difference"] else "",
-            "Difference": _points(row["difference"], "+.1f") if row["difference"] else "",
+            "Difference" if metric.share else "Difference, %": _points(row["difference"], "+.1f")
+            if row["difference"]
+            else "",
             "Finding": row["finding"],
             **{AP_NAMES[key]: share_text(row.get(key)) for key in ("map50_95", "ap_small") if key in row},
-            "ms": f"{row['milliseconds']['value']:.1f}",
-            "GFLOPs": f"{2 * row['gmacs']:#.3g}",
-            "Parameters": f"{row['parameters'] / 1e6:.2f}M",
-            "Memory": f"{row['memory_mb']:.0f} MB",
+            **{name: f"{100 * part['value']:.1f}" for name, part in row.get("parts", {}).items()},
+            **{header: text(row[key]) for key, (header, text) in COST_COLUMNS.items() if row.get(key) is not None},
         }
         for row in report["rows"]
     ]
-    headers = [header for header in rows[0] if any(row[header] for row in rows)]
-    return [headers, *([row[header] for header in headers] for row in rows)]
+    headers = [
+        header
+        for header in max(rows, key=len) | {k: "" for row in rows for k in row}
+        if any(row.get(header) for row in rows)
+    ]
+    return [headers, *([row.get(header, "") for header in headers] for row in rows)]
 
 
 def _points(figure: dict[str, float], form: str) -> str:
-    value, low, high = (f"{100 * figure[key]:{form}}" for key in ("value", "low", "high"))
-    return f"{value} ({low} to {high})"
+    return _range({key: 100 * value for key, value in figure.items()}, form)
+
+
+def _range(figure: dict[str, float], form: str) -> str:
+    return f"{figure['value']:{form}} ({figure['low']:{form}} to {figure['high']:{form}})"

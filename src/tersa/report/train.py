@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from tersa.report.frame import BLUE, GREY, ORANGE, Report, render_page
-from tersa.report.tables import precision_table
+from tersa.report.tables import interval_text, precision_table
 
 MATRIX_CLASSES = 20  # with more, the matrix shows the most confused
 CURVES = {
@@ -22,6 +22,8 @@ CURVES = {
 
 
 def verdict(report: Report) -> str:
+    if report["task"] == "text":
+        return _text_verdict(report)
     if report["task"] == "detection":
         low, high = report["map50_interval"]
         score = f"an mAP50 of {report['map50']:.3f} (95% interval {low:.3f} to {high:.3f})"
@@ -34,9 +36,21 @@ def verdict(report: Report) -> str:
     )
 
 
+def _text_verdict(report: Report) -> str:
+    scored = f"{report['tokens']['scored']:,} {report['split']} tokens of {report['data']}"
+    if "ratio_second_half" not in report:
+        score = f"{interval_text(report, 'perplexity', '.2f')} on {scored}"
+        return f"{report['model']} reaches a perplexity of {score}, with {report['parameters'] / 1e6:.1f}M parameters."
+    return (
+        f"With {report['kv_budget']} keys, {report['model']} has {interval_text(report, 'ratio_second_half', '.3f')} "
+        f"times the original's perplexity, and {report['unfitted_ratio_second_half']:.3f} with no fit, on the second "
+        f"halves of the windows in {scored}."
+    )
+
+
 def render(report: Report) -> str:
     detects = report["task"] == "detection"
-    tables = {"matrix": None if detects else _matrix(report), "precisions": detects and precision_table(report)}
+    tables = {"matrix": "confusion" in report and _matrix(report), "precisions": detects and precision_table(report)}
     return render_page("train.html", report=report, curves=_curves(report), **tables)
 
 
@@ -45,12 +59,13 @@ def _curves(report: Report) -> Figure:
     panels = {
         title: own for title, lines in CURVES.items() if (own := [line for line in lines if line[0] in history[-1]])
     }
-    for axes, (title, lines) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+    for axes, (title, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for key, label, colour in lines:
             epochs, values = zip(*((row["epoch"], row[key]) for row in history if key in row), strict=True)
             axes.plot(epochs, values, ".-", color=colour, label=label)
-        if title == "Validation":
+        if title == ("Validation" if "Validation" in panels else "Loss"):
             axes.axvline(report["best_epoch"], linestyle="--", color=ORANGE, label="Saved")
+        if title == "Validation":
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.set(xlabel="Epoch", ylabel=title)
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))

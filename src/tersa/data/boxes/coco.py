@@ -9,7 +9,8 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from tersa.data.boxes.drawn import Album, Drawn, Labels, Outline, Shape, malformed, numbers, read_text, split_named
+from tersa.data.boxes.drawn import Album, Drawn, Labels, Outline, Shape, malformed, numbers, read_text
+from tersa.data.dataset import split_named
 from tersa.data.images import MAX_PIXELS
 
 MAX_BYTES = 2_000_000_000

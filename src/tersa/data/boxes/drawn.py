@@ -1,7 +1,6 @@
 """Labels as their files give them, and the matching of those files to images."""
 
 import math
-import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tersa.data.dataset import SPLITS
+from tersa.data.dataset import SPLITS, split_named
 from tersa.data.images import SUFFIXES
 from tersa.errors import TersaError
 
@@ -110,11 +109,6 @@ class Album:
 
 def _plain(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
-
-
-def split_named(name: str) -> str | None:
-    """For "train", "val2017" and the like."""
-    return SPLITS.get(re.sub(r"[\d_-]+$", "", name.casefold()))
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:

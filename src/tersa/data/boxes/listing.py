@@ -5,7 +5,8 @@ from functools import cached_property
 from pathlib import Path
 
 from tersa.data.boxes import coco, voc, yolo
-from tersa.data.boxes.drawn import Album, Drawn, Labels, read_lines, split_named
+from tersa.data.boxes.drawn import Album, Drawn, Labels, read_lines
+from tersa.data.dataset import split_named
 from tersa.data.images import SUFFIXES, find_files
 from tersa.errors import TersaError
 

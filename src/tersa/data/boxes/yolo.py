@@ -7,7 +7,8 @@ from typing import Any
 
 import yaml
 
-from tersa.data.boxes.drawn import Album, Drawn, Labels, Shape, malformed, numbers, read_lines, read_text, split_named
+from tersa.data.boxes.drawn import Album, Drawn, Labels, Shape, malformed, numbers, read_lines, read_text
+from tersa.data.dataset import split_named
 from tersa.errors import TersaError
 
 NAME_LISTS = "classes.txt", "obj.names", "classes.names"

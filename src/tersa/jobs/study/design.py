@@ -4,17 +4,19 @@ import itertools
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tersa.errors import TersaError
 from tersa.jobs.options import beside, read_toml
-from tersa.jobs.train.recipe import Recipe, check_keys
+from tersa.jobs.train.recipe import Recipe, check_keys, with_folders_beside
 
 STUDY_VERSION = 1
 MAX_RUNS = 10_000
 RUN_KEYS = ["model", "data", *(name for name in Recipe.model_fields if name != "seed")]
+
+Task = Literal["train", "recall", "attention-error"]
 
 
 class _File(BaseModel):
@@ -22,6 +24,7 @@ class _File(BaseModel):
 
     format_version: int = STUDY_VERSION
     title: str | None = None
+    task: Task = "train"
     seeds: list[Annotated[int, Field(ge=0, lt=2**32)]] = Field([0, 1, 2], min_length=1)
     baseline: str | None = None
     base: dict[str, Any] = {}
@@ -49,6 +52,7 @@ class Arm:
 @dataclass(frozen=True)
 class Design:
     title: str
+    task: Task
     seeds: list[int]
     base: dict[str, Any]
     arms: list[Arm]
@@ -67,7 +71,7 @@ def read_design(path: Path) -> Design:
         raise TersaError(f"{path} is not a file. Pass a study's TOML file.")
     try:
         file = _parsed(path)
-        design = Design(file.title or path.stem, file.seeds, file.base, _arms(file, path.parent))
+        design = Design(file.title or path.stem, file.task, file.seeds, file.base, _arms(file, path.parent))
         for arm in design.arms:
             design.baseline_of(arm)
     except TersaError as error:
@@ -120,11 +124,13 @@ def _arm(file: _File, variant: str, point: dict[str, Any], folder: Path) -> Arm:
     options = file.base | point | changes
     model, data = options.pop("model", None), options.pop("data", None)
     try:
+        if file.task == "recall":
+            if data is not None:
+                raise TersaError("A study of recall makes its own data. Leave data out.")
+            data = "."
         if not (isinstance(model, str) and isinstance(data, str) and model and data):
             raise TersaError("It needs a model and data, each in quotes. Set them under [base].")
-        if isinstance(options.get("teacher"), str):
-            options["teacher"] = beside(folder, options["teacher"])
-        recipe = Recipe.checked(options)
+        recipe = Recipe.checked(with_folders_beside(folder, options))
     except TersaError as error:
         raise TersaError(f"In the variant {variant!r}: {error}") from error
     setting = ", ".join(f"{key} = {value}" for key, value in point.items())

@@ -2,11 +2,10 @@
 
 import json
 import os
-import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
-from functools import partial
+from dataclasses import asdict, astuple
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +13,24 @@ import numpy as np
 
 from tersa.deploy.modules import torch_threads
 from tersa.errors import TersaError
-from tersa.jobs.bench import bench
 from tersa.jobs.options import check_batch_and_threads
-from tersa.jobs.result import check_size, save_unchecked
+from tersa.jobs.result import check_size
 from tersa.jobs.sources import public_name
+from tersa.jobs.study.attention_error import ErrorProbe, Specimen
+from tersa.jobs.study.costs import COSTS
 from tersa.jobs.study.design import Arm, Design, read_design
+from tersa.jobs.study.recall import RecallTrainer
 from tersa.jobs.study.store import Store
 from tersa.jobs.train.checkpoint import Checkpoint
 from tersa.jobs.train.cluster import Cluster
+from tersa.jobs.train.experiment import Experiment
 from tersa.jobs.train.trainer import Trainer
 from tersa.jobs.train.workshop import Workshop
-from tersa.measure.intervals import seeds_estimate
+from tersa.measure.intervals import Estimate, seeds_estimate
 from tersa.progress import notice, showing_progress
 from tersa.report.frame import REPORT_VERSION, Report
 from tersa.report.study import as_csv, as_html, as_markdown, finding
-from tersa.report.tables import METRICS
+from tersa.report.tables import COST_COLUMNS, METRICS
 
 Run = dict[str, Any]
 
@@ -64,28 +66,35 @@ def study(
 class _Work:
     def __init__(self, design: Design, store: Store, cluster: Cluster) -> None:
         self.design, self.store, self.cluster = design, store, cluster
-        self.workshop = Workshop(cluster)
+        self.workshop, self.specimen = Workshop(cluster), lru_cache(1)(Specimen)
         self.identities: dict[str, list[dict[str, Any]]] = {}
         self.held_out: dict[str, list[str]] = {}
         self.metric, self.left = "", 0
 
-    def trainer(self, arm: Arm) -> Trainer[Any]:
-        return self.workshop.trainer(arm.model, arm.data, arm.recipe)
+    def trainer(self, arm: Arm) -> Experiment:
+        recipe = arm.recipe
+        if self.design.task == "recall":
+            return RecallTrainer(arm.model, recipe, self.cluster)
+        if self.design.task == "attention-error":
+            specimen = self.specimen(arm.model, arm.data, recipe.tokenizer, recipe.context, recipe.max_tokens)
+            return ErrorProbe(specimen, recipe, self.cluster)
+        return self.workshop.trainer(arm.model, arm.data, recipe)
 
     def check(self) -> None:
         """Opens every model and data set, so that a mistake shows before the first run."""
         for arm in self.design.arms:
             trainer = self.trainer(arm)
-            check_size(trainer.spec, None, False)
+            if isinstance(trainer, Trainer):
+                check_size(trainer.spec, None, False)
             if self.metric not in ("", trainer.metric):
-                raise TersaError("A study compares classifiers or detectors, not both. Split it.")
+                raise TersaError("A study compares classifiers or detectors or language models, not several. Split it.")
             self.metric, self.held_out[arm.name] = trainer.metric, trainer.held_out_names()
             self.identities[arm.name] = [trainer.identity(seed) for seed in self.design.seeds]
         for arm in self.design.arms:
             if self.held_out[arm.name] != self.held_out[self.design.baseline_of(arm).name]:
                 raise TersaError(
-                    f"{arm.name} and its baseline are scored on different images, so they cannot be paired. "
-                    "Vary data and max_images under [grid]."
+                    f"{arm.name} and its baseline are scored on different {METRICS[self.metric].unit}, so they cannot "
+                    "be paired. Vary the data, and how it is cut, under [grid]."
                 )
         every = [identity for identities in self.identities.values() for identity in identities]
         self.left = len({self.store.place(identity) for identity in every if self.store.find(identity) is None})
@@ -104,7 +113,7 @@ class _Work:
             self.cluster.wait()
         return runs
 
-    def run(self, arm: Arm, trainer: Trainer[Any], checkpoint: Checkpoint) -> Run:
+    def run(self, arm: Arm, trainer: Experiment, checkpoint: Checkpoint) -> Run:
         """Scores the last epoch, so that the held-out images choose nothing."""
         seed, started = checkpoint.run["seed"], time.monotonic()
         notice(f"{arm.name}, seed {seed}; runs to do: {self.left}")
@@ -113,28 +122,24 @@ class _Work:
         except TersaError as error:
             raise TersaError(f"{arm.name}, seed {seed}: {error} Finished runs are kept.") from error
         outcome = trainer.outcome(model)
+        mean = outcome.values.mean()
         self.left -= 1
-        notice(f"{arm.name}, seed {seed}: {METRICS[self.metric]} {outcome.values.mean():.1%}")
+        score = f"{np.exp(mean):.2f}" if not METRICS[self.metric].share else f"{mean:.1%}"
+        notice(f"{arm.name}, seed {seed}: {METRICS[self.metric].name} {score}")
         values = outcome.values.tolist()
         return {
-            "split": trainer.examples.held_out[0],
+            "split": trainer.split,
             **({"hits": "".join("01"[hit] for hit in values)} if self.metric == "top1" else {"values": values}),
             "others": outcome.others,
+            "parts": {name: own.tolist() for name, own in outcome.parts.items()},
             "history": progress.history,
             "seconds": time.monotonic() - started,
         }
 
     def costs(self) -> dict[str, Any]:
-        """All arms in one race. No cost depends on training, so each is measured as it starts out."""
-
         def measure() -> dict[str, Any]:
             notice("Measuring latency and memory")
-            with tempfile.TemporaryDirectory(prefix=".costs-", dir=self.store.folder) as scratch:
-                folders = [Path(scratch, str(number)) for number in range(len(self.design.arms))]
-                for folder, arm in zip(folders, self.design.arms, strict=True):
-                    save_unchecked(self.trainer(arm).student.model(0)[0], folder)
-                measured = bench(folders, device=str(self.cluster.device), threads=self.cluster.threads)
-            return measured | {"models": [row | {"model": None} for row in measured["models"]]}
+            return COSTS[self.metric](map(self.trainer, self.design.arms), self.cluster, self.store.folder)
 
         models = [self.store.place(identities[0]) for identities in self.identities.values()]
         return self.store.once(
@@ -147,22 +152,27 @@ def _report(work: _Work, runs: dict[str, list[Run]], costs: dict[str, Any]) -> R
     scores = {name: np.array([run.get("values") or [*run["hits"]] for run in own], float) for name, own in runs.items()}
     for arm, cost in zip(design.arms, costs["models"], strict=True):
         own, baseline = scores[arm.name], design.baseline_of(arm)
-        difference = None if baseline is arm else seeds_estimate(own - scores[baseline.name])
+        difference = None if baseline is arm else _difference(own - scores[baseline.name], metric)
+        parts = {
+            name: np.array([run["parts"][name] for run in runs[arm.name]])
+            for name in runs[arm.name][0].get("parts", {})
+        }
         rows.append(
             {
                 "variant": arm.variant,
                 "setting": arm.setting,
                 "changes": arm.changes,
                 **_means([run.get("others", {}) for run in runs[arm.name]]),
-                metric: asdict(seeds_estimate(own).within(0, 1)),
-                f"{metric}_by_seed": own.mean(1).tolist(),
+                metric: asdict(_score(own, metric)),
+                f"{metric}_by_seed": (own.mean(1) if METRICS[metric].share else np.exp(own.mean(1))).tolist(),
+                "parts": {name: asdict(_score(part, metric)) for name, part in parts.items()},
                 "history": [_means(epoch) for epoch in zip(*(run["history"] for run in runs[arm.name]), strict=True)],
                 "baseline": arm.baseline,
                 "difference": difference and asdict(difference),
-                "finding": finding(difference),
+                "finding": finding(difference, METRICS[metric].lower_is_better),
                 "split": runs[arm.name][0]["split"],
-                "images": len(work.held_out[arm.name]),
-                **{key: cost[key] for key in ("runtime", "milliseconds", "gmacs", "parameters", "memory_mb")},
+                "images": len(work.held_out[arm.name]) if METRICS[metric].unit == "images" else own.shape[1],
+                **{key: cost[key] for key in ("runtime", *COST_COLUMNS) if key in cost},
             }
         )
     if len(design.seeds) < 3:
@@ -180,6 +190,18 @@ def _report(work: _Work, runs: dict[str, list[Run]], costs: dict[str, Any]) -> R
         "timing_rounds": costs["rounds"],
         "seconds": round(sum(run["seconds"] for own in runs.values() for run in own)),
     }
+
+
+def _score(values: np.ndarray, metric: str) -> Estimate:
+    """From (seeds, items). A perplexity is averaged as its logarithm."""
+    estimate = seeds_estimate(values)
+    return estimate.within(0, np.inf if metric == "error" else 1) if METRICS[metric].share else estimate.exp()
+
+
+def _difference(gaps: np.ndarray, metric: str) -> Estimate:
+    """For a perplexity, as a share of the baseline's."""
+    estimate = seeds_estimate(gaps)
+    return estimate if METRICS[metric].share else Estimate(*np.expm1(astuple(estimate)).tolist())
 
 
 def _means(by_seed: Sequence[dict[str, Any]]) -> dict[str, float | None]:

@@ -14,6 +14,7 @@ from tersa.deploy.atomic import write_file
 from tersa.errors import TersaError, first_line
 
 CHECKPOINT_VERSION = 1
+BYTES_PER_PARAMETER = 32  # two checkpoints while one replaces the other, each with the best weights and Adam's moments
 STATE, LOG = "state.safetensors", "metrics.jsonl"
 
 

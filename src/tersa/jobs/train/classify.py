@@ -1,7 +1,7 @@
 """The task of classifying images."""
 
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,11 +13,12 @@ from torch import Tensor
 from tersa.data.dataset import Dataset
 from tersa.data.examples import Examples
 from tersa.jobs.train.cluster import Cluster, Precision
+from tersa.jobs.train.experiment import Outcome
 from tersa.jobs.train.inputs import Batch, Inputs
 from tersa.jobs.train.regularize import RandAugmented, mixed
 from tersa.jobs.train.student import Student
 from tersa.jobs.train.teacher import Teacher
-from tersa.jobs.train.trainer import Outcome, Trainer, Training
+from tersa.jobs.train.trainer import Trainer, Training
 from tersa.measure.intervals import share_estimate
 from tersa.models.build import AnyModel
 
@@ -39,8 +40,8 @@ class ClassifierTrainer(Trainer[Dataset]):
         super().__init__(student, examples, cluster, "crop" if digits else "flip")
         self.teacher = Teacher(self.recipe.teacher, examples.classes, cluster) if self.recipe.teacher else None
 
-    def identity(self, seed: int, ignored: Container[str] = ()) -> dict[str, Any]:
-        return super().identity(seed, ignored) | ({"teacher": self.teacher.identity} if self.teacher else {})
+    def sources(self) -> dict[str, Any]:
+        return super().sources() | ({"teacher": self.teacher.identity} if self.teacher else {})
 
     def views_of(self, part: Dataset) -> RandAugmented:
         return RandAugmented(part.pictures, self.spec.preprocess, self.augment, self.recipe.randaugment)
@@ -52,7 +53,7 @@ class ClassifierTrainer(Trainer[Dataset]):
         return self.examples.held_out[1].names
 
     def outcome(self, model: AnyModel) -> Outcome:
-        return Outcome(self.score(model, self.examples.held_out[1], self.held_out_inputs, self.precision).hits, {})
+        return Outcome(self.score(model, self.examples.held_out[1], self.held_out_inputs, self.precision).hits)
 
     def final_report(self, model: AnyModel) -> dict[str, Any]:
         data = self.examples.held_out[1]

@@ -11,9 +11,10 @@ from tersa.data.boxes.found import Found
 from tersa.data.boxes.views import SceneViews
 from tersa.data.examples import Examples
 from tersa.jobs.train.cluster import Cluster, Precision
+from tersa.jobs.train.experiment import Outcome
 from tersa.jobs.train.inputs import Batch, Inputs
 from tersa.jobs.train.network_student import NetworkStudent
-from tersa.jobs.train.trainer import Outcome, Trainer, Training
+from tersa.jobs.train.trainer import Trainer, Training
 from tersa.measure.detection import AveragePrecision, detection_figures
 from tersa.models.networks.detectors import Detector, Target
 

@@ -13,12 +13,14 @@ from tersa.errors import TersaError
 from tersa.jobs.result import export_any
 from tersa.jobs.train.cluster import Cluster, Precision
 from tersa.jobs.train.inputs import Batch, Fields
-from tersa.jobs.train.recipe import TOKEN_OPTIONS, Recipe
+from tersa.jobs.train.recipe import MIXING_OPTIONS, TOKEN_OPTIONS, Recipe
 from tersa.jobs.train.student import Sample, Student
 from tersa.models.build import new_network
 from tersa.models.networks.attentions import check_attention
 from tersa.models.networks.base import Network, carry_over
 from tersa.models.networks.spec import MAX_SIDE, NetworkSpec
+from tersa.models.room import check_room
+from tersa.models.sequence.spec import MAX_PIXEL_SIDE, PIXEL_MODEL
 from tersa.models.uniform import SIZES
 from tersa.nn.fade_in import FadeIn
 from tersa.nn.local_global import LocalGlobalAttention
@@ -27,6 +29,8 @@ SMALLEST_SIDE = 16
 NARROW_SIDE = 32  # up to here a backbone's stride may pass its map's side, with the fault that `Depthwise` avoids
 DETECTOR_SIDE, DETECTOR_MULTIPLE = 320, 32  # twice the side for UniForm, whose largest map is half as fine
 SETTLING_BATCHES = 8
+PIXELS_PER_STEP = 2**15  # for the pixel transformer
+PIXEL_BYTES, MAP_BYTES = 25_000, 12  # that its training holds per pixel, and per pair if its maps are not fused
 FRESH_BOOST = 3  # new weights learn this much faster than pretrained ones
 RCNN_BOOST = 0.2  # Mask R-CNN's heads have no normalisation, and diverge at the backbone's rate
 GATE_BOOST = 5  # on top of a new weight's, or a short run would end with the block still shut out
@@ -36,7 +40,8 @@ class NetworkStudent(Student[Network]):
     """`base` is a network with weights, or only the spec of one."""
 
     spec: NetworkSpec
-    most_validations, inapplicable = 10, TOKEN_OPTIONS
+    most_validations = 10
+    inapplicable: tuple[str, ...] = TOKEN_OPTIONS
 
     def __init__(
         self, base: Network | NetworkSpec, recipe: Recipe, spec: NetworkSpec, size: int, cluster: Cluster
@@ -45,11 +50,19 @@ class NetworkStudent(Student[Network]):
         self.base, self.spec = base if isinstance(base, Network) else None, spec
         if recipe.freeze and (self.base is None or (self.base.spec.attention == "mha") != (spec.attention == "mha")):
             raise TersaError(f"This {spec.backbone} has no trained weights to freeze. Leave freeze out.")
-        batch = math.ceil((8 if spec.detects else 32) / cluster.size) * cluster.size
+        if not spec.mixing:
+            self.inapplicable += MIXING_OPTIONS
+            recipe.refuse(MIXING_OPTIONS, f"it is for language models and {PIXEL_MODEL}")
+        pixels = math.prod(spec.preprocess.crop)
+        usual = 8 if spec.detects else min(32, PIXELS_PER_STEP // pixels) if spec.mixing else 32
+        batch = math.ceil(usual / cluster.size) * cluster.size
         self.recipe = recipe.with_defaults(learning_rate=1e-3 if self.base else 3e-3, batch=batch)
         if cluster.device.type == "cpu" and min(spec.preprocess.crop) <= NARROW_SIDE:
             self.recipe = self.recipe.with_defaults(precision="fp32")
-        if min(self.recipe.batch, size) < 2 * cluster.size and not recipe.freeze:
+        if spec.mixing:
+            each = pixels * (PIXEL_BYTES + (MAP_BYTES * pixels if spec.mixing.attention == "reuse" else 0))
+            check_room(each * self.recipe.batch / cluster.size, cluster.device, "A step", "Choose a smaller --batch.")
+        elif min(self.recipe.batch, size) < 2 * cluster.size and not recipe.freeze:
             raise TersaError("BatchNorm needs two images per process in a step. Choose a larger batch, or add images.")
         self.freeze = bool(recipe.freeze)
         fewest, most = (3, 50) if self.base else (10, 300)
@@ -117,11 +130,21 @@ class NetworkStudent(Student[Network]):
 
     def described(self) -> dict[str, Any]:
         fields = self.spec.model_dump(include={"backbone", "attention", "head", "masks"})
+        fields |= self.spec.mixing.model_dump() if self.spec.mixing else {}
         return {"network": fields | {"input": list(self.spec.preprocess.crop), "pretrained": self.base is not None}}
 
 
 def classifier_spec(base: NetworkSpec, recipe: Recipe, classes: tuple[str, ...]) -> NetworkSpec:
     preprocess = base.preprocess.at_size(_side(recipe.image_size)) if recipe.image_size else base.preprocess
+    if base.mixing:
+        check_attention(recipe.attention, base.backbone)
+        if max(preprocess.crop) > MAX_PIXEL_SIDE:
+            raise TersaError(
+                f"{base.backbone} reads {MAX_PIXEL_SIDE} pixels a side at most. Choose a smaller --image-size."
+            )
+        return NetworkSpec(
+            backbone=base.backbone, mixing=recipe.mixing(base.mixing), preprocess=preprocess, labels=classes
+        )
     return NetworkSpec(
         backbone=base.backbone, attention=_attention(base, recipe), preprocess=preprocess, labels=classes
     )

@@ -4,18 +4,20 @@ import difflib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from tersa.data.augment import Augment
 from tersa.errors import TersaError
 from tersa.jobs.options import MAX_BATCH, beside, read_toml
 from tersa.jobs.reduce import staged_schedule, stages
 from tersa.jobs.train.cluster import Precision
+from tersa.models.checked import checked
 from tersa.models.networks.attentions import check_attention
 from tersa.models.networks.spec import Head
 from tersa.models.rebuild import at_image_size
+from tersa.models.sequence.spec import MAX_DECODER_STEPS, MAX_MEASUREMENTS, DecoderName, Mixing, PhiName
 from tersa.models.spec import Clca, Reduction, Spec
 from tersa.nn.reducers import find_reducer
 
@@ -31,6 +33,8 @@ TOKEN_OPTIONS = (
     "clca_mean",
     "clca_late_fill",
 )
+MIXING_OPTIONS = "measurements", "phi", "decoder", "decoder_steps"
+TEXT_OPTIONS = "context", "tokenizer", "max_tokens", "kv_budget", "width", "window", "summary", "dropout"
 
 
 class Recipe(BaseModel):
@@ -66,17 +70,24 @@ class Recipe(BaseModel):
     views: int = Field(8, ge=1)
     precision: Precision | None = None
     max_images: int | None = Field(None, ge=2)
+    measurements: int | None = Field(None, ge=1, le=MAX_MEASUREMENTS)
+    phi: PhiName | None = None
+    decoder: Literal[DecoderName, "basis-pursuit"] | None = None
+    decoder_steps: int | None = Field(None, ge=1, le=MAX_DECODER_STEPS)
+    context: int | None = Field(None, ge=2)
+    tokenizer: str | None = None
+    max_tokens: int | None = Field(None, ge=2)
+    kv_budget: int | None = None
+    width: int | None = Field(None, ge=2, le=16_384)
+    window: int | None = Field(None, ge=1)
+    summary: int | None = Field(None, ge=1)
+    dropout: float | None = Field(None, ge=0, lt=1)
     seed: int = Field(0, ge=0, lt=2**32)
 
     @classmethod
     def checked(cls, options: Mapping[str, Any]) -> Self:
         check_keys(options, cls.model_fields)
-        try:
-            recipe = cls(**{name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in options.items()})
-        except ValidationError as error:
-            problem = error.errors()[0]
-            expected = problem["msg"].removeprefix("Input ")
-            raise TersaError(f"{problem['loc'][0]} {expected}, not {problem['input']!r}.") from error
+        recipe = checked(cls, {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in options.items()})
         if recipe.reducer is not None:
             find_reducer(recipe.reducer)
         check_attention(recipe.attention)
@@ -93,6 +104,20 @@ class Recipe(BaseModel):
         for name in names:
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise TersaError(f"The option {name} does not apply: {reason}. Leave it out.")
+
+    def refuse_all_but(self, names: Iterable[str], reason: str) -> None:
+        self.refuse(sorted(type(self).model_fields.keys() - {*names, "seed"}), reason)
+
+    def given(self, names: Iterable[str]) -> dict[str, Any]:
+        return self.model_dump(include=set(names), exclude_none=True)
+
+    def mixing(self, base: Mixing) -> Mixing:
+        """The base's attention, changed by the options."""
+        mixing = checked(Mixing, base.model_dump() | self.given(["attention", *MIXING_OPTIONS]))
+        if mixing.attention != "csat":
+            unused = MIXING_OPTIONS if mixing.attention in ("full", "reuse") else MIXING_OPTIONS[1:]
+            self.refuse(unused, f"the attention is {mixing.attention}, not csat")
+        return mixing
 
     def clca_at(self, blocks: tuple[int, ...]) -> Clca | None:
         """`clca` sets the cache and the head, and the cache sets the register, unless their own switches are given."""
@@ -137,7 +162,13 @@ def read_recipe(path: Path) -> dict[str, Any]:
         Recipe.checked(options)
     except TersaError as error:
         raise TersaError(f"{path}: {error}") from error
-    return options | ({"teacher": beside(path.parent, options["teacher"])} if "teacher" in options else {})
+    return with_folders_beside(path.parent, options)
+
+
+def with_folders_beside(folder: Path, options: dict[str, Any]) -> dict[str, Any]:
+    """For the options of a file in `folder`."""
+    named = [key for key in ("teacher", "tokenizer") if isinstance(options.get(key), str)]
+    return options | {key: beside(folder, options[key]) for key in named}
 
 
 def check_keys(given: Iterable[str], known: Iterable[str]) -> None:

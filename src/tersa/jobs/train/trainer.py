@@ -1,20 +1,18 @@
-"""One recipe on one data set, for any seed. What the seeds share is computed once."""
+"""One recipe on one set of images, for any seed. What the seeds share is computed once."""
 
 import math
-from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import Any, Generic
 
-import numpy as np
 import torch
 
 from tersa.data.augment import Augment
 from tersa.data.examples import Examples, Part
 from tersa.data.stream import batched
-from tersa.errors import TersaError
 from tersa.jobs.train.checkpoint import Checkpoint
-from tersa.jobs.train.cluster import Cluster, Precision
+from tersa.jobs.train.cluster import Cluster
+from tersa.jobs.train.experiment import Experiment
 from tersa.jobs.train.inputs import Batch, Frozen, Inputs, Pixels, Views
 from tersa.jobs.train.loop import Loop, Plan, Progress, Task
 from tersa.jobs.train.student import Student
@@ -25,28 +23,15 @@ MAX_FROZEN_BYTES = 1_500_000_000
 SCORING_BATCH = 16
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """A model's score on the held-out images, for a study."""
-
-    values: np.ndarray  # per image or group of images; their mean is the score
-    others: dict[str, float | None]
-
-
-class Trainer(Generic[Part]):
+class Trainer(Experiment, Generic[Part]):
     """A subclass supplies the task: its views of the data, its loss and its metric."""
 
-    metric: str  # "top1" or "map50"
     inapplicable: tuple[str, ...] = ()  # options, which it refuses
 
     def __init__(self, student: Student[Any], examples: Examples[Part], cluster: Cluster, augment: Augment) -> None:
-        self.student, self.examples, self.cluster = student, examples, cluster
-        self.recipe, self.spec, self.epochs = student.recipe, student.spec, student.epochs
-        if self.recipe.batch % cluster.size:
-            raise TersaError(
-                f"The batch, {self.recipe.batch}, is shared by {cluster.size} processes. Choose a multiple of that."
-            )
-        self.precision: Precision = self.recipe.precision or cluster.best_precision()
+        super().__init__(student.recipe, cluster)
+        self.student, self.examples, self.split = student, examples, examples.held_out[0]
+        self.spec, self.epochs = student.spec, student.epochs
         self.augment = self.recipe.augment or augment
 
     def views_of(self, part: Part) -> Views:
@@ -55,15 +40,14 @@ class Trainer(Generic[Part]):
     def task(self, model: Any, fresh: set[str]) -> "Training":
         raise NotImplementedError
 
-    def outcome(self, model: Any) -> Outcome:
-        raise NotImplementedError
-
     def final_report(self, model: Any) -> dict[str, Any]:
         """Scores the model from the pixels, in float32, as it will be saved."""
         raise NotImplementedError
 
-    def held_out_names(self) -> list[str]:
-        raise NotImplementedError
+    def summary(self) -> str:
+        task, examples = "Detecting" if self.spec.detects else "Classifying into", self.examples
+        sizes = f"{len(examples.train)} images to train on and {len(examples.validation)} to validate with"
+        return f"{task} {len(examples.classes)} classes, with {sizes}"
 
     def fit(self, seed: int, checkpoint: Checkpoint | None, select: bool = True) -> tuple[Any, Progress]:
         with self.cluster.own_generators():
@@ -73,11 +57,8 @@ class Trainer(Generic[Part]):
             plan = Plan(self.epochs, self.recipe.batch, self.precision, seed, select, every)
             return model, Loop(task, plan, self.cluster, checkpoint).run()
 
-    def identity(self, seed: int, ignored: Container[str] = ()) -> dict[str, Any]:
-        """All that decides a run. Defaults are left out, so that a later release's new options change nothing."""
-        options = self.recipe.model_dump(exclude_defaults=True)
-        chosen = {"seed": seed, "freeze": self.student.freeze, "model": self._digest, "data": self.examples.digest}
-        return {name: value for name, value in options.items() if name not in ignored} | chosen
+    def sources(self) -> dict[str, Any]:
+        return {"freeze": self.student.freeze, "model": self._digest, "data": self.examples.digest}
 
     @cached_property
     def _digest(self) -> str:

@@ -12,7 +12,7 @@ from tersa.deploy.export import export
 from tersa.jobs.reduce import stages
 from tersa.jobs.train.cluster import Cluster, Precision
 from tersa.jobs.train.inputs import Batch, Fields
-from tersa.jobs.train.recipe import Recipe
+from tersa.jobs.train.recipe import MIXING_OPTIONS, Recipe
 from tersa.jobs.train.student import Sample, Student
 from tersa.measure.operations import count_gmacs
 from tersa.models.rebuild import rebuilt
@@ -28,10 +28,12 @@ SETTLING_IMAGES, SETTLING_BATCH = 256, 16
 
 class ViTStudent(Student[ViT]):
     spec: Spec
-    inapplicable = "attention", "pretrained"
+    inapplicable = "attention", "pretrained", *MIXING_OPTIONS
 
     def __init__(self, base: ViT, recipe: Recipe, classes: tuple[str, ...], size: int, cluster: Cluster) -> None:
-        recipe.refuse(self.inapplicable, "it is for UniForm and timm's CNNs, and this is a vision transformer")
+        recipe.refuse(
+            self.inapplicable, "it is for UniForm, timm's CNNs or sequence models, and this is a vision transformer"
+        )
         self.base, self.recipe, self.spec = base, recipe, recipe.spec(base.spec, classes)
         self.freeze = cluster.device.type == "cpu" if recipe.freeze is None else recipe.freeze
         # A large data set gives more steps in all, but in fewer passes.

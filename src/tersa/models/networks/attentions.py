@@ -10,6 +10,8 @@ from timm.layers.cbam import CbamModule
 from torch import Tensor, nn
 
 from tersa.errors import TersaError
+from tersa.models.sequence.attentions import ATTENTIONS
+from tersa.models.sequence.spec import PIXEL_MODEL
 from tersa.models.uniform import MIXERS, SIZES
 from tersa.nn.local_global import LocalGlobalAttention
 from tersa.nn.multi_head import MultiHeadAttention
@@ -43,9 +45,18 @@ BLOCKS = {
 
 
 def check_attention(name: str | None, backbone: str | None = None) -> None:
-    if name is not None and name not in {"none", *MIXERS, *BLOCKS}:
-        raise TersaError(f"There is no attention named {name!r}. Choose one of: none, {', '.join([*MIXERS, *BLOCKS])}.")
-    if name in MIXERS and backbone is not None and backbone not in SIZES:
+    every = dict.fromkeys(["none", *MIXERS, *BLOCKS, *ATTENTIONS])
+    if name is None or (backbone is None and name in every):
+        return
+    if name not in every:
+        raise TersaError(f"There is no attention named {name!r}. Choose one of: {', '.join(every)}.")
+    if backbone == PIXEL_MODEL:
+        if name not in ATTENTIONS:
+            raise TersaError(f"{backbone} has no attention {name!r}. Choose one of: {', '.join(ATTENTIONS)}.")
+        return
+    if name in ATTENTIONS and name not in MIXERS:
+        raise TersaError(f"{name!r} is for language models and {PIXEL_MODEL}. Choose one of: {', '.join(BLOCKS)}.")
+    if name in MIXERS and backbone not in SIZES:
         raise TersaError(f"{name!r} sets UniForm's own attention. For {backbone}, choose one of: {', '.join(BLOCKS)}.")
 
 

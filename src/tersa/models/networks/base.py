@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tersa.errors import TersaError, first_line
 from tersa.models.networks.attentions import BLOCKS, build_block, check_attention
 from tersa.models.networks.spec import NetworkSpec
+from tersa.models.sequence.pixels import PixelTransformer
 from tersa.models.uniform import MIXERS
 from tersa.nn.fade_in import FadeIn
 
@@ -22,13 +23,17 @@ class Network(nn.Module):
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
-        if not timm.is_model(spec.backbone):
+        if not (spec.mixing or timm.is_model(spec.backbone)):
             raise TersaError(f"This version of timm has no {spec.backbone}. Check the spelling, or upgrade timm.")
         check_attention(spec.attention, spec.backbone)
         self.spec, self.preprocess, self.labels = spec, spec.preprocess, spec.labels
         own: dict[str, Any] = {"attention": spec.attention} if spec.attention in MIXERS else {}
         classes = 0 if spec.detects else len(spec.labels or ())
-        self.backbone: Any = timm.create_model(spec.backbone, num_classes=classes, **own)
+        self.backbone: Any = (
+            PixelTransformer(spec.preprocess.crop, classes, spec.mixing)
+            if spec.mixing
+            else timm.create_model(spec.backbone, num_classes=classes, **own)
+        )
         self.taps: list[str] = []  # the modules whose outputs go with the last map
         self.shapes = self._probe()
         channels = self.shapes[-1][0]
@@ -116,6 +121,8 @@ def carry_over(old: Network, new: Network) -> set[str]:
     stale = list[str]()
     if old.spec.attention != new.spec.attention:
         stale.append("attention.")
+    if old.spec.mixing != new.spec.mixing:
+        stale.append("backbone.layers.")
     if old.labels != new.labels:
         stale += new.classifier_names()
     wanted = new.state_dict()

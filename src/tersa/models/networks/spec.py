@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from tersa.models.preprocess import Preprocess
+from tersa.models.sequence.spec import MAX_PIXEL_SIDE, PIXEL_MODEL, Mixing
 from tersa.models.spec import Spec
 
 Head = Literal["linear", "fcos", "mask-rcnn"]
@@ -23,6 +24,7 @@ class NetworkSpec(BaseModel):
 
     backbone: str = Field(pattern=r"^\w+$")  # an architecture of timm's, and never a place to load from
     attention: str | None = None
+    mixing: Mixing | None = None  # the pixel transformer's attention
     head: Head = "linear"
     masks: bool = False
     min_score: float = Field(0.5, ge=0, le=1)  # from which a detection is shown
@@ -37,6 +39,10 @@ class NetworkSpec(BaseModel):
             raise ValueError("only mask-rcnn has masks")
         if max(self.preprocess.crop) > MAX_SIDE:
             raise ValueError(f"the input may be {MAX_SIDE} pixels a side at most")
+        if (self.backbone == PIXEL_MODEL) != bool(self.mixing):
+            raise ValueError(f"{PIXEL_MODEL} has a mixing, and no other backbone has")
+        if self.mixing and max(self.preprocess.crop) > MAX_PIXEL_SIDE:
+            raise ValueError(f"{PIXEL_MODEL} reads {MAX_PIXEL_SIDE} pixels a side at most")
         return self
 
     @property
@@ -48,5 +54,5 @@ AnySpec = Spec | NetworkSpec
 
 
 def exports(spec: AnySpec) -> bool:
-    """Whether the model has an ONNX file."""
-    return not (isinstance(spec, NetworkSpec) and spec.head == "mask-rcnn")
+    """Whether the model has an ONNX file. Exported, attention over every pixel would hold its whole map."""
+    return not (isinstance(spec, NetworkSpec) and (spec.head == "mask-rcnn" or spec.mixing))

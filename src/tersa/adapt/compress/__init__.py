@@ -1,0 +1,1 @@
+"""Compressed-sensing attention inside pretrained transformers models."""

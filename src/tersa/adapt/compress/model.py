@@ -1,0 +1,104 @@
+"""From a transformers model to its compressed copy."""
+
+import copy
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+from transformers import DynamicCache, PreTrainedModel
+
+from tersa.adapt.compress.interface import NAME, Hook
+from tersa.adapt.compress.site import CompressedSite, Compression, Site
+from tersa.adapt.compress.stand_ins import STAND_INS, stand_in
+from tersa.errors import TersaError
+
+SETTINGS, SITES = "tersa_compression", "tersa_sites"  # in the config, and among the modules
+# Others may cap logits, add sinks or bias by position, which rows of many tokens cannot follow.
+FAMILIES = {
+    "GPT-2": ["gpt2"],
+    "Llama, Mistral, Qwen2, Qwen3": ["llama", "mistral", "qwen2", "qwen3"],
+    "BERT, RoBERTa, DistilBERT": ["bert", "roberta", "xlm-roberta", "distilbert"],
+    "ViT, DeiT, TrOCR": ["vit", "deit", "trocr", "vision-encoder-decoder"],
+    "BLIP": ["blip", "blip_text_model", "blip_vision_model"],
+}
+
+
+def compress(model: nn.Module, settings: Compression) -> PreTrainedModel:
+    """The copy shares the original's weights, and leaves the original as it was."""
+    _check(model)
+    attentions = list(_attentions(model))
+    chosen = _chosen([name for name, *_ in attentions], settings.layers)
+    sites = [
+        CompressedSite(settings, *head_sizes(config), number) if name in chosen else Site()
+        for number, (name, _, config) in enumerate(attentions)
+    ]
+    copied = with_sites(model, iter(sites).__next__)
+    setattr(copied.config, SETTINGS, settings.model_dump(mode="json"))
+    return copied
+
+
+def with_sites(model: nn.Module, new_site: Callable[[], Site]) -> PreTrainedModel:
+    """A copy in which each attention, in order, is computed by a site."""
+    _check(model)
+    shared = {id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in model.parameters()}
+    copied: Any = copy.deepcopy(model, shared)
+    sites = nn.ModuleList()
+    for name, module, config in list(_attentions(copied)):
+        weight = next(module.parameters())
+        sites.append(site := new_site().to(weight.device, weight.dtype))
+        if type(module).__name__ in STAND_INS:
+            copied.set_submodule(name, module := stand_in(module, config.num_attention_heads))
+        module.register_forward_pre_hook(Hook(module, site), with_kwargs=True)
+        config._attn_implementation = NAME  # `set_attn_implementation` would pass over the models with stand-ins
+    copied.add_module(SITES, sites.train(copied.training))
+    return copied
+
+
+def head_sizes(config: Any) -> tuple[int, int, int]:
+    """The heads of queries, those of keys, and the width of one."""
+    heads = config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return heads, getattr(config, "num_key_value_heads", None) or heads, width
+
+
+def check_family(config: Any) -> None:
+    if not any(config.model_type in types for types in FAMILIES.values()):
+        raise TersaError(
+            f"Attention cannot be compressed in a {config.model_type} model. Supported: {', '.join(FAMILIES)}."
+        )
+    if getattr(config, "sliding_window", None) and any(DynamicCache(config=config).is_sliding):
+        raise TersaError("This model attends within a sliding window, which bounds its cache already. Use it as it is.")
+
+
+def _check(model: nn.Module) -> None:
+    if not isinstance(model, PreTrainedModel):
+        raise TersaError(f"compress_attention takes a transformers model, not a {type(model).__name__}.")
+    if hasattr(model, SITES):
+        raise TersaError("This model's attention is compressed already. Start from the original.")
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):
+            check_family(part.config)
+
+
+def _attentions(module: nn.Module, prefix: str = "", config: Any = None) -> Iterator[tuple[str, nn.Module, Any]]:
+    """Each with the config of the model nearest around it."""
+    config = module.config if isinstance(module, PreTrainedModel) else config
+    for name, child in module.named_children():
+        if type(child).__name__ in STAND_INS or (
+            type(child).__name__.endswith("Attention") and hasattr(child, "is_causal")
+        ):
+            yield prefix + name, child, config
+        else:
+            yield from _attentions(child, f"{prefix}{name}.", config)
+
+
+def _chosen(names: list[str], layers: tuple[int | str, ...] | None) -> set[str]:
+    """A number means that layer of every stack, and text is a pattern for the modules' names."""
+    chosen = set[str]()
+    for layer in ["*"] if layers is None else layers:
+        pattern = f"*.{layer}.*" if isinstance(layer, int) else layer
+        if not (matched := {name for name in names if fnmatchcase(name, pattern)}):
+            raise TersaError(f"The model has no attention at {layer!r}. Its own run from {names[0]} to {names[-1]}.")
+        chosen |= matched
+    return chosen

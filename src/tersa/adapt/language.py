@@ -1,0 +1,116 @@
+"""Language models and tokenizers from the hub or a folder. No pickle is loaded and no remote code is run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import tokenizers
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from tersa.adapt.compress.model import SETTINGS, SITES, compress
+from tersa.adapt.compress.site import Compression
+from tersa.errors import TersaError, first_line
+from tersa.models.checked import checked
+from tersa.models.room import check_room
+
+BYTES = "bytes"
+TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt"
+
+
+def fetch_config(name: str) -> Any:
+    with _loading(name):
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def writes_text(config: Any) -> bool:
+    """BERT has a causal class too, but its weights were not trained for it."""
+    kinds = config.architectures or []
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
+    return causal and (
+        not kinds or any(kind.endswith(("CausalLM", "LMHeadModel", "TLinFormer", "Transformer")) for kind in kinds)
+    )
+
+
+def fetch_pretrained(name: str) -> Any:
+    """In float32, as the class that saved it, and compressed again if it was."""
+    config = fetch_config(name)
+    settings = vars(config).pop(SETTINGS, None)
+    with _loading(name):
+        if settings and settings["format_version"] > Compression.model_fields["format_version"].default:
+            raise TersaError(f"{name} was compressed by a newer Tersa. Upgrade Tersa.")
+        kind: Any = AutoModelForCausalLM if writes_text(config) else getattr(transformers, config.architectures[0])
+        if kind is AutoModelForCausalLM:
+            with torch.device("meta"):
+                size = 4 * kind.from_config(config, trust_remote_code=False).num_parameters()
+            check_room(size, torch.device("cpu"), f"In float32, {name}", "Choose a smaller model.")
+        model, loading = kind.from_pretrained(
+            name,
+            config=config,
+            use_safetensors=True,
+            dtype=torch.float32,
+            output_loading_info=True,
+            trust_remote_code=False,
+        )
+        if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
+            raise TersaError(
+                f"{name} has no weights for {missing[0]} and {len(missing) - 1} more. Save the whole model."
+            )
+        if settings:
+            model = compress(model, checked(Compression, settings))
+            model.get_submodule(SITES).load_state_dict(_site_weights(Path(name)))
+    return model.eval()
+
+
+def _site_weights(folder: Path) -> dict[str, torch.Tensor]:
+    weights = dict[str, torch.Tensor]()
+    for path in folder.glob("model*.safetensors"):
+        with safetensors.safe_open(path, "pt") as file:
+            weights |= {key.partition(f"{SITES}.")[2]: file.get_tensor(key) for key in file.keys() if SITES in key}  # noqa: SIM118
+    return weights
+
+
+def fetch_tokenizer(name: str) -> Any:
+    if name == BYTES:
+        return _byte_tokenizer()
+    with _loading(f"the tokenizer {name}"):
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def has_tokenizer(name: str) -> bool:
+    """From a folder with none, the library would make one of no words."""
+    return bool(name) and (not Path(name).is_dir() or any(Path(name, file).exists() for file in TOKENIZER_FILES))
+
+
+def _byte_tokenizer() -> PreTrainedTokenizerFast:
+    """Byte-level BPE with no merges, in which a token's id is its byte."""
+    vocabulary = {character: byte for byte, character in bytes_to_unicode().items()}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, clean_up_tokenization_spaces=False)
+
+
+@contextmanager
+def _loading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except TersaError:
+        raise
+    except (
+        OSError,
+        ValueError,
+        RuntimeError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        safetensors.SafetensorError,
+    ) as error:
+        raise TersaError(
+            f"Could not load {what}: {first_line(error).rstrip('.')}. Check the name and your connection. "
+            "Weights must be saved as safetensors, and need no code of their own."
+        ) from error

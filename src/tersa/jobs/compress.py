@@ -1,0 +1,36 @@
+"""`tersa.compress_attention`."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from tersa.adapt.compress.model import check_family, compress
+from tersa.adapt.compress.site import Compression
+from tersa.adapt.language import fetch_config, fetch_pretrained
+from tersa.models.checked import checked
+
+
+def compress_attention(
+    model: nn.Module | str | os.PathLike[str],
+    budget: int,
+    *,
+    layers: Iterable[int | str] | None = None,
+    phi: str = "clusters",
+    decoder: str | None = None,
+    decoder_steps: int = 2,
+    learned: bool = False,
+    seed: int = 0,
+) -> Any:
+    """A copy of a transformers model in which a query sees at most `budget` keys. It shares the original's weights.
+
+    `layers` are numbers, from 0, or patterns for the names of attention modules.
+    """
+    chosen = [layers] if isinstance(layers, int | str) else layers
+    options = {"budget": budget, "layers": chosen and tuple(chosen), "phi": phi, "decoder": decoder or "none"}
+    settings = checked(Compression, options | {"decoder_steps": decoder_steps, "learned": learned, "seed": seed})
+    if isinstance(model, str | os.PathLike):
+        check_family(fetch_config(os.fspath(model)))  # before a download
+        model = fetch_pretrained(os.fspath(model))
+    return compress(model, settings)

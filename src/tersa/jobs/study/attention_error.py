@@ -1,0 +1,176 @@
+"""How far compressed attention is from exact attention, on a pretrained model's own queries, keys and values."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tersa.adapt.compress.model import check_family, head_sizes
+from tersa.adapt.compress.site import CompressedSite, Compression, Source
+from tersa.adapt.language import fetch_config, fetch_pretrained
+from tersa.data.text import Texts, read_corpus, tokens_digest
+from tersa.errors import TersaError
+from tersa.jobs.study.captured import Window, capture
+from tersa.jobs.text import sources
+from tersa.jobs.train.checkpoint import Checkpoint
+from tersa.jobs.train.cluster import Cluster
+from tersa.jobs.train.experiment import Experiment, Outcome
+from tersa.jobs.train.language import DATA_OPTIONS, SCHEDULE_OPTIONS, weights_digest
+from tersa.jobs.train.loop import Loop, Plan, Progress, Task
+from tersa.jobs.train.recipe import Recipe
+from tersa.measure.perplexity import windows_of
+from tersa.measure.pursuit import basis_pursuit
+from tersa.models.checked import checked
+from tersa.models.room import check_room
+from tersa.nn.csat import DECODERS
+from tersa.nn.csat.decoders import Ista
+from tersa.nn.csat.layer import SPARSITY, STEPS
+from tersa.nn.state import Groups
+
+USUAL_WINDOWS = 8
+SCORED_QUERIES = 8  # per window and head; few, as basis pursuit solves a linear program for each
+ENTROPIES = 0, 1, 2, 3, 4, np.inf  # the ranges' edges, in nats
+
+
+class Specimen:
+    """A model and a text. What the variants share is computed once."""
+
+    def __init__(
+        self, name: str, data: Path, tokenizer: str | None, context: int | None, max_tokens: int | None
+    ) -> None:
+        texts, config = Texts(data), fetch_config(name)
+        check_family(config)
+        self.context = sources.context_for(config, context)
+        encode = sources.encoder(sources.tokenizer_for(name, config, tokenizer))
+        corpus = read_corpus(texts, encode, self.context, max_tokens or USUAL_WINDOWS * self.context)
+        self.split, held_out = corpus.held_out
+        self.texts = [
+            [one for one in windows_of(part, self.context) if len(one) == self.context]
+            for part in (corpus.train, held_out)
+        ]
+        if len(self.texts[1]) < 2:
+            raise TersaError(
+                f"The {self.split} text needs two windows of {self.context:,} tokens. Choose a shorter context."
+            )
+        self.model, self.sizes = fetch_pretrained(name), head_sizes(config)
+        needed = 16 * sum(map(len, self.texts)) * self.context * config.hidden_size * config.num_hidden_layers
+        check_room(needed, torch.device("cpu"), "Keeping every layer's keys", "Lower max_tokens.")
+        self.digests = {"model": weights_digest(self.model), "data": tokens_digest(corpus.train, held_out)}
+        self.second_half = torch.arange(self.context // 2, self.context)
+        self.windows: Callable[[bool], list[Window]] = lru_cache(2)(lambda held: capture(self.model, self.texts[held]))
+        self.mixed: Callable[..., Tensor] = lru_cache(8)(self._mixed)
+
+    def positions(self, held_out: bool) -> Tensor:
+        return (
+            self.second_half[:: max(len(self.second_half) // SCORED_QUERIES, 1) + 1] if held_out else self.second_half
+        )
+
+    def exact(self, held_out: bool) -> list[Tensor]:
+        """The outputs and the entropies, with a row per window."""
+        both = (window.exact(self.positions(held_out)) for window in self.windows(held_out))
+        return [torch.cat(part) for part in zip(*both, strict=True)]
+
+    def _mixed(self, held_out: bool, settings: Compression) -> Tensor:
+        return torch.cat(
+            [attend(window, settings)[:, :, self.positions(held_out)] for window in self.windows(held_out)]
+        )
+
+
+@torch.no_grad()
+def attend(window: Window, settings: Compression) -> Tensor:
+    """As `compress_attention` would, before any decoder."""
+    site = CompressedSite(settings, window.queries.shape[1], window.keys.shape[1], window.keys.shape[3], 0)
+    inputs = window.queries, window.keys, window.values, None
+    mixed = (
+        site.causal(Groups(site.new_memory), *inputs) if window.causal else site.across(Groups(Source), *inputs, True)
+    )
+    return mixed.transpose(1, 2)
+
+
+class _Pursuit(nn.Module):
+    def forward(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        dictionary = Ista(z.shape[-1], 1, 0).dictionary.detach()
+        solved = np.stack([basis_pursuit(dictionary.double().numpy(), row) for row in z.flatten(0, -2).numpy()])
+        coefficients = torch.from_numpy(solved).float().view(*z.shape[:-1], -1)
+        return coefficients @ dictionary.T, coefficients
+
+
+class ErrorProbe(Experiment):
+    """Only LISTA learns, from the training text. It runs on the CPU."""
+
+    metric = "error"
+
+    def __init__(self, specimen: Specimen, recipe: Recipe, cluster: Cluster) -> None:
+        own = "kv_budget", "phi", "decoder", "decoder_steps"
+        recipe.refuse_all_but([*SCHEDULE_OPTIONS, *DATA_OPTIONS, *own], "it is not for a study of attention's error")
+        if cluster.device.type != "cpu" or cluster.size > 1:
+            raise TersaError("A study of attention's error runs in one process on the CPU. Pass --device cpu.")
+        super().__init__(recipe.with_defaults(batch=128, learning_rate=1e-3, epochs=4, precision="fp32"), cluster)
+        self.specimen, self.split = specimen, specimen.split
+        self.settings = checked(Compression, {"budget": recipe.kv_budget or 128, "phi": recipe.phi or "clusters"})
+
+    def decoder(self, heads: int) -> nn.Module | None:
+        if self.recipe.decoder == "basis-pursuit":
+            return _Pursuit()
+        build = DECODERS[self.recipe.decoder or "none"]
+        return build and build(self.specimen.sizes[2], self.recipe.decoder_steps or STEPS, SPARSITY, heads)
+
+    def fit(self, seed: int, checkpoint: Checkpoint | None, select: bool = True) -> tuple[Any, Progress]:
+        # Only a random Φ depends on the seed, so the others are computed once.
+        settings = self.settings.model_copy(
+            update={"seed": seed * (self.settings.phi not in ("segments", "clusters", "latest"))}
+        )
+        decoder = self.decoder(self.specimen.windows(True)[0].queries.shape[1])
+        if decoder is None or self.recipe.decoder != "lista":
+            return (settings, decoder), Progress()
+        task = _Decoding(decoder, self.specimen.mixed(False, settings), self.specimen.exact(False)[0], self.recipe)
+        with self.cluster.own_generators():
+            plan = Plan(self.recipe.epochs or 1, self.recipe.batch, self.precision, seed, select=False)
+            return (settings, decoder), Loop(task, plan, self.cluster, checkpoint).run()
+
+    @torch.no_grad()
+    def outcome(self, model: Any) -> Outcome:
+        (settings, decoder), (exact, entropies) = model, self.specimen.exact(True)
+        mixed, used = self.specimen.mixed(True, settings), None
+        if decoder:
+            mixed, coefficients = decoder(mixed)
+            used = float((coefficients != 0).float().mean())
+        errors, parts = _errors(mixed, exact).flatten(1), {}
+        for low, high in pairwise(ENTROPIES):
+            inside = (low <= entropies.flatten(1)) & (entropies.flatten(1) < high)
+            if inside.any(1).all():
+                name = f"Entropy {low} to {high}" if high < np.inf else f"Entropy over {low}"
+                parts[name] = ((errors * inside).sum(1) / inside.sum(1)).numpy()
+        return Outcome(errors.mean(1).numpy(), {"atoms_used": used}, parts)
+
+    def held_out_names(self) -> list[str]:
+        return [*self.specimen.digests.values(), str(self.specimen.context)]
+
+    def sources(self) -> dict[str, Any]:
+        return self.specimen.digests | {"task": "attention-error"}
+
+
+class _Decoding(Task):
+    def __init__(self, decoder: nn.Module, mixed: Tensor, exact: Tensor, recipe: Recipe) -> None:
+        super().__init__()
+        self.decoder, self.rate = decoder, recipe.learning_rate
+        self.pairs = [x.transpose(0, 1).flatten(1, 2)[None] for x in (mixed, exact)]
+        self.size = self.pairs[0].shape[2]
+
+    def batches(self, indices: list[list[int]], epoch: int) -> Iterator[list[Tensor]]:
+        return ([x[:, :, rows] for x in self.pairs] for rows in indices)
+
+    def forward(self, batch: list[Tensor]) -> Tensor:
+        return _errors(self.decoder(batch[0])[0], batch[1]).mean()
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [{"params": [w for w in self.parameters() if w.requires_grad], "lr": self.rate, "weight_decay": 0.0}]
+
+
+def _errors(actual: Tensor, exact: Tensor) -> Tensor:
+    return (actual - exact).norm(dim=-1) / exact.norm(dim=-1)

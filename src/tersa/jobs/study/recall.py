@@ -1,0 +1,59 @@
+"""Recall of a planted key, by how far back it lies."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from tersa.data.recall import MAX_CONTEXT, VALUES, planted
+from tersa.errors import TersaError
+from tersa.jobs.text.sources import is_untrained
+from tersa.jobs.train.cluster import Cluster
+from tersa.jobs.train.experiment import Outcome
+from tersa.jobs.train.language import IGNORED, SCHEDULE_OPTIONS, SHAPE_OPTIONS, Pupil, TokenTrainer
+from tersa.jobs.train.recipe import Recipe
+
+SEQUENCES_PER_EPOCH = 1024  # new ones in each
+GROUPS, SEQUENCES_PER_GROUP = 16, 64  # to test on
+
+
+class RecallTrainer(TokenTrainer):
+    metric, split, size = "recall", "test", SEQUENCES_PER_EPOCH
+
+    def __init__(self, model: str, recipe: Recipe, cluster: Cluster) -> None:
+        recipe.refuse_all_but([*SCHEDULE_OPTIONS, *SHAPE_OPTIONS], "it is not for a study of recall")
+        context = recipe.context or 64
+        if not is_untrained(model) or context % 4 or not 16 <= context <= MAX_CONTEXT:
+            raise TersaError(
+                f"Recall needs a language model of ours by name, and a context from 16 to {MAX_CONTEXT} that 4 divides."
+            )
+        super().__init__(Pupil(model, recipe, VALUES + context // 4, context), recipe, cluster, epochs=20)
+
+    def sequences(self, indices: list[int], epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        tokens, distances = self._planted([[0, epoch, index] for index in indices])
+        return tokens[:, :-1], np.where(distances > 0, tokens, IGNORED)[:, 1:]
+
+    @torch.no_grad()
+    def outcome(self, model: Any) -> Outcome:
+        edges = [0, *(self.context // share for share in (8, 4, 2, 1))]
+        ranges = {f"{low + 2} to {high} back": (low, high) for low, high in pairwise(edges)}
+        scores = []
+        for group in range(GROUPS):
+            tokens, distances = self._planted([[1, group, index] for index in range(SEQUENCES_PER_GROUP)])
+            logits = model(torch.from_numpy(tokens[:, :-1]).to(self.cluster.device), use_cache=False).logits
+            hits, back = logits.argmax(-1).cpu().numpy() == tokens[:, 1:], distances[:, 1:]
+            scores.append(
+                [hits[(low < back) & (back <= high)].mean() for low, high in [(0, self.context), *ranges.values()]]
+            )
+        overall, *parts = np.array(scores).T
+        return Outcome(overall, parts=dict(zip(ranges, parts, strict=True)))
+
+    def held_out_names(self) -> list[str]:
+        return [str(self.context)]
+
+    def sources(self) -> dict[str, Any]:
+        return {"model": self.pupil.digest(), "data": "recall"}
+
+    def _planted(self, seeds: list[list[int]]) -> np.ndarray:
+        return np.stack([planted(self.context, seed) for seed in seeds], 1)

@@ -1,0 +1,139 @@
+"""Language models side by side: time to the first token, time per token and the cache, by length."""
+
+import copy
+import math
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tersa.adapt.compress.model import SETTINGS
+from tersa.adapt.compress.site import Compression
+from tersa.adapt.source import inference
+from tersa.deploy.atomic import write_file
+from tersa.deploy.modules import torch_threads
+from tersa.errors import TersaError
+from tersa.jobs.options import read_lengths
+from tersa.jobs.runners import Model
+from tersa.jobs.text import sources
+from tersa.measure.machine import describe_machine
+from tersa.measure.timer import Timings, race
+from tersa.models.language.base import LanguageModel
+from tersa.models.language.cache import cache_bytes
+from tersa.models.language.limits import check_length, length_limit
+from tersa.models.room import check_room
+from tersa.progress import notice
+from tersa.report.lengths import plot_by_length
+from tersa.report.picture_file import check_picture_path, picture_bytes
+
+FEWEST_STEPS, WARM_UP_TOKENS = 64, 1100
+SECONDS_PER_RACE = 30
+
+
+def bench_text(
+    models: Sequence[Model],
+    batch: int,
+    rounds: int,
+    device: torch.device,
+    threads: int,
+    context: str | int | Sequence[int | str] | None = None,
+    kv_budget: int | None = None,
+    phi: str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    force: bool = False,
+) -> dict[str, Any]:
+    """With a budget, each model is followed by its compressed copy."""
+    configs = [sources.config_of(model) for model in models]
+    limit = min(map(length_limit, configs))
+    sizes = read_lengths(sorted({min(length, limit) for length in (256, 1024, 4096)}) if context is None else context)
+    if any(len(size) > 1 for size in sizes):
+        raise TersaError("context takes token counts, as in 1k,8k,32k.")
+    for config in configs:
+        check_length(config, max(sizes)[0], "Choose a shorter --context.")
+    settings = [sources.budget_settings(config, kv_budget, phi) for config in configs]
+    if output is not None:
+        check_picture_path(Path(output), force)
+    named = list[tuple[str, Any]]()
+    for model, own in zip(models, settings, strict=True):
+        name = str(model) if isinstance(model, str | os.PathLike) else type(model).__name__
+        named.append((name, opened := sources.open_language(model, device)))
+        named += [(f"{name}, budget {own.budget}", sources.within(opened, own))] if own else []
+    # Each holds the prompt's cache, and one writes on a copy of its own.
+    caches = [batch * sources.cache_size(model, max(sizes)[0]) for _, model in named]
+    check_room(sum(caches) + max(caches), device, "The caches", "Choose a shorter --context.")
+    with torch_threads(threads):
+        rows = [row for (length,) in sizes for row in time_models(named, length, batch, rounds)]
+    if output is not None:
+        write_file(Path(output), picture_bytes(plot_by_length(rows, len(named)), Path(output)))
+    return {"batch": batch, "machine": describe_machine(device, threads), "language_models": rows}
+
+
+class _Writer:
+    """Reads a prompt of random tokens, and writes on from it. No model's time depends on which they are."""
+
+    def __init__(self, model: Any, length: int, batch: int) -> None:
+        self.model, cycle = model, _cycle(model)
+        self.steps = min(cycle * math.ceil(FEWEST_STEPS / cycle), length_limit(model.config) // 2)
+        length = min(length, length_limit(model.config) - self.steps)
+        generator = torch.Generator().manual_seed(0)
+        self.prompt = torch.randint(model.config.vocab_size, (batch, length), generator=generator).to(model.device)
+        self.after_prompt = self.cache = None
+
+    def read(self, tokens: int | None = None) -> None:
+        self.after_prompt, prompt = None, self.prompt[:, :tokens]
+        self.token, self.after_prompt = self._step(prompt, sources.reserved(self.model, prompt.shape[1] + self.steps))
+
+    def rewind(self) -> None:
+        self.cache = copy.deepcopy(self.after_prompt)
+
+    def write(self) -> None:
+        token, cache, self.cache = self.token, self.cache, None
+        for _ in range(self.steps):
+            token, cache = self._step(token, cache)
+
+    def _step(self, ids: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+        output = self.model(ids, cache=cache, use_cache=True, logits_to_keep=1)
+        return output.logits.argmax(-1).cpu().to(ids.device), output.cache  # the copy waits for a GPU
+
+
+def _cycle(model: Any) -> int:
+    """The steps from one slow one to the next. Timing whole cycles counts the slow ones in."""
+    if isinstance(model, LanguageModel):
+        return model.cycle()
+    return Compression(**settings).layout.block if (settings := getattr(model.config, SETTINGS, None)) else 1
+
+
+def time_models(named: Sequence[tuple[str, Any]], length: int, batch: int, rounds: int) -> list[dict[str, Any]]:
+    notice(f"At {length:,} tokens")
+    writers = {str(number): _Writer(model, length, batch) for number, (_, model) in enumerate(named)}
+    with ExitStack() as stack:
+        for writer in writers.values():  # on a short prompt, as a long one may take minutes
+            stack.enter_context(inference(writer.model))
+            writer.read(WARM_UP_TOKENS)
+            writer.rewind()
+            writer.write()
+        first = race({key: one.read for key, one in writers.items()}, rounds, SECONDS_PER_RACE, warm_ups=0)
+        writes = {key: one.write for key, one in writers.items()}
+        whole = race(writes, rounds, 2 * SECONDS_PER_RACE, warm_ups=0, prepare=lambda key: writers[key].rewind())
+    each = Timings({key: seconds / writers[key].steps for key, seconds in whole.seconds.items()})
+    sizes = {key: cache_bytes(one.after_prompt) for key, one in writers.items()}  # type: ignore[arg-type]
+    return [
+        {
+            "context": length,
+            "model": name,
+            "prompt_tokens": writers[key].prompt.shape[1],
+            "first_token_ms": asdict(first.milliseconds(key)),
+            "first_token_speedup": asdict(first.speedup(key, over="0")),
+            "token_ms": asdict(each.milliseconds(key)),
+            "token_speedup": asdict(each.speedup(key, over="0")),
+            "cache_mb": sizes[key] / 1e6,
+            "cache_share": sizes[key] / sizes["0"],
+            "parameters": model.num_parameters(),
+            "rounds": [first.rounds, each.rounds],
+        }
+        for key, (name, model) in zip(writers, named, strict=True)
+    ]

@@ -1,0 +1,147 @@
+"""`tersa.generate`."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TextStreamer
+
+from tersa.adapt.source import inference
+from tersa.data.text import read_pieces
+from tersa.deploy.modules import find_device, torch_threads
+from tersa.deploy.session import default_threads
+from tersa.errors import TersaError
+from tersa.jobs.options import check_batch_and_threads
+from tersa.jobs.runners import Model
+from tersa.jobs.text import sources
+from tersa.models.language.base import LanguageModel
+from tersa.models.language.cache import cache_bytes
+from tersa.models.language.limits import check_length, length_limit
+from tersa.progress import notice
+
+USUAL_NEW_TOKENS = 200
+PROMPT_CHUNK = 2048  # for other people's models; ours cut a prompt themselves, and skip most of it
+
+
+class _Stream(TextStreamer):
+    def __init__(self, tokenizer: Any, on_text: Callable[[str], object]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.on_text, self.pieces, self.times = on_text, list[str](), list[float]()
+
+    def put(self, value: Any) -> None:
+        self.times.append(time.perf_counter())  # the first call brings the prompt
+        super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self.pieces.append(text)
+        self.on_text(text)
+
+
+def generate(
+    model: Model,
+    prompt: str | None = None,
+    *,
+    file: str | os.PathLike[str] | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float = 0.8,
+    top_p: float = 0.95,
+    seed: int = 0,
+    chat: bool = False,
+    kv_budget: int | None = None,
+    phi: str | None = None,
+    tokenizer: Any = None,
+    device: str = "cpu",
+    threads: int | None = None,
+    on_text: Callable[[str], object] = lambda _: None,
+) -> dict[str, Any]:
+    """Continues the prompt, or the text in `file`. `on_text` gets the new text as it is written."""
+    check_batch_and_threads(None, threads)
+    _check(prompt, file, max_new_tokens, temperature, top_p, seed)
+    sources.check_trained(model)
+    config, target = sources.config_of(model), find_device(device)
+    settings, tokenizer = (
+        sources.budget_settings(config, kv_budget, phi),
+        sources.tokenizer_for(model, config, tokenizer),
+    )
+    ids = _prompt_ids(prompt, file, tokenizer, chat, config)
+    wanted = max_new_tokens or max(min(USUAL_NEW_TOKENS, length_limit(config) - len(ids)), 1)
+    check_length(config, len(ids) + wanted, "Shorten the prompt, or lower --max-new-tokens.")
+    opened, stream = sources.within(sources.open_language(model, target), settings), _Stream(tokenizer, on_text)
+    sources.check_cache(opened, len(ids) + wanted)
+    options: dict[str, Any] = {"do_sample": True, "temperature": float(temperature), "top_p": top_p, "top_k": 0}
+    options = options if temperature else {"do_sample": False}
+    if isinstance(opened, LanguageModel):
+        options["cache"] = opened.new_cache(len(ids) + wanted)
+    elif len(ids) > PROMPT_CHUNK:
+        options["prefill_chunk_size"] = PROMPT_CHUNK
+    if len(ids) > PROMPT_CHUNK:
+        notice(f"Reading {len(ids):,} tokens")
+    inputs, devices = torch.tensor([ids], device=opened.device), [opened.device] if opened.device.type == "cuda" else []
+    with torch_threads(threads or default_threads()), inference(opened), torch.random.fork_rng(devices):
+        torch.manual_seed(seed)
+        output = opened.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=wanted,
+            num_beams=1,
+            use_cache=True,
+            streamer=stream,
+            return_dict_in_generate=True,
+            **options,
+        )
+    start, first, *later = stream.times
+    return {
+        "text": "".join(stream.pieces),
+        "prompt_tokens": len(ids),
+        "new_tokens": 1 + len(later),
+        "first_token_ms": 1000 * (first - start),
+        "token_ms": 1000 * (later[-1] - first) / len(later) if later else None,
+        "cache_mb": cache_bytes(output.cache) / 1e6,
+    }
+
+
+def _check(prompt: str | None, file: object, new: int | None, temperature: float, top_p: float, seed: int) -> None:
+    if (prompt is None) == (file is None):
+        raise TersaError("Give a prompt, or a --file that holds one, but not both.")
+    if prompt is not None and any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise TersaError("The prompt is not UTF-8 text. Check your terminal's encoding.")
+    if file is not None and not Path(file).is_file():  # type: ignore[arg-type]
+        raise TersaError(f"{file} is not a file. Pass one that holds the prompt.")
+    if not ((new is None or new >= 1) and (temperature == 0 or 1e-3 <= temperature < math.inf) and 0 < top_p <= 1):
+        raise TersaError(
+            "max-new-tokens must be 1 or more, temperature 0 or from 0.001, and top-p above 0 and at most 1."
+        )
+    if not 0 <= seed < 2**32:
+        raise TersaError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
+
+
+def _prompt_ids(prompt: str | None, file: Any, tokenizer: Any, chat: bool, config: Any) -> list[int]:
+    if chat and not tokenizer.chat_template:
+        raise TersaError("This model has no chat template. Leave --chat out.")
+    opening, closing = _around(tokenizer, chat)
+    ids, encode = list[int](), sources.encoder(tokenizer)
+    for piece in [prompt] if prompt is not None else read_pieces(Path(file)):
+        ids += encode([piece])[0]
+        if len(ids) > length_limit(config):  # with no need to read the rest
+            raise TersaError(
+                f"The prompt is longer than the {length_limit(config):,} tokens that this model reads. Shorten it."
+            )
+    if not ids:
+        raise TersaError("The prompt is empty. Give a few words to continue.")
+    return opening + ids + closing
+
+
+def _around(tokenizer: Any, chat: bool) -> tuple[list[int], list[int]]:
+    """The special tokens before the user's text and after it."""
+    if not chat:
+        first = tokenizer("a").input_ids[:1]
+        return (first if first == [tokenizer.bos_token_id] else []), []
+    marked = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "\0"}], tokenize=False, add_generation_prompt=True
+    )
+    opening, closing = tokenizer(marked.split("\0"), add_special_tokens=False).input_ids
+    return opening, closing

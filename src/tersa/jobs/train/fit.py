@@ -1,0 +1,69 @@
+"""Fits Φ and the decoder of a compressed model to the original's predictions. The original's weights never change."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tersa.adapt.compress.model import SITES, compress
+from tersa.adapt.compress.site import Compression
+from tersa.data.text import Corpus
+from tersa.errors import TersaError
+from tersa.jobs.text.evaluate import figures
+from tersa.jobs.train.cluster import Cluster
+from tersa.jobs.train.language import DATA_OPTIONS, SCHEDULE_OPTIONS, Pupil, TextTrainer
+from tersa.jobs.train.recipe import Recipe
+from tersa.measure.perplexity import perplexity_ratio, second_halves
+
+FITTED_TOKENS, SCORED_TOKENS = 2**17, 2**14
+COMPARED_POSITIONS = 256  # per window, as the logits of a large vocabulary cost more than the layers do
+
+
+class FitTrainer(TextTrainer):
+    options = (*SCHEDULE_OPTIONS, *DATA_OPTIONS, "kv_budget", "phi", "decoder", "decoder_steps")
+    validated_tokens = SCORED_TOKENS // 4
+
+    def __init__(
+        self, pupil: Pupil, corpus: Corpus, tokenizer: Any, recipe: Recipe, cluster: Cluster, settings: Compression
+    ) -> None:
+        if pupil.context - 1 <= settings.budget:
+            raise TersaError(
+                f"A context of {pupil.context:,} fits a budget of {settings.budget:,}, so there is nothing to fit. "
+                "Choose a longer --context or a smaller --kv-budget."
+            )
+        if settings.phi == "latest" and settings.decoder == "none":
+            raise TersaError("With the phi latest and no decoder, there is nothing to fit.")
+        super().__init__(pupil, corpus, tokenizer, recipe, cluster, batch=cluster.size, learning_rate=1e-3)
+        self.settings, self.original = settings, pupil.base.to(cluster.device)
+        self.held_out = self.held_out[: recipe.max_tokens or max(SCORED_TOKENS, 4 * self.context)]
+
+    def model(self, seed: int) -> Any:
+        model = compress(self.original, self.settings.model_copy(update={"seed": seed}))
+        for name, weight in model.named_parameters():
+            weight.requires_grad &= name.startswith(SITES)
+        return model
+
+    def loss(self, model: Any, inputs: Tensor, targets: Tensor) -> Tensor:
+        """The divergence from the original, at positions past the budget."""
+        budget, length = self.settings.budget, inputs.shape[1]
+        positions = torch.arange(length - 1, budget - 1, -math.ceil((length - budget) / COMPARED_POSITIONS))
+        options = {"use_cache": False, "logits_to_keep": positions.to(inputs.device)}
+        with torch.no_grad():
+            expected = self.original(inputs, **options).logits.float().log_softmax(-1).flatten(0, 1)
+        actual = model.eval()(inputs, **options).logits.float().log_softmax(-1).flatten(0, 1)  # with no dropout
+        return F.kl_div(actual, expected, reduction="batchmean", log_target=True)
+
+    def final_report(self, model: Any) -> dict[str, Any]:
+        original, fitted = self.losses(self.original, self.held_out), self.losses(model, self.held_out)
+        unfitted = self.losses(self.model(self.recipe.seed), self.held_out)
+        before, gain = (
+            perplexity_ratio(*map(second_halves, pair)) for pair in [(unfitted, original), (fitted, unfitted)]
+        )
+        return figures(fitted, original) | {
+            "kv_budget": self.settings.budget,
+            "unfitted_ratio_second_half": before.value,
+            "fit_ratio_second_half": gain.value,
+            "fit_ratio_second_half_interval": [gain.low, gain.high],
+        }

@@ -1,0 +1,19 @@
+"""Options that a user gave, as a pydantic model."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from tersa.errors import TersaError
+
+Options = TypeVar("Options", bound=BaseModel)
+
+
+def checked(kind: type[Options], options: Mapping[str, Any]) -> Options:
+    try:
+        return kind(**options)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        expected = problem["msg"].removeprefix("Input ")
+        raise TersaError(f"{problem['loc'][0]} {expected}, not {problem['input']!r}.") from error

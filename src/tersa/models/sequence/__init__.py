@@ -1,0 +1,1 @@
+"""The parts that language models and the pixel classifier share."""

@@ -1,0 +1,28 @@
+"""Language models' costs, plotted by length."""
+
+from typing import Any
+
+from matplotlib.figure import Figure
+
+PANELS = {"first_token_ms": "Time to the first token, ms", "token_ms": "Time per token, ms", "cache_mb": "Cache, MB"}
+
+
+def plot_by_length(rows: list[dict[str, Any]], models: int) -> Figure:
+    """The rows go through the `models` in turn, for one length after another."""
+    figure, lengths = Figure(figsize=(10, 3.6), layout="constrained"), sorted({row["context"] for row in rows})
+    for axes, (key, title) in zip(figure.subplots(1, len(PANELS)), PANELS.items(), strict=True):
+        for number in range(models):
+            own = sorted(rows[number::models], key=lambda row: row["context"])
+            if key == "cache_mb":
+                axes.plot(lengths, [row[key] for row in own], "o-")
+            else:
+                axes.plot(lengths, [row[key]["value"] for row in own], "o-")
+                axes.fill_between(lengths, *([row[key][end] for row in own] for end in ("low", "high")), alpha=0.2)
+        axes.set(xscale="log", yscale="log", xlabel="Tokens of context", ylabel=title)
+        axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
+        axes.set_xticks([], minor=True)
+        axes.spines[["top", "right"]].set_visible(False)
+    names = [row["model"][-60:] for row in rows[:models]]
+    for text in figure.legend(axes.lines, names, loc="outside lower center", ncols=3, frameon=False).get_texts():
+        text.set(parse_math=False)
+    return figure
