@@ -1,16 +1,18 @@
-"""Planted keys. A sequence is pairs of a name and a value, in which each name comes twice with the same value."""
+"""Planted keys. Among random filler, each name comes twice: in a token that holds its value too, then as a question."""
 
 import numpy as np
 
-VALUES = 16  # the lowest token ids; names follow
-MAX_CONTEXT = 512
+NAMES, VALUES = 16, 8
+# Token ids: the values, which are the filler too; then the questions; then the planted keys.
+VOCABULARY = VALUES + NAMES + NAMES * VALUES
 
 
-def planted(context: int, seed: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens and, at each value that comes for the second time, how far back its first is. Elsewhere 0."""
-    random, names = np.random.default_rng(seed), context // 4
-    places = np.sort(random.permutation(2 * names).reshape(names, 2), 1)
-    tokens, distances = np.zeros((2, 2 * names, 2), np.int64)
-    tokens[places] = np.stack([VALUES + np.arange(names), random.integers(VALUES, size=names)], 1)[:, None]
-    distances[places[:, 1], 1] = 2 * (places[:, 1] - places[:, 0])
-    return tokens.ravel(), distances.ravel()
+def planted(context: int, seed: list[int]) -> np.ndarray:
+    """(3, context): the tokens and, at each question, its answer and how far back its key is. Elsewhere 0."""
+    random, names = np.random.default_rng(seed), np.arange(NAMES)
+    keys, questions = np.sort(random.permutation(context)[: 2 * NAMES].reshape(2, NAMES), 0)
+    values, tokens = random.integers(VALUES, size=NAMES), random.integers(VALUES, size=context)
+    tokens[keys], tokens[questions] = VALUES + NAMES + names * VALUES + values, VALUES + names
+    answers, distances = np.zeros((2, context), np.int64)
+    answers[questions], distances[questions] = values, questions - keys
+    return np.stack([tokens, answers, distances])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tersa.data.recall import MAX_CONTEXT, VALUES, planted
+from tersa.data.recall import NAMES, VOCABULARY, planted
 from tersa.errors import TersaError
 from tersa.jobs.text.sources import is_untrained
 from tersa.jobs.train.cluster import Cluster
@@ -24,25 +24,23 @@ class RecallTrainer(TokenTrainer):
     def __init__(self, model: str, recipe: Recipe, cluster: Cluster) -> None:
         recipe.refuse_all_but([*SCHEDULE_OPTIONS, *SHAPE_OPTIONS], "it is not for a study of recall")
         context = recipe.context or 64
-        if not is_untrained(model) or context % 4 or not 16 <= context <= MAX_CONTEXT:
-            raise TersaError(
-                f"Recall needs a language model of ours by name, and a context from 16 to {MAX_CONTEXT} that 4 divides."
-            )
-        super().__init__(Pupil(model, recipe, VALUES + context // 4, context), recipe, cluster, epochs=20)
+        if not is_untrained(model) or context < 2 * NAMES:
+            raise TersaError(f"Recall needs a language model of ours by name, and a context of {2 * NAMES} or more.")
+        super().__init__(Pupil(model, recipe, VOCABULARY, context), recipe, cluster, epochs=10)
 
     def sequences(self, indices: list[int], epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        tokens, distances = self._planted([[0, epoch, index] for index in indices])
-        return tokens[:, :-1], np.where(distances > 0, tokens, IGNORED)[:, 1:]
+        tokens, answers, distances = self._planted([[0, epoch, index] for index in indices])
+        return tokens, np.where(distances > 0, answers, IGNORED)
 
     @torch.no_grad()
     def outcome(self, model: Any) -> Outcome:
         edges = [0, *(self.context // share for share in (8, 4, 2, 1))]
-        ranges = {f"{low + 2} to {high} back": (low, high) for low, high in pairwise(edges)}
+        ranges = {f"{low + 1} to {high} back": (low, high) for low, high in pairwise(edges)}
         scores = []
         for group in range(GROUPS):
-            tokens, distances = self._planted([[1, group, index] for index in range(SEQUENCES_PER_GROUP)])
-            logits = model(torch.from_numpy(tokens[:, :-1]).to(self.cluster.device), use_cache=False).logits
-            hits, back = logits.argmax(-1).cpu().numpy() == tokens[:, 1:], distances[:, 1:]
+            tokens, answers, back = self._planted([[1, group, index] for index in range(SEQUENCES_PER_GROUP)])
+            logits = model(torch.from_numpy(tokens).to(self.cluster.device), use_cache=False).logits
+            hits = logits.argmax(-1).cpu().numpy() == answers
             scores.append(
                 [hits[(low < back) & (back <= high)].mean() for low, high in [(0, self.context), *ranges.values()]]
             )
