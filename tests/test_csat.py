@@ -153,6 +153,15 @@ def test_clusters_are_exact_for_the_mean_query():
     assert_close(actual, (mean @ keys.mT / 2).softmax(3) @ values)
 
 
+def test_clusters_spare_the_keys_that_the_queries_heed():
+    """Two pairs are equally far apart, and one must merge."""
+    keys = torch.tensor([[3.0, 1], [3, -1], [-3, 1], [-3, -1]])[None, None]
+    for side in 1, -1:
+        queries = noise(1, 1, 200, 2).float() + torch.tensor([4.0 * side, 0])
+        rows = PHIS["clusters"](Sizes(1, 2, 3))(None, keys, keys, 3, Moments().add(queries, 1))
+        assert (side * rows.keys[0, 0, :, 0] > 0).sum() == 2
+
+
 def test_moments_fade_the_same_in_any_pieces():
     queries, moments = noise(1, 4, 30, 4), Moments(0.9)
     for piece in queries.split([7, 1, 22], 2):

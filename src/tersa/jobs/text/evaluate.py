@@ -39,6 +39,8 @@ def evaluate_text(
     tokens = read_tokens(files, sources.encoder(sources.tokenizer_for(model, config, tokenizer)), max_tokens)
     windows, batch = windows_of(tokens, context), batch or scoring_batch(context)
     notes = [f"The text has {len(tokens):,} tokens, fewer than one window."] if len(tokens) < context else []
+    if len(tokens) == max_tokens:
+        notes.append(f"Only its first {max_tokens:,} tokens were read.")
     if settings and len(windows[0]) - 1 <= settings.budget:
         notes.append("Every window fits the budget, so nothing was compressed.")
     with torch_threads(threads or default_threads()), inference(opened := sources.open_language(model, target)):

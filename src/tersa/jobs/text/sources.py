@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tersa.adapt.compress.model import SETTINGS, check_family, compress
+from tersa.adapt.compress.model import SETTINGS, check_family, compress, head_sizes
 from tersa.adapt.compress.site import Compression
 from tersa.adapt.language import BYTES, fetch_config, fetch_pretrained, fetch_tokenizer, has_tokenizer, writes_text
 from tersa.data.text import Encode
@@ -122,10 +122,11 @@ def cache_size(model: Any, tokens: int) -> int:
     config, size = model.config, model.dtype.itemsize
     if isinstance(model, LanguageModel):
         return tokens * model.numbers_per_token() * size
-    settings, heads = getattr(config, SETTINGS, None), getattr(config, "num_attention_heads", 1)
+    if not hasattr(config, "num_attention_heads"):  # a recurrent model's state does not grow
+        return 0
+    settings, (_, key_heads, width) = getattr(config, SETTINGS, None), head_sizes(config)
     held = min(tokens, settings["budget"]) if settings and settings["layers"] is None else tokens
-    share = (getattr(config, "num_key_value_heads", None) or heads) / heads
-    return int(2 * held * config.num_hidden_layers * config.hidden_size * share * size)
+    return 2 * held * config.num_hidden_layers * key_heads * width * size
 
 
 def check_cache(model: Any, tokens: int, batch: int = 1) -> None:

@@ -9,6 +9,9 @@ from tersa.errors import TersaError
 from tersa.nn.csat.phi import Moments, Phi, Rows, Sizes, full_precision, widened
 
 MERGED_SHARE = 4  # at most one token per this many rows joins at a time; more would chain far keys together
+# How much a row's size, mean logit and the spread of its logit count in its weight. Tuned on distilgpt2 and SmolLM2.
+SIZE_POWER, MEAN_POWER, SPREAD_POWER = 0.7, 0.4, 0.6
+LIGHTEST = -40  # the logarithm of a weight, below the heaviest
 
 
 class Means(Phi):
@@ -58,8 +61,8 @@ class Segments(Means):
         if (entries := rows.keys.shape[2]) <= count:
             return rows
         if old is None:
-            spans = [(stop - start) for start, stop in pairwise(entries * row // count for row in range(count + 1))]
-            lengths = spans
+            edges = (entries * row // count for row in range(count + 1))
+            spans = lengths = [stop - start for start, stop in pairwise(edges)]
         else:
             spans, lengths = [1] * entries, [*(old.lengths or [1] * old.keys.shape[2]), *[1] * keys.shape[2]]
             while len(spans) > count:
@@ -74,7 +77,10 @@ class Segments(Means):
 
 
 class Clusters(Means):
-    """Ward's rule, a few tokens at a time. Given the queries, two keys are near if those give them like logits."""
+    """Ward's rule, a few tokens at a time.
+
+    Given the queries, two keys are near if those give them like logits, and a row weighs more the more they heed it.
+    """
 
     reads_queries = True
 
@@ -86,17 +92,22 @@ class Clusters(Means):
             rows = rows.extended(keys[:, :, start : start + step], values[:, :, start : start + step])
             if rows.keys.shape[2] > count:
                 with torch.no_grad(), full_precision(keys):
-                    slots = _slots(widened(rows.keys), _bias(rows), count, covariance)
+                    slots = _slots(widened(rows.keys), _bias(rows), count, mean, covariance)
                 rows = self.merged(rows, slots, count, mean)
         return rows
 
 
-def _slots(keys: Tensor, bias: Tensor, count: int, covariance: Tensor | None) -> Tensor:
+def _slots(keys: Tensor, bias: Tensor, count: int, mean: Tensor | float, covariance: Tensor | None) -> Tensor:
     """Each row finds its cheapest partner among the heavier ones, and the cheapest of those links are made."""
-    entries, order = keys.shape[2], bias.argsort(dim=2, descending=True, stable=True)
-    keys = (keys - keys.mean(2, keepdim=True)).take_along_dim(order[..., None], 2)
+    keys = keys - keys.mean(2, keepdim=True)
     seen = keys if covariance is None else keys @ covariance
-    norms, lightness = (seen * keys).sum(3, keepdim=True), (-bias.gather(2, order)).exp()[..., None]
+    norms, weights = (seen * keys).sum(3), bias
+    if isinstance(mean, Tensor):
+        logits, spreads = (keys * mean[..., None, :]).sum(3), norms.clamp_min(0).sqrt()
+        weights = SIZE_POWER * bias + MEAN_POWER * logits + SPREAD_POWER * spreads
+    entries, (weights, order) = keys.shape[2], weights.sort(dim=2, descending=True, stable=True)
+    keys, seen, norms = (x.take_along_dim(order[..., None], 2) for x in (keys, seen, norms[..., None]))
+    lightness = (weights[..., :1] - weights).clamp_max(-LIGHTEST).exp()[..., None]
     costs = (-2 * seen @ keys.mT).add_(norms).add_(norms.mT).div_(lightness + lightness.mT)
     costs += costs.new_full((entries, entries), torch.inf).triu()
     leaving = costs.amin(3).topk(entries - count, largest=False).indices
