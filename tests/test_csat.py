@@ -133,6 +133,13 @@ def test_segments_are_means_of_neighbours_with_log_size():
         assert max(rows.lengths) <= 2 * stop / 6
 
 
+@pytest.mark.parametrize("name", RANDOM)
+def test_a_draw_does_not_depend_on_the_one_before(name):
+    used, like = PHIS[name](Sizes(1, 4, 8)), torch.empty(0)
+    for span in (8, 0, 50), (8, 0, 20), (8, 30, 40), (8, 40, 60), (8, 10, 45), (4, 10, 20):
+        assert torch.equal(used.columns(*span, like), PHIS[name](Sizes(1, 4, 8)).columns(*span, like))
+
+
 def test_clusters_of_equal_keys_lose_nothing():
     keys = noise(1, 2, 8, 4)[:, :, torch.randint(8, (90,), generator=torch.Generator().manual_seed(0))]
     queries, values = noise(1, 2, 5, 4, seed=1), noise(1, 2, 90, 4, seed=2)

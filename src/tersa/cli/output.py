@@ -140,6 +140,15 @@ def _bench_text(result: Result) -> None:
     )
     speedup = "Speed-up (95% interval)"
     _table(["Prompt", "Model", "First token, ms", speedup, "Per token, ms", speedup, "Cache, MB", "Share"], rows)
+    longest = max(row["context"] for row in result["language_models"])
+    first, *others = (row for row in result["language_models"] if row["context"] == longest)
+    for row in others:
+        if row["token_speedup"]["value"] < 1:  # then the table's fractions hide the gain
+            _say(
+                f"At {longest:,} tokens, {first['model']} has {_inverse(row['token_speedup'])} the speed of "
+                f"{row['model']} per token, {_inverse(row['first_token_speedup'])} to the first token, and "
+                f"{1 / row['cache_share']:.3f} of its cache."
+            )
     _say(f"Batch {result['batch']}, misses included, PyTorch fp32, {_hardware(result['machine'])}.")
 
 
@@ -218,6 +227,10 @@ def _hardware(machine: Result) -> str:
 
 def _ratio(ratio: Result) -> str:
     return f"{ratio['value']:.2f}x ({ratio['low']:.2f} to {ratio['high']:.2f})"
+
+
+def _inverse(ratio: Result) -> str:
+    return _ratio({"value": 1 / ratio["value"], "low": 1 / ratio["high"], "high": 1 / ratio["low"]})
 
 
 def _say_saved(folder: Path) -> None:

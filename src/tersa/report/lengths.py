@@ -3,6 +3,7 @@
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 
 PANELS = {"first_token_ms": "Time to the first token, ms", "token_ms": "Time per token, ms", "cache_mb": "Cache, MB"}
 
@@ -21,6 +22,7 @@ def plot_by_length(rows: list[dict[str, Any]], models: int) -> Figure:
         axes.set(xscale="log", yscale="log", xlabel="Tokens of context", ylabel=title)
         axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
         axes.set_xticks([], minor=True)
+        axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:,g}", minor_locator=NullLocator())
         axes.spines[["top", "right"]].set_visible(False)
     names = [row["model"][-60:] for row in rows[:models]]
     for text in figure.legend(axes.lines, names, loc="outside lower center", ncols=3, frameon=False).get_texts():

@@ -17,7 +17,7 @@ class Random(Phi):
         self.matrices = 1 if sizes.tied else 2
         shape = self.matrices, sizes.measurements, sizes.learned_length
         self.correction = nn.Parameter(torch.zeros(shape)) if sizes.learned else None
-        self._drawn: dict[tuple[object, ...], Tensor] = {}
+        self._drawn = 0, torch.empty(0, 0, 0)  # the first column, and the entries from there
 
     def entries(self, seeds: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
         """With variance 1. The three broadcast to (matrices, rows, columns)."""
@@ -25,12 +25,14 @@ class Random(Phi):
 
     def columns(self, count: int, start: int, stop: int, like: Tensor) -> Tensor:
         """(matrices, count, stop − start)."""
-        # The last draw is kept, as lengths repeat and drawing takes longer than mixing.
-        if (drawn := self._drawn.get(key := (count, start, stop, like.device))) is None:
+        # The last draw is kept, as it serves every shorter length too, and drawing takes longer than mixing.
+        first, drawn = self._drawn
+        if (drawn.shape[1], drawn.device) != (count, like.device) or start < first or stop > first + drawn.shape[2]:
             with torch.inference_mode(False), like.device:
                 seeds = _hashed(2 * self.sizes.seed + torch.arange(self.matrices))[:, None, None]
                 drawn = self.entries(seeds, torch.arange(count)[:, None], torch.arange(start, stop))
-            self._drawn = {key: drawn}
+            first, _ = self._drawn = start, drawn
+        drawn = drawn[:, :, start - first : stop - first]
         if self.correction is not None:
             learned = self.correction[:, :count, start:stop]
             drawn = drawn + F.pad(learned, (0, stop - start - learned.shape[2]))
