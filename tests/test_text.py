@@ -75,9 +75,7 @@ def test_what_is_no_text_is_named(tmp_path, content, message):
         read(tmp_path / "a.txt")
 
 
-@pytest.mark.parametrize(
-    "names", [["train.txt", "val.txt", "test.txt"], ["Train/a.md", "valid/b/c.txt", "test/d.TXT"]]
-)
+@pytest.mark.parametrize("names", [["train.txt", "val.txt", "test.txt"], ["Train/a.md", "valid/b/c.txt", "test/d.TXT"]])
 def test_splits_go_by_the_names_of_files_or_folders(tmp_path, names):
     for name, letter in zip([*names, "README.md"], "tvxr", strict=True):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

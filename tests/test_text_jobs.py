@@ -45,7 +45,10 @@ def gpt(tmp_path_factory):
 
 
 def test_it_learns_and_reports_the_model_that_it_saved(cli, writer, texts):
-    report, scored = json.loads((writer / "report.json").read_text()), json.loads(cli("eval", writer, texts, "--json")[1])
+    report, scored = (
+        json.loads((writer / "report.json").read_text()),
+        json.loads(cli("eval", writer, texts, "--json")[1]),
+    )
     assert scored["perplexity"] == pytest.approx(report["perplexity"]) and scored["split"] == "validation"
     assert scored["perplexity_interval"][0] < scored["perplexity"] < 3  # the letters' frequencies alone give 11
     assert str(texts.parent) not in "".join(path.read_text() for path in writer.glob("*.[jh]*"))
@@ -56,7 +59,9 @@ def test_generate_is_the_librarys_and_prints_the_prompt(cli, writer, tmp_path):
     expected = bytes(model.generate(torch.tensor([list(b"charl")]), max_new_tokens=20)[0].tolist()).decode()
     assert cli("generate", writer, "charl", "--temperature", 0, "--max-new-tokens", 20)[:2] == (0, expected + "\n")
     (tmp_path / "prompt.txt").write_text("charl")
-    assert tersa.generate(writer, file=tmp_path / "prompt.txt", temperature=0, max_new_tokens=20)["text"] == expected[5:]
+    assert (
+        tersa.generate(writer, file=tmp_path / "prompt.txt", temperature=0, max_new_tokens=20)["text"] == expected[5:]
+    )
     first, same, other = (tersa.generate(writer, "a", seed=seed, max_new_tokens=40)["text"] for seed in (1, 1, 2))
     assert first == same != other
 
@@ -221,7 +226,9 @@ def test_a_changed_folder_is_refused(writer, tmp_path):
         ("bench transformer_tiny {checkpoint}", "not a causal language model"),
     ],
 )
-def test_a_mistake_gets_one_message(cli, writer, gpt, texts, checkpoint, colours, tmp_path, monkeypatch, command, message):
+def test_a_mistake_gets_one_message(
+    cli, writer, gpt, texts, checkpoint, colours, tmp_path, monkeypatch, command, message
+):
     monkeypatch.chdir(tmp_path)
     for name, content in {"empty": b"", "latin": b"caf\xe9", "short": b"too short"}.items():
         (tmp_path / f"{name}.txt").write_bytes(content)
