@@ -48,14 +48,9 @@ def fetch_pretrained(name: str) -> Any:
             with torch.device("meta"):
                 size = 4 * kind.from_config(config, trust_remote_code=False).num_parameters()
             check_room(size, torch.device("cpu"), f"In float32, {name}", "Choose a smaller model.")
-        model, loading = kind.from_pretrained(
-            name,
-            config=config,
-            use_safetensors=True,
-            dtype=torch.float32,
-            output_loading_info=True,
-            trust_remote_code=False,
-        )
+        options = {"use_safetensors": True, "dtype": torch.float32, "trust_remote_code": False}
+        with _without_warnings():  # it would list the weights of Φ and the decoder as unexpected
+            model, loading = kind.from_pretrained(name, config=config, output_loading_info=True, **options)
         if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
             raise TersaError(
                 f"{name} has no weights for {missing[0]} and {len(missing) - 1} more. Save the whole model."
@@ -93,6 +88,16 @@ def _byte_tokenizer() -> PreTrainedTokenizerFast:
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, clean_up_tokenization_spaces=False)
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    before = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(before)
 
 
 @contextmanager

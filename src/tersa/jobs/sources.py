@@ -14,6 +14,7 @@ from tersa.adapt.source import Source, inference
 from tersa.deploy.folder import is_saved
 from tersa.deploy.modules import DeviceModule, OnnxModule, as_run, load
 from tersa.errors import TersaError
+from tersa.jobs.kinds import reads_text
 from tersa.models.build import new_network
 from tersa.models.networks.base import Network, carry_over
 from tersa.models.preprocess import Preprocess
@@ -30,6 +31,10 @@ def open_source(model: ModelLike, preprocess: Preprocess | None = None) -> Sourc
         raise TersaError('This model is already compiled. Pass its folder, or tersa.load(folder, runtime="torch").')
     if not isinstance(model, nn.Module | str | os.PathLike):
         raise TersaError(f"A model must be a name, a folder or an nn.Module, not {type(model).__name__}.")
+    if reads_text(model):
+        raise TersaError(
+            f"{public_name(model)} is a language model, and this job takes images. See `tersa generate --help`."
+        )
     if not isinstance(model, nn.Module) and is_saved(Path(model)):
         model = load(model, runtime="torch")
     if isinstance(model, ViT) and not model.spec.fitted:
@@ -39,7 +44,7 @@ def open_source(model: ModelLike, preprocess: Preprocess | None = None) -> Sourc
 
 def open_model(model: ModelLike, preprocess: Preprocess | None = None) -> Source | Network:
     """A ViT as `open_source` gives it, or a convolutional network."""
-    if isinstance(model, str | os.PathLike):
+    if isinstance(model, str | os.PathLike) and not reads_text(model):
         model = load(model, runtime="torch") if is_saved(Path(model)) else fetch_model(os.fspath(model), cnn=True)
     if isinstance(model, nn.Module) and not isinstance(model, OnnxModule | DeviceModule):
         model = unwrapped(model)

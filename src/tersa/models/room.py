@@ -12,4 +12,6 @@ def check_room(needed: float, device: torch.device, what: str, cure: str = "Use 
     else:
         free = psutil.virtual_memory().available
     if needed > free:
-        raise TersaError(f"{what} needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free. {cure}")
+        raise TersaError(
+            f"{what} needs about {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB are free. {cure}"
+        )

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from tersa.nn.precision import full_precision, widened
 from tersa.nn.state import State
 
 BLOCK = 64  # tokens that meet each other directly, in the causal form
@@ -25,14 +26,14 @@ class Performer(nn.Module):
         self.register_buffer("directions", nn.functional.normalize(rotations) * lengths)
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor, sums: Sums | None = None) -> Tensor:
-        with torch.autocast(values.device.type, enabled=False):
+        with full_precision(values):
             asked, offered = self._exponents(queries).softmax(-1) + FLOOR, self._exponents(keys).exp() + FLOOR
             counted = nn.functional.pad(values.to(asked.dtype), (0, 1), value=1)
             mixed = asked @ (offered.mT @ counted) if sums is None else _causally(asked, offered, counted, sums)
         return (mixed[..., :-1] / mixed[..., -1:]).to(values.dtype)
 
     def _exponents(self, x: Tensor) -> Tensor:
-        x = x.to(torch.promote_types(x.dtype, torch.float32)) * x.shape[-1] ** -0.25
+        x = widened(x) * x.shape[-1] ** -0.25
         return x @ self.directions.T.to(x.dtype) - x.square().sum(-1, keepdim=True) / 2
 
 

@@ -64,7 +64,7 @@ def bench_text(
         named += [(f"{name}, budget {own.budget}", sources.within(opened, own))] if own else []
     # Each holds the prompt's cache, and one writes on a copy of its own.
     caches = [batch * sources.cache_size(model, max(sizes)[0]) for _, model in named]
-    check_room(sum(caches) + max(caches), device, "The caches", "Choose a shorter --context.")
+    check_room(sum(caches) + max(caches), device, "Holding the caches", "Choose a shorter --context.")
     with torch_threads(threads):
         rows = [row for (length,) in sizes for row in time_models(named, length, batch, rounds)]
     if output is not None:

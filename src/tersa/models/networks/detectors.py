@@ -15,7 +15,7 @@ from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign, nms
 
 from tersa.models.networks.base import Network
 from tersa.models.networks.spec import DETECTIONS, MASK_SIDE, NetworkSpec
-from tersa.nn.reducers.base import full_precision
+from tersa.nn.precision import full_precision
 
 Target = dict[str, Tensor]  # "boxes", "labels" and perhaps "masks", for one image
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tersa.errors import TersaError
-from tersa.nn.csat.phi import full_precision, widened
+from tersa.nn.precision import full_precision, widened
 
 MAX_STEPS = 100_000
 

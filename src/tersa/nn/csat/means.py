@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from tersa.errors import TersaError
-from tersa.nn.csat.phi import Moments, Phi, Rows, Sizes, full_precision, widened
+from tersa.nn.csat.phi import Moments, Phi, Rows, Sizes
+from tersa.nn.precision import full_precision, widened
 
 MERGED_SHARE = 4  # at most one token per this many rows joins at a time; more would chain far keys together
 # How much a row's size, mean logit and the spread of its logit count in its weight. Tuned on distilgpt2 and SmolLM2.

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tersa.nn.precision import full_precision, widened
 from tersa.nn.state import State
 
 
@@ -80,11 +81,3 @@ class Latest(Phi):
     def forward(self, old: Rows | None, keys: Tensor, values: Tensor, count: int, queries: Moments | None) -> Rows:
         rows = old.extended(keys, values) if old else Rows(keys, values, None, keys.shape[2])
         return Rows(rows.keys[:, :, -count:], rows.values[:, :, -count:], None, rows.tokens)
-
-
-def widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def full_precision(x: Tensor) -> torch.autocast:
-    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)

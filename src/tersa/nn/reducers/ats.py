@@ -2,7 +2,8 @@
 
 import torch
 
-from tersa.nn.reducers.base import Reduced, Reducer, Tokens, full_precision, positions, take
+from tersa.nn.precision import full_precision
+from tersa.nn.reducers.base import Reduced, Reducer, Tokens, positions, take
 
 ABSENT = 1e-30  # a size that attention ignores, and whose logarithm is finite
 

@@ -72,11 +72,6 @@ class Reducer(nn.Module):
         )
 
 
-def full_precision(like: Tensor) -> torch.autocast:
-    """Under mixed precision, distances and cumulative sums would tie or lose their order."""
-    return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)
-
-
 def take(values: Tensor, index: Tensor) -> Tensor:
     """Rows `index` (B, M) of `values` (B, N, D)."""
     return nn.functional.embedding(_flat(index, values), values.flatten(0, 1))

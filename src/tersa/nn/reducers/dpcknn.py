@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from tersa.nn.reducers.base import Reduced, Reducer, Site, Tokens, full_precision, positions, smallest
+from tersa.nn.precision import full_precision
+from tersa.nn.reducers.base import Reduced, Reducer, Site, Tokens, positions, smallest
 
 NEIGHBOURS = 5  # a token is one of its own
 

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from tersa.nn.reducers.base import Reduced, Reducer, Tokens, full_precision, positions, put, smallest, survivors, take
+from tersa.nn.precision import full_precision
+from tersa.nn.reducers.base import Reduced, Reducer, Tokens, positions, put, smallest, survivors, take
 
 
 class Merger(Reducer):
