@@ -67,7 +67,7 @@ def test_bench(cli, checkpoint, saved):
 
 def test_list(cli):
     assert list(json.loads(cli("list", "--json")[1])["reducers"]) == [
-        *("ward", "tome", "evit", "topk", "ats", "dpcknn", "dynamicvit", "patchmerger", "sit")
+        *("peaks", "ward", "tome", "evit", "topk", "ats", "dpcknn", "dynamicvit", "patchmerger", "sit")
     ]
     assert "SigLIP" in cli("list")[1]
 

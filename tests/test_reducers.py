@@ -1,13 +1,14 @@
 """Each reducer against a slow reference, written from its equations, one image at a time."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 from helpers import randomized
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.functional import gelu, layer_norm
+from torch.nn.functional import gelu, layer_norm, normalize
 from torch.testing import assert_close
 
 from tersa.nn import Site, Tokens
@@ -63,6 +64,27 @@ def slow_ward(t, prefix, remove, _=None):
         sum(t.sizes[i] * t.values[i].norm() for i in group) / size for group, size in zip(groups, sizes, strict=True)
     ]
     return [mean / mean.norm() * length for mean, length in zip(means, lengths, strict=True)], sizes, groups
+
+
+def slow_peaks(t, prefix, remove, _=None):
+    w = (t.sizes * (t.class_attention + t.mean_attention) / 2).sqrt()
+
+    def mean(group, of):
+        return sum(w[i] * of[i] for i in group) / w[group].sum()
+
+    def cost(a, b):
+        return (mean(a, t.contents) - mean(b, t.contents)).square().sum() / (1 / w[a].sum() + 1 / w[b].sum())
+
+    groups = [[i] for i in range(prefix, len(t.sizes))]
+    for count in remove // 2, remove - remove // 2:
+        needs = [min((cost(a, b) for b in groups if w[b].sum() > w[a].sum()), default=math.inf) for a in groups]
+        gone = [groups[i] for i in sorted(range(len(groups)), key=needs.__getitem__)[:count]]
+        kept = [group for group in groups if group not in gone]
+        targets = [min(kept, key=partial(cost, group)) for group in gone]
+        groups = [[*a, *(i for b, to in zip(gone, targets, strict=True) if to is a for i in b)] for a in kept]
+    groups = [[i] for i in range(prefix)] + groups
+    values = [normalize(mean(group, t.values), dim=0) * mean(group, t.values.norm(dim=1)) for group in groups]
+    return values, [t.sizes[group].sum() for group in groups], groups
 
 
 def slow_ats(t, prefix, remove, _):

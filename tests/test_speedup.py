@@ -52,7 +52,7 @@ def test_the_fastest_candidate_within_the_budget_is_chosen(result):
     assert result.report["steps_back"] == 0
     assert max(within, key=lambda trial: trial["speedup"])["chosen"]
     assert result.report["chosen"]["schedule"][-1] < 64
-    assert {trial["reducer"] for trial in result.report["reducers"]} == {"ward", "tome", "evit", "topk"}
+    assert {trial["reducer"] for trial in result.report["reducers"]} == {"peaks", "ward", "tome", "evit", "topk"}
 
 
 def test_a_budget_of_zero_ships_an_exact_model(checkpoint):
@@ -170,7 +170,7 @@ def test_on_cuda(checkpoint, photos, tmp_path):
 
 @needs_photos
 def test_real_weights_on_real_photos():
-    """ViT-B/16: the labels match, int8 costs little, and our reducer beats ToMe on one schedule."""
+    """ViT-B/16: the labels match, int8 costs little, and our reducers beat ToMe on one schedule."""
     vit = tersa.reduce_tokens("google/vit-base-patch16-224", keep_rate=1)
     drawn = sample.draw_sample(Listing(PHOTOS), vit.spec, seed=0)
     images, backend = drawn.check[:32], OnnxBackend(vit, drawn.search[:8], threads=2)
@@ -181,6 +181,6 @@ def test_real_weights_on_real_photos():
         run = as_run(backend.build(Plan("int8", Reduction(reducer=reducer, schedule=schedule))))
         return TopOneBudget(1).distortion(original, images.outputs(run, 1, ""))
 
-    schedule = (196, 192, 186, 176, 162, 144, 122, 98, 72, 48, 28)
+    schedule = (196, 196, 150, 150, 150, 96, 96, 96, 48, 48, 48)
     assert distortion(None, ()) < 0.0006
-    assert distortion("ward", schedule) < 0.9 * distortion("tome", schedule)
+    assert distortion("peaks", schedule) < distortion("ward", schedule) < 0.9 * distortion("tome", schedule)

@@ -16,7 +16,7 @@ def test_the_last_block_shortcut_is_exact_and_saves_work(pooling):
     assert count_gmacs(short.spec) < 0.95 * count_gmacs(whole.spec)
 
 
-@pytest.mark.parametrize("reducer", ["tome", "ward"])
+@pytest.mark.parametrize("reducer", ["tome", "ward", "peaks"])
 @pytest.mark.parametrize("pooling", ["class", "mean", "class_and_mean", "attention"])
 def test_merging_identical_tokens_changes_nothing(reducer, pooling):
     """It holds only if sizes weight both the attention and the pooling."""

@@ -58,7 +58,7 @@ def speedup(
     min_cosine: Annotated[float, Option(help="An embedding model's budget: mean cosine to the original.")] = 0.97,
     min_neighbours: Annotated[float, Option(help="And the share of images that keep their nearest neighbour.")] = 0.9,
     batch: Batch = 1,
-    reducer: Annotated[str | None, Option(help="Use only this reducer.", show_default="the best of four")] = None,
+    reducer: Annotated[str | None, Option(help="Use only this reducer.", show_default="the best of five")] = None,
     recover: Annotated[
         float | None, Option(help="Spend this much longer on distilling, then cut deeper.", metavar="MINUTES")
     ] = None,

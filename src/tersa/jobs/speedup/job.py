@@ -35,7 +35,8 @@ from tersa.report.speedup import render
 FEWEST_TO_CALIBRATE = 50
 ORIGINAL_BATCH = 4
 MAX_RECOVER_MINUTES = 10_000
-SEARCHED_REDUCERS = ["ward", "tome", "evit", "topk"]  # the rest need training, or save no more time than `topk`
+# The first is the one to beat. The rest need training, or save no more time than `topk`.
+SEARCHED_REDUCERS = ["peaks", "ward", "tome", "evit", "topk"]
 
 
 def speedup(

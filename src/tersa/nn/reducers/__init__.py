@@ -10,12 +10,14 @@ from tersa.nn.reducers.dpcknn import DpcKnn
 from tersa.nn.reducers.dynamicvit import DynamicViT
 from tersa.nn.reducers.evit import EViT
 from tersa.nn.reducers.patchmerger import PatchMerger
+from tersa.nn.reducers.peaks import Peaks
 from tersa.nn.reducers.sit import SiT
 from tersa.nn.reducers.tome import ToMe
 from tersa.nn.reducers.topk import TopK
 from tersa.nn.reducers.ward import Ward
 
 REDUCERS: dict[str, type[Reducer]] = {
+    "peaks": Peaks,
     "ward": Ward,
     "tome": ToMe,
     "evit": EViT,

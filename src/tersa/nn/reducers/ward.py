@@ -21,9 +21,13 @@ class Ward(Merger):
         return (lengths - 2 * (first @ second.mT)) / (first_ease[:, :, None] + second_ease[:, None])
 
     def blend(self, shares: Tensor, members: Tensor) -> Tensor:
-        # A mean is shorter than its members, so later blocks' updates would move it too far. Restore the length.
-        mean = shares @ members
-        return mean * (shares @ _length(members) / _length(mean).clamp_min(1e-4))
+        return mean_of_full_length(shares, members)
+
+
+def mean_of_full_length(shares: Tensor, members: Tensor) -> Tensor:
+    """A mean is shorter than its members, so later blocks' updates would move it too far. This restores the length."""
+    mean = shares @ members
+    return mean * (shares @ _length(members) / _length(mean).clamp_min(1e-4))
 
 
 def _length(rows: Tensor) -> Tensor:
