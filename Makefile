@@ -13,7 +13,7 @@ demo: $(VENV)/.installed
 	$(BIN)/tersa speedup "$(MODEL)" $(if $(IMAGES),"$(IMAGES)") -o "$(OUT)" $(ARGS)
 
 test: $(VENV)/.installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -22,8 +22,10 @@ lint: $(VENV)/.installed
 	$(BIN)/lint-imports --no-cache
 
 benchmark: $(VENV)/.installed
+	$(BIN)/pip install --quiet openvino nncf  # peers only; no dependency of Tersa, as they report usage unless stopped
 	test -d "$(OUT)" || $(MAKE) demo
 	$(BIN)/python benchmarks/speedup.py "$(MODEL)" "$(OUT)" "$(IMAGES)"
+	$(BIN)/python benchmarks/operators.py "$(OUT)"
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

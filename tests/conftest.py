@@ -4,6 +4,12 @@ from functools import cache
 
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+# Jobs take every core that they may use, so each of pytest-xdist's workers gets one of its own.
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 import numpy as np
 import pytest
 import torch
@@ -13,7 +19,7 @@ from hypothesis import settings
 
 import tersa
 from tersa.cli import main
-from tersa.deploy import modules
+from tersa.deploy import devices
 from tersa.jobs.speedup import search, verify
 from tersa.jobs.speedup.backends import CudaBackend, OnnxBackend
 from tersa.measure.operations import count_gmacs
@@ -47,7 +53,7 @@ def counted_time():
         return built
 
     def as_run(model):
-        run = modules.as_run(model)
+        run = devices.as_run(model)
         run.model = model
         return run
 

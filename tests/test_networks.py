@@ -17,7 +17,7 @@ from torch.testing import assert_close
 import tersa
 from tersa.adapt.from_cnn import import_network, untrained_spec
 from tersa.data.augment import PictureViews
-from tersa.jobs.result import check_export
+from tersa.deploy.checked_export import check_export
 from tersa.jobs.train import loop
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.recipe import Recipe, read_recipe

@@ -5,12 +5,13 @@ from helpers import picture, pixels, tiny_vit
 from torch.testing import assert_close
 
 import tersa
+from tersa.deploy.devices import as_run
 from tersa.deploy.export import export
-from tersa.deploy.modules import OnnxModule, as_run
-from tersa.jobs.recover import distil
-from tersa.jobs.recover.narrow import Narrowing
+from tersa.deploy.modules import OnnxModule
 from tersa.jobs.speedup import sample
 from tersa.jobs.speedup.budget import EmbeddingBudget, TopOneBudget
+from tersa.jobs.speedup.recovery import distil
+from tersa.jobs.speedup.recovery.narrow import Narrowing
 from tersa.jobs.train import loop
 from tersa.jobs.train.cluster import Cluster
 from tersa.models.spec import Reduction

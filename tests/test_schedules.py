@@ -11,6 +11,14 @@ from tersa.nn.reducers import REDUCERS
 FEWEST = REDUCERS["ward"].fewest
 
 
+def harm(planner, schedule):
+    def depth(count):
+        return np.log(planner.patches / count) ** 2
+
+    steps = zip(planner.sensitivity, pairwise((planner.patches, *schedule)), strict=True)
+    return sum(sensitivity * (depth(m) - depth(n)) * (1 + np.log(n / m)) for sensitivity, (n, m) in steps)
+
+
 @given(seed=st.integers(0, 999))
 def test_the_planner_finds_what_brute_force_finds(seed):
     random = np.random.default_rng(seed)
@@ -18,7 +26,7 @@ def test_the_planner_finds_what_brute_force_finds(seed):
     allowed = [schedule for schedule in product(range(1, 9), repeat=3) if feasible(8, schedule, FEWEST) == schedule]
 
     def cost(schedule):
-        return planner.time(schedule) + weight * planner.harm(schedule)
+        return planner.time(schedule) + weight * harm(planner, schedule)
 
     assert cost(planner.best(weight, FEWEST)) == pytest.approx(min(map(cost, allowed)))
 
@@ -27,13 +35,13 @@ def test_fitting_recovers_a_known_model_and_its_ladder_is_ordered():
     truth = Planner(196, np.geomspace(1, 0.002, 11), np.array([0.1, 1, 0.2, 0.08]))
     probes = probe_schedules(196, 11, FEWEST)
     timed = [*probes, (196,) * 11, even_schedule(196, 11, 0.9, FEWEST)]
-    fitted = Planner.fit(196, {s: truth.harm(s) for s in probes}, {s: truth.time(s) for s in timed})
+    fitted = Planner.fit(196, {s: harm(truth, s) for s in probes}, {s: truth.time(s) for s in timed})
     assert fitted.sensitivity == pytest.approx(truth.sensitivity, rel=0.05)
     assert fitted.prices == pytest.approx(truth.prices)
     ladder = fitted.ladder(FEWEST)
     assert len(ladder) > 20
     assert all(feasible(196, rung, FEWEST) == rung for rung in ladder)
-    assert all(fitted.time(a) > fitted.time(b) and fitted.harm(a) < fitted.harm(b) for a, b in pairwise(ladder))
+    assert all(fitted.time(a) > fitted.time(b) and harm(fitted, a) < harm(fitted, b) for a, b in pairwise(ladder))
 
 
 def test_probes_lost_in_noise_still_give_a_ladder():

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 import tersa
 from tersa.data.dataset import Listing
+from tersa.deploy.devices import as_run
 from tersa.deploy.export import export
-from tersa.deploy.modules import as_run
 from tersa.jobs.speedup import sample, verify
 from tersa.jobs.speedup.backends import CudaBackend, OnnxBackend, Plan
 from tersa.jobs.speedup.budget import EmbeddingBudget, TopOneBudget
@@ -134,7 +134,8 @@ def test_a_slower_model_is_never_shipped(verifier, monkeypatch):
 
 def test_a_wrong_export_is_never_shipped(verifier, monkeypatch):
     monkeypatch.setattr(
-        "tersa.jobs.result.export", lambda vit: export(vit.reduced(Reduction(reducer="topk", schedule=(9, 9, 9))))
+        "tersa.deploy.checked_export.export",
+        lambda vit: export(vit.reduced(Reduction(reducer="topk", schedule=(9, 9, 9)))),
     )
     with pytest.raises(tersa.TersaError, match="differs from PyTorch"):
         verifier.first_to_pass([trial((), 0)])

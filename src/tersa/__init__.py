@@ -8,7 +8,7 @@ from wrapt import register_post_import_hook
 
 if TYPE_CHECKING:
     from tersa import nn
-    from tersa.deploy.modules import load
+    from tersa.deploy.loading import load
     from tersa.errors import TersaError
     from tersa.jobs.bench import bench
     from tersa.jobs.compress import compress_attention
@@ -61,7 +61,7 @@ _HOMES = {
     "evaluate": "jobs.evaluate",
     "explain": "jobs.explain",
     "generate": "jobs.text.generate",
-    "load": "deploy.modules",
+    "load": "deploy.loading",
     "predict": "jobs.predict",
     "reduce_tokens": "jobs.reduce",
     "register_reducer": "nn.reducers",

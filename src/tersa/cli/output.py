@@ -177,7 +177,7 @@ def _bench_layers(result: Result) -> None:
             f"{row['milliseconds']['value']:.2f}",
             _ratio(row["speedup"]),
             _ratio(row["growth"]) if row["growth"] else "",
-            f"{2 * row['gmacs']:#.3g}",
+            f"{2 * row['gmacs']:#.3g}".rstrip("."),
             f"{row['parameters']:,}",
             f"{row['peak_mb']:.1f}",
             "" if row["traffic_mb"] is None else f"{row['traffic_mb']:.1f}",

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from tersa.adapt.from_cnn import untrained_spec
+from tersa.deploy.devices import find_device
 from tersa.deploy.folder import is_saved
-from tersa.deploy.modules import find_device
 from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
 from tersa.jobs.bench_layers import LAYERS, bench_layers

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tersa.deploy.modules import torch_threads
+from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
 from tersa.jobs.options import Size, read_lengths
 from tersa.measure.machine import describe_machine

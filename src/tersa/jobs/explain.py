@@ -15,8 +15,9 @@ from tersa.data.boxes.found import Found
 from tersa.data.classes import ClassNames
 from tersa.data.images import read_image
 from tersa.deploy.atomic import write_file
+from tersa.deploy.devices import torch_threads
 from tersa.deploy.folder import is_saved
-from tersa.deploy.modules import load, torch_threads
+from tersa.deploy.loading import load
 from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
 from tersa.jobs.kinds import reads_text

@@ -57,7 +57,7 @@ def open_runner(model: Model, batch: int | None, device: str, threads: int | Non
             )
             return
 
-    from tersa.deploy.modules import torch_threads
+    from tersa.deploy.devices import torch_threads
 
     with torch_threads(threads or default_threads()):
         yield torch_runner(model, batch or 1, device, threads)
@@ -65,7 +65,9 @@ def open_runner(model: Model, batch: int | None, device: str, threads: int | Non
 
 def torch_runner(model: Model, batch: int, device: str, threads: int | None) -> Runner:
     """For a caller that has set torch's threads."""
-    from tersa.deploy.modules import DeviceModule, OnnxModule, as_run, find_device, load
+    from tersa.deploy.devices import as_run, find_device
+    from tersa.deploy.loading import load
+    from tersa.deploy.modules import DeviceModule, OnnxModule
     from tersa.jobs.sources import open_model, original_run
     from tersa.models.networks.base import Network
     from tersa.models.vit import ViT

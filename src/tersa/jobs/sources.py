@@ -11,8 +11,10 @@ from tersa.adapt.fetch import fetch_model
 from tersa.adapt.from_cnn import import_network, is_cnn
 from tersa.adapt.importer import ModelLike, describe, unwrapped
 from tersa.adapt.source import Source, inference
+from tersa.deploy.devices import as_run
 from tersa.deploy.folder import is_saved
-from tersa.deploy.modules import DeviceModule, OnnxModule, as_run, load
+from tersa.deploy.loading import load
+from tersa.deploy.modules import DeviceModule, OnnxModule
 from tersa.errors import TersaError
 from tersa.jobs.kinds import reads_text
 from tersa.models.build import new_network

@@ -11,7 +11,7 @@ import numpy as np
 from tersa.adapt.importer import ModelLike, import_vit
 from tersa.data.dataset import UNLABELLED, Listing
 from tersa.deploy.atomic import check_destination, check_outside
-from tersa.deploy.modules import find_device, torch_threads
+from tersa.deploy.devices import find_device, torch_threads
 from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
 from tersa.jobs.options import check_batch_and_threads
@@ -20,7 +20,7 @@ from tersa.jobs.sources import open_source, original_run, public_name
 from tersa.jobs.speedup.backends import Backend, CudaBackend, OnnxBackend
 from tersa.jobs.speedup.budget import Budget, EmbeddingBudget, TopOneBudget
 from tersa.jobs.speedup.findings import Findings
-from tersa.jobs.speedup.recovery import Recovery
+from tersa.jobs.speedup.recovery.job import Recovery
 from tersa.jobs.speedup.sample import FEWEST_TO_SPLIT, Images, Sample, draw_sample
 from tersa.jobs.speedup.search import Search, base_reduction
 from tersa.jobs.speedup.verify import Verifier

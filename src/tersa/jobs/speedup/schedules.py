@@ -67,9 +67,6 @@ class Planner:
     def time(self, schedule: Schedule) -> float:
         return float(_total_work(self.patches, schedule) @ self.prices)
 
-    def harm(self, schedule: Schedule) -> float:
-        return float(_depth(self.patches, *_steps(self.patches, schedule))[:-1] @ self.sensitivity)
-
     def ladder(self, fewest: Fewest) -> list[Schedule]:
         """Schedules from mild to severe, each the least harmful at its time."""
         rungs: list[Schedule] = []

@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
+from tersa.deploy.devices import as_run
 from tersa.deploy.folder import Precision
-from tersa.deploy.modules import as_run
 from tersa.jobs.speedup.backends import Backend, Plan
 from tersa.jobs.speedup.budget import Budget
 from tersa.jobs.speedup.sample import Part

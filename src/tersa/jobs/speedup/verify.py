@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
-from tersa.deploy.modules import as_run
+from tersa.deploy.checked_export import CHECKED_BATCH, check_export
+from tersa.deploy.devices import as_run
 from tersa.errors import TersaError
-from tersa.jobs.result import CHECKED_BATCH, check_export
 from tersa.jobs.speedup.backends import Backend, Plan
 from tersa.jobs.speedup.budget import Budget, Quality
 from tersa.jobs.speedup.sample import Part

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tersa.deploy.modules import torch_threads
+from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
 from tersa.jobs.options import check_batch_and_threads
 from tersa.jobs.result import check_size

@@ -15,7 +15,7 @@ from tersa.adapt.compress.model import SETTINGS
 from tersa.adapt.compress.site import Compression
 from tersa.adapt.source import inference
 from tersa.deploy.atomic import write_file
-from tersa.deploy.modules import torch_threads
+from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
 from tersa.jobs.options import read_lengths
 from tersa.jobs.runners import Model

@@ -8,7 +8,7 @@ import numpy as np
 
 from tersa.adapt.source import inference
 from tersa.data.text import Texts, read_tokens
-from tersa.deploy.modules import find_device, torch_threads
+from tersa.deploy.devices import find_device, torch_threads
 from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
 from tersa.jobs.runners import Model

@@ -12,7 +12,7 @@ from transformers import TextStreamer
 
 from tersa.adapt.source import inference
 from tersa.data.text import read_pieces
-from tersa.deploy.modules import find_device, torch_threads
+from tersa.deploy.devices import find_device, torch_threads
 from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
 from tersa.jobs.options import check_batch_and_threads

@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from tersa.deploy.modules import find_device
+from tersa.deploy.devices import find_device
 from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
 

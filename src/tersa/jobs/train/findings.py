@@ -5,9 +5,10 @@ from typing import Any
 from torch import nn
 
 from tersa.adapt.compress.model import SETTINGS
+from tersa.deploy.checked_export import CHECKED_BATCH, check_export
 from tersa.deploy.language import SavedText
 from tersa.deploy.modules import DeviceModule, OnnxModule
-from tersa.jobs.result import CHECKED_BATCH, Saved, check_export
+from tersa.jobs.result import Saved
 from tersa.jobs.sources import public_name
 from tersa.jobs.train.language import TextTrainer
 from tersa.jobs.train.loop import Progress

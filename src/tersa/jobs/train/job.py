@@ -8,7 +8,7 @@ from typing import Any
 
 from tersa.adapt.importer import ModelLike
 from tersa.deploy.atomic import check_destination, check_outside
-from tersa.deploy.modules import torch_threads
+from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
 from tersa.jobs.options import check_batch_and_threads
 from tersa.jobs.result import Result, check_size

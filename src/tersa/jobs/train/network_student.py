@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tersa.deploy.checked_export import export_any
 from tersa.errors import TersaError
-from tersa.jobs.result import export_any
 from tersa.jobs.train.cluster import Cluster, Precision
 from tersa.jobs.train.inputs import Batch, Fields
 from tersa.jobs.train.recipe import MIXING_OPTIONS, TOKEN_OPTIONS, Recipe

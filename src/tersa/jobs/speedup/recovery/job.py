@@ -9,9 +9,9 @@ import torch
 
 from tersa.data.stream import Picture
 from tersa.errors import TersaError
-from tersa.jobs.recover.distil import Lesson, distil
-from tersa.jobs.recover.narrow import Narrowing
 from tersa.jobs.speedup.backends import Plan
+from tersa.jobs.speedup.recovery.distil import Lesson, distil
+from tersa.jobs.speedup.recovery.narrow import Narrowing
 from tersa.jobs.speedup.search import Search, Trial
 from tersa.jobs.train.cluster import Cluster
 from tersa.models.spec import Reduction

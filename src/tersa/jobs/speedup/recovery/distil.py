@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tersa.data.augment import PictureViews
 from tersa.data.stream import Picture
-from tersa.deploy.modules import as_run
+from tersa.deploy.devices import as_run
 from tersa.jobs.speedup.budget import STEADY_TEMPERATURE
 from tersa.jobs.speedup.sample import Part
 from tersa.jobs.train.cluster import DTYPES, Cluster

@@ -1,0 +1,45 @@
+"""Any model's ONNX file, and the check that it agrees with PyTorch."""
+
+import numpy as np
+
+from tersa.deploy.devices import as_run
+from tersa.deploy.export import export
+from tersa.deploy.export_network import export_network
+from tersa.deploy.session import Session
+from tersa.errors import TersaError
+from tersa.models.build import AnyModel
+from tersa.models.networks.spec import exports
+from tersa.models.vit import ViT
+
+CHECKED_BATCH, CHECKED_DETECTIONS = 5, 10
+EXPORT_TOLERANCE = 1e-3
+
+
+def export_any(model: AnyModel) -> bytes | None:
+    """The float32 ONNX file, if the model has one."""
+    if not exports(model.spec):
+        return None
+    return export(model) if isinstance(model, ViT) else export_network(model)
+
+
+def check_export(model: AnyModel, pixels: np.ndarray) -> bytes | None:
+    """That file, once it agrees with PyTorch at batch 1 and above."""
+    if (onnx := export_any(model)) is None:
+        return None
+    session, expected = Session(onnx), as_run(model)(pixels)
+    for actual in session(pixels), np.concatenate([session(one[None]) for one in pixels]):
+        # The median, since rounding can tip a near tie between two merges, or two boxes, in one image.
+        if not (error := np.median(_errors(actual, expected))) <= EXPORT_TOLERANCE:
+            raise TersaError(
+                f"The ONNX export differs from PyTorch by {error:.1%}, so it was not shipped. "
+                "Upgrade onnxruntime and onnxscript, or try another --reducer or backbone."
+            )
+    return onnx
+
+
+def _errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    if expected.ndim == 2:
+        return np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    # Detections of nearly equal score may swap places, so each of the best is held against the row nearest to it.
+    gaps = np.abs(expected[:, :CHECKED_DETECTIONS, None] - actual[:, None]) / np.maximum(np.abs(actual[:, None]), 1)
+    return gaps.max(3).min(2)

@@ -1,0 +1,49 @@
+"""`tersa.load`: a saved folder as a module."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+import safetensors.torch
+from torch import nn
+
+from tersa.deploy.devices import find_device
+from tersa.deploy.folder import CONFIG, ONNX, WEIGHTS, damaged, read_file, read_manifest
+from tersa.deploy.modules import DeviceModule, OnnxModule
+from tersa.errors import TersaError
+from tersa.models.build import from_weights
+from tersa.models.networks.spec import exports
+
+
+def load(
+    folder: str | os.PathLike[str],
+    *,
+    device: str = "cpu",
+    runtime: Literal["fastest", "torch"] = "fastest",
+    threads: int | None = None,
+) -> nn.Module:
+    """A saved model, in eval mode, with `.preprocess` and `.labels`.
+
+    By default it is the fast model: model.onnx on the CPU or, for a ViT on a GPU, a CUDA graph. With `runtime="torch"`
+    it is an ordinary float32 module with the same token schedule, which can be trained and moved.
+
+    A language model, or any whose attention was compressed, comes back as a transformers model.
+    """
+    if runtime not in ("fastest", "torch"):
+        raise TersaError(f"There is no runtime named {runtime!r}. Choose 'fastest' or 'torch'.")
+    path, target = Path(folder), find_device(device)
+    if (path / CONFIG).exists():
+        from tersa.deploy.language import load_transformers  # transformers takes seconds to import
+
+        return load_transformers(path).to(target)
+    manifest = read_manifest(path)
+    if runtime == "fastest" and target.type == "cpu" and exports(manifest.spec):
+        return OnnxModule(manifest.spec, read_file(path, manifest, ONNX), threads)
+    weights = safetensors.torch.load(read_file(path, manifest, WEIGHTS))
+    try:
+        model = from_weights(manifest.spec, weights)
+    except RuntimeError as error:
+        raise damaged(path, "the weights do not fit the architecture in tersa.json") from error
+    if runtime == "torch":
+        return model.to(target)
+    return DeviceModule(model, target, "fp32" if manifest.precision == "fp32" else "fp16")
