@@ -1,5 +1,6 @@
 """The options that several jobs take, and the files that hold them."""
 
+import os
 import re
 import tomllib
 from collections.abc import Sequence
@@ -66,5 +67,8 @@ def read_toml(path: Path, newest: int) -> dict[str, Any]:
 
 def beside(folder: Path, model: str) -> str:
     """A model that a file in `folder` names: a folder from there, or else a hub id or a name."""
-    local = folder / Path(model).expanduser()
-    return str(local) if local.is_dir() else model
+    return str(local) if (local := path_from(folder, model)).is_dir() else model
+
+
+def path_from(folder: Path, path: str) -> Path:
+    return folder / os.path.expanduser(path)  # noqa: PTH111, as Path's own raises where ~name is no user

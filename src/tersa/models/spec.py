@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
 from tersa.models.preprocess import Preprocess
 
+MAX_SIZE, MAX_DEPTH = 2**20, 1024
+
+Size = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 Run = Callable[[np.ndarray], np.ndarray]  # a model in any runtime: a batch of pixels in, its outputs out
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "silu", "relu"]
 Pooling = Literal["class", "two_tokens", "mean", "class_and_mean", "attention"]
@@ -19,13 +22,13 @@ class Architecture(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    image_size: tuple[PositiveInt, PositiveInt]
-    patch_size: tuple[PositiveInt, PositiveInt]
-    width: PositiveInt
-    depth: PositiveInt
-    heads: PositiveInt
-    mlp_width: PositiveInt
-    prefix: NonNegativeInt  # class, distillation and register tokens
+    image_size: tuple[Size, Size]
+    patch_size: tuple[Size, Size]
+    width: Size
+    depth: int = Field(gt=0, le=MAX_DEPTH)
+    heads: Size
+    mlp_width: Size
+    prefix: int = Field(ge=0, le=MAX_SIZE)  # class, distillation and register tokens
     class_token: bool = True
     activation: Activation = "gelu"
     gated_mlp: bool = False
@@ -34,9 +37,9 @@ class Architecture(BaseModel):
     final_norm: Literal["before_pooling", "after_pooling", "none"] = "before_pooling"
     pooling: Pooling = "class"
     pool_prefix: bool = False  # whether mean and attention pooling also read the prefix
-    pool_mlp_width: PositiveInt | None = None
-    outputs: PositiveInt | None = None  # the width of the linear head, if there is one
-    head_widths: tuple[tuple[PositiveInt, PositiveInt], ...] = ()  # per block, of keys and values, once narrowed
+    pool_mlp_width: Size | None = None
+    outputs: Size | None = None  # the width of the linear head, if there is one
+    head_widths: tuple[tuple[Size, Size], ...] = ()  # per block, of keys and values, once narrowed
 
     def head_widths_of(self, block: int) -> tuple[int, int]:
         return self.head_widths[block] if self.head_widths else (self.width // self.heads,) * 2
@@ -64,7 +67,7 @@ class Clca(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    stages: tuple[PositiveInt, ...]  # the blocks, counted from 1, at which the reductions begin
+    stages: tuple[Size, ...]  # the blocks, counted from 1, at which the reductions begin
     register_token: bool = True
     cached: tuple[Literal["mean", "register"], ...] = ("mean", "register")  # per block; empty for no cache
     late_fill: bool = False  # a control: the cache is filled from the tokens that a reduction has left
@@ -84,7 +87,7 @@ class Reduction(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     reducer: str | None = None
-    schedule: tuple[PositiveInt, ...] = ()  # patch tokens left after each block but the last
+    schedule: tuple[Size, ...] = ()  # patch tokens left after each block but the last
     shortcut: bool = True  # the last block computes only the tokens that are read
 
     def steps(self, architecture: Architecture) -> list[tuple[int, int]]:

@@ -37,7 +37,8 @@ class KeyValues(State):
     """Keys and values, (B, heads, N, width), in buffers with room for `reserve` tokens. Past that they grow."""
 
     def __init__(self, reserve: int = 0) -> None:
-        self.reserve, self.length, self.buffers = reserve, 0, list[Tensor]()
+        self.reserve, self.length = reserve, 0
+        self.buffers: list[Tensor] = []
 
     def held(self) -> tuple[Tensor, Tensor]:
         keys, values = (buffer[:, :, : self.length] for buffer in self.buffers)
@@ -77,7 +78,8 @@ class Groups(Generic[Kept]):
     """
 
     def __init__(self, new_state: Callable[[], Kept]) -> None:
-        self.new_state, self.members = new_state, list[tuple[list[int], Kept]]()
+        self.new_state = new_state
+        self.members: list[tuple[list[int], Kept]] = []
         self.batch = self.seen = 0  # padding included
 
     def __iter__(self) -> Iterator[tuple[Index, Kept]]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tersa.errors import TersaError
-from tersa.jobs.options import beside, read_toml
+from tersa.jobs.options import beside, path_from, read_toml
 from tersa.jobs.train.recipe import Recipe, check_keys, with_folders_beside
 
 STUDY_VERSION = 1
@@ -134,5 +134,5 @@ def _arm(file: _File, variant: str, point: dict[str, Any], folder: Path) -> Arm:
     except TersaError as error:
         raise TersaError(f"In the variant {variant!r}: {error}") from error
     setting = ", ".join(f"{key} = {value}" for key, value in point.items())
-    model, source = beside(folder, model), folder / Path(data).expanduser()
+    model, source = beside(folder, model), path_from(folder, data)
     return Arm(variant, setting, str(baseline), changes, model, source, recipe)

@@ -1,5 +1,7 @@
 """The paper's Φ: random matrices. Each entry is a hash of the seed and its place, so any length and device agree."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -28,9 +30,10 @@ class Random(Phi):
         # The last draw is kept, as it serves every shorter length too, and drawing takes longer than mixing.
         first, drawn = self._drawn
         if (drawn.shape[1], drawn.device) != (count, like.device) or start < first or stop > first + drawn.shape[2]:
-            with torch.inference_mode(False), like.device:
-                seeds = _hashed(2 * self.sizes.seed + torch.arange(self.matrices))[:, None, None]
-                drawn = self.entries(seeds, torch.arange(count)[:, None], torch.arange(start, stop))
+            numbers = partial(torch.arange, device=like.device)
+            with torch.inference_mode(False):
+                seeds = _hashed(2 * self.sizes.seed + numbers(self.matrices))[:, None, None]
+                drawn = self.entries(seeds, numbers(count)[:, None], numbers(start, stop))
             first, _ = self._drawn = start, drawn
         drawn = drawn[:, :, start - first : stop - first]
         if self.correction is not None:

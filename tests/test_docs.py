@@ -1,0 +1,150 @@
+"""The manual's examples, run as they are written. Tiny models and data stand in, in folders of the same names."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+import transformers as hf
+import typer
+from helpers import picture, randomized, write, write_colours, write_mnist, write_pictures, write_shapes
+from PIL import Image
+
+import tersa
+from tersa.adapt.language import fetch_tokenizer
+from tersa.cli.commands import app
+from tersa.jobs.study.design import read_design
+from tersa.nn.reducers import REDUCERS
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+# The later of two flags wins, so these shorten a command and leave the rest of it as written.
+SHORTER = {
+    r"^(speedup|train|explain)": "--force",
+    r"^speedup google": "--reducer topk --max-drop 50",
+    r"^train": "--epochs 1 --precision fp32",
+    r"^train (uniform|timm|pixel)": "--image-size 64",
+    r"^train distilbert": "--max-tokens 2k",
+    r"^bench": "--rounds 1",
+    r"^bench .*--context": "--context 8",
+    r"^bench .*--lengths": "--lengths 16",
+    r"^generate": "--max-new-tokens 4",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.M | re.S)
+
+
+def commands(text):
+    return [shlex.split(line, comments=True) for line in re.findall(r"(?m)^tersa ([^>\n]+)", text)]
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("manual")
+    sizes = {"hidden_size": 16, "num_attention_heads": 2}
+    for name, model, side in (
+        ("google/vit-base-patch16-224", hf.ViTForImageClassification(hf.ViTConfig(**sizes, intermediate_size=16)), 224),
+        ("facebook/dinov2-small", hf.Dinov2Model(hf.Dinov2Config(**sizes, num_hidden_layers=4, image_size=56)), 56),
+    ):
+        randomized(model).save_pretrained(home / name)
+        hf.ViTImageProcessor(size={"height": side, "width": side}).save_pretrained(home / name)
+    timm.models.save_for_hf(timm.create_model("test_resnet"), home / "timm/resnet18.a1_in1k", safe_serialization=True)
+    gpt = hf.GPT2Config(vocab_size=256, n_embd=16, n_head=2, n_layer=1, bos_token_id=None, eos_token_id=None)
+    for part in randomized(hf.GPT2LMHeadModel(gpt)), fetch_tokenizer("bytes"):
+        part.save_pretrained(home / "distilbert/distilgpt2")
+
+    for folder in "photos", "more-photos":
+        write_pictures(home / folder, [f"{number}.png" for number in range(48)])
+    for name in "cat.jpg", "leaf.jpg", "smear.jpg":
+        picture().save(home / name)
+    write_colours(home / "data/leaves", 8, colours={"Late_blight": (170, 60, 60), "healthy": (60, 170, 60)})
+    write_shapes(home / "data/cells", "voc")
+    write_mnist(home / "fashion-mnist")
+    for name in "train.txt", "val.txt":
+        write(home / "data/text" / name, "The history of a word. " * 100)
+    return home
+
+
+@pytest.fixture(autouse=True)
+def at_home(home, monkeypatch):
+    monkeypatch.chdir(home)
+
+
+def test_every_command_in_a_block_runs(cli):
+    """Each once, and first those that make a model. Those of Results, and the studies, are measurements that take hours."""
+    listed = [command for page in PAGES.keys() - {"results"} for command in commands("".join(blocks(page, "sh")))]
+    listed.sort(key=lambda command: (command[0] != "train", command[0] != "speedup", command))
+    lines = [line for line in dict.fromkeys(map(shlex.join, listed)) if not line.startswith("study")]
+    assert len(lines) > 15
+    for line in sorted(lines, key=lambda line: "--teacher" in line):
+        extra = " ".join(flags for pattern, flags in SHORTER.items() if re.search(pattern, line))
+        code, _, err = cli(*shlex.split(f"{line} {extra}"))
+        assert code == 0, f"{line}\n{err}"
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_command_has_the_options_that_it_is_given(page):
+    text, known = PAGES[page].read_text(), typer.main.get_command(app).commands
+    quoted = "\n".join(re.findall(r"`(tersa [a-z][^`]*)`", text))
+    for name, *arguments in commands("\n".join([*blocks(page, "sh"), quoted])):
+        options = {flag for option in known[name].params for flag in (*option.opts, *option.secondary_opts)}
+        assert {argument for argument in arguments if argument.startswith("-")} <= options
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "format" and blocks(page, "python")])
+def test_every_python_example_runs(page, monkeypatch):
+    monkeypatch.setattr("tersa.jobs.speedup.job.SEARCHED_REDUCERS", ["topk"])
+    for earlier in "fast-vit", "leaves", "small-cache":
+        shutil.rmtree(earlier, ignore_errors=True)
+    names = {}
+    for block in blocks(page, "python"):
+        if "ultralytics" not in block:  # under the AGPL, so no dependency of ours
+            exec(block, names)
+    REDUCERS.pop("longest", None)
+
+
+@pytest.mark.parametrize("resize", [{"resize": 37, "crop_rounding": "nearest"}, {"resize": (35, 40)}])
+def test_the_serving_example_preprocesses_as_tersa_does(resize, saved, tmp_path, monkeypatch):
+    folder = shutil.copytree(saved, tmp_path / "fast-vit")
+    manifest = json.loads((folder / "tersa.json").read_text())
+    manifest["preprocess"] |= resize
+    write(folder / "tersa.json", json.dumps(manifest))
+    picture().save(tmp_path / "cat.jpg")
+    monkeypatch.chdir(tmp_path)
+    exec(*blocks("format", "python"), names := {})
+    model = tersa.load(folder)
+    pixels = model.preprocess(Image.open("cat.jpg"))
+    np.testing.assert_allclose(names["pixels"].transpose(2, 0, 1), pixels, atol=1e-6)
+    np.testing.assert_allclose(names["logits"], model(torch.from_numpy(pixels)[None]), atol=0.1)
+
+
+@pytest.mark.parametrize("page", ["studies", "extending"])
+def test_every_study_file_reads(page, home, monkeypatch):
+    monkeypatch.setitem(REDUCERS, "longest", REDUCERS["topk"])
+    (study,) = (block for block in blocks(page, "toml") if "[base]" in block)
+    assert len(read_design(write(home / "study.toml", study)).arms) > 1
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_somewhere(page):
+    prose = re.sub(r"(?s)```.*?```", "", PAGES[page].read_text())
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_every_public_name_is_documented():
+    page = PAGES["python"].read_text()
+    names = [name for name in tersa.__all__ if name != "nn"] + [f"nn.{name}" for name in tersa.nn.__all__]
+    assert [name for name in names if f"`{name}" not in page] == []
