@@ -44,6 +44,14 @@ def test_predict_matches_the_original_and_keeps_text_as_text(cli, checkpoint, tm
     assert float(rows[1]["score"]) == pytest.approx(scores.max().item(), abs=0.02)
 
 
+@pytest.mark.parametrize("command", ["predict", "eval", "generate"])
+def test_the_trainers_folder_is_answered_with_its_last_checkpoint(cli, command, checkpoint, photos, tmp_path):
+    for step in 500, 1000:
+        shutil.copytree(checkpoint, tmp_path / f"checkpoint-{step}")
+    code, _, err = cli(command, tmp_path, photos)
+    assert code == 2 and f"the last is {tmp_path / 'checkpoint-1000'}." in err
+
+
 def test_predict_as_json(cli, saved, photos):
     assert json.loads(cli("predict", saved, photos / "0", "--json")[1]) == list(tersa.predict(saved, photos / "0"))
 

@@ -79,7 +79,7 @@ def at_home(home, monkeypatch):
 
 
 def test_every_command_in_a_block_runs(cli):
-    """Each once, and first those that make a model. Those of Results, and the studies, are measurements that take hours."""
+    """Each once, and first those that make a model. Results and the studies take hours."""
     listed = [command for page in PAGES.keys() - {"results"} for command in commands("".join(blocks(page, "sh")))]
     listed.sort(key=lambda command: (command[0] != "train", command[0] != "speedup", command))
     lines = [line for line in dict.fromkeys(map(shlex.join, listed)) if not line.startswith("study")]

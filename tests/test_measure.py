@@ -61,6 +61,7 @@ def test_the_interval_over_seeds_covers_the_truth(seed_spread):
 def test_seeds_that_agree_on_one_image_prove_nothing():
     differences = np.zeros((3, 400))
     assert intervals.seeds_estimate(differences).high > 0
+    assert astuple(intervals.seeds_estimate(differences, bounded=False)) == (0, 0, 0)
     differences[:, 0] = 1
     assert intervals.seeds_estimate(differences).low < 0
     differences[:, :20] = 1

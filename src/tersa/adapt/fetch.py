@@ -9,12 +9,14 @@ from safetensors import SafetensorError
 from torch import nn
 
 from tersa.adapt import from_timm, from_transformers
+from tersa.adapt.checkpoints import refuse_checkpoints
 from tersa.adapt.source import unsupported
 from tersa.errors import TersaError, first_line
 
 
 def fetch_model(name: str, cnn: bool = False) -> nn.Module:
     """Unless `cnn` allows one, a timm model that is no ViT is refused before its weights are downloaded."""
+    refuse_checkpoints(name)
     if not Path(name).is_dir():
         name = from_timm.hub_id(name) or name.removeprefix("hf-hub:").removeprefix("hf_hub:")
     try:

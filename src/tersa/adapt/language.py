@@ -12,6 +12,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from tersa.adapt.checkpoints import refuse_checkpoints
 from tersa.adapt.compress.model import SETTINGS, SITES, compress
 from tersa.adapt.compress.site import Compression
 from tersa.errors import TersaError, first_line
@@ -23,6 +24,7 @@ TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "voca
 
 
 def fetch_config(name: str) -> Any:
+    refuse_checkpoints(name)
     with _loading(name):
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
 

@@ -62,7 +62,7 @@ def median_estimate(values: np.ndarray) -> Estimate:
     return Estimate(float(np.median(values)), float(ordered[rank]), float(ordered[-1 - rank]))
 
 
-def seeds_estimate(scores: np.ndarray) -> Estimate:
+def seeds_estimate(scores: np.ndarray, bounded: bool = True) -> Estimate:
     """The mean of (seeds, images) scores, where both the seeds and the images are samples.
 
     A two-way analysis of variance, with Satterthwaite's degrees of freedom. Seeds alone would call any gap real that
@@ -74,8 +74,8 @@ def seeds_estimate(scores: np.ndarray) -> Estimate:
     freedoms = np.maximum([seeds - 1, images - 1, (seeds - 1) * (images - 1)], 1)
     between_seeds, between_images, rest = squares = np.array(sums) / freedoms
     total = max(between_seeds, rest) + max(between_images, rest) - rest
-    if total < 1e-12:  # no variation was seen, which the rule of three bounds
-        return Estimate(mean, mean - 3 / images, mean + 3 / images)
+    if total < 1e-12:  # no variation was seen, which the rule of three bounds for scores from 0 to 1
+        return Estimate(mean, mean - bounded * 3 / images, mean + bounded * 3 / images)
     freedom = total**2 / (squares**2 / freedoms).sum()
     margin = float(stats.t.isf((1 - CONFIDENCE) / 2, freedom) * np.sqrt(total / scores.size))
     return Estimate(mean, mean - margin, mean + margin)

@@ -11,6 +11,7 @@ class Metric:
     unit: str  # that a study is scored on
     lower_is_better: bool = False
     share: bool = True  # shown in percent, and compared in points; or else compared by the change in percent
+    bounded: bool = True  # from 0 to 1
 
     @property
     def title(self) -> str:
@@ -24,9 +25,9 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 METRICS = {
     "top1": Metric("top-1", "images"),
     "map50": Metric("mAP50", "images"),
-    "perplexity": Metric("perplexity", "runs of tokens", lower_is_better=True, share=False),
+    "perplexity": Metric("perplexity", "runs of tokens", lower_is_better=True, share=False, bounded=False),
     "recall": Metric("recall", "groups of sequences"),
-    "error": Metric("relative error", "windows", lower_is_better=True),
+    "error": Metric("relative error", "windows", lower_is_better=True, bounded=False),
 }
 AP_NAMES = {
     "map50": "mAP50",

@@ -194,13 +194,13 @@ def _report(work: _Work, runs: dict[str, list[Run]], costs: dict[str, Any]) -> R
 
 def _score(values: np.ndarray, metric: str) -> Estimate:
     """From (seeds, items). A perplexity is averaged as its logarithm."""
-    estimate = seeds_estimate(values)
-    return estimate.within(0, np.inf if metric == "error" else 1) if METRICS[metric].share else estimate.exp()
+    estimate = seeds_estimate(values, METRICS[metric].bounded)
+    return estimate.within(0, 1 if METRICS[metric].bounded else np.inf) if METRICS[metric].share else estimate.exp()
 
 
 def _difference(gaps: np.ndarray, metric: str) -> Estimate:
     """For a perplexity, as a share of the baseline's."""
-    estimate = seeds_estimate(gaps)
+    estimate = seeds_estimate(gaps, METRICS[metric].bounded)
     return estimate if METRICS[metric].share else Estimate(*np.expm1(astuple(estimate)).tolist())
 
 
