@@ -5,11 +5,12 @@ import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 import transformers
-from helpers import tiny_vit, write_pictures
+from helpers import tiny_vit, write, write_pictures
 from PIL import Image
 
 import tersa
@@ -50,6 +51,23 @@ def test_the_trainers_folder_is_answered_with_its_last_checkpoint(cli, command, 
         shutil.copytree(checkpoint, tmp_path / f"checkpoint-{step}")
     code, _, err = cli(command, tmp_path, photos)
     assert code == 2 and f"the last is {tmp_path / 'checkpoint-1000'}." in err
+
+
+@pytest.mark.parametrize("error", [RuntimeError("can't start new thread"), Exception("std::bad_alloc"), MemoryError()])
+def test_every_librarys_lack_of_memory_is_one_message(cli, error, monkeypatch):
+    monkeypatch.setattr(tersa, "evaluate", Mock(side_effect=error))
+    code, _, err = cli("eval", "model", "data")
+    assert code == 2 and err.startswith("Error: Out of memory.")
+
+
+def test_a_silent_hub_is_asked_once_and_the_cache_is_used(checkpoint, photos, tmp_path, monkeypatch):
+    shutil.copytree(checkpoint, tmp_path / "models--some--vit/snapshots" / ("0" * 40))
+    write(tmp_path / "models--some--vit/refs/main", "0" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("tersa.adapt.hub.time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr("socket.getaddrinfo", lookup := Mock(side_effect=OSError("no network")))
+    assert list(tersa.predict("some/vit", photos / "0")) == list(tersa.predict(checkpoint, photos / "0"))
+    assert lookup.call_count <= 1
 
 
 def test_predict_as_json(cli, saved, photos):

@@ -129,7 +129,7 @@ def test_more_images_get_fewer_epochs(images, epochs):
 def test_running_out_of_memory_is_one_message(cli, checkpoint, colours, tmp_path, monkeypatch):
     monkeypatch.setattr(loop.Loop, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     code, _, error = cli("train", checkpoint, colours, "--epochs=1", "-o", tmp_path / "out")
-    assert code == 2 and error.endswith("Out of memory. Try a smaller --batch.\n")
+    assert code == 2 and error.endswith("Out of memory. Try a smaller --batch, or fewer tokens.\n")
 
 
 def test_the_rate_warms_up_then_follows_a_cosine():

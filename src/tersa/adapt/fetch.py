@@ -3,13 +3,13 @@
 import json
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
 from torch import nn
 
 from tersa.adapt import from_timm, from_transformers
 from tersa.adapt.checkpoints import refuse_checkpoints
+from tersa.adapt.hub import download
 from tersa.adapt.source import unsupported
 from tersa.errors import TersaError, first_line
 
@@ -43,7 +43,7 @@ def _file(name: str, filename: str) -> Path:
     if Path(name).exists():
         raise TersaError(f"{name} is a file. Pass the model's folder, a Hugging Face id or a timm name.")
     try:
-        return Path(hf_hub_download(name, filename))
+        return download(name, filename)
     except (HFValidationError, OSError) as error:
         raise TersaError(
             f"Could not find the model {name}: it is not a folder here or a timm name, and Hugging Face gave no "

@@ -9,6 +9,7 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
+from tersa.adapt.hub import offline
 from tersa.adapt.imagenet import default_labels
 from tersa.adapt.source import (
     Source,
@@ -102,7 +103,7 @@ def fetch(name: str, config: dict[str, Any]) -> nn.Module:
         raise unsupported(f"{name} is a {family or 'nameless'} model, which")
     kind = next((kind for kind in config.get("architectures") or [] if kind in CLASSES), BACKBONES[family])
     module, loading = getattr(transformers, kind).from_pretrained(
-        name, use_safetensors=True, dtype=torch.float32, output_loading_info=True
+        name, local_files_only=offline(name), use_safetensors=True, dtype=torch.float32, output_loading_info=True
     )
     if missing := sorted(key for key in loading["missing_keys"] if not re.search("pooler|mask_token", key)):
         raise TersaError(f"{name} has no weights for {missing[0]} and {len(missing) - 1} more. Save the whole model.")
@@ -203,7 +204,9 @@ def _weights(module: nn.Module, config: Any, architecture: Architecture) -> Weig
 def _processor(module: Any, config: Any) -> tuple[Any, tuple[str, ...]]:
     origin = module.config.name_or_path
     if origin and (not Path(origin).is_dir() or any(Path(origin).glob("*processor_config.json"))):
-        return transformers.AutoImageProcessor.from_pretrained(origin, trust_remote_code=False), ()
+        return transformers.AutoImageProcessor.from_pretrained(
+            origin, trust_remote_code=False, local_files_only=offline(origin)
+        ), ()
     height, width = _pair(config.image_size)
     size = {"height": height, "width": width}
     family = config.model_type.removesuffix("_vision_model").removesuffix("_with_registers")

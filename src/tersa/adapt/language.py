@@ -15,6 +15,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from tersa.adapt.checkpoints import refuse_checkpoints
 from tersa.adapt.compress.model import SETTINGS, SITES, compress
 from tersa.adapt.compress.site import Compression
+from tersa.adapt.hub import offline
 from tersa.errors import TersaError, first_line
 from tersa.models.checked import checked
 from tersa.models.room import check_room
@@ -26,7 +27,7 @@ TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "voca
 def fetch_config(name: str) -> Any:
     refuse_checkpoints(name)
     with _loading(name):
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return AutoConfig.from_pretrained(name, trust_remote_code=False, local_files_only=offline(name))
 
 
 def writes_text(config: Any) -> bool:
@@ -51,6 +52,7 @@ def fetch_pretrained(name: str) -> Any:
                 size = 4 * kind.from_config(config, trust_remote_code=False).num_parameters()
             check_room(size, torch.device("cpu"), f"In float32, {name}", "Choose a smaller model.")
         options = {"use_safetensors": True, "dtype": torch.float32, "trust_remote_code": False}
+        options["local_files_only"] = offline(name)
         with _without_warnings():  # it would list the weights of Φ and the decoder as unexpected
             model, loading = kind.from_pretrained(name, config=config, output_loading_info=True, **options)
         if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
@@ -75,7 +77,7 @@ def fetch_tokenizer(name: str) -> Any:
     if name == BYTES:
         return _byte_tokenizer()
     with _loading(f"the tokenizer {name}"):
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False, local_files_only=offline(name))
 
 
 def has_tokenizer(name: str) -> bool:

@@ -1,5 +1,6 @@
 """The `tersa` command: arguments in, tables out."""
 
+import errno
 import os
 import re
 import signal
@@ -11,6 +12,8 @@ from tersa.errors import TersaError, first_line
 from tersa.progress import printable, showing_progress
 
 QUIET_LIBRARIES = {"HF_HUB_VERBOSITY": "error", "TRANSFORMERS_VERBOSITY": "error"}
+# As PyTorch on a GPU and on a CPU, ONNX Runtime, C++ and Python's threads each put it.
+OUT_OF_MEMORY = "out of memory|can't allocate memory|Failed to allocate memory|bad_alloc|can't start new thread"
 
 
 def main() -> None:
@@ -29,9 +32,10 @@ def main() -> None:
     except TersaError as error:
         _fail(str(error))
     except OSError as error:
-        _fail(f"{error.filename or 'Input or output failed'}: {error.strerror or first_line(error)}.")
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
+        cure = " Free some where the output goes, and in TMPDIR." if error.errno == errno.ENOSPC else ""
+        _fail(f"{error.filename or 'Input or output failed'}: {error.strerror or first_line(error)}.{cure}")
+    except Exception as error:
+        if not (isinstance(error, MemoryError) or re.search(OUT_OF_MEMORY, str(error))):
             raise
         _fail("Out of memory. Try a smaller --batch, or fewer tokens.")
 

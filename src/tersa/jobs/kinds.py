@@ -4,8 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-
+from tersa.adapt.hub import download
 from tersa.deploy.folder import CONFIG, holds_text_model, is_saved
 from tersa.models.sequence.spec import LANGUAGE_NAMES
 
@@ -24,7 +23,7 @@ def reads_text(model: object) -> bool:
     if not path.is_dir() and ("/" not in name or name.startswith("timm/")):
         return name in (*LANGUAGE_NAMES, *LEGACY_HUB_NAMES)
     try:
-        config = path / CONFIG if path.is_dir() else Path(hf_hub_download(name, CONFIG))
+        config = path / CONFIG if path.is_dir() else download(name, CONFIG)
         return "vocab_size" in json.loads(config.read_bytes())
     except (OSError, ValueError, TypeError):
         return False
