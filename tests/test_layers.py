@@ -252,7 +252,7 @@ def test_bench_compares_layers_over_lengths(cli):
     assert "Traffic MB" in cli("bench", "reuse", "--lengths=1k", "--width=8", "--rounds=1")[1]
     for arguments, message in {
         "reuse --lengths=1.5k": "not a length",
-        "reuse --lengths=999999999k": "more than is free",
+        "reuse --lengths=999999999k": "GB are free",
         "reuse --width=30": "do not divide",
         "reuse uniform_t": "only models, or only layers",
     }.items():

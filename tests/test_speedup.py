@@ -15,6 +15,7 @@ import tersa
 from tersa.data.dataset import Listing
 from tersa.deploy.devices import as_run
 from tersa.deploy.export import export
+from tersa.deploy.session import default_threads
 from tersa.jobs.speedup import sample, verify
 from tersa.jobs.speedup.backends import CudaBackend, OnnxBackend, Plan
 from tersa.jobs.speedup.budget import EmbeddingBudget, TopOneBudget
@@ -174,7 +175,7 @@ def test_real_weights_on_real_photos():
     """ViT-B/16: the labels match, int8 costs little, and our reducers beat ToMe on one schedule."""
     vit = tersa.reduce_tokens("google/vit-base-patch16-224", keep_rate=1)
     drawn = sample.draw_sample(Listing(PHOTOS), vit.spec, seed=0)
-    images, backend = drawn.check[:32], OnnxBackend(vit, drawn.search[:8], threads=2)
+    images, backend = drawn.check[:32], OnnxBackend(vit, drawn.search[:8], default_threads())
     original = images.outputs(as_run(vit), 4, "")
     assert (original.argmax(-1) == images.labels).mean() > 0.8
 

@@ -132,4 +132,5 @@ def test_mistakes_are_named_before_any_run(tmp_path, text, message):
 @pytest.mark.parametrize("file", sorted((Path(__file__).parents[1] / "studies").glob("*.toml")), ids=lambda f: f.name)
 def test_our_own_studies_are_valid(file):
     design = read_design(file)
-    assert len(design.seeds) >= 3 and len({(arm.data, arm.recipe) for arm in design.arms}) == len(design.arms) > 1
+    distinct = {(arm.model, arm.data, arm.recipe) for arm in design.arms}
+    assert len(design.seeds) >= 3 and len(distinct) == len(design.arms) > 1

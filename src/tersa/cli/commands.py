@@ -127,7 +127,7 @@ def train(
     decoder_steps: Annotated[int | None, _sequence("The decoder's depth.", "2")] = None,
     context: Annotated[int | None, _in_tokens("The length of a training sequence.", "the model's")] = None,
     tokenizer: Annotated[str | None, _sequence("bytes, a Hugging Face id or a folder.", "the model's")] = None,
-    max_tokens: Annotated[int | None, _in_tokens("Use at most this many of each split.", "all; 128k to fit")] = None,
+    max_tokens: Annotated[int | None, _in_tokens("Use at most this many of each split.", "all; 64k to fit")] = None,
     kv_budget: Annotated[int | None, _in_tokens("Compress a pretrained model to this many keys, and fit that.")] = None,
     width: Annotated[int | None, _sequence("Of a new language model.", "the model's")] = None,
     window: Annotated[int | None, _sequence("TLinFormer's generation window.", "the model's")] = None,

@@ -17,7 +17,7 @@ from tersa.jobs.train.language import DATA_OPTIONS, SCHEDULE_OPTIONS, Pupil, Tex
 from tersa.jobs.train.recipe import Recipe
 from tersa.measure.perplexity import perplexity_ratio, second_halves
 
-FITTED_TOKENS, SCORED_TOKENS = 2**17, 2**14
+FITTED_TOKENS, SCORED_TOKENS = 2**16, 2**14
 COMPARED_POSITIONS = 256  # per window, as the logits of a large vocabulary cost more than the layers do
 
 
