@@ -7,13 +7,16 @@ OUT ?= fast-vit
 
 BIN := $(VENV)/bin
 
+# Few of torch's thousands of modules are ever imported, so they are compiled on first use, not by pip.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/tersa speedup "$(MODEL)" $(if $(IMAGES),"$(IMAGES)") -o "$(OUT)" $(ARGS)
 
 test: $(VENV)/.installed
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -29,5 +32,5 @@ benchmark: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@

@@ -31,6 +31,14 @@ settings.load_profile("quick")
 LABELS = ["cat", "=1+1", "<script>alert(1)</script>", "chien, café"]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a slow fixture, or else a file, go to one worker, which then builds it once."""
+    for item in items:
+        shared = [name for name in ("detector", "checkpoint") if name in item.fixturenames]
+        item.add_marker(pytest.mark.xdist_group([*shared, item.path.stem][0]))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def counted_time():
     """Searches read a clock that counts operations, so that no test depends on the machine's speed or load."""

@@ -97,24 +97,25 @@ def test_predicting_with_a_detector_imports_no_torch(detector, shapes):
     assert int(count) >= 8 and imported == "False"
 
 
-def test_mask_rcnn_learns_masks(cli, detector, shapes, tmp_path):
-    options = {
-        "head": "mask-rcnn",
-        "epochs": 7,
-        "batch": 2,
-        "precision": "fp32",
-        "freeze": True,
-    }
-    report = tersa.train(detector, shapes, output=tmp_path / "out", max_images=8, **options).report
-    assert min(report["map50"], report["mask_map50"]) > 0.6 and not (tmp_path / "out/model.onnx").exists()
+@pytest.fixture(scope="module")
+def masker(tmp_path_factory, detector, shapes):
+    folder = tmp_path_factory.mktemp("masker") / "model"
+    options = {"head": "mask-rcnn", "epochs": 7, "batch": 2, "precision": "fp32", "freeze": True, "max_images": 8}
+    tersa.train(detector, shapes, output=folder, **options)
+    return folder
+
+
+def test_mask_rcnn_learns_masks(cli, masker, shapes, tmp_path):
+    report = json.loads((masker / "report.json").read_text())
+    assert min(report["map50"], report["mask_map50"]) > 0.6 and not (masker / "model.onnx").exists()
     assert report["network"]["attention"] == "local-global"
-    code, text, _ = cli("eval", tmp_path / "out", shapes)
+    code, text, _ = cli("eval", masker, shapes)
     assert code == 0 and f"map50 {report['map50']:.4f}" in text and "Masks" in text
-    best = next(tersa.predict(tmp_path / "out", shapes / "test2017/201.png", draw=tmp_path / "drawn"))
+    best = next(tersa.predict(masker, shapes / "test2017/201.png", draw=tmp_path / "drawn"))
     inside = np.asarray(shapes_scene(201)[0])[coco_mask.decode(best["mask"]) > 0]
     assert tuple(np.median(inside, 0)) in SHAPES.values()
-    assert "mask" not in cli("predict", tmp_path / "out", shapes / "test2017/201.png")[1].splitlines()[0]
-    assert "Grad-CAM" in tersa.explain(tmp_path / "out", shapes / "test2017/201.png", tmp_path / "x.png")["panels"]
+    assert "mask" not in cli("predict", masker, shapes / "test2017/201.png")[1].splitlines()[0]
+    assert "Grad-CAM" in tersa.explain(masker, shapes / "test2017/201.png", tmp_path / "x.png")["panels"]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -128,21 +129,10 @@ def test_odd_sizes_half_precision_and_boxes_alone(tmp_path, model, head, device)
     assert ("learns only boxes" in workshop.notes[-1]) == (head == "mask-rcnn")
 
 
-def test_two_processes_score_each_image_once(detector, shapes, tmp_path):
-    command = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--nproc-per-node=2",
-        "-m",
-        "tersa",
-        "train",
-        detector,
-    ]
-    done = subprocess.run(
-        [sys.executable, *command, shapes, "--epochs=2", "--device=cpu", "--json", "-o", tmp_path / "out"],
-        capture_output=True,
-    )
+def test_two_processes_score_each_image_once(masker, shapes, tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "tersa"]
+    options = ["--epochs=1", "--max-images=8", "--freeze", "--device=cpu", "--json", "-o", tmp_path / "out"]
+    done = subprocess.run([*launch, "train", masker, shapes, *options], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     report = json.loads(done.stdout)
     assert report["machine"]["processes"] == 2

@@ -19,6 +19,7 @@ import tersa
 from tersa.adapt.language import fetch_tokenizer
 from tersa.cli.commands import app
 from tersa.jobs.study.design import read_design
+from tersa.models.spec import Spec
 from tersa.nn.reducers import REDUCERS
 
 ROOT = Path(__file__).parents[1]
@@ -78,8 +79,10 @@ def at_home(home, monkeypatch):
     monkeypatch.chdir(home)
 
 
-def test_every_command_in_a_block_runs(cli):
+def test_every_command_in_a_block_runs(cli, monkeypatch):
     """Each once, and first those that make a model. Results and the studies take hours."""
+    for module in "jobs.runners", "deploy.checked_export", "deploy.loading":  # a CNN's slow trace has its own tests
+        monkeypatch.setattr(f"tersa.{module}.exports", lambda spec: isinstance(spec, Spec))
     listed = [command for page in PAGES.keys() - {"results"} for command in commands("".join(blocks(page, "sh")))]
     listed.sort(key=lambda command: (command[0] != "train", command[0] != "speedup", command))
     lines = [line for line in dict.fromkeys(map(shlex.join, listed)) if not line.startswith("study")]

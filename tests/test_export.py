@@ -34,7 +34,7 @@ def test_one_trace_serves_every_length(reducer, schedule):
 
 @pytest.mark.parametrize("reducer", REDUCERS)
 def test_every_reducer_exports_with_clca(reducer):
-    assert_exports(tiny_vit(reducer, (64, 32, 32) if reducer in ("ward", "tome") else (64, 9, 1), clca={}))
+    assert_exports(tiny_vit(reducer, (64, 32, 32) if REDUCERS[reducer].any_length else (64, 9, 1), clca={}))
 
 
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form["pooling"])

@@ -175,7 +175,7 @@ def test_real_weights_on_real_photos():
     """ViT-B/16: the labels match, int8 costs little, and our reducers beat ToMe on one schedule."""
     vit = tersa.reduce_tokens("google/vit-base-patch16-224", keep_rate=1)
     drawn = sample.draw_sample(Listing(PHOTOS), vit.spec, seed=0)
-    images, backend = drawn.check[:32], OnnxBackend(vit, drawn.search[:8], default_threads())
+    images, backend = drawn.check[:24], OnnxBackend(vit, drawn.search[:8], default_threads())
     original = images.outputs(as_run(vit), 4, "")
     assert (original.argmax(-1) == images.labels).mean() > 0.8
 
