@@ -1,6 +1,8 @@
 """Where a saved ViT spends its time, by operator, beside the limit that this machine's best int8 product sets.
 
 python benchmarks/operators.py FOLDER
+
+The input is noise, so a model with a draft shows its slow case: the draft and then the fallback.
 """
 
 import argparse
@@ -49,7 +51,8 @@ def profile(model, pixels, threads):
         events = json.loads(Path(session.end_profiling()).read_text())
     times = defaultdict(list)
     for event in events:
-        if event["name"].endswith("_kernel_time"):
+        # These two hold the other nodes, whose time would count twice.
+        if event["name"].endswith("_kernel_time") and event["args"]["op_name"] not in ("Scan", "If"):
             times[event["name"], event["args"]["op_name"]].append(event["dur"] / 1000)
     return {node: statistics.median(calls[WARM_UPS:]) for node, calls in times.items()}
 
@@ -73,7 +76,7 @@ def main():
 
     groups = Counter()
     for (name, operator), milliseconds in profile(model, pixels, arguments.threads).items():
-        groups["Merging" if name.startswith("part_") else GROUPS.get(operator, "The rest")] += milliseconds
+        groups["Merging" if "part_" in name else GROUPS.get(operator, "The rest")] += milliseconds
     print("| Operators | ms | Share |\n|---|---|---|")
     for group, milliseconds in groups.most_common():
         print(f"| {group} | {milliseconds:.1f} | {milliseconds / groups.total():.1%} |")
@@ -82,7 +85,10 @@ def main():
     runs = {name: run for name, (run, _) in products.items()}
     timings = race(runs | {"model": partial(Session(model, arguments.threads), pixels)})
     rate = max(1000 * gmacs / timings.milliseconds(name).value for name, (_, gmacs) in products.items())
-    gmacs, taken = count_gmacs(spec), timings.milliseconds("model").value
+    gmacs, taken = (
+        count_gmacs(spec) + (count_gmacs(spec.draft.trunk) if spec.draft else 0),
+        timings.milliseconds("model").value,
+    )
     limit = 1000 * gmacs / rate
     print(f"\n{gmacs:.2f} GMAC at the best int8 rate, {rate:.0f} GMAC/s, would take {limit:.1f} ms.")
     print(f"The model takes {taken:.1f} ms, which is {taken / limit:.2f} times that.")

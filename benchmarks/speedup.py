@@ -1,8 +1,9 @@
 """A folder from `tersa speedup` beside its peers, in one run.
 
-    python benchmarks/speedup.py MODEL FOLDER IMAGES
+    python benchmarks/speedup.py MODEL FOLDER IMAGES [MORE_IMAGES...]
 
-Accuracy is measured on those of IMAGES that did not steer the search.
+IMAGES are those that made the folder. Speed and accuracy are measured on the ones that nothing was chosen on, and on
+all of MORE_IMAGES.
 """
 
 import argparse
@@ -20,48 +21,51 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 import torch
 from peers import peers
+from unseen import unseen_images
 
 from tersa.adapt.importer import import_vit
 from tersa.data.dataset import Listing
-from tersa.data.stream import Stream
 from tersa.deploy.devices import torch_threads
 from tersa.deploy.export import export
 from tersa.deploy.session import Session
 from tersa.jobs.sources import open_source, original_run
 from tersa.jobs.speedup.budget import EmbeddingBudget, TopOneBudget
 from tersa.jobs.speedup.job import SEARCHED_REDUCERS
-from tersa.jobs.speedup.sample import Part, draw_sample
+from tersa.jobs.speedup.sample import draw_sample
 from tersa.jobs.speedup.schedules import feasible
 from tersa.measure import fidelity
-from tersa.measure.intervals import mean_estimate
+from tersa.measure.intervals import mean_estimate, share_estimate
 from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_gmacs
-from tersa.measure.timer import on_input, race
+from tersa.measure.timer import Sweep, on_input, race
 from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS
 
 THREADS, CALIBRATION_IMAGES = 2, 48
 TABLES = ["speed", "batch", "accuracy", "predict", "reducers"]
+SLOW = "Tersa, an image that falls back"
 CPU = torch.device("cpu")
 
 
-def unseen_images(folder, spec, report):
-    dataset, seen = Listing(folder).matched(spec.labels), set(report["images"]["search"])
-    unseen = dataset.subset(index for index, name in enumerate(dataset.names) if name not in seen)
-    positions, pictures = zip(*Stream(unseen.pictures, spec.preprocess), strict=True)
-    unseen = unseen.subset(positions)
-    return Part(unseen.names, list(pictures), np.array(unseen.labels), spec.preprocess)
-
-
 def speed(runs, images, batch):
-    """Prints the table, and returns the fastest peer's name."""
-    timings = race(on_input(runs, images.batch(batch)), rounds=30 if batch == 1 else 8, time_limit=120)
+    """Prints the table, and returns the fastest peer's name. Each of Tersa's turns is the mean over all the images."""
+    tersa, starts = runs["Tersa"], range(0, len(images) - batch + 1, batch)
+    calls = on_input(runs, images.batch(batch)) | {"Tersa": Sweep(tersa, [images.batch(batch, at) for at in starts])}
+    drafted = images.outputs(lambda pixels: tersa.route(pixels)[1], batch, "Routing")
+    if drafted.any():
+        hard = images.subset(np.flatnonzero(~drafted).tolist())
+        calls[SLOW] = Sweep(tersa, [hard.batch(batch, at) for at in range(0, 16, batch)])
+    timings = race(calls, rounds=15 if batch == 1 else 7, time_limit=120)
     print(f"\n| batch {batch}, {timings.rounds} rounds | ms per image | Tersa is faster by |\n|---|---|---|")
-    for name in runs:
+    for name in calls:
         print(
             f"| {name} | {timings.milliseconds(name).value / batch:.1f} | {timings.speedup('Tersa', over=name):.2f} |"
         )
-    return min(runs.keys() - {"Tersa"}, key=lambda name: timings.milliseconds(name).value)
+    best = min((name for name in runs if "int8" in name), key=lambda name: timings.milliseconds(name).value)
+    if drafted.any():
+        print(f"\nThe draft answers {share_estimate(drafted):.1%} of {len(images)} images.")
+        print(f"An image that falls back takes {timings.speedup(best, over=SLOW):.2f} times the time of {best}.")
+    return best
 
 
 def accuracy(runs, budget, images, original):
@@ -87,14 +91,14 @@ def reducers(vit, schedule, images, original):
 
 def predict_rate(folder, path, run, images):
     """The whole command, start-up included, against bare calls of the model just before and after it."""
-    pixels, shares = images.batch(1), []
+    pixels, shares = [images.batch(1, start) for start in range(120)], []
     command = [sys.executable, "-m", "tersa", "predict", folder, path, "--batch", "1", "--threads", str(THREADS)]
 
-    def bare_rate(calls=120):
+    def bare_rate():
         start = time.perf_counter()
-        for _ in range(calls):
-            run(pixels)
-        return calls / (time.perf_counter() - start)
+        for one in pixels:
+            run(one)
+        return len(pixels) / (time.perf_counter() - start)
 
     before = bare_rate()
     for _ in range(3):
@@ -110,7 +114,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("images", type=Path)
+    parser.add_argument("images", type=Path, nargs="+")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -118,8 +122,8 @@ def main():
 
     source, report = open_source(arguments.model), json.loads((arguments.folder / "report.json").read_text())
     images = unseen_images(arguments.images, source.spec, report)
-    calibration = draw_sample(Listing(arguments.images), source.spec, report["seed"]).search[:CALIBRATION_IMAGES]
-    tersa = Session((arguments.folder / "model.onnx").read_bytes(), THREADS)
+    calibration = draw_sample(Listing(arguments.images[0]), source.spec, report["seed"]).search[:CALIBRATION_IMAGES]
+    tersa = Session((arguments.folder / "model.onnx").read_bytes(), THREADS, has_draft=bool(report.get("draft")))
     runs = {"PyTorch fp32": original_run(source, CPU), **peers(source, calibration, THREADS), "Tersa": tersa}
     print(describe_machine(CPU, THREADS), report["chosen"], sep="\n")
     wanted = set(arguments.tables)
@@ -128,7 +132,7 @@ def main():
     if "batch" in wanted:
         speed(runs, images, 16)
     if "predict" in wanted:
-        predict_rate(arguments.folder, arguments.images, tersa, images)
+        predict_rate(arguments.folder, arguments.images[0], tersa, images)
     if wanted & {"accuracy", "reducers"}:
         original = images.outputs(runs["PyTorch fp32"], 4, "Original")
     if "accuracy" in wanted:

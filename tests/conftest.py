@@ -1,6 +1,7 @@
 import os
 import sys
 from functools import cache
+from types import SimpleNamespace
 
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -14,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import picture, randomized, write_colours, write_shapes
+from helpers import picture, randomized, write_colours, write_pictures, write_shapes
 from hypothesis import settings
 
 import tersa
@@ -22,8 +23,9 @@ from tersa.cli import main
 from tersa.deploy import devices
 from tersa.jobs.speedup import search, verify
 from tersa.jobs.speedup.backends import CudaBackend, OnnxBackend
+from tersa.jobs.speedup.draft import distil, probes
 from tersa.measure.operations import count_gmacs
-from tersa.measure.timer import Timings
+from tersa.measure.timer import Sweep, Timings
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -35,7 +37,7 @@ LABELS = ["cat", "=1+1", "<script>alert(1)</script>", "chien, café"]
 def pytest_collection_modifyitems(items):
     """Tests that share a slow fixture, or else a file, go to one worker, which then builds it once."""
     for item in items:
-        shared = [name for name in ("detector", "checkpoint") if name in item.fixturenames]
+        shared = [name for name in ("detector", "drafted", "checkpoint") if name in item.fixturenames]
         item.add_marker(pytest.mark.xdist_group([*shared, item.path.stem][0]))
 
 
@@ -45,12 +47,24 @@ def counted_time():
     gmacs = cache(count_gmacs)
 
     def race(runs, rounds=20, time_limit=None):
-        def seconds(model):
-            if model is None:  # the original
+        def seconds(call):
+            run, batches = (call.run, call.batches) if isinstance(call, Sweep) else (call.func, call.args)
+            if (model := getattr(run, "model", None)) is None:  # the original
                 return 1.0
-            return gmacs(model.spec) * (0.4 if model.precision != "fp32" else 1)
+            full = gmacs(model.spec) * (0.4 if model.precision != "fp32" else 1)
+            if not model.spec.draft:
+                return full
+            drafted = model.session.route(np.concatenate(batches))[1]
+            return 0.4 * gmacs(model.spec.draft.trunk) + (1 - drafted.mean()) * full
 
-        return Timings({name: np.full(rounds, seconds(getattr(run.func, "model", None))) for name, run in runs.items()})
+        return Timings({name: np.full(rounds, seconds(call)) for name, call in runs.items()})
+
+    def compile_draft(draft, *_):
+        def never_run(_):
+            raise AssertionError("a draft is compiled here only to be timed")
+
+        never_run.model = SimpleNamespace(spec=draft.model.spec.trunk, precision="int8")
+        return never_run
 
     def labelled(build):
         def built(backend, plan):
@@ -68,6 +82,7 @@ def counted_time():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(OnnxBackend, "ship", labelled(OnnxBackend.ship))
         patch.setattr(CudaBackend, "build", labelled(CudaBackend.build))
+        patch.setattr(probes, "compile_draft", compile_draft)
         for module in search, verify:
             patch.setattr(module, "race", race)
             patch.setattr(module, "as_run", as_run)
@@ -120,6 +135,22 @@ def result(checkpoint, photos):
 def saved(tmp_path_factory, result):
     folder = tmp_path_factory.mktemp("saved") / "fast"
     result.save(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def many_photos(tmp_path_factory):
+    """Enough for a draft, with no labels."""
+    return write_pictures(tmp_path_factory.mktemp("many"), [f"{number}.png" for number in range(500)])
+
+
+@pytest.fixture(scope="session")
+def drafted(tmp_path_factory, checkpoint, many_photos):
+    """A saved folder with a draft."""
+    folder = tmp_path_factory.mktemp("drafted") / "fast <b>one"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(distil, "MOST_VIEWS", 4)
+        tersa.speedup(checkpoint, many_photos, max_drop=3, reducer="topk", output=folder)
     return folder
 
 

@@ -17,6 +17,7 @@ from torch.testing import assert_close
 
 import tersa
 from tersa.deploy.atomic import write_folder
+from tersa.jobs.speedup.store import OUR_FILES
 
 OLD = {"tersa.json": b"old", "model.onnx": b"old"}
 NEW = {"tersa.json": b"new", "model.onnx": b"new"}
@@ -27,7 +28,7 @@ def contents(folder):
 
 
 def test_the_folder_loads_as_the_model_that_was_verified(result, saved):
-    assert set(contents(saved)) == {"tersa.json", "model.safetensors", "model.onnx", "report.json", "report.html"}
+    assert set(contents(saved)) == OUR_FILES
     assert json.loads((saved / "report.json").read_text()) == result.report
     fast, plain = tersa.load(saved), tersa.load(saved, runtime="torch")
     assert not fast.training and not plain.training
@@ -68,6 +69,17 @@ def test_networks_of_format_3_keep_opening(kind, tmp_path):
         np.testing.assert_allclose(actual, expected, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("kind", ["new-head", "own-head", "recovered"])
+def test_drafts_and_recovered_models_keep_opening(kind, tmp_path):
+    """Never regenerate the archive. The drafts are of format 5; `recovered` has the narrow heads of format 4."""
+    shutil.unpack_archive(SAVED / "format-5.tar.xz", tmp_path, filter="data")
+    expected, x = json.loads((tmp_path / kind / "expected.json").read_text()), np.load(tmp_path / "pixels.npy")
+    for runtime, tolerance in ("torch", 1e-3), ("fastest", 0.15):
+        actual = tersa.load(tmp_path / kind, runtime=runtime)(torch.from_numpy(x)).detach()
+        np.testing.assert_allclose(actual, expected[runtime], atol=tolerance)
+    assert tersa.load(tmp_path / kind).session.route(x)[1].tolist() == expected["drafted"]
+
+
 def edit(**changes):
     return lambda content: json.dumps(json.loads(content) | changes).encode()
 
@@ -82,7 +94,7 @@ def edit(**changes):
         ("tersa.json", edit(labels=["a"]), "one label per output"),
         ("tersa.json", edit(architecture={}), "architecture.image_size"),
         ("tersa.json", lambda content: content.replace(b'"depth": 4', b'"depth": 9999999999'), "architecture.depth"),
-        ("tersa.json", edit(format_version=5, unknown=1), "format version 5, newer"),
+        ("tersa.json", edit(format_version=6, unknown=1), "format version 6, newer"),
         ("tersa.json", lambda content: content.replace(b"0.5", b"NaN", 1), "preprocess.mean.0"),
         ("model.onnx", None, "model.onnx is missing"),
         ("model.onnx", lambda content: content[:-1] + b"?", "model.onnx does not match"),

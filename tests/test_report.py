@@ -1,5 +1,6 @@
 """The pages, in a real browser."""
 
+import json
 import shutil
 from contextlib import contextmanager
 
@@ -41,6 +42,18 @@ def test_the_speedup_page(page, result):
     assert page.locator(".grid figure").count() == len(result.report["changed"])
     page.get_by_text("The candidates").click()
     assert page.locator("details[open] tbody tr").count() == len(result.report["frontier"])
+
+
+def test_the_first_screen_of_a_draft(drafted):
+    report = json.loads((drafted / "report.json").read_text())
+    with opened(drafted) as page:
+        assert page.locator(".path img").count() == 16 and page.locator(".classes tbody tr").count() == 4
+        assert page.locator("script, b:text('one')").count() == 0
+        page.set_viewport_size({"width": 1280, "height": 720})
+        facts, serving = page.locator(".facts").inner_text(), page.locator("pre")
+        assert f"{report['draft']['share']['value']:.0%}" in facts and f"{report['cost']['memory_mb']:,.0f} MB" in facts
+        assert "tersa predict 'fast <b>one'" in serving.inner_text()
+        assert serving.bounding_box()["y"] + serving.bounding_box()["height"] < 720
 
 
 def test_the_training_page(trained):

@@ -45,7 +45,9 @@ def test_the_report_describes_the_file_that_was_saved(result, saved, checkpoint,
     assert {change["file"] for change in report["changed"]} == set(
         np.array(check)[original.argmax(-1) != new.argmax(-1)]
     )
-    assert not report["indicative"]
+    assert not report["indicative"] and report["budget_met"]
+    assert report["draft"] is None and any("at least 300 different images" in note for note in report["notes"])
+    assert torch.equal(model(x[:16]), torch.from_numpy(new[:16]))  # whatever the batch
 
 
 def test_the_fastest_candidate_within_the_budget_is_chosen(result):
@@ -83,10 +85,22 @@ def test_labels_that_the_model_never_gives_are_dropped(checkpoint, photos, tmp_p
 def test_the_sample_is_bounded_and_holds_no_copies(monkeypatch):
     monkeypatch.setattr(sample, "MAX_SEARCH", 20)
     monkeypatch.setattr(sample, "MAX_CHECK", 30)
-    drawn = sample.draw_sample(PICTURES * 100, tiny_vit().spec, seed=0)
+    drawn = sample.draw_sample(PICTURES * 100, tiny_vit(outputs=None).spec, seed=0)
     assert len(drawn.search) == 20 and 20 < len(drawn.check) <= 30
-    pictures = drawn.search.pictures + drawn.check.pictures
+    pictures = [*drawn.search.pictures, *drawn.check.pictures]
     assert len({one.tobytes() for one in pictures}) == len(pictures)
+
+
+def test_a_training_split_only_trains_the_draft(tmp_path):
+    write_pictures(tmp_path, [f"{'val' if number < 300 else 'train'}/{number}.png" for number in range(350)])
+    shutil.copytree(tmp_path / "val", tmp_path / "train/copies")
+    drawn = sample.draw_sample(Listing(tmp_path), (spec := tiny_vit().spec), seed=0)
+    parts = drawn.training, drawn.calibration, drawn.check
+    assert [len(part) for part in parts] == [80 + 50, 120, 100]
+    assert all(name.startswith("val/") for name in drawn.calibration.names + drawn.check.names)
+    assert len({one.tobytes() for part in parts for one in part.pictures}) == 350
+    for part in parts:
+        assert (part.pictures[-1] == spec.preprocess.fit(Image.open(tmp_path / part.names[-1]))).all()
 
 
 def test_a_handful_of_images_all_go_to_the_check():

@@ -15,6 +15,7 @@ from tersa.adapt import from_timm, from_torchvision, from_transformers
 from tersa.adapt.fetch import fetch_model
 from tersa.adapt.source import SUPPORTED, Source, inference, reproduces, unsupported
 from tersa.errors import TersaError
+from tersa.models.cascade import Cascade
 from tersa.models.networks.base import Network
 from tersa.models.preprocess import Preprocess
 from tersa.models.vit import ViT
@@ -44,6 +45,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """The model itself or, if that is not in float32 on the CPU, a copy that is."""
     module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper
     module = getattr(module, "timm_model", module)  # transformers' wrapper
+    module = module.fallback if isinstance(module, Cascade) else module  # which has the original's weights
     if any(p.dtype != torch.float32 or p.device.type != "cpu" for p in module.parameters()):
         return copy.deepcopy(module).to("cpu", torch.float32)
     return module

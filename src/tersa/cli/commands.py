@@ -52,19 +52,26 @@ def speedup(
     model: Model,
     folder: Folder,
     images: Annotated[
-        Path | None, Argument(help="A folder of your images; labels are optional. About 500 is good.")
+        Path | None, Argument(help="A folder of your images; labels are optional. About 1,000 is good.")
     ] = None,
     max_drop: Annotated[float, Option(help="A classifier's budget, in points of top-1.")] = 1.0,
     min_cosine: Annotated[float, Option(help="An embedding model's budget: mean cosine to the original.")] = 0.97,
     min_neighbours: Annotated[float, Option(help="And the share of images that keep their nearest neighbour.")] = 0.9,
+    min_speedup: Annotated[
+        float | None, Option(help="In place of a budget: the most accurate model this many times as fast.", metavar="X")
+    ] = None,
     batch: Batch = 1,
     reducer: Annotated[str | None, Option(help="Use only this reducer.", show_default="the best of five")] = None,
+    draft: Annotated[bool, Option(help="A small copy answers easy images. Without, all take the same time.")] = True,
     recover: Annotated[
-        float | None, Option(help="Spend this much longer on distilling, then cut deeper.", metavar="MINUTES")
+        float | None, Option(help="How long to train the draft.", metavar="MINUTES", show_default="up to 3")
     ] = None,
     device: Device = "cpu",
     threads: Threads = None,
     seed: Annotated[int, Option(help="Chooses and splits the images.")] = 0,
+    resume: Annotated[
+        bool, Option("--resume", help="Reuse the work of a stopped or finished run to this folder.")
+    ] = False,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
@@ -75,13 +82,16 @@ def speedup(
         max_drop,
         min_cosine=min_cosine,
         min_neighbours=min_neighbours,
+        min_speedup=min_speedup,
         batch=batch,
         reducer=reducer,
+        draft=draft,
         recover=recover,
         device=device,
         threads=threads,
         seed=seed,
         output=folder,
+        resume=resume,
         force=force,
     )
     output.show(result.report, as_json, lambda report: output.speedup(report, folder))
@@ -191,13 +201,25 @@ def predict(
     min_score: Annotated[
         float | None, Option(help="A detector's lowest score to list.", show_default="the best on its validation set")
     ] = None,
+    show_path: Annotated[
+        bool, Option("--show-path", help="Add a column: did the draft or the fallback answer?")
+    ] = False,
     draw: Annotated[Path | None, Option(help="Also draw the answers on copies of the images, in this folder.")] = None,
     force: Annotated[bool, Option("--force", help="Replace earlier drawings.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Print a model's answers as CSV: file, label, score and, from a detector, the box."""
     rows = tersa.predict(
-        model, images, top=top, batch=batch, device=device, threads=threads, min_score=min_score, draw=draw, force=force
+        model,
+        images,
+        top=top,
+        batch=batch,
+        device=device,
+        threads=threads,
+        min_score=min_score,
+        show_path=show_path,
+        draw=draw,
+        force=force,
     )
     (output.json_rows if as_json else output.csv_rows)(rows)
 
@@ -267,6 +289,7 @@ def bench(
     rounds: Annotated[int, Option(help="Turns that each model gets, within a minute.")] = 20,
     device: Device = "cpu",
     threads: Threads = None,
+    images: Annotated[Path | None, Option(help="For a model with a draft: time its mean over these.")] = None,
     lengths: Annotated[
         str | None,
         Option(help="For layers: token counts or maps, as in 1k,4k or 40x40,80x80.", show_default="256,1k,4k"),

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tersa.progress import notice, printable
-from tersa.report.tables import interval_text, precision_table, share_text, spreadsheet_cell, study_table
+from tersa.report.tables import budget_text, interval_text, precision_table, share_text, spreadsheet_cell, study_table
 
 Result = dict[str, Any]
 
@@ -28,7 +28,10 @@ def show(result: Result, as_json: bool, as_text: Callable[[Result], None]) -> No
 
 
 def speedup(report: Result, folder: Path) -> None:
-    _say(report["verdict"], *report["notes"])
+    _say(report["verdict"], budget_text(report), *report["notes"])
+    if draft := report["draft"]:
+        slow = report["cost"]["slow_milliseconds"]["value"]
+        _say(f"The draft answers {draft['share']['value']:.0%} of the images. One that falls back takes {slow:.1f} ms.")
     _table(
         ["Lever", "GMAC", "ms", "Speed-up (95% interval)"],
         (

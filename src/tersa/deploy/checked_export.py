@@ -4,10 +4,13 @@ import numpy as np
 
 from tersa.deploy.devices import as_run
 from tersa.deploy.export import export
+from tersa.deploy.export_cascade import export_cascade
 from tersa.deploy.export_network import export_network
+from tersa.deploy.heap import trim_heap
 from tersa.deploy.session import Session
 from tersa.errors import TersaError
 from tersa.models.build import AnyModel
+from tersa.models.cascade import Cascade
 from tersa.models.networks.spec import exports
 from tersa.models.vit import ViT
 
@@ -15,17 +18,20 @@ CHECKED_BATCH, CHECKED_DETECTIONS = 5, 10
 EXPORT_TOLERANCE = 1e-3
 
 
-def export_any(model: AnyModel) -> bytes | None:
+def export_any(model: AnyModel | Cascade) -> bytes | None:
     """The float32 ONNX file, if the model has one."""
     if not exports(model.spec):
         return None
+    if isinstance(model, Cascade):
+        return export_cascade(model)
     return export(model) if isinstance(model, ViT) else export_network(model)
 
 
-def check_export(model: AnyModel, pixels: np.ndarray) -> bytes | None:
+def check_export(model: AnyModel | Cascade, pixels: np.ndarray) -> bytes | None:
     """That file, once it agrees with PyTorch at batch 1 and above."""
     if (onnx := export_any(model)) is None:
         return None
+    trim_heap()
     session, expected = Session(onnx), as_run(model)(pixels)
     for actual in session(pixels), np.concatenate([session(one[None]) for one in pixels]):
         # The median, since rounding can tip a near tie between two merges, or two boxes, in one image.

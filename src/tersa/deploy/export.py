@@ -22,22 +22,29 @@ from tersa.nn.clca import AggregationHead, CacheStep
 def export(vit: ViT, int8: Mapping[str, Int8Linear] | None = None) -> bytes:
     """The model, with the layers named in `int8` quantised."""
     trim_heap()
-    model = _Exporter(vit, int8 or {}).write()
-    trim_heap()
-    return model
+    graph, arch = Graph(), vit.spec.architecture
+    writer, shape = VitWriter(graph, vit, int8), (3, *arch.image_size)
+    if int8 and vit.labels is not None:  # int8 takes one scale per call, so an answer would depend on its batch
+        [result] = graph.each_image(shape, lambda pixels: [writer.write(pixels)])
+    else:
+        result = writer.write(INPUT)
+    return graph.finish(
+        shape, result, "embedding" if vit.labels is None else "logits", arch.outputs or arch.pooled_width
+    )
 
 
-class _Exporter(Graph):
-    def __init__(self, vit: ViT, int8: Mapping[str, Int8Linear]) -> None:
-        super().__init__()
+class VitWriter:
+    def __init__(self, graph: Graph, vit: ViT, int8: Mapping[str, Int8Linear] | None) -> None:
+        self.op, self.multi_op, self.slice, self.inline = graph.op, graph.multi_op, graph.slice, graph.inline
         self.vit, self.arch = vit, vit.spec.architecture
-        self.int8 = {vit.get_submodule(name): layer for name, layer in int8.items()}
+        self.int8 = {vit.get_submodule(name): layer for name, layer in (int8 or {}).items()}
         self.quantized_inputs: dict[str, list[str]] = {}
-        self.batch = self.op("Shape", INPUT, end=1)
+        self.after_blocks: list[tuple[str, str | None]] = []  # the tokens and their sizes
 
-    def write(self) -> bytes:
+    def write(self, pixels: str) -> str:
         vit, arch = self.vit, self.arch
-        x = self.op("Add", self.linear(vit.embed, self.patches()), vit.positions)
+        self.batch = self.op("Shape", pixels, end=1)
+        x = self.op("Add", self.linear(vit.embed, self.patches(pixels)), vit.positions)
         leading = vit.leading()
         if leading.numel():
             x = self.op("Concat", self.per_image(leading, *leading.shape[1:]), x, axis=1)
@@ -49,6 +56,7 @@ class _Exporter(Graph):
             # Stating the length matters: ONNX infers an attention map of unknown length to be empty.
             x, sizes = self.block(block, self.op("Reshape", x, [-1, length, arch.width]), sizes, length)
             length -= block.remove
+            self.after_blocks.append((x, sizes))
             if index in vit.summarized:
                 protected = vit.spec.protected[index]
                 summaries.append(self.slice(x, stop=1) if arch.class_token else self.patch_mean(x, sizes, protected))
@@ -61,13 +69,10 @@ class _Exporter(Graph):
             x = self.pool(self.norm(vit.norm, x), sizes)
         else:
             x = self.norm(vit.norm, self.pool(x, sizes))
-        x = x if vit.head is None else self.linear(vit.head, x)
-        output = "embedding" if vit.labels is None else "logits"
-        return self.finish((3, *arch.image_size), x, output, arch.outputs or arch.pooled_width)
+        return x if vit.head is None else self.linear(vit.head, x)
 
-    def patches(self) -> str:
+    def patches(self, pixels: str) -> str:
         (rows, columns), (height, width) = self.arch.grid, self.arch.patch_size
-        pixels = INPUT
         if (rows * height, columns * width) != self.arch.image_size:
             pixels = self.op("Slice", pixels, [0, 0], [rows * height, columns * width], [2, 3])
         cells = self.op(

@@ -11,7 +11,7 @@ from tersa.errors import TersaError, first_line
 from tersa.models.networks.spec import AnySpec, NetworkSpec
 from tersa.models.spec import Spec
 
-FORMAT_VERSION = 4  # 3 holds no sequence models, 2 only ViTs, and 1 also lacks fields that have defaults
+FORMAT_VERSION = 5  # 4 holds no drafts, 3 no sequence models, 2 only ViTs, and 1 also lacks fields that have defaults
 MANIFEST, WEIGHTS, ONNX = "tersa.json", "model.safetensors", "model.onnx"
 CONFIG = "config.json"  # of a transformers model
 MAX_MANIFEST_BYTES = 50_000_000
@@ -22,7 +22,7 @@ Precision = Literal["fp32", "fp16", "int8"]
 class Manifest(BaseModel):
     """In the file, the spec's fields stand beside the others."""
 
-    format_version: Literal[1, 2, 3, 4]
+    format_version: Literal[1, 2, 3, 4, 5]
     precision: Precision  # of the model that was verified
     batch: PositiveInt  # that it was tuned for
     sha256: dict[str, str]

@@ -25,7 +25,7 @@ def load(
     """A saved model, in eval mode, with `.preprocess` and `.labels`.
 
     By default it is the fast model: model.onnx on the CPU or, for a ViT on a GPU, a CUDA graph. With `runtime="torch"`
-    it is an ordinary float32 module with the same token schedule, which can be trained and moved.
+    it is an ordinary float32 module with the same token schedule and draft, which can be trained and moved.
 
     A language model, or any whose attention was compressed, comes back as a transformers model.
     """

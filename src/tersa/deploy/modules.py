@@ -2,12 +2,14 @@
 
 import copy
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tersa.deploy.folder import Precision
 from tersa.deploy.session import Session
 from tersa.models.build import AnyModel
+from tersa.models.cascade import Cascade
 from tersa.models.networks.spec import AnySpec
 from tersa.models.vit import ViT
 
@@ -18,7 +20,7 @@ class OnnxModule(nn.Module):
     def __init__(self, spec: AnySpec, onnx: bytes, threads: int | None = None) -> None:
         super().__init__()
         self.spec, self.preprocess, self.labels = spec, spec.preprocess, spec.labels
-        self.session = Session(onnx, threads)
+        self.session = Session(onnx, threads, has_draft=bool(spec.draft))
         self.eval()
 
     def forward(self, pixel_values: Tensor) -> Tensor:
@@ -30,7 +32,7 @@ class OnnxModule(nn.Module):
 class DeviceModule(nn.Module):
     """A copy of a model on a device. On CUDA a ViT is recorded as a graph, once per batch size, then replayed."""
 
-    def __init__(self, model: AnyModel, device: torch.device, precision: Precision) -> None:
+    def __init__(self, model: AnyModel | Cascade, device: torch.device, precision: Precision) -> None:
         super().__init__()
         self.spec, self.preprocess, self.labels = model.spec, model.preprocess, model.labels
         self.device, self.dtype = device, torch.float16 if precision == "fp16" else torch.float32
@@ -52,6 +54,14 @@ class DeviceModule(nn.Module):
             inputs.copy_(pixels)
             graph.replay()
             return outputs.to(pixel_values.device, torch.float32, copy=True)
+
+    @torch.no_grad()
+    def route(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The outputs, and whether a draft gave each row."""
+        if not isinstance(self.model, Cascade):
+            return self(torch.from_numpy(pixels)).numpy(), np.zeros(len(pixels), bool)
+        logits, drafted = self.model.route(torch.from_numpy(pixels).to(self.device, self.dtype))
+        return logits.float().cpu().numpy(), drafted.cpu().numpy()
 
     def _record(self, inputs: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
         # Libraries allocate on their first calls, which must happen before recording, and on a side stream.

@@ -8,6 +8,8 @@ import psutil
 
 onnxruntime.disable_telemetry_events()
 
+DRAFTED = "drafted"  # inside a file with a draft: 1 for each image that the draft answered, and 0 for the others
+
 
 def default_threads() -> int:
     """One per physical core that this process may use."""
@@ -16,14 +18,31 @@ def default_threads() -> int:
 
 
 class Session:
-    def __init__(self, model: bytes, threads: int | None = None) -> None:
+    def __init__(self, model: bytes, threads: int | None = None, has_draft: bool = False) -> None:
+        model = _with_drafted_output(model) if has_draft else model
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or default_threads()
         options.log_severity_level = 3
         # Threads that spin between calls would take the cores from decoding, or from the model timed next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        # The session keeps the whole file, only to start again with another provider if this one fails.
+        self._session.disable_fallback()
+        self._session._model_bytes = None
         self._input = self._session.get_inputs()[0].name
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         return self._session.run(None, {self._input: pixels})[0]
+
+    def route(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The outputs, and whether a draft gave each row."""
+        outputs, *drafted = self._session.run(None, {self._input: pixels})
+        return outputs, drafted[0][:, 0] > 0 if drafted else np.zeros(len(pixels), bool)
+
+
+def _with_drafted_output(model: bytes) -> bytes:
+    """Protocol buffers merge when they are joined, so this needs no parsing of the model."""
+    import onnx  # slow to import, and only needed here
+
+    output = onnx.helper.make_tensor_value_info(DRAFTED, onnx.TensorProto.FLOAT, ["batch", 1])
+    return model + onnx.ModelProto(graph=onnx.GraphProto(output=[output])).SerializeToString()

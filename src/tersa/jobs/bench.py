@@ -1,32 +1,36 @@
 """`tersa.bench`: models, or layers, side by side."""
 
 import os
-import subprocess
-import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tersa.adapt.from_cnn import untrained_spec
+from tersa.data.images import find_images
+from tersa.data.stream import Stream, batched
 from tersa.deploy.devices import find_device
 from tersa.deploy.folder import is_saved
 from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
 from tersa.jobs.bench_layers import LAYERS, bench_layers
-from tersa.jobs.footprint import noise
+from tersa.jobs.footprint import noise, resident_mb
 from tersa.jobs.kinds import reads_text
 from tersa.jobs.options import check_batch_and_threads, refuse_options
 from tersa.jobs.result import save_unchecked
-from tersa.jobs.runners import Model, open_runner
+from tersa.jobs.runners import Model, Runner, open_runner
 from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_gmacs, count_parameters
-from tersa.measure.timer import race
+from tersa.measure.timer import Sweep, race
 from tersa.models.build import new_network
 from tersa.progress import notice
+
+TIMED_IMAGES = 128
 
 
 def bench(
@@ -36,6 +40,7 @@ def bench(
     rounds: int = 20,
     device: str = "cpu",
     threads: int | None = None,
+    images: str | os.PathLike[str] | None = None,
     lengths: str | Sequence[int | str] | None = None,
     width: int | None = None,
     heads: int | None = None,
@@ -55,6 +60,8 @@ def bench(
     given: dict[str, Any] = {name: value for name, value in sizes.items() if value is not None}
     if len(layers) < len(models) and (given or layers):
         raise TersaError(f"Give only models, or only layers. {', '.join(sizes)} are for: {', '.join(LAYERS)}.")
+    if layers or any(map(reads_text, models)):
+        refuse_options("it is for image models", images=images)
     if not layers and any(map(reads_text, models)):
         from tersa.jobs.text.bench import bench_text  # transformers takes seconds to import
 
@@ -64,9 +71,11 @@ def bench(
     if layers:
         return bench_layers(layers, batch, rounds, find_device(device), threads or default_threads(), phi=phi, **given)
     refuse_options("it is for language models and the layer csat", phi=phi)
+    files = [] if images is None else find_images(Path(images))
+    files = [files[index] for index in np.random.default_rng(0).permutation(len(files))[:TIMED_IMAGES]]
     with tempfile.TemporaryDirectory() as scratch:
         deployed = [_deployed(model, Path(scratch, str(number))) for number, model in enumerate(models)]
-        return _bench_models(models, deployed, batch, rounds, device, threads or default_threads())
+        return _bench_models(models, deployed, files, batch, rounds, device, threads or default_threads())
 
 
 def _is_folder(model: str) -> bool:
@@ -84,12 +93,18 @@ def _deployed(model: Model, folder: Path) -> Model:
 
 
 def _bench_models(
-    models: Sequence[Model], deployed: Sequence[Model], batch: int, rounds: int, device: str, threads: int
+    models: Sequence[Model],
+    deployed: Sequence[Model],
+    files: list[Path],
+    batch: int,
+    rounds: int,
+    device: str,
+    threads: int,
 ) -> dict[str, Any]:
     with ExitStack() as stack:
         runners = [stack.enter_context(open_runner(model, batch, device, threads)) for model in deployed]
         # Image sizes may differ, so each model brings its own input.
-        runs = {str(index): partial(runner.run, noise(runner)) for index, runner in enumerate(runners)}
+        runs = {str(index): _timed(runner, files) for index, runner in enumerate(runners)}
         timings = race(runs, rounds)
     rows = []
     for key, model, place, runner in zip(runs, models, deployed, runners, strict=True):
@@ -98,7 +113,7 @@ def _bench_models(
         rows.append(
             {
                 "model": str(model) if named else type(model).__name__,
-                "runtime": runner.runtime,
+                "runtime": runner.runtime + (", slow case" if runner.spec.draft and not files else ""),
                 "milliseconds": asdict(milliseconds),
                 "images_per_second": 1000 * batch / milliseconds.value,
                 "speedup": asdict(timings.speedup(key, over="0")),
@@ -115,9 +130,19 @@ def _bench_models(
     }
 
 
+def _timed(runner: Runner, files: list[Path]) -> Callable[[], object]:
+    """Only a draft's time depends on the image."""
+    if runner.spec.draft and files:
+        pictures = [picture for _, picture in Stream(files, runner.spec.preprocess)]
+        pictures += [pictures[index % len(pictures)] for index in range(-len(pictures) % runner.batch)]
+        normalize = runner.spec.preprocess.normalize
+        return Sweep(runner.run, [normalize(np.stack(group)) for group in batched(pictures, runner.batch)])
+    if runner.spec.draft:
+        notice("A model with a draft is timed on noise, its slow case. For its mean time, pass --images.", always=True)
+    return partial(runner.run, noise(runner))
+
+
 def _memory_mb(model: str, batch: int, device: str, threads: int) -> float:
-    command = [sys.executable, "-P", "-m", "tersa.jobs.footprint", model, str(batch), device, str(threads)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
+    if (memory := resident_mb(model, batch, device, threads)) is None:
         raise TersaError(f"Could not measure the memory of {model} in a second process. Try a smaller --batch.")
-    return int(done.stdout) / 1e6
+    return memory

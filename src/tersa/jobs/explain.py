@@ -26,6 +26,7 @@ from tersa.jobs.sources import open_model
 from tersa.measure import saliency
 from tersa.measure.coefficients import recorded_coefficients
 from tersa.models.build import AnyModel
+from tersa.models.cascade import Cascade
 from tersa.models.networks.base import Network
 from tersa.models.vit import ViT
 from tersa.report.drawing import draw_found
@@ -103,9 +104,10 @@ def _of_text(model: ModelLike, file: Path, target: Path, threads: int) -> dict[s
 
 
 def _opened(model: ModelLike) -> AnyModel:
-    """A saved ViT keeps its reduction. It is in float32, as int8 has no gradients."""
+    """A saved ViT keeps its reduction, but not its draft. It is in float32, as int8 has no gradients."""
     if isinstance(model, str | os.PathLike) and is_saved(Path(model)):
         model = load(model, runtime="torch")
+    model = model.fallback if isinstance(model, Cascade) else model
     opened = model if isinstance(model, ViT) else open_model(model)
     return import_vit(opened) if isinstance(opened, Source) else copy.deepcopy(opened).to("cpu", torch.float32).eval()
 

@@ -1,5 +1,6 @@
 """Run as a program, prints the bytes that a fresh process holds once it has loaded a model and run it."""
 
+import subprocess
 import sys
 
 import numpy as np
@@ -9,8 +10,15 @@ from tersa.jobs.runners import Runner, open_runner
 
 
 def noise(runner: Runner) -> np.ndarray:
-    """One batch of input. No model's time or memory depends on what it shows."""
+    """One batch of input. A draft passes it on, and no other model's time or memory depends on what it shows."""
     return np.random.default_rng(0).standard_normal((runner.batch, 3, *runner.spec.preprocess.crop), np.float32)
+
+
+def resident_mb(model: str, batch: int, device: str, threads: int) -> float | None:
+    """None if the second process fails."""
+    command = [sys.executable, "-P", "-m", "tersa.jobs.footprint", model, str(batch), device, str(threads)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return None if done.returncode else int(done.stdout) / 1e6
 
 
 if __name__ == "__main__":

@@ -34,6 +34,7 @@ def predict(
     device: str = "cpu",
     threads: int | None = None,
     min_score: float | None = None,
+    show_path: bool = False,
     draw: str | os.PathLike[str] | None = None,
     force: bool = False,
 ) -> Iterator[Row]:
@@ -41,6 +42,7 @@ def predict(
 
     An embedding model yields an `embedding`, with None for the label and the score. A detector yields a row per
     object, with its box, or one row of None where it finds nothing. Drawings are written as the rows are taken.
+    With `show_path`, a row's `path` is "draft" or "fallback"; a model with no draft has only the fallback.
     """
     if top < 1:
         raise TersaError(f"top must be at least 1, not {top}.")
@@ -57,7 +59,7 @@ def predict(
         if drawings and labels is None:
             raise TersaError("This model gives embeddings, so it has no answers to draw. See `tersa explain`.")
         stream = Stream(files, spec.preprocess, "Predicting")
-        for position, output in runner.outputs(stream):
+        for position, output, drafted in runner.routed_outputs(stream):
             file = files[position]
             image = read_image(file) if drawings else None
             if labels is None:
@@ -70,7 +72,8 @@ def predict(
             if drawings and image:
                 image.save(content := io.BytesIO(), DRAWN_AS[drawings[position].suffix.lower()], quality=92)
                 write_file(drawings[position], content.getvalue())
-            yield from ({"file": str(file)} | row for row in rows)
+            path = {"path": "draft" if drafted else "fallback"} if show_path else {}
+            yield from ({"file": str(file)} | row | path for row in rows)
     if stream.skipped:
         notice(f"Skipped {len(stream.skipped)} of {len(files)} images.")
 

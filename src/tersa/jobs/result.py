@@ -15,8 +15,8 @@ from tersa.deploy.folder import MANIFEST, ONNX, WEIGHTS, Precision, manifest_byt
 from tersa.errors import TersaError
 from tersa.measure.operations import count_parameters
 from tersa.models.build import AnyModel
+from tersa.models.cascade import Cascade
 from tersa.models.networks.spec import AnySpec
-from tersa.models.vit import ViT
 from tersa.report.frame import Report
 
 if TYPE_CHECKING:
@@ -29,19 +29,22 @@ MAX_PARAMETERS = 500_000_000  # one ONNX file holds 2 GB
 class Saved:
     """What goes into a saved folder."""
 
-    model: AnyModel
+    model: AnyModel | Cascade
     onnx: bytes | None  # Mask R-CNN and the pixel transformer have none
     precision: Precision
     batch: int
     texts: dict[str, str]  # by file name
+    others: dict[str, bytes] = field(default_factory=dict)
 
     def write(self, folder: Path, force: bool = False) -> None:
-        # Copies, as some backbones hold one tensor under two names, which safetensors refuses.
-        weights = self.model.state_dict()
-        weights = weights if isinstance(self.model, ViT) else {name: w.clone() for name, w in weights.items()}
+        # Some backbones, and drafts, hold one tensor under two names, which safetensors refuses.
+        weights, seen = self.model.state_dict(), set[int]()
+        for name, weight in weights.items():
+            weights[name] = weight.clone() if weight.untyped_storage().data_ptr() in seen else weight
+            seen.add(weight.untyped_storage().data_ptr())
         files = {WEIGHTS: safetensors.torch.save(weights)} | ({ONNX: self.onnx} if self.onnx else {})
         files[MANIFEST] = manifest_bytes(self.model.spec, self.precision, self.batch, files)
-        write_folder(folder, files | {name: text.encode() for name, text in self.texts.items()}, force)
+        write_folder(folder, files | self.others | {name: text.encode() for name, text in self.texts.items()}, force)
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ def open_source(model: ModelLike, preprocess: Preprocess | None = None) -> Sourc
         )
     if not isinstance(model, nn.Module) and is_saved(Path(model)):
         model = load(model, runtime="torch")
+    model = unwrapped(model) if isinstance(model, nn.Module) else model
     if isinstance(model, ViT) and not model.spec.fitted:
         model = model.reduced(Reduction(shortcut=False))
     return describe(model, preprocess)

@@ -11,7 +11,7 @@ from tersa.models.vit import ViT
 
 
 def count_gmacs(spec: AnySpec) -> float:
-    """Billions of multiply-adds per image, the reducer's included. One of them is two FLOPs."""
+    """Billions of multiply-adds per image, the reducer's included and a draft's left out. One of them is two FLOPs."""
     model = _blank(spec)
     return gmacs_of(model, next(model.parameters()).new_zeros(1, 3, *spec.preprocess.crop))
 

@@ -1,7 +1,7 @@
 """The one timer. Contenders take turns, so that a busy moment falls on all of them."""
 
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
@@ -32,6 +32,18 @@ class Timings:
     @property
     def rounds(self) -> int:
         return len(next(iter(self.seconds.values())))
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A model whose time depends on the image. A turn runs all of these batches, and counts as their mean."""
+
+    run: Run
+    batches: Sequence[np.ndarray]
+
+    def __call__(self) -> None:
+        for pixels in self.batches:
+            self.run(pixels)
 
 
 def race(
@@ -69,4 +81,4 @@ def _turn(run: Callable[[], object], prepare: Callable[[], object]) -> float:
         start = perf_counter()
         run()
         calls.append(perf_counter() - start)
-    return statistics.median(calls)
+    return statistics.median(calls) / (len(run.batches) if isinstance(run, Sweep) else 1)

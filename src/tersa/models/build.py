@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tersa.models.cascade import Cascade
 from tersa.models.networks.base import Classifier, Network
 from tersa.models.networks.detectors import Fcos, MaskRcnn
 from tersa.models.networks.spec import AnySpec, NetworkSpec
@@ -21,9 +22,9 @@ def new_network(spec: NetworkSpec, seed: int = 0) -> Network:
         return HEADS[spec.head](spec).eval()
 
 
-def from_weights(spec: AnySpec, weights: dict[str, Tensor]) -> AnyModel:
+def from_weights(spec: AnySpec, weights: dict[str, Tensor]) -> AnyModel | Cascade:
     if isinstance(spec, Spec):
-        return ViT.from_weights(spec, weights)
+        return (Cascade if spec.draft else ViT).from_weights(spec, weights)
     network = new_network(spec)
     network.load_state_dict(weights)
     return network

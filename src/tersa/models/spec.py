@@ -13,6 +13,7 @@ MAX_SIZE, MAX_DEPTH = 2**20, 1024
 
 Size = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 Run = Callable[[np.ndarray], np.ndarray]  # a model in any runtime: a batch of pixels in, its outputs out
+Route = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # likewise, and whether a draft gave each row
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "silu", "relu"]
 Pooling = Literal["class", "two_tokens", "mean", "class_and_mean", "attention"]
 
@@ -107,6 +108,7 @@ class Spec(BaseModel):
     labels: tuple[str, ...] | None = None  # None for an embedding model
     clca: Clca | None = None
     fitted: bool = False  # the weights were fitted to this reduction, so no other may take its place
+    draft: "DraftSpec | None" = None  # with one, the other fields describe the fallback
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
@@ -116,6 +118,8 @@ class Spec(BaseModel):
             raise ValueError("there must be one label per output")
         if len(self.architecture.head_widths) not in (0, self.architecture.depth):
             raise ValueError("there must be one pair of head widths per block")
+        if self.draft is not None and self.draft.classes != len(self.labels or ()):
+            raise ValueError("a draft must have the model's classes")
         if self.clca is not None:
             if any(stage >= self.architecture.depth for stage in self.clca.stages):
                 raise ValueError("CLCA's stages must come before the last block")
@@ -147,3 +151,53 @@ class Spec(BaseModel):
         if not self.reduction.shortcut:
             return None
         return (1 if self.architecture.class_token else None) if self.aggregates else self.architecture.tokens_read
+
+
+class Limits(BaseModel):
+    """The most of each kind of doubt with which a draft still answers."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    margin: float = 0.0  # the second logit minus the first, so never positive
+    unfamiliar: float = 0.0  # the length of the features outside the training images' principal directions
+    degraded: float = 0.0  # the highest score for blur, darkness, compression or noise
+    rare: float = 0.0  # the highest logit of a rare class, minus the first
+
+    @property
+    def values(self) -> list[float]:
+        return [self.margin, self.unfamiliar, self.degraded, self.rare]
+
+
+class DraftSpec(BaseModel):
+    """A smaller copy of a classifier, and when it may answer."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    trunk: Spec  # with no labels, a new head reads the taps; with labels, it keeps the model's own head
+    taps: tuple[Annotated[int, Field(ge=0)], ...] = Field(min_length=1)  # the blocks that give the features
+    classes: int = Field(ge=2, le=MAX_SIZE)
+    directions: Size = 1  # that the features of the training images mostly lie in
+    rare: tuple[Annotated[int, Field(ge=0)], ...] = ()  # the classes that `limits.rare` watches
+    limits: Limits = Limits()
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.trunk.draft or self.trunk.clca or len(self.trunk.labels or range(self.classes)) != self.classes:
+            raise ValueError("a draft's trunk must be a plain ViT of its classes")
+        if list(self.taps) != sorted(set(self.taps)) or self.taps[-1] >= self.trunk.architecture.depth:
+            raise ValueError("a draft's taps must be its blocks, in order")
+        if any(index >= self.classes for index in self.rare):
+            raise ValueError("a rare class must be one of the draft's")
+        return self
+
+    @property
+    def new_head(self) -> bool:
+        return self.trunk.labels is None
+
+    @property
+    def features(self) -> int:
+        arch = self.trunk.architecture
+        return len(self.taps) * (1 + arch.class_token) * arch.width
+
+
+Spec.model_rebuild()

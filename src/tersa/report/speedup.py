@@ -1,5 +1,7 @@
 """The speed-up report in words and plots."""
 
+import json
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tersa.report.frame import BLUE, GREY, ORANGE, Report, render_page
+from tersa.report.tables import budget_text
 
 # Each quality figure's title, number format and meaning.
 FIGURES = {
@@ -38,6 +41,8 @@ FIGURES = {
 class Pictures:
     tokens: list[dict[str, np.ndarray]]  # per image, by caption
     changed: list[np.ndarray]  # for the first of the report's changed images
+    easy: list[np.ndarray]  # that the draft answered
+    hard: list[np.ndarray]  # that fell back
 
 
 def verdict(report: Report) -> str:
@@ -59,11 +64,13 @@ def verdict(report: Report) -> str:
         else "crops of sample photos, so accuracy is only indicative"
     )
     caution = ", too few to judge accuracy" if images["own"] and report["indicative"] else ""
-    gain = f"{report['speedup']['value']:.1f}× faster at batch {report['batch']}"
+    gain = (
+        f"{report['speedup']['value']:.1f}× faster{' on average' if report['draft'] else ''} at batch {report['batch']}"
+    )
     return f"{report['model']} runs {gain}, at {cost} on {where}{caution}."
 
 
-def render(report: Report, pictures: Pictures) -> str:
+def render(report: Report, pictures: Pictures, folder: str) -> str:
     plots = {"frontier": _frontier(report), "schedule": _schedule(report["chosen"])}
     return render_page(
         "speedup.html",
@@ -71,6 +78,9 @@ def render(report: Report, pictures: Pictures) -> str:
         pictures=pictures,
         plots=plots,
         figures=FIGURES,
+        budget=budget_text(report),
+        folder=shlex.quote(folder),
+        file=json.dumps(f"{folder}/model.onnx", ensure_ascii=False),
         steering=_steering_figure(report),
     )
 
@@ -90,7 +100,7 @@ def _frontier(report: Report) -> Figure:
         if points:
             axes.errorbar(speeds, value, np.abs([value - low, high - value]), linestyle="none", elinewidth=0.8, **style)
 
-    for within, label, colour in (True, "Accepted by the search", BLUE), (False, "Turned down", GREY):
+    for within, label, colour in (True, "No draft, within the budget", BLUE), (False, "No draft, turned down", GREY):
         points = [point for point in report["frontier"] if (point["budget_spent"] <= 1) == within]
         draw(points, [point["speedup"] for point in points], marker="o", color=colour, label=label)
     chosen = next(point for point in report["frontier"] if point["chosen"])
@@ -101,13 +111,18 @@ def _frontier(report: Report) -> Figure:
         markersize=15,
         fillstyle="none",
         color=ORANGE,
-        label="Chosen",
+        label="The fallback" if report["draft"] else "Chosen",
     )
-    draw([report], [report["speedup"]["value"]], marker="D", color=ORANGE, label="Chosen, on unseen images")
+    if draft := report["draft"]:
+        speeds, drops = ([point[key] for point in draft["curve"]] for key in ("speedup", "drop"))
+        axes.plot(speeds, drops, color=ORANGE, linewidth=1.2, label="With the draft, by threshold")
+    draw([report], [report["speedup"]["value"]], marker="D", color=ORANGE, label="Shipped, on unseen images")
     axes.plot(1, float(name == "cosine"), "s", color="black", label="Original")
-    axes.axhline(
-        report["budget"]["min_cosine" if name == "cosine" else "max_drop"], linestyle="--", color=GREY, label="Budget"
-    )
+    if report["min_speedup"]:
+        axes.axvline(report["min_speedup"], linestyle="--", color=GREY, label="Asked for")
+    else:
+        limit = report["budget"]["min_cosine" if name == "cosine" else "max_drop"]
+        axes.axhline(limit, linestyle="--", color=GREY, label="Budget")
     axes.set(xlabel="Times faster than the original", ylabel=FIGURES[name][0])
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(frameon=False, loc="outside right upper", fontsize=9)

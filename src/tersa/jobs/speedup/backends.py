@@ -1,30 +1,42 @@
 """Turns a candidate into something that runs, on the CPU or on a GPU."""
 
+import tempfile
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from tersa.deploy.export import export
-from tersa.deploy.folder import Precision
+from tersa.deploy.export_cascade import export_cascade
+from tersa.deploy.folder import MANIFEST, ONNX, Precision, manifest_bytes
 from tersa.deploy.int8 import Int8Linear, quantize
 from tersa.deploy.modules import DeviceModule, OnnxModule
+from tersa.jobs.footprint import resident_mb
 from tersa.jobs.speedup.sample import Part
+from tersa.models.cascade import Cascade, Draft
 from tersa.models.spec import Reduction
 from tersa.models.vit import ViT
 
 CALIBRATION_IMAGES = 24
 
 
-Weights = Literal["original", "narrowed", "distilled"]
+@dataclass(frozen=True, eq=False)
+class Int8Draft:
+    model: Draft
+    int8: dict[str, Int8Linear]  # its trunk's
 
 
 @dataclass(frozen=True)
 class Plan:
     precision: Precision
     reduction: Reduction
-    weights: Weights = "original"
+    draft: Int8Draft | None = None  # with one, the other fields describe the fallback
+
+    @property
+    def without_draft(self) -> "Plan":
+        return Plan(self.precision, self.reduction)
 
 
 class Backend:
@@ -33,11 +45,11 @@ class Backend:
 
     def __init__(self, vit: ViT) -> None:
         self.vit = vit
-        self.weights: dict[Weights, ViT] = {"original": vit}
 
-    def model(self, plan: Plan) -> ViT:
+    def model(self, plan: Plan) -> ViT | Cascade:
         """In float32."""
-        return self.weights[plan.weights].reduced(plan.reduction)
+        vit = self.vit.reduced(plan.reduction)
+        return Cascade(plan.draft.model, vit) if plan.draft else vit
 
     def build(self, plan: Plan) -> nn.Module:
         return self.ship(plan)[0]
@@ -45,6 +57,10 @@ class Backend:
     def ship(self, plan: Plan) -> tuple[nn.Module, bytes]:
         """The model as `tersa.load` will run it, and its model.onnx."""
         raise NotImplementedError
+
+    def memory_mb(self, plan: Plan, onnx: bytes, batch: int) -> float | None:
+        """What a process that serves the model holds, where that can be measured."""
+        return None
 
 
 class OnnxBackend(Backend):
@@ -54,15 +70,27 @@ class OnnxBackend(Backend):
     def __init__(self, vit: ViT, images: Part, threads: int) -> None:
         super().__init__(vit)
         self.images, self.threads = images[:CALIBRATION_IMAGES], threads
-        self.int8: dict[Weights, dict[str, Int8Linear]] = {}
+
+    @cached_property
+    def int8(self) -> dict[str, Int8Linear]:
+        return quantize(self.vit, map(torch.from_numpy, self.images.batches(2, "Calibrating")))
 
     def ship(self, plan: Plan) -> tuple[nn.Module, bytes]:
-        if plan.precision == "int8" and plan.weights not in self.int8:
-            batches = map(torch.from_numpy, self.images.batches(2, "Calibrating"))
-            self.int8[plan.weights] = quantize(self.weights[plan.weights], batches)
-        vit = self.model(plan)
-        onnx = export(vit, self.int8[plan.weights] if plan.precision == "int8" else None)
-        return OnnxModule(vit.spec, onnx, self.threads), onnx
+        vit, int8 = self.vit.reduced(plan.reduction), self.int8 if plan.precision == "int8" else None
+        if plan.draft:
+            cascade = Cascade(plan.draft.model, vit)
+            spec, onnx = cascade.spec, export_cascade(cascade, plan.draft.int8, int8)
+        else:
+            spec, onnx = vit.spec, export(vit, int8)
+        return OnnxModule(spec, onnx, self.threads), onnx
+
+    def memory_mb(self, plan: Plan, onnx: bytes, batch: int) -> float | None:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, ONNX).write_bytes(onnx)
+            Path(folder, MANIFEST).write_bytes(
+                manifest_bytes(self.model(plan).spec, plan.precision, batch, {ONNX: onnx})
+            )
+            return resident_mb(folder, batch, "cpu", self.threads)
 
 
 class CudaBackend(Backend):
@@ -77,4 +105,4 @@ class CudaBackend(Backend):
         return DeviceModule(self.model(plan), self.device, plan.precision)
 
     def ship(self, plan: Plan) -> tuple[nn.Module, bytes]:
-        return self.build(plan), export(self.model(plan))
+        return self.build(plan), export(self.vit.reduced(plan.reduction))

@@ -31,6 +31,9 @@ class Budget(Protocol):
 
     def holds(self, quality: Quality) -> bool: ...
 
+    def broken(self, quality: Quality) -> bool:
+        """Whether the figures are surely beyond the budget, and not only by chance."""
+
     def changed(self, original: np.ndarray, new: np.ndarray) -> list[int]:
         """The images whose answer changed, worst first."""
 
@@ -71,6 +74,13 @@ class TopOneBudget:
             drops.append(quality["measured_drop"].low)
         return all(drop <= self.max_drop + EXACT for drop in drops)
 
+    def broken(self, quality: Quality) -> bool:
+        return any(figure.low > self.max_drop + EXACT for name, figure in quality.items() if name.endswith("_drop"))
+
+    def losses(self, original: np.ndarray, new: np.ndarray) -> np.ndarray:
+        """Each image's drop, in points: the expected or the calibrated one, whichever is more."""
+        return np.maximum(*(fidelity.expected_drop(original / divisor, new) for divisor in (1, self.temperature)))
+
     def changed(self, original: np.ndarray, new: np.ndarray) -> list[int]:
         differs = original.argmax(-1) != new.argmax(-1)
         return [int(index) for index in np.argsort(-fidelity.expected_drop(original, new)) if differs[index]]
@@ -100,6 +110,9 @@ class EmbeddingBudget:
 
     def holds(self, quality: Quality) -> bool:
         return quality["cosine"].value >= self.min_cosine - EXACT and quality["neighbours"].value >= self.min_neighbours
+
+    def broken(self, quality: Quality) -> bool:
+        return quality["cosine"].high < self.min_cosine - EXACT or quality["neighbours"].high < self.min_neighbours
 
     def changed(self, original: np.ndarray, new: np.ndarray) -> list[int]:
         agrees = fidelity.neighbour_agreement(original, new)

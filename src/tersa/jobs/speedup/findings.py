@@ -4,24 +4,24 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from scipy.special import softmax
 
 from tersa.adapt.source import Source
 from tersa.data.dataset import UNLABELLED
 from tersa.jobs.speedup.backends import Plan
 from tersa.jobs.speedup.budget import Quality
+from tersa.jobs.speedup.draft.findings import DraftFindings
 from tersa.jobs.speedup.sample import FEWEST_TO_JUDGE, Sample
 from tersa.jobs.speedup.search import Search, Trial
-from tersa.jobs.speedup.verify import ORIGINAL, Verified
+from tersa.jobs.speedup.verify import ORIGINAL, SLOW_CASE, Verified, Verifier
 from tersa.measure.fidelity import cosine
-from tersa.measure.machine import describe_machine
+from tersa.measure.intervals import share_estimate
 from tersa.measure.operations import count_gmacs
 from tersa.report.frame import REPORT_VERSION, Report
 from tersa.report.pictures import token_groups, token_picture
 from tersa.report.speedup import Pictures, verdict
 
-TOKEN_PICTURES, CHANGED_PICTURES = 4, 24
+TOKEN_PICTURES, CHANGED_PICTURES, PATH_PICTURES = 4, 24, 8
 
 
 @dataclass(frozen=True)
@@ -29,52 +29,87 @@ class Findings:
     source: Source
     sample: Sample
     search: Search
+    verifier: Verifier
     verified: Verified
-    original_outputs: np.ndarray  # on the check's images
-    recovery: dict[str, Any] | None
+    draft: DraftFindings | None
 
-    def report(
-        self, name: str, notes: list[str], device: torch.device, threads: int, seed: int, seconds: float
-    ) -> Report:
+    def report(self, name: str, notes: list[str], machine: dict[str, Any], seed: int, seconds: float) -> Report:
         verified, sample, levers = self.verified, self.sample, self.levers()
-        spec = self.source.spec
+        spec, min_speedup = self.source.spec, self.verifier.min_speedup
         report = {
             "format_version": REPORT_VERSION,
             "model": name,
             "library": self.source.library,
             "task": "embedding" if spec.labels is None else "classification",
             "budget": asdict(self.search.budget),  # type: ignore[call-overload]
+            "min_speedup": min_speedup,
+            "budget_met": None if min_speedup else self.search.budget.holds(verified.quality),
             "batch": self.search.batch,
             "speedup": levers[-1]["speedup"],
+            "cost": self.cost(),
             "quality": _plain(verified.quality),
             "indicative": not sample.own or len(sample.check) < FEWEST_TO_JUDGE,
             "chosen": self.plan(verified.trial.plan) | {"patches": spec.architecture.patches},
+            "draft": self.draft and self.draft.figures(),
             "steps_back": verified.steps_back,
-            "recovery": self.recovery,
-            "notes": notes,
+            "recovery": None,  # programs written for earlier reports read it
+            "notes": notes + (self.draft.notes() if self.draft else []),
             "levers": levers,
             "frontier": [self.trial(trial) for trial in self.search.frontier if np.isfinite(trial.spent)],
             "reducers": [self.trial(trial) for trial in self.search.reducers if np.isfinite(trial.spent)],
+            "classes": self.classes(),
             "changed": [self.change(index) for index in self.changed()],
             "images": {
                 "own": sample.own,
                 "labelled": int((sample.check.labels != UNLABELLED).sum()),
                 "search": sample.search.names,
+                "training": sample.training.names if self.draft else [],
+                "calibration": sample.calibration.names,
                 "check": sample.check.names,
                 "skipped": sample.skipped,
             },
-            "machine": describe_machine(device, threads),
+            "machine": machine,
             "timing_rounds": verified.timings.rounds,
             "seed": seed,
             "seconds": round(seconds),
         }
         return {"verdict": verdict(report), **report}
 
+    def cost(self) -> dict[str, Any]:
+        verified, backend, batch = self.verified, self.search.backend, self.search.batch
+        timings, plan, shipped = verified.timings, verified.trial.plan, [*verified.levers][-1]
+        figures = {
+            "milliseconds": timings.milliseconds(shipped),
+            "slow_milliseconds": timings.milliseconds(SLOW_CASE if plan.draft else shipped),
+        }
+        if "int8" in verified.levers:
+            figures["over_int8"] = timings.speedup(shipped, over="int8")
+        memory = backend.memory_mb(plan, verified.onnx, batch)
+        rate = 1000 * batch / figures["milliseconds"].value
+        sizes = {"images_per_second": rate, "file_mb": len(verified.onnx) / 1e6, "memory_mb": memory}
+        return {"over_int8": None} | _plain(figures) | sizes
+
+    def classes(self) -> list[dict[str, Any]]:
+        """Agreement on each class that the original names, the lowest first."""
+        if (labels := self.source.spec.labels) is None:
+            return []
+        before, after = self.verifier.original_outputs.argmax(-1), self.verified.outputs.argmax(-1)
+        rows = [
+            {
+                "label": labels[index],
+                "images": int((own := before == index).sum()),
+                "same_answer": asdict(share_estimate(after[own] == index)),
+                "drafted": float(self.verified.drafted[own].mean()),
+            }
+            for index in np.unique(before)
+        ]
+        return sorted(rows, key=lambda row: (row["same_answer"]["value"], -row["images"]))
+
     def pictures(self) -> Pictures:
         check, reduction = self.sample.check, self.verified.trial.plan.reduction
         tokens = []
         if reduction.schedule:
-            vit, shown = self.search.backend.model(self.verified.trial.plan), check[:TOKEN_PICTURES]
+            vit, shown = self.search.backend.vit.reduced(reduction), check[:TOKEN_PICTURES]
             stages = token_groups(vit, shown.batch(len(shown)))
             blocks = sorted({[*stages][len(stages) // 2], [*stages][-1]})
             for index, picture in enumerate(shown.pictures):
@@ -87,7 +122,9 @@ class Findings:
                         for block in blocks
                     }
                 )
-        return Pictures(tokens, [check.pictures[index] for index in self.changed()[:CHANGED_PICTURES]])
+        easy, hard = (np.flatnonzero(self.verified.drafted == path)[:PATH_PICTURES] for path in (True, False))
+        chosen = self.changed()[:CHANGED_PICTURES], easy, hard
+        return Pictures(tokens, *([check.pictures[index] for index in indices] for indices in chosen))
 
     def levers(self) -> list[dict[str, Any]]:
         timings, rows, previous = self.verified.timings, [], ORIGINAL
@@ -104,8 +141,12 @@ class Findings:
         return rows
 
     def plan(self, plan: Plan) -> dict[str, Any]:
-        gmacs, reduction = count_gmacs(self.search.backend.model(plan).spec), plan.reduction.model_dump(mode="json")
-        return {"precision": plan.precision, **reduction, "weights": plan.weights, "gmacs": gmacs}
+        """With a draft, the operations are a mean over the check's images."""
+        gmacs = count_gmacs(self.search.backend.vit.spec.model_copy(update={"reduction": plan.reduction}))
+        if plan.draft:
+            gmacs = count_gmacs(plan.draft.model.spec.trunk) + (1 - float(self.verified.drafted.mean())) * gmacs
+        reduction = plan.reduction.model_dump(mode="json")
+        return {"precision": plan.precision, **reduction, "weights": "original", "gmacs": gmacs}
 
     def trial(self, trial: Trial) -> dict[str, Any]:
         """Its speed-up is carried over from its time against the chosen model's."""
@@ -113,7 +154,7 @@ class Findings:
         return self.plan(trial.plan) | {
             "speedup": self.verified.speedup.value * chosen.time / trial.time,
             "budget_spent": trial.spent,
-            "chosen": trial is chosen,
+            "chosen": trial.plan == chosen.plan.without_draft and count == len(search.images),
             "images": count,
             "quality": _plain(
                 search.budget.quality(search.original[:count], trial.outputs, search.images.labels[:count])
@@ -121,10 +162,10 @@ class Findings:
         }
 
     def changed(self) -> list[int]:
-        return self.search.budget.changed(self.original_outputs, self.verified.outputs)
+        return self.search.budget.changed(self.verifier.original_outputs, self.verified.outputs)
 
     def change(self, index: int) -> dict[str, Any]:
-        before, after = self.original_outputs[index], self.verified.outputs[index]
+        before, after = self.verifier.original_outputs[index], self.verified.outputs[index]
         labels, file, label = self.source.spec.labels, self.sample.check.names[index], self.sample.check.labels[index]
         if labels is None:
             return {"file": file, "cosine": float(cosine(before, after))}

@@ -1,9 +1,13 @@
-"""The images of one search: one part to steer by, and one that only the final check sees."""
+"""The images of one search: a part to steer by and learn from, one to calibrate on, and one for the final check."""
 
+import contextlib
+import hashlib
+import json
 import os
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from PIL import Image
@@ -11,6 +15,7 @@ from PIL import Image
 from tersa.data.dataset import UNLABELLED, Dataset, Listing
 from tersa.data.images import find_images
 from tersa.data.samples import sample_crops
+from tersa.data.spool import Spool, Spooled
 from tersa.data.stream import Picture, Stream, picture_digest
 from tersa.errors import TersaError
 from tersa.models.preprocess import Preprocess
@@ -19,19 +24,25 @@ from tersa.progress import track
 
 Images = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | Image.Image] | None
 
-MAX_SEARCH, MAX_CHECK = 256, 384  # however many there are, so that time and memory stay bounded
+# However many images there are, so that the time stays bounded.
+MAX_SEARCH, MAX_TRAINING, MAX_CALIBRATION, MAX_CHECK = 256, 1536, 448, 384
 FEWEST_TO_SPLIT = 48  # with fewer, sample photos steer and all of the user's go to the check
 FEWEST_TO_JUDGE = 100
+FEWEST_TO_DRAFT = 300
 SAMPLE_CROPS = 128
-MAX_SPARE = 20_000
 
 
 @dataclass(frozen=True)
 class Part:
     names: list[str]
-    pictures: list[np.ndarray]  # (H, W, 3) uint8
+    pictures: Sequence[np.ndarray]  # (H, W, 3) uint8
     labels: np.ndarray
     preprocess: Preprocess
+
+    @classmethod
+    def of(cls, pictures: Sequence[np.ndarray], preprocess: Preprocess) -> Self:
+        """With no names and no labels."""
+        return cls([""] * len(pictures), pictures, np.full(len(pictures), UNLABELLED), preprocess)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -49,83 +60,108 @@ class Part:
     def outputs(self, run: Run, batch: int, title: str) -> np.ndarray:
         return np.concatenate([run(pixels) for pixels in self.batches(batch, title)])
 
+    def subset(self, indices: Sequence[int]) -> "Part":
+        names, pictures = [self.names[index] for index in indices], [self.pictures[index] for index in indices]
+        return Part(names, pictures, self.labels[list(indices)], self.preprocess)
+
 
 @dataclass(frozen=True)
 class Sample:
-    search: Part
+    training: Part  # for a draft to learn from; the first of them also steer the search
+    calibration: Part  # sets a draft's threshold; empty if images are too few, or the model is no classifier
     check: Part
     own: bool  # whether the check's images are the user's
-    borrowed: bool  # whether the search's are sample photos
+    digest: str  # of all the pictures and labels
     notes: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
-    spare: list[Picture] = field(default_factory=list)  # to distil on; in neither part, and no copy of one that is
+
+    @property
+    def search(self) -> Part:
+        return self.training[: MAX_SEARCH if not self.calibration else MAX_SEARCH * 3 // 4]
+
+    def unlabelled(self) -> "Sample":
+        training, calibration, check = (
+            replace(part, labels=np.full(len(part), UNLABELLED))
+            for part in (self.training, self.calibration, self.check)
+        )
+        return replace(self, training=training, calibration=calibration, check=check)
 
 
-def draw_sample(images: Images | Listing, spec: Spec, seed: int, with_spare: bool = False) -> Sample:
+def draw_sample(images: Images | Listing, spec: Spec, seed: int) -> Sample:
     if images is None:
         crops = _crops(spec.preprocess)
         note = (
             "No images were given, so crops of a few sample photos stood in, and the accuracy figure is only "
             "indicative. Pass a folder of your own images before you rely on it."
         )
-        return Sample(crops[: SAMPLE_CROPS // 2], crops[SAMPLE_CROPS // 2 :], False, True, [note])
-    listed, training = _listed(images, spec)
-    names, pictures, labels, notes = listed.names, listed.pictures, listed.labels, listed.notes
-    # Twice what is needed, so that broken files and copies can be made up for.
-    shuffled = np.random.default_rng(seed).permutation(len(names))
-    order = shuffled[: 2 * (MAX_SEARCH + MAX_CHECK)]
-    stream = Stream([pictures[index] for index in order], spec.preprocess)
-    distinct: dict[str, tuple[int, np.ndarray]] = {}  # a copy of a search image would not be unseen
-    copies = 0
-    for position, picture in stream:
-        digest = picture_digest(picture)
-        copies += digest in distinct
-        distinct.setdefault(digest, (order[position], picture))
-        if len(distinct) == MAX_SEARCH + MAX_CHECK:
-            break
-    chosen = [index for index, _ in distinct.values()]
-    whole = Part(
-        [names[i] for i in chosen], [p for _, p in distinct.values()], np.array(labels)[chosen], spec.preprocess
-    )
-    if stream.skipped:
-        notes.append(f"Images skipped as unreadable: {len(stream.skipped)}.")
-    if copies:
-        notes.append(f"Images left out as copies of others: {copies}.")
-    if borrowed := len(whole) < FEWEST_TO_SPLIT:
-        search, check = _crops(spec.preprocess), whole
+        return Sample(crops[: SAMPLE_CROPS // 2], crops[:0], crops[SAMPLE_CROPS // 2 :], False, "", [note])
+    listed, extra = _listed(images, spec)
+    reader, notes = _Reader(spec.preprocess, seed), listed.notes
+    whole = reader.read(listed, MAX_CHECK + (MAX_SEARCH if spec.labels is None else MAX_CALIBRATION + MAX_TRAINING))
+    count, calibration = len(whole), whole[:0]
+    if count < FEWEST_TO_SPLIT:
+        training, check = _crops(spec.preprocess), whole
         notes.append("Crops of sample photos steered the search, so that all of your images could go to the check.")
+    elif spec.labels is None or count < FEWEST_TO_DRAFT:
+        cut = min(count // 2, MAX_SEARCH)
+        training, check = whole[:cut], whole[cut:]
     else:
-        cut = min(len(whole) // 2, MAX_SEARCH)
-        search, check = whole[:cut], whole[cut:]
+        checked = min(max(count // 5, FEWEST_TO_JUDGE), MAX_CHECK)
+        held_out = checked + min(2 * count // 5, MAX_CALIBRATION)
+        check, calibration = whole[:checked], whole[checked:held_out]
+        if extra and count - held_out < MAX_TRAINING:
+            with contextlib.suppress(TersaError):  # none of them can be read
+                whole = reader.read(extra, held_out + MAX_TRAINING)
+        training = whole[held_out:][:MAX_TRAINING]
+    if reader.skipped:
+        notes.append(f"Images skipped as unreadable: {len(reader.skipped)}.")
+    if reader.copies:
+        notes.append(f"Images left out as copies of others: {reader.copies}.")
     if len(check) < FEWEST_TO_JUDGE:
         notes.append(
             f"Too few images to judge accuracy: the check had {len(check)}. Pass at least {2 * FEWEST_TO_JUDGE}, "
-            "or better 500; they need no labels."
+            "or better 1,000; they need no labels."
         )
-    rest = [*(pictures[index] for index in shuffled[position + 1 :]), *training] if with_spare else []
-    spare = _spare(rest, distinct.keys(), spec.preprocess, seed) if rest else []
-    return Sample(search, check, True, borrowed, notes, stream.skipped, spare)
+    digest = hashlib.sha256(json.dumps(list(reader.labels.items())).encode()).hexdigest()
+    return Sample(training, calibration, check, True, digest, notes, reader.skipped)
 
 
-def _spare(pictures: list[Picture], taken: Container[str], preprocess: Preprocess, seed: int) -> list[Picture]:
-    drawn = [pictures[index] for index in np.random.default_rng(seed).permutation(len(pictures))[:MAX_SPARE]]
-    try:
-        return [
-            drawn[position] for position, picture in Stream(drawn, preprocess) if picture_digest(picture) not in taken
-        ]
-    except TersaError:  # none can be read
-        return []
+class _Reader:
+    """Reads pictures in a random order. A copy counts once, as it would not be unseen."""
+
+    def __init__(self, preprocess: Preprocess, seed: int) -> None:
+        self.preprocess, self.seed, self.spool = preprocess, seed, Spool(preprocess.crop)
+        self.names, self.skipped, self.copies = list[str](), list[str](), 0
+        self.labels: dict[str, int] = {}  # by the picture's digest
+
+    def read(self, dataset: Dataset, total: int) -> Part:
+        """All that it has read so far, which is `total` pictures at most."""
+        # Twice what is needed, so that broken files and copies can be made up for.
+        drawn = dataset.subset(np.random.default_rng(self.seed).permutation(len(dataset))[: 2 * total])
+        stream = Stream(drawn.pictures, self.preprocess)
+        for position, picture in stream:
+            if (digest := picture_digest(picture)) in self.labels:
+                self.copies += 1
+                continue
+            self.labels[digest] = int(drawn.labels[position])
+            self.names.append(drawn.names[position])
+            self.spool.append(picture)
+            if len(self.names) == total:
+                break
+        self.skipped += stream.skipped
+        pictures = Spooled(self.spool, range(len(self.names)))
+        return Part(list(self.names), pictures, np.array(list(self.labels.values())), self.preprocess)
 
 
-def _listed(images: Images | Listing, spec: Spec) -> tuple[Dataset, list[Picture]]:
+def _listed(images: Images | Listing, spec: Spec) -> tuple[Dataset, Dataset | None]:
     """What to draw from; and the training split, if that is left out of it."""
     if isinstance(images, Listing):
         dataset = images.matched(spec.labels)
         notes, validation = list(dataset.notes), dataset.split("validation")
-        training: list[Picture] = []
+        training = None
         if len(validation) >= 2 * FEWEST_TO_JUDGE:
-            dataset, training = validation, dataset.split("train").pictures
-            notes.append("Only the validation split was used: a model is surer of what it was trained on.")
+            dataset, training = validation, dataset.split("train")
+            notes.append("Accuracy is from the validation split only: a model is surer of what it was trained on.")
         elif dataset.split("train"):
             notes.append(
                 "Training images were used. If the model was trained on them, the drop on new ones may be larger."
@@ -141,7 +177,7 @@ def _listed(images: Images | Listing, spec: Spec) -> tuple[Dataset, list[Picture
     if not pictures:
         raise TersaError("The list of images is empty. Pass some, or None to use sample photos.")
     names = [picture.name if isinstance(picture, Path) else f"image {index}" for index, picture in enumerate(pictures)]
-    return Dataset(names, pictures, [None] * len(names), [UNLABELLED] * len(names), []), []
+    return Dataset(names, pictures, [None] * len(names), [UNLABELLED] * len(names), []), None
 
 
 def _crops(preprocess: Preprocess) -> Part:

@@ -14,6 +14,7 @@ from tersa.jobs.speedup.backends import Backend, Plan
 from tersa.jobs.speedup.budget import Budget
 from tersa.jobs.speedup.sample import Part
 from tersa.jobs.speedup.schedules import Planner, Schedule, even_schedule, feasible, probe_schedules
+from tersa.jobs.speedup.store import Arrays, Store
 from tersa.measure.timer import on_input, race
 from tersa.models.spec import Reduction, Run, Spec
 from tersa.nn.reducers import REDUCERS
@@ -34,7 +35,8 @@ class Trial:
     spent: float
 
 
-Score = Callable[[Plan], Trial]
+def trial_key(plan: Plan) -> str:
+    return " ".join(map(str, [plan.precision, plan.reduction.reducer, *plan.reduction.schedule]))
 
 
 def base_reduction(spec: Spec) -> Reduction:
@@ -43,16 +45,26 @@ def base_reduction(spec: Spec) -> Reduction:
 
 
 class Search:
-    def __init__(self, backend: Backend, budget: Budget, images: Part, original: np.ndarray, batch: int) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        budget: Budget,
+        images: Part,
+        original: np.ndarray,
+        batch: int,
+        store: Store | None = None,
+    ) -> None:
+        self.store = store or Store()
         self.backend, self.budget, self.images, self.original, self.batch = backend, budget, images, original, batch
         arch = backend.vit.spec.architecture
         self.base = base_reduction(backend.vit.spec)
         self.planner: Planner
+        self.ladder: list[Plan] = []  # the last that was climbed
         self.patches, self.blocks = arch.patches, arch.depth - 1
         self.probe_images = min(PROBE_IMAGES, max(len(images) // 2, 32))
         self.reducers: list[Trial] = []  # each reducer on one schedule
         self.frontier: list[Trial] = []  # the candidates to choose among
-        self.milder: dict[Plan, tuple[Plan, Score]] = {}  # where to step back to from each rung, and how to score it
+        self.milder: dict[Plan, Plan] = {}  # where to step back to from each rung
 
     @cached_property
     def anchor(self) -> Run:
@@ -69,9 +81,9 @@ class Search:
             if fastest is exact:
                 return
             ceiling = fastest.distortion
-            milder, score = self.milder.get(fastest.plan, (None, self.score))
+            milder = self.milder.get(fastest.plan)
             if milder and all(trial.plan != milder for trial in self.frontier):
-                self.frontier.append(_announced(score(milder)))
+                self.frontier.append(_announced(self.score(milder)))
 
     def explore(self, reducers: list[str]) -> None:
         """Fills the frontier. The first reducer is the one to beat."""
@@ -89,9 +101,13 @@ class Search:
             self.planner = self.fit_planner(reducers[0], precision)
             for precision in precisions:
                 # Which reducer is best depends on how deep the cut is, so they meet where the budget runs out.
-                edge = self.climb(self.rungs(precision, reducers[0]), self.score)
+                edge = self.climb(self.rungs(precision, reducers[0]), lambda trial: trial.spent <= 1)
                 if edge and (best := self.best_reducer(reducers, edge, precision)) != reducers[0]:
-                    self.climb(self.rungs(precision, best), self.score)
+                    self.climb(self.rungs(precision, best), lambda trial: trial.spent <= 1)
+
+    def reach(self, time: float) -> None:
+        """Adds the mildest candidate that takes this time at most."""
+        self.climb(self.ladder, lambda trial: trial.time > time)
 
     def best_reducer(self, names: list[str], schedule: Schedule, precision: Precision) -> str:
         if len(names) == 1:
@@ -124,15 +140,17 @@ class Search:
         schedules = self.planner.ladder(REDUCERS[reducer].fewest)
         return [Plan(precision, Reduction(reducer=reducer, schedule=schedule)) for schedule in schedules]
 
-    def climb(self, rungs: list[Plan], score: Score) -> Schedule | None:
-        """Bisects a ladder. Returns the last rung within the budget; the first, if none is."""
-        self.milder |= {rung: (milder, score) for rung, milder in zip(rungs[STEP_BACK:], rungs, strict=False)}
+    def climb(self, rungs: list[Plan], go_on: Callable[[Trial], bool]) -> Schedule | None:
+        """Bisects a ladder. Returns the last rung from which to go on; the first, if there is none."""
+        self.ladder, known = rungs, {trial.plan: trial for trial in self.frontier}
+        self.milder |= dict(zip(rungs[STEP_BACK:], rungs, strict=False))
         low, high, trials = -1, len(rungs), []
         for _ in track(range(math.ceil(math.log2(len(rungs) + 1))), "Searching schedules"):
             if high - low > 1:
                 middle = (low + high) // 2
-                trials.append(_announced(score(rungs[middle])))
-                low, high = (middle, high) if trials[-1].spent <= 1 else (low, middle)
+                if not (trial := known.get(rungs[middle])):
+                    trials.append(trial := _announced(self.score(rungs[middle])))
+                low, high = (middle, high) if go_on(trial) else (low, middle)
         # Neighbouring rungs differ by less than one timing's noise, so each is averaged with the fit to all timings.
         ratios = [trial.time / self.planner.time(trial.plan.reduction.schedule) for trial in trials]
         for trial, ratio in zip(trials, ratios, strict=True):
@@ -143,17 +161,25 @@ class Search:
         return self.measure(plan, len(self.images), rounds=12)
 
     def measure(self, plan: Plan, count: int, rounds: int = 6) -> Trial:
-        with showing_progress(False):
-            run = as_run(self.backend.build(plan))
-            outputs, original = self.images[:count].outputs(run, self.batch, "Scoring"), self.original[:count]
-            runs = on_input({"anchor": self.anchor, "trial": run}, self.images.batch(self.batch))
-            timings = race(runs, rounds, time_limit=rounds / 2)
-        time = 1 / timings.speedup("trial", over="anchor").value
+        def built_and_run() -> Arrays:
+            with showing_progress(False):
+                run = as_run(self.backend.build(plan))
+                outputs = self.images[:count].outputs(run, self.batch, "Scoring")
+            return {"outputs": outputs, "time": np.array(self.time(run, rounds))}
+
+        found = self.store.once(f"trial {trial_key(plan)} on {count}", built_and_run)
+        time, outputs, original = float(found["time"]), found["outputs"], self.original[:count]
         if not np.isfinite(outputs).all():  # half precision can overflow
             return Trial(plan, time, outputs, math.inf, math.inf)
         return Trial(
             plan, time, outputs, self.budget.distortion(original, outputs), self.budget.spent(original, outputs)
         )
+
+    def time(self, run: Run, rounds: int) -> float:
+        """As a multiple of the anchor's."""
+        with showing_progress(False):
+            runs = on_input({"anchor": self.anchor, "trial": run}, self.images.batch(self.batch))
+            return 1 / race(runs, rounds, time_limit=rounds / 2).speedup("trial", over="anchor").value
 
 
 def _announced(trial: Trial) -> Trial:

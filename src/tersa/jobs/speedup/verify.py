@@ -1,6 +1,6 @@
-"""The last word on a candidate: the very model that ships, on images that the search did not see."""
+"""The last word on a candidate: the very model that ships, on images that nothing was chosen on."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,17 +8,20 @@ from torch import nn
 
 from tersa.deploy.checked_export import CHECKED_BATCH, check_export
 from tersa.deploy.devices import as_run
+from tersa.deploy.heap import trim_heap
+from tersa.deploy.modules import OnnxModule
 from tersa.errors import TersaError
 from tersa.jobs.speedup.backends import Backend, Plan
 from tersa.jobs.speedup.budget import Budget, Quality
 from tersa.jobs.speedup.sample import Part
 from tersa.jobs.speedup.search import Trial
 from tersa.measure.intervals import Estimate
-from tersa.measure.timer import Timings, on_input, race
+from tersa.measure.timer import Sweep, Timings, on_input, race
 from tersa.models.spec import Reduction, Run
 from tersa.progress import notice
 
-ORIGINAL = "Original"
+ORIGINAL, DRAFT, SLOW_CASE = "Original", "Draft, mean over images", "An image that falls back"
+TIMED_IMAGES = 96
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,10 @@ class Verified:
     model: nn.Module
     onnx: bytes
     outputs: np.ndarray
+    drafted: np.ndarray  # whether the draft answered each image
     quality: Quality
     levers: dict[str, Plan]  # each adds to the one before; the last is the shipped model
-    timings: Timings  # of the original and of each lever
+    timings: Timings  # of the original, of each lever and, with a draft, of the slow case
     speedup: Estimate
     steps_back: int
 
@@ -42,27 +46,46 @@ class Verifier:
     original: Run
     original_outputs: np.ndarray
     batch: int
+    # If a calibration set has judged the candidates, the check only vetoes one that is surely beyond the budget.
+    calibrated: bool = False
+    min_speedup: float | None = None  # in place of the budget
 
     def first_to_pass(self, trials: Iterable[Trial]) -> Verified:
         for steps_back, trial in enumerate(trials):
             notice("Verifying on the unseen images")
             model, onnx = self.backend.ship(trial.plan)
-            outputs = self.images.outputs(as_run(model), self.batch, "Verifying")
+            outputs, drafted = self.answers(model)
             finite = np.isfinite(outputs).all()
             quality = self.budget.quality(self.original_outputs, outputs, self.images.labels) if finite else {}
-            if not (finite and self.budget.holds(quality)):
+            if not (finite and self.passes(quality)):
                 notice("The budget broke on the unseen images; stepping back")
-            else:
-                check_export(self.backend.model(trial.plan), self.images.batch(CHECKED_BATCH))
-                levers = self.levers(trial.plan)
-                timings = self.time(levers, as_run(model))
-                speedup = timings.speedup([*levers][-1], over=ORIGINAL)
-                if speedup.value > 1:
-                    return Verified(trial, model, onnx, outputs, quality, levers, timings, speedup, steps_back)
+                continue
+            check_export(self.backend.model(trial.plan), self.images.batch(CHECKED_BATCH))
+            levers = self.levers(trial.plan)
+            timings = self.time(levers, as_run(model), drafted)
+            speedup = timings.speedup([*levers][-1], over=ORIGINAL)
+            if speedup.value > 1 and speedup.value >= (self.min_speedup or 1):
+                return Verified(trial, model, onnx, outputs, drafted, quality, levers, timings, speedup, steps_back)
+        if self.min_speedup:
+            raise TersaError(
+                f"No model was {self.min_speedup:g} times as fast as the original on this machine, so none was made. "
+                "Try a lower --min-speedup, with --resume to reuse this run's work."
+            )
         raise TersaError(
             "No model within the budget was faster than the original on this machine, so none was made. "
             "Try a wider budget or a larger --batch."
         )
+
+    def answers(self, model: nn.Module) -> tuple[np.ndarray, np.ndarray]:
+        if isinstance(model, OnnxModule):
+            logits, drafted = zip(*map(model.session.route, self.images.batches(self.batch, "Verifying")), strict=True)
+            return np.concatenate(logits), np.concatenate(drafted)
+        return self.images.outputs(as_run(model), self.batch, "Verifying"), np.zeros(len(self.images), bool)
+
+    def passes(self, quality: Quality) -> bool:
+        if self.min_speedup:
+            return True
+        return not self.budget.broken(quality) if self.calibrated else self.budget.holds(quality)
 
     def levers(self, plan: Plan) -> dict[str, Plan]:
         spec = self.backend.vit.spec
@@ -75,14 +98,29 @@ class Verifier:
         if spec.model_copy(update={"reduction": Reduction()}).queries_in_last_block:
             levers["Last-block shortcut"] = Plan(plan.precision, Reduction())
         if plan.reduction.schedule:
-            levers[f"Token reduction ({plan.reduction.reducer})"] = Plan(plan.precision, plan.reduction)
-        if plan.weights != "original":
-            levers["Narrower heads, and distillation"] = plan
+            levers[f"Token reduction ({plan.reduction.reducer})"] = plan.without_draft
+        if plan.draft:
+            levers[DRAFT] = plan
         return levers
 
-    def time(self, levers: dict[str, Plan], shipped: Run) -> Timings:
+    def time(self, levers: dict[str, Plan], shipped: Run, drafted: np.ndarray) -> Timings:
+        trim_heap()
         *earlier, last = levers
         runs = {name: as_run(self.backend.build(levers[name])) for name in earlier}
-        return race(
-            on_input({ORIGINAL: self.original, **runs, last: shipped}, self.images.batch(self.batch)), time_limit=25
+        calls = on_input({ORIGINAL: self.original, **runs, last: shipped}, self.images.batch(self.batch))
+        return race(calls | (self.by_image(shipped, drafted) if last == DRAFT else {}), time_limit=25)
+
+    def by_image(self, shipped: Run, drafted: np.ndarray) -> dict[str, Callable[[], object]]:
+        """The mean is over a sample in which the draft answers the same share as in the whole."""
+        count = self.batch * max(TIMED_IMAGES // self.batch, 1)
+        ranks = ((np.arange(count) + 0.5) * len(drafted) / count).astype(int)
+        sample = self.images.subset(np.sort(np.argsort(drafted, kind="stable")[ranks]).tolist())
+        calls: dict[str, Callable[[], object]] = {
+            DRAFT: Sweep(shipped, [sample.batch(self.batch, start) for start in range(0, count, self.batch)])
+        }
+        # No draft is sure of noise, which stands in if every image was answered.
+        hard = self.images.subset(np.flatnonzero(~drafted)[: self.batch].tolist())
+        pixels = (
+            hard.batch(self.batch) if hard else np.random.default_rng(0).normal(0, 9, sample.batch(self.batch).shape)
         )
+        return calls | on_input({SLOW_CASE: shipped}, pixels.astype(np.float32))

@@ -68,6 +68,7 @@ class Progress:
     history: list[dict[str, float]] = field(default_factory=list)
     best_epoch: int = 0
     scaler: dict[str, Any] = field(default_factory=dict)
+    seconds: float = 0.0  # spent so far, if the plan has a time limit
 
 
 class Loop:
@@ -179,6 +180,8 @@ class Loop:
             for number, state in self.optimizer.state_dict()["state"].items():
                 tensors |= {f"optimizer/{number}/{name}": value for name, value in state.items()}
             self.progress.scaler = self.scaler.state_dict()
+            if math.isfinite(self.plan.seconds):
+                self.progress.seconds = time.monotonic() - self.started
             self.checkpoint.save(tensors, asdict(self.progress))
             self.checkpoint.log(self.progress.history)
         self.saved_at = time.monotonic()
@@ -186,6 +189,7 @@ class Loop:
     def restore(self) -> None:
         if self.checkpoint and self.checkpoint.exists():
             self.progress = Progress(**self.checkpoint.progress())
+            self.started = time.monotonic() - self.progress.seconds
             parts: dict[str, dict[str, Tensor]] = {"weights": {}, "best": {}}
             for key, tensor in self.checkpoint.tensors().items():
                 part, _, name = key.rpartition("/")

@@ -46,6 +46,10 @@ class NetworkSpec(BaseModel):
         return self
 
     @property
+    def draft(self) -> None:
+        return None
+
+    @property
     def detects(self) -> bool:
         return self.head != "linear"
 

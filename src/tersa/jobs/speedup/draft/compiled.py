@@ -1,0 +1,47 @@
+"""A draft in int8, run on its own, so that the search reads the very numbers that the shipped file will."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from tersa.deploy.export_cascade import export_draft
+from tersa.deploy.int8 import Int8Linear, quantize
+from tersa.deploy.session import Session
+from tersa.jobs.speedup.backends import CALIBRATION_IMAGES, Int8Draft
+from tersa.jobs.speedup.sample import Part
+from tersa.models.cascade import STATISTICS, Draft
+from tersa.models.spec import Limits
+
+
+class Observed(NamedTuple):
+    """Each has a row per image."""
+
+    logits: np.ndarray
+    doubts: np.ndarray
+    statistics: np.ndarray
+    features: np.ndarray
+
+
+def quantized(draft: Draft, images: Part) -> Int8Draft:
+    size = draft.spec.trunk.architecture.image_size
+    batches = map(torch.from_numpy, images[:CALIBRATION_IMAGES].batches(4, "Calibrating"))
+    return Int8Draft(draft, quantize(draft.trunk, (F.interpolate(one, size, mode="bilinear") for one in batches)))
+
+
+def same_int8(source: Int8Draft, draft: Draft) -> Int8Draft:
+    """For a draft whose trunk is the first blocks of the source's."""
+    names = dict(draft.trunk.named_modules())
+    int8: dict[str, Int8Linear] = {name: layer for name, layer in source.int8.items() if name in names}
+    return Int8Draft(draft, int8)
+
+
+def compile_draft(draft: Int8Draft, images: Part, threads: int) -> Session:
+    return Session(export_draft(draft.model, draft.int8, images.preprocess.crop), threads)
+
+
+def observe(draft: Int8Draft, threads: int, images: Part) -> Observed:
+    rows = images.outputs(compile_draft(draft, images, threads), 8, "Running the draft")
+    ends = np.cumsum([draft.model.spec.classes, len(Limits.model_fields), STATISTICS])
+    return Observed(*np.split(rows, ends, axis=1))

@@ -1,1 +1,0 @@
-"""Changes to the weights that make up for a deeper cut, from images that need no labels."""

@@ -1,0 +1,59 @@
+"""The original's outputs, which stand in for labels."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tersa.adapt.source import reproduces
+from tersa.deploy.devices import as_run
+from tersa.jobs.speedup.backends import Backend, Plan
+from tersa.jobs.speedup.sample import Part, Sample
+from tersa.jobs.speedup.search import Search, base_reduction
+from tersa.jobs.speedup.store import Store
+from tersa.measure.fidelity import kl_divergence
+from tersa.models.spec import Run
+from tersa.progress import notice
+
+BATCH = 4
+NEAR_KL = 0.003  # nats; a faster model this near the original labels the draft's training images
+
+
+class Reference(NamedTuple):
+    search: np.ndarray
+    calibration: np.ndarray
+    check: np.ndarray
+
+
+def reference_outputs(original: Run, backend: Backend, sample: Sample, store: Store) -> Reference:
+    @cache
+    def exact() -> Run:
+        """The float32 export can be twice as fast as PyTorch. It stands in if it gives the same outputs."""
+        run, pixels = as_run(backend.build(Plan("fp32", base_reduction(backend.vit.spec)))), sample.check.batch(BATCH)
+        return run if reproduces(torch.from_numpy(original(pixels)), torch.from_numpy(run(pixels))) else original
+
+    def outputs(name: str, part: Part) -> np.ndarray:
+        if not part:
+            return np.empty(0)
+        return store.array(f"original {name}", lambda: part.outputs(exact(), BATCH, f"Original, {name} images"))
+
+    notice(
+        f"Running the original on {len(sample.search)} images to steer by, {len(sample.calibration)} to calibrate on "
+        f"and {len(sample.check)} to check with"
+    )
+    return Reference(*(outputs(name, getattr(sample, name)) for name in Reference._fields))
+
+
+def training_outputs(search: Search, training: Part) -> np.ndarray:
+    """For all of the training images, of which the search's are the first."""
+    if not (rest := training[len(search.images) :]):
+        return search.original
+    more = search.store.array("original training", lambda: rest.outputs(teacher(search, NEAR_KL), BATCH, "Labelling"))
+    return np.concatenate([search.original, more])
+
+
+def teacher(search: Search, max_kl: float) -> Run:
+    """The fastest candidate that is this near the original."""
+    near = [trial for trial in search.frontier if kl_divergence(search.original, trial.outputs).mean() <= max_kl]
+    return as_run(search.backend.build(min(near, key=lambda trial: trial.time).plan))

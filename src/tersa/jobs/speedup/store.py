@@ -1,0 +1,93 @@
+"""A search's finished work, so that a killed run or a second budget does not repeat it."""
+
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from tersa.deploy.atomic import check_destination, write_file
+from tersa.deploy.folder import MANIFEST, ONNX, WEIGHTS
+from tersa.errors import TersaError, first_line
+from tersa.progress import notice
+
+SEARCH_VERSION = 1
+SEARCH = "search.safetensors"
+OUR_FILES = {MANIFEST, ONNX, WEIGHTS, SEARCH, "report.json", "report.html"}
+
+Arrays = dict[str, np.ndarray]
+
+
+def check_output(output: Path, resume: bool, force: bool) -> bool:
+    """Whether the folder may be replaced. To resume a finished search is to ask for that."""
+    again = resume and (output / SEARCH).is_file()
+    check_destination(output, force or again)
+    if again and not force and (others := sorted({path.name for path in output.iterdir()} - OUR_FILES)):
+        raise TersaError(f"{output} would be replaced, and it holds {others[0]}, which is not Tersa's. Move that out.")
+    return force or again
+
+
+class Store:
+    """While a job runs, the work is in a hidden folder beside the output. It ends as a file in the saved folder."""
+
+    def __init__(self, output: Path | None = None, run: dict[str, Any] | None = None, resume: bool = False) -> None:
+        self.run, self.entries = run or {}, dict[str, Arrays]()
+        self.folder = None if output is None else output.resolve().with_name(f".{output.resolve().name}.search")
+        if output is None or self.folder is None:
+            return
+        earlier = [path for path in (self.folder / SEARCH, output / SEARCH) if resume and path.is_file()]
+        if earlier:
+            self._read(earlier[0])
+            notice(f"Resuming, with {len(self.entries)} finished steps")
+        else:
+            self.remove()
+            if resume:
+                notice("There is no finished work to resume, so the search starts afresh")
+
+    def once(self, key: str, compute: Callable[[], Arrays]) -> Arrays:
+        if key not in self.entries:
+            self.entries[key] = {name: np.asarray(array, order="C") for name, array in compute().items()}
+            if self.folder:
+                write_file(self.folder / SEARCH, self.content())
+        return self.entries[key]
+
+    def array(self, key: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        return self.once(key, lambda: {"value": compute()})["value"]
+
+    def content(self) -> bytes:
+        arrays = {f"{key}/{name}": array for key, entry in self.entries.items() for name, array in entry.items()}
+        return safetensors.numpy.save(
+            arrays, {"tersa": json.dumps({"format_version": SEARCH_VERSION, "run": self.run})}
+        )
+
+    def remove(self) -> None:
+        if self.folder:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _read(self, path: Path) -> None:
+        afresh = "or start afresh without --resume"
+        try:
+            with safetensors.safe_open(path, "np") as file:
+                about = json.loads(file.metadata()["tersa"])
+            version, run, arrays = int(about["format_version"]), dict(about["run"]), safetensors.numpy.load_file(path)
+        except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+            raise TersaError(f"{path} is damaged ({first_line(error)}). Restore it, {afresh}.") from error
+        if version > SEARCH_VERSION:
+            raise TersaError(f"{path} was written by a newer Tersa. Upgrade, {afresh}.")
+        if changed := [name for name in self.run if self.run[name] != run.get(name)]:
+            raise TersaError(f"{path} is from a run that differs in: {', '.join(changed)}. Repeat that run, {afresh}.")
+        for name, array in arrays.items():
+            key, _, field = name.rpartition("/")
+            self.entries.setdefault(key, {})[field] = array
+
+
+def as_array(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+def as_text(array: np.ndarray) -> str:
+    return array.tobytes().decode()
