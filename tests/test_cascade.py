@@ -7,6 +7,8 @@ import torch
 from helpers import pixels, randomized, tiny_vit
 from torch.testing import assert_close
 
+from tersa import TersaError
+from tersa.deploy.checked_export import check_draft_export
 from tersa.deploy.export_cascade import export_cascade
 from tersa.deploy.int8 import quantize
 from tersa.deploy.modules import DeviceModule
@@ -76,6 +78,14 @@ def test_the_file_agrees_with_pytorch(form):
     graph = onnx.load_from_string(file).graph
     assert [value.name for value in (*graph.input, *graph.output)] == ["pixel_values", "logits"]
     onnx.checker.check_model(file, full_check=True)
+
+
+def test_a_wrong_export_of_a_draft_is_caught(monkeypatch):
+    draft = cascade("new head").draft
+    check_draft_export(draft, X[:5].numpy())
+    monkeypatch.setattr("tersa.deploy.export_cascade.FLAT", 5.0)
+    with pytest.raises(TersaError, match="differs from PyTorch"):
+        check_draft_export(draft, X[:5].numpy())
 
 
 def test_in_int8_an_answer_does_not_depend_on_its_batch():

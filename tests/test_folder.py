@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import tersa
 from tersa.deploy.atomic import write_folder
-from tersa.jobs.speedup.store import OUR_FILES
+from tersa.jobs.speedup.store import OUR_FILES, Store
 
 OLD = {"tersa.json": b"old", "model.onnx": b"old"}
 NEW = {"tersa.json": b"new", "model.onnx": b"new"}
@@ -78,6 +78,12 @@ def test_drafts_and_recovered_models_keep_opening(kind, tmp_path):
         actual = tersa.load(tmp_path / kind, runtime=runtime)(torch.from_numpy(x)).detach()
         np.testing.assert_allclose(actual, expected[runtime], atol=tolerance)
     assert tersa.load(tmp_path / kind).session.route(x)[1].tolist() == expected["drafted"]
+
+
+def test_a_search_of_version_1_keeps_resuming(tmp_path):
+    shutil.unpack_archive(SAVED / "format-5.tar.xz", tmp_path, filter="data")
+    found = Store(tmp_path / "search-1", {"seed": 0}, resume=True).once("trial int8 None on 2", pytest.fail)
+    assert found["time"] == 0.5 and found["outputs"].tolist() == [[1, 0], [0, 1]]
 
 
 def edit(**changes):

@@ -17,7 +17,7 @@ def test_against_trying_every_threshold(images, budget):
     expected, count = None, len(images)
     for threshold in [-np.inf, *sorted(set(doubts) - {np.inf})]:
         losses = np.where(doubts <= threshold, np.maximum(drafted, fallen_back), fallen_back)
-        if max((losses.sum() + 100) / (count + 1), losses.mean() + 1.28 * losses.std() / count**0.5) > budget:
+        if max((losses.sum() + 100) / (count + 1), losses.mean() + 2.5 * losses.std() / count**0.5) > budget:
             break
         expected = threshold if np.isfinite(threshold) else None
     assert conformal_threshold(doubts, drafted, fallen_back, budget) == expected
@@ -36,5 +36,5 @@ def test_the_budget_holds_on_unseen_images_over_many_splits(count, max_drop):
         threshold = conformal_threshold(doubts[seen], *(loss[seen] for loss in losses), max_drop)
         drops.append(np.where(doubts <= threshold, *losses)[unseen].mean())
     assert losses[0].mean() > 3 * max_drop  # so the threshold has work to do
-    assert 0.4 * max_drop < np.mean(drops) <= max_drop
+    assert 0.3 * max_drop < np.mean(drops) <= max_drop
     assert np.quantile(drops, 0.9) < 1.5 * max_drop

@@ -1,16 +1,17 @@
 """Any model's ONNX file, and the check that it agrees with PyTorch."""
 
 import numpy as np
+import torch
 
 from tersa.deploy.devices import as_run
 from tersa.deploy.export import export
-from tersa.deploy.export_cascade import export_cascade
+from tersa.deploy.export_cascade import export_draft
 from tersa.deploy.export_network import export_network
 from tersa.deploy.heap import trim_heap
 from tersa.deploy.session import Session
 from tersa.errors import TersaError
 from tersa.models.build import AnyModel
-from tersa.models.cascade import Cascade
+from tersa.models.cascade import Draft
 from tersa.models.networks.spec import exports
 from tersa.models.vit import ViT
 
@@ -18,29 +19,41 @@ CHECKED_BATCH, CHECKED_DETECTIONS = 5, 10
 EXPORT_TOLERANCE = 1e-3
 
 
-def export_any(model: AnyModel | Cascade) -> bytes | None:
+def export_any(model: AnyModel) -> bytes | None:
     """The float32 ONNX file, if the model has one."""
     if not exports(model.spec):
         return None
-    if isinstance(model, Cascade):
-        return export_cascade(model)
     return export(model) if isinstance(model, ViT) else export_network(model)
 
 
-def check_export(model: AnyModel | Cascade, pixels: np.ndarray) -> bytes | None:
+def check_export(model: AnyModel, pixels: np.ndarray) -> bytes | None:
     """That file, once it agrees with PyTorch at batch 1 and above."""
     if (onnx := export_any(model)) is None:
         return None
+    _compare(onnx, pixels, as_run(model)(pixels))
+    return onnx
+
+
+def check_draft_export(draft: Draft, pixels: np.ndarray) -> None:
+    """Apart from its fallback, as the two in float32 would take gigabytes."""
+
+    def judged(x: torch.Tensor) -> torch.Tensor:
+        logits, features = draft(x)
+        return torch.cat([logits, draft.doubts(x, logits, features)], 1)
+
+    _compare(export_draft(draft, None, (pixels.shape[2], pixels.shape[3])), pixels, as_run(judged)(pixels))
+
+
+def _compare(onnx: bytes, pixels: np.ndarray, expected: np.ndarray) -> None:
     trim_heap()
-    session, expected = Session(onnx), as_run(model)(pixels)
+    session = Session(onnx)
     for actual in session(pixels), np.concatenate([session(one[None]) for one in pixels]):
         # The median, since rounding can tip a near tie between two merges, or two boxes, in one image.
-        if not (error := np.median(_errors(actual, expected))) <= EXPORT_TOLERANCE:
+        if not (error := np.median(_errors(actual[:, : expected.shape[1]], expected))) <= EXPORT_TOLERANCE:
             raise TersaError(
                 f"The ONNX export differs from PyTorch by {error:.1%}, so it was not shipped. "
                 "Upgrade onnxruntime and onnxscript, or try another --reducer or backbone."
             )
-    return onnx
 
 
 def _errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:

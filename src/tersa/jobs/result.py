@@ -12,6 +12,7 @@ from torch import nn
 from tersa.deploy.atomic import check_destination, write_folder
 from tersa.deploy.checked_export import export_any
 from tersa.deploy.folder import MANIFEST, ONNX, WEIGHTS, Precision, manifest_bytes
+from tersa.deploy.heap import trim_heap
 from tersa.errors import TersaError
 from tersa.measure.operations import count_parameters
 from tersa.models.build import AnyModel
@@ -37,6 +38,7 @@ class Saved:
     others: dict[str, bytes] = field(default_factory=dict)
 
     def write(self, folder: Path, force: bool = False) -> None:
+        trim_heap()
         # Some backbones, and drafts, hold one tensor under two names, which safetensors refuses.
         weights, seen = self.model.state_dict(), set[int]()
         for name, weight in weights.items():

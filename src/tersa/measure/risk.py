@@ -3,7 +3,8 @@
 import numpy as np
 
 WORST_LOSS = 100.0  # points, on one image
-STANDARD_ERRORS = 1.28  # nine calibration sets in ten
+# Losses are rare and large, so a lucky set also understates its own error. This keeps nine sets in ten within budget.
+STANDARD_ERRORS = 2.5
 
 
 def risk_bounds(doubts: np.ndarray, drafted: np.ndarray, fallen_back: np.ndarray) -> np.ndarray:

@@ -107,7 +107,8 @@ class Search:
 
     def reach(self, time: float) -> None:
         """Adds the mildest candidate that takes this time at most."""
-        self.climb(self.ladder, lambda trial: trial.time > time)
+        rungs = [replace(rung, precision=self.backend.low_precision) for rung in self.ladder]
+        self.climb(rungs, lambda trial: trial.time > time)
 
     def best_reducer(self, names: list[str], schedule: Schedule, precision: Precision) -> str:
         if len(names) == 1:

@@ -22,7 +22,7 @@ from tersa.progress import notice
 PAYS = 0.95  # a draft must take this share of the time at most, to be worth a time that depends on the image
 FALLBACKS_TRIED = 2
 # A fallback that has spent most of the budget on the calibration set leaves the draft too little.
-ROOMY = 0.5
+ROOMY = 0.25
 AIMS = 0.97, 0.9, 0.8  # of the time that --min-speedup allows; each is tried if the one before measures too slow
 
 

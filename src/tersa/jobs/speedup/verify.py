@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
-from tersa.deploy.checked_export import CHECKED_BATCH, check_export
+from tersa.deploy.checked_export import CHECKED_BATCH, check_draft_export, check_export
 from tersa.deploy.devices import as_run
 from tersa.deploy.heap import trim_heap
 from tersa.deploy.modules import OnnxModule
@@ -60,7 +60,9 @@ class Verifier:
             if not (finite and self.passes(quality)):
                 notice("The budget broke on the unseen images; stepping back")
                 continue
-            check_export(self.backend.model(trial.plan), self.images.batch(CHECKED_BATCH))
+            check_export(self.backend.vit.reduced(trial.plan.reduction), self.images.batch(CHECKED_BATCH))
+            if trial.plan.draft:
+                check_draft_export(trial.plan.draft.model, self.images.batch(CHECKED_BATCH))
             levers = self.levers(trial.plan)
             timings = self.time(levers, as_run(model), drafted)
             speedup = timings.speedup([*levers][-1], over=ORIGINAL)

@@ -30,7 +30,7 @@ MOST_FALLBACKS, FEWEST_HARD = 3, 64
 MILDER = 1.5  # times less distortion, from one fallback that is tried to the next
 SLOWEST = 1.15  # the most that an image which falls back may take, as a multiple of plain int8's time
 TEACHER_KL = 0.02  # nats; a faster model this near the original labels the views
-SPENDABLE = 0.6  # about the share of a budget that the threshold's margins leave
+SPENDABLE = 0.5  # about the share of a budget that the threshold's margins leave
 # A few changed answers decide the share at any one loss, so it is a mean over these multiples of the loss.
 # They lean to the high side, as training has yet to come.
 LOSS_MULTIPLES = np.geomspace(0.75, 4, 6)
@@ -65,6 +65,7 @@ class Drafter:
         probe = Probe(self.unpacked(chosen), float(chosen["time"]), chosen["logits"])
         fallbacks = self.ranked_fallbacks(probe)
         trained = store.once(key, lambda: self.trained(probe.draft, key))
+        self.notes.extend(filter(None, [as_text(trained["failure"])]))
         int8 = quantized(self.unpacked(trained), images)
         guarded = with_guards(
             int8.model, partial(observe, int8, self.prober.cluster.threads), images, self.prober.original
@@ -128,7 +129,7 @@ class Drafter:
         return probe.time + fallback_time * float((risks > left * LOSS_MULTIPLES[:, None]).mean())
 
     def trained(self, draft: Draft, key: str) -> Arrays:
-        prober, search, views = self.prober, self.search, 0
+        prober, search, views, failure = self.prober, self.search, 0, ""
         left = (self.deadline - time.monotonic()) / 60
         if minutes := float(np.clip(left, *DEFAULT_MINUTES)) if self.minutes is None else self.minutes:
             notice(f"Distilling {describe(draft.spec)}, on {len(prober.images)} images")
@@ -143,8 +144,12 @@ class Drafter:
             try:
                 draft, views = distillation.run(draft, features, 60 * minutes, checkpoint)
             except TersaError as error:  # the untrained draft may still pay
-                self.notes.append(f"The draft is untrained, as its distillation stopped. {error}")
-        return self.packed(draft) | {"views": np.array(views), "minutes": np.array(minutes)}
+                failure = f"The draft is untrained, as its distillation stopped: {error}"
+        return self.packed(draft) | {
+            "views": np.array(views),
+            "minutes": np.array(minutes),
+            "failure": as_array(failure),
+        }
 
     def packed(self, draft: Draft) -> Arrays:
         """Only the weights that are not the original's. The trunk's take half precision, which int8 cannot tell."""
