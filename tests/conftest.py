@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import picture, randomized, write_colours, write_pictures, write_shapes
+from helpers import picture, quick_draft, randomized, write_colours, write_pictures, write_shapes
 from hypothesis import settings
 
 import tersa
@@ -23,7 +23,7 @@ from tersa.cli import main
 from tersa.deploy import devices
 from tersa.jobs.speedup import search, verify
 from tersa.jobs.speedup.backends import CudaBackend, OnnxBackend
-from tersa.jobs.speedup.draft import distil, probes
+from tersa.jobs.speedup.draft import probes
 from tersa.measure.operations import count_gmacs
 from tersa.measure.timer import Sweep, Timings
 
@@ -149,7 +149,7 @@ def drafted(tmp_path_factory, checkpoint, many_photos):
     """A saved folder with a draft."""
     folder = tmp_path_factory.mktemp("drafted") / "fast <b>one"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(distil, "MOST_VIEWS", 4)
+        quick_draft(patch)
         tersa.speedup(checkpoint, many_photos, max_drop=3, reducer="topk", output=folder)
     return folder
 

@@ -49,6 +49,12 @@ def tiny_vit(reducer=None, schedule=(), shortcut=True, clca=None, **switches):
     return randomized(ViT(spec))
 
 
+def quick_draft(patch):
+    """Short training, and no class counts as rare for its share alone, so the draft may have a new head."""
+    patch.setattr("tersa.jobs.speedup.draft.distil.MOST_VIEWS", 4)
+    patch.setattr("tersa.jobs.speedup.draft.guards.SCARCE", 0)
+
+
 def pixels(batch=2, size=32, seed=0):
     return torch.randn(batch, 3, size, size, generator=torch.Generator().manual_seed(seed))
 

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import needs_cuda, picture, tiny_vit, write
+from helpers import needs_cuda, picture, quick_draft, tiny_vit, write
 from PIL import Image, ImageEnhance, ImageFilter
 from torch.testing import assert_close
 
@@ -37,7 +37,7 @@ def original(checkpoint):
 @pytest.fixture
 def again(drafted, checkpoint, many_photos, tmp_path, monkeypatch):
     """Resumes a copy of the finished run."""
-    monkeypatch.setattr(distil, "MOST_VIEWS", 4)
+    quick_draft(monkeypatch)
     shutil.copytree(drafted, tmp_path / "out")
 
     def run(**options):
@@ -56,7 +56,7 @@ def test_the_report_describes_the_file_on_images_that_nothing_was_chosen_on(draf
     report, model = report_of(drafted), tersa.load(drafted)
     training, calibration, check = (report["images"][part] for part in ("training", "calibration", "check"))
     assert [len(training), len(calibration), len(check), len({*training, *calibration, *check})] == [200, 200, 100, 500]
-    assert set(report["images"]["search"]) <= set(training)
+    assert set(report["images"]["search"]) <= set(training) and model.spec.draft.new_head
     x = batch(model, [Image.open(many_photos / name) for name in check])
     before, (after, by_draft) = original(x).numpy(), model.session.route(x.numpy())
     drop = fidelity.expected_drop(before, after).mean()
@@ -161,7 +161,7 @@ def test_a_stopped_run_goes_on_where_it_was(again, drafted, tmp_path, monkeypatc
     monkeypatch.setattr(Part, "outputs", lambda *given: titles.append(given[-1]) or outputs(*given))
     forbid(monkeypatch, (job.Drafter, "best_probe"))
     assert again(max_drop=3)["draft"]["threshold"] == pytest.approx(report_of(drafted)["draft"]["threshold"])
-    assert not [title for title in titles if title.startswith(("Original", "Scoring", "Labelling"))]
+    assert not [title for title in titles if title.startswith(("Original", "Scoring a fallback", "Labelling"))]
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
@@ -198,11 +198,12 @@ def test_failed_training_leaves_the_untrained_draft(again, monkeypatch):
 
 def test_a_class_that_the_draft_never_saw_keeps_its_recall(checkpoint, original, monkeypatch):
     monkeypatch.setattr(distil, "MOST_VIEWS", 8)
+    monkeypatch.setattr(selection, "PAYS", 10)  # on so small a model, this kind of draft saves little
     forbid(monkeypatch, (probes.Prober, "new_heads"))
     images = [picture(seed) for seed in range(900)]
     absent = original(batch(original, images)).argmax(-1) == 2
     result = tersa.speedup(checkpoint, [images[index] for index in np.flatnonzero(~absent)], 2, reducer="topk")
-    assert result.report["draft"]["rare_classes"][0] == original.labels[2]
+    assert result.report["rare_classes"][0] == original.labels[2] and result.model.spec.draft.rare
     assert any(f"{original.labels[2]} (0)" in note for note in result.report["notes"])
     assert (result.model(batch(original, images)[absent]).argmax(-1) == 2).float().mean() >= 0.95
 

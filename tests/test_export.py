@@ -57,12 +57,12 @@ def test_the_file_is_standard_onnx_whose_int8_cannot_saturate():
     vit = tiny_vit("ward", (50, 40, 30))
     content = export(vit, int8.quantize(vit, [pixels()]))
     graph = onnx.load_from_string(content).graph
-    weights = [
-        onnx.numpy_helper.to_array(t).astype(int) for t in graph.initializer if t.data_type == onnx.TensorProto.INT8
-    ]
+    body = onnx.helper.get_node_attr_value(graph.node[0], "body")
+    constants = [*graph.initializer, *body.initializer]
+    weights = [onnx.numpy_helper.to_array(t).astype(int) for t in constants if t.data_type == onnx.TensorProto.INT8]
     assert len(weights) == 1 + 4 * 6
     assert 2 * 255 * max(np.abs(weight).max() for weight in weights) < 2**15
-    assert {node.domain for node in graph.node} == {""}
+    assert {node.domain for node in (*graph.node, *body.node)} == {""}
     assert [entry.name for entry in (*graph.input, *graph.output)] == ["pixel_values", "logits"]
     assert b".py" not in content
 

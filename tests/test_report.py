@@ -41,7 +41,7 @@ def test_the_speedup_page(page, result):
     assert page.locator(".strip").count() == 4
     assert page.locator(".grid figure").count() == len(result.report["changed"])
     page.get_by_text("The candidates").click()
-    assert page.locator("details[open] tbody tr").count() == len(result.report["frontier"])
+    assert page.locator("details[open] table:not(.classes) tbody tr").count() == len(result.report["frontier"])
 
 
 def test_the_first_screen_of_a_draft(drafted):

@@ -1,5 +1,8 @@
 """Any model's ONNX file, and the check that it agrees with PyTorch."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -30,26 +33,29 @@ def check_export(model: AnyModel, pixels: np.ndarray) -> bytes | None:
     """That file, once it agrees with PyTorch at batch 1 and above."""
     if (onnx := export_any(model)) is None:
         return None
-    _compare(onnx, pixels, as_run(model)(pixels))
+    _compare(onnx, pixels, partial(_errors, expected=as_run(model)(pixels)))
     return onnx
 
 
 def check_draft_export(draft: Draft, pixels: np.ndarray) -> None:
     """Apart from its fallback, as the two in float32 would take gigabytes."""
+    with torch.no_grad():
+        logits, features = draft(x := torch.from_numpy(pixels))
+        doubts = draft.doubts(x, logits, features).numpy()
 
-    def judged(x: torch.Tensor) -> torch.Tensor:
-        logits, features = draft(x)
-        return torch.cat([logits, draft.doubts(x, logits, features)], 1)
+    def errors(actual: np.ndarray) -> np.ndarray:
+        own_logits, own_doubts, _ = np.split(actual, np.cumsum([logits.shape[1], doubts.shape[1]]), axis=1)
+        return np.maximum(_errors(own_logits, logits.numpy()), (abs(own_doubts - doubts) / (1 + abs(doubts))).max(1))
 
-    _compare(export_draft(draft, None, (pixels.shape[2], pixels.shape[3])), pixels, as_run(judged)(pixels))
+    _compare(export_draft(draft, None, (pixels.shape[2], pixels.shape[3])), pixels, errors)
 
 
-def _compare(onnx: bytes, pixels: np.ndarray, expected: np.ndarray) -> None:
+def _compare(onnx: bytes, pixels: np.ndarray, errors: Callable[[np.ndarray], np.ndarray]) -> None:
     trim_heap()
     session = Session(onnx)
     for actual in session(pixels), np.concatenate([session(one[None]) for one in pixels]):
         # The median, since rounding can tip a near tie between two merges, or two boxes, in one image.
-        if not (error := np.median(_errors(actual[:, : expected.shape[1]], expected))) <= EXPORT_TOLERANCE:
+        if not (error := np.median(errors(actual))) <= EXPORT_TOLERANCE:
             raise TersaError(
                 f"The ONNX export differs from PyTorch by {error:.1%}, so it was not shipped. "
                 "Upgrade onnxruntime and onnxscript, or try another --reducer or backbone."

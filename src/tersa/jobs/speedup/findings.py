@@ -51,6 +51,7 @@ class Findings:
             "indicative": not sample.own or len(sample.check) < FEWEST_TO_JUDGE,
             "chosen": self.plan(verified.trial.plan) | {"patches": spec.architecture.patches},
             "draft": self.draft and self.draft.figures(),
+            "rare_classes": [name for name, _ in self.draft.rare()] if self.draft else [],
             "steps_back": verified.steps_back,
             "recovery": None,  # programs written for earlier reports read it
             "notes": notes + (self.draft.notes() if self.draft else []),

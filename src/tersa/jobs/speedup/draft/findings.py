@@ -13,7 +13,7 @@ from tersa.measure.fidelity import expected_drop
 from tersa.measure.intervals import share_estimate
 from tersa.measure.operations import count_gmacs
 
-NAMED_CLASSES = 10
+NAMED_CLASSES = 12
 CURVE_POINTS = 60
 
 
@@ -35,15 +35,15 @@ class DraftFindings:
             "threshold": -spec.limits.margin,
             "share": asdict(share_estimate(self.verified.drafted)),
             "guarded": float(np.isinf(self.selection.doubts).mean()),
-            "rare_classes": [name for name, _ in self.rare()],
             "curve": self.curve(),
         }
 
     def notes(self) -> list[str]:
         notes, prober = [], self.drafter.prober
         if rare := self.rare():
-            names = ", ".join(f"{name} ({count})" for name, count in rare[:NAMED_CLASSES])
-            more = f", and {len(rare) - NAMED_CLASSES} more" if len(rare) > NAMED_CLASSES else ""
+            shown = rare if len(rare) <= NAMED_CLASSES else rare[:3]
+            names = "; ".join(f"{name} ({count})" for name, count in shown)
+            more = f"; and {len(rare) - len(shown)} more, which report.json lists" if shown != rare else ""
             notes.append(
                 f"These classes have too few training images for the fastest kind of draft: {names}{more}. It needs "
                 f"{wanted_of_a_class(prober.original)} of each, and about half of your images are for training."

@@ -34,6 +34,7 @@ SPENDABLE = 0.5  # about the share of a budget that the threshold's margins leav
 # A few changed answers decide the share at any one loss, so it is a mean over these multiples of the loss.
 # They lean to the high side, as training has yet to come.
 LOSS_MULTIPLES = np.geomspace(0.75, 4, 6)
+QUICK_DRAFT = 0.8  # of the time of the fastest model with no draft
 OWN_HEAD_FLOOR = 0.35  # no draft with all of the blocks gives a lower mean time
 
 
@@ -85,7 +86,9 @@ class Drafter:
             probes += self.prober.own_heads()
         for probe in probes:
             notice(f"Tried {describe(probe.draft.spec)}: {probe.time:.0%} of int8's time, {promise(probe):.0%} in all")
-        best = min(probes, key=promise)
+        # Training makes a draft surer, but no faster, so one that is slow already cannot come to pay.
+        ceiling = QUICK_DRAFT * min(trial.time for trial in self.fallbacks(0))
+        best = min([probe for probe in probes if probe.time <= ceiling] or probes, key=promise)
         return self.packed(best.draft) | {
             "time": np.array(best.time),
             "logits": best.logits,
