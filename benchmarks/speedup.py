@@ -37,7 +37,7 @@ from tersa.measure import fidelity
 from tersa.measure.intervals import mean_estimate, share_estimate
 from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_gmacs
-from tersa.measure.timer import Sweep, on_input, race
+from tersa.measure.timer import Sweep, race
 from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS
 
@@ -50,12 +50,15 @@ CPU = torch.device("cpu")
 def speed(runs, images, batch):
     """Prints the table, and returns the fastest peer's name. Each of Tersa's turns is the mean over all the images."""
     tersa, starts = runs["Tersa"], range(0, len(images) - batch + 1, batch)
-    calls = on_input(runs, images.batch(batch)) | {"Tersa": Sweep(tersa, [images.batch(batch, at) for at in starts])}
+    batches = [images.batch(batch, at) for at in starts]
+    # The int8 peers' turns are means too, so that a busy moment costs them as much.
+    calls = {name: Sweep(run, batches[: max(16 // batch, 1) if "int8" in name else 1]) for name, run in runs.items()}
+    calls["Tersa"] = Sweep(tersa, batches)
     drafted = images.outputs(lambda pixels: tersa.route(pixels)[1], batch, "Routing")
     if drafted.any():
         hard = images.subset(np.flatnonzero(~drafted).tolist())
         calls[SLOW] = Sweep(tersa, [hard.batch(batch, at) for at in range(0, 16, batch)])
-    timings = race(calls, rounds=15 if batch == 1 else 7, time_limit=120)
+    timings = race(calls, rounds=12 if batch == 1 else 6, time_limit=90, warm_ups=2 if batch == 1 else 1)
     print(f"\n| batch {batch}, {timings.rounds} rounds | ms per image | Tersa is faster by |\n|---|---|---|")
     for name in calls:
         print(

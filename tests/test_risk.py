@@ -17,7 +17,7 @@ def test_against_trying_every_threshold(images, budget):
     expected, count = None, len(images)
     for threshold in [-np.inf, *sorted(set(doubts) - {np.inf})]:
         losses = np.where(doubts <= threshold, np.maximum(drafted, fallen_back), fallen_back)
-        if max((losses.sum() + 100) / (count + 1), losses.mean() + 2.5 * losses.std() / count**0.5) > budget:
+        if max((losses.sum() + 100) / (count + 1), losses.mean() + 1.65 * losses.std() / count**0.5) > budget:
             break
         expected = threshold if np.isfinite(threshold) else None
     assert conformal_threshold(doubts, drafted, fallen_back, budget) == expected

@@ -3,8 +3,7 @@
 import numpy as np
 
 WORST_LOSS = 100.0  # points, on one image
-# Losses are rare and large, so a lucky set also understates its own error. This keeps nine sets in ten within budget.
-STANDARD_ERRORS = 2.5
+STANDARD_ERRORS = 1.65  # nominally 19 sets in 20; about 9 in 10 where losses are rare and large
 
 
 def risk_bounds(doubts: np.ndarray, drafted: np.ndarray, fallen_back: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from tersa.models.spec import Limits
 GUARD_IMAGES, DEGRADED_IMAGES = 512, 256
 DIRECTIONS = 64
 STATISTICS_EMPHASIS = 10  # or thousands of features would drown them
-FAMILIAR = 0.985  # the share of ordinary images that each of the two guards lets through
+FAMILIAR = 0.99  # the share of ordinary images that each of the two guards lets through
 UNLIKE_RARE = 0.9  # and that the guard of rare classes does
 FEWEST_OF_A_CLASS, ENOUGH_OF_A_CLASS = 8, 40
 SCARCE = 0.5  # of an even share

@@ -30,7 +30,7 @@ MOST_FALLBACKS, FEWEST_HARD = 3, 64
 MILDER = 1.5  # times less distortion, from one fallback that is tried to the next
 SLOWEST = 1.15  # the most that an image which falls back may take, as a multiple of plain int8's time
 TEACHER_KL = 0.02  # nats; a faster model this near the original labels the views
-SPENDABLE = 0.5  # about the share of a budget that the threshold's margins leave
+SPENDABLE = 0.6  # about the share of a budget that the threshold's margins leave
 # A few changed answers decide the share at any one loss, so it is a mean over these multiples of the loss.
 # They lean to the high side, as training has yet to come.
 LOSS_MULTIPLES = np.geomspace(0.75, 4, 6)
