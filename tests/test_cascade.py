@@ -52,7 +52,7 @@ def test_the_routing_against_its_equations():
         assert_close(image_statistics(image[None])[0], statistics)
         f, basis, limits = (features - draft.centre) * draft.scale, draft.basis, draft.spec.limits
         assert by_draft == (
-            guess.sort().values[-1] - guess.sort().values[-2] >= -limits.margin
+            guess.topk(2).values.diff() / ((f - basis @ basis.T @ f).square().mean() + 1e-5) <= limits.margin
             and (f - basis @ basis.T @ f).norm() <= limits.unfamiliar
             and draft.detector(torch.cat([statistics, features])).max() <= limits.degraded
             and max(guess[1], guess[3]) - guess.max() <= limits.rare

@@ -69,10 +69,11 @@ class _DraftWriter:
     def doubts(self) -> str:
         op, draft, logits = self.op, self.draft, self.logits
         best = self.graph.multi_op("TopK", 2, logits, [2])[0]
-        margin = op("Sub", self.graph.slice(best, 1), self.graph.slice(best, stop=1))
+        gap = op("Sub", self.graph.slice(best, 1), self.graph.slice(best, stop=1))
 
         standard = op("Mul", op("Sub", self.features, draft.centre), draft.scale)
         residual = op("Sub", standard, op("MatMul", op("MatMul", standard, draft.basis), draft.basis.T))
+        margin = op("Div", gap, op("Add", op("ReduceMean", op("Mul", residual, residual), [1]), np.float32(FLAT)))
         scores = op(
             "Gemm", op("Concat", self.statistics, self.features, axis=1), *draft.detector.parameters(), transB=1
         )

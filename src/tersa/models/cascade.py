@@ -11,7 +11,7 @@ from tersa.models.vit import ViT
 from tersa.nn.clca import patch_mean
 from tersa.nn.precision import full_precision, widened
 
-FLAT = 1e-5  # keeps the logarithm of a blank image's contrast finite
+FLAT = 1e-5  # keeps logarithms and quotients finite, as for a blank image
 STATISTICS = 12  # numbers that `image_statistics` gives
 DEGRADATIONS = 4  # that the detector scores: blur, darkness, compression and noise
 
@@ -63,7 +63,9 @@ class Draft(nn.Module):
         standard, basis = (widened(features) - self.centre) * self.scale, widened(self.basis)
         unfamiliar = (standard - standard @ basis @ basis.T).norm(dim=1)
         degraded = self.detector(torch.cat([image_statistics(pixel_values).to(features.dtype), features], 1)).amax(1)
-        return torch.stack([second - first, unfamiliar, degraded, rare], 1)
+        # The logits' error grows with the features' residual, so a gap between them counts for less there.
+        margin = (second - first) / (unfamiliar.square() / self.spec.features + FLAT)
+        return torch.stack([margin, unfamiliar, degraded, rare], 1)
 
 
 def image_statistics(pixel_values: Tensor) -> Tensor:

@@ -158,7 +158,7 @@ class Limits(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    margin: float = 0.0  # the second logit minus the first, so never positive
+    margin: float = 0.0  # the second logit minus the first, over the mean square of the features' residual
     unfamiliar: float = 0.0  # the length of the features outside the training images' principal directions
     degraded: float = 0.0  # the highest score for blur, darkness, compression or noise
     rare: float = 0.0  # the highest logit of a rare class, minus the first
