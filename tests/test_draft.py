@@ -138,7 +138,8 @@ def test_min_speedup_gives_the_most_accurate_model_that_fast(again, drafted):
     for report in reports:
         assert 1 <= report["speedup"]["value"] / report["min_speedup"] < 1.3 and report["budget_met"] is None
     assert reports[0]["quality"]["kl"]["value"] < reports[1]["quality"]["kl"]["value"]
-    assert again(min_speedup=0.5 * fastest, draft=False)["speedup"]["value"] >= 0.5 * fastest
+    plain = report_of(drafted)["levers"][-2]["speedup"]["value"]
+    assert again(min_speedup=0.8 * plain, draft=False)["speedup"]["value"] >= 0.8 * plain
 
 
 def test_a_speed_out_of_reach_is_refused_and_the_folder_stays(again, tmp_path, monkeypatch):
@@ -205,7 +206,11 @@ def test_a_class_that_the_draft_never_saw_keeps_its_recall(checkpoint, original,
     result = tersa.speedup(checkpoint, [images[index] for index in np.flatnonzero(~absent)], 2, reducer="topk")
     assert result.report["rare_classes"][0] == original.labels[2] and result.model.spec.draft.rare
     assert any(f"{original.labels[2]} (0)" in note for note in result.report["notes"])
-    assert (result.model(batch(original, images)[absent]).argmax(-1) == 2).float().mean() >= 0.95
+    # Many of these pictures are near ties, so each belongs to the class with the probability that the original gives.
+    x = batch(original, images)
+    belongs, (logits, drafted) = original(x).softmax(-1)[:, 2].numpy(), result.model.session.route(x.numpy())
+    before, after = (np.average(found, weights=belongs) for found in (absent, logits.argmax(-1) == 2))
+    assert after >= before - 0.05 and drafted[absent].mean() < 0.1 < drafted.mean()
 
 
 @pytest.mark.parametrize(("drop", "ships"), [(Estimate(1.4, 0.6, 2.5), True), (Estimate(2.0, 1.1, 3.0), False)])

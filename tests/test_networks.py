@@ -72,10 +72,11 @@ def test_mha_swaps_the_attention_and_nothing_else():
 
 @pytest.mark.parametrize("attention", ["reuse", "mha"])
 def test_folding_leaves_no_batch_norm_and_the_same_output(attention):
-    model, x = lively(tersa.create_model("uniform_t", attention=attention)), torch.randn(2, 3, 150, 121)
+    """In float64, as random weights make a deep network magnify rounding."""
+    model, x = lively(tersa.create_model("uniform_t", attention=attention)).double(), pixels(2, 150)[..., :121].double()
     folded = reparameterize_model(model)
     assert not any("BatchNorm" in type(layer).__name__ for layer in folded.modules())
-    assert (folded(x) - model(x)).norm() < 1e-4 * model(x).norm()
+    assert (folded(x) - model(x)).norm() < 1e-8 * model(x).norm()
 
 
 @pytest.mark.parametrize("backbone", ["resnet18", "mobilenetv3_small_050"])
