@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= google/vit-base-patch16-224
-# With no IMAGES, the demo runs on sample photos.
-IMAGES ?= $(wildcard ../shared/data/photos)
+# The data sets of docs/data.md. With no IMAGES there, the demo runs on sample photos.
+DATA ?= ../shared/data
+IMAGES ?= $(wildcard $(DATA)/photos)
 OUT ?= fast-vit
 
 BIN := $(VENV)/bin

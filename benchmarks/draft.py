@@ -24,7 +24,7 @@ from tersa.data.dataset import Listing
 from tersa.deploy.devices import as_run
 from tersa.deploy.export import export
 from tersa.deploy.session import Session, default_threads
-from tersa.jobs.sources import open_source
+from tersa.jobs.kinds import resolve
 from tersa.jobs.speedup.backends import OnnxBackend, Plan
 from tersa.jobs.speedup.budget import TopOneBudget
 from tersa.jobs.speedup.draft.compiled import observe, quantized
@@ -90,7 +90,7 @@ def main():
     parser.add_argument("--changed", type=int, default=200, help="how many images to change")
     arguments = parser.parse_args()
     report, threads = json.loads((arguments.folder / "report.json").read_text()), default_threads()
-    vit, budget = import_vit(open_source(arguments.model)), TopOneBudget(**report["budget"])
+    vit, budget = import_vit(resolve(arguments.model).source()), TopOneBudget(**report["budget"])
     original, cascade = Session(export(vit)), tersa.load(arguments.folder, runtime="torch")
     sample, unseen = (
         draw_sample(Listing(arguments.images[0]), vit.spec, report["seed"]),

@@ -24,7 +24,7 @@ from tersa.deploy.folder import read_manifest
 from tersa.deploy.graph import INPUT, Graph
 from tersa.deploy.session import Session, default_threads
 from tersa.measure.operations import count_gmacs
-from tersa.measure.timer import race
+from tersa.measure.timer import time_interleaved
 
 CALLS, WARM_UPS = 40, 3
 PRODUCTS = "Int8 products, with their rounding and bias"
@@ -83,7 +83,7 @@ def main():
 
     products = {str(rows): bare_product(rows, 768, 3072, arguments.threads) for rows in (192, 768, 3072)}
     runs = {name: run for name, (run, _) in products.items()}
-    timings = race(runs | {"model": partial(Session(model, arguments.threads), pixels)})
+    timings = time_interleaved(runs | {"model": partial(Session(model, arguments.threads), pixels)})
     rate = max(1000 * gmacs / timings.milliseconds(name).value for name, (_, gmacs) in products.items())
     gmacs, taken = (
         count_gmacs(spec) + (count_gmacs(spec.draft.trunk) if spec.draft else 0),

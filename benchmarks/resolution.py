@@ -18,7 +18,7 @@ from tersa.jobs.speedup.backends import OnnxBackend, Plan
 from tersa.jobs.speedup.sample import draw_sample
 from tersa.measure import fidelity
 from tersa.measure.intervals import mean_estimate
-from tersa.measure.timer import on_input, race
+from tersa.measure.timer import on_input, time_interleaved
 from tersa.models.spec import Reduction
 
 # No weights were trained at 512, so those of 384 get their positions resampled.
@@ -37,7 +37,7 @@ def rows(side, folder, count):
         counts = (round(arch.patches * rate ** sum(cut <= block for cut in CUTS)) for block in range(1, arch.depth))
         reductions[str(rate)] = Reduction(reducer="peaks", schedule=tuple(counts))
     runs = {name: as_run(backend.build(Plan("int8", reduction))) for name, reduction in reductions.items()}
-    timings = race(on_input(runs, images.batch(1)), rounds=8)
+    timings = time_interleaved(on_input(runs, images.batch(1)), rounds=8)
     for name in map(str, KEEP_RATES):
         kl = mean_estimate(fidelity.kl_divergence(original, images.outputs(runs[name], 1, "")))
         yield f"| {side} | {name} | {timings.speedup(name, over='whole'):.2f} | {kl:.3f} |"

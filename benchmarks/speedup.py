@@ -27,8 +27,9 @@ from tersa.adapt.importer import import_vit
 from tersa.data.dataset import Listing
 from tersa.deploy.devices import torch_threads
 from tersa.deploy.export import export
+from tersa.deploy.modules import original_run
 from tersa.deploy.session import Session
-from tersa.jobs.sources import open_source, original_run
+from tersa.jobs.kinds import resolve
 from tersa.jobs.speedup.budget import EmbeddingBudget, TopOneBudget
 from tersa.jobs.speedup.job import SEARCHED_REDUCERS
 from tersa.jobs.speedup.sample import draw_sample
@@ -37,7 +38,7 @@ from tersa.measure import fidelity
 from tersa.measure.intervals import mean_estimate, share_estimate
 from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_gmacs
-from tersa.measure.timer import Sweep, race
+from tersa.measure.timer import Sweep, time_interleaved
 from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS
 
@@ -48,17 +49,17 @@ CPU = torch.device("cpu")
 
 
 def speed(runs, images, batch):
-    """Prints the table, and returns the fastest peer's name. Each of Tersa's turns is the mean over all the images."""
+    """Prints the table, and returns the fastest peer's name. Each of Tersa's samples is a mean over the images."""
     tersa, starts = runs["Tersa"], range(0, len(images) - batch + 1, batch)
     batches = [images.batch(batch, at) for at in starts]
-    # The int8 peers' turns are means too, so that a busy moment costs them as much.
+    # The int8 peers' samples are means too, so that a busy moment costs them as much.
     calls = {name: Sweep(run, batches[: max(16 // batch, 1) if "int8" in name else 1]) for name, run in runs.items()}
     calls["Tersa"] = Sweep(tersa, batches)
     drafted = images.outputs(lambda pixels: tersa.route(pixels)[1], batch, "Routing")
     if drafted.any():
         hard = images.subset(np.flatnonzero(~drafted).tolist())
         calls[SLOW] = Sweep(tersa, [hard.batch(batch, at) for at in range(0, 16, batch)])
-    timings = race(calls, rounds=12 if batch == 1 else 6, time_limit=90, warm_ups=2 if batch == 1 else 1)
+    timings = time_interleaved(calls, rounds=12 if batch == 1 else 6, time_limit=90, warm_ups=2 if batch == 1 else 1)
     print(f"\n| batch {batch}, {timings.rounds} rounds | ms per image | Tersa is faster by |\n|---|---|---|")
     for name in calls:
         print(
@@ -123,7 +124,7 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
 
-    source, report = open_source(arguments.model), json.loads((arguments.folder / "report.json").read_text())
+    source, report = resolve(arguments.model).source(), json.loads((arguments.folder / "report.json").read_text())
     images = unseen_images(arguments.images, source.spec, report)
     calibration = draw_sample(Listing(arguments.images[0]), source.spec, report["seed"]).search[:CALIBRATION_IMAGES]
     tersa = Session((arguments.folder / "model.onnx").read_bytes(), THREADS, has_draft=bool(report.get("draft")))

@@ -1,6 +1,5 @@
 import os
 import sys
-from functools import cache
 from types import SimpleNamespace
 
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -11,10 +10,10 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_seta
     os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
     os.environ["OMP_NUM_THREADS"] = "1"
 
-import numpy as np
 import pytest
 import torch
 import transformers
+from clock import NoisyClock
 from helpers import picture, quick_draft, randomized, write_colours, write_pictures, write_shapes
 from hypothesis import settings
 
@@ -24,8 +23,6 @@ from tersa.deploy import devices
 from tersa.jobs.speedup import search, verify
 from tersa.jobs.speedup.backends import CudaBackend, OnnxBackend
 from tersa.jobs.speedup.draft import probes
-from tersa.measure.operations import count_gmacs
-from tersa.measure.timer import Sweep, Timings
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -42,22 +39,9 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def counted_time():
-    """Searches read a clock that counts operations, so that no test depends on the machine's speed or load."""
-    gmacs = cache(count_gmacs)
-
-    def race(runs, rounds=20, time_limit=None):
-        def seconds(call):
-            run, batches = (call.run, call.batches) if isinstance(call, Sweep) else (call.func, call.args)
-            if (model := getattr(run, "model", None)) is None:  # the original
-                return 1.0
-            full = gmacs(model.spec) * (0.4 if model.precision != "fp32" else 1)
-            if not model.spec.draft:
-                return full
-            drafted = model.session.route(np.concatenate(batches))[1]
-            return 0.4 * gmacs(model.spec.draft.trunk) + (1 - drafted.mean()) * full
-
-        return Timings({name: np.full(rounds, seconds(call)) for name, call in runs.items()})
+def clock():
+    """Every search reads it in place of the real one."""
+    clock = NoisyClock()
 
     def compile_draft(draft, *_):
         def never_run(_):
@@ -84,9 +68,9 @@ def counted_time():
         patch.setattr(CudaBackend, "build", labelled(CudaBackend.build))
         patch.setattr(probes, "compile_draft", compile_draft)
         for module in search, verify:
-            patch.setattr(module, "race", race)
+            patch.setattr(module, "time_interleaved", clock.time_interleaved)
             patch.setattr(module, "as_run", as_run)
-        yield
+        yield clock
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,12 @@ import pytest
 import torch
 from PIL import Image, ImageDraw
 
+from tersa.data.training import TrainingData
+from tersa.jobs.kinds import resolve
 from tersa.jobs.reduce import stages
+from tersa.jobs.train.cluster import Cluster
+from tersa.jobs.train.job import choose_task
+from tersa.jobs.train.recipe import Options
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Architecture, Clca, Reduction, Spec
 from tersa.models.vit import ViT
@@ -47,6 +52,10 @@ def tiny_vit(reducer=None, schedule=(), shortcut=True, clca=None, **switches):
     clca = None if clca is None else Clca(**{"stages": stages(architecture.depth)} | clca)
     spec = Spec(architecture=architecture, reduction=reduction, preprocess=PREPROCESS, labels=labels, clca=clca)
     return randomized(ViT(spec))
+
+
+def training_task(model, data, device="cpu", **options):
+    return choose_task(resolve(model), TrainingData(data), Options.checked(options), Cluster(device))
 
 
 def quick_draft(patch):

@@ -9,15 +9,12 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import SHAPES, lively, needs_cuda, shapes_scene, tiny_vit, write, write_shapes
+from helpers import SHAPES, lively, needs_cuda, shapes_scene, tiny_vit, training_task, write, write_shapes
 from PIL import Image
 from pycocotools import mask as coco_mask
 from torch.testing import assert_close
 
 import tersa
-from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.recipe import Recipe
-from tersa.jobs.train.workshop import Workshop
 from tersa.models.build import new_network
 from tersa.models.networks import detectors
 
@@ -122,11 +119,10 @@ def test_mask_rcnn_learns_masks(cli, masker, shapes, tmp_path):
 @pytest.mark.parametrize(("model", "head"), [("uniform_t", "fcos"), ("test_resnet", "mask-rcnn")])
 def test_odd_sizes_half_precision_and_boxes_alone(tmp_path, model, head, device):
     options = QUICK | {"head": head, "image_size": 101, "precision": "bf16", "epochs": 3, "max_images": 8, "batch": 4}
-    workshop = Workshop(Cluster(device))
-    trainer = workshop.trainer(model, write_shapes(tmp_path, "voc"), Recipe.checked(options))
-    history = trainer.fit(0, None)[1].history
-    assert trainer.spec.preprocess.crop == (64, 101) and history[-1]["loss"] < history[0]["loss"]
-    assert ("learns only boxes" in workshop.notes[-1]) == (head == "mask-rcnn")
+    task = training_task(model, write_shapes(tmp_path, "voc"), device, **options)
+    history = task.fit(0, None)[1].history
+    assert task.spec.preprocess.crop == (64, 101) and history[-1]["loss"] < history[0]["loss"]
+    assert ("learns only boxes" in task.notes[-1]) == (head == "mask-rcnn")
 
 
 def test_two_processes_score_each_image_once(masker, shapes, tmp_path):

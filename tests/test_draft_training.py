@@ -104,18 +104,17 @@ class Line(loop.Task):
     size = 40
 
     def __init__(self, on_step):
-        super().__init__()
-        self.on_step, self.weight = on_step, torch.nn.Parameter(torch.ones(1))
+        self.on_step = on_step
 
     def batches(self, indices, epoch):
         return iter(indices)
 
-    def forward(self, batch):
+    def loss(self, model, batch):
         self.on_step()
-        return self.weight.square().sum()
+        return model.weight.square().sum()
 
-    def parameter_groups(self):
-        return [{"params": [self.weight], "lr": 0.1, "weight_decay": 0}]
+    def parameter_groups(self, model):
+        return [{"params": [model.weight], "lr": 0.1, "weight_decay": 0}]
 
 
 def test_a_timed_run_follows_the_clock(monkeypatch):
@@ -123,7 +122,7 @@ def test_a_timed_run_follows_the_clock(monkeypatch):
     rates = []
     monkeypatch.setattr(loop.time, "monotonic", lambda: len(rates))
     task = Line(lambda: rates.append(run.optimizer.param_groups[0]["lr"]))
-    run = loop.Loop(task, loop.Plan(100, 1, "fp32", 0, select=False, seconds=50), Cluster("cpu"))
+    run = loop.Loop(task, torch.nn.Linear(1, 1), loop.Plan(100, 1, "fp32", 0, select=False, seconds=50), Cluster("cpu"))
     assert run.run().step == 50
     assert np.argmax(rates) == 5 and rates[-1] < 0.001
 
@@ -138,7 +137,8 @@ def test_a_timed_run_resumes_with_the_time_that_was_left(monkeypatch, tmp_path):
 
     monkeypatch.setattr(loop.time, "monotonic", lambda: len(steps))
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 29)
-    arguments = loop.Plan(100, 1, "fp32", 0, select=False, seconds=50), Cluster("cpu"), Checkpoint(tmp_path, {})
+    plan = loop.Plan(100, 1, "fp32", 0, select=False, seconds=50)
+    arguments = torch.nn.Linear(1, 1), plan, Cluster("cpu"), Checkpoint(tmp_path, {})
     with pytest.raises(KeyboardInterrupt):
         loop.Loop(Line(step), *arguments).run()
     assert loop.Loop(Line(step), *arguments).run().step == 50 and len(steps) == 35 + 20

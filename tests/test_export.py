@@ -67,7 +67,7 @@ def test_the_file_is_standard_onnx_whose_int8_cannot_saturate():
     assert b".py" not in content
 
 
-def test_damping_outlier_channels_cuts_the_int8_error(monkeypatch):
+def test_smoothing_outlier_channels_cuts_the_int8_error(monkeypatch):
     vit = tiny_vit(mlp_width=256)
     with torch.no_grad():
         for block in vit.blocks:

@@ -15,7 +15,8 @@ from torch.testing import assert_close
 import tersa
 from tersa.adapt.from_timm import hub_id
 from tersa.adapt.importer import describe, import_vit
-from tersa.jobs.train.recipe import Recipe
+from tersa.jobs.kinds import resolve
+from tersa.jobs.train.recipe import ViTRecipe
 from tersa.models.rebuild import rebuilt
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
@@ -96,7 +97,7 @@ def assert_same(model, expected, size=32):
 )
 def test_every_family_becomes_a_classifier_with_clca_at_another_size(kind, options, head):
     base = import_vit(describe(transformers_model(kind, options)))
-    recipe = Recipe(reducer="evit", keep_rate=0.2, clca=True, clca_head=head, image_size=64)
+    recipe = ViTRecipe(reducer="evit", keep_rate=0.2, clca=True, clca_head=head, image_size=64)
     vit, fresh = rebuilt(base, recipe.spec(base.spec, ("x", "y", "z")))
     assert {name.partition(".")[0] for name in fresh} == {"aggregation" if head else "head"}
     assert vit(torch.from_numpy(vit.preprocess(picture()))[None]).shape == (1, 3)
@@ -108,7 +109,7 @@ def test_transformers_live_and_from_a_folder(kind, options, output, tmp_path):
     model.save_pretrained(tmp_path)
     for source in model, tmp_path:
         assert_same(source, output(model, pixels(size=size)), size)
-    assert "assumed" in describe(tmp_path).notes[0]
+    assert "assumed" in resolve(tmp_path).source().notes[0]
 
 
 @pytest.mark.parametrize("kind", ["Dinov2Model", "Dinov2WithRegistersModel"])
@@ -132,7 +133,7 @@ def test_timm_folder(tmp_path):
     model = randomized(timm.create_model("test_vit", num_classes=3))
     timm.models._hub.save_for_hf(model, tmp_path, {"label_names": ["x", "y", "z"]}, safe_serialization=True)
     assert_same(tmp_path, model(pixels(size=160)), 160)
-    assert describe(tmp_path).spec.labels == ("x", "y", "z")
+    assert resolve(tmp_path).source().spec.labels == ("x", "y", "z")
 
 
 def test_a_timm_name_leads_to_its_hub_repository():
@@ -196,9 +197,9 @@ def test_a_changed_forward_pass_is_caught():
 
 def test_pickled_weights_are_not_loaded(checkpoint, tmp_path):
     shutil.copy(checkpoint / "config.json", tmp_path)
-    torch.save(describe(checkpoint).module.state_dict(), tmp_path / "pytorch_model.bin")
+    torch.save(resolve(checkpoint).source().module.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(tersa.TersaError, match="safetensors"):
-        describe(tmp_path)
+        resolve(tmp_path).source()
 
 
 def test_a_checkpoint_without_its_head_is_refused(tmp_path):
@@ -206,4 +207,4 @@ def test_a_checkpoint_without_its_head_is_refused(tmp_path):
     config = json.loads((tmp_path / "config.json").read_text()) | {"architectures": ["ViTForImageClassification"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(tersa.TersaError, match="no weights for classifier"):
-        describe(tmp_path)
+        resolve(tmp_path).source()

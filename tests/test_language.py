@@ -1,5 +1,6 @@
 """TLinFormer and the plain transformer."""
 
+import json
 import subprocess
 import sys
 
@@ -15,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tersa
 from tersa.models.language.cache import cache_bytes
-from tersa.models.sequence.parts import linear, rotated, turns
+from tersa.models.sequence.parts import linear, rotary_embedding, rotated
 from tersa.models.sequence.spec import LANGUAGE_NAMES
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24}
@@ -225,9 +226,12 @@ def test_save_pretrained_opens_again(kind, tmp_path):
 
 
 def test_importing_tersa_is_enough_for_the_auto_classes(tmp_path):
-    model_of("tlinformer").save_pretrained(tmp_path)
-    script = f"import tersa, transformers; transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r})"
-    subprocess.run([sys.executable, "-c", script], check=True)
+    (model := model_of("tlinformer").float()).save_pretrained(tmp_path)
+    script = f"""import json, tersa, torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r})
+print(json.dumps(model(torch.arange(20)[None]).logits.tolist()))"""
+    printed = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True).stdout
+    assert_close(torch.tensor(json.loads(printed)), model(torch.arange(20)[None]).logits)
 
 
 def test_labels_give_the_shifted_loss():
@@ -238,7 +242,7 @@ def test_labels_give_the_shifted_loss():
 
 def test_positions_stay_relative_at_a_million():
     x = torch.randn(1, 1, 5, 36)
-    near, far = (rotated(x, turns(start, x[0], 36)) for start in (0, 2**20))
+    near, far = (rotated(x, rotary_embedding(start, x[0], 36)) for start in (0, 2**20))
     assert_close(far @ far.mT, near @ near.mT, atol=1e-4, rtol=0)
 
 

@@ -80,7 +80,7 @@ def test_the_timer_cancels_drift_and_the_cold_call(monkeypatch):
         return run
 
     monkeypatch.setattr(timer, "perf_counter", lambda: clock["now"])
-    timings = timer.race({"slow": contender(0.6), "fast": contender(0.2)}, rounds=20)
+    timings = timer.time_interleaved({"slow": contender(0.6), "fast": contender(0.2)}, rounds=20)
     assert timings.rounds == 20
     assert timings.speedup("fast", over="slow").value == pytest.approx(3, rel=0.02)
     assert timings.seconds["slow"].max() < 4

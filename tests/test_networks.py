@@ -1,5 +1,6 @@
 """UniForm, blocks in timm's CNNs, and training them as classifiers."""
 
+import copy
 import json
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import COLOURS, SAVED, lively, pixels, tiny_vit
+from helpers import COLOURS, SAVED, lively, pixels, randomized, tiny_vit, training_task
 from timm.utils import reparameterize_model
 from torch.testing import assert_close
 
@@ -18,13 +19,13 @@ import tersa
 from tersa.adapt.from_cnn import import_network, untrained_spec
 from tersa.data.augment import PictureViews
 from tersa.deploy.checked_export import check_export
+from tersa.deploy.export_network import export_network
 from tersa.jobs.train import loop
-from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.recipe import Recipe, read_recipe
+from tersa.jobs.train.checkpoint import Checkpoint
+from tersa.jobs.train.recipe import Options, read_recipe
 from tersa.jobs.train.regularize import RandAugmented, mixed
-from tersa.jobs.train.workshop import Workshop
+from tersa.models.attentions import builders
 from tersa.models.build import new_network
-from tersa.models.networks.attentions import BLOCKS
 from tersa.models.networks.base import carry_over
 
 QUICK = {"image_size": 32, "epochs": 4, "batch": 8, "precision": "fp32"}
@@ -34,8 +35,8 @@ def cnn():
     return lively(timm.create_model("test_resnet", num_classes=5))
 
 
-def trainer_of(model, data, **options):
-    return Workshop(Cluster("cpu")).trainer(model, data, Recipe.checked(QUICK | options))
+def task_of(model, data, **options):
+    return training_task(model, data, **QUICK | options)
 
 
 @pytest.mark.parametrize("imports", ["tersa, timm", "timm, tersa"])
@@ -63,11 +64,19 @@ def test_each_size_gives_features_at_odd_sizes(size, widths, heads):
     assert [len(layer.value_filters.kernels) for layer in layers] == heads
 
 
-def test_mha_swaps_the_attention_and_nothing_else():
-    models = (tersa.create_model("uniform_t", num_classes=10, attention=name) for name in ("reuse", "mha"))
-    reuse, mha = ({name: weight.shape for name, weight in model.state_dict().items()} for model in models)
-    differing = {name for name, _ in reuse.items() ^ mha.items()}
-    assert differing and all(".attention." in name for name in differing) and reuse["head.linear.weight"] == (10, 192)
+def test_mha_changes_only_the_attention_layers():
+    """They start with a gain of zero, so with the other weights shared the two models agree until that is raised."""
+    reuse, mha = (tersa.create_model("uniform_t", attention=name).eval() for name in ("reuse", "mha"))
+    places = [name for name, layer in reuse.named_modules() if isinstance(layer, tersa.nn.ReuseAttention)]
+    assert [len(mha.get_submodule(name).bias) for name in places] == [4] * 5  # a map for each head
+    shared = {
+        name: weight for name, weight in lively(copy.deepcopy(reuse)).state_dict().items() if ".attention." not in name
+    }
+    for model in reuse, mha:
+        assert all(".attention." in name for name in model.load_state_dict(shared, strict=False).missing_keys)
+    assert_close(mha(pixels(size=64)), expected := reuse(pixels(size=64)))
+    randomized(mha.get_submodule(places[-1]))
+    assert not torch.allclose(mha(pixels(size=64)), expected, rtol=0.01)
 
 
 @pytest.mark.parametrize("attention", ["reuse", "mha"])
@@ -83,7 +92,7 @@ def test_folding_leaves_no_batch_norm_and_the_same_output(attention):
 def test_every_block_goes_in_without_changing_the_output(backbone):
     original, x = lively(timm.create_model(backbone, num_classes=4)), pixels(size=65)
     base = import_network(original)
-    for name in BLOCKS:
+    for name in builders("block"):
         network = new_network(base.spec.model_copy(update={"attention": name}))
         assert all(weight.startswith("attention.") for weight in carry_over(base, network))
         assert torch.equal(network(x), base(x))
@@ -117,7 +126,8 @@ def test_local_global_exports_with_padded_windows_and_pooled_keys():
     spec = untrained_spec("test_resnet")
     preprocess = spec.preprocess.model_copy(update={"resize": (340, 540), "crop": (340, 540)})
     network = lively(new_network(spec.model_copy(update={"attention": "local-global", "preprocess": preprocess})))
-    assert b"tersa/" not in check_export(network, torch.randn(3, 3, 340, 540).numpy())
+    check_export(network, onnx := export_network(network), torch.randn(3, 3, 340, 540).numpy())
+    assert b"tersa/" not in onnx
 
 
 def test_uniform_trains_from_nothing_and_leaves_as_onnx(cli, colours, tmp_path):
@@ -137,7 +147,7 @@ def test_uniform_trains_from_nothing_and_leaves_as_onnx(cli, colours, tmp_path):
 
 def test_alpha_is_logged_and_learns_unless_it_is_fixed(colours):
     learned, fixed = (
-        trainer_of(cnn(), colours, attention=name).fit(0, None)[1].history
+        task_of(cnn(), colours, attention=name).fit(0, None)[1].history
         for name in ("local-global", "local-global-fixed")
     )
     assert learned[-1]["alpha_local"] != 0.5 != learned[-1]["alpha_global"] and learned[-1]["gate"] > 0
@@ -145,52 +155,53 @@ def test_alpha_is_logged_and_learns_unless_it_is_fixed(colours):
 
 
 def test_a_frozen_backbone_stays_as_it_was_and_is_computed_once(colours, monkeypatch):
-    stored = trainer_of(cnn(), colours, attention="se", freeze=True)
+    stored = task_of(cnn(), colours, attention="se", freeze=True)
     network, once = stored.fit(0, None)
-    start = stored.student.model(0)[0].state_dict()
+    start = stored.trainable.model(0)[0].state_dict()
     changed = {
         name.split(".")[1] for name, weight in network.state_dict().items() if not torch.equal(weight, start[name])
     }
     assert changed == {"fc", "gate", "block"} and stored.views == 4
-    monkeypatch.setattr("tersa.jobs.train.trainer.MAX_FROZEN_BYTES", 0)
-    each_time = trainer_of(cnn(), colours, attention="se", freeze=True).fit(0, None)[1]
+    monkeypatch.setattr("tersa.jobs.train.images.MAX_FROZEN_BYTES", 0)
+    each_time = task_of(cnn(), colours, attention="se", freeze=True).fit(0, None)[1]
     assert once.history == [pytest.approx(row, rel=1e-3) for row in each_time.history]
 
 
 def test_a_network_resumes_bit_for_bit(colours, tmp_path, monkeypatch):
-    from tersa.jobs.train.checkpoint import Checkpoint
-
-    trainer = trainer_of(cnn(), colours, attention="local", mixup=0.5, randaugment=5)
-    whole, step = trainer.fit(0, None)[0].state_dict(), loop.Loop.step
+    task = task_of(cnn(), colours, attention="local", mixup=0.5, randaugment=5)
+    whole, step = task.fit(0, None)[0].state_dict(), loop.Loop.step
 
     def stop(self, *arguments):
         if self.progress.step == 12:
             raise KeyboardInterrupt
         step(self, *arguments)
 
-    checkpoint = Checkpoint(tmp_path, trainer.identity(0))
+    checkpoint = Checkpoint(tmp_path, task.identity(0))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(loop.Loop, "step", stop)
-        trainer.fit(0, checkpoint)
+        task.fit(0, checkpoint)
     assert checkpoint.progress()["step"] == 10
-    assert_close(trainer.fit(0, checkpoint)[0].state_dict(), whole, atol=0, rtol=0)
+    assert_close(task.fit(0, checkpoint)[0].state_dict(), whole, atol=0, rtol=0)
 
 
 def test_the_teacher_sees_the_students_view_and_is_matched_by_name(trained, colours, tmp_path):
     for name in list(COLOURS)[1:]:
         shutil.copytree(colours / "train" / name, tmp_path / name.upper())
-    trainer = trainer_of(cnn(), tmp_path, teacher=trained, image_size=48)
-    data = trainer.examples.train
-    _, targets = next(trainer.task(*trainer.student.model(0)).batches([list(range(len(data)))], 0))
+    task = task_of(cnn(), tmp_path, teacher=trained, image_size=48)
+    data = task.examples.train
+    _, targets = next(task.batches([list(range(len(data)))], 0))
     logits = tersa.load(trained)(
         torch.from_numpy(
             np.stack([tersa.load(trained).preprocess(tersa.data.images.read_image(p)) for p in data.pictures])
         )
     )
     assert_close(2 * targets - torch.eye(2)[data.labels], logits[:, 1:].softmax(-1), atol=0.1, rtol=0)
-    assert trainer_of(tiny_vit(), colours, teacher=trained).fit(0, None)[1].history[-1]["loss"] > 0
+    alone, taught = (
+        task_of(tiny_vit(), colours, teacher=teacher).fit(0, None)[1].history for teacher in (None, trained)
+    )
+    assert alone[0]["loss"] != taught[0]["loss"] > taught[-1]["loss"]
     with pytest.raises(tersa.TersaError, match=r"does not classify .* Train it on this data"):
-        trainer_of(cnn(), colours, teacher=SAVED / "format-1")
+        task_of(cnn(), colours, teacher=SAVED / "format-1")
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -211,23 +222,23 @@ def test_randaugment_is_repeatable_and_spares_the_plain_view(colours):
 
 
 def test_the_imagenet_recipe_is_valid():
-    assert Recipe.checked(read_recipe(Path(__file__).parents[1] / "recipes/imagenet.toml")).epochs == 300
+    assert Options.checked(read_recipe(Path(__file__).parents[1] / "recipes/imagenet.toml")).epochs == 300
 
 
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
         ("uniform_t", "--attention=local_global", "no attention named 'local_global'"),
-        ("uniform_t", "--reducer=tome", "uniform_t has no tokens to reduce"),
+        ("uniform_t", "--reducer=tome", "reducer does not apply to uniform_t"),
         ("uniform_t", "--freeze", "no trained weights to freeze"),
         ("uniform_t", "--batch=1", "BatchNorm needs two images"),
         ("uniform_t", "--image-size=5000", "from 16 to 4096"),
         ("uniform_t", "--head=fcos", "has no boxes"),
         ("uniform_t", "--recipe=none.toml", "none.toml is not a file"),
-        ("resnet18", "--no-pretrained --attention=mha", "UniForm's own attention"),
+        ("resnet18", "--no-pretrained --attention=reuse", "UniForm's own attention"),
         ("swin_tiny_patch4_window7_224", "--no-pretrained", "neither a plain vision transformer nor a CNN"),
         ("vit_tiny_patch16_224", "--no-pretrained", "Only UniForm and timm's CNNs"),
-        (SAVED / "format-1", "--attention=se", "this is a vision transformer"),
+        (SAVED / "format-1", "--attention=se", "attention does not apply to a vision transformer"),
     ],
 )
 def test_mistakes_are_refused_before_training(cli, colours, tmp_path, model, options, message):

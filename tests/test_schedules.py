@@ -31,20 +31,20 @@ def test_the_planner_finds_what_brute_force_finds(seed):
     assert cost(planner.best(weight, FEWEST)) == pytest.approx(min(map(cost, allowed)))
 
 
-def test_fitting_recovers_a_known_model_and_its_ladder_is_ordered():
+def test_fitting_recovers_a_known_model_and_orders_its_schedules():
     truth = Planner(196, np.geomspace(1, 0.002, 11), np.array([0.1, 1, 0.2, 0.08]))
     probes = probe_schedules(196, 11, FEWEST)
     timed = [*probes, (196,) * 11, even_schedule(196, 11, 0.9, FEWEST)]
     fitted = Planner.fit(196, {s: harm(truth, s) for s in probes}, {s: truth.time(s) for s in timed})
     assert fitted.sensitivity == pytest.approx(truth.sensitivity, rel=0.05)
     assert fitted.prices == pytest.approx(truth.prices)
-    ladder = fitted.ladder(FEWEST)
-    assert len(ladder) > 20
-    assert all(feasible(196, rung, FEWEST) == rung for rung in ladder)
-    assert all(fitted.time(a) > fitted.time(b) and harm(fitted, a) < harm(fitted, b) for a, b in pairwise(ladder))
+    planned = fitted.schedules(FEWEST)
+    assert len(planned) > 20
+    assert all(feasible(196, plan, FEWEST) == plan for plan in planned)
+    assert all(fitted.time(a) > fitted.time(b) and harm(fitted, a) < harm(fitted, b) for a, b in pairwise(planned))
 
 
-def test_probes_lost_in_noise_still_give_a_ladder():
+def test_probes_lost_in_noise_still_give_schedules():
     truth, probes = Planner(64, np.ones(5), np.array([0.1, 1, 0.2, 0])), probe_schedules(64, 5, FEWEST)
     planner = Planner.fit(64, dict.fromkeys(probes, -1e-6), {probe: truth.time(probe) for probe in probes})
-    assert planner.ladder(FEWEST)[-1][:3] == (32, 16, 8)
+    assert planner.schedules(FEWEST)[-1][:3] == (32, 16, 8)

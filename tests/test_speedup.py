@@ -1,4 +1,4 @@
-"""The main job. Where time decides, the clock is replaced, so no test depends on the machine's speed."""
+"""The main job. Its searches read the clock in clock.py."""
 
 import shutil
 from dataclasses import replace
@@ -21,6 +21,7 @@ from tersa.jobs.speedup.backends import CudaBackend, OnnxBackend, Plan
 from tersa.jobs.speedup.budget import EmbeddingBudget, TopOneBudget
 from tersa.jobs.speedup.search import Search, Trial
 from tersa.measure import fidelity
+from tersa.measure.operations import count_gmacs
 from tersa.measure.timer import Timings
 from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS
@@ -56,6 +57,20 @@ def test_the_fastest_candidate_within_the_budget_is_chosen(result):
     assert max(within, key=lambda trial: trial["speedup"])["chosen"]
     assert result.report["chosen"]["schedule"][-1] < 64
     assert {trial["reducer"] for trial in result.report["reducers"]} == {"peaks", "ward", "tome", "evit", "topk"}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_on_a_very_noisy_machine_the_choice_is_still_near_the_fastest(verifier, clock, monkeypatch, seed):
+    def operations(seed, noise, spikes):
+        for name, value in {"seed": seed, "noise": noise, "spikes": spikes}.items():
+            monkeypatch.setattr(clock, name, value)
+        search = Search(verifier.backend, EmbeddingBudget(0.97, 0), verifier.images, verifier.original_outputs, 8)
+        search.explore(["topk"])
+        chosen = next(search.candidates())
+        assert chosen.plan.precision == "int8" and chosen.spent <= 1
+        return count_gmacs(verifier.backend.model(chosen.plan).spec)
+
+    assert operations(seed, 0.08, 0.15) < 1.15 * operations(0, 0, 0) < count_gmacs(verifier.backend.vit.spec)
 
 
 def test_a_budget_of_zero_ships_an_exact_model(checkpoint):
@@ -142,7 +157,7 @@ def test_a_slower_model_is_never_shipped(verifier, monkeypatch):
     def original_wins(runs, *_, **__):
         return Timings({name: np.full(5, 1.0 if name == verify.ORIGINAL else 1.1) for name in runs})
 
-    monkeypatch.setattr(verify, "race", original_wins)
+    monkeypatch.setattr(verify, "time_interleaved", original_wins)
     with pytest.raises(tersa.TersaError, match="faster than the original"):
         verifier.first_to_pass([trial((), 0)])
 

@@ -8,7 +8,7 @@ from helpers import SAVED, write_mnist
 
 import tersa
 from tersa.jobs.study.design import read_design
-from tersa.jobs.train.classify import ClassifierTrainer as Trainer
+from tersa.jobs.train.classes import Classification
 
 STUDY = """
 title = "A <b>small</b> study"
@@ -32,8 +32,10 @@ learning_rate = 1e-12
 @pytest.fixture
 def fits(monkeypatch):
     """The seed of each run that trains."""
-    seeds, fit = [], Trainer.fit
-    monkeypatch.setattr(Trainer, "fit", lambda self, seed, *a, **k: seeds.append(seed) or fit(self, seed, *a, **k))
+    seeds, fit = [], Classification.fit
+    monkeypatch.setattr(
+        Classification, "fit", lambda self, seed, *a, **k: seeds.append(seed) or fit(self, seed, *a, **k)
+    )
     return seeds
 
 
@@ -41,14 +43,14 @@ def test_a_study_compares_in_pairs_and_redoes_nothing(cli, checkpoint, colours, 
     file, out = tmp_path / "study.toml", tmp_path / "out"
     file.write_text(STUDY.format(model=checkpoint, data=colours))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        score = Trainer.score
+        outcome = Classification.outcome
 
         def interrupted(*arguments):
             if len(fits) == 3:
                 raise KeyboardInterrupt
-            return score(*arguments)
+            return outcome(*arguments)
 
-        patch.setattr(Trainer, "score", interrupted)
+        patch.setattr(Classification, "outcome", interrupted)
         tersa.study(file, out)
     code, text, _ = cli("study", file, "-o", out)
     assert code == 0 and "no measurable difference" in text
@@ -93,10 +95,18 @@ def test_variants_repeat_over_the_grid_unless_they_pin_it(tmp_path):
     text += '[variants.c]\nkeep_rate = 0.5\nbaseline = "b"'
     (tmp_path / "s.toml").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
     design = read_design(tmp_path / "s.toml")
-    arms = [(arm.variant, arm.recipe.keep_rate, arm.recipe.clca) for arm in design.arms]
+    arms = [(arm.variant, arm.options.keep_rate, arm.options.clca) for arm in design.arms]
     assert arms == [("a", 0.1, False), ("b", 0.1, True), ("a", 0.5, False), ("b", 0.5, True), ("c", 0.5, False)]
     assert [design.arms.index(design.baseline_of(arm)) for arm in design.arms] == [0, 0, 2, 2, 3]
     assert (design.arms[0].data, design.arms[0].model, design.seeds) == (tmp_path / "leaves", "some/model", [0, 1, 2])
+
+
+def test_data_is_sought_from_one_root(cli, tmp_path):
+    file = tmp_path / "s.toml"
+    file.write_text(f'data_root = "sets"\n{BASE}[variants.a]')
+    assert read_design(file).arms[0].data == tmp_path / "sets/leaves"
+    code, _, error = cli("study", file, "--data-root", tmp_path / "mine", "-o", tmp_path / "out")
+    assert code == 2 and f"{tmp_path / 'mine/leaves'} does not exist" in error
 
 
 @pytest.mark.parametrize(
@@ -132,5 +142,5 @@ def test_mistakes_are_named_before_any_run(tmp_path, text, message):
 @pytest.mark.parametrize("file", sorted((Path(__file__).parents[1] / "studies").glob("*.toml")), ids=lambda f: f.name)
 def test_our_own_studies_are_valid(file):
     design = read_design(file)
-    distinct = {(arm.model, arm.data, arm.recipe) for arm in design.arms}
+    distinct = {(arm.model, arm.data, arm.options) for arm in design.arms}
     assert len(design.seeds) >= 3 and len(distinct) == len(design.arms) > 1

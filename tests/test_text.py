@@ -10,8 +10,7 @@ import tersa
 from tersa.adapt.language import fetch_tokenizer
 from tersa.data import text
 from tersa.data.recall import NAMES, VALUES, planted
-from tersa.data.text import Texts, read_corpus, read_pieces, read_tokens
-from tersa.jobs.text.sources import encoder
+from tersa.data.text import Texts, encoder, read_corpus, read_pieces, read_tokens
 from tersa.measure import perplexity
 
 BYTES = fetch_tokenizer("bytes")

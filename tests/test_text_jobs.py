@@ -2,16 +2,20 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers as hf
 from helpers import SAVED, randomized
 from torch.testing import assert_close
 
 import tersa
 from tersa.adapt.language import fetch_tokenizer
+from tersa.data.recall import NAMES, VALUES, VOCABULARY
+from tersa.jobs.study.recall import Recall
 from tersa.jobs.train import loop
 
 WORDS = ["alpha", "bravo", "charlie", "delta", "echo"]
@@ -122,7 +126,7 @@ def test_bench_by_length(cli, writer, gpt, tmp_path):
     assert "budget 16" in cli("bench", gpt, "--kv-budget", 16, "--rounds", 1)[1]
 
 
-@pytest.mark.parametrize("attention", ["full", "reuse", "csat", "linformer", "performer"])
+@pytest.mark.parametrize("attention", ["mha", "reuse", "csat", "linformer", "performer"])
 def test_the_pixel_classifier_learns_with_every_attention(colours, tmp_path, attention):
     options = {"image_size": 16, "epochs": 5, "batch": 8, "augment": "none", "precision": "fp32", "device": "cpu"}
     report = tersa.train("pixel_transformer", colours, output=tmp_path / "out", attention=attention, **options).report
@@ -155,10 +159,24 @@ def test_a_study_of_perplexity_gives_differences_as_shares(texts, tmp_path):
     assert second["difference"]["value"] == pytest.approx(ratio - 1) and ratio != 1
 
 
-def test_a_study_of_recall_goes_by_distance(tmp_path):
+def short_memory(tokens, use_cache):
+    """Answers a question if its key is at most 8 tokens back, and otherwise gives a token that is no value."""
+    answers = torch.full_like(tokens, VALUES)
+    for back in range(1, 9):
+        keys = F.pad(tokens, (back, 0))[:, :-back] - VALUES - NAMES
+        answers = torch.where((keys >= 0) & (keys // VALUES == tokens - VALUES), keys % VALUES, answers)
+    return SimpleNamespace(logits=F.one_hot(answers))
+
+
+def test_a_study_of_recall_goes_by_distance(tmp_path, monkeypatch):
+    fit = Recall.fit
+    monkeypatch.setattr(Recall, "fit", lambda *given, **more: (short_memory, fit(*given, **more)[1]))
     for row in studied("recall", tmp_path):
-        assert list(row["parts"]) == ["1 to 4 back", "5 to 8 back", "9 to 16 back", "17 to 32 back"]
-        assert row["recall"]["value"] < 0.2  # two steps teach nothing
+        parts = {name: part["value"] for name, part in row["parts"].items()}
+        assert parts == {"1 to 4 back": 1, "5 to 8 back": 1, "9 to 16 back": 0, "17 to 32 back": 0}
+        near = 1 - 24 * 23 / (32 * 31)  # the share of pairs of places that are at most 8 apart
+        assert row["recall"]["value"] == pytest.approx(near, abs=0.02)
+        assert row["history"][0]["loss"] == pytest.approx(np.log(VOCABULARY), rel=0.1)
     assert "17 to 32 back" in (tmp_path / "out/report.md").read_text()
 
 

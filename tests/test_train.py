@@ -5,20 +5,21 @@ import shutil
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import COLOURS, SAVED, needs_cuda, pixels, tiny_vit, write_colours, write_mnist
+from helpers import COLOURS, SAVED, needs_cuda, pixels, tiny_vit, training_task, write_colours, write_mnist
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import tersa
 from tersa.cli import commands
-from tersa.jobs.train import classify, loop
+from tersa.jobs.kinds.vit_training import TrainableViT
+from tersa.jobs.train import loop
+from tersa.jobs.train.classes import Classification
 from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.recipe import Recipe
-from tersa.jobs.train.vit_student import ViTStudent
-from tersa.jobs.train.workshop import Workshop
+from tersa.jobs.train.recipe import Options, ViTRecipe
 from tersa.nn.reducers import REDUCERS
 from tersa.report.train import _matrix
 
@@ -34,8 +35,8 @@ def flags(**options):
 
 
 def fit(colours, device="cpu", **options):
-    trainer = Workshop(Cluster(device)).trainer(tiny_vit(), colours, Recipe.checked(QUICK | options))
-    return trainer, *trainer.fit(0, None)
+    task = training_task(tiny_vit(), colours, device, **QUICK | options)
+    return task, *task.fit(0, None)
 
 
 def test_it_learns_and_reports_the_model_that_it_saved(trained, colours):
@@ -62,9 +63,9 @@ def test_the_other_jobs_take_the_folder_and_keep_its_reduction(trained, colours,
 
 @pytest.mark.parametrize("reducer", REDUCERS)
 def test_every_reducer_trains_with_clca(colours, reducer):
-    trainer, vit, progress = fit(colours, reducer=reducer, keep_rate=0.5, clca=True, precision="bf16")
+    task, vit, progress = fit(colours, reducer=reducer, keep_rate=0.5, clca=True, precision="bf16")
     assert progress.history[-1]["loss"] < progress.history[0]["loss"]
-    start = trainer.student.model(0)[0].state_dict()
+    start = task.trainable.model(0)[0].state_dict()
     for name, weight in vit.state_dict().items():
         frozen = not name.startswith(("blocks.2", "blocks.3", "aggregation", "blocks.1.reducer"))
         assert "bias" in name or torch.equal(weight, start[name]) == frozen, name
@@ -73,27 +74,27 @@ def test_every_reducer_trains_with_clca(colours, reducer):
 def test_computing_the_frozen_blocks_once_changes_nothing(colours, monkeypatch):
     options = {"reducer": "sit", "clca": True}
     stored, _, once = fit(colours, **options)
-    monkeypatch.setattr("tersa.jobs.train.trainer.MAX_FROZEN_BYTES", 0)
+    monkeypatch.setattr("tersa.jobs.train.images.MAX_FROZEN_BYTES", 0)
     streamed, _, each_time = fit(colours, **options)
-    assert (stored.views, stored.student.first_block, streamed.views) == (3, 1, 0)
+    assert (stored.views, stored.trainable.first_block, streamed.views) == (3, 1, 0)
     assert once.history == [pytest.approx(row, rel=1e-3) for row in each_time.history]
 
 
 @pytest.mark.parametrize(("device", "precision"), [("cpu", "fp16"), pytest.param("cuda", None, marks=needs_cuda)])
 def test_the_whole_model_trains_in_half_precision(colours, device, precision):
-    trainer, vit, progress = fit(colours, device, freeze=False, precision=precision, keep_rate=0.5, clca=True)
+    task, vit, progress = fit(colours, device, freeze=False, precision=precision, keep_rate=0.5, clca=True)
     assert progress.history[-1]["loss"] < progress.history[0]["loss"]
-    assert not torch.equal(vit.embed.weight.cpu(), trainer.student.base.embed.weight)
+    assert not torch.equal(vit.embed.weight.cpu(), task.trainable.base.embed.weight)
 
 
 def test_the_best_epoch_is_kept(colours, monkeypatch):
     scores, heads = iter([0.5, 0.9, 0.7]), []
 
-    def validate(task):
-        heads.append(task.vit.head.weight.clone())
+    def validate(_, vit):
+        heads.append(vit.head.weight.clone())
         return {"validation_top1": next(scores), "validation_loss": 1.0}
 
-    monkeypatch.setattr(classify._Classification, "validate", validate)
+    monkeypatch.setattr(Classification, "validate", validate)
     _, vit, progress = fit(colours)
     assert progress.best_epoch == 2
     assert [torch.equal(vit.head.weight, head) for head in heads] == [False, True, False]
@@ -123,7 +124,8 @@ def test_the_matrix_of_many_classes_shows_the_most_confused():
 
 @pytest.mark.parametrize(("images", "epochs"), [(33, 50), (600, 16), (60_000, 3)])
 def test_more_images_get_fewer_epochs(images, epochs):
-    assert ViTStudent(tiny_vit(), Recipe(), ("a", "b"), images, Cluster("cpu")).epochs == epochs
+    examples = SimpleNamespace(classes=("a", "b"), train=range(images))
+    assert TrainableViT(tiny_vit(), (), ViTRecipe(), examples, Cluster("cpu")).epochs == epochs
 
 
 def test_running_out_of_memory_is_one_message(cli, checkpoint, colours, tmp_path, monkeypatch):
@@ -276,7 +278,7 @@ def test_bad_options_are_refused_before_the_model_is_sought(cli, colours, tmp_pa
 
 def test_the_command_offers_every_option_and_states_its_default():
     hints = commands.train.__annotations__
-    for name, field in Recipe.model_fields.items():
+    for name, field in Options.model_fields.items():
         if field.default is not None and not isinstance(field.default, bool) and name != "learning_rate":
             assert hints[name].__metadata__[0].show_default.split(";")[0] == str(field.default)
-    assert Recipe.model_fields.keys() <= hints.keys()
+    assert Options.model_fields.keys() <= hints.keys()

@@ -8,14 +8,11 @@ from safetensors import SafetensorError
 from torch import nn
 
 from tersa.adapt import from_timm, from_transformers
-from tersa.adapt.checkpoints import refuse_checkpoints
-from tersa.adapt.hub import download
-from tersa.adapt.source import unsupported
+from tersa.adapt.hub import download, refuse_checkpoints
 from tersa.errors import TersaError, first_line
 
 
-def fetch_model(name: str, cnn: bool = False) -> nn.Module:
-    """Unless `cnn` allows one, a timm model that is no ViT is refused before its weights are downloaded."""
+def fetch_model(name: str) -> nn.Module:
     refuse_checkpoints(name)
     if not Path(name).is_dir():
         name = from_timm.hub_id(name) or name.removeprefix("hf-hub:").removeprefix("hf_hub:")
@@ -23,8 +20,6 @@ def fetch_model(name: str, cnn: bool = False) -> nn.Module:
         config = json.loads(_file(name, "config.json").read_text(encoding="utf-8-sig"))
         if "architecture" not in config:
             return from_transformers.fetch(name, config)
-        if not (cnn or from_timm.is_vit(config["architecture"])):
-            raise unsupported(f"{name} is timm's {config['architecture']}, which")
         return from_timm.fetch(_file(name, "model.safetensors").parent)
     except TersaError:
         raise

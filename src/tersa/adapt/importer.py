@@ -1,7 +1,6 @@
 """Imports a supported model into our ViT, and refuses it if the two disagree."""
 
 import copy
-import os
 
 import numpy as np
 import timm
@@ -12,22 +11,17 @@ from PIL import Image
 from torch import nn
 
 from tersa.adapt import from_timm, from_torchvision, from_transformers
-from tersa.adapt.fetch import fetch_model
 from tersa.adapt.source import SUPPORTED, Source, inference, reproduces, unsupported
 from tersa.errors import TersaError
 from tersa.models.cascade import Cascade
-from tersa.models.networks.base import Network
 from tersa.models.preprocess import Preprocess
 from tersa.models.vit import ViT
-
-ModelLike = str | os.PathLike[str] | nn.Module
 
 PIXEL_TOLERANCE = 1.0  # mean grey levels; two libraries' resizing differs by about 0.2
 
 
-def describe(model: ModelLike, preprocess: Preprocess | None = None) -> Source:
+def describe(module: nn.Module, preprocess: Preprocess | None = None) -> Source:
     """The model as its own library runs it, in float32 on the CPU. A live module is never changed."""
-    module = model if isinstance(model, nn.Module) else fetch_model(os.fspath(model))
     module = unwrapped(module)
     if isinstance(module, ViT):
         spec = module.spec.model_copy(update={"preprocess": preprocess or module.preprocess})
@@ -38,14 +32,18 @@ def describe(model: ModelLike, preprocess: Preprocess | None = None) -> Source:
         return from_timm.describe(module, preprocess)
     if isinstance(module, torchvision.models.VisionTransformer):
         return from_torchvision.describe(module, preprocess)
-    raise unsupported(module.spec.backbone if isinstance(module, Network) else type(module).__name__)
+    raise unsupported(type(module).__name__)
+
+
+def bare(module: nn.Module) -> nn.Module:
+    module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper
+    module = getattr(module, "timm_model", module)  # transformers' wrapper
+    return module.fallback if isinstance(module, Cascade) else module  # which has the original's weights
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The model itself or, if that is not in float32 on the CPU, a copy that is."""
-    module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper
-    module = getattr(module, "timm_model", module)  # transformers' wrapper
-    module = module.fallback if isinstance(module, Cascade) else module  # which has the original's weights
+    module = bare(module)
     if any(p.dtype != torch.float32 or p.device.type != "cpu" for p in module.parameters()):
         return copy.deepcopy(module).to("cpu", torch.float32)
     return module

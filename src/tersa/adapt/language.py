@@ -5,17 +5,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import tokenizers
 import torch
 import transformers
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from tersa.adapt.checkpoints import refuse_checkpoints
 from tersa.adapt.compress.model import SETTINGS, SITES, compress
 from tersa.adapt.compress.site import Compression
-from tersa.adapt.hub import offline
+from tersa.adapt.hub import offline, refuse_checkpoints
 from tersa.errors import TersaError, first_line
 from tersa.models.checked import checked
 from tersa.models.room import check_room
@@ -68,7 +67,7 @@ def fetch_pretrained(name: str) -> Any:
 def _site_weights(folder: Path) -> dict[str, torch.Tensor]:
     weights = dict[str, torch.Tensor]()
     for path in folder.glob("model*.safetensors"):
-        with safetensors.safe_open(path, "pt") as file:
+        with safe_open(path, "pt") as file:
             weights |= {key.partition(f"{SITES}.")[2]: file.get_tensor(key) for key in file.keys() if SITES in key}  # noqa: SIM118
     return weights
 
@@ -110,15 +109,7 @@ def _loading(what: str) -> Iterator[None]:
         yield
     except TersaError:
         raise
-    except (
-        OSError,
-        ValueError,
-        RuntimeError,
-        TypeError,
-        KeyError,
-        AttributeError,
-        safetensors.SafetensorError,
-    ) as error:
+    except (OSError, ValueError, RuntimeError, TypeError, KeyError, AttributeError, SafetensorError) as error:
         raise TersaError(
             f"Could not load {what}: {first_line(error).rstrip('.')}. Check the name and your connection. "
             "Weights must be saved as safetensors, and need no code of their own."

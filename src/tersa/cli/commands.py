@@ -3,7 +3,7 @@
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -32,6 +32,11 @@ Phi = Annotated[
     Option(help="clusters, segments, latest, gaussian, rademacher or hadamard.", show_default="clusters for a budget"),
 ]
 Tokenizer = Annotated[str | None, Option(help="bytes, a Hugging Face id or a folder.", show_default="the model's")]
+
+
+def _given(arguments: dict[str, Any], *skipped: str) -> dict[str, Any]:
+    """A command's arguments, as its job's keywords. What the user left out gets the job's own default."""
+    return {name: value for name, value in arguments.items() if value is not None and name not in ("as_json", *skipped)}
 
 
 def _print_version(wanted: bool) -> None:
@@ -76,24 +81,7 @@ def speedup(
     as_json: AsJson = False,
 ) -> None:
     """Make a vision transformer faster, within an accuracy budget."""
-    result = tersa.speedup(
-        model,
-        images,
-        max_drop,
-        min_cosine=min_cosine,
-        min_neighbours=min_neighbours,
-        min_speedup=min_speedup,
-        batch=batch,
-        reducer=reducer,
-        draft=draft,
-        recover=recover,
-        device=device,
-        threads=threads,
-        seed=seed,
-        output=folder,
-        resume=resume,
-        force=force,
-    )
+    result = tersa.speedup(model, output=folder, **_given(locals(), "model", "folder"))
     output.show(result.report, as_json, lambda report: output.speedup(report, folder))
 
 
@@ -102,10 +90,8 @@ def _in_panel(panel: str, help: str, default: str | bool = False) -> OptionInfo:
 
 
 _reduction, _training = partial(_in_panel, "ViTs: token reduction and CLCA"), partial(_in_panel, "Training")
-_network, _sequence = (
-    partial(_in_panel, "UniForm and CNNs"),
-    partial(_in_panel, "Language models and pixel_transformer"),
-)
+_network = partial(_in_panel, "UniForm and CNNs")
+_sequence = partial(_in_panel, "Language models and pixel_transformer")
 
 
 def _in_tokens(help: str, default: str | bool = False) -> OptionInfo:
@@ -127,7 +113,7 @@ def train(
     clca_late_fill: Annotated[bool | None, _reduction("A control: fill the cache after reduction.", "off")] = None,
     attention: Annotated[
         str | None,
-        _network("A block from `tersa list`. For sequences: full, reuse, csat, linformer or performer."),
+        _network("A block from `tersa list`. For sequences: mha, reuse, csat, linformer or performer."),
     ] = None,
     head: Annotated[str | None, _network("linear, fcos or mask-rcnn.", "fcos for boxes, else linear")] = None,
     pretrained: Annotated[bool | None, _network("Start from timm's weights.", "on; UniForm has none")] = None,
@@ -170,9 +156,7 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Train a classifier or a detector on your images, or a language model on your text."""
-    # The defaults live with the job, which only hears of what was given.
-    given = {name: value for name, value in locals().items() if value is not None and name != "as_json"}
-    result = tersa.train(given.pop("model"), output=given.pop("folder"), **given)
+    result = tersa.train(model, output=folder, **_given(locals(), "model", "folder"))
     output.show(result.report, as_json, lambda report: output.training(report, folder))
 
 
@@ -180,13 +164,14 @@ def train(
 def study(
     file: Annotated[Path, Argument(help="A TOML file with a base run, its variants and the seeds.")],
     folder: Folder,
+    data_root: Annotated[Path | None, Option(help="The folder that holds the data sets, if not the file's.")] = None,
     device: BestDevice = None,
     threads: Threads = None,
     force: Annotated[bool, Option("--force", help="Replace the reports of another study in that folder.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Train variants over several seeds, and compare them. Run it again to resume."""
-    report = tersa.study(file, folder, force=force, device=device, threads=threads)
+    report = tersa.study(file, folder, data_root=data_root, force=force, device=device, threads=threads)
     output.show(report, as_json, lambda report: output.study(report, folder))
 
 
@@ -209,19 +194,7 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Print a model's answers as CSV: file, label, score and, from a detector, the box."""
-    rows = tersa.predict(
-        model,
-        images,
-        top=top,
-        batch=batch,
-        device=device,
-        threads=threads,
-        min_score=min_score,
-        show_path=show_path,
-        draw=draw,
-        force=force,
-    )
-    (output.json_rows if as_json else output.csv_rows)(rows)
+    (output.json_rows if as_json else output.csv_rows)(tersa.predict(**_given(locals())))
 
 
 @app.command()
@@ -254,8 +227,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure a classifier's accuracy, a detector's mAP, or a language model's perplexity."""
-    given = {name: value for name, value in locals().items() if name != "as_json"}
-    output.show(tersa.evaluate(**given), as_json, output.evaluation)
+    output.show(tersa.evaluate(**_given(locals())), as_json, output.evaluation)
 
 
 @app.command()
@@ -276,7 +248,7 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Continue a text, and print it as it is written."""
-    given = {name: value for name, value in locals().items() if name != "as_json"}
+    given = _given(locals())
     if not as_json:
         given["on_text"] = output.text_stream("" if chat else prompt or "")
     output.show(tersa.generate(**given), as_json, output.generation)
@@ -286,7 +258,7 @@ def generate(
 def bench(
     models: Annotated[list[str], Argument(help="Models, or layers from `tersa list`. Speed-ups are over the first.")],
     batch: Batch = 1,
-    rounds: Annotated[int, Option(help="Turns that each model gets, within a minute.")] = 20,
+    rounds: Annotated[int, Option(help="How often each model is timed, within a minute.")] = 20,
     device: Device = "cpu",
     threads: Threads = None,
     images: Annotated[Path | None, Option(help="For a model with a draft: time its mean over these.")] = None,
@@ -309,8 +281,7 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Compare the latency, memory and operations of models or layers, side by side."""
-    given = {name: value for name, value in locals().items() if name not in ("as_json", "plot")}
-    output.show(tersa.bench(**given, output=plot), as_json, output.bench)
+    output.show(tersa.bench(**_given(locals(), "plot"), output=plot), as_json, output.bench)
 
 
 @app.command("list")

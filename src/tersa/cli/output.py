@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from tersa.progress import notice, printable
 from tersa.report.tables import budget_text, interval_text, precision_table, share_text, spreadsheet_cell, study_table
 
 Result = dict[str, Any]
+
+SPEEDUP = "Speed-up (95% interval)"
 
 
 def show(result: Result, as_json: bool, as_text: Callable[[Result], None]) -> None:
@@ -32,28 +34,24 @@ def speedup(report: Result, folder: Path) -> None:
     if draft := report["draft"]:
         slow = report["cost"]["slow_milliseconds"]["value"]
         _say(f"The draft answers {draft['share']['value']:.0%} of the images. One that falls back takes {slow:.1f} ms.")
-    _table(
-        ["Lever", "GMAC", "ms", "Speed-up (95% interval)"],
-        (
-            [row["name"], f"{row['gmacs']:.2f}", f"{row['milliseconds']['value']:.1f}", _ratio(row["speedup"])]
-            for row in report["levers"]
-        ),
+    rows = (
+        [row["name"], f"{row['gmacs']:.2f}", f"{row['milliseconds']['value']:.1f}", _ratio(row["speedup"])]
+        for row in report["levers"]
     )
+    _table([["Lever", "GMAC", "ms", SPEEDUP], *rows])
     _say_saved(folder)
 
 
 def training(report: Result, folder: Path) -> None:
     _say(report["verdict"], *report["notes"])
     if report["task"] == "detection":
-        headers, *rows = precision_table(report)
-        _table(headers, rows)
+        _table(precision_table(report))
     _say_saved(folder)
 
 
 def study(report: Result, folder: Path) -> None:
-    headers, *rows = study_table(report)
     _say(report["title"], *report["notes"])
-    _table(headers, rows)
+    _table(study_table(report))
     _say_saved(folder)
 
 
@@ -63,9 +61,8 @@ def evaluation(result: Result) -> None:
     metric = "map50" if "map50" in result else "top1"
     _say(f"{metric} {interval_text(result, metric, '.4f')}")
     if metric == "map50":
-        headers, *rows = precision_table(result)
-        _table(headers, rows)
-        _table(["Class", "AP50"], ([name, share_text(value)] for name, value in result["ap50_by_class"].items()))
+        _table(precision_table(result))
+        _table([["Class", "AP50"], *([name, share_text(value)] for name, value in result["ap50_by_class"].items())])
     else:
         _say(f"top5 {result['top5']:.4f}")
     counts = ", ".join(f"{result[key]} {key}" for key in ("boxes", "unlabelled", "skipped") if key in result)
@@ -73,19 +70,10 @@ def evaluation(result: Result) -> None:
 
 
 def _perplexities(result: Result) -> None:
-    names = {
-        "perplexity": ("perplexity", ".2f"),
-        "original_perplexity": ("the original's", ".2f"),
-        "ratio": ("ratio", ".3f"),
-    }
+    names = {"perplexity": "perplexity", "original_perplexity": "the original's", "ratio": "ratio"}
     for suffix, part in ("", ""), ("_second_half", ", second halves"):
-        _say(
-            *(
-                f"{name}{part} {interval_text(result, key + suffix, form)}"
-                for key, (name, form) in names.items()
-                if key in result
-            )
-        )
+        for key in filter(result.__contains__, names):
+            _say(f"{names[key]}{part} {interval_text(result, key + suffix, '.3f' if key == 'ratio' else '.2f')}")
     _say(f"On {_where(result)}: {result['tokens']:,} tokens, in windows of {result['context']:,}.", *result["notes"])
 
 
@@ -100,11 +88,9 @@ def text_stream(opening: str) -> Callable[[str], None]:
     def write(text: str) -> None:
         text = "".join([*waiting, text])
         waiting.clear()
-        print(
-            re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text) if sys.stdout.isatty() else text,
-            end="",
-            flush=True,
-        )
+        if sys.stdout.isatty():
+            text = re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text)
+        print(text, end="", flush=True)
 
     return write
 
@@ -141,8 +127,7 @@ def _bench_text(result: Result) -> None:
         ]
         for row in result["language_models"]
     )
-    speedup = "Speed-up (95% interval)"
-    _table(["Prompt", "Model", "First token, ms", speedup, "Per token, ms", speedup, "Cache, MB", "Share"], rows)
+    _table([["Prompt", "Model", "First token, ms", SPEEDUP, "Per token, ms", SPEEDUP, "Cache, MB", "Share"], *rows])
     longest = max(row["context"] for row in result["language_models"])
     first, *others = (row for row in result["language_models"] if row["context"] == longest)
     for row in others:
@@ -168,7 +153,7 @@ def _bench_models(result: Result) -> None:
         ]
         for row in result["models"]
     )
-    _table(["Model", "Runtime", "ms", "Speed-up (95% interval)", "GFLOPs", "Parameters", "Memory"], rows)
+    _table([["Model", "Runtime", "ms", SPEEDUP, "GFLOPs", "Parameters", "Memory"], *rows])
     _say(f"Batch {result['batch']}, {result['rounds']} rounds, {_hardware(result['machine'])}.")
 
 
@@ -187,23 +172,15 @@ def _bench_layers(result: Result) -> None:
         ]
         for row in result["layers"]
     )
-    headers = [
-        "Length",
-        "Layer",
-        "ms",
-        "Speed-up (95% interval)",
-        "Time over the length before",
-        "GFLOPs",
-        "Parameters",
-    ]
-    _table([*headers, "Peak MB, measured", "Traffic MB, by formula"], rows)
+    headers = ["Length", "Layer", "ms", SPEEDUP, "Time over the length before", "GFLOPs", "Parameters"]
+    _table([[*headers, "Peak MB, measured", "Traffic MB, by formula"], *rows])
     sizes = f"Width {result['width']}, {result['heads']} heads, batch {result['batch']}, {result['rounds']} rounds"
     _say(f"{sizes}, PyTorch fp32, {_hardware(result['machine'])}.")
 
 
 def catalogue(parts: Result) -> None:
     for kind, descriptions in parts.items():
-        _table([kind.capitalize(), ""], descriptions.items())
+        _table([[kind.capitalize(), ""], *descriptions.items()])
 
 
 def csv_rows(rows: Iterable[Result]) -> None:
@@ -244,10 +221,10 @@ def _say(*lines: str) -> None:
     print(*map(printable, lines), sep="\n")
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(box=None, pad_edge=False)
-    for header in headers:
-        table.add_column(header, overflow="fold")
+def _table(rows: Iterable[Sequence[str]]) -> None:
+    """The first row holds the headers."""
+    headers, *rows = rows
+    table = Table(*(Column(header, overflow="fold") for header in headers), box=None, pad_edge=False)
     for row in rows:
         table.add_row(*map(printable, row))
     Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table, "")

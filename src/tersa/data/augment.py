@@ -27,6 +27,7 @@ class PictureViews:
         return len(self.pictures)
 
     def picture(self, index: int, view: int) -> np.ndarray:
+        """(H, W, 3) uint8. View 0 is the plain picture."""
         image, random = open_picture(self.pictures[index], self.preprocess), np.random.default_rng([view, index])
         return augmented(image, self.preprocess, self.augment if view else "none", random)
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -121,3 +122,10 @@ def tokens_digest(*parts: np.ndarray) -> str:
     for part in parts:
         digest.update(part.data)
     return digest.hexdigest()
+
+
+def encoder(tokenizer: Any) -> Encode:
+    """Text that spells a special token stays text."""
+    return lambda pieces: (
+        tokenizer(pieces, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
+    )

@@ -1,4 +1,4 @@
-"""Any model's ONNX file, and the check that it agrees with PyTorch."""
+"""The check that a float32 ONNX file agrees with PyTorch, at batch 1 and above."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,34 +7,19 @@ import numpy as np
 import torch
 
 from tersa.deploy.devices import as_run
-from tersa.deploy.export import export
 from tersa.deploy.export_cascade import export_draft
-from tersa.deploy.export_network import export_network
 from tersa.deploy.heap import trim_heap
 from tersa.deploy.session import Session
 from tersa.errors import TersaError
 from tersa.models.build import AnyModel
 from tersa.models.cascade import Draft
-from tersa.models.networks.spec import exports
-from tersa.models.vit import ViT
 
 CHECKED_BATCH, CHECKED_DETECTIONS = 5, 10
 EXPORT_TOLERANCE = 1e-3
 
 
-def export_any(model: AnyModel) -> bytes | None:
-    """The float32 ONNX file, if the model has one."""
-    if not exports(model.spec):
-        return None
-    return export(model) if isinstance(model, ViT) else export_network(model)
-
-
-def check_export(model: AnyModel, pixels: np.ndarray) -> bytes | None:
-    """That file, once it agrees with PyTorch at batch 1 and above."""
-    if (onnx := export_any(model)) is None:
-        return None
+def check_export(model: AnyModel, onnx: bytes, pixels: np.ndarray) -> None:
     _compare(onnx, pixels, partial(_errors, expected=as_run(model)(pixels)))
-    return onnx
 
 
 def check_draft_export(draft: Draft, pixels: np.ndarray) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
 from tersa.models.spec import Run
 
@@ -33,9 +34,9 @@ def as_run(forward: Callable[[Tensor], Tensor], device: torch.device | str = "cp
 
 
 @contextmanager
-def torch_threads(count: int) -> Iterator[None]:
+def torch_threads(count: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
-    torch.set_num_threads(count)
+    torch.set_num_threads(count or default_threads())
     try:
         yield
     finally:

@@ -196,8 +196,8 @@ class VitWriter:
         int8 = self.int8.get(layer)
         if int8 is None:
             return self.op("Add", self.op("MatMul", x, layer.weight.T), layer.bias)
-        if int8.damping is not None:
-            x = self.op("Mul", x, int8.damping)
+        if int8.smoothing is not None:
+            x = self.op("Mul", x, int8.smoothing)
         if x not in self.quantized_inputs:
             self.quantized_inputs[x] = self.multi_op("DynamicQuantizeLinear", 3, x)
         levels, step, zero = self.quantized_inputs[x]

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from tersa.errors import TersaError, first_line
+from tersa.models.checked import first_problem
 from tersa.models.networks.spec import AnySpec, NetworkSpec
 from tersa.models.spec import Spec
 
@@ -69,10 +70,7 @@ def read_manifest(folder: Path) -> Manifest:
         own = {name: fields.pop(name) for name in Manifest.model_fields.keys() - {"spec"} if name in fields}
         return Manifest(**own, spec=(NetworkSpec if "backbone" in fields else Spec).model_validate(fields))
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise damaged(
-            folder, f"{MANIFEST}, {'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg']}"
-        ) from error
+        raise damaged(folder, f"{MANIFEST}, {first_problem(error)}") from error
 
 
 def _fields(folder: Path) -> dict[str, Any]:

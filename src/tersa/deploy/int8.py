@@ -17,20 +17,20 @@ OUTLIER_RATIO = 1.8  # a smaller excess over that range is not worth a pass over
 
 @dataclass(frozen=True)
 class Int8Linear:
-    """y = quantise(x · damping) @ (weight · scale) + bias."""
+    """y = quantise(x · smoothing) @ (weight · scale) + bias."""
 
     weight: np.ndarray  # (in, out) int8
     scale: np.ndarray  # (out,)
     bias: np.ndarray  # (out,)
-    damping: np.ndarray | None  # (in,)
+    smoothing: np.ndarray | None  # (in,)
 
 
 def quantize(vit: ViT, batches: Iterable[Tensor]) -> dict[str, Int8Linear]:
     """The patch embedding and every linear layer of the blocks, by name.
 
     Nearly all of plain int8's error arises after the MLP's activation, where a few channels are ten times the rest
-    and take the whole range. Those are damped, and their weights raised to match. Then each bias absorbs the mean
-    error that is left.
+    and take the whole range. As in SmoothQuant (arXiv 2211.10438), those are scaled down and their weights up.
+    Bias correction then removes the mean error that is left.
     """
     batches = list(batches)
     layers = {
@@ -40,15 +40,15 @@ def quantize(vit: ViT, batches: Iterable[Tensor]) -> dict[str, Int8Linear]:
     }
     hidden = {name: layer for name, layer in layers.items() if name.endswith(".mlp.down")}
     peaks = _observe(vit, hidden, batches, lambda _, x: x.abs().amax(1))
-    damping = {name: _damping(peak.amax(0)) for name, peak in peaks.items()}
+    smoothing = {name: _smoothing(peak.amax(0)) for name, peak in peaks.items()}
 
     def means(name: str, x: Tensor) -> Tensor:
-        factor = damping.get(name)
+        factor = smoothing.get(name)
         x = x if factor is None else x * factor
         return torch.stack([x.mean(1), round_activations(x).mean(1)], 1)
 
     seen = _observe(vit, layers, batches, means)
-    return {name: _quantized(layer, damping.get(name), *seen[name].mean(0)) for name, layer in layers.items()}
+    return {name: _quantized(layer, smoothing.get(name), *seen[name].mean(0)) for name, layer in layers.items()}
 
 
 def round_activations(x: Tensor) -> Tensor:
@@ -58,13 +58,13 @@ def round_activations(x: Tensor) -> Tensor:
     return (x / step).round_().mul_(step)
 
 
-def _damping(peaks: Tensor) -> Tensor | None:
+def _smoothing(peaks: Tensor) -> Tensor | None:
     ordinary = peaks.quantile(ORDINARY_CHANNELS)
     return (ordinary / peaks).clamp_max(1) if peaks.max() > OUTLIER_RATIO * ordinary > 0 else None
 
 
-def _quantized(layer: nn.Linear, damping: Tensor | None, mean: Tensor, rounded_mean: Tensor) -> Int8Linear:
-    weight = layer.weight.detach() / (1 if damping is None else damping)
+def _quantized(layer: nn.Linear, smoothing: Tensor | None, mean: Tensor, rounded_mean: Tensor) -> Int8Linear:
+    weight = layer.weight.detach() / (1 if smoothing is None else smoothing)
     scale = weight.abs().amax(1).clamp_min(1e-12) / WEIGHT_LIMIT
     levels = (weight / scale[:, None]).round()
     bias = layer.bias.detach() + weight @ mean - scale * (levels @ rounded_mean)
@@ -72,7 +72,7 @@ def _quantized(layer: nn.Linear, damping: Tensor | None, mean: Tensor, rounded_m
         levels.T.to(torch.int8).contiguous().numpy(),
         scale.numpy(),
         bias.numpy(),
-        None if damping is None else damping.numpy(),
+        None if smoothing is None else smoothing.numpy(),
     )
 
 

@@ -6,11 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tersa.adapt.source import Source, inference
+from tersa.deploy.devices import as_run
 from tersa.deploy.folder import Precision
 from tersa.deploy.session import Session
 from tersa.models.build import AnyModel
 from tersa.models.cascade import Cascade
 from tersa.models.networks.spec import AnySpec
+from tersa.models.spec import Run
 from tersa.models.vit import ViT
 
 
@@ -21,6 +24,7 @@ class OnnxModule(nn.Module):
         super().__init__()
         self.spec, self.preprocess, self.labels = spec, spec.preprocess, spec.labels
         self.session = Session(onnx, threads, has_draft=bool(spec.draft))
+        self.runtime, self.route = "ONNX Runtime", self.session.route
         self.eval()
 
     def forward(self, pixel_values: Tensor) -> Tensor:
@@ -38,6 +42,7 @@ class DeviceModule(nn.Module):
         self.device, self.dtype = device, torch.float16 if precision == "fp16" else torch.float32
         self.model = copy.deepcopy(model).to(device, self.dtype)
         self.replays = device.type == "cuda" and isinstance(model, ViT)
+        self.runtime = "CUDA graph" if self.replays else "PyTorch fp32"
         self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         self.eval()
 
@@ -75,3 +80,14 @@ class DeviceModule(nn.Module):
         with torch.cuda.graph(graph):
             outputs = self.model(inputs)
         return graph, inputs, outputs
+
+
+def original_run(source: Source, device: torch.device) -> Run:
+    """The model as its own library runs it."""
+    module = source.module if device.type == "cpu" else copy.deepcopy(source.module).to(device)
+
+    def forward(pixels: Tensor) -> Tensor:
+        with inference(module):
+            return source.forward(module, pixels)
+
+    return as_run(forward, device)

@@ -11,23 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from tersa.adapt.from_cnn import untrained_spec
 from tersa.data.images import find_images
 from tersa.data.stream import Stream, batched
 from tersa.deploy.devices import find_device
 from tersa.deploy.folder import is_saved
 from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
-from tersa.jobs.bench_layers import LAYERS, bench_layers
+from tersa.jobs.bench_layers import bench_layers, layers_by_name
 from tersa.jobs.footprint import noise, resident_mb
-from tersa.jobs.kinds import reads_text
+from tersa.jobs.kinds import Kind, Model, resolve
+from tersa.jobs.kinds.base import Runner
 from tersa.jobs.options import check_batch_and_threads, refuse_options
-from tersa.jobs.result import save_unchecked
-from tersa.jobs.runners import Model, Runner, open_runner
 from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_gmacs, count_parameters
-from tersa.measure.timer import Sweep, race
-from tersa.models.build import new_network
+from tersa.measure.timer import Sweep, time_interleaved
 from tersa.progress import notice
 
 TIMED_IMAGES = 128
@@ -55,27 +52,29 @@ def bench(
     if isinstance(models, str) or not models or rounds < 1:
         raise TersaError("bench needs a list of at least one model, and at least one round.")
     check_batch_and_threads(batch, threads)
-    layers = [model for model in models if isinstance(model, str) and model in LAYERS and not _is_folder(model)]
+    known, threads = layers_by_name(), threads or default_threads()
+    layers = [model for model in models if isinstance(model, str) and model in known and not _is_folder(model)]
     sizes = {"lengths": lengths, "width": width, "heads": heads, "measurements": measurements}
     given: dict[str, Any] = {name: value for name, value in sizes.items() if value is not None}
     if len(layers) < len(models) and (given or layers):
-        raise TersaError(f"Give only models, or only layers. {', '.join(sizes)} are for: {', '.join(LAYERS)}.")
-    if layers or any(map(reads_text, models)):
+        raise TersaError(f"Give only models, or only layers. {', '.join(sizes)} are for the layers in `tersa list`.")
+    kinds = [] if layers else [resolve(model, for_inference=True) for model in models]
+    of_text = any(kind.takes == "text" for kind in kinds)
+    if layers or of_text:
         refuse_options("it is for image models", images=images)
-    if not layers and any(map(reads_text, models)):
+    if of_text:
         from tersa.jobs.text.bench import bench_text  # transformers takes seconds to import
 
-        target, threads = find_device(device), threads or default_threads()
-        return bench_text(models, batch, rounds, target, threads, context, kv_budget, phi, output, force)
+        return bench_text(models, batch, rounds, find_device(device), threads, context, kv_budget, phi, output, force)
     refuse_options("it is for language models", context=context, kv_budget=kv_budget, output=output)
     if layers:
-        return bench_layers(layers, batch, rounds, find_device(device), threads or default_threads(), phi=phi, **given)
+        return bench_layers(layers, batch, rounds, find_device(device), threads, phi=phi, **given)
     refuse_options("it is for language models and the layer csat", phi=phi)
     files = [] if images is None else find_images(Path(images))
     files = [files[index] for index in np.random.default_rng(0).permutation(len(files))[:TIMED_IMAGES]]
     with tempfile.TemporaryDirectory() as scratch:
-        deployed = [_deployed(model, Path(scratch, str(number))) for number, model in enumerate(models)]
-        return _bench_models(models, deployed, files, batch, rounds, device, threads or default_threads())
+        deployed = [kind.for_timing(Path(scratch, str(number))) for number, kind in enumerate(kinds)]
+        return _bench_models(kinds, deployed, files, batch, rounds, device, threads)
 
 
 def _is_folder(model: str) -> bool:
@@ -83,43 +82,27 @@ def _is_folder(model: str) -> bool:
     return is_saved(Path(model)) or Path(model, "config.json").exists()
 
 
-def _deployed(model: Model, folder: Path) -> Model:
-    """A CNN's name is measured as `train` would save it, and needs no download, as no cost depends on its weights."""
-    if not isinstance(model, str) or Path(model).exists() or (spec := untrained_spec(model)) is None:
-        return model
-    notice(f"Exporting {model}")
-    save_unchecked(new_network(spec), folder)
-    return folder
-
-
 def _bench_models(
-    models: Sequence[Model],
-    deployed: Sequence[Model],
-    files: list[Path],
-    batch: int,
-    rounds: int,
-    device: str,
-    threads: int,
+    kinds: list[Kind], deployed: list[Kind], files: list[Path], batch: int, rounds: int, device: str, threads: int
 ) -> dict[str, Any]:
     with ExitStack() as stack:
-        runners = [stack.enter_context(open_runner(model, batch, device, threads)) for model in deployed]
+        runners = [stack.enter_context(kind.running(batch, device, threads)) for kind in deployed]
         # Image sizes may differ, so each model brings its own input.
         runs = {str(index): _timed(runner, files) for index, runner in enumerate(runners)}
-        timings = race(runs, rounds)
+        timings = time_interleaved(runs, rounds)
     rows = []
-    for key, model, place, runner in zip(runs, models, deployed, runners, strict=True):
-        named = isinstance(model, str | os.PathLike)
-        milliseconds = timings.milliseconds(key)
+    for key, asked, kind, runner in zip(runs, kinds, deployed, runners, strict=True):
+        named, milliseconds = kind.given.named, timings.milliseconds(key)
         rows.append(
             {
-                "model": str(model) if named else type(model).__name__,
+                "model": str(asked.given.model) if named else asked.name,
                 "runtime": runner.runtime + (", slow case" if runner.spec.draft and not files else ""),
                 "milliseconds": asdict(milliseconds),
                 "images_per_second": 1000 * batch / milliseconds.value,
                 "speedup": asdict(timings.speedup(key, over="0")),
                 "gmacs": count_gmacs(runner.spec),
                 "parameters": count_parameters(runner.spec),
-                "memory_mb": _memory_mb(str(place), batch, device, threads) if named else None,
+                "memory_mb": _memory_mb(str(kind.given.model), batch, device, threads) if named else None,
             }
         )
     return {

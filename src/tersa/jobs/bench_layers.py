@@ -15,25 +15,22 @@ from tersa.jobs.options import Size, read_lengths
 from tersa.measure.machine import describe_machine
 from tersa.measure.memory import attention_traffic, peak_bytes
 from tersa.measure.operations import gmacs_of
-from tersa.measure.timer import race
+from tersa.measure.timer import time_interleaved
+from tersa.models.attentions import Build, builders
 from tersa.models.checked import checked
-from tersa.models.networks.attentions import BLOCKS, Block
 from tersa.models.room import check_room
 from tersa.models.sequence.spec import Mixing
-from tersa.nn.csat.layer import CompressedSensingAttention
 from tersa.nn.local_global import LocalGlobalAttention
 from tersa.nn.maps import check_heads
 from tersa.nn.multi_head import MultiHeadAttention
 from tersa.nn.reuse import BLOCK, ReuseAttention
 
-ON_SEQUENCES = {
-    "reuse": Block("Reuse Attention; UniForm's own.", ReuseAttention),
-    "mha": Block("Multi-head attention, on the fused kernel; in UniForm, in place of reuse.", MultiHeadAttention),
-    "csat": Block("Compressed-sensing attention, with its decoder.", CompressedSensingAttention),
-}
-LAYERS = ON_SEQUENCES | BLOCKS
 MAX_WIDTH = 16_384
 COPIES = 16  # of its input, that a layer may hold at once
+
+
+def layers_by_name() -> dict[str, Build]:
+    return builders("layer") | builders("block")
 
 
 def bench_layers(
@@ -48,12 +45,12 @@ def bench_layers(
     measurements: int | None = None,
     phi: str | None = None,
 ) -> dict[str, Any]:
-    """Every layer at every length takes turns in one run."""
+    """Every layer at every length is timed in one interleaved run."""
     sizes, csat = read_lengths(lengths), {"measurements": measurements, "phi": phi}
     if (csat := {key: value for key, value in csat.items() if value is not None}) and "csat" not in names:
         raise TersaError("measurements and phi are for the layer csat. Leave them out.")
     checked(Mixing, csat)
-    builders = [partial(LAYERS[name].build, width, heads, **(csat if name == "csat" else {})) for name in names]
+    builds = [partial(layers_by_name()[name], width, heads, **(csat if name == "csat" else {})) for name in names]
     check_heads(width, heads)
     if width > MAX_WIDTH:
         raise TersaError(f"Give a width of at most {MAX_WIDTH:,}.")
@@ -63,15 +60,15 @@ def bench_layers(
         needed + 40 * (measurements or 0) * max(tokens), device, "A run at these lengths", "Choose shorter ones."
     )
     with torch.random.fork_rng([]), torch_threads(threads), torch.no_grad():
-        layers = [build().eval().to(device) for build in builders]
+        layers = [build().eval().to(device) for build in builds]
         cases = {f"{size} {n}": (size, n) for size in sizes for n in range(len(names))}
         inputs = {key: _input(names[n], size, batch, width).to(device) for key, (size, n) in cases.items()}
         runs = {key: partial(_call, layers[n], inputs[key]) for key, (_, n) in cases.items()}
-        timings, rows = race(runs, rounds), []
+        timings, rows = time_interleaved(runs, rounds), []
         for key, (size, n) in cases.items():
             before, x = sizes.index(size) - 1, inputs[key]
             with torch.device("meta"):
-                gmacs = gmacs_of(builders[n](), x[:1].to("meta"))
+                gmacs = gmacs_of(builds[n](), x[:1].to("meta"))
             traffic = _traffic(layers[n], x, math.prod(size), width, heads)
             rows.append(
                 {
@@ -100,7 +97,7 @@ def bench_layers(
 def _input(name: str, size: Size, batch: int, width: int) -> Tensor:
     """A layer that needs a map gets the squarest one of that many tokens."""
     size = (math.prod(size),) if name == "csat" else size
-    if len(size) == 1 and name not in ON_SEQUENCES:
+    if len(size) == 1 and name not in builders("layer"):
         height = next(side for side in range(math.isqrt(size[0]), 0, -1) if size[0] % side == 0)
         size = height, size[0] // height
     x = torch.randn(batch, *size, width)

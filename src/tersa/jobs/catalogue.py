@@ -2,7 +2,7 @@
 
 from tersa.adapt.compress.model import FAMILIES as COMPRESSED_FAMILIES
 from tersa.adapt.source import FAMILIES
-from tersa.jobs.bench_layers import LAYERS
+from tersa.models.attentions import ATTENTIONS
 from tersa.models.language.sizes import LANGUAGE_MODELS
 from tersa.models.sequence.spec import PIXEL_MODEL
 from tersa.models.uniform import SIZES
@@ -17,6 +17,6 @@ def catalogue() -> dict[str, dict[str, str]]:
     return {
         "models": FAMILIES | {"timm CNNs": "Any, for all jobs but speedup"} | uniform | pixels,
         "language models": {name: size.description for name, size in LANGUAGE_MODELS.items()} | pretrained,
-        "layers": {name: layer.description for name, layer in LAYERS.items()},
+        "layers": {name: one.description for name, one in ATTENTIONS.items() if one.layer or one.block},
         "reducers": {name: (reducer.__doc__ or "").partition("\n")[0] for name, reducer in all_reducers().items()},
     }

@@ -10,12 +10,11 @@ from tersa.adapt.from_cnn import PIXELS, import_network, is_cnn, untrained_spec
 from tersa.adapt.imagenet import default_labels
 from tersa.errors import TersaError
 from tersa.jobs.options import refuse_options
-from tersa.models.checked import checked
-from tersa.models.networks.attentions import BLOCKS, check_attention
-from tersa.models.networks.base import Classifier, carry_over
+from tersa.models.attentions import builders, checked_mixing
+from tersa.models.networks.base import Classifier, carry_over, network_attention
 from tersa.models.networks.spec import NetworkSpec
-from tersa.models.sequence.spec import LANGUAGE_NAMES, MAX_PIXEL_SIDE, PIXEL_MODEL, Mixing
-from tersa.models.uniform import MIXERS, SIZES
+from tersa.models.sequence.spec import LANGUAGE_NAMES, MAX_PIXEL_SIDE, PIXEL_MODEL
+from tersa.models.uniform import SIZES
 
 
 def create_model(
@@ -26,7 +25,6 @@ def create_model(
     UniForm with its own attention, "reuse" or "mha", is a timm model, and takes timm's `options`. A language model
     is a transformers model, whose `options` are fields of its config.
     """
-    check_attention(attention)
     mixing: dict[str, Any] = {} if attention is None else {"attention": attention}
     if name in (*LANGUAGE_NAMES, PIXEL_MODEL) and pretrained:
         raise TersaError(f"{name} has no pretrained weights. Train it with `tersa train`, and load that folder.")
@@ -39,21 +37,20 @@ def create_model(
         raise TersaError(f"num_classes must be 0 or more, not {num_classes}.")
     if name == PIXEL_MODEL:
         return _pixel_classifier(10 if num_classes is None else num_classes, **mixing, **options)
-    check_attention(attention, name if attention not in MIXERS else None)
-    if name in SIZES and attention not in BLOCKS:
-        own = "reuse" if attention == "none" else attention
-        return timm.create_model(name, pretrained, num_classes=num_classes, attention=own, **options)
+    attention = network_attention(attention, name.removeprefix("timm/").partition(".")[0])
+    if name in SIZES and attention not in builders("block"):
+        return timm.create_model(name, pretrained, num_classes=num_classes, attention=attention, **options)
     if options:
         raise TersaError(f"{', '.join(options)}: only UniForm with its own attention takes timm's options.")
     base, spec = None, None
     if not pretrained:
         spec = untrained_spec(name)
-    elif is_cnn(module := fetch_model(name, cnn=True)):
+    elif is_cnn(module := fetch_model(name)):
         base = import_network(module)
         spec = base.spec
     if spec is None:
         raise TersaError(f"{name} is not a timm CNN or one of {', '.join(SIZES)}. For a ViT, see tersa.reduce_tokens.")
-    spec = spec.model_copy(update={"attention": None if attention == "none" else attention})
+    spec = spec.model_copy(update={"attention": attention})
     if num_classes is not None and num_classes != len(spec.labels or ()):
         spec = spec.model_copy(update={"labels": default_labels(num_classes) if num_classes else None})
     network = Classifier(spec)
@@ -67,5 +64,5 @@ def _pixel_classifier(classes: int, image_size: int = 32, **mixing: Any) -> Clas
         raise TersaError(f"image_size must be from 1 to {MAX_PIXEL_SIDE}, not {image_size}.")
     labels, preprocess = default_labels(classes) if classes else None, PIXELS.at_size(image_size)
     return Classifier(
-        NetworkSpec(backbone=PIXEL_MODEL, mixing=checked(Mixing, mixing), preprocess=preprocess, labels=labels)
+        NetworkSpec(backbone=PIXEL_MODEL, mixing=checked_mixing(mixing), preprocess=preprocess, labels=labels)
     )

@@ -12,9 +12,9 @@ from tersa.data.boxes.listing import BoxListing
 from tersa.data.dataset import Listing
 from tersa.data.stream import Stream
 from tersa.errors import TersaError
-from tersa.jobs.kinds import reads_text
+from tersa.jobs.kinds import Model, resolve
+from tersa.jobs.kinds.base import Runner
 from tersa.jobs.options import check_batch_and_threads, refuse_options
-from tersa.jobs.runners import Model, Runner, detects, open_runner
 from tersa.measure.detection import detection_figures
 from tersa.measure.intervals import share_estimate
 
@@ -34,22 +34,15 @@ def evaluate(
 ) -> dict[str, Any]:
     """Scores the test split, else the validation split, else all of the data. Accuracies run from 0 to 1."""
     check_batch_and_threads(batch, threads)
-    for_text = {
-        "context": context,
-        "kv_budget": kv_budget,
-        "phi": phi,
-        "max_tokens": max_tokens,
-        "tokenizer": tokenizer,
-    }
-    if reads_text(model):
+    kind = resolve(model, for_inference=True)
+    if kind.takes == "text":
         from tersa.jobs.text.evaluate import evaluate_text  # a saved classifier needs no torch
 
-        return evaluate_text(model, Path(data), batch, device, threads, **for_text)
-    refuse_options(
-        f"{model if isinstance(model, str) else 'this'} is no language model that Tersa could find", **for_text
-    )
-    listing = (BoxListing if detects(model) else Listing)(Path(data))  # before a download
-    with open_runner(model, batch, device, threads) as runner:
+        return evaluate_text(kind, Path(data), batch, device, threads, context, kv_budget, phi, max_tokens, tokenizer)
+    reason = f"{kind.name} is no language model that Tersa could find"
+    refuse_options(reason, context=context, kv_budget=kv_budget, phi=phi, max_tokens=max_tokens, tokenizer=tokenizer)
+    listing = (BoxListing if kind.gives == "boxes" else Listing)(Path(data))  # before a download
+    with kind.running(batch, device, threads) as runner:
         return _detection(runner, listing) if isinstance(listing, BoxListing) else _classification(runner, listing)
 
 
@@ -57,7 +50,7 @@ def _detection(runner: Runner, listing: BoxListing) -> dict[str, Any]:
     classes, preprocess = runner.spec.labels or (), runner.spec.preprocess
     split, scenes, notes, skipped = read_held_out(listing, classes)
     outputs = runner.outputs(Stream([scene.path for scene in scenes], preprocess, "Evaluating"))
-    found = [Found.of(rows, preprocess, scenes[position].size) for position, rows in outputs]
+    found = [Found.of(rows, preprocess, scenes[position].size) for position, rows, _ in outputs]
     counts = {"images": len(scenes), "boxes": sum(len(scene.boxes) for scene in scenes), "skipped": len(skipped)}
     return detection_figures(scenes, found, classes) | {"split": split, **counts, "notes": notes}
 
@@ -81,7 +74,7 @@ def _classification(runner: Runner, listing: Listing) -> dict[str, Any]:
     ranks = np.array(
         [
             np.argsort(-logits, kind="stable").tolist().index(labelled.labels[position])
-            for position, logits in runner.outputs(stream)
+            for position, logits, _ in runner.outputs(stream)
         ]
     )
     top1 = share_estimate(ranks == 0)

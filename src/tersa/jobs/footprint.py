@@ -6,7 +6,8 @@ import sys
 import numpy as np
 import psutil
 
-from tersa.jobs.runners import Runner, open_runner
+from tersa.jobs.kinds import resolve
+from tersa.jobs.kinds.base import Runner
 
 
 def noise(runner: Runner) -> np.ndarray:
@@ -23,6 +24,6 @@ def resident_mb(model: str, batch: int, device: str, threads: int) -> float | No
 
 if __name__ == "__main__":
     model, batch, device, threads = sys.argv[1:]
-    with open_runner(model, int(batch), device, int(threads)) as opened:
+    with resolve(model, for_inference=True).running(int(batch), device, int(threads)) as opened:
         opened.run(noise(opened))
         print(psutil.Process().memory_info().rss)

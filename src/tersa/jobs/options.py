@@ -72,3 +72,10 @@ def beside(folder: Path, model: str) -> str:
 
 def path_from(folder: Path, path: str) -> Path:
     return folder / os.path.expanduser(path)  # noqa: PTH111, as Path's own raises where ~name is no user
+
+
+def public_name(given: object) -> str:
+    """Of a model or a data set. Reports get passed around, so a folder appears without the path to it."""
+    if not isinstance(given, str | os.PathLike):
+        return type(given).__name__
+    return Path(given).resolve().name if Path(given).exists() else os.fspath(given)

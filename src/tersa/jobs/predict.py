@@ -14,8 +14,8 @@ from tersa.data.images import find_images, read_image, upright_size
 from tersa.data.stream import Stream
 from tersa.deploy.atomic import check_writable, write_file
 from tersa.errors import TersaError
-from tersa.jobs.runners import Model, detects, open_runner
-from tersa.models.networks.spec import NetworkSpec
+from tersa.jobs.kinds import Model, resolve
+from tersa.jobs.options import check_batch_and_threads
 from tersa.progress import notice
 from tersa.report.drawing import draw_caption, draw_found
 
@@ -48,23 +48,26 @@ def predict(
         raise TersaError(f"top must be at least 1, not {top}.")
     if min_score is not None and not 0 <= min_score <= 1:
         raise TersaError(f"min_score must be from 0 to 1, not {min_score}.")
-    if (top > 1 and detects(model)) or (min_score is not None and not detects(model)):
+    check_batch_and_threads(batch, threads)
+    kind = resolve(model, for_inference=True)
+    if top > 1 if kind.gives == "boxes" else min_score is not None:
         raise TersaError("top is for classifiers, and min_score for detectors.")
     paths = [Path(path) for path in ([images] if isinstance(images, str | os.PathLike) else images)]
     listed = [(path, find_images(path)) for path in paths]
     files = [file for _, found in listed for file in found]
     drawings = None if draw is None else _drawings(listed, Path(draw), force)
-    with open_runner(model, batch, device, threads) as runner:
-        spec, labels = runner.spec, runner.spec.labels
+    with kind.running(batch, device, threads) as runner:
+        spec: Any = runner.spec
+        labels = spec.labels
         if drawings and labels is None:
             raise TersaError("This model gives embeddings, so it has no answers to draw. See `tersa explain`.")
         stream = Stream(files, spec.preprocess, "Predicting")
-        for position, output, drafted in runner.routed_outputs(stream):
+        for position, output, drafted in runner.outputs(stream):
             file = files[position]
             image = read_image(file) if drawings else None
             if labels is None:
                 rows = [{"label": None, "score": None, "embedding": output.tolist()}]
-            elif isinstance(spec, NetworkSpec) and spec.detects:
+            elif kind.gives == "boxes":
                 lowest = spec.min_score if min_score is None else min_score
                 rows = _objects(Found.of(output, spec.preprocess, upright_size(file)[0], lowest), labels, image)
             else:

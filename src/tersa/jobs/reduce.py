@@ -5,9 +5,9 @@ from numbers import Integral
 
 import torch
 
-from tersa.adapt.importer import ModelLike, import_vit
+from tersa.adapt.importer import import_vit
 from tersa.errors import TersaError
-from tersa.jobs.sources import open_source
+from tersa.jobs.kinds import Model, resolve
 from tersa.jobs.speedup.schedules import feasible
 from tersa.models.preprocess import Preprocess
 from tersa.models.rebuild import at_image_size, rebuilt
@@ -17,7 +17,7 @@ from tersa.nn.reducers import find_reducer
 
 
 def reduce_tokens(
-    model_or_name: ModelLike,
+    model_or_name: Model,
     reducer: str = "ward",
     keep_rate: float = 0.7,
     *,
@@ -39,7 +39,7 @@ def reduce_tokens(
         raise TersaError(f"A schedule holds token counts: whole numbers above 0, not {list(schedule)}.")
     if image_size is not None and not (isinstance(image_size, Integral) and image_size > 0):
         raise TersaError(f"image_size must be a whole number above 0, not {image_size}.")
-    vit = import_vit(open_source(model_or_name, preprocess))
+    vit = import_vit(resolve(model_or_name, preprocess).source())
     spec = at_image_size(vit.spec, image_size) if image_size else vit.spec
     arch = spec.architecture
     if clca and spec.clca is None:

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 import safetensors.torch
 from torch import nn
 
-from tersa.deploy.atomic import check_destination, write_folder
-from tersa.deploy.checked_export import export_any
+from tersa.deploy.atomic import write_folder
 from tersa.deploy.folder import MANIFEST, ONNX, WEIGHTS, Precision, manifest_bytes
 from tersa.deploy.heap import trim_heap
 from tersa.errors import TersaError
@@ -61,15 +60,10 @@ class Result:
         replace(self._saved, texts=texts).write(Path(folder), force)
 
 
-def check_size(spec: AnySpec, output: str | os.PathLike[str] | None, force: bool, bytes_per_parameter: int = 5) -> None:
+def checked_size(spec: AnySpec) -> int:
+    """The model's parameters, if one ONNX file can hold them."""
     if (parameters := count_parameters(spec)) > MAX_PARAMETERS:
         raise TersaError(
             f"The model has {parameters:,} parameters. One ONNX file holds {MAX_PARAMETERS:,} (ViT-L fits)."
         )
-    if output is not None:
-        check_destination(Path(output), force, size=bytes_per_parameter * parameters)
-
-
-def save_unchecked(model: AnyModel, folder: Path) -> None:
-    """For measuring what a model costs, as it would be deployed."""
-    Saved(model, export_any(model), "fp32", 1, {}).write(folder)
+    return parameters

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+INT8_INSTRUCTIONS = "avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp"  # they decide what int8 gains
+
 
 def describe_machine(device: torch.device, threads: int) -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
@@ -15,12 +17,7 @@ def describe_machine(device: torch.device, threads: int) -> dict[str, Any]:
     name = re.search(r"model name\s*: (.*)", details)
     return {
         "cpu": name[1] if name else platform.processor() or platform.machine(),
-        # These decide how much int8 gains.
-        "instructions": [
-            flag
-            for flag in ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp")
-            if flag in details.split()
-        ],
+        "instructions": [flag for flag in INT8_INSTRUCTIONS if flag in details.split()],
         "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
         "threads": threads,
         "system": platform.system(),

@@ -28,9 +28,7 @@ def count_parameters(spec: AnySpec) -> int:
 
 
 def _blank(spec: AnySpec) -> nn.Module:
-    if (
-        isinstance(spec, NetworkSpec) and not spec.mixing
-    ):  # a detector's work depends on values, which the meta device lacks
-        return new_network(spec)
+    if isinstance(spec, NetworkSpec) and not spec.mixing:
+        return new_network(spec)  # a detector's work depends on values, which the meta device lacks
     with torch.device("meta"):
         return new_network(spec) if isinstance(spec, NetworkSpec) else ViT(spec)

@@ -1,4 +1,4 @@
-"""The one timer. Contenders take turns, so that a busy moment falls on all of them."""
+"""The one timer. The runs are interleaved, so that a busy moment falls on all of them."""
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -12,13 +12,13 @@ from tersa.measure.intervals import Estimate, median_estimate
 from tersa.models.spec import Run
 from tersa.progress import track
 
-TURN_SECONDS = 0.12  # several short calls to a turn, so that the cold first one is not the median
+SAMPLE_SECONDS = 0.12  # several short calls make one sample, so that the cold first one is not the median
 FEWEST_ROUNDS = 3
 
 
 @dataclass(frozen=True)
 class Timings:
-    """Seconds per call, by contender and round."""
+    """Seconds per call, by name and round."""
 
     seconds: dict[str, np.ndarray]
 
@@ -36,7 +36,7 @@ class Timings:
 
 @dataclass(frozen=True)
 class Sweep:
-    """A model whose time depends on the image. A turn runs all of these batches, and counts as their mean."""
+    """A model whose time depends on the image. One sample runs all of these batches, and counts as their mean."""
 
     run: Run
     batches: Sequence[np.ndarray]
@@ -46,7 +46,7 @@ class Sweep:
             self.run(pixels)
 
 
-def race(
+def time_interleaved(
     runs: Mapping[str, Callable[[], object]],
     rounds: int = 20,
     time_limit: float = 60.0,
@@ -64,7 +64,7 @@ def race(
     for number in track(range(rounds), "Timing"):
         shift = number % len(names)
         for name in names[shift:] + names[:shift]:
-            seconds[name].append(_turn(runs[name], partial(prepare, name)))
+            seconds[name].append(_sample(runs[name], partial(prepare, name)))
         if number + 1 >= FEWEST_ROUNDS and perf_counter() > deadline:
             break
     return Timings({name: np.array(values) for name, values in seconds.items()})
@@ -74,9 +74,9 @@ def on_input(runs: Mapping[str, Run], pixels: np.ndarray) -> dict[str, Callable[
     return {name: partial(run, pixels) for name, run in runs.items()}
 
 
-def _turn(run: Callable[[], object], prepare: Callable[[], object]) -> float:
+def _sample(run: Callable[[], object], prepare: Callable[[], object]) -> float:
     calls: list[float] = []
-    while sum(calls) < TURN_SECONDS and len(calls) < 9:
+    while sum(calls) < SAMPLE_SECONDS and len(calls) < 9:
         prepare()
         start = perf_counter()
         run()

@@ -33,14 +33,6 @@ class Draft(nn.Module):
         self.register_buffer("scale", torch.ones(spec.features))
         self.register_buffer("basis", torch.zeros(spec.features, spec.directions))
 
-    @classmethod
-    def from_weights(cls, spec: DraftSpec, weights: dict[str, Tensor]) -> Self:
-        """A draft in eval mode that holds these very tensors."""
-        with torch.device("meta"):
-            draft = cls(spec)
-        draft.load_state_dict(weights, assign=True)
-        return draft.eval()
-
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
         """(B, C) logits, and (B, F) features: each tapped block's class token, if there is one, and patch mean."""
         trunk, arch = self.trunk, self.spec.trunk.architecture

@@ -17,3 +17,8 @@ def checked(kind: type[Options], options: Mapping[str, Any]) -> Options:
         problem = error.errors()[0]
         expected = problem["msg"].removeprefix("Input ")
         raise TersaError(f"{problem['loc'][0]} {expected}, not {problem['input']!r}.") from error
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    return f"{'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg']}"

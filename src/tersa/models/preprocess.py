@@ -5,15 +5,13 @@ from typing import Literal, Self
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from tersa.errors import TersaError
 
 
-class Preprocess(BaseModel):
+class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """Resize, crop the centre, then (pixel / 255 − mean) / std. Sizes are (height, width)."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     resize: PositiveInt | tuple[PositiveInt, PositiveInt]  # one number is the shorter side
     crop: tuple[PositiveInt, PositiveInt]

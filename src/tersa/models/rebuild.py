@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from tersa.errors import TersaError
 from tersa.models.spec import Spec
@@ -34,13 +34,14 @@ def rebuilt(vit: ViT, spec: Spec) -> tuple[ViT, set[str]]:
     stale = ["head.", "aggregation.pointwise."] if spec.labels != vit.labels else []
     if spec.reduction.reducer != vit.spec.reduction.reducer:
         stale += [f"blocks.{index}.reducer." for index in range(len(vit.blocks))]
-    wanted = model.state_dict()
-    kept = {
-        name: weight
-        for name, weight in weights.items()
-        if name in wanted and weight.shape == wanted[name].shape and not name.startswith(tuple(stale))
-    }
-    return model.eval(), set(model.load_state_dict(kept, strict=False).missing_keys)
+    return model.eval(), load_matching(model, weights, stale)
+
+
+def load_matching(model: nn.Module, weights: dict[str, Tensor], stale: list[str]) -> set[str]:
+    """Loads the weights that fit, but for names that start with one of `stale`. Returns the names left unloaded."""
+    wanted = {name: like.shape for name, like in model.state_dict().items() if not name.startswith(tuple(stale))}
+    kept = {name: weight for name, weight in weights.items() if weight.shape == wanted.get(name)}
+    return set(model.load_state_dict(kept, strict=False).missing_keys)
 
 
 def _resampled(positions: Tensor, old: tuple[int, int], new: tuple[int, int]) -> Tensor:

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
+from pydantic import BaseModel, Field, PositiveFloat, model_validator
 
 from tersa.models.preprocess import Preprocess
 
@@ -18,10 +18,8 @@ Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "silu", "relu"]
 Pooling = Literal["class", "two_tokens", "mean", "class_and_mean", "attention"]
 
 
-class Architecture(BaseModel):
+class Architecture(BaseModel, frozen=True, extra="forbid"):
     """The sizes and switches that tell the supported ViT families apart."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     image_size: tuple[Size, Size]
     patch_size: tuple[Size, Size]
@@ -63,10 +61,8 @@ class Architecture(BaseModel):
         return self.width * (2 if self.pooling in ("two_tokens", "class_and_mean") else 1)
 
 
-class Clca(BaseModel):
+class Clca(BaseModel, frozen=True, extra="forbid"):
     """Cross-layer cache aggregation (arXiv 2501.00243), with a switch for each part."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     stages: tuple[Size, ...]  # the blocks, counted from 1, at which the reductions begin
     register_token: bool = True
@@ -82,10 +78,8 @@ class Clca(BaseModel):
         return counts
 
 
-class Reduction(BaseModel):
+class Reduction(BaseModel, frozen=True, extra="forbid"):
     """Which work is skipped."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     reducer: str | None = None
     schedule: tuple[Size, ...] = ()  # patch tokens left after each block but the last
@@ -97,10 +91,8 @@ class Reduction(BaseModel):
         return list(zip(counts, [*counts[1:], counts[-1]], strict=True))
 
 
-class Spec(BaseModel):
+class Spec(BaseModel, frozen=True, extra="forbid"):
     """Everything about a ViT except its weights."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     architecture: Architecture
     reduction: Reduction = Reduction()
@@ -153,10 +145,8 @@ class Spec(BaseModel):
         return (1 if self.architecture.class_token else None) if self.aggregates else self.architecture.tokens_read
 
 
-class Limits(BaseModel):
+class Limits(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """The most of each kind of doubt with which a draft still answers."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     margin: float = 0.0  # the second logit minus the first, over the mean square of the features' residual
     unfamiliar: float = 0.0  # the length of the features outside the training images' principal directions
@@ -168,10 +158,8 @@ class Limits(BaseModel):
         return [self.margin, self.unfamiliar, self.degraded, self.rare]
 
 
-class DraftSpec(BaseModel):
+class DraftSpec(BaseModel, frozen=True, extra="forbid"):
     """A smaller copy of a classifier, and when it may answer."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     trunk: Spec  # with no labels, a new head reads the taps; with labels, it keeps the model's own head
     taps: tuple[Annotated[int, Field(ge=0)], ...] = Field(min_length=1)  # the blocks that give the features

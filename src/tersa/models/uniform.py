@@ -10,12 +10,12 @@ from timm.models import build_model_with_cfg, generate_default_cfgs, register_mo
 from torch import Tensor, nn
 
 from tersa.errors import TersaError
+from tersa.models.attentions import builders, saved_name
 from tersa.nn.convolutions import ConvNorm
 from tersa.nn.maps import Windows, window_size
-from tersa.nn.reuse import OffsetAttention, OwnMapsAttention, ReuseAttention
+from tersa.nn.reuse import OffsetAttention
 
 WINDOW = 7
-MIXERS = {"reuse": ReuseAttention, "mha": OwnMapsAttention}
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,13 @@ class UniForm(nn.Module):
         self, size: Size, num_classes: int = 1000, in_chans: int = 3, attention: str = "reuse", drop_rate: float = 0.0
     ) -> None:
         super().__init__()
-        if attention not in MIXERS:
-            raise TersaError(f"UniForm's own attention is {' or '.join(MIXERS)}, not {attention!r}.")
-        self.attention = attention
+        self.attention = saved_name(attention, "uniform")
+        build = builders("uniform")[self.attention]
         stem = [in_chans, *(size.widths[0] // part for part in (8, 4, 2, 1))]
         layers = [layer for step in range(4) for layer in (ConvNorm(stem[step], stem[step + 1], 3, 2), nn.ReLU())]
         self.stem, self.stages = nn.Sequential(*layers[:-1]), nn.Sequential()
         for index, (width, depth, heads) in enumerate(zip(size.widths, size.depths, size.heads, strict=True)):
-            blocks = [_block(width, MIXERS[attention](width, heads, span=WINDOW)) for _ in range(depth)]
+            blocks = [_block(width, build(width, heads, span=WINDOW)) for _ in range(depth)]
             self.stages.append(nn.Sequential(*([_downsample(size.widths[index - 1], width)] if index else []), *blocks))
         self.feature_info = [
             {"num_chs": width, "reduction": 16 << index, "module": f"stages.{index}"}

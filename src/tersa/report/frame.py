@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,11 @@ def render_page(template: str, **values: Any) -> str:
     return environment.get_template(template).render(values).encode(errors="replace").decode()
 
 
+def as_arrays(estimates: Iterable[dict[str, float]]) -> np.ndarray:
+    """Three rows: the values, and the low and high ends of their intervals."""
+    return np.array([[one["value"], one["low"], one["high"]] for one in estimates]).T
+
+
 def _photo_url(picture: np.ndarray) -> str:
     image, file = Image.fromarray(picture), io.BytesIO()
     image.thumbnail((320, 320))
@@ -32,6 +38,8 @@ def _photo_url(picture: np.ndarray) -> str:
 
 
 def _plot_url(figure: Figure) -> str:
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
     return _data_url("image/svg+xml", file)
 

@@ -5,6 +5,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
+from tersa.report.frame import as_arrays
+
 PANELS = {"first_token_ms": "Time to the first token, ms", "token_ms": "Time per token, ms", "cache_mb": "Cache, MB"}
 
 
@@ -17,8 +19,9 @@ def plot_by_length(rows: list[dict[str, Any]], models: int) -> Figure:
             if key == "cache_mb":
                 axes.plot(lengths, [row[key] for row in own], "o-")
             else:
-                axes.plot(lengths, [row[key]["value"] for row in own], "o-")
-                axes.fill_between(lengths, *([row[key][end] for row in own] for end in ("low", "high")), alpha=0.2)
+                value, low, high = as_arrays(row[key] for row in own)
+                axes.plot(lengths, value, "o-")
+                axes.fill_between(lengths, low, high, alpha=0.2)
         axes.set(xscale="log", yscale="log", xlabel="Tokens of context", ylabel=title)
         axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
         axes.set_xticks([], minor=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from tersa.deploy.atomic import check_writable
+from tersa.deploy.atomic import check_writable, write_file
 from tersa.errors import TersaError
 
 SUFFIXES = ".png", ".jpg", ".jpeg", ".svg", ".pdf"
@@ -21,6 +21,6 @@ def check_picture_path(target: Path, force: bool) -> None:
     check_writable(target)
 
 
-def picture_bytes(figure: Figure, target: Path) -> bytes:
+def save_picture(figure: Figure, target: Path) -> None:
     figure.savefig(content := io.BytesIO(), format=target.suffix.lower()[1:], dpi=110)
-    return content.getvalue()
+    write_file(target, content.getvalue())

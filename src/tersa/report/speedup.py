@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from tersa.report.frame import BLUE, GREY, ORANGE, Report, render_page
+from tersa.report.frame import BLUE, GREY, ORANGE, Report, as_arrays, render_page
 from tersa.report.tables import budget_text
 
 # Each quality figure's title, number format and meaning.
@@ -94,25 +94,17 @@ def _frontier(report: Report) -> Figure:
     axes = figure.subplots()
 
     def draw(points: list[Report], speeds: list[float], **style: Any) -> None:
-        value, low, high = (
-            np.array([point["quality"][name][key] for point in points]) for key in ("value", "low", "high")
-        )
         if points:
+            value, low, high = as_arrays(point["quality"][name] for point in points)
             axes.errorbar(speeds, value, np.abs([value - low, high - value]), linestyle="none", elinewidth=0.8, **style)
 
     for within, label, colour in (True, "No draft, within the budget", BLUE), (False, "No draft, turned down", GREY):
         points = [point for point in report["frontier"] if (point["budget_spent"] <= 1) == within]
         draw(points, [point["speedup"] for point in points], marker="o", color=colour, label=label)
     chosen = next(point for point in report["frontier"] if point["chosen"])
-    axes.plot(
-        chosen["speedup"],
-        chosen["quality"][name]["value"],
-        "o",
-        markersize=15,
-        fillstyle="none",
-        color=ORANGE,
-        label="The fallback" if report["draft"] else "Chosen",
-    )
+    speed, drop = chosen["speedup"], chosen["quality"][name]["value"]
+    label = "The fallback" if report["draft"] else "Chosen"
+    axes.plot(speed, drop, "o", markersize=15, fillstyle="none", color=ORANGE, label=label)
     if draft := report["draft"]:
         speeds, drops = ([point[key] for point in draft["curve"]] for key in ("speedup", "drop"))
         axes.plot(speeds, drops, color=ORANGE, linewidth=1.2, label="With the draft, by threshold")
@@ -124,7 +116,6 @@ def _frontier(report: Report) -> Figure:
         limit = report["budget"]["min_cosine" if name == "cosine" else "max_drop"]
         axes.axhline(limit, linestyle="--", color=GREY, label="Budget")
     axes.set(xlabel="Times faster than the original", ylabel=FIGURES[name][0])
-    axes.spines[["top", "right"]].set_visible(False)
     figure.legend(frameon=False, loc="outside right upper", fontsize=9)
     return figure
 
@@ -134,5 +125,5 @@ def _schedule(chosen: Report) -> Figure:
     axes, counts = figure.subplots(), [chosen["patches"], *chosen["schedule"]]
     axes.bar_label(axes.bar([str(block) for block in range(1, len(counts) + 1)], counts, color=BLUE), fontsize=8)
     axes.set(xlabel="Block", ylabel="Patch tokens in", yticks=[])
-    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.spines["left"].set_visible(False)
     return figure

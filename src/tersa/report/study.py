@@ -10,14 +10,14 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tersa.measure.intervals import Estimate
-from tersa.report.frame import BLUE, GREY, ORANGE, Report, render_page
+from tersa.report.frame import BLUE, GREY, ORANGE, Report, as_arrays, render_page
 from tersa.report.tables import AP_NAMES, METRICS, spreadsheet_cell, study_table
 
 BASELINE, BETTER, WORSE, SAME = "baseline", "better", "worse", "no measurable difference"
 METHOD = (
     "A score is that of the last epoch, on held-out {unit}, as a mean over the seeds. A difference is paired by both. "
     "Ranges are 95% intervals, and cover both the choice of seeds and the choice of {unit}; they are not corrected "
-    "for the number of comparisons. Times are in float32 at batch 1, with all variants taking turns. {costs}"
+    "for the number of comparisons. Times are in float32 at batch 1, with all variants interleaved. {costs}"
 )
 COSTS = {
     **dict.fromkeys(["top1", "map50"], "Memory is that of a fresh process that has run the model."),
@@ -90,19 +90,14 @@ def _markdown_text(text: str) -> str:
 def _forest(report: Report) -> Figure:
     rows, metric = report["rows"], report["metric"]
     figure = Figure(figsize=(8, 0.8 + 0.25 * len(rows)), layout="constrained")
-    axes = figure.subplots()
+    axes, shown = figure.subplots(), METRICS[metric].shown
     for place, row in enumerate(rows):
-        value, low, high = (METRICS[metric].shown(row[metric][key]) for key in ("value", "low", "high"))
+        value, low, high = shown(as_arrays([row[metric]]))
         colour = {BETTER: BLUE, WORSE: ORANGE, BASELINE: "black"}.get(row["finding"], GREY)
-        axes.errorbar(
-            value, place, xerr=np.abs([[value - low], [high - value]]), marker="o", color=colour, elinewidth=1
-        )
-        axes.plot(
-            [*map(METRICS[metric].shown, row[f"{metric}_by_seed"])], [place] * len(report["seeds"]), "|", color=colour
-        )
+        axes.errorbar(value, place, xerr=np.abs([value - low, high - value]), marker="o", color=colour, elinewidth=1)
+        axes.plot([*map(shown, row[f"{metric}_by_seed"])], [place] * len(report["seeds"]), "|", color=colour)
     axes.set_yticks(range(len(rows)), [_name(row) for row in rows], fontsize=9, parse_math=False)
     axes.set(xlabel=METRICS[metric].title, ylim=(len(rows) - 0.5, -0.5))
-    axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 
@@ -118,7 +113,6 @@ def _alphas(report: Report) -> Figure | None:
             points = [(epoch["epoch"], epoch[key]) for epoch in row["history"] if key in epoch]
             axes.plot(*np.reshape(points, (-1, 2)).T, ".-", color=f"C{number}")
         axes.set(xlabel="Epoch", ylabel=title)
-        axes.spines[["top", "right"]].set_visible(False)
     return _with_legend(figure, axes.lines, rows)
 
 
@@ -131,14 +125,11 @@ def _parts(report: Report) -> Figure | None:
     axes, names = figure.subplots(), list({name: None for row in rows for name in row["parts"]})
     for number, row in enumerate(rows):
         places = [names.index(name) for name in row["parts"]]
-        value, low, high = (
-            100 * np.array([part[key] for part in row["parts"].values()]) for key in ("value", "low", "high")
-        )
+        value, low, high = 100 * as_arrays(row["parts"].values())
         axes.plot(places, value, color=f"C{number}", marker=".", linestyle=["-", "--", ":"][number // 10 % 3])
         axes.fill_between(places, low, high, color=f"C{number}", alpha=0.12)
     axes.set_xticks(range(len(names)), names)
     axes.set(ylabel=METRICS[report["metric"]].title, yscale="log" if report["metric"] == "error" else "linear")
-    axes.spines[["top", "right"]].set_visible(False)
     return _with_legend(figure, axes.lines, rows)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 
@@ -17,7 +18,7 @@ class Metric:
     def title(self) -> str:
         return (self.name if self.name == "mAP50" else self.name.capitalize()) + (", %" if self.share else "")
 
-    def shown(self, value: float) -> float:
+    def shown(self, value: Any) -> Any:
         return 100 * value if self.share else value
 
 
@@ -73,17 +74,15 @@ def share_text(value: float | None) -> str:
 def study_table(report: dict[str, Any]) -> list[list[str]]:
     """The headers, then a row per variant and setting."""
     metric = METRICS[report["metric"]]
+    score = partial(_points, form=".1f") if metric.share else partial(_range, form=".2f")
+    difference = "Difference" if metric.share else "Difference, %"
     rows = [
         {
             "Setting": row["setting"],
             "Variant": row["variant"],
-            metric.title: _points(row[report["metric"]], ".1f")
-            if metric.share
-            else _range(row[report["metric"]], ".2f"),
+            metric.title: score(row[report["metric"]]),
             "Against": row["baseline"] if row["difference"] else "",
-            "Difference" if metric.share else "Difference, %": _points(row["difference"], "+.1f")
-            if row["difference"]
-            else "",
+            difference: _points(row["difference"], "+.1f") if row["difference"] else "",
             "Finding": row["finding"],
             **{AP_NAMES[key]: share_text(row.get(key)) for key in ("map50_95", "ap_small") if key in row},
             **{name: f"{100 * part['value']:.1f}" for name, part in row.get("parts", {}).items()},
@@ -91,11 +90,8 @@ def study_table(report: dict[str, Any]) -> list[list[str]]:
         }
         for row in report["rows"]
     ]
-    headers = [
-        header
-        for header in max(rows, key=len) | {k: "" for row in rows for k in row}
-        if any(row.get(header) for row in rows)
-    ]
+    every = max(rows, key=len) | {header: "" for row in rows for header in row}
+    headers = [header for header in every if any(row.get(header) for row in rows)]
     return [headers, *([row.get(header, "") for header in headers] for row in rows)]
 
 

@@ -69,7 +69,6 @@ def _curves(report: Report) -> Figure:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.set(xlabel="Epoch", ylabel=title)
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
-        axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False, fontsize=9)
     return figure
 

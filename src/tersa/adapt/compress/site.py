@@ -3,7 +3,7 @@
 from typing import Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
 from tersa.models.sequence.spec import MAX_DECODER_STEPS, DecoderName, PhiName
@@ -18,10 +18,8 @@ MIN_BUDGET, MAX_BUDGET = 8, 2**20
 FIRST_TOKENS = 4  # on which pretrained models park the attention that they do not need
 
 
-class Compression(BaseModel):
+class Compression(BaseModel, frozen=True, extra="forbid"):
     """Saved in config.json, under `tersa_compression`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     format_version: Literal[1] = 1
     budget: int = Field(ge=MIN_BUDGET, le=MAX_BUDGET)

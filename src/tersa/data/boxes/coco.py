@@ -9,7 +9,7 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from tersa.data.boxes.drawn import Album, Drawn, Labels, Outline, Shape, malformed, numbers, read_text
+from tersa.data.boxes.drawn import Drawn, ImageIndex, Labels, Outline, Shape, malformed, numbers, read_text
 from tersa.data.dataset import split_named
 from tersa.data.images import MAX_PIXELS
 
@@ -19,7 +19,7 @@ LISTS = "images", "categories", "annotations"
 STRING_OR_BRACE = re.compile(r'"(?:[^"\\]|\\.)*+"|\{')
 
 
-def label_files(files: list[Path], album: Album) -> list[Path]:
+def label_files(files: list[Path], image_index: ImageIndex) -> list[Path]:
     found = [file for file in files if file.suffix.lower() == ".json" and _looks_like_coco(file)]
     # COCO's own download also has captions and key points, for the same images.
     return [file for file in found if file.name.startswith("instances")] or found
@@ -32,10 +32,10 @@ def _looks_like_coco(file: Path) -> bool:
     return bool(re.search(lists, start) and re.search(entries, start))
 
 
-def read(files: list[Path], album: Album) -> Labels:
+def read(files: list[Path], image_index: ImageIndex) -> Labels:
     labels = Labels()
-    for file in label_files(files, album):
-        _File(file).read_into(labels, album)
+    for file in label_files(files, image_index):
+        _File(file).read_into(labels, image_index)
     return labels
 
 
@@ -53,7 +53,7 @@ class _File:
             if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
                 raise malformed(path, 1, f'a COCO file needs a list of objects named "{name}"')
 
-    def read_into(self, labels: Labels, album: Album) -> None:
+    def read_into(self, labels: Labels, image_index: ImageIndex) -> None:
         names, images = self.by_id("categories"), self.by_id("images")
         shapes: dict[str, list[Shape]] = defaultdict(list)
         for entry in self.fields["annotations"]:
@@ -72,7 +72,7 @@ class _File:
         for key, entry in images.items():
             with self.reading(entry):
                 name, size = str(entry["file_name"]), numbers([entry.get("width") or 0, entry.get("height") or 0])
-            image = album.find(self.path.parent, name, [split] if split else [])
+            image = image_index.find(self.path.parent, name, [split] if split else [])
             labels.add(image, Drawn(shapes[key], (size[0], size[1]) if min(size) >= 1 else None), self.path)
             if image and split:
                 labels.splits.setdefault(image, split)

@@ -58,7 +58,7 @@ class Labels:
             self.drawn[image] = drawn
 
 
-class Album:
+class ImageIndex:
     """Finds the image that a label means. Of several with one name, it is the one whose folders agree best."""
 
     def __init__(self, root: Path, images: Sequence[Path]) -> None:

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tersa.data.boxes import coco, voc, yolo
-from tersa.data.boxes.drawn import Album, Drawn, Labels, read_lines
+from tersa.data.boxes.drawn import Drawn, ImageIndex, Labels, read_lines
 from tersa.data.dataset import split_named
 from tersa.data.images import SUFFIXES, find_files
 from tersa.errors import TersaError
@@ -13,7 +13,7 @@ from tersa.errors import TersaError
 SETTINGS = {".yaml", ".yml"}
 LABEL_SUFFIXES = {".json", ".xml", ".txt", ".names", *SETTINGS}
 NOT_PHOTOS = {voc.MASKS, "SegmentationClass"}
-READERS: dict[str, Callable[[list[Path], Album], Labels]] = {
+READERS: dict[str, Callable[[list[Path], ImageIndex], Labels]] = {
     "COCO": coco.read,
     "Pascal VOC": voc.read,
     "YOLO": yolo.read,
@@ -31,7 +31,7 @@ class BoxListing:
             self.root = self.root.parent if self.root.name.casefold() == "annotations" else self.root
         files = [] if self.root.is_file() else find_files(self.root, SUFFIXES | LABEL_SUFFIXES)
         images = [file for file in files if file.suffix.lower() in SUFFIXES and file.parent.name not in NOT_PHOTOS]
-        self.album = Album(self.root, images)
+        self.image_index = ImageIndex(self.root, images)
         self.files = [file for file in files if file.suffix.lower() in LABEL_SUFFIXES and file.is_file()]
         if self.chosen:
             texts = [file for file in self.files if file.suffix.lower() in (".txt", ".names")]
@@ -45,9 +45,9 @@ class BoxListing:
     def formats(self) -> list[str]:
         """Those that are here. The first is read."""
         found = {
-            "COCO": coco.label_files(self.files, self.album),
-            "Pascal VOC": any(map(voc.looks_like_voc, voc.label_files(self.files, self.album))),
-            "YOLO": any(map(yolo.has_numbers, yolo.label_files(self.files, self.album))),
+            "COCO": coco.label_files(self.files, self.image_index),
+            "Pascal VOC": any(map(voc.looks_like_voc, voc.label_files(self.files, self.image_index))),
+            "YOLO": any(map(yolo.has_numbers, yolo.label_files(self.files, self.image_index))),
         }
         return [name for name, files in found.items() if files]
 
@@ -58,17 +58,19 @@ class BoxListing:
                 f"{self.path} has no boxes. A detector needs one folder with the images and their labels in it: Pascal "
                 "VOC XML files, COCO JSON, or YOLO text files."
             )
-        labels = READERS[self.formats[0]](self.files, self.album)
+        labels = READERS[self.formats[0]](self.files, self.image_index)
         if not labels.drawn:
             raise TersaError(f"No label in {self.path} matches an image there. Pass the folder that holds both.")
         if self.formats[0] != "COCO":  # which lists its images; the others write no file for an empty one
             folders = {image.parent for image in labels.drawn}
-            for image in self.album.images:
+            for image in self.image_index.images:
                 if image not in labels.drawn and image.parent in folders:
                     labels.drawn[image] = Drawn([])
                     labels.oddities["Images with no label file, taken to show no objects"] += 1
         if not self.chosen:
-            labels.oddities["Images left out as no labels cover them"] = len(self.album.images) - len(labels.drawn)
+            labels.oddities["Images left out as no labels cover them"] = len(self.image_index.images) - len(
+                labels.drawn
+            )
         labels.oddities[f"Other formats here, left unread for the {self.formats[0]} labels"] = len(self.formats) - 1
         by_folder = {image: split for image in labels.drawn if (split := self._folder_split(image))}
         labels.splits = by_folder | self._listed_splits() | labels.splits
@@ -81,11 +83,11 @@ class BoxListing:
         """From train.txt, val.txt and test.txt. VOC has several sets of them, and those for detection are in Main."""
         order = {"trainval": 0, "train": 1, "validation": 2, "test": 3}
         named = [(split_named(f.stem) or f.stem.lower(), f) for f in self.files if f.suffix.lower() == ".txt"]
-        lists = [(split, file) for split, file in named if split in order and file not in self.album]
+        lists = [(split, file) for split, file in named if split in order and file not in self.image_index]
         lists = [(split, file) for split, file in lists if file.parent.name == "Main"] or lists
         splits = {}
         for split, file in sorted(lists, key=lambda pair: order[pair[0]]):
             for _, line in read_lines(file):
-                if image := self.album.find(file.parent, line):
+                if image := self.image_index.find(file.parent, line):
                     splits[image] = split.replace("trainval", "train")
         return splits

@@ -28,7 +28,7 @@ class Scene:
     crowd: np.ndarray  # (K,): a region of many objects, which is neither trained on nor counted
     outlines: tuple[Outline | None, ...]
     canvas: tuple[float, float]  # the size that the outlines were drawn on
-    turn: int | None  # the EXIF orientation, if they were drawn without it
+    rotation: int | None  # the EXIF orientation, if they were drawn without it
 
     @property
     def outlined(self) -> bool:
@@ -43,10 +43,10 @@ class Scene:
     def masks(self, size: tuple[int, int]) -> Iterator[np.ndarray]:
         """Each object's (height, width) mask, with the picture stretched to `size`."""
         for outline in self.outlines:
-            if self.turn is None:
+            if self.rotation is None:
                 yield _rasterized(outline, self.canvas, size)
             else:
-                across, down = (-1 if mirrored else 1 for mirrored in MIRRORED[self.turn])
+                across, down = (-1 if mirrored else 1 for mirrored in MIRRORED[self.rotation])
                 yield _rasterized(outline, self.canvas, size[::-1]).T[::down, ::across]
 
 
@@ -55,11 +55,11 @@ def scene_of(name: str, path: Path, drawn: Drawn, classes: dict[str, int], oddit
     size, orientation = upright_size(path)
     shapes = [shape for shape in drawn.shapes if shape.label in classes]
     canvas = drawn.size or size
-    turn = orientation if orientation in MIRRORED and canvas != size and canvas == size[::-1] else None
+    rotation = orientation if orientation in MIRRORED and canvas != size and canvas == size[::-1] else None
     corners = np.array([shape.box for shape in shapes], float).reshape(-1, 2, 2) / canvas
-    if turn:
+    if rotation:
         corners = corners[..., ::-1]
-        corners = np.where(MIRRORED[turn], 1 - corners[:, ::-1], corners)
+        corners = np.where(MIRRORED[rotation], 1 - corners[:, ::-1], corners)
         oddities["Images labelled before their EXIF rotation, whose labels were turned with them"] += 1
     elif canvas not in (size, (1, 1)):
         oddities["Images of another size than their labels state, whose labels were scaled"] += 1
@@ -72,7 +72,7 @@ def scene_of(name: str, path: Path, drawn: Drawn, classes: dict[str, int], oddit
     boxes, labels = inside.reshape(-1, 4), np.array([classes[shape.label] for shape in shapes], np.int64)
     crowd, outlines = np.array([shape.crowd for shape in shapes], bool), tuple(shape.outline for shape in shapes)
     order = np.lexsort([*boxes.T, labels])
-    return Scene(name, path, size, boxes, labels, crowd, outlines, canvas, turn).only(order[visible[order]])
+    return Scene(name, path, size, boxes, labels, crowd, outlines, canvas, rotation).only(order[visible[order]])
 
 
 def _rasterized(outline: Outline | None, canvas: tuple[float, float], size: tuple[int, int]) -> np.ndarray:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from xml.parsers import expat
 
-from tersa.data.boxes.drawn import Album, Drawn, Labels, Shape, check_bytes, malformed, numbers
+from tersa.data.boxes.drawn import Drawn, ImageIndex, Labels, Shape, check_bytes, malformed, numbers
 
 MASKS = "SegmentationObject"
 PEEK = 4096
@@ -23,9 +23,9 @@ class _Element:
         return self.children.get(tag, [_Element(self.line)])[0]
 
 
-def label_files(files: list[Path], album: Album) -> list[Path]:
+def label_files(files: list[Path], image_index: ImageIndex) -> list[Path]:
     xml = [file for file in files if file.suffix.lower() == ".xml"]
-    return [file for file in xml if file in album or file.parent.name.casefold() == "annotations"]
+    return [file for file in xml if file in image_index or file.parent.name.casefold() == "annotations"]
 
 
 def looks_like_voc(file: Path) -> bool:
@@ -33,12 +33,14 @@ def looks_like_voc(file: Path) -> bool:
         return b"<annotation" in content.read(PEEK).replace(b"\0", b"")
 
 
-def read(files: list[Path], album: Album) -> Labels:
+def read(files: list[Path], image_index: ImageIndex) -> Labels:
     labels = Labels()
-    for file in label_files(files, album):
+    for file in label_files(files, image_index):
         root = _parsed(file)
         # Its own name first: the one inside goes stale when files are renamed.
-        image = album.labelled_by(file) or album.find(file.parent, root.child("filename").text.strip() or file.stem)
+        image = image_index.labelled_by(file) or image_index.find(
+            file.parent, root.child("filename").text.strip() or file.stem
+        )
         palette = file.parent.parent / MASKS / f"{file.stem}.png"
         shapes = [
             _shape(file, element, (palette, number) if palette.is_file() else None)

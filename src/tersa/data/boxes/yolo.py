@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from tersa.data.boxes.drawn import Album, Drawn, Labels, Shape, malformed, numbers, read_lines, read_text
+from tersa.data.boxes.drawn import Drawn, ImageIndex, Labels, Shape, malformed, numbers, read_lines, read_text
 from tersa.data.dataset import split_named
 from tersa.errors import TersaError
 
@@ -15,11 +15,11 @@ NAME_LISTS = "classes.txt", "obj.names", "classes.names"
 LARGEST_FRACTION = 2  # a box may overhang the image, but beyond this the numbers are pixels
 
 
-def label_files(files: list[Path], album: Album) -> list[Path]:
+def label_files(files: list[Path], image_index: ImageIndex) -> list[Path]:
     texts = [file for file in files if file.suffix.lower() == ".txt" and file.name.lower() not in NAME_LISTS]
-    folders = {file.parent for file in texts if file in album}
+    folders = {file.parent for file in texts if file in image_index}
     # Beside these, a file of numbers is the label of a missing image, and any other is a note.
-    return [file for file in texts if file in album or (file.parent in folders and has_numbers(file))]
+    return [file for file in texts if file in image_index or (file.parent in folders and has_numbers(file))]
 
 
 def has_numbers(file: Path) -> bool:
@@ -27,7 +27,7 @@ def has_numbers(file: Path) -> bool:
         return bool(re.match(r"\s*\d+(\.0*)?[\s,;]+[-.\d]", text.read(200)))
 
 
-def read(files: list[Path], album: Album) -> Labels:
+def read(files: list[Path], image_index: ImageIndex) -> Labels:
     labels = Labels()
     settings = [
         (file, fields) for file in files if file.suffix.lower() in (".yaml", ".yml") and (fields := _yaml(file))
@@ -35,11 +35,11 @@ def read(files: list[Path], album: Album) -> Labels:
     if len(settings) > 1:
         raise TersaError(f"Both {settings[0][0]} and {settings[1][0]} name classes. Pass one of them as the data.")
     names = _names(*settings[0]) if settings else _listed_names(files)
-    for file in label_files(files, album):
+    for file in label_files(files, image_index):
         shapes = [_shape(file, number, line, names) for number, line in read_lines(file) if not line.startswith("#")]
-        labels.add(album.labelled_by(file), Drawn(shapes, (1, 1)), file)
+        labels.add(image_index.labelled_by(file), Drawn(shapes, (1, 1)), file)
     if settings:
-        labels.splits = _splits(*settings[0], album)
+        labels.splits = _splits(*settings[0], image_index)
     if names is None:
         labels.oddities["Classes known only by number, as no data.yaml or classes.txt names them"] = len(
             {shape.label for drawn in labels.drawn.values() for shape in drawn.shapes}
@@ -99,7 +99,7 @@ def _listed_names(files: list[Path]) -> dict[int, str] | None:
     return dict(enumerate(next(iter(lists)))) if lists else None
 
 
-def _splits(file: Path, fields: dict[str, Any], album: Album) -> dict[Path, str]:
+def _splits(file: Path, fields: dict[str, Any], image_index: ImageIndex) -> dict[Path, str]:
     """Paths are matched by their ends, as they are often another machine's. Training has the first claim."""
     splits: dict[Path, str] = {}
     for key in sorted(filter(split_named, fields), key=lambda key: split_named(key) != "train"):
@@ -107,7 +107,9 @@ def _splits(file: Path, fields: dict[str, Any], album: Album) -> dict[Path, str]
             parts = [part for part in re.split(r"[/\\]", place if isinstance(place, str) else "") if part.strip(".")]
             tails = (file.parent.joinpath(*parts[start:]) for start in range(len(parts)))
             if found := next(filter(os.path.exists, tails), None):
-                listed = (album.find(found.parent, line) for _, line in read_lines(found)) if found.is_file() else None
-                images = listed or (image for image in album.images if image.is_relative_to(found))
+                listed = (
+                    (image_index.find(found.parent, line) for _, line in read_lines(found)) if found.is_file() else None
+                )
+                images = listed or (image for image in image_index.images if image.is_relative_to(found))
                 splits = dict.fromkeys(filter(None, images), str(split_named(key))) | splits
     return splits

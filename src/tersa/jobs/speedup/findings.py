@@ -11,7 +11,7 @@ from tersa.data.dataset import UNLABELLED
 from tersa.jobs.speedup.backends import Plan
 from tersa.jobs.speedup.budget import Quality
 from tersa.jobs.speedup.draft.findings import DraftFindings
-from tersa.jobs.speedup.sample import FEWEST_TO_JUDGE, Sample
+from tersa.jobs.speedup.sample import FEWEST_TO_CHECK, Sample
 from tersa.jobs.speedup.search import Search, Trial
 from tersa.jobs.speedup.verify import ORIGINAL, SLOW_CASE, Verified, Verifier
 from tersa.measure.fidelity import cosine
@@ -48,7 +48,7 @@ class Findings:
             "speedup": levers[-1]["speedup"],
             "cost": self.cost(),
             "quality": _plain(verified.quality),
-            "indicative": not sample.own or len(sample.check) < FEWEST_TO_JUDGE,
+            "indicative": not sample.own or len(sample.check) < FEWEST_TO_CHECK,
             "chosen": self.plan(verified.trial.plan) | {"patches": spec.architecture.patches},
             "draft": self.draft and self.draft.figures(),
             "rare_classes": [name for name, _ in self.draft.rare()] if self.draft else [],

@@ -9,15 +9,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tersa.adapt.importer import ModelLike, import_vit
+from tersa.adapt.importer import import_vit
 from tersa.data.dataset import UNLABELLED, Listing
-from tersa.deploy.atomic import check_outside
+from tersa.deploy.atomic import check_destination, check_outside
 from tersa.deploy.devices import find_device, torch_threads
+from tersa.deploy.modules import original_run
 from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
+from tersa.jobs.kinds import Model, resolve
 from tersa.jobs.options import check_batch_and_threads
-from tersa.jobs.result import Result, Saved, check_size
-from tersa.jobs.sources import open_source, original_run, public_name
+from tersa.jobs.result import Result, Saved, checked_size
 from tersa.jobs.speedup.backends import Backend, CudaBackend, OnnxBackend
 from tersa.jobs.speedup.budget import Budget, EmbeddingBudget, TopOneBudget
 from tersa.jobs.speedup.draft.findings import DraftFindings
@@ -43,13 +44,14 @@ from tersa.report.speedup import render
 FEWEST_TO_CALIBRATE = 50
 MAX_RECOVER_MINUTES = 10_000
 MAX_SPEEDUP = 10_000
+BYTES_PER_PARAMETER = 5  # in the saved folder: float32 and int8
 TRAINED_BY = 12 * 60  # seconds from the start, by default
 # The first is the one to beat. The rest need training, or save no more time than `topk`.
 SEARCHED_REDUCERS = ["peaks", "ward", "tome", "evit", "topk"]
 
 
 def speedup(
-    model_or_name: ModelLike,
+    model_or_name: Model,
     images: Images = None,
     max_drop: float = 1.0,
     *,
@@ -94,8 +96,10 @@ def speedup(
     target, threads = find_device(device), threads or default_threads()
 
     with showing_progress(progress), torch_threads(threads):
-        source = open_source(model_or_name, preprocess)
-        check_size(source.spec, output, force)
+        kind = resolve(model_or_name, preprocess)
+        parameters = checked_size((source := kind.source()).spec)
+        if folder:
+            check_destination(folder, force, BYTES_PER_PARAMETER * parameters)
         if source.spec.fitted and (reducer or recover):
             raise TersaError("This model's weights are fitted to its reduction, so leave out --reducer and --recover.")
         vit = import_vit(source).reduced(base_reduction(source.spec))
@@ -146,7 +150,7 @@ def speedup(
 
         of_draft = DraftFindings(drafter, selection, verified) if drafter else None
         findings = Findings(source, sample, search, verifier, verified, of_draft)
-        report = findings.report(public_name(model_or_name), notes, machine, seed, time.monotonic() - started)
+        report = findings.report(kind.name, notes, machine, seed, time.monotonic() - started)
         page, plan = render(report, findings.pictures(), folder.name if folder else "FOLDER"), verified.trial.plan
         saved = Saved(
             backend.model(plan), verified.onnx, plan.precision, batch, {"report.html": page}, {SEARCH: store.content()}

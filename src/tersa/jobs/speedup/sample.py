@@ -27,7 +27,7 @@ Images = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | Image.Image]
 # However many images there are, so that the time stays bounded.
 MAX_SEARCH, MAX_TRAINING, MAX_CALIBRATION, MAX_CHECK = 256, 1536, 448, 384
 FEWEST_TO_SPLIT = 48  # with fewer, sample photos steer and all of the user's go to the check
-FEWEST_TO_JUDGE = 100
+FEWEST_TO_CHECK = 100
 FEWEST_TO_DRAFT = 300
 SAMPLE_CROPS = 128
 
@@ -106,7 +106,7 @@ def draw_sample(images: Images | Listing, spec: Spec, seed: int) -> Sample:
         cut = min(count // 2, MAX_SEARCH)
         training, check = whole[:cut], whole[cut:]
     else:
-        checked = min(max(count // 5, FEWEST_TO_JUDGE), MAX_CHECK)
+        checked = min(max(count // 5, FEWEST_TO_CHECK), MAX_CHECK)
         held_out = checked + min(2 * count // 5, MAX_CALIBRATION)
         check, calibration = whole[:checked], whole[checked:held_out]
         if extra and count - held_out < MAX_TRAINING:
@@ -117,9 +117,9 @@ def draw_sample(images: Images | Listing, spec: Spec, seed: int) -> Sample:
         notes.append(f"Images skipped as unreadable: {len(reader.skipped)}.")
     if reader.copies:
         notes.append(f"Images left out as copies of others: {reader.copies}.")
-    if len(check) < FEWEST_TO_JUDGE:
+    if len(check) < FEWEST_TO_CHECK:
         notes.append(
-            f"Too few images to judge accuracy: the check had {len(check)}. Pass at least {2 * FEWEST_TO_JUDGE}, "
+            f"Too few images to judge accuracy: the check had {len(check)}. Pass at least {2 * FEWEST_TO_CHECK}, "
             "or better 1,000; they need no labels."
         )
     digest = hashlib.sha256(json.dumps(list(reader.labels.items())).encode()).hexdigest()
@@ -159,7 +159,7 @@ def _listed(images: Images | Listing, spec: Spec) -> tuple[Dataset, Dataset | No
         dataset = images.matched(spec.labels)
         notes, validation = list(dataset.notes), dataset.split("validation")
         training = None
-        if len(validation) >= 2 * FEWEST_TO_JUDGE:
+        if len(validation) >= 2 * FEWEST_TO_CHECK:
             dataset, training = validation, dataset.split("train")
             notes.append("Accuracy is from the validation split only: a model is surer of what it was trained on.")
         elif dataset.split("train"):

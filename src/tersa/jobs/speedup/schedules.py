@@ -12,7 +12,7 @@ Fewest = Callable[[int], int]
 
 MAX_PROBES = 12
 MAX_COUNTS = 200  # the token counts that the planner chooses among
-RUNG = 0.015  # the least gain in time from one planned schedule to the next
+MIN_GAIN = 0.015  # the least gain in time from one planned schedule to the next
 
 
 def even_schedule(patches: int, blocks: int, left: float, fewest: Fewest) -> Schedule:
@@ -67,16 +67,16 @@ class Planner:
     def time(self, schedule: Schedule) -> float:
         return float(_total_work(self.patches, schedule) @ self.prices)
 
-    def ladder(self, fewest: Fewest) -> list[Schedule]:
+    def schedules(self, fewest: Fewest) -> list[Schedule]:
         """Schedules from mild to severe, each the least harmful at its time."""
-        rungs: list[Schedule] = []
+        found: list[Schedule] = []
         last = self.time((self.patches,) * len(self.sensitivity))
         for weight in np.geomspace(1e4 / self.sensitivity.min(), 1e-2 / self.sensitivity.max(), 400) * last:
             schedule = self.best(weight, fewest)
-            if self.time(schedule) < last * (1 - RUNG):
-                rungs.append(schedule)
+            if self.time(schedule) < last * (1 - MIN_GAIN):
+                found.append(schedule)
                 last = self.time(schedule)
-        return rungs
+        return found
 
     def best(self, weight: float, fewest: Fewest) -> Schedule:
         """The schedule with the least time + weight · harm."""

@@ -15,21 +15,21 @@ from tersa.jobs.speedup.budget import Budget
 from tersa.jobs.speedup.sample import Part
 from tersa.jobs.speedup.schedules import Planner, Schedule, even_schedule, feasible, probe_schedules
 from tersa.jobs.speedup.store import Arrays, Store
-from tersa.measure.timer import on_input, race
+from tersa.measure.timer import on_input, time_interleaved
 from tersa.models.spec import Reduction, Run, Spec
 from tersa.nn.reducers import REDUCERS
 from tersa.progress import notice, showing_progress, track
 
 PROBE_IMAGES = 64
-STEP_BACK = 2  # rungs
+STEP_BACK = 2  # schedules
 FEWEST_PATCHES = 4  # with fewer, there is nothing worth reducing
-DROWNING = 0.01  # a distortion from rounding that would hide the effect of a cut
+MAX_ROUNDING_DISTORTION = 0.01  # a distortion from rounding that would hide the effect of a cut
 
 
 @dataclass(frozen=True)
 class Trial:
     plan: Plan
-    time: float  # as a multiple of the anchor's
+    time: float  # as a multiple of the baseline's
     outputs: np.ndarray
     distortion: float
     spent: float
@@ -59,23 +59,23 @@ class Search:
         arch = backend.vit.spec.architecture
         self.base = base_reduction(backend.vit.spec)
         self.planner: Planner
-        self.ladder: list[Plan] = []  # the last that was climbed
+        self.bisected: list[Plan] = []  # the last list that was bisected
         self.patches, self.blocks = arch.patches, arch.depth - 1
         self.probe_images = min(PROBE_IMAGES, max(len(images) // 2, 32))
         self.reducers: list[Trial] = []  # each reducer on one schedule
         self.frontier: list[Trial] = []  # the candidates to choose among
-        self.milder: dict[Plan, Plan] = {}  # where to step back to from each rung
+        self.milder: dict[Plan, Plan] = {}  # where to step back to from each plan
 
     @cached_property
-    def anchor(self) -> Run:
-        """Every candidate is timed in turns with this model, which cancels the machine's drift over the search."""
+    def baseline(self) -> Run:
+        """Every candidate is timed interleaved with this model, which cancels the machine's drift over the search."""
         return as_run(self.backend.build(Plan(self.backend.low_precision, self.base)))
 
     def candidates(self) -> Iterator[Trial]:
         """The fastest candidate within the budget; then, each time one is turned down, the fastest milder one."""
         ceiling, exact = math.inf, self.frontier[0]
         while True:
-            vars(self).pop("anchor", None)  # its memory is needed for the check
+            vars(self).pop("baseline", None)  # its memory is needed for the check
             within = [trial for trial in self.frontier if trial.spent <= 1 and trial.distortion < ceiling]
             yield (fastest := min([exact, *within], key=lambda trial: trial.time))
             if fastest is exact:
@@ -96,19 +96,19 @@ class Search:
         if not rounded.spent <= 0.5 or rounded.time > 0.9 * self.frontier[0].time:  # harmful, or hardly faster
             precisions.append("fp32")
         if self.blocks and self.patches >= FEWEST_PATCHES and not self.backend.vit.spec.fitted:
-            # Harm is measured where it is cheapest, unless that precision drowns it.
-            precision = rounded.plan.precision if rounded.distortion < DROWNING else "fp32"
+            # Harm is measured where it is cheapest, unless that precision's rounding hides it.
+            precision = rounded.plan.precision if rounded.distortion < MAX_ROUNDING_DISTORTION else "fp32"
             self.planner = self.fit_planner(reducers[0], precision)
             for precision in precisions:
                 # Which reducer is best depends on how deep the cut is, so they meet where the budget runs out.
-                edge = self.climb(self.rungs(precision, reducers[0]), lambda trial: trial.spent <= 1)
+                edge = self.bisect(self.plans(precision, reducers[0]), lambda trial: trial.spent <= 1)
                 if edge and (best := self.best_reducer(reducers, edge, precision)) != reducers[0]:
-                    self.climb(self.rungs(precision, best), lambda trial: trial.spent <= 1)
+                    self.bisect(self.plans(precision, best), lambda trial: trial.spent <= 1)
 
     def reach(self, time: float) -> None:
         """Adds the mildest candidate that takes this time at most."""
-        rungs = [replace(rung, precision=self.backend.low_precision) for rung in self.ladder]
-        self.climb(rungs, lambda trial: trial.time > time)
+        plans = [replace(plan, precision=self.backend.low_precision) for plan in self.bisected]
+        self.bisect(plans, lambda trial: trial.time > time)
 
     def best_reducer(self, names: list[str], schedule: Schedule, precision: Precision) -> str:
         if len(names) == 1:
@@ -136,27 +136,27 @@ class Search:
         harms = {probe: trials[probe].distortion - trials[whole].distortion for probe in probes}
         return Planner.fit(self.patches, harms, {schedule: trial.time for schedule, trial in trials.items()})
 
-    def rungs(self, precision: Precision, reducer: str) -> list[Plan]:
-        """The ladder, from mild to severe."""
-        schedules = self.planner.ladder(REDUCERS[reducer].fewest)
+    def plans(self, precision: Precision, reducer: str) -> list[Plan]:
+        """From mild to severe."""
+        schedules = self.planner.schedules(REDUCERS[reducer].fewest)
         return [Plan(precision, Reduction(reducer=reducer, schedule=schedule)) for schedule in schedules]
 
-    def climb(self, rungs: list[Plan], go_on: Callable[[Trial], bool]) -> Schedule | None:
-        """Bisects a ladder. Returns the last rung from which to go on; the first, if there is none."""
-        self.ladder, known = rungs, {trial.plan: trial for trial in self.frontier}
-        self.milder |= dict(zip(rungs[STEP_BACK:], rungs, strict=False))
-        low, high, trials = -1, len(rungs), []
-        for _ in track(range(math.ceil(math.log2(len(rungs) + 1))), "Searching schedules"):
+    def bisect(self, plans: list[Plan], go_on: Callable[[Trial], bool]) -> Schedule | None:
+        """Of plans from mild to severe, the schedule of the last from which to go on; the first, if there is none."""
+        self.bisected, known = plans, {trial.plan: trial for trial in self.frontier}
+        self.milder |= dict(zip(plans[STEP_BACK:], plans, strict=False))
+        low, high, trials = -1, len(plans), []
+        for _ in track(range(math.ceil(math.log2(len(plans) + 1))), "Searching schedules"):
             if high - low > 1:
                 middle = (low + high) // 2
-                if not (trial := known.get(rungs[middle])):
-                    trials.append(trial := _announced(self.score(rungs[middle])))
+                if not (trial := known.get(plans[middle])):
+                    trials.append(trial := _announced(self.score(plans[middle])))
                 low, high = (middle, high) if go_on(trial) else (low, middle)
-        # Neighbouring rungs differ by less than one timing's noise, so each is averaged with the fit to all timings.
+        # Neighbouring plans differ by less than one timing's noise, so each is averaged with the fit to all timings.
         ratios = [trial.time / self.planner.time(trial.plan.reduction.schedule) for trial in trials]
         for trial, ratio in zip(trials, ratios, strict=True):
             self.frontier.append(replace(trial, time=trial.time * math.sqrt(statistics.median(ratios) / ratio)))
-        return rungs[max(low, 0)].reduction.schedule if rungs else None
+        return plans[max(low, 0)].reduction.schedule if plans else None
 
     def score(self, plan: Plan) -> Trial:
         return self.measure(plan, len(self.images), rounds=12)
@@ -177,10 +177,10 @@ class Search:
         )
 
     def time(self, run: Run, rounds: int) -> float:
-        """As a multiple of the anchor's."""
+        """As a multiple of the baseline's."""
         with showing_progress(False):
-            runs = on_input({"anchor": self.anchor, "trial": run}, self.images.batch(self.batch))
-            return 1 / race(runs, rounds, time_limit=rounds / 2).speedup("trial", over="anchor").value
+            runs = on_input({"baseline": self.baseline, "trial": run}, self.images.batch(self.batch))
+            return 1 / time_interleaved(runs, rounds, time_limit=rounds / 2).speedup("trial", over="baseline").value
 
 
 def _announced(trial: Trial) -> Trial:

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 import safetensors.numpy
 
 from tersa.deploy.atomic import check_destination, write_file
 from tersa.deploy.folder import MANIFEST, ONNX, WEIGHTS
-from tersa.errors import TersaError, first_line
+from tersa.errors import TersaError
+from tersa.jobs.train.checkpoint import checked_metadata
 from tersa.progress import notice
 
 SEARCH_VERSION = 1
@@ -69,18 +69,8 @@ class Store:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def _read(self, path: Path) -> None:
-        afresh = "or start afresh without --resume"
-        try:
-            with safetensors.safe_open(path, "np") as file:
-                about = json.loads(file.metadata()["tersa"])
-            version, run, arrays = int(about["format_version"]), dict(about["run"]), safetensors.numpy.load_file(path)
-        except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
-            raise TersaError(f"{path} is damaged ({first_line(error)}). Restore it, {afresh}.") from error
-        if version > SEARCH_VERSION:
-            raise TersaError(f"{path} was written by a newer Tersa. Upgrade, {afresh}.")
-        if changed := [name for name in self.run if self.run[name] != run.get(name)]:
-            raise TersaError(f"{path} is from a run that differs in: {', '.join(changed)}. Repeat that run, {afresh}.")
-        for name, array in arrays.items():
+        checked_metadata(path, SEARCH_VERSION, self.run, "or start afresh without --resume")
+        for name, array in safetensors.numpy.load_file(path).items():
             key, _, field = name.rpartition("/")
             self.entries.setdefault(key, {})[field] = array
 

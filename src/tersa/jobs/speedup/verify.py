@@ -8,6 +8,7 @@ from torch import nn
 
 from tersa.deploy.checked_export import CHECKED_BATCH, check_draft_export, check_export
 from tersa.deploy.devices import as_run
+from tersa.deploy.export import export
 from tersa.deploy.heap import trim_heap
 from tersa.deploy.modules import OnnxModule
 from tersa.errors import TersaError
@@ -16,7 +17,7 @@ from tersa.jobs.speedup.budget import Budget, Quality
 from tersa.jobs.speedup.sample import Part
 from tersa.jobs.speedup.search import Trial
 from tersa.measure.intervals import Estimate
-from tersa.measure.timer import Sweep, Timings, on_input, race
+from tersa.measure.timer import Sweep, Timings, on_input, time_interleaved
 from tersa.models.spec import Reduction, Run
 from tersa.progress import notice
 
@@ -46,7 +47,7 @@ class Verifier:
     original: Run
     original_outputs: np.ndarray
     batch: int
-    # If a calibration set has judged the candidates, the check only vetoes one that is surely beyond the budget.
+    # If the candidates passed on a calibration set, the check only vetoes one that is surely beyond the budget.
     calibrated: bool = False
     min_speedup: float | None = None  # in place of the budget
 
@@ -60,7 +61,8 @@ class Verifier:
             if not (finite and self.passes(quality)):
                 notice("The budget broke on the unseen images; stepping back")
                 continue
-            check_export(self.backend.vit.reduced(trial.plan.reduction), self.images.batch(CHECKED_BATCH))
+            vit = self.backend.vit.reduced(trial.plan.reduction)
+            check_export(vit, export(vit), self.images.batch(CHECKED_BATCH))
             if trial.plan.draft:
                 check_draft_export(trial.plan.draft.model, self.images.batch(CHECKED_BATCH))
             levers = self.levers(trial.plan)
@@ -110,7 +112,7 @@ class Verifier:
         *earlier, last = levers
         runs = {name: as_run(self.backend.build(levers[name])) for name in earlier}
         calls = on_input({ORIGINAL: self.original, **runs, last: shipped}, self.images.batch(self.batch))
-        return race(calls | (self.by_image(shipped, drafted) if last == DRAFT else {}), time_limit=25)
+        return time_interleaved(calls | (self.by_image(shipped, drafted) if last == DRAFT else {}), time_limit=25)
 
     def by_image(self, shipped: Run, drafted: np.ndarray) -> dict[str, Callable[[], object]]:
         """The mean is over a sample in which the draft answers the same share as in the whole."""

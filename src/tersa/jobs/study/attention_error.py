@@ -1,7 +1,7 @@
 """How far compressed attention is from exact attention, on a pretrained model's own queries, keys and values."""
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,18 @@ from torch import Tensor, nn
 
 from tersa.adapt.compress.model import check_family, head_sizes
 from tersa.adapt.compress.site import CompressedSite, Compression, Source
-from tersa.adapt.language import fetch_config, fetch_pretrained
-from tersa.data.text import Texts, read_corpus, tokens_digest
+from tersa.adapt.language import fetch_pretrained
+from tersa.data.text import Texts, encoder, read_corpus, tokens_digest
 from tersa.errors import TersaError
+from tersa.jobs.kinds.base import Given
+from tersa.jobs.kinds.language import Language
 from tersa.jobs.study.captured import Window, capture
-from tersa.jobs.text import sources
 from tersa.jobs.train.checkpoint import Checkpoint
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.experiment import Experiment, Outcome
-from tersa.jobs.train.language import DATA_OPTIONS, SCHEDULE_OPTIONS, weights_digest
-from tersa.jobs.train.loop import Loop, Plan, Progress, Task
-from tersa.jobs.train.recipe import Recipe
+from tersa.jobs.train.loop import Loop, Plan, Progress
+from tersa.jobs.train.recipe import KvRecipe, Options
+from tersa.jobs.train.text import weights_digest
 from tersa.measure.perplexity import windows_of
 from tersa.measure.pursuit import basis_pursuit
 from tersa.models.checked import checked
@@ -37,16 +38,15 @@ SCORED_QUERIES = 8  # per window and head; few, as basis pursuit solves a linear
 ENTROPIES = 0, 1, 2, 3, 4, np.inf  # the ranges' edges, in nats
 
 
-class Specimen:
-    """A model and a text. What the variants share is computed once."""
+class Activations:
+    """A model's queries, keys and values on a text. What the variants share is computed once."""
 
     def __init__(
         self, name: str, data: Path, tokenizer: str | None, context: int | None, max_tokens: int | None
     ) -> None:
-        texts, config = Texts(data), fetch_config(name)
-        check_family(config)
-        self.context = sources.context_for(config, context)
-        encode = sources.encoder(sources.tokenizer_for(name, config, tokenizer))
+        texts, kind = Texts(data), Language(Given(name))  # it need not be causal
+        check_family(config := kind.config)
+        self.context, encode = kind.context(context), encoder(kind.tokenizer(tokenizer))
         corpus = read_corpus(texts, encode, self.context, max_tokens or USUAL_WINDOWS * self.context)
         self.split, held_out = corpus.held_out
         self.texts = [
@@ -103,40 +103,52 @@ class _Pursuit(nn.Module):
 class ErrorProbe(Experiment):
     """Only LISTA learns, from the training text. It runs on the CPU."""
 
-    metric = "error"
+    metric, checkpoint_prefix = "error", "decoder"
+    recipe: KvRecipe
 
-    def __init__(self, specimen: Specimen, recipe: Recipe, cluster: Cluster) -> None:
-        own = "kv_budget", "phi", "decoder", "decoder_steps"
-        recipe.refuse_all_but([*SCHEDULE_OPTIONS, *DATA_OPTIONS, *own], "it is not for a study of attention's error")
+    def __init__(self, activations: Activations, options: Options, cluster: Cluster) -> None:
+        recipe = KvRecipe.of(options, "a study of attention's error")
         if cluster.device.type != "cpu" or cluster.size > 1:
             raise TersaError("A study of attention's error runs in one process on the CPU. Pass --device cpu.")
         super().__init__(recipe.with_defaults(batch=128, learning_rate=1e-3, epochs=4, precision="fp32"), cluster)
-        self.specimen, self.split = specimen, specimen.split
+        self.activations, self.split = activations, activations.split
         self.settings = checked(Compression, {"budget": recipe.kv_budget or 128, "phi": recipe.phi or "clusters"})
 
     def decoder(self, heads: int) -> nn.Module | None:
         if self.recipe.decoder == "basis-pursuit":
             return _Pursuit()
         build = DECODERS[self.recipe.decoder or "none"]
-        return build and build(self.specimen.sizes[2], self.recipe.decoder_steps or STEPS, SPARSITY, heads)
+        return build and build(self.activations.sizes[2], self.recipe.decoder_steps or STEPS, SPARSITY, heads)
 
     def fit(self, seed: int, checkpoint: Checkpoint | None, select: bool = True) -> tuple[Any, Progress]:
         # Only a random Φ depends on the seed, so the others are computed once.
         settings = self.settings.model_copy(
             update={"seed": seed * (self.settings.phi not in ("segments", "clusters", "latest"))}
         )
-        decoder = self.decoder(self.specimen.windows(True)[0].queries.shape[1])
+        decoder = self.decoder(self.activations.windows(True)[0].queries.shape[1])
         if decoder is None or self.recipe.decoder != "lista":
             return (settings, decoder), Progress()
-        task = _Decoding(decoder, self.specimen.mixed(False, settings), self.specimen.exact(False)[0], self.recipe)
+        both = self.activations.mixed(False, settings), self.activations.exact(False)[0]
+        self.pairs = [x.transpose(0, 1).flatten(1, 2)[None] for x in both]
+        self.size = self.pairs[0].shape[2]
         with self.cluster.own_generators():
-            plan = Plan(self.recipe.epochs or 1, self.recipe.batch, self.precision, seed, select=False)
-            return (settings, decoder), Loop(task, plan, self.cluster, checkpoint).run()
+            plan = Plan(self.epochs, self.recipe.batch, self.precision, seed, select=False)
+            return (settings, decoder), Loop(self, decoder, plan, self.cluster, checkpoint).run()
+
+    def batches(self, indices: list[list[int]], epoch: int) -> Iterator[list[Tensor]]:
+        return ([x[:, :, rows] for x in self.pairs] for rows in indices)
+
+    def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
+        return _errors(model(batch[0])[0], batch[1]).mean()
+
+    def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        return [{"params": weights, "lr": self.recipe.learning_rate, "weight_decay": 0.0}]
 
     @torch.no_grad()
     def outcome(self, model: Any) -> Outcome:
-        (settings, decoder), (exact, entropies) = model, self.specimen.exact(True)
-        mixed, used = self.specimen.mixed(True, settings), None
+        (settings, decoder), (exact, entropies) = model, self.activations.exact(True)
+        mixed, used = self.activations.mixed(True, settings), None
         if decoder:
             mixed, coefficients = decoder(mixed)
             used = float((coefficients != 0).float().mean())
@@ -149,27 +161,11 @@ class ErrorProbe(Experiment):
         return Outcome(errors.mean(1).numpy(), {"atoms_used": used}, parts)
 
     def held_out_names(self) -> list[str]:
-        return [*self.specimen.digests.values(), str(self.specimen.context)]
+        return [*self.activations.digests.values(), str(self.activations.context)]
 
+    @cached_property
     def sources(self) -> dict[str, Any]:
-        return self.specimen.digests | {"task": "attention-error"}
-
-
-class _Decoding(Task):
-    def __init__(self, decoder: nn.Module, mixed: Tensor, exact: Tensor, recipe: Recipe) -> None:
-        super().__init__()
-        self.decoder, self.rate = decoder, recipe.learning_rate
-        self.pairs = [x.transpose(0, 1).flatten(1, 2)[None] for x in (mixed, exact)]
-        self.size = self.pairs[0].shape[2]
-
-    def batches(self, indices: list[list[int]], epoch: int) -> Iterator[list[Tensor]]:
-        return ([x[:, :, rows] for x in self.pairs] for rows in indices)
-
-    def forward(self, batch: list[Tensor]) -> Tensor:
-        return _errors(self.decoder(batch[0])[0], batch[1]).mean()
-
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        return [{"params": [w for w in self.parameters() if w.requires_grad], "lr": self.rate, "weight_decay": 0.0}]
+        return self.activations.digests | {"task": "attention-error"}
 
 
 def _errors(actual: Tensor, exact: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What each variant costs, all in one race. No cost depends on training, so each is measured as it starts out."""
+"""What each variant costs, all timed in one run. No cost depends on training, so each is measured as it starts out."""
 
 import tempfile
 from collections.abc import Iterable
@@ -10,32 +10,32 @@ from typing import Any
 import torch
 
 from tersa.jobs.bench import bench
-from tersa.jobs.result import save_unchecked
+from tersa.jobs.kinds import resolve
 from tersa.jobs.study.attention_error import ErrorProbe, attend
 from tersa.jobs.text.bench import time_models
 from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.language import TokenTrainer
-from tersa.jobs.train.trainer import Trainer
+from tersa.jobs.train.experiment import Experiment
+from tersa.jobs.train.text import TokenTask
 from tersa.measure.machine import describe_machine
-from tersa.measure.timer import race
+from tersa.measure.timer import time_interleaved
 
 ROUNDS, DECODED_TOKENS = 6, 32
 
 
-def image_costs(trainers: Iterable[Trainer[Any]], cluster: Cluster, folder: Path) -> dict[str, Any]:
+def image_costs(tasks: Iterable[Experiment], cluster: Cluster, folder: Path) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix=".costs-", dir=folder) as scratch:
         folders = list[Path]()
-        for trainer in trainers:
+        for task in tasks:
             folders.append(Path(scratch, str(len(folders))))
-            save_unchecked(trainer.student.model(0)[0], folders[-1])
+            resolve(task.model(0)).save(folders[-1])
         measured = bench(folders, device=str(cluster.device), threads=cluster.threads)
     return measured | {"models": [row | {"model": None} for row in measured["models"]]}
 
 
-def token_costs(trainers: Iterable[TokenTrainer], cluster: Cluster, _: Path) -> dict[str, Any]:
+def token_costs(tasks: Iterable[TokenTask], cluster: Cluster, _: Path) -> dict[str, Any]:
     """Per generated token, after a prompt of the longest context in the study."""
     with cluster.own_generators():
-        models, contexts = zip(*((one.model(0).to(cluster.device), one.context) for one in trainers), strict=True)
+        models, contexts = zip(*((one.model(0).to(cluster.device), one.context) for one in tasks), strict=True)
     rows = time_models([("", model) for model in models], max(contexts), 1, ROUNDS)
     costs = [
         {"milliseconds": row["token_ms"], "cache_mb": row["cache_mb"], "parameters": row["parameters"]} for row in rows
@@ -48,7 +48,7 @@ def probe_costs(probes: Iterable[ErrorProbe], cluster: Cluster, _: Path) -> dict
     """For one layer: attention over a window, and the decoder on a few tokens of it."""
     runs, count = dict[str, Any](), 0
     for count, probe in enumerate(probes, 1):
-        (heads, key_heads, _width), whole = probe.specimen.sizes, probe.specimen.windows(True)[0]
+        (heads, key_heads, _width), whole = probe.activations.sizes, probe.activations.windows(True)[0]
         keys, values = whole.keys[:, -key_heads:].clone(), whole.values[:, -key_heads:].clone()
         layer = replace(whole, queries=whole.queries[:, -heads:].clone(), keys=keys, values=values)
         runs[f"milliseconds {count}"] = partial(attend, layer, probe.settings)
@@ -56,7 +56,7 @@ def probe_costs(probes: Iterable[ErrorProbe], cluster: Cluster, _: Path) -> dict
             runs[f"decoder_ms {count}"] = partial(
                 decoder, attend(layer, probe.settings)[:, :, -DECODED_TOKENS:].contiguous()
             )
-    timings = race(runs, ROUNDS, warm_ups=1)
+    timings = time_interleaved(runs, ROUNDS, warm_ups=1)
     costs = [
         {
             key: asdict(timings.milliseconds(f"{key} {n}"))

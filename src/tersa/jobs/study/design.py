@@ -2,31 +2,32 @@
 
 import itertools
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from tersa.errors import TersaError
 from tersa.jobs.options import beside, path_from, read_toml
-from tersa.jobs.train.recipe import Recipe, check_keys, with_folders_beside
+from tersa.jobs.train.recipe import Options, check_keys, with_folders_beside
+from tersa.models.checked import first_problem
 
 STUDY_VERSION = 1
 MAX_RUNS = 10_000
-RUN_KEYS = ["model", "data", *(name for name in Recipe.model_fields if name != "seed")]
+RUN_KEYS = ["model", "data", *(name for name in Options.model_fields if name != "seed")]
 
 Task = Literal["train", "recall", "attention-error"]
 
 
-class _File(BaseModel):
-    model_config = ConfigDict(strict=True)
-
+class _File(BaseModel, strict=True):
     format_version: int = STUDY_VERSION
     title: str | None = None
     task: Task = "train"
     seeds: list[Annotated[int, Field(ge=0, lt=2**32)]] = Field([0, 1, 2], min_length=1)
     baseline: str | None = None
+    data_root: str = "."
     base: dict[str, Any] = {}
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
     variants: dict[str, dict[str, Any]] = Field(min_length=1)
@@ -42,7 +43,7 @@ class Arm:
     changes: dict[str, Any]  # what the variant sets
     model: str
     data: Path
-    recipe: Recipe
+    options: Options
 
     @property
     def name(self) -> str:
@@ -66,11 +67,13 @@ class Design:
         )
 
 
-def read_design(path: Path) -> Design:
+def read_design(path: Path, data_root: str | os.PathLike[str] | None = None) -> Design:
     if not path.is_file():
         raise TersaError(f"{path} is not a file. Pass a study's TOML file.")
     try:
         file = _parsed(path)
+        if data_root is not None:
+            file.data_root = str(path_from(Path.cwd(), os.fspath(data_root)))
         design = Design(file.title or path.stem, file.task, file.seeds, file.base, _arms(file, path.parent))
         for arm in design.arms:
             design.baseline_of(arm)
@@ -87,8 +90,7 @@ def _parsed(path: Path) -> _File:
     try:
         file = _File(**fields)
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise TersaError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from error
+        raise TersaError(f"{first_problem(error)}.") from error
     for name, values in {"seeds": file.seeds, **file.grid}.items():
         if len(set(map(repr, values))) < len(values):
             raise TersaError(f"{name} holds a value twice.")
@@ -130,9 +132,9 @@ def _arm(file: _File, variant: str, point: dict[str, Any], folder: Path) -> Arm:
             data = "."
         if not (isinstance(model, str) and isinstance(data, str) and model and data):
             raise TersaError("It needs a model and data, each in quotes. Set them under [base].")
-        recipe = Recipe.checked(with_folders_beside(folder, options))
+        chosen = Options.checked(with_folders_beside(folder, options))
     except TersaError as error:
         raise TersaError(f"In the variant {variant!r}: {error}") from error
     setting = ", ".join(f"{key} = {value}" for key, value in point.items())
-    model, source = beside(folder, model), path_from(folder, data)
-    return Arm(variant, setting, str(baseline), changes, model, source, recipe)
+    model, source = beside(folder, model), path_from(path_from(folder, file.data_root), data)
+    return Arm(variant, setting, str(baseline), changes, model, source, chosen)

@@ -5,27 +5,26 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, astuple
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tersa.data.training import TrainingData
 from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
-from tersa.jobs.options import check_batch_and_threads
-from tersa.jobs.result import check_size
-from tersa.jobs.sources import public_name
-from tersa.jobs.study.attention_error import ErrorProbe, Specimen
+from tersa.jobs.kinds import resolve
+from tersa.jobs.options import check_batch_and_threads, public_name
+from tersa.jobs.study.attention_error import Activations, ErrorProbe
 from tersa.jobs.study.costs import COSTS
 from tersa.jobs.study.design import Arm, Design, read_design
-from tersa.jobs.study.recall import RecallTrainer
+from tersa.jobs.study.recall import Recall
 from tersa.jobs.study.store import Store
 from tersa.jobs.train.checkpoint import Checkpoint
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.experiment import Experiment
-from tersa.jobs.train.trainer import Trainer
-from tersa.jobs.train.workshop import Workshop
+from tersa.jobs.train.job import choose_task
 from tersa.measure.intervals import Estimate, seeds_estimate
 from tersa.progress import notice, showing_progress
 from tersa.report.frame import REPORT_VERSION, Report
@@ -39,6 +38,7 @@ def study(
     file: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
+    data_root: str | os.PathLike[str] | None = None,
     force: bool = False,
     device: str | None = None,
     threads: int | None = None,
@@ -46,7 +46,7 @@ def study(
 ) -> Report:
     """Runs what `output` does not hold yet, writes the reports there, and returns report.json."""
     check_batch_and_threads(None, threads)
-    design, cluster = read_design(Path(file)), Cluster(device, threads)
+    design, cluster = read_design(Path(file), data_root), Cluster(device, threads)
     with showing_progress(progress and cluster.leads), torch_threads(cluster.threads):
         work = _Work(design, Store(Path(output), design.title, force, cluster.leads), cluster)
         work.check()
@@ -66,30 +66,29 @@ def study(
 class _Work:
     def __init__(self, design: Design, store: Store, cluster: Cluster) -> None:
         self.design, self.store, self.cluster = design, store, cluster
-        self.workshop, self.specimen = Workshop(cluster), lru_cache(1)(Specimen)
+        self.model, self.data, self.activations = lru_cache(2)(resolve), cache(TrainingData), lru_cache(1)(Activations)
         self.identities: dict[str, list[dict[str, Any]]] = {}
         self.held_out: dict[str, list[str]] = {}
-        self.metric, self.left = "", 0
+        self.metric, self.left, self.notes = "", 0, list[str]()
 
-    def trainer(self, arm: Arm) -> Experiment:
-        recipe = arm.recipe
+    def task(self, arm: Arm) -> Experiment:
+        options = arm.options
         if self.design.task == "recall":
-            return RecallTrainer(arm.model, recipe, self.cluster)
+            return Recall(self.model(arm.model).language(), options, self.cluster)
         if self.design.task == "attention-error":
-            specimen = self.specimen(arm.model, arm.data, recipe.tokenizer, recipe.context, recipe.max_tokens)
-            return ErrorProbe(specimen, recipe, self.cluster)
-        return self.workshop.trainer(arm.model, arm.data, recipe)
+            activations = self.activations(arm.model, arm.data, options.tokenizer, options.context, options.max_tokens)
+            return ErrorProbe(activations, options, self.cluster)
+        return choose_task(self.model(arm.model), self.data(arm.data), options, self.cluster)
 
     def check(self) -> None:
         """Opens every model and data set, so that a mistake shows before the first run."""
         for arm in self.design.arms:
-            trainer = self.trainer(arm)
-            if isinstance(trainer, Trainer):
-                check_size(trainer.spec, None, False)
-            if self.metric not in ("", trainer.metric):
+            task = self.task(arm)
+            self.notes += [note for note in task.notes if note not in self.notes]
+            if self.metric not in ("", task.metric):
                 raise TersaError("A study compares classifiers or detectors or language models, not several. Split it.")
-            self.metric, self.held_out[arm.name] = trainer.metric, trainer.held_out_names()
-            self.identities[arm.name] = [trainer.identity(seed) for seed in self.design.seeds]
+            self.metric, self.held_out[arm.name] = task.metric, task.held_out_names()
+            self.identities[arm.name] = [task.identity(seed) for seed in self.design.seeds]
         for arm in self.design.arms:
             if self.held_out[arm.name] != self.held_out[self.design.baseline_of(arm).name]:
                 raise TersaError(
@@ -100,35 +99,35 @@ class _Work:
         self.left = len({self.store.place(identity) for identity in every if self.store.find(identity) is None})
         self.cluster.check_same(self.left)
         self.store.claim()
-        for note in (*self.workshop.notes, f"{len(every)} runs, of which {self.left} are still to do"):
+        for note in (*self.notes, f"{len(every)} runs, of which {self.left} are still to do"):
             notice(note)
 
     def runs(self, arm: Arm) -> list[Run]:
-        trainer, runs = self.trainer(arm), []
+        task, runs = self.task(arm), []
         for identity in self.identities[arm.name]:
             checkpoint = Checkpoint(self.store.folder / f"{self.store.place(identity)}.checkpoint", identity)
-            runs.append(self.store.once(identity, partial(self.run, arm, trainer, checkpoint)))
+            runs.append(self.store.once(identity, partial(self.run, arm, task, checkpoint)))
             if self.cluster.leads:
                 checkpoint.remove()
             self.cluster.wait()
         return runs
 
-    def run(self, arm: Arm, trainer: Experiment, checkpoint: Checkpoint) -> Run:
+    def run(self, arm: Arm, task: Experiment, checkpoint: Checkpoint) -> Run:
         """Scores the last epoch, so that the held-out images choose nothing."""
         seed, started = checkpoint.run["seed"], time.monotonic()
         notice(f"{arm.name}, seed {seed}; runs to do: {self.left}")
         try:
-            model, progress = trainer.fit(seed, checkpoint, select=False)
+            model, progress = task.fit(seed, checkpoint, select=False)
         except TersaError as error:
             raise TersaError(f"{arm.name}, seed {seed}: {error} Finished runs are kept.") from error
-        outcome = trainer.outcome(model)
+        outcome = task.outcome(model)
         mean = outcome.values.mean()
         self.left -= 1
         score = f"{np.exp(mean):.2f}" if not METRICS[self.metric].share else f"{mean:.1%}"
         notice(f"{arm.name}, seed {seed}: {METRICS[self.metric].name} {score}")
         values = outcome.values.tolist()
         return {
-            "split": trainer.split,
+            "split": task.split,
             **({"hits": "".join("01"[hit] for hit in values)} if self.metric == "top1" else {"values": values}),
             "others": outcome.others,
             "parts": {name: own.tolist() for name, own in outcome.parts.items()},
@@ -139,7 +138,7 @@ class _Work:
     def costs(self) -> dict[str, Any]:
         def measure() -> dict[str, Any]:
             notice("Measuring latency and memory")
-            return COSTS[self.metric](map(self.trainer, self.design.arms), self.cluster, self.store.folder)
+            return COSTS[self.metric](map(self.task, self.design.arms), self.cluster, self.store.folder)
 
         models = [self.store.place(identities[0]) for identities in self.identities.values()]
         return self.store.once(
@@ -148,7 +147,7 @@ class _Work:
 
 
 def _report(work: _Work, runs: dict[str, list[Run]], costs: dict[str, Any]) -> Report:
-    design, metric, notes, rows = work.design, work.metric, work.workshop.notes, []
+    design, metric, notes, rows = work.design, work.metric, work.notes, []
     scores = {name: np.array([run.get("values") or [*run["hits"]] for run in own], float) for name, own in runs.items()}
     for arm, cost in zip(design.arms, costs["models"], strict=True):
         own, baseline = scores[arm.name], design.baseline_of(arm)

@@ -1,5 +1,6 @@
 """Recall of a planted key, by how far back it lies."""
 
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -8,25 +9,25 @@ import torch
 
 from tersa.data.recall import NAMES, VOCABULARY, planted
 from tersa.errors import TersaError
-from tersa.jobs.text.sources import is_untrained
+from tersa.jobs.kinds.language import Language
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.experiment import Outcome
-from tersa.jobs.train.language import IGNORED, SCHEDULE_OPTIONS, SHAPE_OPTIONS, Pupil, TokenTrainer
-from tersa.jobs.train.recipe import Recipe
+from tersa.jobs.train.recipe import Options, ShapeRecipe
+from tersa.jobs.train.text import IGNORED, TokenTask
 
 SEQUENCES_PER_EPOCH = 1024  # new ones in each
 GROUPS, SEQUENCES_PER_GROUP = 16, 64  # to test on
 
 
-class RecallTrainer(TokenTrainer):
+class Recall(TokenTask):
     metric, split, size = "recall", "test", SEQUENCES_PER_EPOCH
 
-    def __init__(self, model: str, recipe: Recipe, cluster: Cluster) -> None:
-        recipe.refuse_all_but([*SCHEDULE_OPTIONS, *SHAPE_OPTIONS], "it is not for a study of recall")
+    def __init__(self, kind: Language, options: Options, cluster: Cluster) -> None:
+        recipe = ShapeRecipe.of(options, "a study of recall")
         context = recipe.context or 64
-        if not is_untrained(model) or context < 2 * NAMES:
+        if not kind.untrained or context < 2 * NAMES:
             raise TersaError(f"Recall needs a language model of ours by name, and a context of {2 * NAMES} or more.")
-        super().__init__(Pupil(model, recipe, VOCABULARY, context), recipe, cluster, epochs=10)
+        super().__init__(kind, recipe, VOCABULARY, context, cluster, epochs=10)
 
     def sequences(self, indices: list[int], epoch: int) -> tuple[np.ndarray, np.ndarray]:
         tokens, answers, distances = self._planted([[0, epoch, index] for index in indices])
@@ -50,8 +51,9 @@ class RecallTrainer(TokenTrainer):
     def held_out_names(self) -> list[str]:
         return [str(self.context)]
 
+    @cached_property
     def sources(self) -> dict[str, Any]:
-        return {"model": self.pupil.digest(), "data": "recall"}
+        return {"model": self.kind.given.hub_name, "data": "recall"}
 
     def _planted(self, seeds: list[list[int]]) -> np.ndarray:
         return np.stack([planted(self.context, seed) for seed in seeds], 1)

@@ -11,27 +11,27 @@ from typing import Any
 
 import torch
 
-from tersa.adapt.compress.model import SETTINGS
+from tersa.adapt.compress.model import SETTINGS, compress
 from tersa.adapt.compress.site import Compression
 from tersa.adapt.source import inference
-from tersa.deploy.atomic import write_file
 from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
+from tersa.jobs.kinds import Model
+from tersa.jobs.kinds.language import resolve_language
 from tersa.jobs.options import read_lengths
-from tersa.jobs.runners import Model
-from tersa.jobs.text import sources
+from tersa.jobs.text.cache import cache_size
 from tersa.measure.machine import describe_machine
-from tersa.measure.timer import Timings, race
+from tersa.measure.timer import Timings, time_interleaved
 from tersa.models.language.base import LanguageModel
 from tersa.models.language.cache import cache_bytes
 from tersa.models.language.limits import check_length, length_limit
 from tersa.models.room import check_room
 from tersa.progress import notice
 from tersa.report.lengths import plot_by_length
-from tersa.report.picture_file import check_picture_path, picture_bytes
+from tersa.report.picture_file import check_picture_path, save_picture
 
 FEWEST_STEPS, WARM_UP_TOKENS = 64, 1100
-SECONDS_PER_RACE = 30
+TIME_LIMIT = 30
 
 
 def bench_text(
@@ -47,28 +47,29 @@ def bench_text(
     force: bool = False,
 ) -> dict[str, Any]:
     """With a budget, each model is followed by its compressed copy."""
-    configs = [sources.config_of(model) for model in models]
+    kinds = [resolve_language(model) for model in models]
+    configs = [kind.config for kind in kinds]
     limit = min(map(length_limit, configs))
     sizes = read_lengths(sorted({min(length, limit) for length in (256, 1024, 4096)}) if context is None else context)
     if any(len(size) > 1 for size in sizes):
         raise TersaError("context takes token counts, as in 1k,8k,32k.")
     for config in configs:
         check_length(config, max(sizes)[0], "Choose a shorter --context.")
-    settings = [sources.budget_settings(config, kv_budget, phi) for config in configs]
+    settings = [kind.compression(kv_budget, phi) for kind in kinds]
     if output is not None:
         check_picture_path(Path(output), force)
     named = list[tuple[str, Any]]()
-    for model, own in zip(models, settings, strict=True):
-        name = str(model) if isinstance(model, str | os.PathLike) else type(model).__name__
-        named.append((name, opened := sources.open_language(model, device)))
-        named += [(f"{name}, budget {own.budget}", sources.within(opened, own))] if own else []
+    for kind, own in zip(kinds, settings, strict=True):
+        name = str(kind.given.model) if kind.given.named else kind.name
+        named.append((name, opened := kind.on(device)))
+        named += [(f"{name}, budget {own.budget}", compress(opened, own))] if own else []
     # Each holds the prompt's cache, and one writes on a copy of its own.
-    caches = [batch * sources.cache_size(model, max(sizes)[0]) for _, model in named]
+    caches = [batch * cache_size(model, max(sizes)[0]) for _, model in named]
     check_room(sum(caches) + max(caches), device, "Holding the caches", "Choose a shorter --context.")
     with torch_threads(threads):
         rows = [row for (length,) in sizes for row in time_models(named, length, batch, rounds)]
     if output is not None:
-        write_file(Path(output), picture_bytes(plot_by_length(rows, len(named)), Path(output)))
+        save_picture(plot_by_length(rows, len(named)), Path(output))
     return {"batch": batch, "machine": describe_machine(device, threads), "language_models": rows}
 
 
@@ -85,7 +86,8 @@ class _Writer:
 
     def read(self, tokens: int | None = None) -> None:
         self.after_prompt, prompt = None, self.prompt[:, :tokens]
-        self.token, self.after_prompt = self._step(prompt, sources.reserved(self.model, prompt.shape[1] + self.steps))
+        cache = self.model.new_cache(prompt.shape[1] + self.steps) if isinstance(self.model, LanguageModel) else None
+        self.token, self.after_prompt = self._step(prompt, cache)
 
     def rewind(self) -> None:
         self.cache = copy.deepcopy(self.after_prompt)
@@ -116,9 +118,9 @@ def time_models(named: Sequence[tuple[str, Any]], length: int, batch: int, round
             writer.read(WARM_UP_TOKENS)
             writer.rewind()
             writer.write()
-        first = race({key: one.read for key, one in writers.items()}, rounds, SECONDS_PER_RACE, warm_ups=0)
+        first = time_interleaved({key: one.read for key, one in writers.items()}, rounds, TIME_LIMIT, warm_ups=0)
         writes = {key: one.write for key, one in writers.items()}
-        whole = race(writes, rounds, 2 * SECONDS_PER_RACE, warm_ups=0, prepare=lambda key: writers[key].rewind())
+        whole = time_interleaved(writes, rounds, 2 * TIME_LIMIT, warm_ups=0, prepare=lambda key: writers[key].rewind())
     each = Timings({key: seconds / writers[key].steps for key, seconds in whole.seconds.items()})
     sizes = {key: cache_bytes(one.after_prompt) for key, one in writers.items()}  # type: ignore[arg-type]
     return [

@@ -5,23 +5,20 @@ from pathlib import Path
 import torch
 
 from tersa.adapt.source import inference
-from tersa.data.text import read_tokens
+from tersa.data.text import encoder, read_tokens
 from tersa.errors import TersaError
-from tersa.jobs.runners import Model
-from tersa.jobs.text import sources
+from tersa.jobs.kinds.language import Language
 from tersa.measure.coefficients import recorded_coefficients
 from tersa.report.explain import Panel, coefficient_panels
 
 MOST_TOKENS = 4096
 
 
-def text_panels(model: Model, file: Path) -> dict[str, Panel]:
+def text_panels(model: Language, file: Path) -> dict[str, Panel]:
     """For the file's first window."""
-    sources.check_trained(model)
-    config = sources.config_of(model)
-    encode = sources.encoder(sources.tokenizer_for(model, config))
-    tokens = read_tokens([file], encode, min(sources.context_for(config, None), MOST_TOKENS))
-    opened = sources.open_language(model, torch.device("cpu"))
+    model.check_trained()
+    tokens = read_tokens([file], encoder(model.tokenizer()), min(model.context(None), MOST_TOKENS))
+    opened = model.on(torch.device("cpu"))
     with inference(opened), recorded_coefficients(opened) as found:
         opened(torch.tensor(tokens[None], dtype=torch.long, device=opened.device), use_cache=False)
     if not found:

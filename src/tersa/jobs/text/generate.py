@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
+from tersa.adapt.compress.model import compress
 from tersa.adapt.source import inference
-from tersa.data.text import read_pieces
+from tersa.data.text import encoder, read_pieces
 from tersa.deploy.devices import find_device, torch_threads
-from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
+from tersa.jobs.kinds import Model
+from tersa.jobs.kinds.language import resolve_language
 from tersa.jobs.options import check_batch_and_threads
-from tersa.jobs.runners import Model
-from tersa.jobs.text import sources
+from tersa.jobs.text.cache import check_cache
 from tersa.models.language.base import LanguageModel
 from tersa.models.language.cache import cache_bytes
 from tersa.models.language.limits import check_length, length_limit
@@ -61,17 +62,15 @@ def generate(
     """Continues the prompt, or the text in `file`. `on_text` gets the new text as it is written."""
     check_batch_and_threads(None, threads)
     _check(prompt, file, max_new_tokens, temperature, top_p, seed)
-    sources.check_trained(model)
-    config, target = sources.config_of(model), find_device(device)
-    settings, tokenizer = (
-        sources.budget_settings(config, kv_budget, phi),
-        sources.tokenizer_for(model, config, tokenizer),
-    )
+    (kind := resolve_language(model)).check_trained()
+    config, target = kind.config, find_device(device)
+    settings, tokenizer = kind.compression(kv_budget, phi), kind.tokenizer(tokenizer)
     ids = _prompt_ids(prompt, file, tokenizer, chat, config)
     wanted = max_new_tokens or max(min(USUAL_NEW_TOKENS, length_limit(config) - len(ids)), 1)
     check_length(config, len(ids) + wanted, "Shorten the prompt, or lower --max-new-tokens.")
-    opened, stream = sources.within(sources.open_language(model, target), settings), _Stream(tokenizer, on_text)
-    sources.check_cache(opened, len(ids) + wanted)
+    opened: Any = compress(kind.on(target), settings) if settings else kind.on(target)
+    stream = _Stream(tokenizer, on_text)
+    check_cache(opened, len(ids) + wanted)
     options: dict[str, Any] = {"do_sample": True, "temperature": float(temperature), "top_p": top_p, "top_k": 0}
     options = options if temperature else {"do_sample": False}
     if isinstance(opened, LanguageModel):
@@ -81,7 +80,7 @@ def generate(
     if len(ids) > PROMPT_CHUNK:
         notice(f"Reading {len(ids):,} tokens")
     inputs, devices = torch.tensor([ids], device=opened.device), [opened.device] if opened.device.type == "cuda" else []
-    with torch_threads(threads or default_threads()), inference(opened), torch.random.fork_rng(devices):
+    with torch_threads(threads), inference(opened), torch.random.fork_rng(devices):
         torch.manual_seed(seed)
         output = opened.generate(
             inputs,
@@ -123,7 +122,7 @@ def _prompt_ids(prompt: str | None, file: Any, tokenizer: Any, chat: bool, confi
     if chat and not tokenizer.chat_template:
         raise TersaError("This model has no chat template. Leave --chat out.")
     opening, closing = _around(tokenizer, chat)
-    ids, encode = list[int](), sources.encoder(tokenizer)
+    ids, encode = list[int](), encoder(tokenizer)
     for piece in [prompt] if prompt is not None else read_pieces(Path(file)):
         ids += encode([piece])[0]
         if len(ids) > length_limit(config):  # with no need to read the rest

@@ -34,21 +34,8 @@ class Checkpoint:
         write_file(self.folder / LOG, log_text(history).encode())
 
     def progress(self) -> dict[str, Any]:
-        """Refuses the checkpoint of another run."""
         afresh = "or start afresh with --force instead of --resume"
-        try:
-            with safetensors.safe_open(self.folder / STATE, "pt") as file:
-                about = json.loads(file.metadata()["tersa"])
-            version = about["format_version"]
-        except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
-            raise TersaError(f"{self.folder} is damaged ({first_line(error)}). Restore it, {afresh}.") from error
-        if version > CHECKPOINT_VERSION:
-            raise TersaError(f"{self.folder} was written by a newer Tersa. Upgrade, {afresh}.")
-        if changed := [name for name in self.run | about["run"] if self.run.get(name) != about["run"].get(name)]:
-            raise TersaError(
-                f"{self.folder} is from a run that differs in: {', '.join(changed)}. Repeat its command, {afresh}."
-            )
-        return about["progress"]
+        return checked_metadata(self.folder / STATE, CHECKPOINT_VERSION, self.run, afresh)["progress"]
 
     def tensors(self) -> dict[str, Tensor]:
         return safetensors.torch.load((self.folder / STATE).read_bytes())
@@ -58,6 +45,21 @@ class Checkpoint:
             (self.folder / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # whatever else is there is the user's
             self.folder.rmdir()
+
+
+def checked_metadata(path: Path, newest: int, run: dict[str, Any], afresh: str) -> dict[str, Any]:
+    """Of a file of saved work. It is refused if it is damaged, of a newer format, or from another run."""
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            about = json.loads(file.metadata()["tersa"])
+        version, earlier = int(about["format_version"]), dict(about["run"])
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise TersaError(f"{path} is damaged ({first_line(error)}). Restore it, {afresh}.") from error
+    if version > newest:
+        raise TersaError(f"{path} was written by a newer Tersa. Upgrade, {afresh}.")
+    if changed := [name for name in run | earlier if run.get(name) != earlier.get(name)]:
+        raise TersaError(f"{path} is from a run that differs in: {', '.join(changed)}. Repeat that run, {afresh}.")
+    return about
 
 
 def log_text(history: list[dict[str, float]]) -> str:

@@ -2,36 +2,23 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from tersa.data.augment import PictureViews
+from tersa.data.boxes.views import SceneViews
 from tersa.data.stream import batched
 from tersa.jobs.train.cluster import Cluster, Precision
-from tersa.models.preprocess import Preprocess
 from tersa.progress import track
 
 FROZEN_BATCH = 8
 
 Fields = Sequence[Tensor | None]  # what a frozen part gives, each with a row per image
 Batch = Tensor | Fields
-
-
-class Views(Protocol):
-    @property
-    def preprocess(self) -> Preprocess: ...
-
-    def __len__(self) -> int: ...
-
-    def picture(self, index: int, view: int) -> np.ndarray:
-        """(H, W, 3) uint8. View 0 is the plain picture."""
-
-
-class Inputs(Protocol):
-    def batches(self, indices: Sequence[Sequence[int]], view: int) -> Iterator[Batch]: ...
+Views = PictureViews | SceneViews
 
 
 @dataclass(frozen=True)
@@ -84,3 +71,6 @@ class Frozen:
     def batches(self, indices: Sequence[Sequence[int]], view: int) -> Iterator[Fields]:
         for rows in indices:
             yield [None if field is None else field[view, list(rows)].to(self.device) for field in self.fields]
+
+
+Inputs = Pixels | Frozen

@@ -6,19 +6,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tersa.adapt.importer import ModelLike
+from tersa.data.training import TrainingData
 from tersa.deploy.atomic import check_destination, check_outside
 from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
-from tersa.jobs.options import check_batch_and_threads
-from tersa.jobs.result import Result, check_size
-from tersa.jobs.sources import public_name
-from tersa.jobs.train import findings
-from tersa.jobs.train.checkpoint import BYTES_PER_PARAMETER, LOG, Checkpoint, log_text
+from tersa.jobs.kinds import Kind, Model, resolve
+from tersa.jobs.options import check_batch_and_threads, public_name
+from tersa.jobs.result import Result
+from tersa.jobs.train.boxes import Detection
+from tersa.jobs.train.checkpoint import LOG, Checkpoint, log_text
+from tersa.jobs.train.classes import Classification
 from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.recipe import Recipe, read_recipe
-from tersa.jobs.train.trainer import Trainer
-from tersa.jobs.train.workshop import Workshop
+from tersa.jobs.train.images import ImageTask
+from tersa.jobs.train.kv_fit import KvFit
+from tersa.jobs.train.recipe import KvRecipe, Options, TextRecipe, read_recipe
+from tersa.jobs.train.text import LanguageModelling
 from tersa.measure.machine import describe_machine
 from tersa.models.preprocess import Preprocess
 from tersa.progress import notice, showing_progress
@@ -29,7 +31,7 @@ MAY_CHANGE = {"learning_rate", "precision"}  # on resuming, as they are the cure
 
 
 def train(
-    model_or_name: ModelLike,
+    model_or_name: Model,
     data: str | os.PathLike[str],
     *,
     output: str | os.PathLike[str] | None = None,
@@ -47,41 +49,37 @@ def train(
     They override those of a `recipe` file. With `output`, checkpoints go to the folder beside it that ends in
     .checkpoint, until the model is saved.
     """
-    started, chosen = time.monotonic(), Recipe.checked((read_recipe(Path(recipe)) if recipe else {}) | options)
+    started, chosen = time.monotonic(), Options.checked((read_recipe(Path(recipe)) if recipe else {}) | options)
     check_batch_and_threads(None, threads)
     folder = _checkpoint_folder(Path(data), output, resume, force)
     cluster = Cluster(device, threads)
     with showing_progress(progress and cluster.leads), torch_threads(cluster.threads):
-        workshop = Workshop(cluster, preprocess)
-        trainer, notes = workshop.trainer(model_or_name, Path(data), chosen), workshop.notes
-        if isinstance(trainer, Trainer):
-            check_size(trainer.spec, output, force, BYTES_PER_PARAMETER)
-        elif output is not None:
-            check_destination(Path(output), force, trainer.disk_bytes())
-        checkpoint = Checkpoint(folder, trainer.identity(chosen.seed, MAY_CHANGE)) if folder else None
+        model = resolve(model_or_name, preprocess)
+        task = choose_task(model, TrainingData(Path(data)), chosen, cluster)
+        if output is not None:
+            check_destination(Path(output), force, task.disk_bytes())
+        checkpoint = Checkpoint(folder, task.identity(chosen.seed, MAY_CHANGE)) if folder else None
         if checkpoint and resume and checkpoint.exists():
             checkpoint.progress()  # refuses another run's before the long work
-        if isinstance(trainer, Trainer):
-            trainer.student.check()
+        task.check()
         cluster.wait()
         if checkpoint and not resume and cluster.leads:
             checkpoint.remove()
         cluster.wait()
 
-        for note in (*notes, trainer.summary()):
+        for note in (*task.notes, task.summary()):
             notice(note)
-        model, run = trainer.fit(chosen.seed, checkpoint)
-        finish: Any = findings.on_images if isinstance(trainer, Trainer) else findings.on_text
-        found, module, saved = finish(trainer, model, run, notes)
+        trained, run = task.fit(chosen.seed, checkpoint)
+        found, module, saved = task.finish(trained, run)
     report = {
         "format_version": REPORT_VERSION,
         **found,
-        "split": trainer.split,
-        "notes": notes,
+        "split": task.split,
+        "notes": task.notes,
         "best_epoch": run.best_epoch,
         "history": run.history,
         "machine": describe_machine(cluster.device, cluster.threads) | {"processes": cluster.size},
-        "model": public_name(model_or_name),
+        "model": model.name,
         "data": public_name(data),
         "seconds": round(time.monotonic() - started),
     }
@@ -91,6 +89,18 @@ def train(
         result.save(output, force)
         checkpoint.remove()
     return result
+
+
+def choose_task(
+    model: Kind, data: TrainingData, options: Options, cluster: Cluster
+) -> ImageTask[Any] | LanguageModelling:
+    """Data with boxes makes a detector, unless the model cannot be one or the options ask for a linear head."""
+    if model.takes == "text" and options.kv_budget is not None:
+        return KvFit(model.language(), data, KvRecipe.of(options, "a fit to --kv-budget"), cluster)
+    if model.takes == "text":
+        return LanguageModelling(model.language(), data, TextRecipe.of(options, "a language model"), cluster)
+    detects = options.head != "linear" if options.head else model.can_detect and data.boxes
+    return (Detection if detects else Classification)(model, data, options, cluster)
 
 
 def _checkpoint_folder(data: Path, output: str | os.PathLike[str] | None, resume: bool, force: bool) -> Path | None:

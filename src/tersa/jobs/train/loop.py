@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,31 +24,47 @@ MAX_GRADIENT_NORM = 1.0
 CHECKPOINT_SECONDS = 300
 
 
-class Task(nn.Module):
-    """Holds the model. Its `forward` takes a batch, and returns the mean loss."""
+class Task:
+    """What the loop needs to train a model: data, a loss and a score."""
 
     size: int  # examples per epoch
+    checkpoint_prefix = "model"  # of the weights' names
 
     def batches(self, indices: list[list[int]], epoch: int) -> Iterator[Any]:
         raise NotImplementedError
 
-    def parameter_groups(self) -> list[dict[str, Any]]:
+    def loss(self, model: Any, batch: Any) -> Tensor:
+        raise NotImplementedError
+
+    def parameter_groups(self, model: Any) -> list[dict[str, Any]]:
         """For AdamW, each with its peak `lr` and its `weight_decay`."""
         raise NotImplementedError
 
-    def settle(self) -> None:
-        """Readies the model for inference, before it is validated or returned."""
+    def update_batch_norm(self, model: Any) -> None:
+        """Before the model is validated or returned."""
 
-    def validate(self) -> dict[str, float]:
+    def validate(self, model: Any) -> dict[str, float]:
         raise NotImplementedError
 
-    def merit(self, validated: dict[str, float]) -> tuple[float, ...]:
+    def selection_score(self, validated: dict[str, float]) -> tuple[float, ...]:
         """Highest for the best epoch."""
         return (-validated["validation_loss"],)
 
-    def figures(self) -> dict[str, float]:
+    def figures(self, model: Any) -> dict[str, float]:
         """What else to log after each epoch."""
         return {}
+
+
+class _WithLoss(nn.Module):
+    """Processes synchronise the gradients of what one `forward` uses, so the loss has to be inside it."""
+
+    def __init__(self, task: Task, model: nn.Module) -> None:
+        super().__init__()
+        self.add_module(task.checkpoint_prefix, model)
+        self.loss = partial(task.loss, model)
+
+    def forward(self, batch: Any) -> Tensor:
+        return self.loss(batch)
 
 
 @dataclass(frozen=True)
@@ -72,12 +89,15 @@ class Progress:
 
 
 class Loop:
-    def __init__(self, task: Task, plan: Plan, cluster: Cluster, checkpoint: Checkpoint | None = None) -> None:
+    def __init__(
+        self, task: Task, model: nn.Module, plan: Plan, cluster: Cluster, checkpoint: Checkpoint | None = None
+    ) -> None:
         self.task, self.plan, self.cluster, self.checkpoint = task, plan, cluster, checkpoint
-        self.optimizer = torch.optim.AdamW(task.parameter_groups(), eps=1e-6, fused=True)
+        self.model, self.with_loss = model, _WithLoss(task, model)
+        self.optimizer = torch.optim.AdamW(task.parameter_groups(model), eps=1e-6, fused=True)
         self.peaks = [group["lr"] for group in self.optimizer.param_groups]
         self.scaler = torch.amp.GradScaler(cluster.device.type, enabled=plan.precision == "fp16")
-        self.trained = {name: weight for name, weight in task.named_parameters() if weight.requires_grad}
+        self.trained = {name: weight for name, weight in self.with_loss.named_parameters() if weight.requires_grad}
         self.progress, self.best = Progress(), dict[str, Tensor]()
         self.batch = min(plan.batch, math.ceil(task.size / cluster.size) * cluster.size)
         self.steps_per_epoch = math.ceil(task.size / self.batch)
@@ -85,9 +105,9 @@ class Loop:
         self.started = self.saved_at = time.monotonic()
 
     def run(self) -> Progress:
-        """Goes on from the checkpoint, if there is one, and leaves the final weights in the task."""
+        """Goes on from the checkpoint, if there is one, and leaves the final weights in the model."""
         self.restore()
-        model = self.cluster.synchronized(self.task)
+        model = self.cluster.synchronized(self.with_loss)
         for epoch in range(self.progress.step // self.steps_per_epoch, self.plan.epochs):
             indices = self.order(epoch)[self.progress.step % self.steps_per_epoch :]
             batches = self.task.batches([list(self.cluster.share(batch)) for batch in indices], epoch)
@@ -102,7 +122,7 @@ class Loop:
             self.end_epoch(epoch + 1)
             if self.position() >= self.steps:
                 break
-        self.task.eval().load_state_dict(self.best, strict=False)
+        self.with_loss.eval().load_state_dict(self.best, strict=False)
         return self.progress
 
     def position(self) -> int:
@@ -145,14 +165,15 @@ class Loop:
         row = {"epoch": number, "loss": progress.losses / (progress.step - (number - 1) * self.steps_per_epoch)}
         validates = self.plan.select and (self.plan.epochs - number) % self.plan.validate_every == 0
         if validates or number == self.plan.epochs:
-            self.task.settle()
+            self.task.update_batch_norm(self.model)
         if validates:
-            row |= self.task.validate()
+            row |= self.task.validate(self.model)
             self.check_finite(sum(row.values()))
-            if not self.best or self.task.merit(row) > self.task.merit(progress.history[progress.best_epoch - 1]):
+            score = self.task.selection_score
+            if not self.best or score(row) > score(progress.history[progress.best_epoch - 1]):
                 self.best = {name: weight.to("cpu", copy=True) for name, weight in self.weights().items()}
                 progress.best_epoch = number
-        row |= self.task.figures()
+        row |= self.task.figures(self.model)
         progress.history.append(row)
         progress.losses = 0.0
         if validates or time.monotonic() - self.saved_at > CHECKPOINT_SECONDS:
@@ -170,7 +191,7 @@ class Loop:
 
     def weights(self) -> dict[str, Tensor]:
         """What training changes."""
-        changing = self.trained | dict(self.task.named_buffers())
+        changing = self.trained | dict(self.with_loss.named_buffers())
         return {name: weight.detach() for name, weight in changing.items()}
 
     def save(self) -> None:
@@ -194,7 +215,7 @@ class Loop:
             for key, tensor in self.checkpoint.tensors().items():
                 part, _, name = key.rpartition("/")
                 parts.setdefault(part, {})[name] = tensor
-            self.task.load_state_dict(parts.pop("weights"), strict=False)
+            self.with_loss.load_state_dict(parts.pop("weights"), strict=False)
             self.best = parts.pop("best")
             moments = {int(part.removeprefix("optimizer/")): state for part, state in parts.items()}
             self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
@@ -202,6 +223,11 @@ class Loop:
                 self.scaler.load_state_dict(self.progress.scaler)
             notice(f"Resuming after {self.progress.step} of {self.steps} steps")
         self.cluster.check_same(self.progress.step)
+
+
+def decays(name: str, weight: Tensor) -> bool:
+    """Weight decay is for matrices and kernels."""
+    return weight.ndim > 1 and name.endswith("weight")
 
 
 def rate(step: int, steps: int) -> float:

@@ -1,4 +1,4 @@
-"""Every option that decides a training run. `tersa train` and study files share them."""
+"""The options of training: what all tasks share, and what each adds. `tersa train` and study files take them."""
 
 import difflib
 import os
@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from tersa.data.augment import Augment
 from tersa.errors import TersaError
-from tersa.jobs.options import MAX_BATCH, beside, read_toml
+from tersa.jobs.options import MAX_BATCH, beside, read_toml, refuse_options
 from tersa.jobs.reduce import staged_schedule, stages
 from tersa.jobs.train.cluster import Precision
+from tersa.models.attentions import checked_mixing, saved_name
 from tersa.models.checked import checked
-from tersa.models.networks.attentions import check_attention
 from tersa.models.networks.spec import Head
 from tersa.models.rebuild import at_image_size
 from tersa.models.sequence.spec import MAX_DECODER_STEPS, MAX_MEASUREMENTS, DecoderName, Mixing, PhiName
@@ -23,28 +23,58 @@ from tersa.nn.reducers import find_reducer
 
 RECIPE_VERSION = 1
 DEFAULT_REDUCER, DEFAULT_KEEP_RATE = "ward", 0.7
-TOKEN_OPTIONS = (
-    "reducer",
-    "keep_rate",
-    "clca",
-    "clca_cache",
-    "clca_head",
-    "clca_register",
-    "clca_mean",
-    "clca_late_fill",
-)
-MIXING_OPTIONS = "measurements", "phi", "decoder", "decoder_steps"
-TEXT_OPTIONS = "context", "tokenizer", "max_tokens", "kv_budget", "width", "window", "summary", "dropout"
+NAME_A_MODEL = "teacher", "tokenizer"
 
 
-class Recipe(BaseModel):
-    """None leaves the choice to Tersa. docs/training.md says what each option means.
+class Recipe(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """The options of every task. None leaves the choice to Tersa. docs/training.md says what each means.
 
-    The defaults here are a ViT's. `with_defaults` gives those of other models.
+    These defaults are a ViT's, and checkpoints record what differs from them. `with_defaults` gives other models'.
     """
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    epochs: int | None = Field(None, ge=1, le=100_000)
+    batch: int = Field(32, ge=1, le=16 * MAX_BATCH)
+    learning_rate: float = Field(1e-4, gt=0)
+    weight_decay: float = Field(0.05, ge=0)
+    precision: Precision | None = None
+    seed: int = Field(0, ge=0, lt=2**32)
 
+    @classmethod
+    def of(cls, options: "Options", subject: str) -> Self:
+        """An option that this class has no field for is refused."""
+        if others := [name for name in options.model_dump(exclude_defaults=True) if name not in cls.model_fields]:
+            raise TersaError(f"The option {others[0]} does not apply to {subject}. Leave it out.")
+        return cls(**options.model_dump(include=set(cls.model_fields), exclude_unset=True))
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        given = {name for name in self.model_fields_set if getattr(self, name) is not None}
+        return self.model_copy(update={name: value for name, value in defaults.items() if name not in given})
+
+    def given(self, names: Iterable[str]) -> dict[str, Any]:
+        return self.model_dump(include=set(names), exclude_none=True)
+
+    def refuse(self, names: Iterable[str], reason: str) -> None:
+        """For options that apply only with some values of the others."""
+        refuse_options(reason, **self.given(names))
+
+
+class ImageRecipe(Recipe):
+    head: Head | None = None
+    image_size: int | None = Field(None, gt=0)
+    augment: Augment | None = None
+    freeze: bool | None = None
+    views: int = Field(8, ge=1)
+    max_images: int | None = Field(None, ge=2)
+
+
+class ClassRecipe(ImageRecipe):
+    teacher: str | None = None
+    label_smoothing: float = Field(0.1, ge=0, lt=1)
+    randaugment: int = Field(0, ge=0, le=30)
+    mixup: float = Field(0, ge=0, le=1)
+
+
+class ViTRecipe(ClassRecipe):
     reducer: str | None = None
     keep_rate: float | None = Field(None, gt=0, le=1)
     clca: bool = False
@@ -53,71 +83,6 @@ class Recipe(BaseModel):
     clca_register: bool | None = None
     clca_mean: bool = True
     clca_late_fill: bool = False
-    attention: str | None = None
-    head: Head | None = None
-    pretrained: bool = True
-    teacher: str | None = None
-    image_size: int | None = Field(None, gt=0)
-    epochs: int | None = Field(None, ge=1, le=100_000)
-    batch: int = Field(32, ge=1, le=16 * MAX_BATCH)
-    learning_rate: float = Field(1e-4, gt=0)
-    weight_decay: float = Field(0.05, ge=0)
-    label_smoothing: float = Field(0.1, ge=0, lt=1)
-    randaugment: int = Field(0, ge=0, le=30)
-    mixup: float = Field(0, ge=0, le=1)
-    augment: Augment | None = None
-    freeze: bool | None = None
-    views: int = Field(8, ge=1)
-    precision: Precision | None = None
-    max_images: int | None = Field(None, ge=2)
-    measurements: int | None = Field(None, ge=1, le=MAX_MEASUREMENTS)
-    phi: PhiName | None = None
-    decoder: Literal[DecoderName, "basis-pursuit"] | None = None
-    decoder_steps: int | None = Field(None, ge=1, le=MAX_DECODER_STEPS)
-    context: int | None = Field(None, ge=2)
-    tokenizer: str | None = None
-    max_tokens: int | None = Field(None, ge=2)
-    kv_budget: int | None = None
-    width: int | None = Field(None, ge=2, le=16_384)
-    window: int | None = Field(None, ge=1)
-    summary: int | None = Field(None, ge=1)
-    dropout: float | None = Field(None, ge=0, lt=1)
-    seed: int = Field(0, ge=0, lt=2**32)
-
-    @classmethod
-    def checked(cls, options: Mapping[str, Any]) -> Self:
-        check_keys(options, cls.model_fields)
-        recipe = checked(cls, {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in options.items()})
-        if recipe.reducer is not None:
-            find_reducer(recipe.reducer)
-        check_attention(recipe.attention)
-        clca = recipe.clca_at(())
-        if clca and clca.head and recipe.batch == 1:
-            raise TersaError("CLCA's head has BatchNorm, which cannot train on a batch of 1. Choose a larger batch.")
-        return recipe
-
-    def with_defaults(self, **defaults: Any) -> Self:
-        given = {name for name in self.model_fields_set if getattr(self, name) is not None}
-        return self.model_copy(update={name: value for name, value in defaults.items() if name not in given})
-
-    def refuse(self, names: Iterable[str], reason: str) -> None:
-        for name in names:
-            if getattr(self, name) != type(self).model_fields[name].default:
-                raise TersaError(f"The option {name} does not apply: {reason}. Leave it out.")
-
-    def refuse_all_but(self, names: Iterable[str], reason: str) -> None:
-        self.refuse(sorted(type(self).model_fields.keys() - {*names, "seed"}), reason)
-
-    def given(self, names: Iterable[str]) -> dict[str, Any]:
-        return self.model_dump(include=set(names), exclude_none=True)
-
-    def mixing(self, base: Mixing) -> Mixing:
-        """The base's attention, changed by the options."""
-        mixing = checked(Mixing, base.model_dump() | self.given(["attention", *MIXING_OPTIONS]))
-        if mixing.attention != "csat":
-            unused = MIXING_OPTIONS if mixing.attention in ("full", "reuse") else MIXING_OPTIONS[1:]
-            self.refuse(unused, f"the attention is {mixing.attention}, not csat")
-        return mixing
 
     def clca_at(self, blocks: tuple[int, ...]) -> Clca | None:
         """`clca` sets the cache and the head, and the cache sets the register, unless their own switches are given."""
@@ -152,6 +117,80 @@ class Recipe(BaseModel):
         )
 
 
+class CnnRecipe(ImageRecipe):
+    """A detector's."""
+
+    attention: str | None = None
+    pretrained: bool = True
+
+
+class CnnClassRecipe(CnnRecipe, ClassRecipe):
+    pass
+
+
+class CsatRecipe(Recipe):
+    phi: PhiName | None = None
+    decoder: Literal[DecoderName, "basis-pursuit"] | None = None
+    decoder_steps: int | None = Field(None, ge=1, le=MAX_DECODER_STEPS)
+
+
+class MixingRecipe(CsatRecipe):
+    attention: str | None = None
+    measurements: int | None = Field(None, ge=1, le=MAX_MEASUREMENTS)
+
+    def mixing(self, base: Mixing) -> Mixing:
+        """The base's attention, changed by the options."""
+        mixing = checked_mixing(base.model_dump() | self.given(Mixing.model_fields))
+        if mixing.attention != "csat":
+            unused = ["phi", "decoder", "decoder_steps"] + ["measurements"] * (mixing.attention in ("full", "reuse"))
+            self.refuse(unused, "the attention is not csat")
+        return mixing
+
+
+class PixelRecipe(CnnClassRecipe, MixingRecipe):
+    pass
+
+
+class ShapeRecipe(MixingRecipe):
+    """Of a new language model."""
+
+    context: int | None = Field(None, ge=2)
+    width: int | None = Field(None, ge=2, le=16_384)
+    window: int | None = Field(None, ge=1)
+    summary: int | None = Field(None, ge=1)
+    dropout: float | None = Field(None, ge=0, lt=1)
+
+
+class CorpusRecipe(Recipe):
+    context: int | None = Field(None, ge=2)
+    tokenizer: str | None = None
+    max_tokens: int | None = Field(None, ge=2)
+
+
+class TextRecipe(CorpusRecipe, ShapeRecipe):
+    pass
+
+
+class KvRecipe(CorpusRecipe, CsatRecipe):
+    kv_budget: int | None = None
+
+
+class Options(ViTRecipe, PixelRecipe, TextRecipe, KvRecipe):
+    """What the user gave, while the task is not yet known. Only `Recipe.of` should read most of it."""
+
+    @classmethod
+    def checked(cls, given: Mapping[str, Any]) -> Self:
+        check_keys(given, cls.model_fields)
+        options = checked(cls, {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in given.items()})
+        if options.reducer is not None:
+            find_reducer(options.reducer)
+        if options.attention not in (None, "none"):
+            saved_name(str(options.attention), "block", "sequence")
+        if (clca := options.clca_at(())) and clca.head and options.batch == 1:
+            raise TersaError("CLCA's head has BatchNorm, which cannot train on a batch of 1. Choose a larger batch.")
+        return options
+
+
 def read_recipe(path: Path) -> dict[str, Any]:
     """The options in a recipe file."""
     if not path.is_file():
@@ -159,7 +198,7 @@ def read_recipe(path: Path) -> dict[str, Any]:
     try:
         options = read_toml(path, RECIPE_VERSION)
         options.pop("format_version", None)
-        Recipe.checked(options)
+        Options.checked(options)
     except TersaError as error:
         raise TersaError(f"{path}: {error}") from error
     return with_folders_beside(path.parent, options)
@@ -167,7 +206,7 @@ def read_recipe(path: Path) -> dict[str, Any]:
 
 def with_folders_beside(folder: Path, options: dict[str, Any]) -> dict[str, Any]:
     """For the options of a file in `folder`."""
-    named = [key for key in ("teacher", "tokenizer") if isinstance(options.get(key), str)]
+    named = [key for key in NAME_A_MODEL if isinstance(options.get(key), str)]
     return options | {key: beside(folder, options[key]) for key in named}
 
 

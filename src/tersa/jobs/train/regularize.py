@@ -1,14 +1,23 @@
-"""The strong augmentation that long runs on large data need."""
+"""What a classifier can learn from beside its labels: RandAugment, mixup and CutMix, and a teacher."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 from torchvision.transforms import InterpolationMode, RandAugment
 
 from tersa.data.augment import PictureViews
+from tersa.data.classes import ClassNames
+from tersa.errors import TersaError
+from tersa.jobs.kinds import resolve
+from tersa.jobs.train.cluster import Cluster
+from tersa.models.preprocess import Preprocess
+
+TEACHER_SHARE = 0.5  # of the target; the label is the rest
 
 
 @dataclass(frozen=True)
@@ -35,3 +44,29 @@ def mixed(pixels: Tensor, labels: Tensor, random: np.random.Generator) -> tuple[
         top, left = (random.integers(whole - side + 1) for whole, side in zip(share.shape, sides, strict=True))
         share.zero_()[top : top + sides[0], left : left + sides[1]] = 1
     return pixels.lerp(pixels.roll(1, 0), share), labels.lerp(labels.roll(1, 0), share.mean())
+
+
+class Teacher:
+    """Knowledge distillation from a trained classifier."""
+
+    def __init__(self, name: str, classes: Sequence[str], cluster: Cluster) -> None:
+        kind = resolve(name, for_inference=True)
+        self.runner = kind.runner(1, str(cluster.device), cluster.threads)
+        self.identity = kind.given.manifest.sha256 if kind.given.manifest else kind.name
+        known = ClassNames(() if kind.gives == "boxes" else self.runner.spec.labels or ())
+        if unknown := [label for label in classes if known.index(label) is None]:
+            raise TersaError(
+                f"The teacher {name} does not classify {unknown[0]!r}. Train it on this data first, with "
+                f"`tersa train {name} DATA -o teacher`, and pass that folder."
+            )
+        self.outputs = np.array([known.index(label) for label in classes])
+
+    def targets(self, pixels: Tensor, preprocess: Preprocess, labels: Tensor) -> Tensor:
+        """It sees the student's own view, at its own size. `labels` and the result are (B, classes) probabilities."""
+        own = self.runner.spec.preprocess
+        mean, std, own_mean, own_std = (
+            pixels.new_tensor(values)[:, None, None] for values in (preprocess.mean, preprocess.std, own.mean, own.std)
+        )
+        pixels = F.interpolate((pixels * std + mean - own_mean) / own_std, own.crop, mode="bilinear", antialias=True)
+        logits = torch.from_numpy(self.runner.run(pixels.contiguous().cpu().numpy())[:, self.outputs])
+        return torch.lerp(labels, logits.to(labels).softmax(-1), TEACHER_SHARE)

@@ -14,7 +14,7 @@ from tersa.models.language.limits import check_length
 from tersa.models.room import check_room
 from tersa.models.sequence.attentions import Place
 from tersa.models.sequence.layer import NORM_EPSILON
-from tersa.models.sequence.parts import Linear, linear, turns
+from tersa.models.sequence.parts import Linear, linear, rotary_embedding
 from tersa.models.sequence.spec import Mixing
 from tersa.nn.maps import check_heads
 from tersa.nn.state import Groups, State
@@ -110,9 +110,9 @@ class LanguageModel(PreTrainedModel, GenerationMixin):
         return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)
 
     def embedded(self, ids: Tensor, start: int) -> tuple[Tensor, Tensor]:
-        """With their rotary turns."""
+        """With their rotary embedding (RoPE)."""
         x = self.embed_tokens(ids)
-        return x, turns(start, x, self.head_width)
+        return x, rotary_embedding(start, x, self.head_width)
 
     def place(self, layer: int, mixing: Mixing) -> Place:
         return Place(self.config.hidden_size, self.config.num_attention_heads, mixing, layer)

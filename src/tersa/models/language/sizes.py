@@ -6,7 +6,7 @@ from typing import Any
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tersa.errors import TersaError
-from tersa.models.checked import checked
+from tersa.models.attentions import checked_mixing
 from tersa.models.language.base import LanguageModel
 from tersa.models.language.tlinformer import TLinFormer, TLinFormerConfig
 from tersa.models.language.transformer import Transformer, TransformerConfig
@@ -41,10 +41,10 @@ for _config, _model in (TransformerConfig, Transformer), (TLinFormerConfig, TLin
 def new_language_model(name: str, **options: Any) -> LanguageModel:
     """The `options` are fields of its config, or of `Mixing`."""
     size, mixing = LANGUAGE_MODELS[name], {key: options.pop(key) for key in Mixing.model_fields if key in options}
-    if size.model is TLinFormer and mixing not in ({}, {"attention": "full"}):
+    if size.model is TLinFormer and (mixing.keys() - {"attention"} or checked_mixing(mixing) != Mixing()):
         raise TersaError(f"TLinFormer has an attention of its own. To set one, choose {name.replace('tlin', 'trans')}.")
     kind: Any = size.model.config_class
     if unknown := options.keys() - kind.__dataclass_fields__.keys():
         raise TersaError(f"{name} has no option named {min(unknown)!r}.")
-    options |= {"mixing": checked(Mixing, mixing).model_dump()} if size.model is Transformer else {}
+    options |= {"mixing": checked_mixing(mixing).model_dump()} if size.model is Transformer else {}
     return size.model(kind(**size.sizes | options))

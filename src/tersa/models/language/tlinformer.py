@@ -9,7 +9,7 @@ from tersa.errors import TersaError
 from tersa.models.language.base import CHUNK, LanguageConfig, LanguageModel
 from tersa.models.sequence.attentions import Full, last
 from tersa.models.sequence.layer import Layer
-from tersa.models.sequence.parts import turns
+from tersa.models.sequence.parts import rotary_embedding
 from tersa.models.sequence.spec import Mixing
 from tersa.nn.multi_head import attend
 from tersa.nn.state import KeyValues, State
@@ -45,11 +45,11 @@ class _TwoSoftmaxes(Full):
 class _SharedLayer(Layer[_TwoSoftmaxes]):
     """Called, it runs the window. These two run the history stream on the same weights."""
 
-    def offer(self, x: Tensor, turns: Tensor, context: KeyValues) -> None:
-        context.append(*self.attention.keys_and_values(self.attention_norm(x), turns))
+    def cache_keys_and_values(self, x: Tensor, rope: Tensor, context: KeyValues) -> None:
+        context.append(*self.attention.keys_and_values(self.attention_norm(x), rope))
 
-    def ask(self, x: Tensor, turns: Tensor, context: KeyValues) -> Tensor:
-        queries = self.attention.queries(self.attention_norm(x), turns)
+    def cross_attend(self, x: Tensor, rope: Tensor, context: KeyValues) -> Tensor:
+        queries = self.attention.queries(self.attention_norm(x), rope)
         return self.finish(x, self.attention.joined(attend(queries, *context.held())))
 
 
@@ -88,10 +88,10 @@ class TLinFormer(LanguageModel):
             if opening != state.history:
                 self._miss(state, opening)
             first, stop = max(opening, start), min(opening + window, end)
-            x, own_turns = self.embedded(ids[:, first - start : stop - start], first)
+            x, rope = self.embedded(ids[:, first - start : stop - start], first)
             for layer, past in zip(self.layers[:-1], state.layers, strict=False):
-                x = layer(x, own_turns, past)
-            features.append(self.layers[-1](x, own_turns, state.layers[-1], stop - max(first, end - keep)))
+                x = layer(x, rope, past)
+            features.append(self.layers[-1](x, rope, state.layers[-1], stop - max(first, end - keep)))
         return torch.cat(features, 1)
 
     def _miss(self, state: _Past, length: int) -> None:
@@ -101,14 +101,14 @@ class TLinFormer(LanguageModel):
             past.rewind()
         for compress in range(0, len(self.layers), self.depth):
             summary, restore = self._compress(state, compress), compress + self.depth - 1
-            own_turns = turns(length - summary.shape[1], summary, self.head_width)
-            summary = self.layers[compress].ask(summary, own_turns, state.layers[compress].context)
+            rope = rotary_embedding(length - summary.shape[1], summary, self.head_width)
+            summary = self.layers[compress].cross_attend(summary, rope, state.layers[compress].context)
             for number in range(compress + 1, restore + 1):
                 layer, context = self.layers[number], state.layers[number].context
                 context.rewind()
-                layer.offer(summary, own_turns, context)
+                layer.cache_keys_and_values(summary, rope, context)
                 if number < restore:
-                    summary = layer.ask(summary, own_turns, context)
+                    summary = layer.cross_attend(summary, rope, context)
 
     def _compress(self, state: _Past, number: int) -> Tensor:
         """Fills a compress layer's keys, and returns the last of its history, which becomes the summary.
@@ -118,10 +118,10 @@ class TLinFormer(LanguageModel):
         context, size, tail = state.layers[number].context, self.config.summary, list[Tensor]()
         context.rewind(0 if number else max(state.history - size, 0))  # the first block's keys never change
         for start in range(context.length, state.history, CHUNK):
-            x, own_turns = self.embedded(state.ids[0][:, start : min(start + CHUNK, state.history)], start)
+            x, rope = self.embedded(state.ids[0][:, start : min(start + CHUNK, state.history)], start)
             for restore in range(self.depth - 1, number, self.depth):
-                x = self.layers[restore].ask(x, own_turns, state.layers[restore].context)
-            self.layers[number].offer(x, own_turns, context)
+                x = self.layers[restore].cross_attend(x, rope, state.layers[restore].context)
+            self.layers[number].cache_keys_and_values(x, rope, context)
             if context.length > state.history - size:
                 tail.append(x)
         return torch.cat(tail, 1)[:, -size:]

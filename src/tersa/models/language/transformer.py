@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tersa.models.attentions import checked_mixing, sequence_attention
 from tersa.models.language.base import CHUNK, LanguageConfig, LanguageModel
-from tersa.models.sequence.attentions import ATTENTIONS
 from tersa.models.sequence.layer import Layer, equal_inner
-from tersa.models.sequence.spec import Mixing
 from tersa.nn.state import State
 
 PROMPT_CHUNK = 2 * CHUNK  # the fused kernel is fastest from 768 queries up
@@ -29,11 +28,11 @@ class Transformer(LanguageModel):
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__(config)
-        self.mixing = Mixing(**config.mixing or {})
+        self.mixing = checked_mixing(config.mixing or {})
         places = [self.place(number, self.mixing) for number in range(config.num_hidden_layers)]
-        inner, build = equal_inner(places[0], config.intermediate_size), ATTENTIONS[self.mixing.attention]
+        inner = equal_inner(places[0], config.intermediate_size)
         self.layers: Any = nn.ModuleList(
-            Layer(build(place), config.hidden_size, inner, config.dropout) for place in places
+            Layer(sequence_attention(place), config.hidden_size, inner, config.dropout) for place in places
         )
         self.post_init()
 
@@ -50,10 +49,10 @@ class Transformer(LanguageModel):
     def read(self, state: _Past, ids: Tensor, keep: int) -> Tensor:
         first_kept, features = state.length + ids.shape[1] - keep, []
         for chunk in [ids] if self.training else ids.split(PROMPT_CHUNK, 1):
-            x, turns = self.embedded(chunk, state.length)
+            x, rope = self.embedded(chunk, state.length)
             state.length += chunk.shape[1]
             for layer, past in zip(self.layers[:-1], state.layers, strict=False):
-                x = layer(x, turns, past)
+                x = layer(x, rope, past)
             wanted = min(max(state.length - first_kept, 0), chunk.shape[1])
-            features.append(self.layers[-1](x, turns, state.layers[-1], wanted))
+            features.append(self.layers[-1](x, rope, state.layers[-1], wanted))
         return torch.cat(features, 1)

@@ -1,5 +1,6 @@
 """What every network shares, and the classifier."""
 
+import math
 from functools import partial
 from threading import get_ident
 from typing import Any
@@ -9,13 +10,23 @@ import torch
 from torch import Tensor, nn
 
 from tersa.errors import TersaError, first_line
-from tersa.models.networks.attentions import BLOCKS, build_block, check_attention
+from tersa.models.attentions import builders, saved_name
 from tersa.models.networks.spec import NetworkSpec
+from tersa.models.rebuild import load_matching
 from tersa.models.sequence.pixels import PixelTransformer
-from tersa.models.uniform import MIXERS
+from tersa.models.uniform import SIZES
 from tersa.nn.fade_in import FadeIn
 
 LEVELS = 3  # the maps, of different sizes, that a detector reads
+BLOCK_HEADS = 8  # or as many of them as divide the channels
+
+
+def network_attention(name: str | None, backbone: str) -> str | None:
+    """For the spec of a CNN: the block at its end, or what takes the place of UniForm's own attention."""
+    if name is None or name == "none":
+        return None
+    saved = saved_name(name, "uniform", "block") if backbone in SIZES else saved_name(name, "block")
+    return None if saved == "reuse" else saved
 
 
 class Network(nn.Module):
@@ -25,9 +36,9 @@ class Network(nn.Module):
         super().__init__()
         if not (spec.mixing or timm.is_model(spec.backbone)):
             raise TersaError(f"This version of timm has no {spec.backbone}. Check the spelling, or upgrade timm.")
-        check_attention(spec.attention, spec.backbone)
+        attention, blocks = network_attention(spec.attention, spec.backbone), builders("block")
         self.spec, self.preprocess, self.labels = spec, spec.preprocess, spec.labels
-        own: dict[str, Any] = {"attention": spec.attention} if spec.attention in MIXERS else {}
+        own: dict[str, Any] = {"attention": attention} if attention and attention not in blocks else {}
         classes = 0 if spec.detects else len(spec.labels or ())
         self.backbone: Any = (
             PixelTransformer(spec.preprocess.crop, classes, spec.mixing)
@@ -38,8 +49,8 @@ class Network(nn.Module):
         self.shapes = self._probe()
         channels = self.shapes[-1][0]
         self.attention: nn.Module = nn.Identity()
-        if spec.attention in BLOCKS:
-            self.attention = FadeIn(build_block(spec.attention, channels), channels)
+        if attention in blocks:
+            self.attention = FadeIn(blocks[attention](channels, math.gcd(channels, BLOCK_HEADS)), channels)
 
     def forward(self, pixel_values: Tensor) -> Tensor:
         return self.finish(self.features(pixel_values))
@@ -125,12 +136,6 @@ def carry_over(old: Network, new: Network) -> set[str]:
         stale.append("backbone.layers.")
     if old.labels != new.labels:
         stale += new.classifier_names()
-    wanted = new.state_dict()
-    swapped = "mha" in (old.spec.attention, new.spec.attention) and old.spec.attention != new.spec.attention
-    kept = {
-        name: weight
-        for name, weight in old.state_dict().items()
-        if name in wanted and weight.shape == wanted[name].shape and not name.startswith(tuple(stale))
-        if not (swapped and ".attention." in name)
-    }
-    return set(new.load_state_dict(kept, strict=False).missing_keys)
+    if (old.spec.attention == "mha") != (new.spec.attention == "mha"):
+        stale += [name for name in new.state_dict() if ".attention." in name]
+    return load_matching(new, old.state_dict(), stale)

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from tersa.models.preprocess import Preprocess
 from tersa.models.sequence.spec import MAX_PIXEL_SIDE, PIXEL_MODEL, Mixing
@@ -17,10 +17,8 @@ BOX, SCORE, LABEL, MASK = slice(4), 4, 5, slice(6, None)  # xmin, ymin, xmax, ym
 MASK_SIDE = 28  # a mask is this many probabilities a side, stretched over its box
 
 
-class NetworkSpec(BaseModel):
+class NetworkSpec(BaseModel, frozen=True, extra="forbid"):
     """Everything about a network except its weights."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     backbone: str = Field(pattern=r"^\w+$")  # an architecture of timm's, and never a place to load from
     attention: str | None = None

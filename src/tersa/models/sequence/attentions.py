@@ -1,4 +1,4 @@
-"""The attentions of a sequence model, by name. Given a state, each is causal and carries on from it."""
+"""The attentions of a sequence model. Given a state, each is causal and carries on from it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +35,7 @@ class Attention(nn.Module):
     def new_state(self, reserve: int) -> State:
         raise NotImplementedError
 
-    def forward(self, x: Tensor, turns: Tensor, state: Any, keep: int) -> Tensor:
+    def forward(self, x: Tensor, rope: Tensor, state: Any, keep: int) -> Tensor:
         """(B, N, width) in, and the answers for the last `keep` tokens out."""
         raise NotImplementedError
 
@@ -49,21 +49,21 @@ class Full(Attention):
     def new_state(self, reserve: int) -> State:
         return KeyValues(reserve)
 
-    def forward(self, x: Tensor, turns: Tensor, state: Any, keep: int) -> Tensor:
+    def forward(self, x: Tensor, rope: Tensor, state: Any, keep: int) -> Tensor:
         queries, keys, values = self._heads(self.qkv(x))
-        return self.joined(self.mix(rotated(queries, turns), rotated(keys, turns), values, state, keep))
+        return self.joined(self.mix(rotated(queries, rope), rotated(keys, rope), values, state, keep))
 
     def mix(self, queries: Tensor, keys: Tensor, values: Tensor, state: Any, keep: int) -> Tensor:
         if state is None:
             return attend(queries, keys, values)
         return attend_causally(last(queries, keep), *state.append(keys, values))
 
-    def queries(self, x: Tensor, turns: Tensor) -> Tensor:
-        return rotated(self._heads(linear(x, self.qkv.weight[: self.width]))[0], turns)
+    def queries(self, x: Tensor, rope: Tensor) -> Tensor:
+        return rotated(self._heads(linear(x, self.qkv.weight[: self.width]))[0], rope)
 
-    def keys_and_values(self, x: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
+    def keys_and_values(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = self._heads(linear(x, self.qkv.weight[self.width :]))
-        return rotated(keys, turns), values
+        return rotated(keys, rope), values
 
     def joined(self, mixed: Tensor) -> Tensor:
         return self.output(mixed.transpose(1, 2).flatten(2))
@@ -134,7 +134,7 @@ class Reuse(Attention):
     def new_state(self, reserve: int) -> State:
         return _Filtered(reserve)
 
-    def forward(self, x: Tensor, turns: Tensor, state: Any, keep: int) -> Tensor:
+    def forward(self, x: Tensor, rope: Tensor, state: Any, keep: int) -> Tensor:
         if state is None:
             return self.reuse(x)
         reach = x if state.tail is None else torch.cat([state.tail, x], 1)
@@ -157,6 +157,3 @@ def _map(tokens: Tensor) -> Tensor:
 def last(x: Tensor, count: int) -> Tensor:
     """Of (..., N, D). The count may be zero."""
     return x[..., x.shape[-2] - count :, :]
-
-
-ATTENTIONS = {"full": Full, "reuse": Reuse, "csat": Csat, "linformer": Linformer, "performer": Kernelised}

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tersa.models.sequence.attentions import ATTENTIONS, Attention, Full, Place, last
+from tersa.models.attentions import sequence_attention
+from tersa.models.sequence.attentions import Attention, Full, Place, last
 from tersa.models.sequence.parts import Linear
 
 Mixer = TypeVar("Mixer", bound=Attention)
@@ -25,10 +26,10 @@ class Layer(nn.Module, Generic[Mixer]):
         )
         self.dropout = dropout
 
-    def forward(self, x: Tensor, turns: Tensor, state: Any = None, keep: int | None = None) -> Tensor:
+    def forward(self, x: Tensor, rope: Tensor, state: Any = None, keep: int | None = None) -> Tensor:
         """With `keep`, only that many of the last tokens go on; the others just join the state."""
         keep = x.shape[1] if keep is None else keep
-        return self.finish(last(x, keep), self.attention(self.attention_norm(x), turns, state, keep))
+        return self.finish(last(x, keep), self.attention(self.attention_norm(x), rope, state, keep))
 
     def finish(self, x: Tensor, mixed: Tensor) -> Tensor:
         x = x + self._dropped(mixed)
@@ -42,7 +43,5 @@ class Layer(nn.Module, Generic[Mixer]):
 def equal_inner(place: Place, inner: int) -> int:
     """The MLP's width that gives a layer with this attention the parameters of one with full attention."""
     with torch.device("meta"):
-        full, own = (
-            sum(w.numel() for w in kind(place).parameters()) for kind in (Full, ATTENTIONS[place.mixing.attention])
-        )
+        full, own = (sum(w.numel() for w in kind(place).parameters()) for kind in (Full, sequence_attention))
     return max(inner + round((full - own) / (3 * place.width)), 1)

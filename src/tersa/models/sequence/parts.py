@@ -27,7 +27,7 @@ class Linear(nn.Linear):
         return linear(input, self.weight)
 
 
-def turns(start: int, x: Tensor, width: int) -> Tensor:
+def rotary_embedding(start: int, x: Tensor, width: int) -> Tensor:
     """(N, width / 2) complex, for the tokens of x. In float32 the angles would be 3° off by a million tokens."""
     positions = torch.arange(start, start + x.shape[1], dtype=torch.float64, device=x.device)
     angles = positions[:, None] * ROTARY_BASE ** (
@@ -37,7 +37,7 @@ def turns(start: int, x: Tensor, width: int) -> Tensor:
     return torch.complex(angles.cos().to(wide), angles.sin().to(wide))
 
 
-def rotated(x: Tensor, turns: Tensor) -> Tensor:
-    """Each pair of channels of (B, heads, N, D), as a complex number, times its turn."""
+def rotated(x: Tensor, rope: Tensor) -> Tensor:
+    """Each pair of channels of (B, heads, N, D), as a complex number, times its angle's unit number."""
     pairs = torch.view_as_complex(widened(x).unflatten(3, (-1, 2)))
-    return torch.view_as_real(pairs * turns).flatten(3).to(x.dtype)
+    return torch.view_as_real(pairs * rope).flatten(3).to(x.dtype)

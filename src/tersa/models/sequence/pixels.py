@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tersa.models.sequence.attentions import ATTENTIONS, Place
+from tersa.models.attentions import sequence_attention
+from tersa.models.sequence.attentions import Place
 from tersa.models.sequence.layer import NORM_EPSILON, Layer
-from tersa.models.sequence.parts import turns
+from tersa.models.sequence.parts import rotary_embedding
 from tersa.models.sequence.spec import Mixing
 
 WIDTH, HEADS, INNER, DEPTH = 64, 2, 128, 2
@@ -21,14 +22,14 @@ class PixelTransformer(nn.Module):
         length = size[0] * size[1]
         self.embedding, self.positions = nn.Linear(1, WIDTH), nn.Parameter(0.5 * torch.randn(length, WIDTH))
         places = (Place(WIDTH, HEADS, mixing, number, length) for number in range(DEPTH))
-        self.layers = nn.ModuleList(Layer[Any](ATTENTIONS[mixing.attention](place), WIDTH, INNER) for place in places)
+        self.layers = nn.ModuleList(Layer[Any](sequence_attention(place), WIDTH, INNER) for place in places)
         self.norm, self.head = nn.RMSNorm(WIDTH, NORM_EPSILON), nn.Linear(WIDTH, classes) if classes else nn.Identity()
 
     def forward_features(self, pixels: Tensor) -> Tensor:
         x = self.embedding(pixels.mean(1).flatten(1)[..., None]) + self.positions
-        own_turns = turns(0, x, WIDTH // HEADS)
+        rope = rotary_embedding(0, x, WIDTH // HEADS)
         for layer in self.layers:
-            x = layer(x, own_turns)
+            x = layer(x, rope)
         return self.norm(x).mT.unflatten(2, pixels.shape[2:])
 
     def forward_head(self, features: Tensor) -> Tensor:

@@ -2,9 +2,8 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
-Attention = Literal["full", "reuse", "csat", "linformer", "performer"]
 PhiName = Literal["gaussian", "rademacher", "hadamard", "segments", "clusters", "latest"]
 DecoderName = Literal["lista", "ista", "none"]
 
@@ -13,10 +12,8 @@ PIXEL_MODEL, MAX_PIXEL_SIDE = "pixel_transformer", 128
 LANGUAGE_NAMES = "tlinformer_41m", "transformer_41m", "tlinformer_tiny", "transformer_tiny"
 
 
-class Mixing(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    attention: Attention = "full"
+class Mixing(BaseModel, frozen=True, extra="forbid"):
+    attention: str = "full"  # as `models.attentions.saved_name` gives it
     measurements: int = Field(64, ge=1, le=MAX_MEASUREMENTS)  # CSAT's and Linformer's rows, or Performer's features
     phi: PhiName = "gaussian"
     decoder: DecoderName = "lista"

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tersa.deploy.export_cascade import export_draft
-from tersa.deploy.int8 import Int8Linear, quantize
+from tersa.deploy.int8 import quantize
 from tersa.deploy.session import Session
 from tersa.jobs.speedup.backends import CALIBRATION_IMAGES, Int8Draft
 from tersa.jobs.speedup.sample import Part
@@ -33,8 +33,7 @@ def quantized(draft: Draft, images: Part) -> Int8Draft:
 def same_int8(source: Int8Draft, draft: Draft) -> Int8Draft:
     """For a draft whose trunk is the first blocks of the source's."""
     names = dict(draft.trunk.named_modules())
-    int8: dict[str, Int8Linear] = {name: layer for name, layer in source.int8.items() if name in names}
-    return Int8Draft(draft, int8)
+    return Int8Draft(draft, {name: layer for name, layer in source.int8.items() if name in names})
 
 
 def compile_draft(draft: Int8Draft, images: Part, threads: int) -> Session:

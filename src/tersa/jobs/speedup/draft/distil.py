@@ -89,7 +89,7 @@ class Distillation:
             task = _Imitation(self, draft, torch.from_numpy(features))
             epochs = math.ceil(MOST_VIEWS * len(self.images) / task.size)
             plan = Plan(epochs, BATCH, task.precision, self.seed, select=False, seconds=seconds)
-            progress = Loop(task, plan, self.cluster, checkpoint).run()
+            progress = Loop(task, task.model, plan, self.cluster, checkpoint).run()
         return rebuilt(draft, task.merged(draft.state_dict())), progress.step * BATCH
 
     def augmentation(self) -> Augment:
@@ -103,7 +103,6 @@ class _Imitation(Task):
     size = EPOCH_VIEWS
 
     def __init__(self, job: Distillation, draft: Draft, features: Tensor) -> None:
-        super().__init__()
         self.job, self.precision = job, job.cluster.best_precision()
         self.augmentation = job.augmentation()
         small = {name: weight.clone() for name, weight in draft.state_dict().items() if _trained_whole(name)}
@@ -117,6 +116,7 @@ class _Imitation(Task):
         for name, adapter in self.adapters.items():
             self.student.set_submodule(name, adapter)
         self.head = HeadChange(features, draft.spec.classes) if draft.spec.new_head else None
+        self.model = nn.ModuleList(filter(None, [self.student, self.head]))
 
     def batches(self, indices: list[list[int]], epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Every view is new, and has the teacher's answer to that very view."""
@@ -135,12 +135,12 @@ class _Imitation(Task):
             return turned(images.pictures[index], bool(mirrored), turns)
         return augmented(Image.fromarray(images.pictures[index]), images.preprocess, self.augmentation, random)
 
-    def forward(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+    def loss(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
         pixels, targets = batch
         logits, features = self.student(pixels)
         return distillation_loss(logits.float() if self.head is None else logits + self.head(features), targets)
 
-    def parameter_groups(self) -> list[dict[str, Any]]:
+    def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
         adapters = [weight for adapter in self.adapters.values() for weight in adapter.parameters()]
         groups = [
             (adapters, ADAPTER_RATES["own" if self.head is None else "new"]),

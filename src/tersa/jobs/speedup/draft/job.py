@@ -41,7 +41,7 @@ OWN_HEAD_FLOOR = 0.35  # no draft with all of the blocks gives a lower mean time
 @dataclass(frozen=True)
 class Distilled:
     draft: Int8Draft
-    time: float  # as a multiple of the anchor's
+    time: float  # as a multiple of the baseline's
     fallbacks: list[Trial]  # the most promising first
     about: dict[str, Any]  # for the report
 

@@ -38,7 +38,7 @@ PROBE_CALIBRATION = 8  # images, for int8
 @dataclass(frozen=True)
 class Probe:
     draft: Draft
-    time: float  # as a multiple of the anchor's
+    time: float  # as a multiple of the baseline's
     logits: np.ndarray  # on the first training images, by a head that was not fitted to the image in question
 
 

@@ -11,7 +11,7 @@ from tersa.jobs.speedup.draft.shapes import rebuilt, with_mlp_width
 from tersa.models.cascade import Draft
 
 PROBE_TEMPERATURE = 2.0
-DAMPING = 0.02  # of the refit, so that it stays near the old weights where the images say little
+RIDGE = 0.02  # of the refit, so that it stays near the old weights where the images say little
 
 
 @dataclass
@@ -60,6 +60,6 @@ def _refitted(hidden: Tensor, kept: Tensor, weight: Tensor, bias: Tensor) -> tup
     hidden = hidden - mean
     covariance = hidden[:, kept].T @ hidden
     own, lost = covariance[:, kept], covariance @ weight.index_fill(1, kept, 0).T
-    damping = (DAMPING + len(kept) / len(hidden)) * own.diag() + 1e-3 * own.diag().mean() + 1e-12
-    refitted = weight[:, kept] + torch.linalg.solve(own + damping.diag(), lost).T
+    ridge = (RIDGE + len(kept) / len(hidden)) * own.diag() + 1e-3 * own.diag().mean() + 1e-12
+    refitted = weight[:, kept] + torch.linalg.solve(own + ridge.diag(), lost).T
     return refitted.contiguous(), bias + weight @ mean - refitted @ mean[kept]

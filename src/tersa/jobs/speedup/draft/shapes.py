@@ -73,10 +73,11 @@ def _cut(vit: ViT, trunk: Spec, taps: range) -> Draft:
 def assembled(spec: DraftSpec, weights: dict[str, Tensor]) -> Draft:
     """Outside the trunk, a weight that is missing or of another shape starts at zero."""
     with torch.device("meta"):
-        wanted = Draft(spec).state_dict()
+        draft = Draft(spec)
 
     def find(name: str, like: Tensor) -> Tensor:
         fits = name in weights and weights[name].shape == like.shape
         return weights[name] if fits or name.startswith("trunk.") else torch.zeros(like.shape)
 
-    return Draft.from_weights(spec, {name: find(name, like) for name, like in wanted.items()})
+    draft.load_state_dict({name: find(name, like) for name, like in draft.state_dict().items()}, assign=True)
+    return draft.eval()

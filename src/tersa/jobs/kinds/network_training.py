@@ -9,18 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tersa.deploy.checked_export import export_any
 from tersa.errors import TersaError
 from tersa.jobs.train.cluster import Cluster, Precision
 from tersa.jobs.train.inputs import Batch, Fields
-from tersa.jobs.train.recipe import MIXING_OPTIONS, TOKEN_OPTIONS, Recipe
-from tersa.jobs.train.student import Sample, Student
+from tersa.jobs.train.recipe import CnnRecipe, PixelRecipe
+from tersa.jobs.train.trainable import Sample, Trainable
 from tersa.models.build import new_network
-from tersa.models.networks.attentions import check_attention
-from tersa.models.networks.base import Network, carry_over
+from tersa.models.networks.base import Network, carry_over, network_attention
 from tersa.models.networks.spec import MAX_SIDE, NetworkSpec
 from tersa.models.room import check_room
-from tersa.models.sequence.spec import MAX_PIXEL_SIDE, PIXEL_MODEL
+from tersa.models.sequence.spec import MAX_PIXEL_SIDE
 from tersa.models.uniform import SIZES
 from tersa.nn.fade_in import FadeIn
 from tersa.nn.local_global import LocalGlobalAttention
@@ -28,7 +26,7 @@ from tersa.nn.local_global import LocalGlobalAttention
 SMALLEST_SIDE = 16
 NARROW_SIDE = 32  # up to here a backbone's stride may pass its map's side, with the fault that `Depthwise` avoids
 DETECTOR_SIDE, DETECTOR_MULTIPLE = 320, 32  # twice the side for UniForm, whose largest map is half as fine
-SETTLING_BATCHES = 8
+BATCH_NORM_BATCHES = 8
 PIXELS_PER_STEP = 2**15  # for the pixel transformer
 PIXEL_BYTES, MAP_BYTES = 25_000, 12  # that its training holds per pixel, and per pair if its maps are not fused
 FRESH_BOOST = 3  # new weights learn this much faster than pretrained ones
@@ -36,23 +34,19 @@ RCNN_BOOST = 0.2  # Mask R-CNN's heads have no normalisation, and diverge at the
 GATE_BOOST = 5  # on top of a new weight's, or a short run would end with the block still shut out
 
 
-class NetworkStudent(Student[Network]):
+class TrainableNetwork(Trainable[Network]):
     """`base` is a network with weights, or only the spec of one."""
 
     spec: NetworkSpec
     most_validations = 10
-    inapplicable: tuple[str, ...] = TOKEN_OPTIONS
 
     def __init__(
-        self, base: Network | NetworkSpec, recipe: Recipe, spec: NetworkSpec, size: int, cluster: Cluster
+        self, base: Network | NetworkSpec, recipe: CnnRecipe, spec: NetworkSpec, size: int, cluster: Cluster
     ) -> None:
-        recipe.refuse(self.inapplicable, f"{spec.backbone} has no tokens to reduce")
         self.base, self.spec = base if isinstance(base, Network) else None, spec
         if recipe.freeze and (self.base is None or (self.base.spec.attention == "mha") != (spec.attention == "mha")):
             raise TersaError(f"This {spec.backbone} has no trained weights to freeze. Leave freeze out.")
-        if not spec.mixing:
-            self.inapplicable += MIXING_OPTIONS
-            recipe.refuse(MIXING_OPTIONS, f"it is for language models and {PIXEL_MODEL}")
+        self.may_not_export = spec.backbone not in SIZES
         pixels = math.prod(spec.preprocess.crop)
         usual = 8 if spec.detects else min(32, PIXELS_PER_STEP // pixels) if spec.mixing else 32
         batch = math.ceil(usual / cluster.size) * cluster.size
@@ -76,10 +70,6 @@ class NetworkStudent(Student[Network]):
                 weight.requires_grad = name.startswith(network.classifier_names())
         return network, fresh
 
-    def check(self) -> None:
-        if self.spec.backbone not in SIZES:
-            export_any(self.model(0)[0])
-
     def digest(self) -> str:
         digest = hashlib.sha256(repr((self.spec.backbone, self.spec.preprocess.mean)).encode())
         for _, weight in sorted(self.base.state_dict().items()) if self.base else ():
@@ -99,19 +89,21 @@ class NetworkStudent(Student[Network]):
     def logits(self, model: Network, batch: Batch) -> Tensor:
         return model.finish(self.maps(model, batch))
 
-    def boost(self, model: Network, name: str, fresh: bool) -> float:
+    def rate_multiple(self, model: Network, name: str, fresh: bool) -> float:
         in_rcnn = self.spec.head == "mask-rcnn" and name.startswith(("pyramid.", "heads."))
         return (FRESH_BOOST if fresh else 1) * (
             GATE_BOOST if name == "attention.gate" else RCNN_BOOST if in_rcnn else 1
         )
 
-    def settle(self, model: Network, sample: Sample, size: int, cluster: Cluster, precision: Precision) -> None:
+    def update_batch_norm(
+        self, model: Network, sample: Sample, size: int, cluster: Cluster, precision: Precision
+    ) -> None:
         """Every process reads the same images, so all end with the same statistics."""
         norms = [layer for layer in model.backbone.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
         if self.freeze or not norms:
             return
         batch, momenta = min(self.recipe.batch // cluster.size, size), [norm.momentum for norm in norms]
-        indices = np.arange(min(size // batch, SETTLING_BATCHES) * batch).reshape(-1, batch).tolist()
+        indices = np.arange(min(size // batch, BATCH_NORM_BATCHES) * batch).reshape(-1, batch).tolist()
         for norm in norms:
             norm.train().momentum = None  # a plain mean
             norm.reset_running_stats()
@@ -134,10 +126,9 @@ class NetworkStudent(Student[Network]):
         return {"network": fields | {"input": list(self.spec.preprocess.crop), "pretrained": self.base is not None}}
 
 
-def classifier_spec(base: NetworkSpec, recipe: Recipe, classes: tuple[str, ...]) -> NetworkSpec:
+def classifier_spec(base: NetworkSpec, recipe: CnnRecipe, classes: tuple[str, ...]) -> NetworkSpec:
     preprocess = base.preprocess.at_size(_side(recipe.image_size)) if recipe.image_size else base.preprocess
-    if base.mixing:
-        check_attention(recipe.attention, base.backbone)
+    if base.mixing and isinstance(recipe, PixelRecipe):
         if max(preprocess.crop) > MAX_PIXEL_SIDE:
             raise TersaError(
                 f"{base.backbone} reads {MAX_PIXEL_SIDE} pixels a side at most. Choose a smaller --image-size."
@@ -151,7 +142,7 @@ def classifier_spec(base: NetworkSpec, recipe: Recipe, classes: tuple[str, ...])
 
 
 def detector_spec(
-    base: NetworkSpec, recipe: Recipe, classes: tuple[str, ...], sizes: Sequence[tuple[int, int]], masks: bool
+    base: NetworkSpec, recipe: CnnRecipe, classes: tuple[str, ...], sizes: Sequence[tuple[int, int]], masks: bool
 ) -> NetworkSpec:
     """The input has the shape of the typical picture, and `image_size` is its longer side."""
     usual = max(base.preprocess.crop) if base.detects else DETECTOR_SIDE * (2 if base.backbone in SIZES else 1)
@@ -168,9 +159,12 @@ def detector_spec(
     )
 
 
-def _attention(base: NetworkSpec, recipe: Recipe) -> str | None:
-    check_attention(recipe.attention, base.backbone)
-    return None if recipe.attention in ("none", "reuse") else recipe.attention or base.attention
+def spec_of(base: Network | NetworkSpec) -> NetworkSpec:
+    return base.spec if isinstance(base, Network) else base
+
+
+def _attention(base: NetworkSpec, recipe: CnnRecipe) -> str | None:
+    return network_attention(recipe.attention or base.attention, base.backbone)
 
 
 def _side(side: int) -> int:

@@ -8,36 +8,42 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tersa.adapt.compress.model import SITES, compress
-from tersa.adapt.compress.site import Compression
-from tersa.data.text import Corpus
+from tersa.data.training import TrainingData
 from tersa.errors import TersaError
+from tersa.jobs.kinds.language import Language
 from tersa.jobs.text.evaluate import figures
 from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.language import DATA_OPTIONS, SCHEDULE_OPTIONS, Pupil, TextTrainer
-from tersa.jobs.train.recipe import Recipe
+from tersa.jobs.train.recipe import KvRecipe
+from tersa.jobs.train.text import LanguageModelling
 from tersa.measure.perplexity import perplexity_ratio, second_halves
 
 FITTED_TOKENS, SCORED_TOKENS = 2**16, 2**14
 COMPARED_POSITIONS = 256  # per window, as the logits of a large vocabulary cost more than the layers do
 
 
-class FitTrainer(TextTrainer):
-    options = (*SCHEDULE_OPTIONS, *DATA_OPTIONS, "kv_budget", "phi", "decoder", "decoder_steps")
-    validated_tokens = SCORED_TOKENS // 4
+class KvFit(LanguageModelling):
+    validated_tokens, bytes_per_weight = SCORED_TOKENS // 4, 0
 
-    def __init__(
-        self, pupil: Pupil, corpus: Corpus, tokenizer: Any, recipe: Recipe, cluster: Cluster, settings: Compression
-    ) -> None:
-        if pupil.context - 1 <= settings.budget:
+    def __init__(self, kind: Language, data: TrainingData, recipe: KvRecipe, cluster: Cluster) -> None:
+        decoding = {"learned": True, "decoder": "lista"} | recipe.given(["decoder", "decoder_steps"])
+        context, settings = kind.context(recipe.context), kind.compression(recipe.kv_budget, recipe.phi, **decoding)
+        assert settings is not None
+        if context - 1 <= settings.budget:
             raise TersaError(
-                f"A context of {pupil.context:,} fits a budget of {settings.budget:,}, so there is nothing to fit. "
+                f"A context of {context:,} fits a budget of {settings.budget:,}, so there is nothing to fit. "
                 "Choose a longer --context or a smaller --kv-budget."
             )
         if settings.phi == "latest" and settings.decoder == "none":
             raise TersaError("With the phi latest and no decoder, there is nothing to fit.")
-        super().__init__(pupil, corpus, tokenizer, recipe, cluster, batch=cluster.size, learning_rate=1e-3)
-        self.settings, self.original = settings, pupil.base.to(cluster.device)
-        self.held_out = self.held_out[: recipe.max_tokens or max(SCORED_TOKENS, 4 * self.context)]
+        super().__init__(kind, data, recipe, cluster, batch=cluster.size, learning_rate=1e-3)
+        self.settings, self.original = settings, self.base.to(cluster.device)
+        self.held_out = self.held_out[: recipe.max_tokens or max(SCORED_TOKENS, 4 * context)]
+
+    def usual_tokens(self, context: int) -> int:
+        return max(FITTED_TOKENS, 16 * context)
+
+    def disk_bytes(self) -> int:
+        return 5 * self.base.num_parameters()  # only a few weights have a checkpoint
 
     def model(self, seed: int) -> Any:
         model = compress(self.original, self.settings.model_copy(update={"seed": seed}))
@@ -45,9 +51,9 @@ class FitTrainer(TextTrainer):
             weight.requires_grad &= name.startswith(SITES)
         return model
 
-    def loss(self, model: Any, inputs: Tensor, targets: Tensor) -> Tensor:
+    def loss(self, model: Any, batch: list[Tensor]) -> Tensor:
         """The divergence from the original, at positions past the budget."""
-        budget, length = self.settings.budget, inputs.shape[1]
+        inputs, budget, length = batch[0], self.settings.budget, batch[0].shape[1]
         positions = torch.arange(length - 1, budget - 1, -math.ceil((length - budget) / COMPARED_POSITIONS))
         options = {"use_cache": False, "logits_to_keep": positions.to(inputs.device)}
         with torch.no_grad():
@@ -55,7 +61,7 @@ class FitTrainer(TextTrainer):
         actual = model.eval()(inputs, **options).logits.float().log_softmax(-1).flatten(0, 1)  # with no dropout
         return F.kl_div(actual, expected, reduction="batchmean", log_target=True)
 
-    def final_report(self, model: Any) -> dict[str, Any]:
+    def scores(self, model: Any) -> dict[str, Any]:
         original, fitted = self.losses(self.original, self.held_out), self.losses(model, self.held_out)
         unfitted = self.losses(self.model(self.recipe.seed), self.held_out)
         before, gain = (

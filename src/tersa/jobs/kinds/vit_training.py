@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tersa.data.examples import Examples
 from tersa.data.stream import batched
-from tersa.deploy.export import export
 from tersa.jobs.reduce import stages
 from tersa.jobs.train.cluster import Cluster, Precision
 from tersa.jobs.train.inputs import Batch, Fields
-from tersa.jobs.train.recipe import MIXING_OPTIONS, Recipe
-from tersa.jobs.train.student import Sample, Student
+from tersa.jobs.train.recipe import ViTRecipe
+from tersa.jobs.train.trainable import Sample, Trainable
 from tersa.measure.operations import count_gmacs
 from tersa.models.rebuild import rebuilt
 from tersa.models.spec import Reduction, Spec
@@ -23,21 +23,20 @@ from tersa.nn.reducers import BUILT_IN
 FRESH_BOOST = 10  # new weights learn this much faster than pretrained ones
 TYPICAL_WEIGHT = 0.03  # as a standard deviation
 BEFORE_BLOCKS = ("embed.", "positions", "prefix", "register", "input_norm.")
-SETTLING_IMAGES, SETTLING_BATCH = 256, 16
+BATCH_NORM_IMAGES, BATCH_NORM_BATCH = 256, 16
 
 
-class ViTStudent(Student[ViT]):
+class TrainableViT(Trainable[ViT]):
     spec: Spec
-    inapplicable = "attention", "pretrained", *MIXING_OPTIONS
 
-    def __init__(self, base: ViT, recipe: Recipe, classes: tuple[str, ...], size: int, cluster: Cluster) -> None:
-        recipe.refuse(
-            self.inapplicable, "it is for UniForm, timm's CNNs or sequence models, and this is a vision transformer"
-        )
-        self.base, self.recipe, self.spec = base, recipe, recipe.spec(base.spec, classes)
+    def __init__(
+        self, base: ViT, notes: tuple[str, ...], recipe: ViTRecipe, examples: Examples[Any], cluster: Cluster
+    ) -> None:
+        self.base, self.notes, self.recipe, self.spec = base, notes, recipe, recipe.spec(base.spec, examples.classes)
+        self.may_not_export = self.spec.reduction.reducer not in {None, *BUILT_IN}
         self.freeze = cluster.device.type == "cpu" if recipe.freeze is None else recipe.freeze
         # A large data set gives more steps in all, but in fewer passes.
-        self.epochs = self.most_validations = recipe.epochs or min(max(round(400 / size**0.5), 3), 50)
+        self.epochs = self.most_validations = recipe.epochs or min(max(round(400 / len(examples.train) ** 0.5), 3), 50)
 
     def model(self, seed: int) -> tuple[ViT, set[str]]:
         """Frozen, it trains only what follows the first reducing block, and that block's reducer."""
@@ -51,10 +50,6 @@ class ViTStudent(Student[ViT]):
                 weight.requires_grad = not name.startswith(early) or ".reducer." in name
         vit.prefix.requires_grad &= vit.prefix.numel() > 0  # processes would wait for its gradient
         return vit, fresh
-
-    def check(self) -> None:
-        if self.spec.reduction.reducer not in {None, *BUILT_IN}:
-            export(self.model(0)[0])
 
     def digest(self) -> str:
         digest = hashlib.sha256(repr((self.base.preprocess.crop, self.base.preprocess.mean)).encode())
@@ -92,18 +87,18 @@ class ViTStudent(Student[ViT]):
             )
         return model.finish(state), targets, state.loss.mean()
 
-    def boost(self, model: ViT, name: str, fresh: bool) -> float:
+    def rate_multiple(self, model: ViT, name: str, fresh: bool) -> float:
         boost, layer = FRESH_BOOST if fresh else 1.0, name.rpartition(".")[0]
         if layer.endswith(("mlp.down", "attention.out")):
             # A layer scale was folded into these, and Adam's steps would swamp weights that it made small.
             boost *= min(float(model.get_parameter(f"{layer}.weight").detach().std()) / TYPICAL_WEIGHT, 1)
         return boost
 
-    def settle(self, model: ViT, sample: Sample, size: int, cluster: Cluster, precision: Precision) -> None:
+    def update_batch_norm(self, model: ViT, sample: Sample, size: int, cluster: Cluster, precision: Precision) -> None:
         if (head := model.aggregation) is None:
             return
-        summaries = torch.zeros(min(size, SETTLING_IMAGES), len(model.summarized), head.norm1.num_features)
-        indices = list(batched(cluster.share(range(len(summaries))), SETTLING_BATCH))
+        summaries = torch.zeros(min(size, BATCH_NORM_IMAGES), len(model.summarized), head.norm1.num_features)
+        indices = list(batched(cluster.share(range(len(summaries))), BATCH_NORM_BATCH))
         for rows, batch in zip(indices, sample(indices), strict=True):
             with cluster.autocast(precision):
                 summaries[rows] = self.state(model, batch).summaries.float().cpu()

@@ -1,13 +1,13 @@
-"""What training needs to know of a family of models."""
+"""What training needs to know of an image model. Each kind that trains has a subclass, beside it in `jobs/kinds`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
 from tersa.jobs.train.cluster import Cluster, Precision
 from tersa.jobs.train.inputs import Batch, Fields
-from tersa.jobs.train.recipe import Recipe
+from tersa.jobs.train.recipe import ImageRecipe
 from tersa.models.networks.base import Network
 from tersa.models.networks.spec import AnySpec
 from tersa.models.vit import ViT
@@ -16,20 +16,18 @@ Model = TypeVar("Model", ViT, Network)
 Sample = Callable[[list[list[int]]], Iterator[Batch]]  # batches of training images, from their indices
 
 
-class Student(Generic[Model]):
+class Trainable(Generic[Model]):
     spec: AnySpec
-    recipe: Recipe  # with the family's defaults
+    recipe: ImageRecipe  # with the family's defaults
     freeze: bool
     epochs: int
     most_validations: int  # in a run
-    inapplicable: tuple[str, ...]  # options, which it refuses
+    may_not_export: bool  # so that is tried before training
+    notes: Sequence[str] = ()
 
     def model(self, seed: int) -> tuple[Model, set[str]]:
         """On the CPU, with the names of the weights that start afresh."""
         raise NotImplementedError
-
-    def check(self) -> None:
-        """A model that does not export should fail now, not after training."""
 
     def digest(self) -> str:
         """Of the model that training starts from."""
@@ -47,11 +45,13 @@ class Student(Generic[Model]):
         """The logits, their targets, and a loss of the model's own."""
         return self.logits(model, batch), targets, 0.0
 
-    def boost(self, model: Model, name: str, fresh: bool) -> float:
+    def rate_multiple(self, model: Model, name: str, fresh: bool) -> float:
         """A weight's learning rate, as a multiple of the recipe's."""
         raise NotImplementedError
 
-    def settle(self, model: Model, sample: Sample, size: int, cluster: Cluster, precision: Precision) -> None:
+    def update_batch_norm(
+        self, model: Model, sample: Sample, size: int, cluster: Cluster, precision: Precision
+    ) -> None:
         """Measures BatchNorm's statistics anew. Running means lag behind the weights, by enough to ruin an epoch."""
         raise NotImplementedError
 

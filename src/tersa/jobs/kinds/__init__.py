@@ -1,0 +1,28 @@
+"""The one door for MODEL. A job resolves it once, and then asks the `Kind` that comes back."""
+
+from pkgutil import resolve_name
+
+from tersa.jobs.kinds.base import Given, Kind, Model
+from tersa.models.preprocess import Preprocess
+
+# The first to claim a model gets it. Each is imported only if it is reached, so a saved folder runs without torch.
+KINDS = {
+    "compiled": "tersa.jobs.kinds.compiled:Compiled",
+    "network": "tersa.jobs.kinds.network:NetworkKind",
+    "language": "tersa.jobs.kinds.language:Language",
+    "vit": "tersa.jobs.kinds.vit:ViTKind",
+}
+
+
+def resolve(
+    model: Model, preprocess: Preprocess | None = None, *, for_inference: bool = False, default: str = "vit"
+) -> Kind:
+    """Loads no weights. A model that no kind claims goes to the `default`, which opens it or says what is wrong.
+
+    A saved folder stands for its fast model if it is `for_inference`, and otherwise for its weights.
+    """
+    given = Given(model, preprocess, for_inference)
+    for kind in map(resolve_name, KINDS.values()):
+        if kind.claims(given):
+            return kind(given)
+    return resolve_name(KINDS[default])(given)

@@ -1,0 +1,189 @@
+"""What a job may ask of a model. Nothing here imports torch until it is needed."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import numpy as np
+
+from tersa.adapt.hub import download
+from tersa.data.stream import Stream, batched
+from tersa.deploy.folder import CONFIG, Manifest, holds_text_model, is_saved, read_manifest
+from tersa.errors import TersaError
+from tersa.jobs.options import public_name
+from tersa.models.networks.spec import AnySpec
+from tersa.models.preprocess import Preprocess
+from tersa.models.spec import Route, Run
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from tersa.adapt.source import Source
+    from tersa.data.examples import Examples
+    from tersa.jobs.kinds.language import Language
+    from tersa.jobs.train.cluster import Cluster
+    from tersa.jobs.train.recipe import Options
+    from tersa.jobs.train.trainable import Trainable
+    from tersa.measure.saliency import Saliency
+
+Model: TypeAlias = "str | os.PathLike[str] | nn.Module"
+
+ADVICE = {
+    "an image model": "For a language model, see `tersa generate --help`.",
+    "a vision transformer": "Other models have no tokens to reduce. `tersa list` shows those that are supported.",
+    "a CNN": "A detector needs a convolutional backbone, such as timm/resnet18.a1_in1k or uniform_s.",
+    "a causal language model": "Choose one, such as distilbert/distilgpt2.",
+    "a PyTorch model": 'If it is already compiled, pass its folder, or tersa.load(folder, runtime="torch").',
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """MODEL as the user gave it, and what can be told of it without its weights."""
+
+    model: Any
+    preprocess: Preprocess | None = None
+    for_inference: bool = False
+
+    @property
+    def named(self) -> bool:
+        """Whether it is a name or a folder, and not a live module."""
+        return isinstance(self.model, str | os.PathLike)
+
+    @property
+    def hub_name(self) -> str:
+        """A Hugging Face id, a timm name or one of ours. Empty for a folder or a module."""
+        return os.fspath(self.model) if self.named and not Path(self.model).is_dir() else ""
+
+    @property
+    def saved(self) -> bool:
+        return self.named and is_saved(Path(self.model))
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        """Of an image model that Tersa saved."""
+        return read_manifest(Path(self.model)) if self.saved and not holds_text_model(Path(self.model)) else None
+
+    @property
+    def spec(self) -> Any:
+        """Of an image model of ours, saved or live."""
+        return getattr(self.manifest or self.model, "spec", None)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """Its config.json. Empty if that cannot be read, so that opening the model says what is wrong."""
+        if not self.named or self.saved or (self.hub_name and "/" not in self.hub_name):
+            return {}
+        name = self.hub_name.removeprefix("hf-hub:").removeprefix("hf_hub:")
+        try:
+            return dict(json.loads((download(name, CONFIG) if name else Path(self.model, CONFIG)).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    def load(self) -> "nn.Module":
+        from torch import nn
+
+        from tersa.adapt.fetch import fetch_model
+        from tersa.deploy.loading import load
+
+        if self.named:
+            return load(self.model, runtime="torch") if self.saved else fetch_model(os.fspath(self.model))
+        if not isinstance(self.model, nn.Module):
+            raise TersaError(f"A model must be a name, a folder or an nn.Module, not {type(self.model).__name__}.")
+        return self.model
+
+
+@dataclass(frozen=True)
+class Runner:
+    """An image model that is ready for inference."""
+
+    spec: AnySpec
+    run: Run
+    runtime: str
+    batch: int
+    route: Route | None = None
+
+    def outputs(self, stream: Stream) -> Iterator[tuple[int, np.ndarray, bool]]:
+        """For each readable picture: its position, its output, and whether a draft gave that."""
+        for group in batched(stream, self.batch):
+            positions, pictures = zip(*group, strict=True)
+            pixels = self.spec.preprocess.normalize(np.stack(pictures))
+            answers = self.route(pixels) if self.route else (self.run(pixels), np.zeros(len(pixels), bool))
+            yield from zip(positions, *answers, strict=True)
+
+
+class Kind:
+    """A subclass says which models it claims, and overrides what they can do. All else is refused."""
+
+    takes: Literal["images", "text"] = "images"
+    can_detect = False  # whether a detector can be trained on it
+
+    def __init__(self, given: Given) -> None:
+        self.given, self.name = given, public_name(given.model)
+
+    @classmethod
+    def claims(cls, given: Given) -> bool:
+        raise NotImplementedError
+
+    @property
+    def gives(self) -> Literal["vectors", "boxes", "text"]:
+        """A vector is an image's logits, or its embedding."""
+        return "boxes" if getattr(self.given.spec, "detects", False) else "vectors"
+
+    def cannot_serve(self, needed: str) -> TersaError:
+        """`needed` is a key of ADVICE."""
+        if self.takes == "text" and needed != "a causal language model":
+            needed = "an image model"
+        return TersaError(f"{self.name} is not {needed}, which this job needs. {ADVICE[needed]}")
+
+    def runner(self, batch: int | None, device: str, threads: int | None) -> Runner:
+        """For a caller that has set torch's threads."""
+        raise self.cannot_serve("an image model")
+
+    @contextmanager
+    def running(self, batch: int | None, device: str, threads: int | None) -> Iterator[Runner]:
+        from tersa.deploy.devices import torch_threads
+
+        with torch_threads(threads):
+            yield self.runner(batch, device, threads)
+
+    def module(self) -> Any:
+        """Our own form of it, in float32 on the CPU. It may be the user's live module, so leave it unchanged."""
+        raise self.cannot_serve("a PyTorch model")
+
+    def export(self) -> bytes | None:
+        """Its float32 ONNX file, if it has one."""
+        return None
+
+    def save(self, folder: Path) -> None:
+        """As it would be deployed, but unchecked: for measuring what it costs."""
+        from tersa.jobs.result import Saved
+
+        Saved(self.module(), self.export(), "fp32", 1, {}).write(folder)
+
+    def for_timing(self, scratch: Path) -> "Kind":
+        """What `bench` measures in its place. It may be saved to `scratch`."""
+        return self
+
+    def saliency(self, module: Any, picture: np.ndarray, label: int | None) -> tuple["Saliency", np.ndarray, Any]:
+        """What a copy of `module()` sees in a picture, the part of it that was read, and more panels to draw."""
+        raise self.cannot_serve("a PyTorch model")
+
+    def classifier(self, options: "Options", examples: "Examples[Any]", cluster: "Cluster") -> "Trainable[Any]":
+        raise self.cannot_serve("a PyTorch model")
+
+    def backbone(self, pretrained: bool) -> Any:
+        """A network to build a detector on or, if it has no weights, its spec."""
+        raise self.cannot_serve("a CNN")
+
+    def source(self) -> "Source":
+        """A vision transformer, as its own library runs it."""
+        raise self.cannot_serve("a vision transformer")
+
+    def language(self) -> "Language":
+        raise self.cannot_serve("a causal language model")

@@ -1,0 +1,119 @@
+"""A language model, ours or transformers', with its tokenizer."""
+
+import os
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+
+from tersa.adapt.compress.model import SETTINGS, check_family
+from tersa.adapt.compress.site import Compression
+from tersa.adapt.language import BYTES, fetch_config, fetch_pretrained, fetch_tokenizer, has_tokenizer, writes_text
+from tersa.deploy.language import load_transformers
+from tersa.errors import TersaError
+from tersa.jobs.kinds import resolve
+from tersa.jobs.kinds.base import Given, Kind, Model
+from tersa.models.checked import checked
+from tersa.models.language.base import LanguageConfig
+from tersa.models.language.limits import check_length, length_limit
+from tersa.models.language.sizes import LANGUAGE_MODELS, new_language_model
+
+GPT2_TOKENIZER = "openai-community/gpt2"
+LEGACY_HUB_NAMES = "gpt2", "distilgpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"  # with no owner, like timm's names
+USUAL_CONTEXT = 1024
+
+
+def resolve_language(model: Model) -> "Language":
+    return resolve(model, default="language").language()
+
+
+class Language(Kind):
+    takes = "text"
+
+    def __init__(self, given: Given) -> None:
+        super().__init__(given)
+        self.untrained = given.hub_name in LANGUAGE_MODELS
+        self.tokenizer = cache(self._tokenizer)
+
+    @classmethod
+    def claims(cls, given: Given) -> bool:
+        if not given.named:
+            reads_ids = getattr(given.model, "main_input_name", None) == "input_ids"
+            return reads_ids and hasattr(getattr(given.model, "config", None), "vocab_size")
+        if given.saved:
+            return given.manifest is None
+        return given.hub_name in (*LANGUAGE_MODELS, *LEGACY_HUB_NAMES) or "vocab_size" in given.config
+
+    @property
+    def gives(self) -> Literal["text"]:
+        return "text"
+
+    def language(self) -> Self:
+        generates = self.given.named or hasattr(self.given.model, "generate")
+        if not (generates and self.config is not None and (self.untrained or writes_text(self.config))):
+            raise self.cannot_serve("a causal language model")
+        return self
+
+    @cached_property
+    def config(self) -> Any:
+        if self.untrained:
+            size = LANGUAGE_MODELS[self.given.hub_name]
+            return size.model.config_class(**size.sizes)
+        model = self.given.model
+        return fetch_config(os.fspath(model)) if self.given.named else getattr(model, "config", None)
+
+    def on(self, device: torch.device) -> Any:
+        """One of our names gives random weights. A live module stays where it is."""
+        return self._loaded.to(device) if self.given.named else self.given.model
+
+    @cached_property
+    def _loaded(self) -> Any:
+        name = self.given.hub_name
+        if not self.untrained:
+            return fetch_pretrained(name) if name else load_transformers(Path(self.given.model))
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            return new_language_model(name).eval()
+
+    def check_trained(self) -> None:
+        if self.untrained:
+            raise TersaError(
+                f"{self.name} has no pretrained weights. Train it with `tersa train`, and pass that folder."
+            )
+
+    def compression(self, budget: int | None, phi: str | None, **more: Any) -> Compression | None:
+        """What --kv-budget and --phi ask for."""
+        if budget is None:
+            if phi is not None:
+                raise TersaError("phi says how a budget is kept. Give --kv-budget too, or leave it out.")
+            return None
+        if isinstance(self.config, LanguageConfig):
+            raise TersaError(
+                "kv_budget is for pretrained models. To bound one of ours, train it with --attention csat."
+            )
+        if hasattr(self.config, SETTINGS):
+            raise TersaError("This model has a budget already. Leave --kv-budget out, or start from the original.")
+        check_family(self.config)
+        return checked(Compression, {"budget": budget, "phi": phi or "clusters"} | more)
+
+    def context(self, chosen: int | None) -> int:
+        config = self.config
+        usual = config.context if isinstance(config, LanguageConfig) else min(length_limit(config), USUAL_CONTEXT)
+        if chosen is not None and chosen < 2:
+            raise TersaError(f"context must be 2 tokens or more, not {chosen}.")
+        check_length(config, chosen or usual, "Choose a shorter --context.")
+        return chosen or usual
+
+    def _tokenizer(self, chosen: Any = None) -> Any:
+        """That one, else the model's own, else the one that our sizes were made for."""
+        model, vocabulary = self.given.model, self.config.vocab_size
+        own = os.fspath(model) if self.given.named else getattr(model, "name_or_path", "")
+        if (chosen := getattr(model, "tokenizer", None) if chosen is None else chosen) is None:
+            usual = {256: BYTES, 50257: GPT2_TOKENIZER}.get(vocabulary)
+            if (chosen := own if not self.untrained and has_tokenizer(own) else usual) is None:
+                raise TersaError(f"{self.name} has no tokenizer. Name one with --tokenizer, or save one beside it.")
+        tokenizer = fetch_tokenizer(os.fspath(chosen)) if isinstance(chosen, str | os.PathLike) else chosen
+        if len(tokenizer) > vocabulary and not self.untrained:
+            raise TersaError(f"The tokenizer has {len(tokenizer):,} tokens, and the model {vocabulary:,}. Use its own.")
+        return tokenizer

@@ -1,0 +1,104 @@
+"""A network of feature maps: a timm CNN, UniForm or the pixel transformer, as a classifier or a detector."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from torch import nn
+
+from tersa.adapt.from_cnn import import_network, is_cnn, untrained_spec
+from tersa.adapt.from_timm import is_vit
+from tersa.adapt.importer import bare, unwrapped
+from tersa.data.examples import Examples
+from tersa.deploy.devices import as_run, find_device
+from tersa.deploy.export_network import export_network
+from tersa.deploy.modules import DeviceModule
+from tersa.errors import TersaError
+from tersa.jobs.kinds import resolve
+from tersa.jobs.kinds.base import Given, Kind, Runner
+from tersa.jobs.kinds.network_training import TrainableNetwork, classifier_spec, spec_of
+from tersa.jobs.train.cluster import Cluster
+from tersa.jobs.train.recipe import CnnClassRecipe, Options, PixelRecipe
+from tersa.measure import saliency
+from tersa.measure.coefficients import recorded_coefficients
+from tersa.models.build import new_network
+from tersa.models.networks.base import Network, carry_over
+from tersa.models.networks.spec import NetworkSpec, exports
+from tersa.models.sequence.spec import PIXEL_MODEL
+from tersa.models.uniform import SIZES
+from tersa.progress import notice
+from tersa.report.explain import coefficient_panels
+
+
+class NetworkKind(Kind):
+    can_detect = True
+
+    @classmethod
+    def claims(cls, given: Given) -> bool:
+        if isinstance(given.model, nn.Module):
+            return isinstance(module := bare(given.model), Network) or is_cnn(module)
+        architecture = given.hub_name.removeprefix("timm/").partition(".")[0]
+        if given.manifest or architecture == PIXEL_MODEL:
+            return not given.manifest or isinstance(given.spec, NetworkSpec)
+        if not timm.is_model(architecture):
+            architecture = str(given.config.get("architecture", ""))
+        return timm.is_model(architecture) and not is_vit(architecture)
+
+    def module(self) -> Network:
+        return self._network
+
+    @cached_property
+    def _network(self) -> Network:
+        network, preprocess = unwrapped(self.given.load()), self.given.preprocess
+        if not isinstance(network, Network):
+            return import_network(network, preprocess)
+        if preprocess is None:
+            return network
+        changed = new_network(network.spec.model_copy(update={"preprocess": preprocess}))
+        carry_over(network, changed)
+        return changed
+
+    def runner(self, batch: int | None, device: str, threads: int | None) -> Runner:
+        target = find_device(device)
+        model = DeviceModule(self.module(), target, "fp32")
+        return Runner(model.spec, as_run(model), "PyTorch fp32", batch or 1)
+
+    def export(self) -> bytes | None:
+        return export_network(self.module()) if exports(self.module().spec) else None
+
+    def for_timing(self, scratch: Path) -> Kind:
+        """A name is measured as `train` would save it, with no download, as no cost depends on the weights."""
+        if (spec := untrained_spec(self.given.hub_name)) is None:
+            return self
+        notice(f"Exporting {self.name}")
+        resolve(new_network(spec)).save(scratch)
+        return resolve(scratch, for_inference=True)
+
+    def saliency(self, module: Network, picture: np.ndarray, label: int | None) -> tuple[Any, np.ndarray, Any]:
+        with recorded_coefficients(module) as found:
+            seen = saliency.of_network(module, torch.from_numpy(module.preprocess.normalize(picture[None])), label)
+        if not found:
+            return seen, picture, {}
+        in_use = (found[max(found)] != 0).sum((0, 2)).reshape(picture.shape[:2])
+        return seen, picture, {"Atoms in use, last layer": (picture, in_use)} | coefficient_panels(found)
+
+    def classifier(self, options: Options, examples: Examples[Any], cluster: Cluster) -> TrainableNetwork:
+        base = self._start(options.pretrained)
+        recipe = (PixelRecipe if spec_of(base).mixing else CnnClassRecipe).of(options, spec_of(base).backbone)
+        spec = classifier_spec(spec_of(base), recipe, examples.classes)
+        return TrainableNetwork(base, recipe, spec, len(examples.train), cluster)
+
+    def backbone(self, pretrained: bool) -> Network | NetworkSpec:
+        if spec_of(base := self._start(pretrained)).mixing:
+            raise self.cannot_serve("a CNN")
+        return base
+
+    def _start(self, pretrained: bool) -> Network | NetworkSpec:
+        if pretrained and self.given.hub_name not in (*SIZES, PIXEL_MODEL):
+            return self.module()
+        if (spec := untrained_spec(self.given.hub_name)) is None:
+            raise TersaError("Only UniForm and timm's CNNs, given by name, train with no pretrained weights.")
+        return spec.model_copy(update={"preprocess": self.given.preprocess or spec.preprocess})

@@ -1,0 +1,77 @@
+"""A vision transformer: ours, or one that an importer can turn into ours."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from tersa.adapt.importer import describe, import_vit, unwrapped
+from tersa.adapt.source import Source
+from tersa.data.examples import Examples
+from tersa.deploy.devices import as_run, find_device
+from tersa.deploy.export import export
+from tersa.deploy.modules import DeviceModule, original_run
+from tersa.jobs.kinds.base import Given, Kind, Runner
+from tersa.jobs.kinds.vit_training import TrainableViT
+from tersa.jobs.result import checked_size
+from tersa.jobs.train.cluster import Cluster
+from tersa.jobs.train.recipe import Options, ViTRecipe
+from tersa.measure import saliency
+from tersa.models.cascade import Cascade
+from tersa.models.spec import Reduction, Spec
+from tersa.models.vit import ViT
+from tersa.report.explain import Panel
+from tersa.report.pictures import token_groups, token_picture
+
+MOST_TOKEN_PANELS = 3
+
+
+class ViTKind(Kind):
+    @classmethod
+    def claims(cls, given: Given) -> bool:
+        """Other libraries' models come here by default, and the importers tell which they know."""
+        return isinstance(given.spec, Spec)
+
+    def source(self) -> Source:
+        """Ours counts as its weights with no reduction, unless they were fitted to it."""
+        model = unwrapped(self.given.load())
+        if isinstance(model, ViT) and not model.spec.fitted:
+            model = model.reduced(Reduction(shortcut=False))
+        return describe(model, self.given.preprocess)
+
+    def module(self) -> ViT:
+        """Ours keeps its reduction, but not its draft."""
+        return unwrapped(self.given.load()) if self.claims(self.given) else import_vit(self.source())  # type: ignore[return-value]
+
+    def runner(self, batch: int | None, device: str, threads: int | None) -> Runner:
+        target = find_device(device)
+        if isinstance(self.given.model, ViT | Cascade):
+            model = DeviceModule(self.given.model, target, "fp32")
+            return Runner(model.spec, as_run(model), "PyTorch fp32", batch or 1, model.route)
+        source = self.source()
+        spec = source.spec.model_copy(update={"reduction": Reduction(shortcut=False)})
+        return Runner(spec, original_run(source, target), "PyTorch fp32", batch or 1)
+
+    def export(self) -> bytes:
+        return export(self.module())
+
+    def saliency(self, module: ViT, picture: np.ndarray, label: int | None) -> tuple[Any, np.ndarray, Any]:
+        arch, pixels = module.spec.architecture, module.preprocess.normalize(picture[None])
+        groups, panels = token_groups(module, pixels), dict[str, Panel]()
+        seen = saliency.of_vit(module, torch.from_numpy(pixels), label, groups)
+        picture = picture[: arch.grid[0] * arch.patch_size[0], : arch.grid[1] * arch.patch_size[1]]
+        for place in np.linspace(len(groups) - 1, 0, min(len(groups), MOST_TOKEN_PANELS), dtype=int)[::-1]:
+            block = list(groups)[place]
+            title = f"After block {block}: {module.spec.reduction.schedule[block - 1]} of {arch.patches} tokens"
+            panels[title] = token_picture(picture, groups[block][0], arch), None
+        return seen, picture, panels
+
+    def classifier(self, options: Options, examples: Examples[Any], cluster: Cluster) -> TrainableViT:
+        recipe = ViTRecipe.of(options, "a vision transformer")
+        return TrainableViT(*self._imported, recipe, examples, cluster)
+
+    @cached_property
+    def _imported(self) -> tuple[ViT, tuple[str, ...]]:
+        checked_size((source := self.source()).spec)
+        return import_vit(source), source.notes

@@ -1,0 +1,104 @@
+"""Every attention by name, and how it is built in each place where it can go."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from tersa.errors import TersaError
+from tersa.models.checked import checked
+from tersa.models.sequence import attentions as in_sequence
+from tersa.models.sequence.spec import PIXEL_MODEL, Mixing
+from tersa.nn.csat.layer import CompressedSensingAttention
+from tersa.nn.local_global import LocalGlobalAttention
+from tersa.nn.multi_head import MultiHeadAttention
+from tersa.nn.reuse import OwnMapsAttention, ReuseAttention
+from tersa.nn.shuffle import ShuffleAttention
+
+Build = Callable[..., Any]
+Use = Literal["layer", "block", "uniform", "sequence"]
+
+USES = {
+    "layer": "a layer to bench",
+    "block": "a block at a CNN's end",
+    "uniform": "UniForm's own attention",
+    "sequence": f"the attention of a language model or {PIXEL_MODEL}",
+}
+
+
+@dataclass(frozen=True)
+class Attention:
+    description: str
+    layer: Build | None = None  # from the width and the heads; takes a sequence
+    block: Build | None = None  # from the channels and the heads; takes a map
+    uniform: Build | None = None  # from the width, the heads and a window's `span`
+    sequence: Build | None = None  # from a `Place`
+
+
+class _Residual(MultiHeadAttention):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+def _from_timm(name: str, channels: int, _: int) -> nn.Module | None:
+    from timm.layers import create_attn  # importing timm imports UniForm, and so this file
+
+    return create_attn(name, channels)
+
+
+def _shuffle(channels: int, _: int) -> nn.Module:
+    return ShuffleAttention(channels, math.gcd(channels // 2, 8))
+
+
+ATTENTIONS = {
+    "reuse": Attention(
+        "Reuse Attention; UniForm's own.", ReuseAttention, uniform=ReuseAttention, sequence=in_sequence.Reuse
+    ),
+    "mha": Attention("Plain multi-head attention.", MultiHeadAttention, _Residual, OwnMapsAttention, in_sequence.Full),
+    "csat": Attention("Compressed-sensing attention.", CompressedSensingAttention, sequence=in_sequence.Csat),
+    "linformer": Attention("Linformer's learned mixtures of all positions.", sequence=in_sequence.Linformer),
+    "performer": Attention("Performer's positive random features.", sequence=in_sequence.Kernelised),
+    "local-global": Attention("Local-Global Attention.", block=LocalGlobalAttention),
+    "local": Attention("The same, with no global branch.", block=partial(LocalGlobalAttention, global_kernel=None)),
+    "global": Attention("The same, with no local branches.", block=partial(LocalGlobalAttention, local_kernels=())),
+    "local-global-fixed": Attention("The same, with α fixed.", block=partial(LocalGlobalAttention, learn_alpha=False)),
+    "se": Attention("Squeeze-and-Excitation.", block=partial(_from_timm, "se")),
+    "cbam": Attention("The Convolutional Block Attention Module.", block=partial(_from_timm, "cbam")),
+    "eca": Attention("Efficient Channel Attention.", block=partial(_from_timm, "eca")),
+    "shuffle": Attention("Shuffle Attention.", block=_shuffle),
+}
+# Saved files have these names for mha, and programs may still pass them.
+SAVED_NAMES = {("mha", "block"): "mhsa", ("mha", "sequence"): "full"}
+
+
+def builders(use: Use) -> dict[str, Build]:
+    """By the names that saved files have."""
+    found = {SAVED_NAMES.get((name, use), name): getattr(attention, use) for name, attention in ATTENTIONS.items()}
+    return {name: build for name, build in found.items() if build}
+
+
+def saved_name(name: str, *uses: Use) -> str:
+    """What saved files call this attention, in the first of the uses that it has."""
+    if any(name in builders(use) for use in uses):
+        return name
+    plain = "mha" if name in SAVED_NAMES.values() else name
+    for use in uses:
+        if getattr(ATTENTIONS.get(plain), use, None):
+            return SAVED_NAMES.get((plain, use), plain)
+    choices = ", ".join(known for known, one in ATTENTIONS.items() if any(getattr(one, use) for use in uses))
+    if name not in ATTENTIONS:
+        raise TersaError(f"There is no attention named {name!r}. Choose one of: {choices}.")
+    own = " or ".join(text for use, text in USES.items() if getattr(ATTENTIONS[name], use))
+    raise TersaError(f"{name!r} can be {own}. For this model, choose one of: {choices}.")
+
+
+def checked_mixing(options: Mapping[str, Any]) -> Mixing:
+    mixing = checked(Mixing, options)
+    return mixing.model_copy(update={"attention": saved_name(mixing.attention, "sequence")})
+
+
+def sequence_attention(place: in_sequence.Place) -> in_sequence.Attention:
+    return builders("sequence")[saved_name(place.mixing.attention, "sequence")](place)

@@ -1,0 +1,43 @@
+"""A clock for the search that counts operations, so that no test depends on the machine's speed or load."""
+
+import zlib
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from tersa.measure.operations import count_gmacs
+from tersa.measure.timer import Sweep, Timings
+
+INT8 = 0.4  # of float32's time
+
+gmacs = cache(count_gmacs)
+
+
+def true_seconds(call):
+    run, batches = (call.run, call.batches) if isinstance(call, Sweep) else (call.func, call.args)
+    if (model := getattr(run, "model", None)) is None:  # the original
+        return 1.0
+    full = gmacs(model.spec) * (INT8 if model.precision != "fp32" else 1)
+    if not model.spec.draft:
+        return full
+    drafted = model.session.route(np.concatenate(batches))[1]
+    return INT8 * gmacs(model.spec.draft.trunk) + (1 - drafted.mean()) * full
+
+
+@dataclass
+class NoisyClock:
+    """Like a shared machine: its speed drifts by up to 2x, each sample is a little off, and a few are far off."""
+
+    seed: int = 0
+    noise: float = 0.02
+    spikes: float = 0.05
+
+    def time_interleaved(self, runs, rounds=20, time_limit=None):
+        true = np.array([true_seconds(call) for call in runs.values()])
+        # Seeded by what is timed, so that the order of the tests changes nothing.
+        random = np.random.default_rng([self.seed, zlib.crc32(true.astype(np.float32).tobytes())])
+        moments = random.uniform(0, 1000) + np.arange(rounds * len(true)).reshape(rounds, -1)
+        drift = 1.5 + 0.5 * np.sin(moments / 50)
+        errors = random.lognormal(0, self.noise, drift.shape) * (1 + (random.random(drift.shape) < self.spikes))
+        return Timings(dict(zip(runs, (true * drift * errors).T, strict=True)))
