@@ -12,8 +12,9 @@ import timm
 import torch
 import transformers as hf
 import typer
-from helpers import picture, randomized, write, write_colours, write_mnist, write_pictures, write_shapes
+from helpers import picture, pixels, randomized, write, write_colours, write_mnist, write_pictures, write_shapes
 from PIL import Image
+from torch.testing import assert_close
 
 import tersa
 from tersa.adapt.language import fetch_tokenizer
@@ -23,12 +24,12 @@ from tersa.models.spec import Spec
 from tersa.nn.reducers import REDUCERS
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.stem: path for path in [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]}
 
 # The later of two flags wins, so these shorten a command and leave the rest of it as written.
 SHORTER = {
     r"^(speedup|train|explain)": "--force",
-    r"^speedup google": "--reducer topk --max-drop 50",
+    r"^speedup (google|my-vit)": "--reducer topk --max-drop 50",
     r"^train": "--epochs 1 --precision fp32",
     r"^train (uniform|timm|pixel)": "--image-size 64",
     r"^train distilbert": "--max-tokens 2k",
@@ -45,6 +46,10 @@ def blocks(page, language):
 
 def commands(text):
     return [shlex.split(line, comments=True) for line in re.findall(r"(?m)^tersa ([^>\n]+)", text)]
+
+
+def shortened(line):
+    return shlex.split(" ".join([line, *(flags for pattern, flags in SHORTER.items() if re.search(pattern, line))]))
 
 
 @pytest.fixture(scope="module")
@@ -81,16 +86,25 @@ def at_home(home, monkeypatch):
 
 def test_every_command_in_a_block_runs(cli, monkeypatch):
     """Each once, and first those that make a model. Results and the studies take hours."""
-    for module in "jobs.runners", "deploy.checked_export", "deploy.loading":  # a CNN's slow trace has its own tests
+    for module in "jobs.kinds.compiled", "jobs.kinds.network", "deploy.loading":  # a CNN's trace has its own tests
         monkeypatch.setattr(f"tersa.{module}.exports", lambda spec: isinstance(spec, Spec))
-    listed = [command for page in PAGES.keys() - {"results"} for command in commands("".join(blocks(page, "sh")))]
+    pages = PAGES.keys() - {"results", "tutorial"}
+    listed = [command for page in pages for command in commands("".join(blocks(page, "sh")))]
     listed.sort(key=lambda command: (command[0] != "train", command[0] != "speedup", command))
     lines = [line for line in dict.fromkeys(map(shlex.join, listed)) if not line.startswith("study")]
     assert len(lines) > 15
     for line in sorted(lines, key=lambda line: "--teacher" in line):
-        extra = " ".join(flags for pattern, flags in SHORTER.items() if re.search(pattern, line))
-        code, _, err = cli(*shlex.split(f"{line} {extra}"))
-        assert code == 0, f"{line}\n{err}"
+        code, out, err = cli(*shortened(line))
+        assert code == 0 and out.strip(), f"{line}\n{err}"
+
+
+def test_the_tutorial_ends_with_the_answer_that_tersa_gives(cli, capfd):
+    saving, serving = blocks("tutorial", "python")
+    exec(saving, {})
+    for command in commands("".join(blocks("tutorial", "sh"))):
+        assert cli(*shortened(shlex.join(command)))[0] == 0
+    exec(serving, {})
+    assert capfd.readouterr().out.strip() == next(tersa.predict("fast-vit", "cat.jpg"))["label"]
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -102,16 +116,45 @@ def test_every_command_has_the_options_that_it_is_given(page):
         assert {argument for argument in arguments if argument.startswith("-")} <= options
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page != "format" and blocks(page, "python")])
-def test_every_python_example_runs(page, monkeypatch):
+def python_page(label, result, **_):
+    assert label == next(tersa.predict("fast-vit", "cat.jpg"))["label"] and result.report["budget_met"]
+
+
+def reducers_page(by_rate, by_schedule, schedule, **_):
+    assert by_rate.spec.reduction.schedule == (196, 196, 196, 137, 137, 137, 96, 96, 96, 67, 67)
+    assert list(by_schedule.spec.reduction.schedule) == schedule
+
+
+def extending_page(**_):
+    reduction = tersa.load("leaves").spec.reduction
+    assert (reduction.reducer, reduction.schedule[:2]) == ("longest", (16, 4))
+
+
+def reuse_page(model, backbone, folded, layer, **_):
+    assert_close(folded(pixels(size=64)), model(pixels(size=64)), atol=1e-4, rtol=1e-4)
+    assert backbone.feature_info.reduction() == [16, 32, 64] and layer(torch.randn(2, 9, 64)).shape == (2, 9, 64)
+
+
+def csat_page(model, x, y, coefficients, **_):
+    assert model.config.tersa_compression["budget"] == 256
+    assert y.shape == x.shape and coefficients.shape == (2, 4, 100, 2 * 16)
+
+
+def tlinformer_page(model, prompt, written, **_):
+    assert written.shape == (1, 64) and torch.equal(written, model.generate(prompt, max_new_tokens=50, use_cache=False))
+
+
+# local-global's example needs Ultralytics, which is under the AGPL and so no dependency of ours.
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python") and page not in ("tutorial", "local-global")]
+)
+def test_every_python_example_does_what_its_page_says(page, monkeypatch):
     monkeypatch.setattr("tersa.jobs.speedup.job.SEARCHED_REDUCERS", ["topk"])
+    monkeypatch.setitem(REDUCERS, "longest", REDUCERS["topk"])  # to be removed afterwards
     for earlier in "fast-vit", "leaves", "small-cache":
         shutil.rmtree(earlier, ignore_errors=True)
-    names = {}
-    for block in blocks(page, "python"):
-        if "ultralytics" not in block:  # under the AGPL, so no dependency of ours
-            exec(block, names)
-    REDUCERS.pop("longest", None)
+    exec("\n".join(blocks(page, "python")), names := {})
+    globals()[f"{page}_page"](**names)
 
 
 @pytest.mark.parametrize("resize", [{"resize": 37, "crop_rounding": "nearest"}, {"resize": (35, 40)}])
@@ -122,7 +165,7 @@ def test_the_serving_example_preprocesses_as_tersa_does(resize, saved, tmp_path,
     write(folder / "tersa.json", json.dumps(manifest))
     picture().save(tmp_path / "cat.jpg")
     monkeypatch.chdir(tmp_path)
-    exec(*blocks("format", "python"), names := {})
+    exec(blocks("tutorial", "python")[-1], names := {})
     model = tersa.load(folder)
     pixels = model.preprocess(Image.open("cat.jpg"))
     np.testing.assert_allclose(names["pixels"].transpose(2, 0, 1), pixels, atol=1e-6)

@@ -78,10 +78,10 @@ def test_smoothing_outlier_channels_cuts_the_int8_error(monkeypatch):
         model = OnnxModule(vit.spec, export(vit, int8.quantize(vit, [pixels(16, seed=1)])))
         return (model(pixels(16)) - vit(pixels(16))).norm() / vit(pixels(16)).norm()
 
-    damped = error()
+    smoothed = error()
     monkeypatch.setattr(int8, "OUTLIER_RATIO", np.inf)
-    assert damped < 0.05
-    assert damped < error() / 2
+    assert smoothed < 0.05
+    assert smoothed < error() / 2
 
 
 def test_the_bias_absorbs_the_mean_error():
