@@ -1,5 +1,6 @@
 import os
 import sys
+from functools import cache
 from types import SimpleNamespace
 
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -10,6 +11,7 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_seta
     os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
     os.environ["OMP_NUM_THREADS"] = "1"
 
+import onnx
 import pytest
 import torch
 import transformers
@@ -19,10 +21,12 @@ from hypothesis import settings
 
 import tersa
 from tersa.cli import main
-from tersa.deploy import devices
+from tersa.deploy import devices, trace
+from tersa.deploy.atomic import write_file
 from tersa.jobs.speedup import search, verify
 from tersa.jobs.speedup.backends import CudaBackend, OnnxBackend
 from tersa.jobs.speedup.draft import probes
+from tersa.models.spec import Spec
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -30,12 +34,42 @@ settings.load_profile("quick")
 LABELS = ["cat", "=1+1", "<script>alert(1)</script>", "chien, café"]
 
 
+# Each is slow to build, so the tests that use it go to one worker. The others go by file.
+GROUPS = {"detector": "forks", "drafted": "drafted", "result": "result", "writer": "writer", "trained": "trained"}
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a slow fixture, or else a file, go to one worker, which then builds it once."""
     for item in items:
-        shared = [name for name in ("detector", "drafted", "checkpoint") if name in item.fixturenames]
-        item.add_marker(pytest.mark.xdist_group([*shared, item.path.stem][0]))
+        if not item.get_closest_marker("xdist_group"):
+            shared = (group for fixture, group in GROUPS.items() if fixture in item.fixturenames)
+            item.add_marker(pytest.mark.xdist_group(next(shared, item.path.stem)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_traces(tmp_path_factory):
+    """Tracing a reducer takes seconds, so the workers of one run pass their traces to one another."""
+    folder, own = tmp_path_factory.getbasetemp(), trace._shared_graph
+
+    @cache
+    def shared(kind, site):
+        file = (folder.parent if worker else folder) / f"{kind.__name__} {tuple(site)}.trace"
+        if not file.exists():
+            write_file(file, own(kind, site).SerializeToString())
+        return onnx.GraphProto.FromString(file.read_bytes())
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trace, "_shared_graph", shared)
+        yield
+
+
+@pytest.fixture
+def quick_costs(monkeypatch):
+    """For tests of something else: a CNN is not traced to ONNX, and no second process measures memory."""
+    for module in "jobs.kinds.compiled", "jobs.kinds.network", "deploy.loading":
+        monkeypatch.setattr(f"tersa.{module}.exports", lambda spec: isinstance(spec, Spec))
+    for module in "jobs.bench", "jobs.speedup.backends":
+        monkeypatch.setattr(f"tersa.{module}.resident_mb", lambda *_: 1.0)
 
 
 @pytest.fixture(scope="session", autouse=True)

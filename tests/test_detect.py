@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers import SHAPES, lively, needs_cuda, shapes_scene, tiny_vit, training_task, write, write_shapes
 from PIL import Image
+from processes import in_two_processes
 from pycocotools import mask as coco_mask
 from torch.testing import assert_close
 
@@ -126,17 +127,14 @@ def test_odd_sizes_half_precision_and_boxes_alone(tmp_path, model, head, device)
 
 
 def test_two_processes_score_each_image_once(masker, shapes, tmp_path):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "tersa"]
-    options = ["--epochs=1", "--max-images=8", "--freeze", "--device=cpu", "--json", "-o", tmp_path / "out"]
-    done = subprocess.run([*launch, "train", masker, shapes, *options], capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
-    report = json.loads(done.stdout)
+    options = ["--epochs=1", "--max-images=8", "--freeze", "--device=cpu", "-o", tmp_path / "out"]
+    report = in_two_processes("train", masker, shapes, *options)
     assert report["machine"]["processes"] == 2
     assert tersa.evaluate(tmp_path / "out", shapes)["map50_95"] == pytest.approx(report["map50_95"], abs=1e-3)
     assert report["map50"] > 0.5
 
 
-def test_a_study_of_detectors(shapes, tmp_path):
+def test_a_study_of_detectors(shapes, tmp_path, quick_costs):
     base = f"model = 'test_resnet'\ndata = '{shapes}'\npretrained = false\nimage_size = 96\nepochs = 3"
     write(tmp_path / "s.toml", f"seeds = [0, 1]\n[base]\n{base}\n[variants.se]\nattention = 'se'\n[variants.none]")
     report = tersa.study(tmp_path / "s.toml", tmp_path / "out", device="cpu")

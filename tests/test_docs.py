@@ -20,7 +20,6 @@ import tersa
 from tersa.adapt.language import fetch_tokenizer
 from tersa.cli.commands import app
 from tersa.jobs.study.design import read_design
-from tersa.models.spec import Spec
 from tersa.nn.reducers import REDUCERS
 
 ROOT = Path(__file__).parents[1]
@@ -55,10 +54,14 @@ def shortened(line):
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("manual")
-    sizes = {"hidden_size": 16, "num_attention_heads": 2}
+    sizes = {"hidden_size": 32, "num_attention_heads": 2}
     for name, model, side in (
-        ("google/vit-base-patch16-224", hf.ViTForImageClassification(hf.ViTConfig(**sizes, intermediate_size=16)), 224),
-        ("facebook/dinov2-small", hf.Dinov2Model(hf.Dinov2Config(**sizes, num_hidden_layers=4, image_size=56)), 56),
+        (
+            "google/vit-base-patch16-224",
+            hf.ViTForImageClassification(hf.ViTConfig(**sizes, intermediate_size=16, image_size=56, patch_size=4)),
+            56,
+        ),
+        ("facebook/dinov2-small", hf.Dinov2Model(hf.Dinov2Config(**sizes, num_hidden_layers=2, image_size=56)), 56),
     ):
         randomized(model).save_pretrained(home / name)
         hf.ViTImageProcessor(size={"height": side, "width": side}).save_pretrained(home / name)
@@ -80,14 +83,12 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def at_home(home, monkeypatch):
+def at_home(home, monkeypatch, quick_costs):
     monkeypatch.chdir(home)
 
 
-def test_every_command_in_a_block_runs(cli, monkeypatch):
+def test_every_command_in_a_block_runs(cli):
     """Each once, and first those that make a model. Results and the studies take hours."""
-    for module in "jobs.kinds.compiled", "jobs.kinds.network", "deploy.loading":  # a CNN's trace has its own tests
-        monkeypatch.setattr(f"tersa.{module}.exports", lambda spec: isinstance(spec, Spec))
     pages = PAGES.keys() - {"results", "tutorial"}
     listed = [command for page in pages for command in commands("".join(blocks(page, "sh")))]
     listed.sort(key=lambda command: (command[0] != "train", command[0] != "speedup", command))
@@ -127,7 +128,7 @@ def reducers_page(by_rate, by_schedule, schedule, **_):
 
 def extending_page(**_):
     reduction = tersa.load("leaves").spec.reduction
-    assert (reduction.reducer, reduction.schedule[:2]) == ("longest", (16, 4))
+    assert (reduction.reducer, reduction.schedule) == ("longest", (4,))
 
 
 def reuse_page(model, backbone, folded, layer, **_):

@@ -32,9 +32,9 @@ def test_one_trace_serves_every_length(reducer, schedule):
     assert_exports(tiny_vit(reducer, schedule, depth=8))
 
 
-@pytest.mark.parametrize("reducer", REDUCERS)
-def test_every_reducer_exports_with_clca(reducer):
-    assert_exports(tiny_vit(reducer, (64, 32, 32) if REDUCERS[reducer].any_length else (64, 9, 1), clca={}))
+@pytest.mark.parametrize("reducer", [name for name, reducer in REDUCERS.items() if not reducer.any_length])
+def test_a_reducer_with_weights_exports(reducer):
+    assert_exports(tiny_vit(reducer, (64, 9, 9), clca={}))
 
 
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form["pooling"])

@@ -260,7 +260,7 @@ def test_the_fast_projection_is_the_plain_one(rows):
         (lambda: model_of("full", max_position_embeddings=30)(tokens()), "reads 30 at most"),
         (lambda: model_of("full")(tokens(1, 1).expand(2**20, 2**20)), "GB are free"),
         (lambda: model_of("full", attention="linformer"), "later tokens"),
-        (lambda: model_of("full", attention="se"), "'csat'"),
+        (lambda: model_of("full", attention="se"), "choose one of: reuse, mha, csat"),
         (lambda: model_of("tlinformer", attention="csat"), "transformer_tiny"),
         (lambda: model_of("tlinformer", blocks=4), "equal blocks"),
         (lambda: model_of("full", window=8), "no option named 'window'"),

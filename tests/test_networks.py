@@ -237,7 +237,7 @@ def test_the_imagenet_recipe_is_valid():
         ("uniform_t", "--recipe=none.toml", "none.toml is not a file"),
         ("resnet18", "--no-pretrained --attention=reuse", "UniForm's own attention"),
         ("swin_tiny_patch4_window7_224", "--no-pretrained", "neither a plain vision transformer nor a CNN"),
-        ("vit_tiny_patch16_224", "--no-pretrained", "Only UniForm and timm's CNNs"),
+        ("vit_tiny_patch16_224", "--no-pretrained", "pretrained does not apply to a vision transformer"),
         (SAVED / "format-1", "--attention=se", "attention does not apply to a vision transformer"),
     ],
 )

@@ -47,7 +47,9 @@ def test_the_speedup_page(page, result):
 def test_the_first_screen_of_a_draft(drafted):
     report = json.loads((drafted / "report.json").read_text())
     with opened(drafted) as page:
-        assert page.locator(".path img").count() == 16 and page.locator(".classes tbody tr").count() == 4
+        fell_back = round((1 - report["draft"]["share"]["value"]) * len(report["images"]["check"]))
+        assert page.locator(".path img").count() == 8 + min(fell_back, 8) > 8
+        assert page.locator(".classes tbody tr").count() == 4
         assert page.locator("script, b:text('one')").count() == 0
         page.set_viewport_size({"width": 1280, "height": 720})
         facts, serving = page.locator(".facts").inner_text(), page.locator("pre")

@@ -1,15 +1,12 @@
 import json
 import math
-import os
 import shutil
-import signal
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import COLOURS, SAVED, needs_cuda, pixels, tiny_vit, training_task, write_colours, write_mnist
+from processes import forks, in_two_processes, kill_at_step
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -20,6 +17,7 @@ from tersa.jobs.train import loop
 from tersa.jobs.train.classes import Classification
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.recipe import Options, ViTRecipe
+from tersa.nn import reducers
 from tersa.nn.reducers import REDUCERS
 from tersa.report.train import _matrix
 
@@ -139,25 +137,10 @@ def test_the_rate_warms_up_then_follows_a_cosine():
     assert 0 < loop.rate(99, 100) < 0.001 and loop.rate(0, 1) == 1
 
 
-KILL = """
-import os, signal, sys
-from tersa.cli import main
-from tersa.jobs.train import loop
-
-step, loop.CHECKPOINT_SECONDS = loop.Loop.step, 0
-def fatal(self, *arguments):
-    if self.progress.step == 7:
-        os.kill(os.getpid(), signal.SIGKILL)
-    step(self, *arguments)
-loop.Loop.step = fatal
-main()
-"""
-
-
+@forks
 def test_a_killed_run_resumes_to_the_very_same_weights(cli, checkpoint, colours, tmp_path):
     command = ["train", checkpoint, colours, *flags(**QUICK, reducer="dynamicvit", keep_rate=0.5, clca=True), "-o"]
-    killed = subprocess.run([sys.executable, "-c", KILL, *command, tmp_path / "broken"], capture_output=True)
-    assert killed.returncode == -signal.SIGKILL
+    kill_at_step(7, *command, tmp_path / "broken")
     assert [path.name for path in tmp_path.iterdir()] == ["broken.checkpoint"]
     assert len((tmp_path / "broken.checkpoint/metrics.jsonl").read_text().splitlines()) == 1
 
@@ -187,19 +170,11 @@ def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(colours, tmp_pat
     assert len(result.report["history"]) == 3
 
 
+@forks
 def test_two_processes_match_one(cli, checkpoint, colours, tmp_path):
     """With BatchNorm in the head, and 15 validation images, which two cannot share evenly."""
     command = ["train", checkpoint, colours, *flags(**QUICK, clca=True, no_freeze=True, device="cpu", json=True), "-o"]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    two = subprocess.run(
-        [*launch, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "tersa", *command, tmp_path / "two"],
-        capture_output=True,
-        text=True,
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        timeout=600,
-    )
-    assert two.returncode == 0, two.stderr
-    report, alone = json.loads(two.stdout), json.loads(cli(*command, tmp_path / "one")[1])
+    report, alone = in_two_processes(*command, tmp_path / "two"), json.loads(cli(*command, tmp_path / "one")[1])
     assert (report["machine"]["processes"], alone["machine"]["processes"]) == (2, 1)
     assert report["confusion"] == alone["confusion"] and sum(count for *_, count in report["confusion"]) == 15
     assert report["history"] == [pytest.approx(row, rel=2e-3) for row in alone["history"]]
@@ -236,13 +211,15 @@ def test_a_reducer_of_ones_own(colours, tmp_path, monkeypatch):
             tersa.register_reducer(name, reducer)
 
 
-def test_an_installed_package_can_bring_a_reducer(tmp_path):
+def test_an_installed_package_can_bring_a_reducer(cli, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text('import tersa\nclass Mine(tersa.nn.Reducer):\n    """My own."""')
     (tmp_path / "mine-1.dist-info").mkdir()
     (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1")
     (tmp_path / "mine-1.dist-info/entry_points.txt").write_text("[tersa.reducers]\nmine = mine:Mine")
-    listed = subprocess.run([sys.executable, "-m", "tersa", "list", "--json"], cwd=tmp_path, capture_output=True)
-    assert json.loads(listed.stdout)["reducers"]["mine"] == "My own."
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(reducers, "REDUCERS", dict(REDUCERS))
+    monkeypatch.setattr(reducers, "_register_installed", reducers._register_installed.__wrapped__)
+    assert json.loads(cli("list", "--json")[1])["reducers"]["mine"] == "My own."
 
 
 def test_a_checkpoint_of_format_1_keeps_resuming(tmp_path, capfd):
