@@ -2,16 +2,20 @@
 
 import zlib
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
-from tersa.measure.operations import count_gmacs
 from tersa.measure.timer import Sweep, Timings
 
 INT8 = 0.4  # of float32's time
 
-gmacs = cache(count_gmacs)
+
+def gmacs(spec):
+    """Of the blocks alone, by formula, as counting takes a tenth of a second for each candidate."""
+    arch, schedule = spec.architecture, spec.reduction.schedule
+    patches = [arch.patches, *schedule, *[(schedule or [arch.patches])[-1]] * (arch.depth - 1 - len(schedule))]
+    tokens = arch.prefix + np.array(patches)
+    return (tokens * arch.width * (4 * arch.width + 2 * arch.mlp_width + 2 * tokens)).sum() / 1e9
 
 
 def true_seconds(call):

@@ -15,7 +15,7 @@ import onnx
 import pytest
 import torch
 import transformers
-from clock import NoisyClock
+from clock import NoisyClock, gmacs
 from helpers import picture, quick_draft, randomized, write_colours, write_pictures, write_shapes
 from hypothesis import settings
 
@@ -65,7 +65,8 @@ def shared_traces(tmp_path_factory):
 
 @pytest.fixture
 def quick_costs(monkeypatch):
-    """For tests of something else: a CNN is not traced to ONNX, and no second process measures memory."""
+    """For tests of something else: no CNN is traced, no process measures memory, no search counts operations."""
+    monkeypatch.setattr("tersa.jobs.speedup.findings.count_gmacs", gmacs)
     for module in "jobs.kinds.compiled", "jobs.kinds.network", "deploy.loading":
         monkeypatch.setattr(f"tersa.{module}.exports", lambda spec: isinstance(spec, Spec))
     for module in "jobs.bench", "jobs.speedup.backends":
@@ -213,5 +214,7 @@ def shapes(tmp_path_factory):
 def detector(tmp_path_factory, shapes):
     folder = tmp_path_factory.mktemp("detector") / "model"
     options = {"pretrained": False, "attention": "local-global", "image_size": 96, "epochs": 30, "precision": "fp32"}
-    tersa.train("test_resnet", shapes, output=folder, device="cpu", **options)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tersa.jobs.train.images.ImageTask.check", lambda _: None)  # it would export twice
+        tersa.train("test_resnet", shapes, output=folder, device="cpu", **options)
     return folder

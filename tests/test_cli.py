@@ -16,14 +16,14 @@ from PIL import Image
 import tersa
 
 
-def test_speedup_prints_one_json_document(cli, checkpoint, tmp_path):
+def test_speedup_prints_one_json_document(cli, checkpoint, tmp_path, quick_costs):
     code, out, err = cli("speedup", checkpoint, "-o", tmp_path / "out", "--reducer", "topk", "--batch", 8, "--json")
     assert code == 0
     assert json.loads(out) == json.loads((tmp_path / "out/report.json").read_text())
     assert "only indicative" in err
 
 
-def test_speedup_again_from_a_saved_folder(cli, saved, photos, tmp_path):
+def test_speedup_again_from_a_saved_folder(cli, saved, photos, tmp_path, quick_costs):
     code, out, _ = cli(
         "speedup", saved, photos, "-o", shutil.copytree(saved, tmp_path / "out"), "--force", "--reducer", "topk"
     )

@@ -30,7 +30,8 @@ SHORTER = {
     r"^(speedup|train|explain)": "--force",
     r"^speedup (google|my-vit)": "--reducer topk --max-drop 50",
     r"^train": "--epochs 1 --precision fp32",
-    r"^train (uniform|timm|pixel)": "--image-size 64",
+    r"^train (uniform|timm)": "--image-size 64",
+    r"^train pixel": "--image-size 16",
     r"^train distilbert": "--max-tokens 2k",
     r"^bench": "--rounds 1",
     r"^bench .*--context": "--context 8",
@@ -48,6 +49,7 @@ def commands(text):
 
 
 def shortened(line):
+    line = line.replace("_41m", "_tiny")
     return shlex.split(" ".join([line, *(flags for pattern, flags in SHORTER.items() if re.search(pattern, line))]))
 
 
@@ -87,8 +89,9 @@ def at_home(home, monkeypatch, quick_costs):
     monkeypatch.chdir(home)
 
 
-def test_every_command_in_a_block_runs(cli):
+def test_every_command_in_a_block_runs(cli, monkeypatch):
     """Each once, and first those that make a model. Results and the studies take hours."""
+    monkeypatch.setattr("tersa.jobs.text.bench.WARM_UP_TOKENS", 8)
     pages = PAGES.keys() - {"results", "tutorial"}
     listed = [command for page in pages for command in commands("".join(blocks(page, "sh")))]
     listed.sort(key=lambda command: (command[0] != "train", command[0] != "speedup", command))

@@ -35,7 +35,7 @@ def original(checkpoint):
 
 
 @pytest.fixture
-def again(drafted, checkpoint, many_photos, tmp_path, monkeypatch):
+def again(drafted, checkpoint, many_photos, tmp_path, monkeypatch, quick_costs):
     """Resumes a copy of the finished run."""
     quick_draft(monkeypatch)
     shutil.copytree(drafted, tmp_path / "out")
@@ -197,7 +197,7 @@ def test_failed_training_leaves_the_untrained_draft(again, monkeypatch):
     assert report["draft"]["views"] == 0 and any("The draft is untrained" in note for note in report["notes"])
 
 
-def test_a_class_that_the_draft_never_saw_keeps_its_recall(checkpoint, original, monkeypatch):
+def test_a_class_that_the_draft_never_saw_keeps_its_recall(checkpoint, original, monkeypatch, quick_costs):
     monkeypatch.setattr(distil, "MOST_VIEWS", 8)
     monkeypatch.setattr(selection, "PAYS", 10)  # on so small a model, this kind of draft saves little
     forbid(monkeypatch, (probes.Prober, "new_heads"))

@@ -73,13 +73,13 @@ def test_on_a_very_noisy_machine_the_choice_is_still_near_the_fastest(verifier, 
     assert operations(seed, 0.08, 0.15) < 1.15 * operations(0, 0, 0) < count_gmacs(verifier.backend.vit.spec)
 
 
-def test_a_budget_of_zero_ships_an_exact_model(checkpoint):
+def test_a_budget_of_zero_ships_an_exact_model(checkpoint, quick_costs):
     result = tersa.speedup(checkpoint, PICTURES, max_drop=0, reducer="topk", progress=False)
     assert_close(result.model(pixels()), tersa.reduce_tokens(checkpoint, keep_rate=1)(pixels()), atol=1e-4, rtol=1e-4)
     assert "too few to judge" in result.report["verdict"]
 
 
-def test_an_embedding_model_with_no_images(tmp_path):
+def test_an_embedding_model_with_no_images(tmp_path, quick_costs):
     report = tersa.speedup(tiny_vit(outputs=None), batch=4, reducer="ward", output=tmp_path / "out").report
     assert report["quality"]["cosine"]["value"] >= 0.97 and report["quality"]["neighbours"]["value"] >= 0.9
     assert report["indicative"] and "only indicative" in report["verdict"]
@@ -87,7 +87,7 @@ def test_an_embedding_model_with_no_images(tmp_path):
     assert len(row["embedding"]) == 32
 
 
-def test_labels_that_the_model_never_gives_are_dropped(checkpoint, photos, tmp_path):
+def test_labels_that_the_model_never_gives_are_dropped(checkpoint, photos, tmp_path, quick_costs):
     labels = tersa.reduce_tokens(checkpoint).labels
     for row in list(tersa.predict(checkpoint, photos, top=4))[::4]:
         folder = tmp_path / str(labels.index(row["label_4"]))

@@ -29,6 +29,12 @@ def rare_classes(logits: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.bincount(logits.argmax(-1), minlength=logits.shape[1]) < wanted_of_a_class(logits))
 
 
+def guarded_classes(logits: np.ndarray) -> tuple[int, ...]:
+    """Where most images are of rare classes, so are the calibration set's, and the threshold allows for them."""
+    rare = rare_classes(logits)
+    return tuple(rare.tolist()) if np.isin(logits.argmax(-1), rare).mean() < 0.5 else ()
+
+
 def wanted_of_a_class(logits: np.ndarray) -> int:
     """A class with a small share of the images could lose much of its recall, and the budget hardly notice."""
     return int(np.clip(SCARCE * len(logits) / logits.shape[1], FEWEST_OF_A_CLASS, ENOUGH_OF_A_CLASS))
@@ -41,11 +47,7 @@ def with_guards(draft: Draft, observe: Callable[[Part], Observed], training: Par
     directions = max(min(DIRECTIONS, min(features.shape) // 4), 1)
     basis = torch.linalg.svd((features - centre) * scale, full_matrices=False).Vh[:directions].T.contiguous()
     weights = {"centre": centre, "scale": scale, "basis": basis} | _detector(clean, observe, training)
-
-    # Where most images are of rare classes, so are the calibration set's, and the threshold allows for them already.
-    rare = rare_classes(original)
-    watched = tuple(rare.tolist()) if np.isin(original.argmax(-1), rare).mean() < 0.5 else ()
-    return rebuilt(draft, weights, directions=directions, rare=watched)
+    return rebuilt(draft, weights, directions=directions, rare=guarded_classes(original))
 
 
 def _detector(clean: Observed, observe: Callable[[Part], Observed], training: Part) -> dict[str, Tensor]:
