@@ -17,7 +17,7 @@ demo: $(VENV)/.installed
 	$(BIN)/tersa speedup "$(MODEL)" $(if $(IMAGES),"$(IMAGES)") -o "$(OUT)" $(ARGS)
 
 test: $(VENV)/.installed
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

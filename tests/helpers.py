@@ -64,6 +64,11 @@ def quick_draft(patch):
     patch.setattr("tersa.jobs.speedup.draft.guards.SCARCE", 0)
 
 
+def export_once(patch):
+    """Training does not first try whether the model will export."""
+    patch.setattr("tersa.jobs.train.images.ImageTask.check", lambda _: None)
+
+
 def pixels(batch=2, size=32, seed=0):
     return torch.randn(batch, 3, size, size, generator=torch.Generator().manual_seed(seed))
 

@@ -14,6 +14,7 @@ from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from tersa.cli import main
 from tersa.jobs.train import loop
+from tersa.jobs.train.images import ImageTask
 
 forks = pytest.mark.xdist_group("forks")  # so that only one worker starts a server
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -45,7 +46,7 @@ def _until_step(last, *arguments):
             os.kill(os.getpid(), signal.SIGKILL)
         step(self, *given)
 
-    loop.Loop.step = fatal
+    loop.Loop.step, ImageTask.check = fatal, lambda _: None
     _printed(*arguments)
 
 

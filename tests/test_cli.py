@@ -88,6 +88,9 @@ def test_bench(cli, checkpoint, saved):
     assert original["speedup"]["value"] == 1
     assert fast["gmacs"] < original["gmacs"] and fast["parameters"] == original["parameters"]
     assert 0 < fast["memory_mb"] < original["memory_mb"]
+
+
+def test_bench_prints_a_table(cli, saved, quick_costs):
     assert "ONNX Runtime int8" in cli("bench", saved, "--rounds", 1)[1]
 
 

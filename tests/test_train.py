@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import COLOURS, SAVED, needs_cuda, pixels, tiny_vit, training_task, write_colours, write_mnist
+from helpers import COLOURS, SAVED, export_once, needs_cuda, pixels, tiny_vit, training_task, write_colours, write_mnist
 from processes import forks, in_two_processes, kill_at_step
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -138,7 +138,8 @@ def test_the_rate_warms_up_then_follows_a_cosine():
 
 
 @forks
-def test_a_killed_run_resumes_to_the_very_same_weights(cli, checkpoint, colours, tmp_path):
+def test_a_killed_run_resumes_to_the_very_same_weights(cli, checkpoint, colours, tmp_path, monkeypatch):
+    export_once(monkeypatch)
     command = ["train", checkpoint, colours, *flags(**QUICK, reducer="dynamicvit", keep_rate=0.5, clca=True), "-o"]
     kill_at_step(7, *command, tmp_path / "broken")
     assert [path.name for path in tmp_path.iterdir()] == ["broken.checkpoint"]

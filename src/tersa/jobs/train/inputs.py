@@ -68,7 +68,7 @@ class Frozen:
                 if stored is not None and field is not None:
                     stored[view, rows] = field.cpu()
 
-    def batches(self, indices: Sequence[Sequence[int]], view: int) -> Iterator[Fields]:
+    def batches(self, indices: Sequence[Sequence[int]], view: int) -> Iterator[Batch]:
         for rows in indices:
             yield [None if field is None else field[view, list(rows)].to(self.device) for field in self.fields]
 
