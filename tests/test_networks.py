@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import COLOURS, SAVED, lively, pixels, randomized, tiny_vit, training_task
+from helpers import COLOURS, SAVED, export_once, lively, pixels, randomized, tiny_vit, training_task
 from timm.utils import reparameterize_model
 from torch.testing import assert_close
 
@@ -130,7 +130,8 @@ def test_local_global_exports_with_padded_windows_and_pooled_keys():
     assert b"tersa/" not in onnx
 
 
-def test_uniform_trains_from_nothing_and_leaves_as_onnx(cli, colours, tmp_path):
+def test_uniform_trains_from_nothing_and_leaves_as_onnx(cli, colours, tmp_path, monkeypatch):
+    export_once(monkeypatch)
     (tmp_path / "recipe.toml").write_text('epochs = 1\nbatch = 8\nprecision = "fp32"\nimage_size = 130')
     out = tmp_path / "edge"
     assert cli("train", "uniform_t", colours, "--recipe", tmp_path / "recipe.toml", "--epochs=3", "-o", out)[0] == 0
