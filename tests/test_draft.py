@@ -197,20 +197,21 @@ def test_failed_training_leaves_the_untrained_draft(again, monkeypatch):
     assert report["draft"]["views"] == 0 and any("The draft is untrained" in note for note in report["notes"])
 
 
-def test_a_class_that_the_draft_never_saw_keeps_its_recall(checkpoint, original, monkeypatch, quick_costs):
-    monkeypatch.setattr(distil, "MOST_VIEWS", 8)
-    monkeypatch.setattr(selection, "PAYS", 10)  # on so small a model, this kind of draft saves little
+@pytest.mark.parametrize("ships", [True, False], ids=["draft", "no draft pays"])
+def test_a_class_that_the_draft_never_saw_keeps_its_recall(checkpoint, original, monkeypatch, quick_costs, ships):
+    monkeypatch.setattr(distil, "MOST_VIEWS", 8 if ships else 1)
+    monkeypatch.setattr(selection, "PAYS", 10 if ships else 0)
     forbid(monkeypatch, (probes.Prober, "new_heads"))
     images = [picture(seed) for seed in range(900)]
     absent = original(batch(original, images)).argmax(-1) == 2
     result = tersa.speedup(checkpoint, [images[index] for index in np.flatnonzero(~absent)], 2, reducer="topk")
-    assert result.report["rare_classes"][0] == original.labels[2] and result.model.spec.draft.rare
+    assert result.report["rare_classes"][0] == original.labels[2] and bool(result.model.spec.draft) == ships
     assert any(f"{original.labels[2]} (0)" in note for note in result.report["notes"])
     # Many of these pictures are near ties, so each belongs to the class with the probability that the original gives.
     x = batch(original, images)
     belongs, (logits, drafted) = original(x).softmax(-1)[:, 2].numpy(), result.model.session.route(x.numpy())
     before, after = (np.average(found, weights=belongs) for found in (absent, logits.argmax(-1) == 2))
-    assert after >= before - 0.05 and drafted[absent].mean() < 0.1 < drafted.mean()
+    assert after >= before - 0.05 and drafted[absent].mean() < 0.1 and (drafted.mean() > 0.1) == ships
 
 
 @pytest.mark.parametrize(("drop", "ships"), [(Estimate(1.4, 0.6, 2.5), True), (Estimate(2.0, 1.1, 3.0), False)])

@@ -22,6 +22,7 @@ from tersa.jobs.result import Result, Saved, checked_size
 from tersa.jobs.speedup.backends import Backend, CudaBackend, OnnxBackend
 from tersa.jobs.speedup.budget import Budget, EmbeddingBudget, TopOneBudget
 from tersa.jobs.speedup.draft.findings import DraftFindings
+from tersa.jobs.speedup.draft.guards import RARE_SPENDABLE, guarded_classes
 from tersa.jobs.speedup.draft.job import Drafter
 from tersa.jobs.speedup.draft.probes import Prober
 from tersa.jobs.speedup.findings import Findings
@@ -135,6 +136,8 @@ def speedup(
         drafter = None
         if draft and isinstance(budget, TopOneBudget):
             logits = training_outputs(search, sample.training)
+            if guarded_classes(logits) and not min_speedup:
+                search.tighten(RARE_SPENDABLE)
             prober = Prober(search, sample.training, logits, reducer or SEARCHED_REDUCERS[0], Cluster("cpu", threads))
             drafter = Drafter(prober, budget, recover, started + TRAINED_BY, seed, notes)
         selection = Selection(

@@ -65,6 +65,7 @@ class Search:
         self.reducers: list[Trial] = []  # each reducer on one schedule
         self.frontier: list[Trial] = []  # the candidates to choose among
         self.milder: dict[Plan, Plan] = {}  # where to step back to from each plan
+        self.spendable = 1.0  # the share of the budget that a candidate which cuts tokens may spend
 
     @cached_property
     def baseline(self) -> Run:
@@ -76,7 +77,7 @@ class Search:
         ceiling, exact = math.inf, self.frontier[0]
         while True:
             vars(self).pop("baseline", None)  # its memory is needed for the check
-            within = [trial for trial in self.frontier if trial.spent <= 1 and trial.distortion < ceiling]
+            within = [trial for trial in self.frontier if self.within(trial) and trial.distortion < ceiling]
             yield (fastest := min([exact, *within], key=lambda trial: trial.time))
             if fastest is exact:
                 return
@@ -104,6 +105,13 @@ class Search:
                 edge = self.bisect(self.plans(precision, reducers[0]), lambda trial: trial.spent <= 1)
                 if edge and (best := self.best_reducer(reducers, edge, precision)) != reducers[0]:
                     self.bisect(self.plans(precision, best), lambda trial: trial.spent <= 1)
+
+    def within(self, trial: Trial) -> bool:
+        return trial.spent <= (self.spendable if trial.plan.reduction.schedule else 1)
+
+    def tighten(self, spendable: float) -> None:
+        self.spendable = spendable
+        self.bisect(self.bisected, self.within)
 
     def reach(self, time: float) -> None:
         """Adds the mildest candidate that takes this time at most."""

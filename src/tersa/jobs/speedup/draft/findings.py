@@ -45,7 +45,7 @@ class DraftFindings:
             names = "; ".join(f"{name} ({count})" for name, count in shown)
             more = f"; and {len(rare) - len(shown)} more, which report.json lists" if shown != rare else ""
             notes.append(
-                f"These classes have too few training images for the fastest kind of draft: {names}{more}. It needs "
+                f"These classes have too few training images for the fastest model: {names}{more}. It needs "
                 f"{wanted_of_a_class(prober.original)} of each, and about half of your images are for training."
             )
         if self.verified.trial.plan.draft is None:

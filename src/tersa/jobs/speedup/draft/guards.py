@@ -22,6 +22,7 @@ FAMILIAR = 0.99  # the share of ordinary images that each of the two guards lets
 UNLIKE_RARE = 0.9  # and that the guard of rare classes does
 FEWEST_OF_A_CLASS, ENOUGH_OF_A_CLASS = 8, 40
 SCARCE = 0.5  # of an even share
+RARE_SPENDABLE = 0.1  # of the budget, as no image shows what a deeper cut of tokens does to a rare class
 
 
 def rare_classes(logits: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from tersa.jobs.speedup.backends import Int8Draft
 from tersa.jobs.speedup.budget import TopOneBudget
 from tersa.jobs.speedup.draft.compiled import observe, quantized, same_int8
 from tersa.jobs.speedup.draft.distil import Distillation
-from tersa.jobs.speedup.draft.guards import guarded_classes, rare_classes, with_guards
+from tersa.jobs.speedup.draft.guards import rare_classes, with_guards
 from tersa.jobs.speedup.draft.probes import Probe, Prober
 from tersa.jobs.speedup.draft.shapes import assembled
 from tersa.jobs.speedup.reference import teacher
@@ -31,7 +31,6 @@ MILDER = 1.5  # times less distortion, from one fallback that is tried to the ne
 SLOWEST = 1.15  # the most that an image which falls back may take, as a multiple of plain int8's time
 TEACHER_KL = 0.02  # nats; a faster model this near the original labels the views
 SPENDABLE = 0.6  # about the share of a budget that the threshold's margins leave
-RARE_SPENDABLE = 0.1  # by a fallback that gets rare classes, as no image can show what a deeper cut does to them
 # A few changed answers decide the share at any one loss, so it is a mean over these multiples of the loss.
 # They lean to the high side, as training has yet to come.
 LOSS_MULTIPLES = np.geomspace(0.75, 4, 6)
@@ -98,8 +97,7 @@ class Drafter:
 
     def fallbacks(self, draft_time: float) -> list[Trial]:
         """Those that keep the slow case short, if any within the budget does."""
-        allowed = RARE_SPENDABLE if guarded_classes(self.prober.original) else 1
-        within = [trial for trial in self.search.frontier if trial.spent <= allowed] or self.search.frontier[:1]
+        within = list(filter(self.search.within, self.search.frontier))
         quick = [trial for trial in within if draft_time + trial.time <= SLOWEST]
         return quick or [min(within, key=lambda trial: trial.time)]
 
