@@ -10,11 +10,11 @@ import sys
 import uuid
 
 import pytest
+from helpers import export_once
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from tersa.cli import main
 from tersa.jobs.train import loop
-from tersa.jobs.train.images import ImageTask
 
 forks = pytest.mark.xdist_group("forks")  # so that only one worker starts a server
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -23,8 +23,9 @@ CONTEXT.set_forkserver_preload(["tersa.jobs.train.job", "tersa.jobs.kinds.vit", 
 
 def _printed(*arguments):
     sys.argv, os.environ["GLOO_SOCKET_IFNAME"] = ["tersa", *map(str, arguments)], "lo"
-    with contextlib.redirect_stdout(out := io.TextIOWrapper(io.BytesIO())), contextlib.suppress(SystemExit):
+    with contextlib.redirect_stdout(out := io.TextIOWrapper(io.BytesIO())), pytest.raises(SystemExit) as stop:
         main()
+    assert stop.value.code == 0
     out.seek(0)
     return out.read()
 
@@ -46,7 +47,8 @@ def _until_step(last, *arguments):
             os.kill(os.getpid(), signal.SIGKILL)
         step(self, *given)
 
-    loop.Loop.step, ImageTask.check = fatal, lambda _: None
+    loop.Loop.step = fatal
+    export_once(pytest.MonkeyPatch())
     _printed(*arguments)
 
 

@@ -206,6 +206,7 @@ def test_a_class_that_the_draft_never_saw_keeps_its_recall(checkpoint, original,
     absent = original(batch(original, images)).argmax(-1) == 2
     result = tersa.speedup(checkpoint, [images[index] for index in np.flatnonzero(~absent)], 2, reducer="topk")
     assert result.report["rare_classes"][0] == original.labels[2] and bool(result.model.spec.draft) == ships
+    assert not ships or result.model.spec.draft.rare
     assert any(f"{original.labels[2]} (0)" in note for note in result.report["notes"])
     # Many of these pictures are near ties, so each belongs to the class with the probability that the original gives.
     x = batch(original, images)

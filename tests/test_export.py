@@ -34,7 +34,7 @@ def test_one_trace_serves_every_length(reducer, schedule):
 
 @pytest.mark.parametrize("reducer", [name for name, reducer in REDUCERS.items() if not reducer.any_length])
 def test_a_reducer_with_weights_exports(reducer):
-    assert_exports(tiny_vit(reducer, (64, 9, 9), clca={}))
+    assert_exports(tiny_vit(reducer, (64, 9, 1), clca={}))
 
 
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form["pooling"])

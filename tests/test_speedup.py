@@ -207,7 +207,7 @@ def test_real_weights_on_real_photos():
     drawn = sample.draw_sample(Listing(PHOTOS), vit.spec, seed=0)
     images, backend = drawn.check[:8], OnnxBackend(vit, drawn.search[:4], default_threads())
     original = images.outputs(as_run(vit), 4, "")
-    assert (original.argmax(-1) == images.labels).mean() >= 0.75
+    assert (original.argmax(-1) == images.labels).mean() > 0.8
 
     def distortion(model):
         return TopOneBudget(1).distortion(original, images.outputs(as_run(model), 4, ""))

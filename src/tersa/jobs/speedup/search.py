@@ -102,9 +102,9 @@ class Search:
             self.planner = self.fit_planner(reducers[0], precision)
             for precision in precisions:
                 # Which reducer is best depends on how deep the cut is, so they meet where the budget runs out.
-                edge = self.bisect(self.plans(precision, reducers[0]), lambda trial: trial.spent <= 1)
+                edge = self.bisect(self.plans(precision, reducers[0]), self.within)
                 if edge and (best := self.best_reducer(reducers, edge, precision)) != reducers[0]:
-                    self.bisect(self.plans(precision, best), lambda trial: trial.spent <= 1)
+                    self.bisect(self.plans(precision, best), self.within)
 
     def within(self, trial: Trial) -> bool:
         return trial.spent <= (self.spendable if trial.plan.reduction.schedule else 1)
