@@ -11,13 +11,17 @@ BIN := $(VENV)/bin
 # Few of torch's thousands of modules are ever imported, so they are compiled on first use, not by pip.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-oldest lint benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/tersa speedup "$(MODEL)" $(if $(IMAGES),"$(IMAGES)") -o "$(OUT)" $(ARGS)
 
 test: $(VENV)/.installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
+
+# The same tests, with every dependency at its lower bound in pyproject.toml.
+test-oldest: .venv-oldest/.installed
+	$(MAKE) test VENV=.venv-oldest
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -34,4 +38,10 @@ benchmark: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
+	touch $@
+
+.venv-oldest/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet uv
+	.venv-oldest/bin/uv pip install --python .venv-oldest --resolution lowest-direct --editable ".[dev]"
 	touch $@

@@ -20,18 +20,19 @@ from unseen import unseen_images
 
 import tersa
 from tersa.adapt.importer import import_vit
-from tersa.data.dataset import Listing
+from tersa.data.listing import Listing
 from tersa.deploy.devices import as_run
 from tersa.deploy.export import export
-from tersa.deploy.session import Session, default_threads
+from tersa.deploy.session import Session
 from tersa.jobs.kinds import resolve
 from tersa.jobs.speedup.backends import OnnxBackend, Plan
-from tersa.jobs.speedup.budget import TopOneBudget
 from tersa.jobs.speedup.draft.compiled import observe, quantized
 from tersa.jobs.speedup.draft.guards import guard_limits, margin_doubts
 from tersa.jobs.speedup.sample import draw_sample
+from tersa.jobs.tasks.classify import TopOneBudget
 from tersa.measure.intervals import mean_estimate
 from tersa.measure.risk import conformal_threshold
+from tersa.resources import default_threads
 
 SPLITS = 100
 

@@ -22,9 +22,10 @@ import onnxruntime
 
 from tersa.deploy.folder import read_manifest
 from tersa.deploy.graph import INPUT, Graph
-from tersa.deploy.session import Session, default_threads
+from tersa.deploy.session import Session
 from tersa.measure.operations import count_gmacs
 from tersa.measure.timer import time_interleaved
+from tersa.resources import default_threads
 
 CALLS, WARM_UPS = 40, 3
 PRODUCTS = "Int8 products, with their rounding and bias"

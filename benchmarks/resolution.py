@@ -11,15 +11,15 @@ from pathlib import Path
 import torch
 
 import tersa
-from tersa.data.dataset import Listing
+from tersa.data.listing import Listing
 from tersa.deploy.devices import as_run
-from tersa.deploy.session import default_threads
 from tersa.jobs.speedup.backends import OnnxBackend, Plan
 from tersa.jobs.speedup.sample import draw_sample
 from tersa.measure import fidelity
 from tersa.measure.intervals import mean_estimate
 from tersa.measure.timer import on_input, time_interleaved
 from tersa.models.spec import Reduction
+from tersa.resources import default_threads
 
 # No weights were trained at 512, so those of 384 get their positions resampled.
 MODELS = {224: "google/vit-base-patch16-224", 384: "google/vit-base-patch16-384", 512: "google/vit-base-patch16-384"}

@@ -24,16 +24,17 @@ from peers import peers
 from unseen import unseen_images
 
 from tersa.adapt.importer import import_vit
-from tersa.data.dataset import Listing
+from tersa.data.listing import Listing
 from tersa.deploy.devices import torch_threads
 from tersa.deploy.export import export
 from tersa.deploy.modules import original_run
 from tersa.deploy.session import Session
 from tersa.jobs.kinds import resolve
-from tersa.jobs.speedup.budget import EmbeddingBudget, TopOneBudget
 from tersa.jobs.speedup.job import SEARCHED_REDUCERS
 from tersa.jobs.speedup.sample import draw_sample
 from tersa.jobs.speedup.schedules import feasible
+from tersa.jobs.tasks.classify import TopOneBudget
+from tersa.jobs.tasks.embedding import EmbeddingBudget
 from tersa.measure import fidelity
 from tersa.measure.intervals import mean_estimate, share_estimate
 from tersa.measure.machine import describe_machine

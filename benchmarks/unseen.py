@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tersa.data.dataset import Listing
-from tersa.data.images import read_image
+from tersa.data.listing import Listing
 from tersa.jobs.speedup.sample import Part
+from tersa.models.picture import read_image
 
 
 def unseen_images(folders, spec, report, count=None, change=lambda image: image):

@@ -12,9 +12,8 @@ INT8 = 0.4  # of float32's time
 
 def gmacs(spec):
     """Of the blocks alone, by formula, as counting takes a tenth of a second for each candidate."""
-    arch, schedule = spec.architecture, spec.reduction.schedule
-    patches = [arch.patches, *schedule, *[(schedule or [arch.patches])[-1]] * (arch.depth - 1 - len(schedule))]
-    tokens = arch.prefix + np.array(patches)
+    arch = spec.architecture
+    tokens = arch.prefix + np.array([entering for entering, _ in spec.reduction.steps(arch)])
     return (tokens * arch.width * (4 * arch.width + 2 * arch.mlp_width + 2 * tokens)).sum() / 1e9
 
 

@@ -61,7 +61,7 @@ def training_task(model, data, device="cpu", **options):
 def quick_draft(patch):
     """Short training, and no class counts as rare for its share alone, so the draft may have a new head."""
     patch.setattr("tersa.jobs.speedup.draft.distil.MOST_VIEWS", 4)
-    patch.setattr("tersa.jobs.speedup.draft.guards.SCARCE", 0)
+    patch.setattr("tersa.jobs.speedup.coverage.SCARCE", 0)
 
 
 def export_once(patch):

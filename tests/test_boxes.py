@@ -1,6 +1,7 @@
 """Reading boxes and masks, views of them, and their score."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -16,8 +17,8 @@ from tersa.data.boxes.examples import read_held_out, read_scenes
 from tersa.data.boxes.found import Found, encoded
 from tersa.data.boxes.listing import BoxListing
 from tersa.data.boxes.views import SceneViews
-from tersa.data.images import read_image, upright_size
 from tersa.measure.detection import AveragePrecision, detection_figures
+from tersa.models.picture import read_image, upright_size
 
 SMALL = {"train": range(8), "val": range(100, 103), "test": range(200, 203)}
 
@@ -27,7 +28,7 @@ def read(path, **options):
 
 
 def held_out(path, classes=("cat", "0")):
-    _, scenes, notes, _ = read_held_out(BoxListing(path), classes)
+    _, scenes, notes, *_ = read_held_out(BoxListing(path), classes)
     return sorted(scenes, key=lambda scene: scene.name), " ".join(notes)
 
 
@@ -282,3 +283,51 @@ def test_the_threshold_parts_right_from_wrong(outlined):
         for s in outlined.test
     ]
     assert AveragePrecision(outlined.test, found, 2).best_threshold() == 0.7
+
+
+POSE = "0 0.5 0.5 0.5 0.5 0.45 0.3 0.55 0.3 0.5 0.7"
+
+
+def write_pose(folder, row, settings):
+    for number, split in enumerate(["train", "train", "val"]):
+        write(folder / f"images/{split}/{number}.png", shapes_scene(number)[0])
+        write(folder / f"labels/{split}/{number}.txt", row)
+    write(folder / "data.yaml", f"names: [leaf]\n{settings}")
+    return BoxListing(folder)
+
+
+@pytest.mark.parametrize(("row", "shape"), [(POSE, "[3, 2]"), ("0 0.5 0.5 0.5 0.5 0.4 0.4 2 0 0 0", "[2, 3]")])
+def test_keypoints_are_left_out_and_never_read_as_a_polygon(tmp_path, row, shape):
+    examples = read_scenes(write_pose(tmp_path, row, f"kpt_shape: {shape}"))
+    assert examples.train[0].boxes.tolist() == [[24, 16, 72, 48]]
+    assert "Objects whose keypoints are left out: 3." in examples.notes
+    with pytest.raises(tersa.TersaError, match="polygons, or boxes followed by keypoints"):
+        read_scenes(write_pose(tmp_path, row, ""))
+    assert read_scenes(write_pose(tmp_path, POSE, "kpt_shape: []")).train[0].outlined
+
+
+@pytest.mark.parametrize("place", ["configs/data.yaml", "data.yaml"])
+def test_the_path_in_data_yaml_is_followed(tmp_path, place):
+    data = write_shapes(tmp_path / "sets/shapes", "yolo", {"first": range(3), "second": [100, 101]})
+    write_shapes(tmp_path / "other", "yolo", {"first": [5]})
+    names = (data / "data.yaml").read_text().splitlines()[-1]
+    (data / "data.yaml").unlink()
+    for path in data, os.path.relpath(data, (tmp_path / place).parent):
+        file = write(tmp_path / place, f"path: {path}\ntrain: images/first\nval: images/second\n{names}")
+        examples = read_scenes(BoxListing(file))
+        assert (len(examples.train), {scene.path.stem for scene in examples.validation}) == (3, {"100", "101"})
+    with pytest.raises(tersa.TersaError, match="its `path`, gone, is not a folder"):
+        BoxListing(write(tmp_path / "empty/data.yaml", f"path: gone\n{names}"))
+
+
+def test_a_coco_file_of_images_alone_does_not_stop_the_others(tmp_path):
+    write_shapes(tmp_path, "coco", {"train": range(3), "val": [100], "test": [200]})
+    for file in list(tmp_path.glob("annotations/*")):
+        fields = json.loads(file.read_text())
+        file.unlink()
+        write(
+            file.with_name(file.name.removeprefix("instances_")),
+            json.dumps({k: v for k, v in fields.items() if "test" not in file.name or k != "annotations"}),
+        )
+    examples = read_scenes(BoxListing(tmp_path))
+    assert len(examples.train) == 3 and "Images left out as test2017.json has no annotations: 1." in examples.notes

@@ -1,8 +1,15 @@
+from dataclasses import asdict
+
 import numpy as np
 import pytest
+from helpers import tiny_vit
 
-from tersa.jobs.speedup.budget import EmbeddingBudget, TopOneBudget
+from tersa.jobs.tasks import find_task
+from tersa.jobs.tasks.base import Tolerance
+from tersa.jobs.tasks.classify import TopOneBudget
+from tersa.jobs.tasks.embedding import EmbeddingBudget
 from tersa.measure import fidelity
+from tersa.report.speedup import verdict
 
 RANDOM = np.random.default_rng(0)
 NO_LABELS = np.full(200, -1)
@@ -45,3 +52,25 @@ def test_embeddings_need_both_cosine_and_neighbours(offset, noise, holds):
     original = offset + RANDOM.standard_normal((200, 16))
     new, budget = original + noise * RANDOM.standard_normal(original.shape), EmbeddingBudget(0.97, 0.9)
     assert budget.holds(budget.quality(original, new, NO_LABELS)) == holds == (budget.spent(original, new) <= 1)
+
+
+@pytest.mark.parametrize(("max_drop", "holds"), [(8, False), (12, True)])
+def test_labels_that_contradict_the_estimate_decide(max_drop, holds):
+    original, labels = np.log(np.tile([0.6, 0.4], (200, 1))), np.zeros(200, int)
+    new, budget = np.concatenate([original[:20, ::-1], original[20:]]), TopOneBudget(max_drop)
+    quality = budget.quality(original, new, labels)
+    assert quality["expected_drop"].value == pytest.approx(2) and quality["measured_drop"].low < 8
+    assert (budget.holds(quality), budget.broken(quality)) == (holds, not holds)
+    assert budget.spent(original, new) < 0.5 < 10 / max_drop < budget.spent(original, new, labels)
+    facts = {"model": "m", "speedup": {"value": 2}, "draft": None, "batch": 1, "indicative": False}
+    facts |= {"task": "classification", "deciding": budget.deciding(quality), "images": {"own": True, "check": labels}}
+    said = verdict(facts | {"quality": {name: asdict(figure) for name, figure in quality.items()}})
+    assert "a measured drop of 10.0 points" in said and "contradict the estimate of 2.00" in said
+
+
+def test_even_probabilities_are_sharpened_so_that_the_budget_can_fail():
+    original, notes = 0.001 * RANDOM.standard_normal((200, 5)), []
+    budget = find_task(tiny_vit().spec).budget(Tolerance(1, 0, 0), original, NO_LABELS, notes)
+    assert TopOneBudget(1).holds(TopOneBudget(1).quality(original, -original, NO_LABELS))
+    assert not budget.holds(budget.quality(original, -original, NO_LABELS)) and "sharpened" in notes[0]
+    assert budget.can_fail(original) and not TopOneBudget(100).can_fail(1e5 * original)

@@ -14,20 +14,25 @@ from helpers import tiny_vit, write, write_pictures
 from PIL import Image
 
 import tersa
+from tersa.adapt import hub
 
 
 def test_speedup_prints_one_json_document(cli, checkpoint, tmp_path, quick_costs):
     code, out, err = cli("speedup", checkpoint, "-o", tmp_path / "out", "--reducer", "topk", "--batch", 8, "--json")
     assert code == 0
-    assert json.loads(out) == json.loads((tmp_path / "out/report.json").read_text())
-    assert "only indicative" in err
+    assert (report := json.loads(out)) == json.loads((tmp_path / "out/report.json").read_text())
+    # With no images, no drop is quoted and the cut is mild.
+    assert "only indicative" in err and "drop" not in report["verdict"]
+    assert report["quality"]["expected_drop"] is report["budget_met"] is None
+    assert "Expected drop" not in (tmp_path / "out/report.html").read_text()
+    assert all(trial["budget_spent"] <= 0.1 for trial in report["frontier"] if trial["chosen"] and trial["schedule"])
 
 
 def test_speedup_again_from_a_saved_folder(cli, saved, photos, tmp_path, quick_costs):
-    code, out, _ = cli(
-        "speedup", saved, photos, "-o", shutil.copytree(saved, tmp_path / "out"), "--force", "--reducer", "topk"
-    )
-    assert code == 0
+    mine = shutil.copytree(photos, shutil.copytree(saved, tmp_path / "out") / "mine")
+    code, out, err = cli("speedup", saved, mine, "-o", tmp_path / "out", "--force", "--reducer", "topk")
+    assert code == 0 and len(list(mine.rglob("*.png"))) == 220
+    assert "Labels: 220 of 220 images got one, from class folders" in err
     assert out.startswith("fast runs ") and "Last-block shortcut" in out
 
 
@@ -68,6 +73,25 @@ def test_a_silent_hub_is_asked_once_and_the_cache_is_used(checkpoint, photos, tm
     monkeypatch.setattr("socket.getaddrinfo", lookup := Mock(side_effect=OSError("no network")))
     assert list(tersa.predict("some/vit", photos / "0")) == list(tersa.predict(checkpoint, photos / "0"))
     assert lookup.call_count <= 1
+    write(tmp_path / "models--some--vit/refs/main", "1" * 40)
+    write(tmp_path / "models--some--vit/refs/v2", "0" * 40)
+    assert list(tersa.predict("hf-hub:some/vit@v2", photos / "0")) == list(tersa.predict(checkpoint, photos / "0"))
+
+
+def test_the_hub_is_never_asked_to_convert_a_pickle(checkpoint, monkeypatch):
+    def only_a_pickle(_, name, **__):
+        return None if "safetensors" in name else str(checkpoint / name)
+
+    monkeypatch.setattr("tersa.adapt.hub.offline", lambda _: False)
+    monkeypatch.setattr("transformers.modeling_utils.cached_file", only_a_pickle)
+    monkeypatch.setattr("transformers.modeling_utils.auto_conversion", convert := Mock(return_value=(None, "", False)))
+    monkeypatch.delenv(hub.NO_CONVERSION, raising=False)
+    options = {"config": transformers.AutoConfig.from_pretrained(checkpoint), "use_safetensors": True}
+    monkeypatch.setattr("transformers.modeling_utils.maybe_load_adapters", lambda name, *_, **__: (None, name, {}))
+    for load, requests in (hub.from_pretrained, 0), (lambda kind, *a, **k: kind.from_pretrained(*a, **k), 1):
+        with pytest.raises(OSError, match="safetensors"):
+            load(transformers.ViTModel, "some/vit", **options)
+        assert convert.call_count == requests
 
 
 def test_predict_as_json(cli, saved, photos):
@@ -132,12 +156,6 @@ def test_a_mistake_gets_one_message(cli, checkpoint, saved, photos, tmp_path, mo
     assert (code, out) == (2, "")
     assert err.count("Error: ") == 1 and message in err.splitlines()[-1]
     assert not (tmp_path / "out").exists()
-
-
-def test_force_does_not_delete_the_images(cli, checkpoint, saved, tmp_path):
-    out = write_pictures(shutil.copytree(saved, tmp_path / "out"), ["mine/a.png"])
-    code, _, err = cli("speedup", checkpoint, out / "mine", "-o", out, "--force")
-    assert code == 2 and "would be replaced" in err and (out / "mine/a.png").exists()
 
 
 def test_a_full_disk_is_found_before_the_search(cli, checkpoint, tmp_path, monkeypatch):

@@ -5,11 +5,12 @@ import copy
 import pytest
 import torch
 import transformers as hf
-from helpers import needs_cuda, pixels, randomized
+from helpers import needs_cuda, pixels, randomized, write
 from torch.testing import assert_close
 
 import tersa
 from tersa.adapt.compress.model import FAMILIES
+from tersa.adapt.language import fetch_pretrained
 from tersa.nn.csat import PHIS
 
 SIZES = {"hidden_size": 16, "num_attention_heads": 4, "num_hidden_layers": 2}
@@ -194,7 +195,13 @@ def test_a_changed_library_class_is_refused(monkeypatch):
         (lambda: tersa.compress_attention(built("gpt2"), 16, layers=[2]), "no attention at 2"),
         (lambda: tersa.compress_attention(torch.nn.Linear(1, 1), 16), "transformers model"),
         (lambda: tersa.compress_attention(tersa.create_model("tlinformer_tiny"), 16), "Supported: GPT-2"),
-        (lambda: tersa.compress_attention(built("mistral", sliding_window=8), 16), "sliding window"),
+        (lambda: tersa.compress_attention(built("mistral", sliding_window=8), 16), "2 of 2 layers .* sliding window"),
+        (lambda: tersa.compress_attention(hf.Gemma2ForCausalLM(hf.Gemma2Config(**GROUPED)), 16), "1 of 2 .* window"),
+        (
+            lambda: fitted(built("llama")).generate(tokens(), max_new_tokens=2, cache_implementation="static"),
+            "A static",
+        ),
+        (lambda: fitted(model := built("qwen2"))(tokens(), cache=hf.StaticCache(model.config, 50)), "A static cache"),
         (lambda: fitted(fitted(built("gpt2"))), "already"),
         (lambda: fitted(built("llama"))(tokens(), attention_mask=torch.ones(2, 1, 40, 40)), "4-D"),
         (lambda: fitted(built("llama"))(tokens(), position_ids=torch.arange(40)[None] % 20, use_cache=False), "packed"),
@@ -214,3 +221,11 @@ def test_cuda_generates_the_same(kind):
     assert (
         model.cuda().generate(tokens().cuda(), attention_mask=padded().cuda(), **options).tolist() == expected.tolist()
     )
+
+
+def test_a_fitted_model_opens_by_hub_id(tmp_path, monkeypatch):
+    (model := fitted(built("llama")).float()).save_pretrained(tmp_path / "models--some--lm/snapshots" / ("0" * 40))
+    write(tmp_path / "models--some--lm/refs/main", "0" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("tersa.adapt.hub.offline", lambda _: True)
+    assert_close(fetch_pretrained("some/lm")(tokens()).logits, model(tokens()).logits)

@@ -35,7 +35,9 @@ def test_three_formats_give_one_score(detector, tmp_path):
     voc, coco, yolo = (
         tersa.evaluate(detector, write_shapes(tmp_path / kind, kind)) for kind in ("voc", "coco", "yolo")
     )
-    assert voc | {"notes": 0} == coco | {"notes": 0} == yolo | {"notes": 0}
+    assert "42 of 48 images got boxes, from Pascal VOC" in voc["label_source"]
+    own = {"notes": 0, "label_source": 0}
+    assert voc | own == coco | own == yolo | own
 
 
 def test_the_onnx_file_runs_alone_at_any_batch(detector):

@@ -172,7 +172,6 @@ def test_a_stopped_run_goes_on_where_it_was(again, drafted, tmp_path, monkeypatc
         ({"seed": 1}, None, "differs in: images, seed"),
         ({"images": UNSEEN}, None, "differs in: images"),
         ({"resume": False}, None, "already exists"),
-        ({}, "notes.txt", "holds notes.txt"),
         ({}, "search.safetensors", "is damaged"),
     ],
 )
@@ -220,7 +219,9 @@ def test_after_calibration_the_check_vetoes_only_a_sure_breach(drop, ships):
     budget, quality = selection.TopOneBudget(1.0), {"expected_drop": drop}
     assert verify.Verifier(None, budget, None, None, None, 1, calibrated=True).passes(quality) == ships
     assert not verify.Verifier(None, budget, None, None, None, 1).passes(quality)
-    assert "NOT confirmed" in budget_text({"min_speedup": None, "budget_met": budget.holds(quality)})
+    assert "NOT confirmed" in budget_text(
+        {"min_speedup": None, "images": {"own": True}, "budget_met": budget.holds(quality)}
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from helpers import picture, pixels, randomized, tiny_vit
 from torch.testing import assert_close
 
 from tersa.deploy.devices import as_run
+from tersa.jobs.speedup.coverage import Coverage
 from tersa.jobs.speedup.draft import distil, ridge, shapes
-from tersa.jobs.speedup.draft.guards import rare_classes
 from tersa.jobs.speedup.draft.prune import pruned
 from tersa.jobs.speedup.sample import draw_sample
 from tersa.jobs.train import loop
@@ -97,7 +97,7 @@ def test_distillation_helps_on_unseen_images_and_leaves_the_teacher_alone(make, 
     [([70, 70, 70], []), ([9, 9, 9], []), ([99, 99, 3], [2]), ([0, 99, 99], [0]), ([99, 99, 30], [2]), ([999, 40], [])],
 )
 def test_a_class_is_rare_by_its_count_and_its_share(counts, rare):
-    assert rare_classes(np.eye(len(counts)).repeat(counts, 0)).tolist() == rare
+    assert Coverage(np.array(counts)).rare == rare
 
 
 class Line(loop.Task):

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from tersa import TersaError
 from tersa.data.augment import augmented
-from tersa.data.dataset import Listing
 from tersa.data.examples import read_examples
+from tersa.data.listing import Listing
 
 
 def labelled(examples, part):

@@ -3,11 +3,15 @@ import pytest
 import timm
 import torch
 from helpers import PREPROCESS, lively, picture, pixels, shapes_scene, tiny_vit, write
+from matplotlib.figure import Figure
 from PIL import Image
 
 import tersa
 from tersa.adapt.from_cnn import import_network
 from tersa.measure import saliency
+from tersa.models.vit import ViT
+from tersa.report.fonts import drawable
+from tersa.report.frame import figure_bytes
 from tersa.report.pictures import token_groups
 
 
@@ -70,3 +74,15 @@ def test_a_label_is_chosen_by_name_and_nothing_is_overwritten(cli, trained, phot
     ]:
         code, _, error = cli("explain", trained, photo, *arguments)
         assert code == 2 and message in error
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_labels_in_any_script_draw_no_empty_boxes(tmp_path):
+    (figure := Figure()).suptitle("猫 बिल्ली")
+    assert "猫 बिल्ली" in figure_bytes(figure, "svg").decode()
+    assert drawable("кошка", "class 0")[0] == "кошка" and drawable("\U0010fff0", "class 0") == ("class 0", None)
+    model = ViT.from_weights(
+        tiny_vit().spec.model_copy(update={"labels": ("猫\U0010fff0",) * 5}), tiny_vit().state_dict()
+    )
+    explained = tersa.explain(model, write(tmp_path / "a.png", picture()), tmp_path / "why.png")
+    assert "shows its number" in explained["notes"][0]

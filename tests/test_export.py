@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 from tersa.deploy import int8
 from tersa.deploy.export import export
+from tersa.deploy.graph import Graph
 from tersa.deploy.modules import DeviceModule, OnnxModule
 from tersa.nn.reducers import REDUCERS
 
@@ -98,3 +99,11 @@ def test_half_precision_follows_float32(device, reducer):
     half = DeviceModule(vit, torch.device(device), "fp16")
     for x in pixels(7), pixels(3), pixels(7, seed=1):  # a graph is recorded per batch size, then replayed
         assert (half(x) - vit(x)).abs().amax(1).median() < 0.05
+
+
+def test_indices_are_64_bits_where_numpys_default_is_32(monkeypatch):
+    real, graph = np.asarray, Graph()
+    with monkeypatch.context() as patch:
+        patch.setattr(np, "asarray", lambda x, *a, **k: real(x, np.int32) if isinstance(x, list) else real(x, *a, **k))
+        graph.op("Reshape", "x", [1, 2])
+    assert graph.model.graph.initializer[0].data_type == onnx.TensorProto.INT64

@@ -1,6 +1,7 @@
 """Saved folders: opened whole, refused when damaged, written whole or not at all."""
 
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -8,15 +9,16 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
-from helpers import SAVED, pixels
+from helpers import SAVED, pixels, tiny_vit, write, write_pictures
 from torch.testing import assert_close
 
 import tersa
-from tersa.deploy.atomic import write_folder
+from tersa.deploy.atomic import locked, write_folder
 from tersa.jobs.speedup.store import OUR_FILES, Store
 
 OLD = {"tersa.json": b"old", "model.onnx": b"old"}
@@ -100,7 +102,7 @@ def edit(**changes):
         ("tersa.json", edit(labels=["a"]), "one label per output"),
         ("tersa.json", edit(architecture={}), "architecture.image_size"),
         ("tersa.json", lambda content: content.replace(b'"depth": 4', b'"depth": 9999999999'), "architecture.depth"),
-        ("tersa.json", edit(format_version=6, unknown=1), "format version 6, newer"),
+        ("tersa.json", edit(format_version=7, unknown=1), "format version 7, newer"),
         ("tersa.json", lambda content: content.replace(b"0.5", b"NaN", 1), "preprocess.mean.0"),
         ("model.onnx", None, "model.onnx is missing"),
         ("model.onnx", lambda content: content[:-1] + b"?", "model.onnx does not match"),
@@ -171,3 +173,88 @@ write_folder(pathlib.Path("out"), {"tersa.json": b"", "model.onnx": b""})
     assert [path.name[:12] for path in tmp_path.iterdir()] == [".out.partial"]
     write_folder(tmp_path / "out", NEW)
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+MINE = {"notes.txt": b"mine", "config.json": b"{}", "metrics.jsonl": b"my own log"}
+
+
+def with_my_files(folder):
+    for name, content in MINE.items():
+        (folder / name).write_bytes(content)
+    return write(folder / "model/weights.safetensors", "mine too")
+
+
+def test_force_replaces_only_what_tersa_wrote(result, saved, tmp_path):
+    nested = with_my_files(out := shutil.copytree(saved, tmp_path / "out"))
+    (out / "report.html").write_text("old")
+    result.save(out, force=True)
+    assert nested.read_text() == "mine too" and {name: (out / name).read_bytes() for name in MINE} == MINE
+    assert (out / "report.html").read_text() != "old" and tersa.load(out).labels == result.model.labels
+    with pytest.raises(tersa.TersaError, match=r"metrics\.jsonl is not Tersa's"):
+        write_folder(out, NEW | {"metrics.jsonl": b""}, force=True)
+    assert list(tmp_path.iterdir()) == [out]
+
+
+@pytest.mark.parametrize("call", range(1, 11))
+def test_a_kill_at_any_step_of_a_replacement_loses_nothing(tmp_path, call):
+    write_folder(out := tmp_path / "out", OLD | {"tersa.json": b'{"files": ["model.onnx"]}'})
+    nested = with_my_files(out)
+    if not (child := os.fork()):
+        calls = itertools.count(1)
+        for name in "rename", "unlink", "rmdir", "fsync":
+            real = getattr(os, name)
+            setattr(os, name, lambda *given, real=real: os._exit(9) if next(calls) == call else real(*given))
+        try:
+            with locked(out):
+                write_folder(out, NEW, force=True)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+    with locked(out):  # as the next job does first
+        assert nested.exists() and {name: (out / name).read_bytes() for name in MINE} == MINE
+        assert ((out / "tersa.json").read_bytes() == b"new") == ((out / "model.onnx").read_bytes() == b"new")
+    assert list(tmp_path.iterdir()) == [out]
+
+
+@pytest.mark.parametrize("job", ["speedup", "train"])
+def test_a_folder_in_use_or_read_from_is_refused(cli, job, saved, colours, tmp_path):
+    with locked(out := tmp_path / "out"):
+        code, _, err = cli(job, saved, colours, "-o", out, "--force")
+    assert code == 2 and "Another Tersa job is writing" in err and not any(tmp_path.iterdir())
+    (tmp_path / "link").symlink_to(shutil.copytree(saved, out))
+    code, _, err = cli(job, out, colours, "-o", tmp_path / "link", "--force")
+    assert code == 2 and "holds a model that this job reads" in err and contents(out) == contents(saved)
+
+
+def test_finished_training_outlives_a_failure_to_save(colours, tmp_path, monkeypatch):
+    options = {"output": tmp_path / "out", "epochs": 1, "precision": "fp32"}
+    with monkeypatch.context() as patch, pytest.raises(tersa.TersaError, match=r"kept in .*out\.checkpoint"):
+        patch.setattr("tersa.jobs.train.images.check_export", Mock(side_effect=tersa.TersaError("It differs.")))
+        tersa.train(tiny_vit(), colours, **options)
+    monkeypatch.setattr("tersa.jobs.train.loop.Loop.step", pytest.fail)
+    tersa.train(tiny_vit(), colours, resume=True, **options)
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_force_replaces_drawings_and_no_other_picture(tmp_path):
+    photos, others = (write_pictures(tmp_path / name, ["a.jpg", "b.png"]) for name in ("photos", "others"))
+    for force in False, True:
+        assert len(list(tersa.predict(tiny_vit(), photos, draw=tmp_path / "drawn", force=force))) == 2
+    with pytest.raises(tersa.TersaError, match="not marked as Tersa's drawing"):
+        list(tersa.predict(tiny_vit(), photos, draw=others, force=True))
+    assert contents(others) == contents(photos)
+
+
+def test_an_older_int8_file_is_run_one_image_at_a_time():
+    model, x = tersa.load(SAVED / "format-1"), pixels(4) * torch.arange(1, 5)[:, None, None, None]
+    assert torch.equal(model(x), torch.cat([model(one[None]) for one in x]))
+
+
+def test_format_6_keeps_opening(tmp_path):
+    """Never regenerate the archive. It has one sigmoid output, and a pixel range."""
+    shutil.unpack_archive(SAVED / "format-6.tar.xz", tmp_path, filter="data")
+    [row], expected = (
+        tersa.predict(tmp_path / "model", tmp_path / "12-bit.png"),
+        json.loads((tmp_path / "expected.json").read_text()),
+    )
+    assert row["labels"] == expected["labels"] and row["score"] == pytest.approx(expected["score"], abs=0.02)

@@ -1,14 +1,25 @@
 """A picture as people really save it gives what the clean picture gives."""
 
+import io
+import struct
+import time
+import zlib
+
 import numpy as np
 import pytest
-from helpers import PREPROCESS, picture, write_pictures
+import tifffile
+import torch
+from helpers import PREPROCESS, picture, tiny_vit, write, write_pictures
 from PIL import Image
 
-from tersa import TersaError
+import tersa
+from tersa import Preprocess, TersaError
 from tersa.data import images
-from tersa.data.images import UnreadableImage, find_images, read_image
+from tersa.data.images import find_images
 from tersa.data.stream import Stream
+from tersa.errors import UnreadableImage
+from tersa.models import picture as decoding
+from tersa.models.picture import read_image
 
 CLEAN = picture(size=(96, 64))
 GREY = CLEAN.convert("L")
@@ -93,3 +104,123 @@ def test_folder_limits(tmp_path, monkeypatch, limit, message):
     monkeypatch.setattr(images, limit, 1)
     with pytest.raises(TersaError, match=message):
         find_images(write_pictures(tmp_path, ["a.png", "b/c/d.png"]))
+
+
+def deep_png(path, levels, colour_type):
+    """Pillow cannot write 16-bit colour."""
+
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    header = struct.pack(">IIBBBBB", levels.shape[1], levels.shape[0], 16, colour_type, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in levels))
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b""))
+
+
+def opaque(levels):
+    return np.dstack([levels, np.full(levels.shape[:2], 65535)])
+
+
+DEEP = {
+    "grey.png": (GREY, lambda path, levels: deep_png(path, levels, 0)),
+    "grey-alpha.png": (GREY, lambda path, levels: deep_png(path, opaque(levels), 4)),
+    "colour.png": (CLEAN, lambda path, levels: deep_png(path, levels, 2)),
+    "alpha.png": (CLEAN, lambda path, levels: deep_png(path, opaque(levels), 6)),
+    "colour.tif": (CLEAN, lambda path, levels: tifffile.imwrite(path, levels.astype(np.uint16))),
+    "packed.tif": (CLEAN, lambda path, levels: tifffile.imwrite(path, levels.astype(np.uint16), compression="zlib")),
+    "float.tif": (GREY, lambda path, levels: Image.fromarray(levels.astype(np.float32)).save(path)),
+}
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_twelve_bits_in_sixteen_need_their_range_stated(tmp_path, name):
+    clean, save = DEEP[name]
+    save(path := tmp_path / name, (np.asarray(clean) * (4095 / 255)).round())
+    with pytest.raises(UnreadableImage, match=r"nearly black with 16 bits, or has 12 .* --pixel-range 65535 or 4095"):
+        PREPROCESS(path)
+    stated = Preprocess(**PREPROCESS.model_dump() | {"pixel_range": 4095})
+    assert np.array_equal(stated(path), PREPROCESS(clean)) and np.array_equal(stated(Image.open(path)), stated(path))
+    save(path, np.asarray(clean) * 257.0)
+    assert np.array_equal(PREPROCESS(path), PREPROCESS(clean))
+    with pytest.raises(UnreadableImage, match="brighter than 4095"):
+        stated(path)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"), [(np.nan, "NaN"), (np.inf, "NaN"), (-1000, "fit no usual range"), (3, "either")]
+)
+def test_floats_that_are_no_brightness_are_named(tmp_path, value, message):
+    levels = np.asarray(GREY, np.float32) / 255
+    levels[5, 5] = value
+    with pytest.raises(UnreadableImage, match=rf"a\.tif .*{message}"):
+        PREPROCESS(write(tmp_path / "a.tif", Image.fromarray(levels)))
+
+
+def test_a_stated_range_travels_with_the_trained_model(tmp_path):
+    for number in range(6):
+        write(
+            tmp_path / f"data/{number % 2}/{number}.png",
+            Image.fromarray(np.asarray(picture(number).convert("L"), np.uint16) * 16),
+        )
+    tersa.train(tiny_vit(), tmp_path / "data", output=tmp_path / "out", pixel_range=4080, epochs=1, precision="fp32")
+    [deep], [plain] = (
+        tersa.predict(tmp_path / "out", one) for one in (tmp_path / "data/0/0.png", picture().convert("L"))
+    )
+    assert deep["score"] == plain["score"]
+
+
+def awkward_pictures(folder):
+    (sideways := Image.Exif())[0x0112] = 6
+    clear = CLEAN.convert("RGBA")
+    clear.paste((0, 0, 0, 0), (0, 0, 40, 40))
+    for name, image in {
+        "a.png": CLEAN,
+        "large.jpg": picture(size=(900, 700)),
+        "a.tif": CLEAN,
+        "clear.png": clear,
+    }.items():
+        image.save(folder / name, exif=sideways)
+    Image.fromarray(np.asarray(GREY, np.uint16) * 257).save(folder / "deep.png")
+    return sorted(folder.iterdir())
+
+
+def test_every_door_gives_the_same_pixels(tmp_path, monkeypatch):
+    model = tiny_vit(outputs=None)
+    for file in awkward_pictures(tmp_path):
+        [row], opened = tersa.predict(model, file), Image.open(file)
+        pixels, size = model.preprocess(file), opened.size
+        np.testing.assert_allclose(model(torch.from_numpy(pixels)[None])[0].detach(), row["embedding"], atol=1e-4)
+        for given in opened, opened, str(file), file.read_bytes(), Image.open(io.BytesIO(file.read_bytes())):
+            assert np.array_equal(model.preprocess(given), pixels), file
+        assert next(tersa.predict(model, [opened])) == row
+        opened.load()
+        assert np.abs(model.preprocess(opened) - pixels).mean() < (0.01 if file.suffix == ".jpg" else 1e-9)
+        assert opened.size == size
+        with monkeypatch.context() as patch:
+            patch.setattr(decoding, "STRIP_PIXELS", 500)
+            assert np.array_equal(model.preprocess(file), pixels)
+    assert [row["file"] for row in tersa.predict(model, [CLEAN, np.asarray(CLEAN)])] == ["image 0", "image 1"]
+
+
+def test_pages_and_other_formats_are_named(tmp_path, capfd):
+    CLEAN.copy().save(tmp_path / "pages.tif", save_all=True, append_images=[GREY.copy()])
+    CLEAN.save(tmp_path / "raw.DNG", "TIFF")
+    (tmp_path / "phone.heif").write_bytes(b"\0\0\0\x18ftypheic")
+    stream = Stream(find_images(tmp_path), PREPROCESS)
+    assert len(list(stream)) == len(stream.warnings) == 1 and len(stream.skipped) == 2
+    said = capfd.readouterr().err
+    assert "pages.tif has several pages" in said and "phone.heif" in said and "raw.DNG" in said
+
+
+def test_decoding_keeps_within_its_memory(tmp_path, monkeypatch):
+    files = [write(tmp_path / f"{n}.png", picture(size=(100, 100 if n else 400))) for n in range(12)]
+    for name, value in {"DECODING_BYTES": 200_000, "SMALL_BYTES": 0, "free_memory": lambda: 300_000}.items():
+        monkeypatch.setattr(decoding, name, value)
+    monkeypatch.setattr("tersa.data.stream.default_threads", lambda: 4)
+    held, convert = [], decoding._rgb
+    monkeypatch.setattr(
+        decoding, "_rgb", lambda *given: (time.sleep(0.005), held.append(sum(decoding._reserved)), convert(*given))[2]
+    )
+    stream = Stream(files, PREPROCESS)
+    assert len(list(stream)) == 11 and max(held) <= 200_000 and not decoding._reserved
+    assert "0.png is too large for the memory" in stream.skipped[0]

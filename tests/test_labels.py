@@ -4,7 +4,8 @@ from helpers import write_pictures
 from tersa import TersaError
 from tersa.adapt.imagenet import default_labels
 from tersa.data.classes import ClassNames
-from tersa.data.dataset import UNLABELLED, Listing
+from tersa.data.dataset import UNLABELLED
+from tersa.data.listing import Listing
 
 CLASSES = ["tabby, tabby cat", "Great Dane", "café"]
 
@@ -90,7 +91,7 @@ def test_tables_as_spreadsheets_save_them(tmp_path, text):
         ("a.png,café".encode("cp1252"), "not UTF-8"),
         (b"a.png,0\na.png,1", "line 2: 'a.png' is both"),
         (b"a.png,0\nb.png,1", "line 2: 'b.png' could be"),
-        (b"file,x,y\na.png,0,1", "Head one of them `label`"),
+        (b"file,x,y\na.png,3,1", "Head one of them `label`"),
         (b"file,label\nz.png,0", "No row"),
         (b"", "No row"),
     ],

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ import tersa
 from tersa.models.language.cache import cache_bytes
 from tersa.models.sequence.parts import linear, rotary_embedding, rotated
 from tersa.models.sequence.spec import LANGUAGE_NAMES
+from tersa.nn.causal import attend_causally
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24}
 KINDS = {
@@ -283,3 +285,13 @@ def test_cuda_generates_the_same(kind):
     model = model_of(kind)
     expected = model.generate(tokens(), max_new_tokens=20)
     assert model.cuda().generate(tokens().cuda(), max_new_tokens=20).tolist() == expected.tolist()
+
+
+@torch.no_grad()
+def test_the_public_operators_serve_where_the_private_ones_are_missing(monkeypatch):
+    x, weight, (queries, keys, values) = torch.randn(2, 400), torch.randn(400, 400) / 20, torch.randn(3, 1, 2, 9, 8)
+    private = linear(x, weight), attend_causally(queries[:, :, 5:], keys, values)
+    monkeypatch.setattr(torch, "ops", SimpleNamespace(aten=object(), mkldnn=object()))
+    public = linear(x, weight), attend_causally(queries[:, :, 5:], keys, values)
+    monkeypatch.undo()
+    assert_close(public, private, atol=1e-4, rtol=0)

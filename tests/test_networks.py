@@ -191,11 +191,7 @@ def test_the_teacher_sees_the_students_view_and_is_matched_by_name(trained, colo
     task = task_of(cnn(), tmp_path, teacher=trained, image_size=48)
     data = task.examples.train
     _, targets = next(task.batches([list(range(len(data)))], 0))
-    logits = tersa.load(trained)(
-        torch.from_numpy(
-            np.stack([tersa.load(trained).preprocess(tersa.data.images.read_image(p)) for p in data.pictures])
-        )
-    )
+    logits = tersa.load(trained)(torch.from_numpy(np.stack([tersa.load(trained).preprocess(p) for p in data.pictures])))
     assert_close(2 * targets - torch.eye(2)[data.labels], logits[:, 1:].softmax(-1), atol=0.1, rtol=0)
     alone, taught = (
         task_of(tiny_vit(), colours, teacher=teacher).fit(0, None)[1].history for teacher in (None, trained)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tersa.jobs.speedup.budget import TopOneBudget
+from tersa.jobs.tasks.classify import TopOneBudget
 from tersa.measure.risk import conformal_threshold
 
 IMAGE = st.tuples(st.sampled_from([-3.0, -2.0, -1.5, -1.0, -0.5, np.inf]), *[st.sampled_from([0.0, 0, 0, 7, 90])] * 2)

@@ -12,19 +12,20 @@ from PIL import Image
 from torch.testing import assert_close
 
 import tersa
-from tersa.data.dataset import Listing
+from tersa.data.listing import Listing
 from tersa.deploy.devices import as_run
 from tersa.deploy.export import export
-from tersa.deploy.session import default_threads
 from tersa.jobs.speedup import sample, verify
 from tersa.jobs.speedup.backends import CudaBackend, OnnxBackend, Plan
-from tersa.jobs.speedup.budget import EmbeddingBudget, TopOneBudget
 from tersa.jobs.speedup.search import Search, Trial
+from tersa.jobs.tasks.classify import TopOneBudget
+from tersa.jobs.tasks.embedding import EmbeddingBudget
 from tersa.measure import fidelity
 from tersa.measure.operations import count_gmacs
 from tersa.measure.timer import Timings
 from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS
+from tersa.resources import default_threads
 
 PICTURES = [picture(seed) for seed in range(60)]
 
@@ -85,6 +86,19 @@ def test_an_embedding_model_with_no_images(tmp_path, quick_costs):
     assert report["indicative"] and "only indicative" in report["verdict"]
     [row] = tersa.predict(tmp_path / "out", write_pictures(tmp_path / "in", ["a.png"]))
     assert len(row["embedding"]) == 32
+
+
+def test_an_int8_embedding_does_not_depend_on_its_batch(verifier):
+    model, x = verifier.backend.build(Plan("int8", Reduction())), pixels(4) * torch.arange(1, 5)[:, None, None, None]
+    assert torch.equal(model(x), torch.cat([model(one[None]) for one in x]))
+
+
+def test_a_missing_class_is_named_and_limits_the_cut_with_no_draft(checkpoint, photos, quick_costs):
+    files = [row["file"] for row in tersa.predict(checkpoint, photos) if row["label"] != "cat"]
+    report = tersa.speedup(checkpoint, files, max_drop=10, reducer="topk", draft=False).report
+    assert report["rare_classes"][0] == "cat" and any("cat (0)" in note for note in report["notes"])
+    [chosen] = (trial for trial in report["frontier"] if trial["chosen"])
+    assert chosen["budget_spent"] <= 0.1 < min(t["budget_spent"] for t in report["frontier"] if not t["within_budget"])
 
 
 def test_labels_that_the_model_never_gives_are_dropped(checkpoint, photos, tmp_path, quick_costs):

@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from helpers import COLOURS, SAVED, export_once, needs_cuda, pixels, tiny_vit, training_task, write_colours, write_mnist
 from processes import forks, in_two_processes, kill_at_step
 from safetensors.torch import load_file
@@ -142,7 +144,7 @@ def test_a_killed_run_resumes_to_the_very_same_weights(cli, checkpoint, colours,
     export_once(monkeypatch)
     command = ["train", checkpoint, colours, *flags(**QUICK, reducer="dynamicvit", keep_rate=0.5, clca=True), "-o"]
     kill_at_step(7, *command, tmp_path / "broken")
-    assert [path.name for path in tmp_path.iterdir()] == ["broken.checkpoint"]
+    assert [path.name for path in tmp_path.glob("[!.]*")] == ["broken.checkpoint"]
     assert len((tmp_path / "broken.checkpoint/metrics.jsonl").read_text().splitlines()) == 1
 
     assert "unfinished run" in cli(*command, tmp_path / "broken")[2]
@@ -152,7 +154,7 @@ def test_a_killed_run_resumes_to_the_very_same_weights(cli, checkpoint, colours,
     assert cli(*command, tmp_path / "whole")[0] == 0
     for name in "model.safetensors", "metrics.jsonl":
         assert (tmp_path / "broken" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
-    assert not (tmp_path / "broken.checkpoint").exists()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["broken", "whole"]
 
 
 def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(colours, tmp_path, monkeypatch):
@@ -260,3 +262,19 @@ def test_the_command_offers_every_option_and_states_its_default():
         if field.default is not None and not isinstance(field.default, bool) and name != "learning_rate":
             assert hints[name].__metadata__[0].show_default.split(";")[0] == str(field.default)
     assert Options.model_fields.keys() <= hints.keys()
+
+
+def test_reduce_tokens_keeps_a_trained_schedule_unless_given_one(trained):
+    own = tersa.load(trained).spec.reduction
+    assert own.reducer == "evit" and tersa.reduce_tokens(trained).spec.reduction == own
+    assert tersa.reduce_tokens(trained, keep_rate=0.9).spec.reduction.schedule > own.schedule
+    assert tersa.reduce_tokens(trained, image_size=64).spec.reduction.schedule == tuple(4 * n for n in own.schedule)
+
+
+def test_training_leaves_accelerates_state_to_the_caller(colours):
+    try:
+        for _ in range(2):  # before the caller's own, and after it
+            tersa.train(tiny_vit(), colours, epochs=1, max_images=4, precision="fp32", device="cpu")
+            assert Accelerator(cpu=True, mixed_precision="bf16").mixed_precision == "bf16"
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)

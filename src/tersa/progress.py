@@ -14,6 +14,7 @@ Item = TypeVar("Item")
 
 LOG_SECONDS = 15.0
 _enabled = ContextVar("enabled", default=False)
+_cautioned = set[str]()
 
 
 @contextmanager
@@ -59,3 +60,9 @@ def track(items: Collection[Item], title: str) -> Iterator[Item]:
             if (now := time.monotonic()) - logged > LOG_SECONDS and done < len(items):
                 notice(f"{title}: {done}/{len(items)}, about {(now - start) / done * (len(items) - done):.0f} s left")
                 logged = now
+
+
+def caution(message: str) -> None:
+    """A notice that a caller in Python gets too, but only once, however often a job runs."""
+    notice(message, always=message not in _cautioned)
+    _cautioned.add(message)

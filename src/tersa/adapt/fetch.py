@@ -8,19 +8,19 @@ from safetensors import SafetensorError
 from torch import nn
 
 from tersa.adapt import from_timm, from_transformers
-from tersa.adapt.hub import download, refuse_checkpoints
+from tersa.adapt.hub import download, refuse_checkpoints, without_prefix
 from tersa.errors import TersaError, first_line
 
 
 def fetch_model(name: str) -> nn.Module:
-    refuse_checkpoints(name)
+    refuse_checkpoints(name := without_prefix(name))
     if not Path(name).is_dir():
-        name = from_timm.hub_id(name) or name.removeprefix("hf-hub:").removeprefix("hf_hub:")
+        name = from_timm.hub_id(name) or name
     try:
         config = json.loads(_file(name, "config.json").read_text(encoding="utf-8-sig"))
-        if "architecture" not in config:
+        if "architecture" not in config or config.get("model_type") == "timm_wrapper":
             return from_transformers.fetch(name, config)
-        return from_timm.fetch(_file(name, "model.safetensors").parent)
+        return from_timm.fetch(_file(name, "model.safetensors").parent, config)
     except TersaError:
         raise
     except (OSError, ValueError, RuntimeError, TypeError, KeyError, SafetensorError) as error:

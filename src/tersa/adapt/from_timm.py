@@ -1,5 +1,6 @@
 """timm's VisionTransformer."""
 
+import copy
 import math
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,11 @@ import timm
 import torch
 from timm.data import create_transform, resolve_model_data_config
 from torch import nn
+from transformers import PreTrainedConfig
 
 from tersa.adapt.imagenet import default_labels
 from tersa.adapt.source import (
+    PROBLEM_TYPES,
     Source,
     Weights,
     average_two_heads,
@@ -22,7 +25,7 @@ from tersa.adapt.source import (
 )
 from tersa.errors import TersaError
 from tersa.models.preprocess import Preprocess
-from tersa.models.spec import Activation, Architecture, Pooling, Spec
+from tersa.models.spec import Activation, Architecture, Pooling, Spec, TaskName
 
 POOLINGS: dict[str, Pooling] = {"token": "class", "avg": "mean", "map": "attention"}
 ACTIVATIONS: dict[str, Activation] = {
@@ -32,6 +35,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "ReLU": "relu",
     "SiLU": "silu",
 }
+CLIP_WIDTHS = 512, 640, 768, 1024, 1280  # of the projections of timm's CLIP towers
 RENAMES = {
     r"^patch_embed\.proj\.": "embed.",
     r"^norm_pre\.": "input_norm.",
@@ -76,13 +80,62 @@ def is_vit(architecture: str) -> bool:
 
 
 def labels_of(config: dict[str, Any], outputs: int) -> tuple[str, ...]:
-    names = config.get("label_names")
-    return tuple(map(str, names)) if names and len(names) == outputs else default_labels(outputs)
+    return _own_labels(config, outputs) or default_labels(outputs)
 
 
-def fetch(folder: Path) -> nn.Module:
+def task_of(config: dict[str, Any]) -> TaskName | None:
+    return PROBLEM_TYPES.get(config.get("problem_type"))
+
+
+def projects(config: dict[str, Any], outputs: int) -> bool:
+    """A CLIP tower keeps its projection in the head, so it has outputs but no classes, until it is fine-tuned."""
+    name = f"{config.get('architecture')}.{config.get('tag')}"
+    untouched = "ft_" not in name and outputs in CLIP_WIDTHS and not (_own_labels(config, outputs) or task_of(config))
+    return "clip" in name and untouched
+
+
+def _own_labels(config: dict[str, Any], outputs: int) -> tuple[str, ...]:
+    """timm takes a list of names, or a table of them by index."""
+    names = config.get("label_names") or []
+    if isinstance(names, dict):
+        names = [name for index in range(outputs) if (name := names.get(str(index), names.get(index))) is not None]
+    return tuple(map(str, names)) if len(names) == outputs and names[0] != "LABEL_0" else ()
+
+
+def fetch(folder: Path, config: dict[str, Any]) -> nn.Module:
     """Loads a folder with config.json and model.safetensors, which timm prefers to any pickle beside it."""
-    return timm.create_model(f"local-dir:{folder}", pretrained=True)
+    module: Any = timm.create_model(f"local-dir:{folder}", pretrained=True)
+    module.pretrained_cfg["problem_type"] = config.get("problem_type")
+    return module
+
+
+def out_of_wrapper(wrapper: Any) -> nn.Module:
+    """transformers keeps the preprocessing and the labels in its own config, and leaves timm's at their defaults."""
+    if not isinstance(config := getattr(wrapper, "config", None), PreTrainedConfig):  # the user's own wrapper
+        return wrapper
+    module = copy.copy(wrapper.timm_model)
+    own = {"label_names": config.id2label, "problem_type": config.problem_type}
+    module.pretrained_cfg = module.pretrained_cfg | (getattr(config, "pretrained_cfg", None) or {}) | own
+    return module
+
+
+def with_plain_head(module: Any) -> nn.Module:
+    """People replace timm's classifier with a Linear, often after a Dropout, and timm's count of classes goes stale."""
+    head = module.get_classifier()
+    layers = (
+        [part for part in head if not isinstance(part, nn.Dropout | nn.Identity)]
+        if isinstance(head, nn.Sequential)
+        else [head]
+    )
+    if isinstance(head, nn.Sequential) and [type(layer) for layer in layers] != [nn.Linear]:
+        raise unsupported(f"A classifier of {', '.join(type(layer).__name__ for layer in head)}, and not one Linear,")
+    if not isinstance(linear := layers[0], nn.Linear) or (linear is head and linear.out_features == module.num_classes):
+        return module
+    name = next(name for name, part in module.named_modules() if part is head)
+    module = copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
+    module.set_submodule(name, linear)
+    module.num_classes = linear.out_features
+    return module
 
 
 def describe(module: Any, preprocess: Preprocess | None) -> Source:
@@ -94,12 +147,11 @@ def describe(module: Any, preprocess: Preprocess | None) -> Source:
         if not hasattr(module, "pretrained_cfg"):
             notes.append("The model has no pretrained_cfg, so timm's default preprocessing is assumed.")
     config = getattr(module, "pretrained_cfg", {})
-    labels = None
-    # CLIP towers keep their projection in the head, so it has outputs but no classes.
-    is_clip = "clip" in config.get("architecture", "") and module.num_classes == config.get("num_classes")
-    if architecture.outputs and not (is_clip and "ft_" not in (config.get("tag") or "")):
-        labels = labels_of(config, architecture.outputs)
-    spec = Spec(architecture=architecture, preprocess=preprocess, labels=labels)
+    outputs = architecture.outputs
+    labels = labels_of(config, outputs) if outputs and not projects(config, outputs) else None
+    spec = Spec(
+        architecture=architecture, preprocess=preprocess, labels=labels, task=task_of(config) if labels else None
+    )
     return Source("timm", module, spec, lambda: _weights(module, architecture), transform=transform, notes=tuple(notes))
 
 

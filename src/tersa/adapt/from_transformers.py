@@ -9,9 +9,10 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
-from tersa.adapt.hub import offline
+from tersa.adapt.hub import from_pretrained
 from tersa.adapt.imagenet import default_labels
 from tersa.adapt.source import (
+    PROBLEM_TYPES,
     Source,
     Weights,
     average_two_heads,
@@ -55,6 +56,7 @@ BACKBONES = {
     "clip_vision_model": "CLIPVisionModel",
     "siglip": "SiglipModel",
     "siglip_vision_model": "SiglipVisionModel",
+    "timm_wrapper": "TimmWrapperModel",
 }
 
 ACTIVATIONS: dict[str, Activation] = {
@@ -101,10 +103,10 @@ def fetch(name: str, config: dict[str, Any]) -> nn.Module:
     family = config.get("model_type")
     if family not in BACKBONES:
         raise unsupported(f"{name} is a {family or 'nameless'} model, which")
-    kind = next((kind for kind in config.get("architectures") or [] if kind in CLASSES), BACKBONES[family])
-    module, loading = getattr(transformers, kind).from_pretrained(
-        name, local_files_only=offline(name), use_safetensors=True, dtype=torch.float32, output_loading_info=True
-    )
+    known = [*CLASSES, "TimmWrapperForImageClassification"]
+    kind = getattr(transformers, next((k for k in config.get("architectures") or [] if k in known), BACKBONES[family]))
+    module, loading = from_pretrained(kind, name, use_safetensors=True, dtype=torch.float32, output_loading_info=True)
+    module.config.name_or_path = name  # with its revision, for the image processor
     if missing := sorted(key for key in loading["missing_keys"] if not re.search("pooler|mask_token", key)):
         raise TersaError(f"{name} has no weights for {missing[0]} and {len(missing) - 1} more. Save the whole model.")
     return module
@@ -123,11 +125,14 @@ def describe(module: Any, preprocess: Preprocess | None) -> Source:
         processor, notes = _processor(module, config)
         preprocess = _preprocess(processor)
     architecture = _architecture(kind, module, config, preprocess.crop)
-    labels = _labels(module.config) if "Classification" in kind else None
+    if "Classification" in kind and architecture.outputs is None:
+        raise unsupported(f"A {kind} whose classifier is not one linear layer")
+    labels = _labels(module.config, architecture.outputs or 0) if "Classification" in kind else None
+    task = PROBLEM_TYPES.get(module.config.problem_type) if labels else "embedding"
     return Source(
         "transformers",
         module,
-        Spec(architecture=architecture, preprocess=preprocess, labels=labels),
+        Spec(architecture=architecture, preprocess=preprocess, labels=labels, task=task),
         weights=lambda: _weights(module, config, architecture),
         forward=lambda module, pixels: _forward(kind, module, pixels),
         transform=processor and (lambda image: processor(images=image, return_tensors="pt")["pixel_values"][0]),
@@ -204,9 +209,7 @@ def _weights(module: nn.Module, config: Any, architecture: Architecture) -> Weig
 def _processor(module: Any, config: Any) -> tuple[Any, tuple[str, ...]]:
     origin = module.config.name_or_path
     if origin and (not Path(origin).is_dir() or any(Path(origin).glob("*processor_config.json"))):
-        return transformers.AutoImageProcessor.from_pretrained(
-            origin, trust_remote_code=False, local_files_only=offline(origin)
-        ), ()
+        return from_pretrained(transformers.AutoImageProcessor, origin, trust_remote_code=False), ()
     height, width = _pair(config.image_size)
     size = {"height": height, "width": width}
     family = config.model_type.removesuffix("_vision_model").removesuffix("_with_registers")
@@ -249,11 +252,9 @@ def _preprocess(processor: Any) -> Preprocess:
     )
 
 
-def _labels(config: Any) -> tuple[str, ...]:
+def _labels(config: Any, outputs: int) -> tuple[str, ...]:
     labels = tuple(str(config.id2label[index]) for index in range(config.num_labels))
-    if config.problem_type in ("multi_label_classification", "regression") or len(labels) < 2:
-        raise unsupported("A model for regression or for several labels per image")
-    return default_labels(len(labels)) if labels[0] == "LABEL_0" else labels
+    return labels if len(labels) == outputs and labels[0] != "LABEL_0" else default_labels(outputs)
 
 
 def _pair(size: Any) -> tuple[int, int]:

@@ -1,13 +1,20 @@
 """Where a model's files are. The hub is asked once whether it answers, as offline its client retries every file."""
 
+import os
+import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError
 
 from tersa.errors import TersaError
+
+NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 
 
 def refuse_checkpoints(name: str) -> None:
@@ -17,8 +24,42 @@ def refuse_checkpoints(name: str) -> None:
         raise TersaError(f"{name} holds checkpoints, but no final model. Pass one of them; the last is {last}.")
 
 
+def without_prefix(name: str) -> str:
+    """timm writes a hub id as hf-hub:ID, and a folder as local-dir:PATH."""
+    if Path(name).exists() or not (match := re.fullmatch(r"(?i)(?:hf[-_]hub|(local-dir)):(.+)", name)):
+        return name
+    if match[1] and not Path(match[2]).is_dir():
+        raise TersaError(f"{match[2]} is not a folder. After local-dir:, give the one that the model was saved to.")
+    return match[2]
+
+
+def repository(name: str) -> tuple[str, str | None]:
+    """A folder, or a hub id with the revision that follows its @."""
+    place, _, revision = (name, "", "") if Path(name).is_dir() else name.partition("@")
+    return place, revision or None
+
+
 def download(name: str, filename: str) -> Path:
-    return Path(hf_hub_download(name, filename, local_files_only=offline(name)))
+    place, revision = repository(name)
+    return Path(hf_hub_download(place, filename, revision=revision, local_files_only=offline(name)))
+
+
+def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
+    """Of any class of transformers."""
+    place, revision = repository(name)
+    with _no_conversion():
+        return kind.from_pretrained(place, revision=revision or "main", local_files_only=offline(name), **options)
+
+
+@contextmanager
+def _no_conversion() -> Iterator[None]:
+    """If a model has only a pickle, transformers asks the hub to convert it, which opens a pull request there."""
+    before, os.environ[NO_CONVERSION] = os.environ.get(NO_CONVERSION), "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(NO_CONVERSION, None)
+        os.environ.update({} if before is None else {NO_CONVERSION: before})
 
 
 def offline(name: str) -> bool:
@@ -29,7 +70,8 @@ def offline(name: str) -> bool:
 @lru_cache(8)
 def _silent(name: str, minute: float) -> bool:
     try:
-        get_hf_file_metadata(hf_hub_url(name, "config.json"))
+        place, revision = repository(name)
+        get_hf_file_metadata(hf_hub_url(place, "config.json", revision=revision))
     except Exception as error:  # its HTTP library, and so these errors, differ by release
         return not isinstance(error, HfHubHTTPError)
     return False

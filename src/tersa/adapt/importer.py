@@ -8,16 +8,23 @@ import torch
 import torchvision
 import transformers
 from PIL import Image
+from pydantic import ValidationError
 from torch import nn
 
 from tersa.adapt import from_timm, from_torchvision, from_transformers
 from tersa.adapt.source import SUPPORTED, Source, inference, reproduces, unsupported
 from tersa.errors import TersaError
 from tersa.models.cascade import Cascade
+from tersa.models.checked import first_problem
 from tersa.models.preprocess import Preprocess
 from tersa.models.vit import ViT
 
 PIXEL_TOLERANCE = 1.0  # mean grey levels; two libraries' resizing differs by about 0.2
+IMPORTERS = {
+    transformers.PreTrainedModel: from_transformers.describe,
+    timm.models.VisionTransformer: from_timm.describe,
+    torchvision.models.VisionTransformer: from_torchvision.describe,
+}
 
 
 def describe(module: nn.Module, preprocess: Preprocess | None = None) -> Source:
@@ -26,24 +33,28 @@ def describe(module: nn.Module, preprocess: Preprocess | None = None) -> Source:
     if isinstance(module, ViT):
         spec = module.spec.model_copy(update={"preprocess": preprocess or module.preprocess})
         return Source("tersa", module, spec, lambda: copy.deepcopy(module.state_dict()))
-    if isinstance(module, transformers.PreTrainedModel):
-        return from_transformers.describe(module, preprocess)
-    if isinstance(module, timm.models.VisionTransformer):
-        return from_timm.describe(module, preprocess)
-    if isinstance(module, torchvision.models.VisionTransformer):
-        return from_torchvision.describe(module, preprocess)
+    for kind, importer in IMPORTERS.items():
+        if isinstance(module, kind):
+            try:
+                return importer(module, preprocess)
+            except ValidationError as error:
+                raise unsupported(f"This {type(module).__name__} ({first_problem(error)})") from error
+            except AttributeError as error:
+                raise unsupported(f"This {type(module).__name__}, of which a part was replaced ({error}),") from error
     raise unsupported(type(module).__name__)
 
 
 def bare(module: nn.Module) -> nn.Module:
     module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper
-    module = getattr(module, "timm_model", module)  # transformers' wrapper
+    module = from_timm.out_of_wrapper(module) if hasattr(module, "timm_model") else module
     return module.fallback if isinstance(module, Cascade) else module  # which has the original's weights
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The model itself or, if that is not in float32 on the CPU, a copy that is."""
     module = bare(module)
+    if hasattr(module, "get_classifier"):
+        module = from_timm.with_plain_head(module)
     if any(p.dtype != torch.float32 or p.device.type != "cpu" for p in module.parameters()):
         return copy.deepcopy(module).to("cpu", torch.float32)
     return module

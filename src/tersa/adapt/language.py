@@ -14,7 +14,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tersa.adapt.compress.model import SETTINGS, SITES, compress
 from tersa.adapt.compress.site import Compression
-from tersa.adapt.hub import offline, refuse_checkpoints
+from tersa.adapt.hub import download, from_pretrained, refuse_checkpoints
 from tersa.errors import TersaError, first_line
 from tersa.models.checked import checked
 from tersa.models.room import check_room
@@ -26,7 +26,7 @@ TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "voca
 def fetch_config(name: str) -> Any:
     refuse_checkpoints(name)
     with _loading(name):
-        return AutoConfig.from_pretrained(name, trust_remote_code=False, local_files_only=offline(name))
+        return from_pretrained(AutoConfig, name, trust_remote_code=False)
 
 
 def writes_text(config: Any) -> bool:
@@ -51,16 +51,16 @@ def fetch_pretrained(name: str) -> Any:
                 size = 4 * kind.from_config(config, trust_remote_code=False).num_parameters()
             check_room(size, torch.device("cpu"), f"In float32, {name}", "Choose a smaller model.")
         options = {"use_safetensors": True, "dtype": torch.float32, "trust_remote_code": False}
-        options["local_files_only"] = offline(name)
         with _without_warnings():  # it would list the weights of Φ and the decoder as unexpected
-            model, loading = kind.from_pretrained(name, config=config, output_loading_info=True, **options)
+            model, loading = from_pretrained(kind, name, config=config, output_loading_info=True, **options)
         if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
             raise TersaError(
                 f"{name} has no weights for {missing[0]} and {len(missing) - 1} more. Save the whole model."
             )
         if settings:
             model = compress(model, checked(Compression, settings))
-            model.get_submodule(SITES).load_state_dict(_site_weights(Path(name)))
+            folder = Path(name) if Path(name).is_dir() else download(name, "config.json").parent
+            model.get_submodule(SITES).load_state_dict(_site_weights(folder))
     return model.eval()
 
 
@@ -76,7 +76,7 @@ def fetch_tokenizer(name: str) -> Any:
     if name == BYTES:
         return _byte_tokenizer()
     with _loading(f"the tokenizer {name}"):
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False, local_files_only=offline(name))
+        return from_pretrained(AutoTokenizer, name, trust_remote_code=False)
 
 
 def has_tokenizer(name: str) -> bool:

@@ -10,7 +10,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from tersa.errors import TersaError
-from tersa.models.spec import Spec
+from tersa.models.finite import check_finite
+from tersa.models.spec import Spec, TaskName
 
 FAMILIES = {
     "transformers": "ViT, DeiT, DINOv2 (with or without registers), and the vision towers of CLIP and SigLIP",
@@ -20,6 +21,12 @@ FAMILIES = {
 SUPPORTED = "Tersa supports " + "; ".join(f"from {library}, {models}" for library, models in FAMILIES.items())
 SUPPORTED += ". Its other jobs also take UniForm and timm's CNNs, but these have no tokens to reduce."
 OUTPUT_TOLERANCE = 1e-3  # of an import, relative; rounding gives about 1e-6
+
+PROBLEM_TYPES: dict[str | None, TaskName] = {  # how a config of transformers states what the outputs mean
+    "single_label_classification": "classify",
+    "multi_label_classification": "multilabel",
+    "regression": "regression",
+}
 
 Weights = dict[str, Tensor]
 
@@ -57,8 +64,7 @@ def inference(module: nn.Module) -> Iterator[None]:
 
 def reproduces(expected: Tensor, actual: Tensor) -> bool:
     """Whether an import gives the original's output."""
-    if not expected.isfinite().all():
-        raise TersaError("The model's own output is not finite (NaN or infinity). Check its weights.")
+    check_finite(expected, "The model's own output")
     return expected.shape == actual.shape and bool((actual - expected).norm() <= OUTPUT_TOLERANCE * expected.norm())
 
 

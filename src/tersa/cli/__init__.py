@@ -10,6 +10,7 @@ import warnings
 from tersa.cli.commands import app
 from tersa.errors import TersaError, first_line
 from tersa.progress import printable, showing_progress
+from tersa.resources import default_threads
 
 QUIET_LIBRARIES = {"HF_HUB_VERBOSITY": "error", "TRANSFORMERS_VERBOSITY": "error"}
 # As PyTorch on a GPU and on a CPU, ONNX Runtime, C++ and Python's threads each put it.
@@ -19,6 +20,7 @@ OUT_OF_MEMORY = "out of memory|can't allocate memory|Failed to allocate memory|b
 def main() -> None:
     for name, value in QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", str(default_threads()))  # NumPy would count the host's cores
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     warnings.filterwarnings("ignore", module="PIL")  # about size and odd tags; Tersa has its own messages
@@ -41,5 +43,6 @@ def main() -> None:
 
 
 def _fail(message: str) -> None:
+    message = " ".join([message, *getattr(sys.exception(), "__notes__", [])])
     print(f"Error: {printable(message)}", file=sys.stderr)
     sys.exit(2)

@@ -16,13 +16,22 @@ from tersa.jobs.options import read_count
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 Model = Annotated[str, Argument(help="A Hugging Face id, a timm name, a name from `tersa list`, or a folder.")]
-Data = Annotated[Path, Argument(help="Class folders, a CSV of labels, MNIST files, VOC, COCO or YOLO boxes, or text.")]
+Data = Annotated[
+    Path, Argument(help="Class folders, a table of labels, MNIST files, VOC, COCO or YOLO boxes, or text.")
+]
 Batch = Annotated[int, Option(help="Images per call.")]
 TunedBatch = Annotated[int | None, Option(help="Images per call.", show_default="the batch it was tuned for, or 1")]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
 Threads = Annotated[int | None, Option(help="CPU threads.", show_default="one per core")]
 Folder = Annotated[Path, Option("--output", "-o", help="The folder to save.")]
-Force = Annotated[bool, Option("--force", help="Replace an existing Tersa folder.")]
+Force = Annotated[bool, Option("--force", help="Replace the files that Tersa wrote in that folder.")]
+Task = Annotated[
+    str | None,
+    Option(help="What the outputs mean: classify, multilabel, regression or embedding.", show_default="the model's"),
+]
+PixelRange = Annotated[
+    str | None, Option(help="In images of more than 8 bits, the value of white, as in 4095.", metavar="[BLACK,]WHITE")
+]
 BestDevice = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="cuda if there is one")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
 _tokens = partial(Option, parser=read_count, metavar="TOKENS")
@@ -59,7 +68,9 @@ def speedup(
     images: Annotated[
         Path | None, Argument(help="A folder of your images; labels are optional. About 1,000 is good.")
     ] = None,
-    max_drop: Annotated[float, Option(help="A classifier's budget, in points of top-1.")] = 1.0,
+    task: Task = None,
+    pixel_range: PixelRange = None,
+    max_drop: Annotated[float, Option(help="The budget: points of top-1 or R², or flips per 100 positives.")] = 1.0,
     min_cosine: Annotated[float, Option(help="An embedding model's budget: mean cosine to the original.")] = 0.97,
     min_neighbours: Annotated[float, Option(help="And the share of images that keep their nearest neighbour.")] = 0.9,
     min_speedup: Annotated[
@@ -148,6 +159,7 @@ def train(
     views: Annotated[int | None, _training("When frozen, the most views kept of each image.", "8")] = None,
     precision: Annotated[str | None, _training("fp32, bf16 or fp16.", "the fastest here")] = None,
     max_images: Annotated[int | None, _training("Use at most this many of each split.", "all")] = None,
+    pixel_range: PixelRange = None,
     seed: Annotated[int | None, _training("Sets the new weights and the order of the data.", "0")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint, if there is one.")] = False,
     device: BestDevice = None,
@@ -180,6 +192,8 @@ def predict(
     model: Model,
     images: Annotated[list[Path], Argument(help="Image files or folders.")],
     top: Annotated[int, Option(help="How many classes to list per image.")] = 1,
+    task: Task = None,
+    pixel_range: PixelRange = None,
     batch: TunedBatch = None,
     device: Device = "cpu",
     threads: Threads = None,
@@ -203,12 +217,14 @@ def explain(
     image: Annotated[Path, Argument(help="One image file or, for a language model, one text file.")],
     file: Annotated[Path, Option("--output", "-o", help="The picture to save: .png, .jpg, .svg or .pdf.")],
     label: Annotated[str | None, Option(help="The class to explain.", show_default="the model's answer")] = None,
+    task: Task = None,
+    pixel_range: PixelRange = None,
     threads: Threads = None,
     force: Annotated[bool, Option("--force", help="Replace that file.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Draw Grad-CAM, attention maps, kept or merged tokens, and sparse coefficients."""
-    result = tersa.explain(model, image, file, label=label, threads=threads, force=force)
+    result = tersa.explain(output=file, **_given(locals(), "file"))
     output.show(result, as_json, output.explanation)
 
 
@@ -216,6 +232,8 @@ def explain(
 def evaluate(
     model: Model,
     data: Data,
+    task: Task = None,
+    pixel_range: PixelRange = None,
     batch: TunedBatch = None,
     device: Device = "cpu",
     threads: Threads = None,
@@ -226,7 +244,7 @@ def evaluate(
     tokenizer: Tokenizer = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a classifier's accuracy, a detector's mAP, or a language model's perplexity."""
+    """Measure an image model's accuracy, a detector's mAP, or a language model's perplexity."""
     output.show(tersa.evaluate(**_given(locals())), as_json, output.evaluation)
 
 

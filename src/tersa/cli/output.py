@@ -58,13 +58,16 @@ def study(report: Result, folder: Path) -> None:
 def evaluation(result: Result) -> None:
     if "perplexity" in result:
         return _perplexities(result)
-    metric = "map50" if "map50" in result else "top1"
-    _say(f"{metric} {interval_text(result, metric, '.4f')}")
-    if metric == "map50":
+    for metric in filter(
+        result.__contains__, ("map50", "top1", "top5", "f1", "macro_f1", "auroc", "accuracy", "mae", "rmse")
+    ):
+        if f"{metric}_interval" in result:
+            _say(f"{metric} {interval_text(result, metric, '.4f')}")
+        elif result[metric] is not None:
+            _say(f"{metric} {result[metric]:.4f}")
+    if "map50" in result:
         _table(precision_table(result))
         _table([["Class", "AP50"], *([name, share_text(value)] for name, value in result["ap50_by_class"].items())])
-    else:
-        _say(f"top5 {result['top5']:.4f}")
     counts = ", ".join(f"{result[key]} {key}" for key in ("boxes", "unlabelled", "skipped") if key in result)
     return _say(f"On {_where(result)}: {result['images']} images ({counts}).", *result["notes"])
 
@@ -186,7 +189,9 @@ def catalogue(parts: Result) -> None:
 def csv_rows(rows: Iterable[Result]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     for number, row in enumerate(rows):
-        row |= {f"e{index}": value for index, value in enumerate(row.pop("embedding", []))}
+        for key in "embedding", "values":
+            row |= {f"{key[0]}{index}": value for index, value in enumerate(row.pop(key, []))}
+        row |= {"labels": "|".join(row["labels"])} if "labels" in row else {}
         row.pop("mask", None)
         if number == 0:
             writer.writerow(row)

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
-from tersa.data.stream import Picture, open_picture
+from tersa.models.picture import Picture
 from tersa.models.preprocess import Preprocess
 
 Augment = Literal["none", "crop", "flip", "rotate"]  # each adds to the one before
@@ -28,8 +28,9 @@ class PictureViews:
 
     def picture(self, index: int, view: int) -> np.ndarray:
         """(H, W, 3) uint8. View 0 is the plain picture."""
-        image, random = open_picture(self.pictures[index], self.preprocess), np.random.default_rng([view, index])
-        return augmented(image, self.preprocess, self.augment if view else "none", random)
+        random = np.random.default_rng([view, index])
+        with self.preprocess.decoded(self.pictures[index]) as image:
+            return augmented(image, self.preprocess, self.augment if view else "none", random)
 
 
 def augmented(image: Image.Image, preprocess: Preprocess, augment: Augment, random: np.random.Generator) -> np.ndarray:

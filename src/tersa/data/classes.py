@@ -54,3 +54,11 @@ def _is_imagenet(labels: Sequence[str]) -> bool:
         return False
     pairs = zip(labels, imagenet_classes().values(), strict=True)
     return sum(_plain(ours.partition(",")[0]) == _plain(known.partition(",")[0]) for ours, known in pairs) > 500
+
+
+def class_key(name: str) -> str:
+    """Equal for two spellings of one class. Single letters keep their case, and "A-" its sign."""
+    name = unicodedata.normalize("NFKC", name).strip()
+    if number := WHOLE_NUMBER.fullmatch(name):
+        return str(int(number[1]))
+    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", name.casefold()) if len(name) > 1 else name

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sized
@@ -12,10 +11,13 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from tersa.data.classes import WHOLE_NUMBER
-from tersa.data.dataset import SPLITS, UNLABELLED, Dataset, Listing
-from tersa.data.stream import Stream, picture_digest
+from tersa.data.classes import class_key
+from tersa.data.dataset import UNLABELLED, Dataset
+from tersa.data.listing import Listing
+from tersa.data.splits import SPLITS
+from tersa.data.stream import Stream, picture_digest, reading_notes
 from tersa.errors import TersaError
+from tersa.models.bit_depth import PixelRange
 from tersa.models.preprocess import Preprocess
 
 Part = TypeVar("Part", bound=Sized)
@@ -34,28 +36,31 @@ class Examples(Generic[Part]):
     notes: list[str]
     skipped: list[str]
     digest: str  # changes with any picture, label or split
+    source: str  # a sentence on where the labels came from
 
     @property
     def held_out(self) -> tuple[str, Part]:
         return ("test", self.test) if self.test else ("validation", self.validation)
 
 
-def read_examples(path: Path, max_images: int | None = None) -> Examples[Dataset]:
+def read_examples(
+    path: Path, max_images: int | None = None, pixel_range: PixelRange | None = None
+) -> Examples[Dataset]:
     """Reads every image once, so that a broken one is found now. The split depends on no seed."""
     listing = Listing(path)
     classes, whole = _with_classes(listing)
-    notes, skipped = list(whole.notes), list[str]()
+    notes, skipped, warnings = list(whole.notes), list[str](), list[str]()
     parts, digests = {}, dict[str, str]()
     for name, part in _parts(whole, notes).items():
         parts[name] = part = part.subset(_balanced_order(part.labels)[:max_images])
         if part:
-            stream = Stream(part.pictures, THUMBNAIL, f"Reading the {name} images")
+            stream = Stream(part.pictures, THUMBNAIL.with_range(pixel_range), f"Reading the {name} images")
             read = {position: picture_digest(picture) for position, picture in stream}
             parts[name] = part.subset(read)
             digests |= {part.names[position]: digest for position, digest in read.items()}
             skipped += stream.skipped
-    if skipped:
-        notes.append(f"Images skipped as unreadable: {len(skipped)}.")
+            warnings += stream.warnings
+    notes += reading_notes(skipped, warnings)
     train, validation, test = parts.values()
     if missing := sorted(set(range(len(classes))) - set(train.labels)):
         names = ", ".join(repr(classes[index]) for index in missing[:5])
@@ -69,34 +74,35 @@ def read_examples(path: Path, max_images: int | None = None) -> Examples[Dataset
         notes.append(f"Held-out images that are copies of training images, and so flatter the accuracy: {copies}.")
     contents = [[[digests[name] for name in part.names], part.labels] for part in (train, validation, test)]
     digest = hashlib.sha256(json.dumps([classes, contents]).encode()).hexdigest()
-    return Examples(classes, train, validation, test, notes, skipped, digest)
+    return Examples(classes, train, validation, test, notes, skipped, digest, whole.source)
 
 
 def _with_classes(listing: Listing) -> tuple[tuple[str, ...], Dataset]:
-    names = listing.label_names()
+    names = (labelling := listing.labelling()).single()
     classes, index, merged = class_table(filter(None, names))
-    keys = [_class_key(name) for name in classes]
+    keys = [class_key(name) for name in classes]
     if "train" in keys and SPLITS.keys() >= set(keys):
         classes = ()  # these name splits, and no label stands beside them
     if len(classes) < 2:
         found = f"only one class, {classes[0]!r}" if classes else "no labels"
         raise TersaError(
-            f"{listing.path} has {found}. A classifier needs two or more: keep the images in one folder per class, "
-            "or list them in a labels.csv."
+            " ".join([*listing.dataset(labelling, []).notes, f"{listing.path} has {found}."])
+            + " A classifier needs two or more: keep the images in one folder per class, or list them in a labels.csv."
         )
-    notes = [*listing.notes, *merged]
-    notes += [f"{key!r} was taken as a class. As a split, it needs class folders." for key in keys if key in SPLITS]
+    notes = merged + [
+        f"{key!r} was taken as a class. As a split, it needs class folders." for key in keys if key in SPLITS
+    ]
     if None in names:
         notes.append(f"Images left out as they have no label: {names.count(None)}.")
     labels = [index[name] if name else UNLABELLED for name in names]
-    return classes, Dataset(listing.names, listing.pictures, listing.splits, labels, notes).labelled()
+    return classes, listing.dataset(labelling, labels, notes).labelled()
 
 
 def class_table(names: Iterable[str]) -> tuple[tuple[str, ...], dict[str, int], list[str]]:
     """The classes in order, the class of each spelling, and notes on spellings that were taken as one."""
     spellings: dict[str, list[str]] = defaultdict(list)  # the commonest first
     for name, _ in Counter(names).most_common():
-        spellings[_class_key(name)].append(name)
+        spellings[class_key(name)].append(name)
     if len(spellings) > MAX_CLASSES:
         raise TersaError(f"The data has {len(spellings):,} classes, and the limit is {MAX_CLASSES:,}.")
     keys = sorted(spellings, key=lambda key: (0, len(key), key) if key.isdecimal() else (1, 0, key))
@@ -104,14 +110,6 @@ def class_table(names: Iterable[str]) -> tuple[tuple[str, ...], dict[str, int], 
     index = {name: number for number, key in enumerate(keys) for name in spellings[key]}
     merged = [" and ".join(map(repr, same)) for same in spellings.values() if len(same) > 1]
     return classes, index, [f"{same} were taken as one class." for same in merged[:5]]
-
-
-def _class_key(name: str) -> str:
-    """Equal for two spellings of one class. Single letters keep their case, and "A-" its sign."""
-    name = unicodedata.normalize("NFKC", name).strip()
-    if number := WHOLE_NUMBER.fullmatch(name):
-        return str(int(number[1]))
-    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", name.casefold()) if len(name) > 1 else name
 
 
 def _parts(whole: Dataset, notes: list[str]) -> dict[str, Dataset]:

@@ -1,37 +1,55 @@
-"""Finding and decoding pictures."""
+"""Finding pictures."""
 
-import io
 import os
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import Image
 
-from tersa.errors import TersaError, first_line
+from tersa.errors import TersaError
+from tersa.models.picture import CAMERA_RAW, FORMATS, Picture
 
-# HEIC is listed so that a phone's photos are reported as unreadable, and not passed over in silence.
-SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".heic"}
-FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF"]
+READABLE = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif"}
+# The others are listed so that they are named as unreadable, and not passed over in silence.
+SUFFIXES = (
+    READABLE | CAMERA_RAW | {".heic", ".heif", ".hif", ".jxl", ".jp2", ".psd", ".dcm", ".exr", ".ppm", ".pgm", ".tga"}
+)
 CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
-MAX_PIXELS = 160_000_000
 MAX_DEPTH = 64
 MAX_FILES = 5_000_000
-DRAFT_MARGIN = 3  # a large JPEG is decoded at a fraction of its size, but never under this many times the model's
+
+Pictures = Picture | Iterable[Picture]
 
 
-class UnreadableImage(TersaError):
-    """One file is of no use. A run over many names it and goes on."""
+def given_pictures(given: Pictures) -> list[Path | bytes | Image.Image | np.ndarray]:
+    """One or several, as a list. An array of four axes is a batch."""
+    single = isinstance(given, str | bytes) or not isinstance(given, Iterable) or getattr(given, "ndim", 4) < 4
+    pictures: list = [given] if single else list(given)  # type: ignore[arg-type]
+    for picture in pictures:
+        if not isinstance(picture, str | os.PathLike | bytes | Image.Image | np.ndarray):
+            raise TersaError(f"Images must be paths, bytes, PIL images or arrays, not {type(picture).__name__}.")
+    return [Path(picture) if isinstance(picture, str | os.PathLike) else picture for picture in pictures]
 
 
 def find_images(path: Path) -> list[Path]:
     """The file itself, or the pictures at any depth under a folder, in a stable order."""
-    if path.is_file():
-        return [path]
-    if not (files := find_files(path, SUFFIXES)):
-        raise TersaError(f"{path} holds no images. Tersa reads {', '.join(FORMATS)} files, at any depth.")
-    return files
+    return [path] if path.is_file() else only_images(path, find_files(path, SUFFIXES))
+
+
+def only_images(folder: Path, files: Iterable[Path]) -> list[Path]:
+    if not (images := [file for file in files if file.suffix.lower() in SUFFIXES]):
+        raise TersaError(f"{folder} holds no images. Tersa reads {', '.join(FORMATS)} files, at any depth.")
+    return images
+
+
+def without_unreadable_twins(images: Sequence[Path]) -> list[Path]:
+    """A label for IMG_1 means IMG_1.jpg, and not the IMG_1.dng that the camera saved beside it."""
+    if not (others := {image.with_suffix("") for image in images if image.suffix.lower() not in READABLE}):
+        return list(images)
+    twins = others & {image.with_suffix("") for image in images if image.suffix.lower() in READABLE}
+    return [image for image in images if image.suffix.lower() in READABLE or image.with_suffix("") not in twins]
 
 
 def find_files(folder: Path, suffixes: Container[str]) -> list[Path]:
@@ -56,48 +74,3 @@ def _walk(folder: Path, above: tuple[Path, ...], suffixes: Container[str]) -> It
             yield from _walk(folder / entry.name, (*above, real), suffixes)
         elif Path(entry.name).suffix.lower() in suffixes and (entry.is_file() or entry.is_symlink()):
             yield folder / entry.name
-
-
-def read_image(path: Path, needed_side: int | None = None) -> Image.Image:
-    """The picture as a viewer shows it, in 8-bit RGB."""
-    too_large = f"{path} has more than {MAX_PIXELS:,} pixels. Scale it down first."
-    try:
-        with Image.open(path, formats=FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise UnreadableImage(too_large)
-            if needed_side:
-                image.draft(None, (DRAFT_MARGIN * needed_side,) * 2)
-            return to_rgb(image)
-    except UnreadableImage:
-        raise
-    except Image.DecompressionBombError as error:
-        raise UnreadableImage(too_large) from error
-    except Image.UnidentifiedImageError as error:
-        raise UnreadableImage(f"{path} is not a readable {', '.join(FORMATS)} image.") from error
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError, ImageCms.PyCMSError) as error:
-        raise UnreadableImage(f"{path} cannot be read: {first_line(error)}.") from error
-
-
-def upright_size(path: Path) -> tuple[tuple[int, int], int]:
-    """A readable picture's (width, height) as a viewer shows it, and the EXIF orientation that makes it so."""
-    with Image.open(path, formats=FORMATS) as image:
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-        turned = orientation in (5, 6, 7, 8) and image.format != "TIFF"  # Pillow states a TIFF's size upright
-        return (image.height, image.width) if turned else image.size, orientation
-
-
-def to_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        # Pillow's own conversion clips these at 255.
-        levels = np.asarray(image, np.float32)
-        white = 65535 if image.mode.startswith("I;16") or levels.max() > 255 else 255 if levels.max() > 1 else 1
-        image = Image.fromarray((levels * (255 / white)).round().clip(0, 255).astype(np.uint8))
-    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        image = (
-            ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
-            or image
-        )
-    elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")

@@ -5,7 +5,7 @@ from importlib.resources import as_file, files
 import numpy as np
 from PIL import Image
 
-from tersa.data.images import read_image
+from tersa.models.picture import read_image
 
 PHOTOS = ("astronaut.png", "camera.png", "chelsea.png", "coffee.png", "coins.png", "motorcycle_left.png", "rocket.jpg")
 

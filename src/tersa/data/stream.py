@@ -5,22 +5,21 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from PIL import Image
 
-from tersa.data.images import UnreadableImage, read_image, to_rgb
-from tersa.errors import TersaError
+from tersa.errors import TersaError, UnreadableImage
+from tersa.models.picture import Picture
 from tersa.models.preprocess import Preprocess
 from tersa.progress import notice, track
+from tersa.resources import default_threads
 
 Item = TypeVar("Item")
-Picture = Path | Image.Image | np.ndarray
 
 CHUNK = 32
-DECODERS = 4
+MOST_DECODERS = 4
+WARNINGS_SHOWN = 10
 
 
 class Stream:
@@ -28,18 +27,21 @@ class Stream:
 
     def __init__(self, pictures: Sequence[Picture], preprocess: Preprocess, title: str = "Reading images") -> None:
         self.pictures, self.preprocess, self.title = pictures, preprocess, title
-        self.skipped: list[str] = []
+        self.skipped, self.warnings = list[str](), list[str]()
 
     def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
         # Decoding and the model take turns with all the cores: run together, they stall the model's threads.
-        ready: deque[np.ndarray | UnreadableImage] = deque()
+        ready: deque[tuple[np.ndarray | UnreadableImage, list[str]]] = deque()
         unannounced: deque[UnreadableImage] = deque()  # held back, so that a wholly broken folder gets one message
         any_read = False
-        with ThreadPoolExecutor(DECODERS) as pool:
+        with ThreadPoolExecutor(min(default_threads(), MOST_DECODERS)) as pool:
             for position in track(range(len(self.pictures)), self.title):
                 if not ready:
                     ready.extend(pool.map(self._decode, self.pictures[position : position + CHUNK]))
-                result = ready.popleft()
+                result, warnings = ready.popleft()
+                self.warnings += warnings
+                for warning in warnings if len(self.warnings) <= WARNINGS_SHOWN else ():
+                    notice(warning, always=True)
                 if isinstance(result, UnreadableImage):
                     self.skipped.append(str(result))
                     unannounced.append(result)
@@ -54,18 +56,16 @@ class Stream:
             count = len(self.skipped)
             raise TersaError(self.skipped[0] + (f" None of the {count} images can be read." if count > 1 else ""))
 
-    def _decode(self, picture: Picture) -> np.ndarray | UnreadableImage:
+    def _decode(self, picture: Picture) -> tuple[np.ndarray | UnreadableImage, list[str]]:
         try:
-            image = open_picture(picture, self.preprocess)
+            return self.preprocess.read(picture, (warnings := list[str]()).append), warnings
         except UnreadableImage as error:
-            return error
-        return self.preprocess.fit(image)
+            return UnreadableImage(str(error)), []  # its traceback would keep the decoded picture in memory
 
 
-def open_picture(picture: Picture, preprocess: Preprocess) -> Image.Image:
-    if isinstance(picture, Path):
-        return read_image(picture, preprocess.longest_side)
-    return to_rgb(Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture)
+def reading_notes(skipped: Sequence[str], warnings: Sequence[str]) -> list[str]:
+    notes = [f"Images skipped as unreadable: {len(skipped)}."] if skipped else []
+    return notes + ([f"Images of which only the first page or frame was read: {len(warnings)}."] if warnings else [])
 
 
 def picture_digest(picture: np.ndarray) -> str:

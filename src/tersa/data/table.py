@@ -1,138 +1,197 @@
-"""labels.csv, as a spreadsheet saves it."""
+"""A table of labels: which column holds the files, and which the labels. A header decides before the contents do."""
 
-import csv
-import io
-import unicodedata
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from tersa.data.images import SUFFIXES
+from tersa.data.lookup import Lookup, folded
+from tersa.data.rows import PREVIEW_ROWS, Rows, read_rows
+from tersa.data.splits import KEYWORDS, split_within, words_of
 from tersa.errors import TersaError
 
-MAX_BYTES = 500_000_000
-LABEL_HEADERS = ("label", "labels", "class", "class name", "classname", "category", "target")
-SPLIT_HEADERS = ("split", "set", "subset", "partition")
-PREVIEW_ROWS = 50
+# Without case, spaces or underscores. Of two in one table, the earlier wins.
+FILE_HEADERS = (
+    *("filename", "file", "filepath", "path", "imagepath", "imgpath", "imagefile", "imagefilename", "image", "img"),
+    *("imagename", "imgname", "imageid", "imgid", "filenames", "filepaths", "files", "images", "fname", "photo"),
+)
+ID_HEADERS = "id", "idcode", "name"
+LABEL_HEADERS = (
+    *("label", "labels", "class", "classname", "category", "target", "labelname", "classes", "tags"),
+    *("classid", "labelid", "categoryid", "classindex"),
+)
+SPLIT_HEADERS = "split", "set", "subset", "partition", "dataset"
+ROW_NUMBERS = "", "unnamed", "index", "level", "row"  # as pandas and R head them
+NOT_LABELS = "text", "caption", "prompt", "description", "url", "width", "height", "fold", "mask", "maskpath"
+BINARY = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+ONE_HOT_TABLE, NO_CLASS = "_classes.csv", "unlabeled"  # Roboflow's
 
 
-class Row(NamedTuple):
-    label: str
-    split: str  # empty if the table does not say
+class TwoReadings(TersaError):
+    """Stops a job even if the labels are optional."""
 
 
-def read_table(table: Path, files: Sequence[Path]) -> tuple[dict[Path, Row], int]:
-    """Each listed file's row, and how many rows name a file that is not among `files`."""
-    lookup = _Lookup(table.parent, files)
-    rows = _rows(table)
-    first, column = next(
-        (
-            (index, column)
-            for index, (_, row) in enumerate(rows)
-            for column, cell in enumerate(row)
-            if lookup.find(cell)
-        ),
-        (None, 0),
+class Entry(NamedTuple):
+    line: int
+    file: Path
+    cells: list[str]
+    split: str  # as the table words it; empty if it does not say
+
+
+class Table:
+    def __init__(self, path: Path, lookup: Lookup) -> None:
+        self.path, self.lookup = path, lookup
+        rows = read_rows(path)
+        first = self._first_entry(rows)
+        titles = [row for _, row in rows[:first] if not any(map(_has_suffix, row))]
+        self.header = max(reversed(titles), key=lambda row: (_known(row), sum(map(bool, row))), default=[])
+        body = [(line, row) for line, row in rows[first:] if row != self.header]
+        self.file_column = self._file_column(body)
+        self.split_column = self._split_column(body)
+        self.absent = first - len(titles)  # rows that name no image
+        self.entries = list(self._entries(body))
+
+    def name_of(self, column: int) -> str:
+        return repr(heading) if (heading := _cell(self.header, column)) else str(column + 1)
+
+    @cached_property
+    def label_columns(self) -> list[int]:
+        """One, or one per class. None at all if the table lists only files."""
+        filled = {column for entry in self.entries for column, cell in enumerate(entry.cells) if cell}
+        others = sorted(filled - {self.file_column, self.split_column})
+        named = [column for column in others if _cell(self.header, column) and not self._is(ROW_NUMBERS, column)]
+        binary = [c for c in named if all(folded(_cell(entry.cells, c)) in {"", *BINARY} for entry in self.entries)]
+        headed = self._headed(LABEL_HEADERS, others)
+        if len(binary) > 1 and (headed is None or headed in binary):
+            one_each = all(sum(_is_set(entry, column) for column in binary) == 1 for entry in self.entries)
+            if one_each or (binary == named and (headed is None or self.path.name.casefold() == ONE_HOT_TABLE)):
+                return binary
+        if headed is not None:
+            return [headed]
+        others = [c for c in (named or others) if not self._is((*NOT_LABELS, *FILE_HEADERS, "id"), c)]
+        if len(others) > 1:
+            raise TersaError(
+                f"{self.path} has {len(others)} columns that could hold the labels: "
+                f"{', '.join(map(self.name_of, others[:8]))}. Head one of them `label`, and put quotes around labels "
+                "that hold commas."
+            )
+        return others
+
+    @property
+    def states_labels(self) -> bool:
+        """Whether its form shows that it holds labels, and not some other fact about each image."""
+        return not self.header or len(self.label_columns) > 1 or self._is(LABEL_HEADERS, self.label_columns[0])
+
+    def labels(self, entry: Entry) -> tuple[str, ...]:
+        if len(columns := self.label_columns) == 1:
+            return (label,) if (label := _cell(entry.cells, columns[0])) else ()
+        return tuple(self.header[c] for c in columns if _is_set(entry, c) and folded(self.header[c]) != NO_CLASS)
+
+    def described(self, columns: Sequence[int]) -> str:
+        held = f"column {self.name_of(columns[0])}" if len(columns) == 1 else f"{len(columns)} columns, one per class"
+        return f"files in column {self.name_of(self.file_column)}, labels in {held}"
+
+    def _first_entry(self, rows: Rows) -> int:
+        """A header may read like a file's name, as `image` does beside image.png."""
+        for index, (_, row) in enumerate(rows):
+            if any(map(self.lookup.find, row)) and not _is_header(row, rows[index + 1 :]):
+                return index
+        raise TersaError(
+            f"No row of {self.path} names an image in its folder. It needs a column of files and one of labels."
+        )
+
+    def _file_column(self, body: Rows) -> int:
+        """Row numbers and class numbers can pass for "1.jpg"."""
+        preview = [row for _, row in body[:PREVIEW_ROWS]]
+        columns = range(max(map(len, preview)))
+        found = {c: {cell for row in preview if self.lookup.find(cell := _cell(row, c))} for c in columns}
+        naming = [column for column in columns if found[column]]
+        whole_names = [column for column in naming if any(map(_has_suffix, found[column]))]
+        for candidates in whole_names, naming:
+            if (headed := self._headed(FILE_HEADERS, candidates)) is not None:
+                return headed
+        if not whole_names and (headed := self._headed(FILE_HEADERS, columns)) is not None:
+            return headed
+        plain = [c for c in naming if not (self.header and self._is((*ROW_NUMBERS, *LABEL_HEADERS), c))]
+        candidates = whole_names or [c for c in naming if self._is(ID_HEADERS, c)] or plain or naming
+        best, *others = sorted(candidates, key=lambda column: -len(self._files_in(body, column)))
+        for other in others[:1]:
+            differ = any(self.lookup.find(_cell(row, best)) != self.lookup.find(_cell(row, other)) for _, row in body)
+            if differ and len(self._files_in(body, other)) > max(len(self._files_in(body, best)) / 2, 1):
+                raise TwoReadings(
+                    f"{self.path}: the files could be in column {self.name_of(min(best, other))} or in column "
+                    f"{self.name_of(max(best, other))}. Head the right one `file`, and the labels `label`."
+                )
+        return best
+
+    def _files_in(self, body: Rows, column: int) -> set[str]:
+        return set(filter(self.lookup.find, {_cell(row, column) for _, row in body}))
+
+    def _split_column(self, body: Rows) -> int | None:
+        column = self._headed(SPLIT_HEADERS, [c for c in range(len(self.header)) if c != self.file_column])
+        if column is not None and self._is(["dataset"], column):  # which may as well say where an image came from
+            return column if all(folded(_cell(row, column)) in KEYWORDS for _, row in body) else None
+        return column
+
+    def _entries(self, body: Rows) -> Iterator[Entry]:
+        named = False
+        for line, row in body:
+            name, split = _cell(row, self.file_column), folded(_cell(row, self.split_column))
+            if len(found := self.lookup.find(name)) > 1 and split in KEYWORDS:
+                found = [file for file in found if in_split(file, self.path.parent, KEYWORDS[split])] or found
+            if len(found) > 1:
+                raise TwoReadings(
+                    f"{self.path}, line {line}: {name!r} could be {found[0]} or {found[1]}. Give its whole path."
+                )
+            self.absent += bool(name and not found)
+            named = named or bool(found)
+            yield from (Entry(line, file, row, split) for file in found)
+        if not named:
+            raise TersaError(f"No row of {self.path} names an image in column {self.name_of(self.file_column)}.")
+
+    def _headed(self, headings: Sequence[str], columns: Sequence[int]) -> int | None:
+        """The one of these columns that is under the first of these headings."""
+        under = ([column for column in columns if self._is([heading], column)] for heading in headings)
+        return next((found[0] for found in under if len(found) == 1), None)
+
+    def _is(self, headings: Sequence[str], column: int) -> bool:
+        heading = _cell(self.header, column)
+        return _heading(heading) in headings and not heading.isdecimal()
+
+
+def in_split(file: Path, folder: Path, split: str) -> bool:
+    return split in map(split_within, file.parts[len(folder.parts) : -1])
+
+
+def _is_header(row: list[str], below: Rows) -> bool:
+    if any(map(_has_suffix, row)) or not below:
+        return False
+    unnamed = row[1:] if row[0] == "" else row  # pandas numbers the columns that have no names
+    if unnamed == list(map(str, range(len(unnamed)))) and (unnamed != row or any(map(_has_suffix, below[0][1]))):
+        return True
+    # A class may be called "target", but then it comes again.
+    again = {cell for _, later in below[:PREVIEW_ROWS] if later != row for cell in later}
+    return any(
+        cell.isascii() and _known([cell]) and cell not in again and not any(map(str.isdigit, cell)) for cell in row
     )
-    if first is None:
-        raise TersaError(
-            f"No row of {table} names an image in its folder. It needs a column of files and one of labels."
-        )
-    column = _file_column(rows[first : first + PREVIEW_ROWS], lookup)
-    above = [row for _, row in rows[:first]]
-    label_column = _label_column(table, above, [row for _, row in rows[first:]], column)
-    columns = column, label_column, _headed(SPLIT_HEADERS, above, {column, label_column})
-    labels: dict[Path, Row] = {}
-    # Rows above the first match are titles, unless they too name an image.
-    absent = sum(any(PurePosixPath(cell).suffix.lower() in SUFFIXES for cell in row) for row in above)
-    for line, row in rows[first:]:
-        name, label, split = (row[index] if index is not None and index < len(row) else "" for index in columns)
-        found = lookup.find(name)
-        if len(found) > 1:
-            raise TersaError(f"{table}, line {line}: {name!r} could be {found[0]} or {found[1]}. Give its whole path.")
-        absent += bool(name and not found)
-        if found and label and (before := labels.setdefault(found[0], Row(label, _folded(split))).label) != label:
-            raise TersaError(f"{table}, line {line}: {name!r} is both {before!r} and {label!r}. Keep one.")
-    return labels, absent
 
 
-def _rows(table: Path) -> list[tuple[int, list[str]]]:
-    if table.stat().st_size > MAX_BYTES:
-        raise TersaError(f"{table} is larger than {MAX_BYTES:,} bytes. Split the data set.")
-    try:
-        text = table.read_text(encoding="utf-8-sig")
-        # Labels such as "tench, Tinca tinca" hold commas, so take the delimiter that splits the most lines.
-        preview = text[:100_000].splitlines()[:PREVIEW_ROWS]
-        delimiter = max("\t;|,", key=lambda d: sum(len(row) > 1 for row in csv.reader(preview, delimiter=d)))
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        return [(reader.line_num, [cell.strip() for cell in row]) for row in reader if any(map(str.strip, row))]
-    except UnicodeDecodeError as error:
-        raise TersaError(f'{table} is not UTF-8. Save it as "CSV UTF-8".') from error
-    except csv.Error as error:
-        raise TersaError(f"{table} is not valid CSV: {error}.") from error
+def _known(row: list[str]) -> bool:
+    return sum(map(bool, row)) > (len(row) > 1) and not {*FILE_HEADERS, *LABEL_HEADERS}.isdisjoint(map(_heading, row))
 
 
-def _file_column(rows: list[tuple[int, list[str]]], lookup: "_Lookup") -> int:
-    """The column that names the most different files. Row numbers can pass for "1.jpg", so suffixes break ties."""
-
-    def evidence(column: int) -> tuple[int, int]:
-        names = {row[column] for _, row in rows if column < len(row) and lookup.find(row[column])}
-        return len(names), sum("." in name for name in names)
-
-    return max(range(len(rows[0][1])), key=evidence)
+def _heading(cell: str) -> str:
+    return "".join(words_of(folded(cell)))
 
 
-def _headed(names: Sequence[str], above: list[list[str]], taken: set[int]) -> int | None:
-    """The column under the first of these headers that the table has."""
-    for wanted in names:
-        for row in reversed(above):
-            headers = [cell.casefold().replace("_", " ") for cell in row]
-            if headers.count(wanted) == 1 and len(row) > 1 and headers.index(wanted) not in taken:
-                return headers.index(wanted)
-    return None
+def _has_suffix(cell: str) -> bool:
+    return PurePosixPath(cell).suffix.lower() in SUFFIXES
 
 
-def _label_column(table: Path, above: list[list[str]], rows: list[list[str]], file_column: int) -> int:
-    if (headed := _headed(LABEL_HEADERS, above, {file_column})) is not None:
-        return headed
-    filled = {column for row in rows for column, cell in enumerate(row) if cell} - {file_column}
-    if len(filled) != 1:
-        raise TersaError(
-            f"{table} has {len(filled)} columns beside the file names. Head one of them `label`, "
-            "and put quotes around labels that hold commas."
-        )
-    return filled.pop()
+def _is_set(entry: Entry, column: int) -> bool:
+    return BINARY.get(folded(_cell(entry.cells, column)), False)
 
 
-class _Lookup:
-    """Finds files by their path or any tail of it, whatever the case, the slashes or a missing suffix."""
-
-    def __init__(self, root: Path, files: Sequence[Path]) -> None:
-        self.by_name: dict[str, list[tuple[tuple[str, ...], Path]]] = defaultdict(list)
-        for file in files:
-            relative = file.relative_to(root)
-            for parts in {_parts(str(relative)), _parts(str(relative.with_suffix("")))}:
-                for start in range(len(parts)):
-                    self.by_name["/".join(parts[start:])].append((parts, file))
-
-    def find(self, cell: str) -> list[Path]:
-        parts = _parts(cell)
-        candidates = self.by_name.get("/".join(parts), [])
-        if candidates:
-            return [file for whole, file in candidates if whole == parts] or [file for _, file in candidates[:2]]
-        # A path from another machine ends in the whole of ours.
-        for start in range(1, len(parts)):
-            if found := [
-                file for whole, file in self.by_name.get("/".join(parts[start:]), []) if whole == parts[start:]
-            ]:
-                return found
-        return []
-
-
-def _parts(path: str) -> tuple[str, ...]:
-    return PurePosixPath(_folded(path).replace("\\", "/")).parts
-
-
-def _folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()
+def _cell(row: list[str], column: int | None) -> str:
+    return row[column] if column is not None and column < len(row) else ""

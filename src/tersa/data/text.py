@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tersa.data.dataset import split_named
 from tersa.data.images import find_files
+from tersa.data.splits import split_named
 from tersa.data.stream import batched
 from tersa.errors import TersaError
 from tersa.progress import track

@@ -12,7 +12,7 @@ from tersa.data.text import Texts, encoder, read_corpus
 class TrainingData:
     def __init__(self, path: Path) -> None:
         self.path, self.examples = path, cache(partial(read_examples, path))
-        self.scenes = cache(lambda max_images, masks: read_scenes(self.boxes, max_images, masks))
+        self.scenes = cache(lambda *options: read_scenes(self.boxes, *options))
         self.corpus = lru_cache(2)(lambda tokenizer, *sizes: read_corpus(self.texts, encoder(tokenizer), *sizes))
 
     @cached_property

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
 from tersa.models.spec import Run
+from tersa.resources import default_threads
 
 
 def find_device(name: str) -> torch.device:

@@ -24,7 +24,7 @@ def export(vit: ViT, int8: Mapping[str, Int8Linear] | None = None) -> bytes:
     trim_heap()
     graph, arch = Graph(), vit.spec.architecture
     writer, shape = VitWriter(graph, vit, int8), (3, *arch.image_size)
-    if int8 and vit.labels is not None:  # int8 takes one scale per call, so an answer would depend on its batch
+    if int8:  # int8 takes one scale per call, so an answer would depend on its batch
         [result] = graph.each_image(shape, lambda pixels: [writer.write(pixels)])
     else:
         result = writer.write(INPUT)

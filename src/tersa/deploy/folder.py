@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,9 +13,13 @@ from tersa.models.checked import first_problem
 from tersa.models.networks.spec import AnySpec, NetworkSpec
 from tersa.models.spec import Spec
 
-FORMAT_VERSION = 5  # 4 holds no drafts, 3 no sequence models, 2 only ViTs, and 1 also lacks fields that have defaults
+# 5 states no task, 4 holds no drafts, 3 no sequence models, 2 only ViTs, and 1 also lacks fields that have defaults.
+FORMAT_VERSION = 6
 MANIFEST, WEIGHTS, ONNX = "tersa.json", "model.safetensors", "model.onnx"
 CONFIG = "config.json"  # of a transformers model
+# What earlier formats, which list no `files`, may hold beside the files that have a checksum.
+EARLIER_FILES = {"report.html", "report.json", "search.safetensors", "metrics.jsonl"}
+EARLIER_TEXT_FILES = {"generation_config.json", "tokenizer_config.json"}
 MAX_MANIFEST_BYTES = 50_000_000
 
 Precision = Literal["fp32", "fp16", "int8"]
@@ -23,11 +28,17 @@ Precision = Literal["fp32", "fp16", "int8"]
 class Manifest(BaseModel):
     """In the file, the spec's fields stand beside the others."""
 
-    format_version: Literal[1, 2, 3, 4, 5]
+    format_version: Literal[1, 2, 3, 4, 5, 6]
     precision: Precision  # of the model that was verified
     batch: PositiveInt  # that it was tuned for
     sha256: dict[str, str]
+    files: list[str] = []
     spec: AnySpec
+
+    @property
+    def mixes_batch(self) -> bool:
+        """Whether its model.onnx takes one int8 scale for a whole batch, so that it must be given single images."""
+        return self.precision == "int8" and self.format_version < (6 if self.spec.labels is None else 5)
 
 
 def is_saved(path: Path) -> bool:
@@ -35,18 +46,34 @@ def is_saved(path: Path) -> bool:
     return (path / MANIFEST).exists() or ((path / ONNX).exists() and not (path / CONFIG).exists())
 
 
-def manifest_bytes(spec: AnySpec, precision: Precision, batch: int, files: dict[str, bytes]) -> bytes:
-    return _manifest({"precision": precision, "batch": batch}, files, spec.model_dump())
+def own_files(folder: Path) -> set[str]:
+    """The files in a saved folder that Tersa wrote. If the manifest is damaged, they are known by their names."""
+    try:
+        fields = _fields(folder)
+    except TersaError:
+        fields = {"sha256": [WEIGHTS, ONNX]}
+    earlier = EARLIER_FILES | (EARLIER_TEXT_FILES if fields.get("task") == "text" else set())
+    listed = [fields.get("sha256"), fields.get("files", list(earlier))]
+    names = {MANIFEST, *(str(name) for own in listed if isinstance(own, dict | list) for name in own)}
+    return {entry.name for entry in folder.iterdir() if entry.name in names and not entry.is_dir()}
 
 
-def text_manifest_bytes(files: dict[str, bytes]) -> bytes:
+def manifest_bytes(
+    spec: AnySpec, precision: Precision, batch: int, files: dict[str, bytes], others: Iterable[str] = ()
+) -> bytes:
+    """`files` get a checksum, and `others` are only listed."""
+    return _manifest({"precision": precision, "batch": batch}, files, others, spec.model_dump())
+
+
+def text_manifest_bytes(files: dict[str, bytes], others: Iterable[str]) -> bytes:
     """A language model describes itself in its config."""
-    return _manifest({"task": "text"}, files, {})
+    return _manifest({"task": "text"}, files, others, {})
 
 
-def _manifest(first: dict[str, Any], files: dict[str, bytes], rest: dict[str, Any]) -> bytes:
+def _manifest(first: dict[str, Any], files: dict[str, bytes], others: Iterable[str], rest: dict[str, Any]) -> bytes:
     sha256 = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    return json.dumps({"format_version": FORMAT_VERSION} | first | {"sha256": sha256} | rest, indent=1).encode()
+    listed = {"sha256": sha256, "files": sorted({*files, *others})}
+    return json.dumps({"format_version": FORMAT_VERSION} | first | listed | rest, indent=1).encode()
 
 
 def holds_text_model(folder: Path) -> bool:

@@ -97,6 +97,8 @@ class Graph:
         if isinstance(operand, str):
             return operand
         array = operand.detach().numpy() if isinstance(operand, Tensor) else np.asarray(operand)
+        if isinstance(operand, int | Sequence) and array.dtype.kind == "i":  # 32 bits in NumPy 1 on Windows
+            array = array.astype(np.int64)
         # A runtime copies a subgraph at each level of nesting, so weights stay outside. Shapes must be found inside.
         home = self.model.graph if array.nbytes > LARGE_CONSTANT else self.scope
         home.initializer.append(numpy_helper.from_array(array, name := self._fresh("constant")))

@@ -23,7 +23,7 @@ class SavedText:
             files = {path.name: path.read_bytes() for path in sorted(Path(scratch).iterdir()) if path.is_file()}
         # Users edit these two, as the library's docs tell them to.
         fixed = {name: content for name, content in files.items() if not name.endswith("_config.json")}
-        files[MANIFEST] = text_manifest_bytes(fixed)
+        files[MANIFEST] = text_manifest_bytes(fixed, [*files, *self.texts])
         write_folder(folder, files | {name: text.encode() for name, text in self.texts.items()}, force)
 
 

@@ -8,7 +8,7 @@ import safetensors.torch
 from torch import nn
 
 from tersa.deploy.devices import find_device
-from tersa.deploy.folder import CONFIG, ONNX, WEIGHTS, damaged, read_file, read_manifest
+from tersa.deploy.folder import CONFIG, ONNX, WEIGHTS, damaged, holds_text_model, is_saved, read_file, read_manifest
 from tersa.deploy.modules import DeviceModule, OnnxModule
 from tersa.errors import TersaError
 from tersa.models.build import from_weights
@@ -32,13 +32,13 @@ def load(
     if runtime not in ("fastest", "torch"):
         raise TersaError(f"There is no runtime named {runtime!r}. Choose 'fastest' or 'torch'.")
     path, target = Path(folder), find_device(device)
-    if (path / CONFIG).exists():
+    if holds_text_model(path) if is_saved(path) else (path / CONFIG).exists():
         from tersa.deploy.language import load_transformers  # transformers takes seconds to import
 
         return load_transformers(path).to(target)
     manifest = read_manifest(path)
     if runtime == "fastest" and target.type == "cpu" and exports(manifest.spec):
-        return OnnxModule(manifest.spec, read_file(path, manifest, ONNX), threads)
+        return OnnxModule(manifest.spec, read_file(path, manifest, ONNX), threads, manifest.mixes_batch)
     weights = safetensors.torch.load(read_file(path, manifest, WEIGHTS))
     try:
         model = from_weights(manifest.spec, weights)

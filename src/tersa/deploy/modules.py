@@ -20,10 +20,10 @@ from tersa.models.vit import ViT
 class OnnxModule(nn.Module):
     """model.onnx, run by ONNX Runtime on the CPU. For inference only."""
 
-    def __init__(self, spec: AnySpec, onnx: bytes, threads: int | None = None) -> None:
+    def __init__(self, spec: AnySpec, onnx: bytes, threads: int | None = None, singly: bool = False) -> None:
         super().__init__()
         self.spec, self.preprocess, self.labels = spec, spec.preprocess, spec.labels
-        self.session = Session(onnx, threads, has_draft=bool(spec.draft))
+        self.session = Session(onnx, threads, bool(spec.draft), singly)
         self.runtime, self.route = "ONNX Runtime", self.session.route
         self.eval()
 
@@ -70,14 +70,15 @@ class DeviceModule(nn.Module):
 
     def _record(self, inputs: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
         # Libraries allocate on their first calls, which must happen before recording, and on a side stream.
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
+        side = torch.cuda.Stream(inputs.device)
+        side.wait_stream(torch.cuda.current_stream(inputs.device))
         with torch.cuda.stream(side):
             for _ in range(3):
                 self.model(inputs)
-        torch.cuda.current_stream().wait_stream(side)
+        torch.cuda.current_stream(inputs.device).wait_stream(side)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        # By default torch records on one stream of the first device that it used, and fails any other thread's call.
+        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
             outputs = self.model(inputs)
         return graph, inputs, outputs
 

@@ -1,24 +1,19 @@
 """Runs an ONNX file on the CPU. It does not import torch."""
 
-import os
-
 import numpy as np
 import onnxruntime
-import psutil
+
+from tersa.resources import default_threads
 
 onnxruntime.disable_telemetry_events()
 
 DRAFTED = "drafted"  # inside a file with a draft: 1 for each image that the draft answered, and 0 for the others
 
 
-def default_threads() -> int:
-    """One per physical core that this process may use."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
-
-
 class Session:
-    def __init__(self, model: bytes, threads: int | None = None, has_draft: bool = False) -> None:
+    def __init__(self, model: bytes, threads: int | None = None, has_draft: bool = False, singly: bool = False) -> None:
+        """With `singly`, a batch runs one image at a time."""
+        self._singly = singly
         model = _with_drafted_output(model) if has_draft else model
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or default_threads()
@@ -32,12 +27,15 @@ class Session:
         self._input = self._session.get_inputs()[0].name
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        return self._session.run(None, {self._input: pixels})[0]
+        return self.route(pixels)[0]
 
     def route(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The outputs, and whether a draft gave each row."""
-        outputs, *drafted = self._session.run(None, {self._input: pixels})
-        return outputs, drafted[0][:, 0] > 0 if drafted else np.zeros(len(pixels), bool)
+        if self._singly and len(pixels) > 1:
+            rows, drafted = zip(*(self.route(one[None]) for one in pixels), strict=True)
+            return np.concatenate(rows), np.concatenate(drafted)
+        outputs, *flags = self._session.run(None, {self._input: pixels})
+        return outputs, flags[0][:, 0] > 0 if flags else np.zeros(len(pixels), bool)
 
 
 def _with_drafted_output(model: bytes) -> bytes:

@@ -15,7 +15,6 @@ from tersa.data.images import find_images
 from tersa.data.stream import Stream, batched
 from tersa.deploy.devices import find_device
 from tersa.deploy.folder import is_saved
-from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
 from tersa.jobs.bench_layers import bench_layers, layers_by_name
 from tersa.jobs.footprint import noise, resident_mb
@@ -25,7 +24,9 @@ from tersa.jobs.options import check_batch_and_threads, refuse_options
 from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_gmacs, count_parameters
 from tersa.measure.timer import Sweep, time_interleaved
+from tersa.models.finite import check_finite
 from tersa.progress import notice
+from tersa.resources import default_threads
 
 TIMED_IMAGES = 128
 
@@ -87,6 +88,8 @@ def _bench_models(
 ) -> dict[str, Any]:
     with ExitStack() as stack:
         runners = [stack.enter_context(kind.running(batch, device, threads)) for kind in deployed]
+        for kind, runner in zip(kinds, runners, strict=True):
+            check_finite(runner.run(noise(runner)), f"The output of {kind.name}")
         # Image sizes may differ, so each model brings its own input.
         runs = {str(index): _timed(runner, files) for index, runner in enumerate(runners)}
         timings = time_interleaved(runs, rounds)

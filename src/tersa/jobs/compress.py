@@ -8,6 +8,7 @@ from torch import nn
 
 from tersa.adapt.compress.model import check_family, compress
 from tersa.adapt.compress.site import Compression
+from tersa.adapt.hub import without_prefix
 from tersa.adapt.language import fetch_config, fetch_pretrained
 from tersa.models.checked import checked
 
@@ -31,6 +32,6 @@ def compress_attention(
     options = {"budget": budget, "layers": chosen and tuple(chosen), "phi": phi, "decoder": decoder or "none"}
     settings = checked(Compression, options | {"decoder_steps": decoder_steps, "learned": learned, "seed": seed})
     if isinstance(model, str | os.PathLike):
-        check_family(fetch_config(os.fspath(model)))  # before a download
-        model = fetch_pretrained(os.fspath(model))
+        check_family(fetch_config(name := without_prefix(os.fspath(model))))  # before a download
+        model = fetch_pretrained(name)
     return compress(model, settings)

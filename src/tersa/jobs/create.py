@@ -52,7 +52,7 @@ def create_model(
         raise TersaError(f"{name} is not a timm CNN or one of {', '.join(SIZES)}. For a ViT, see tersa.reduce_tokens.")
     spec = spec.model_copy(update={"attention": attention})
     if num_classes is not None and num_classes != len(spec.labels or ()):
-        spec = spec.model_copy(update={"labels": default_labels(num_classes) if num_classes else None})
+        spec = spec.model_copy(update={"labels": default_labels(num_classes) if num_classes else None, "task": None})
     network = Classifier(spec)
     if base:
         carry_over(base, network)

@@ -2,23 +2,28 @@
 
 import copy
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 
 from tersa.data.boxes.found import Found
 from tersa.data.classes import ClassNames
-from tersa.data.images import read_image
 from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
 from tersa.jobs.kinds import Kind, Model, resolve
 from tersa.jobs.options import check_batch_and_threads, refuse_options
+from tersa.jobs.tasks import check_task, introduced
+from tersa.jobs.tasks.base import InferenceTask
 from tersa.measure import saliency
+from tersa.models.bit_depth import read_pixel_range
+from tersa.models.finite import check_finite
+from tersa.models.picture import read_image
 from tersa.report.drawing import draw_found
 from tersa.report.explain import render
+from tersa.report.fonts import drawable
 from tersa.report.picture_file import check_picture_path, save_picture
 
 LARGEST_PHOTO = 800
@@ -30,31 +35,43 @@ def explain(
     output: str | os.PathLike[str],
     *,
     label: str | None = None,
+    task: str | None = None,
+    pixel_range: str | float | Sequence[float] | None = None,
     threads: int | None = None,
     force: bool = False,
 ) -> dict[str, Any]:
     """Saves the picture. Returns its `file` and `panels`, the `label` explained, that label's `score`, and `notes`."""
     check_batch_and_threads(None, threads)
     _check_paths(Path(image), target := Path(output), force)
-    kind = resolve(model)
+    check_task(task)
+    kind, levels = resolve(model), read_pixel_range(pixel_range)
     if kind.takes == "text":
-        refuse_options("it is for images", label=label)
+        refuse_options("it is for images", label=label, task=task, pixel_range=pixel_range)
         return _of_text(kind, Path(image), target, threads)
-    photo = read_image(Path(image))
     with torch_threads(threads):
         opened = copy.deepcopy(kind.module()).eval()
+        meaning, notes = introduced(opened.spec, task, kind.notes()), list(kind.notes())
+        opened.labels, preprocess = meaning.labels, opened.preprocess.with_range(levels)
         index = None if label is None else ClassNames(opened.labels or ()).index(label)
         if label is not None and index is None:
             some = f" Its first are: {', '.join(opened.labels[:5])}." if opened.labels else ""
             raise TersaError(f"The model has no one class named {label!r}.{some}")
-        seen, picture, tokens = kind.saliency(opened, opened.preprocess.fit(photo), index)
-    first, picture, score = _answer(opened, photo, picture, seen)
+        seen, picture, tokens = kind.saliency(opened, preprocess.read(image, notes.append), index)
+    check_finite(seen.output)
+    if opened.spec.detects:
+        first, picture, score = _objects(opened, read_image(image, None, preprocess.pixel_range), seen)
+    else:
+        first, score = picture, _score(meaning, seen)
     name = opened.labels[seen.label] if opened.labels and seen.label is not None else None
     maps = ({} if seen.grad_cam is None else {"Grad-CAM": seen.grad_cam}) | seen.attention
     panels = {"Input": (first, None)} | {title: (picture, heat) for title, heat in maps.items()} | tokens
-    save_picture(render(f"{name[:80]}: {score:.2f}" if name else "", panels), target)
-    lacks = "The model finds nothing of that class" if name else "The model gives embeddings, not classes"
-    notes = [f"{lacks}, so there is no Grad-CAM."] if seen.grad_cam is None else []
+    shown, font = drawable((name or "")[:80], f"Class {seen.label}")
+    save_picture(render(f"{shown}: {score:.2f}" if name else "", panels, font), target)
+    if name and shown != name[:80]:
+        notes.append("No font on this machine has the label's letters, so the picture shows its number.")
+    if seen.grad_cam is None:
+        lacks = "The model finds nothing of that class" if name else "The model gives embeddings, not classes"
+        notes.append(f"{lacks}, so there is no Grad-CAM.")
     return {"file": str(target), "label": name, "score": score, "panels": list(panels), "notes": notes}
 
 
@@ -75,13 +92,12 @@ def _of_text(kind: Kind, file: Path, target: Path, threads: int | None) -> dict[
     return {"file": str(target), "label": None, "score": None, "panels": list(panels), "notes": []}
 
 
-def _answer(
-    model: Any, photo: Image.Image, picture: np.ndarray, seen: saliency.Saliency
-) -> tuple[np.ndarray, np.ndarray, float | None]:
-    """The first panel, the picture under the maps, and the label's score. A detector's is not stretched."""
-    if not model.spec.detects:
-        scores = torch.from_numpy(seen.output).softmax(0)
-        return picture, picture, None if seen.label is None else float(scores[seen.label])
+def _score(task: InferenceTask, seen: saliency.Saliency) -> float | None:
+    return None if seen.label is None else float(task.scores(seen.output)[seen.label])
+
+
+def _objects(model: Any, photo: Image.Image, seen: saliency.Saliency) -> tuple[np.ndarray, np.ndarray, float | None]:
+    """A detector's first panel, the picture under its maps, which is not stretched, and the label's score."""
     photo.thumbnail((LARGEST_PHOTO, LARGEST_PHOTO))
     drawn, every = photo.copy(), Found.of(seen.output, model.preprocess, photo.size)
     draw_found(drawn, Found.of(seen.output, model.preprocess, photo.size, model.spec.min_score), model.labels or ())

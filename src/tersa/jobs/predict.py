@@ -1,35 +1,36 @@
-"""`tersa.predict`: a model's answers for files and folders."""
+"""`tersa.predict`: a model's answers for files, folders and pictures in memory."""
 
 import io
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
-from tersa.data.boxes.found import Found
-from tersa.data.images import find_images, read_image, upright_size
+from tersa.data.images import Pictures, find_images, given_pictures
 from tersa.data.stream import Stream
 from tersa.deploy.atomic import check_writable, write_file
 from tersa.errors import TersaError
 from tersa.jobs.kinds import Model, resolve
 from tersa.jobs.options import check_batch_and_threads
+from tersa.jobs.tasks import check_task, introduced
+from tersa.jobs.tasks.base import Row, RowOptions
+from tersa.models.bit_depth import read_pixel_range
+from tersa.models.picture import Picture, picture_name, read_image
 from tersa.progress import notice
-from tersa.report.drawing import draw_caption, draw_found
 
-Row = dict[str, Any]
-
-CORNERS = "xmin", "ymin", "xmax", "ymax"
 DRAWN_AS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
+DRAWN_BY = "Drawn by Tersa"  # in each drawing's comment, so that --force can tell it from a photo
 
 
 def predict(
     model: Model,
-    images: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    images: Pictures,
     *,
     top: int = 1,
+    task: str | None = None,
+    pixel_range: str | float | Sequence[float] | None = None,
     batch: int | None = None,
     device: str = "cpu",
     threads: int | None = None,
@@ -40,8 +41,9 @@ def predict(
 ) -> Iterator[Row]:
     """Yields `file`, `label` and `score` per readable image; then `label_2`, `score_2`, ... up to `top`.
 
-    An embedding model yields an `embedding`, with None for the label and the score. A detector yields a row per
-    object, with its box, or one row of None where it finds nothing. Drawings are written as the rows are taken.
+    A multilabel model adds the `labels` that apply. An embedding model yields an `embedding`, and a regression its
+    `values`, with None for the label and the score. A detector yields a row per object, with its box, or one row of
+    None where it finds nothing. Drawings are written as the rows are taken.
     With `show_path`, a row's `path` is "draft" or "fallback"; a model with no draft has only the fallback.
     """
     if top < 1:
@@ -49,73 +51,73 @@ def predict(
     if min_score is not None and not 0 <= min_score <= 1:
         raise TersaError(f"min_score must be from 0 to 1, not {min_score}.")
     check_batch_and_threads(batch, threads)
-    kind = resolve(model, for_inference=True)
+    check_task(task)
+    kind, options, levels = (
+        resolve(model, for_inference=True),
+        RowOptions(top, min_score),
+        read_pixel_range(pixel_range),
+    )
     if top > 1 if kind.gives == "boxes" else min_score is not None:
         raise TersaError("top is for classifiers, and min_score for detectors.")
-    paths = [Path(path) for path in ([images] if isinstance(images, str | os.PathLike) else images)]
-    listed = [(path, find_images(path)) for path in paths]
-    files = [file for _, found in listed for file in found]
+    listed = _listed(images)
+    pictures = [picture for picture, _ in listed]
     drawings = None if draw is None else _drawings(listed, Path(draw), force)
     with kind.running(batch, device, threads) as runner:
-        spec: Any = runner.spec
-        labels = spec.labels
-        if drawings and labels is None:
+        meaning, preprocess = introduced(runner.spec, task, runner.notes), runner.spec.preprocess.with_range(levels)
+        if drawings and meaning.labels is None:
             raise TersaError("This model gives embeddings, so it has no answers to draw. See `tersa explain`.")
-        stream = Stream(files, spec.preprocess, "Predicting")
+        stream = Stream(pictures, preprocess, "Predicting")
         for position, output, drafted in runner.outputs(stream):
-            file = files[position]
-            image = read_image(file) if drawings else None
-            if labels is None:
-                rows = [{"label": None, "score": None, "embedding": output.tolist()}]
-            elif kind.gives == "boxes":
-                lowest = spec.min_score if min_score is None else min_score
-                rows = _objects(Found.of(output, spec.preprocess, upright_size(file)[0], lowest), labels, image)
-            else:
-                rows = [_classes(output, labels, top, image)]
-            if drawings and image:
-                image.save(content := io.BytesIO(), DRAWN_AS[drawings[position].suffix.lower()], quality=92)
-                write_file(drawings[position], content.getvalue())
-            path = {"path": "draft" if drafted else "fallback"} if show_path else {}
-            yield from ({"file": str(file)} | row | path for row in rows)
+            picture = pictures[position]
+            if drawings:
+                meaning.draw(image := read_image(picture, None, preprocess.pixel_range), output, options)
+                _save(image, drawings[position])
+            name, path = picture_name(picture, f"image {position}"), "draft" if drafted else "fallback"
+            for row in meaning.rows(output, options, picture):
+                yield {"file": name} | row | ({"path": path} if show_path else {})
     if stream.skipped:
-        notice(f"Skipped {len(stream.skipped)} of {len(files)} images.")
+        notice(f"Skipped {len(stream.skipped)} of {len(pictures)} images.")
 
 
-def _classes(logits: np.ndarray, labels: Sequence[str], top: int, image: Image.Image | None) -> Row:
-    scores, row = np.exp(logits - logits.max()), Row()
-    for rank, index in enumerate(np.argsort(-logits, kind="stable")[:top], 1):
-        suffix = f"_{rank}" if rank > 1 else ""
-        row[f"label{suffix}"], row[f"score{suffix}"] = labels[index], float(scores[index] / scores.sum())
-    if image:
-        draw_caption(image, row["label"], row["score"], int(logits.argmax()))
-    return row
+def _listed(images: Pictures) -> list[tuple[Picture, Path]]:
+    """Each picture, with the name that its drawing would have."""
+    listed = list[tuple[Picture, Path]]()
+    for given in given_pictures(images):
+        if isinstance(given, Path):
+            root = given if given.is_dir() else given.parent
+            listed += [(file, file.relative_to(root)) for file in find_images(given)]
+        else:
+            listed.append((given, Path(f"image {len(listed)}.png")))
+    return listed
 
 
-def _objects(found: Found, labels: Sequence[str], image: Image.Image | None) -> list[Row]:
-    if image:
-        draw_found(image, found, labels)
-    rows = [
-        {"label": labels[label], "score": float(score), **dict(zip(CORNERS, box.round(2).tolist(), strict=True))}
-        for label, score, box in zip(found.labels, found.scores, found.boxes, strict=True)
-    ]
-    if found.masks:
-        rows = [row | {"mask": mask} for row, mask in zip(rows, found.masks, strict=True)]
-    return rows or [dict.fromkeys(["label", "score", *CORNERS])]
-
-
-def _drawings(listed: list[tuple[Path, list[Path]]], folder: Path, force: bool) -> list[Path]:
+def _drawings(listed: list[tuple[Picture, Path]], folder: Path, force: bool) -> list[Path]:
     """Where each image's drawing goes. All are checked before the first is written."""
-    named = [(file, file.relative_to(path if path.is_dir() else path.parent)) for path, own in listed for file in own]
-    targets = [folder / (name if name.suffix.lower() in DRAWN_AS else f"{name}.png") for _, name in named]
-    originals, owners = {file.resolve() for file, _ in named}, dict[Path, Path]()
-    for (file, _), target in zip(named, targets, strict=True):
+    targets = [folder / (name if name.suffix.lower() in DRAWN_AS else f"{name}.png") for _, name in listed]
+    sources = [picture_name(picture, str(name)) for picture, name in listed]
+    originals, owners = {Path(source).resolve() for source in sources}, dict[Path, str]()
+    for source, target in zip(sources, targets, strict=True):
         if target.resolve() in originals:
             raise TersaError(f"A drawing would replace the image {target}. Draw into a folder outside the images.")
-        if owners.setdefault(target, file) != file:
+        if owners.setdefault(target, source) != source:
             raise TersaError(
-                f"{owners[target]} and {file} would both be drawn to {target}. Pass the folder above both."
+                f"{owners[target]} and {source} would both be drawn to {target}. Pass the folder above both."
             )
         if target.exists() and not force:
             raise TersaError(f"{target} already exists. Draw into another folder, or replace it with --force.")
+        if target.exists() and not _is_drawing(target):
+            raise TersaError(f"{target} is not marked as Tersa's drawing, so it is kept. Draw into another folder.")
     check_writable(folder / "drawing")
     return targets
+
+
+def _save(image: Image.Image, target: Path) -> None:
+    (text := PngImagePlugin.PngInfo()).add_text("comment", DRAWN_BY)
+    image.save(content := io.BytesIO(), DRAWN_AS[target.suffix.lower()], quality=92, comment=DRAWN_BY, pnginfo=text)
+    write_file(target, content.getvalue())
+
+
+def _is_drawing(file: Path) -> bool:
+    with suppress(OSError, Image.DecompressionBombError), Image.open(file, formats=["JPEG", "PNG"]) as image:
+        return image.info.get("comment") in (DRAWN_BY, DRAWN_BY.encode())
+    return False

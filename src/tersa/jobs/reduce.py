@@ -14,12 +14,15 @@ from tersa.models.rebuild import at_image_size, rebuilt
 from tersa.models.spec import Architecture, Clca, Reduction
 from tersa.models.vit import ViT
 from tersa.nn.reducers import find_reducer
+from tersa.progress import caution
+
+DEFAULT_REDUCER, DEFAULT_KEEP_RATE = "ward", 0.7
 
 
 def reduce_tokens(
     model_or_name: Model,
-    reducer: str = "ward",
-    keep_rate: float = 0.7,
+    reducer: str | None = None,
+    keep_rate: float | None = None,
     *,
     schedule: Sequence[int] | None = None,
     clca: bool = False,
@@ -30,22 +33,30 @@ def reduce_tokens(
 
     A merging reducer can halve the tokens in one block at most, so the blocks that follow finish a deeper cut.
     `schedule` gives the count left after each block but the last, and overrides `keep_rate`.
+    By default a model that was trained with a reduction keeps it, and any other gets `ward` at 0.7.
     CLCA, and a reducer that learns, add weights that have yet to be trained.
     """
-    find_reducer(reducer)
-    if not 0 < keep_rate <= 1:
+    find_reducer(DEFAULT_REDUCER if reducer is None else reducer)
+    if keep_rate is not None and not 0 < keep_rate <= 1:
         raise TersaError(f"keep_rate must be above 0 and at most 1, not {keep_rate}.")
     if schedule is not None and not all(isinstance(count, Integral) and count > 0 for count in schedule):
         raise TersaError(f"A schedule holds token counts: whole numbers above 0, not {list(schedule)}.")
     if image_size is not None and not (isinstance(image_size, Integral) and image_size > 0):
         raise TersaError(f"image_size must be a whole number above 0, not {image_size}.")
-    vit = import_vit(resolve(model_or_name, preprocess).source())
+    vit = import_vit(source := resolve(model_or_name, preprocess).source())
+    for note in source.notes:
+        caution(note)
     spec = at_image_size(vit.spec, image_size) if image_size else vit.spec
     arch = spec.architecture
     if clca and spec.clca is None:
         spec = spec.model_copy(update={"clca": Clca(stages=stages(arch.depth), head=spec.labels is not None)})
-    if schedule is None:
-        schedule = staged_schedule(arch, reducer, keep_rate)
+    trained = spec.reduction if spec.fitted else Reduction()
+    reducer = reducer or trained.reducer or DEFAULT_REDUCER
+    if schedule is None and keep_rate is None and trained.schedule:
+        scale = arch.patches / vit.spec.architecture.patches
+        schedule = feasible(arch.patches, [scale * count for count in trained.schedule], find_reducer(reducer).fewest)
+    elif schedule is None:
+        schedule = staged_schedule(arch, reducer, keep_rate or DEFAULT_KEEP_RATE)
     spec = spec.model_copy(update={"reduction": Reduction(reducer=reducer, schedule=tuple(schedule))})
     with torch.random.fork_rng([]):  # the caller's random numbers stay as they were
         model, fresh = rebuilt(vit, spec)

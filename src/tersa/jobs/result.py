@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import safetensors.torch
 from torch import nn
 
-from tersa.deploy.atomic import write_folder
+from tersa.deploy.atomic import check_not_input, locked, write_folder
 from tersa.deploy.folder import MANIFEST, ONNX, WEIGHTS, Precision, manifest_bytes
 from tersa.deploy.heap import trim_heap
 from tersa.errors import TersaError
@@ -44,8 +44,9 @@ class Saved:
             weights[name] = weight.clone() if weight.untyped_storage().data_ptr() in seen else weight
             seen.add(weight.untyped_storage().data_ptr())
         files = {WEIGHTS: safetensors.torch.save(weights)} | ({ONNX: self.onnx} if self.onnx else {})
-        files[MANIFEST] = manifest_bytes(self.model.spec, self.precision, self.batch, files)
-        write_folder(folder, files | self.others | {name: text.encode() for name, text in self.texts.items()}, force)
+        others = self.others | {name: text.encode() for name, text in self.texts.items()}
+        files[MANIFEST] = manifest_bytes(self.model.spec, self.precision, self.batch, files, others)
+        write_folder(folder, files | others, force)
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,19 @@ class Result:
     model: nn.Module
     report: Report
     _saved: "Saved | SavedText" = field(repr=False)
+    _inputs: tuple[Path, ...] = field(default=(), repr=False)
 
     def save(self, folder: str | os.PathLike[str], force: bool = False) -> None:
-        """Writes the folder whole or not at all. An existing Tersa folder is replaced only with `force`."""
-        texts = {"report.json": json.dumps(self.report, indent=1)} | self._saved.texts
-        replace(self._saved, texts=texts).write(Path(folder), force)
+        """Writes the folder whole or not at all. With `force`, it replaces Tersa's files in an existing one."""
+        with locked(Path(folder)):
+            write_result(self, Path(folder), force)
+
+
+def write_result(result: Result, folder: Path, force: bool) -> None:
+    """For a caller that holds the folder's lock."""
+    check_not_input(folder, result._inputs)
+    texts = {"report.json": json.dumps(result.report, indent=1)} | result._saved.texts
+    replace(result._saved, texts=texts).write(folder, force)
 
 
 def checked_size(spec: AnySpec) -> int:

@@ -98,7 +98,7 @@ class AveragePrecision:
                     truths[image] = (result["gtIgnore"] == 0).sum()
             table = np.concatenate(rows, 1)
             scores, right, images = table[:, np.argsort(-table[0], kind="stable")]
-            every.append(_Matches(scores, right > 0, images.astype(int), truths))
+            every.append(_Matches(scores, right > 0, images.astype(np.int64), truths))
         return every
 
 
@@ -117,7 +117,7 @@ def detection_figures(scenes: Sequence[Scene], found: Sequence[Found], classes: 
 
 def _truths(scene: Scene, masks: bool) -> list[dict[str, Any]]:
     runs = [encoded(mask) for mask in scene.masks(scene.size)] if masks else None
-    return _entries(scene.boxes, scene.labels, runs, iscrowd=scene.crowd.astype(int))
+    return _entries(scene.boxes, scene.labels, runs, iscrowd=scene.crowd.astype(np.int64))
 
 
 def _entries(

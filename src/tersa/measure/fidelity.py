@@ -1,21 +1,20 @@
 """How far a model's outputs are from the original's. Each function gives one value per image."""
 
 import numpy as np
-from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax, softmax
+import scipy
 
 NEIGHBOURS = 5
 
 
 def kl_divergence(original: np.ndarray, new: np.ndarray) -> np.ndarray:
     """KL(original ‖ new), in nats, from logits."""
-    before, after = (log_softmax(logits.astype(np.float64), -1) for logits in (original, new))
+    before, after = (scipy.special.log_softmax(logits.astype(np.float64), -1) for logits in (original, new))
     return (np.exp(before) * (before - after)).sum(-1)
 
 
 def expected_drop(original: np.ndarray, new: np.ndarray) -> np.ndarray:
     """p(the original's answer) − p(the new answer), both under the original's probabilities, in points."""
-    belief = softmax(original.astype(np.float64), -1)
+    belief = scipy.special.softmax(original.astype(np.float64), -1)
     return 100 * (belief.max(-1) - belief[np.arange(len(new)), new.argmax(-1)])
 
 
@@ -26,9 +25,9 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
     """
 
     def loss(temperature: float) -> float:
-        return -log_softmax(logits / temperature, -1)[np.arange(len(labels)), labels].mean()
+        return -scipy.special.log_softmax(logits / temperature, -1)[np.arange(len(labels)), labels].mean()
 
-    return float(minimize_scalar(loss, bounds=(0.5, 2.0), method="bounded").x)
+    return float(scipy.optimize.minimize_scalar(loss, bounds=(0.5, 2.0), method="bounded").x)
 
 
 def cosine(original: np.ndarray, new: np.ndarray) -> np.ndarray:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+import scipy  # which loads its parts on first use, so that `predict` starts without them
 
 CONFIDENCE = 0.95
+BOOTSTRAP = {"n_resamples": 2000, "batch": 200, "confidence_level": CONFIDENCE, "method": "percentile", "rng": 0}
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,26 @@ def mean_estimate(values: np.ndarray) -> Estimate:
     mean = float(values.mean())
     if np.ptp(values) == 0:
         return Estimate(mean, mean, mean)
-    low, high = stats.bootstrap(
-        (values,), np.mean, n_resamples=2000, batch=200, confidence_level=CONFIDENCE, method="percentile", rng=0
-    ).confidence_interval
+    low, high = scipy.stats.bootstrap((values,), np.mean, **BOOTSTRAP).confidence_interval
     return Estimate(mean, float(low), float(high))
+
+
+def ratio_estimate(above: np.ndarray, below: np.ndarray) -> Estimate:
+    """The sum of one over the sum of the other, by a bootstrap of the items that they belong to."""
+
+    def ratio(top: np.ndarray, bottom: np.ndarray, axis: int = -1) -> np.ndarray:
+        return top.sum(axis) / np.maximum(bottom.sum(axis), 1)
+
+    value = float(ratio(above, below))
+    if np.ptp(above - value * below) == 0:
+        return Estimate(value, value, value)
+    low, high = scipy.stats.bootstrap((above, below), ratio, paired=True, **BOOTSTRAP).confidence_interval
+    return Estimate(value, float(low), float(high))
 
 
 def share_estimate(hits: np.ndarray) -> Estimate:
     """Wilson's interval for the share of true values."""
-    low, high = stats.binomtest(int(hits.sum()), len(hits)).proportion_ci(CONFIDENCE, method="wilson")
+    low, high = scipy.stats.binomtest(int(hits.sum()), len(hits)).proportion_ci(CONFIDENCE, method="wilson")
     return Estimate(float(hits.mean()), float(low), float(high))
 
 
@@ -49,7 +61,7 @@ def difference_estimate(first: np.ndarray, second: np.ndarray) -> Estimate:
     count = len(first) + 2
     only_first, only_second = ((first & ~second).sum() + 1) / count, ((second & ~first).sum() + 1) / count
     centre = only_first - only_second
-    margin = stats.norm.isf((1 - CONFIDENCE) / 2) * np.sqrt((only_first + only_second - centre**2) / count)
+    margin = scipy.stats.norm.isf((1 - CONFIDENCE) / 2) * np.sqrt((only_first + only_second - centre**2) / count)
     return Estimate(
         float(first.mean() - second.mean()), float(max(centre - margin, -1)), float(min(centre + margin, 1))
     )
@@ -58,7 +70,7 @@ def difference_estimate(first: np.ndarray, second: np.ndarray) -> Estimate:
 def median_estimate(values: np.ndarray) -> Estimate:
     """By order statistics. Under six values, the interval is their range."""
     ordered = np.sort(values)
-    rank = max(int(stats.binom.ppf((1 - CONFIDENCE) / 2, len(values), 0.5)) - 1, 0)
+    rank = max(int(scipy.stats.binom.ppf((1 - CONFIDENCE) / 2, len(values), 0.5)) - 1, 0)
     return Estimate(float(np.median(values)), float(ordered[rank]), float(ordered[-1 - rank]))
 
 
@@ -77,5 +89,5 @@ def seeds_estimate(scores: np.ndarray, bounded: bool = True) -> Estimate:
     if total < 1e-12:  # no variation was seen, which the rule of three bounds for scores from 0 to 1
         return Estimate(mean, mean - bounded * 3 / images, mean + bounded * 3 / images)
     freedom = total**2 / (squares**2 / freedoms).sum()
-    margin = float(stats.t.isf((1 - CONFIDENCE) / 2, freedom) * np.sqrt(total / scores.size))
+    margin = float(scipy.stats.t.isf((1 - CONFIDENCE) / 2, freedom) * np.sqrt(total / scores.size))
     return Estimate(mean, mean - margin, mean + margin)

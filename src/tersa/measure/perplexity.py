@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tersa.measure.intervals import Estimate, mean_estimate
+from tersa.models.finite import check_finite
 from tersa.progress import track
 
 LOGITS_AT_ONCE = 2**26
@@ -31,6 +32,7 @@ def token_losses(model: Any, windows: Sequence[np.ndarray], batch: int, title: s
         for inputs, targets in zip(ids[:, :-1].split(step, 1), ids[:, 1:].split(step, 1), strict=True):
             output = model(inputs, cache=cache, use_cache=ids.shape[1] - 1 > step)
             own = F.cross_entropy(output.logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
+            check_finite(own)
             parts.append(own.view_as(targets))
             cache = output.cache
         losses.extend(torch.cat(parts, 1).cpu().numpy())

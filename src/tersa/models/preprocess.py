@@ -1,13 +1,17 @@
 """From a picture to a model's input."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Literal, Self
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, PositiveFloat, PositiveInt
+from pydantic import BaseModel, PositiveFloat, PositiveInt, field_validator
 
 from tersa.errors import TersaError
+from tersa.models.bit_depth import PixelRange, read_pixel_range
+from tersa.models.picture import Picture, Warn, decoded
+from tersa.progress import notice
 
 
 class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -20,10 +24,21 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
     # Where the margin is odd, transformers rounds the crop's offset down and torchvision to the nearest even.
     crop_rounding: Literal["down", "nearest"] = "down"
+    pixel_range: PixelRange | None = None  # black and white, in pictures of more than 8 bits
 
-    def __call__(self, image: Image.Image) -> np.ndarray:
-        """(3, H, W) float32."""
-        return self.normalize(self.fit(image.convert("RGB"))[None])[0]
+    _read_range = field_validator("pixel_range", mode="before")(read_pixel_range)
+
+    def __call__(self, image: Picture) -> np.ndarray:
+        """(3, H, W) float32, from a path, a file's bytes, a PIL image or an array."""
+        return self.normalize(self.read(image, lambda note: notice(note, always=True))[None])[0]
+
+    def read(self, picture: Picture, warn: Warn = lambda _: None) -> np.ndarray:
+        """(H, W, 3) uint8: any picture, decoded, resized and cropped."""
+        with self.decoded(picture, warn) as image:
+            return self.fit(image)
+
+    def decoded(self, picture: Picture, warn: Warn = lambda _: None) -> AbstractContextManager[Image.Image]:
+        return decoded(picture, self.longest_side, self.pixel_range, warn)
 
     def fit(self, image: Image.Image) -> np.ndarray:
         """(H, W, 3) uint8: an RGB picture, resized and cropped."""
@@ -54,6 +69,9 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         else:
             resize = tuple(round(whole * side / crop) for whole, crop in zip(self.resize, self.crop, strict=True))
         return self.model_copy(update={"resize": resize, "crop": (side, side)})
+
+    def with_range(self, pixel_range: PixelRange | None) -> Self:
+        return self.model_copy(update={"pixel_range": pixel_range or self.pixel_range})
 
     def check_batch(self, shape: Sequence[int]) -> None:
         if tuple(shape[1:]) != (3, *self.crop):

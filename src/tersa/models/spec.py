@@ -15,6 +15,7 @@ Size = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 Run = Callable[[np.ndarray], np.ndarray]  # a model in any runtime: a batch of pixels in, its outputs out
 Route = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # likewise, and whether a draft gave each row
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "silu", "relu"]
+TaskName = Literal["classify", "multilabel", "regression", "embedding"]
 Pooling = Literal["class", "two_tokens", "mean", "class_and_mean", "attention"]
 
 
@@ -98,6 +99,7 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
     reduction: Reduction = Reduction()
     preprocess: Preprocess
     labels: tuple[str, ...] | None = None  # None for an embedding model
+    task: TaskName | None = None  # None if nothing states what the outputs mean
     clca: Clca | None = None
     fitted: bool = False  # the weights were fitted to this reduction, so no other may take its place
     draft: "DraftSpec | None" = None  # with one, the other fields describe the fallback
@@ -124,6 +126,11 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
     @property
     def detects(self) -> bool:
         return False
+
+    @property
+    def outputs(self) -> int | None:
+        """The width of the head, if there is one."""
+        return self.architecture.outputs
 
     @property
     def aggregates(self) -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor
 from tersa.nn.multi_head import attend
 
 MASKED_QUERIES = 1024  # at a time, so that a mask grows with the keys alone
+WITH_LOG_SUMS = "_scaled_dot_product_flash_attention_for_cpu"  # private, so a release of torch may lack it
 
 
 def attend_causally(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -20,7 +21,13 @@ def attend_causally(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor 
     trains_on_cpu = queries.is_cpu and torch.is_grad_enabled()
     if bias is None and not past and not (trains_on_cpu and count <= MASKED_QUERIES):
         return F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
-    if bias is None and queries.is_cpu and not trains_on_cpu and queries.shape[1] == keys.shape[1]:
+    if (
+        bias is None
+        and queries.is_cpu
+        and not trains_on_cpu
+        and queries.shape[1] == keys.shape[1]
+        and hasattr(torch.ops.aten, WITH_LOG_SUMS)
+    ):
         return _in_two_parts(queries, keys, values, past)
     blocks = []
     for block in queries.split(MASKED_QUERIES, 2):
@@ -48,7 +55,7 @@ def _grouped(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None)
 
 def _in_two_parts(queries: Tensor, keys: Tensor, values: Tensor, past: int) -> Tensor:
     """The past needs no mask, and one would slow the CPU's kernel by a sixth. Log-sums join the two softmaxes."""
-    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    kernel = getattr(torch.ops.aten, WITH_LOG_SUMS)
     old, old_mass = kernel(queries, keys[:, :, :past], values[:, :, :past])
     new, new_mass = kernel(queries, keys[:, :, past:], values[:, :, past:], is_causal=True)
     return old.lerp_(new, (new_mass - old_mass).sigmoid()[..., None].to(new.dtype))

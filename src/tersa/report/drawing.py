@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from PIL import Image, ImageDraw, ImageFont
 
 from tersa.data.boxes.found import Found
+from tersa.report.fonts import drawable
 
 MASK_OPACITY = 110  # of 255
 LONGEST_NAME = 40
@@ -20,9 +21,13 @@ def draw_found(image: Image.Image, found: Found, labels: Sequence[str]) -> None:
         draw_caption(image, labels[label], score, label, (box[0], box[1]))
 
 
-def draw_caption(image: Image.Image, name: str, score: float, label: int, corner: tuple[float, float] = (0, 0)) -> None:
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(max(max(image.size) // 50, 10))
-    text = f" {' '.join(name.split())[:LONGEST_NAME]} {score:.2f} "
+def draw_caption(
+    image: Image.Image, name: str, score: float | None, label: int, corner: tuple[float, float] = (0, 0)
+) -> None:
+    name, file = drawable(" ".join(name.split())[:LONGEST_NAME], f"class {label}")
+    pen, size = ImageDraw.Draw(image), max(max(image.size) // 50, 10)
+    font = ImageFont.truetype(file, size) if file else ImageFont.load_default(size)
+    text = f" {name} " if score is None else f" {name} {score:.2f} "
     _, _, width, height = pen.textbbox((0, 0), text, font)
     left, top = max(min(corner[0], image.width - width), 0), max(min(corner[1], image.height - height - 2), 0)
     pen.rectangle((left, top, left + width, top + height + 2), fill=_colour(label))

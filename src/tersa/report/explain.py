@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 
 Panel = tuple[np.ndarray, np.ndarray | None] | np.ndarray  # a picture and a map that covers it, or (tokens, atoms)
 
@@ -17,13 +18,13 @@ def coefficient_panels(by_decoder: dict[int, np.ndarray]) -> dict[str, Panel]:
     return {f"Coefficients, layer {number}: {(own != 0).mean():.0%} in use": own for number, own in shown.items()}
 
 
-def render(title: str, panels: dict[str, Panel]) -> Figure:
+def render(title: str, panels: dict[str, Panel], font: str | None = None) -> Figure:
     first = next(iter(panels.values()))
     height, width = first[0].shape[:2] if isinstance(first, tuple) else (1, 1)
     columns = 2 if len(panels) in (2, 4) else min(len(panels), COLUMNS)
     rows, aspect = math.ceil(len(panels) / columns), min(max(height / width, 0.25), 4)
     figure = Figure(figsize=(INCHES * columns, 0.4 + rows * (0.4 + INCHES * aspect)), layout="constrained")
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(title, parse_math=False, fontproperties=FontProperties(fname=font, size="large"))
     for place, (name, panel) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, place, title=name)
         if isinstance(panel, tuple):

@@ -2,11 +2,13 @@
 
 import base64
 import io
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from PIL import Image
 
@@ -30,6 +32,16 @@ def as_arrays(estimates: Iterable[dict[str, float]]) -> np.ndarray:
     return np.array([[one["value"], one["low"], one["high"]] for one in estimates]).T
 
 
+def figure_bytes(figure: Figure, form: str) -> bytes:
+    """In SVG the text stays text, so the viewer's fonts draw any script, and ours only measures it."""
+    options = {"metadata": {"Date": None, "Creator": None}} if form == "svg" else {"dpi": 110}
+    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        if form == "svg":
+            warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
+        figure.savefig(file := io.BytesIO(), format=form, **options)
+    return file.getvalue()
+
+
 def _photo_url(picture: np.ndarray) -> str:
     image, file = Image.fromarray(picture), io.BytesIO()
     image.thumbnail((320, 320))
@@ -40,8 +52,7 @@ def _photo_url(picture: np.ndarray) -> str:
 def _plot_url(figure: Figure) -> str:
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
-    return _data_url("image/svg+xml", file)
+    return _data_url("image/svg+xml", io.BytesIO(figure_bytes(figure, "svg")))
 
 
 def _data_url(kind: str, file: io.BytesIO) -> str:

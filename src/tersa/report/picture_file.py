@@ -1,12 +1,12 @@
 """A figure as a file that the user names."""
 
-import io
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from tersa.deploy.atomic import check_writable, write_file
 from tersa.errors import TersaError
+from tersa.report.frame import figure_bytes
 
 SUFFIXES = ".png", ".jpg", ".jpeg", ".svg", ".pdf"
 
@@ -22,5 +22,4 @@ def check_picture_path(target: Path, force: bool) -> None:
 
 
 def save_picture(figure: Figure, target: Path) -> None:
-    figure.savefig(content := io.BytesIO(), format=target.suffix.lower()[1:], dpi=110)
-    write_file(target, content.getvalue())
+    write_file(target, figure_bytes(figure, target.suffix.lower()[1:]))

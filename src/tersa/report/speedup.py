@@ -21,19 +21,53 @@ FIGURES = {
     "calibrated_drop": (
         "Calibrated drop, points",
         ".2f",
-        "The same estimate, with those probabilities fitted to the labels.",
+        "The same estimate, with those probabilities scaled by a temperature.",
     ),
     "measured_drop": (
         "Measured drop, points",
         ".1f",
         "Top-1 before minus top-1 after, on the labels. Direct, but noisy.",
     ),
-    "same_answer": ("Same answer", ".1%", "Images on which both models name the same class."),
+    "flips": ("Flips per 100 positives", ".2f", "Labels that were gained or lost, at a score of 0.5."),
+    "expected_flips": (
+        "Expected flips per 100 positives",
+        ".2f",
+        "The same, as a mean over thresholds from 0.2 to 0.8.",
+    ),
+    "r2_drop": ("Drop in R², points", ".2f", "The worst output's squared error, over its variance."),
+    "mean_error": ("Mean error", ".3g", "Between the old and new outputs, in their own unit."),
+    "same_answer": ("Same answer", ".1%", "Images on which both models give the same answer."),
     "original_top1": ("Top-1 before", ".1%", "The original, on the labels."),
     "top1": ("Top-1 after", ".1%", "The new model, on the labels."),
     "kl": ("KL divergence, nats", ".4f", "How far the whole output moved."),
     "cosine": ("Mean cosine", ".3f", "Between each image's old and new embedding."),
     "neighbours": ("Neighbours kept", ".1%", "Images whose nearest neighbour is still among their five nearest."),
+}
+# How the verdict quotes the figure that decides.
+COSTS = {
+    "expected_drop": "an expected drop of {expected_drop[value]:.2f} points of top-1",
+    "calibrated_drop": "a calibrated expected drop of {calibrated_drop[value]:.2f} points of top-1",
+    "measured_drop": "a measured drop of {measured_drop[value]:.1f} points of top-1",
+    "flips": "{flips[value]:.2f} flipped decisions per 100 positives",
+    "expected_flips": "an expected {expected_flips[value]:.2f} flipped decisions per 100 positives",
+    "r2_drop": "a drop of {r2_drop[value]:.2f} points of R²",
+    "cosine": "a mean cosine of {cosine[value]:.3f} with {neighbours[value]:.1%} of nearest neighbours kept",
+}
+# By task: its budget in words, and the figures to compare candidates by.
+BUDGETS = {
+    "classification": (
+        "A drop in top-1, in points, of at most {max_drop}. The expected drop is an estimate, not a guarantee.",
+        ("calibrated_drop", "expected_drop", "kl"),
+    ),
+    "multilabel": (
+        "At most {max_drop} flipped decisions per 100 of the original's positives.",
+        ("expected_flips", "flips"),
+    ),
+    "regression": ("A drop in R² against the original, in points, of at most {max_drop}.", ("r2_drop", "mean_error")),
+    "embedding": (
+        "A mean cosine of at least {min_cosine}, and at least {min_neighbours:.0%} of neighbours kept.",
+        ("cosine", "neighbours"),
+    ),
 }
 
 
@@ -46,32 +80,23 @@ class Pictures:
 
 
 def verdict(report: Report) -> str:
-    quality, images = report["quality"], report["images"]
-    if report["task"] == "embedding":
-        cosine, neighbours = quality["cosine"]["value"], quality["neighbours"]["value"]
-        cost = f"a mean cosine of {cosine:.3f} with {neighbours:.1%} of nearest neighbours kept"
-    else:
-        figure = _steering_figure(report)
-        kind = "a calibrated" if figure == "calibrated_drop" else "an"
-        cost = f"{kind} expected drop of {quality[figure]['value']:.2f} points of top-1"
-        if measured := quality.get("measured_drop"):
-            cost += (
-                f" (measured: {measured['value']:.1f}, 95% interval {measured['low']:.1f} to {measured['high']:.1f})"
-            )
-    where = (
-        f"{len(images['check'])} unseen images"
-        if images["own"]
-        else "crops of sample photos, so accuracy is only indicative"
-    )
-    caution = ", too few to judge accuracy" if images["own"] and report["indicative"] else ""
-    gain = (
-        f"{report['speedup']['value']:.1f}× faster{' on average' if report['draft'] else ''} at batch {report['batch']}"
-    )
-    return f"{report['model']} runs {gain}, at {cost} on {where}{caution}."
+    quality, images, deciding = report["quality"], report["images"], report["deciding"]
+    gain = f"{report['speedup']['value']:.1f}× faster{' on average' if report['draft'] else ''}"
+    opening = f"{report['model']} runs {gain} at batch {report['batch']}"
+    if not images["own"]:
+        return f"{opening}. Its accuracy is unmeasured: no images were given, and sample photos are only indicative."
+    cost, caution = COSTS[deciding].format(**quality), ", too few to judge accuracy" if report["indicative"] else ""
+    if measured := quality.get("measured_drop"):
+        figure = "" if deciding == "measured_drop" else f"measured: {measured['value']:.1f}, "
+        cost += f" ({figure}95% interval {measured['low']:.1f} to {measured['high']:.1f})"
+    if deciding == "measured_drop":
+        estimate = quality[_steering_figure(report)]["value"]
+        caution += f". The labels contradict the estimate of {estimate:.2f}, so they decide"
+    return f"{opening}, at {cost} on {len(images['check'])} unseen images{caution}."
 
 
 def render(report: Report, pictures: Pictures, folder: str) -> str:
-    plots = {"frontier": _frontier(report), "schedule": _schedule(report["chosen"])}
+    plots = {"frontier": report["images"]["own"] and _frontier(report), "schedule": _schedule(report["chosen"])}
     return render_page(
         "speedup.html",
         report=report,
@@ -81,12 +106,14 @@ def render(report: Report, pictures: Pictures, folder: str) -> str:
         budget=budget_text(report),
         folder=shlex.quote(folder),
         file=json.dumps(f"{folder}/model.onnx", ensure_ascii=False),
+        terms=BUDGETS[report["task"]][0].format(**report["budget"]),
         steering=_steering_figure(report),
+        second=BUDGETS[report["task"]][1][-1],
     )
 
 
 def _steering_figure(report: Report) -> str:
-    return next(name for name in ("calibrated_drop", "expected_drop", "cosine") if name in report["quality"])
+    return next(name for name in BUDGETS[report["task"]][1] if name in report["quality"])
 
 
 def _frontier(report: Report) -> Figure:
@@ -99,7 +126,7 @@ def _frontier(report: Report) -> Figure:
             axes.errorbar(speeds, value, np.abs([value - low, high - value]), linestyle="none", elinewidth=0.8, **style)
 
     for within, label, colour in (True, "No draft, within the budget", BLUE), (False, "No draft, turned down", GREY):
-        points = [point for point in report["frontier"] if (point["budget_spent"] <= 1) == within]
+        points = [point for point in report["frontier"] if point["within_budget"] == within]
         draw(points, [point["speedup"] for point in points], marker="o", color=colour, label=label)
     chosen = next(point for point in report["frontier"] if point["chosen"])
     speed, drop = chosen["speedup"], chosen["quality"][name]["value"]

@@ -10,7 +10,7 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 
 from tersa.adapt.compress.site import Site, Source
 from tersa.errors import TersaError
-from tersa.models.language.cache import state_layer
+from tersa.models.language.cache import STATIC_CACHE, state_layer
 from tersa.nn.state import Groups
 
 NAME = "tersa"
@@ -24,6 +24,7 @@ class Padding:
 
     real: Tensor | None
     causal: bool
+    ndim = 4  # for a static cache, `generate` makes the mask itself, and the model asks this before making it again
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ def attention(
 
 
 def _padding(q_length: int, mask_function: object, attention_mask: Tensor | None = None, **_: Any) -> Padding:
+    if isinstance(attention_mask, Padding):
+        raise TersaError(STATIC_CACHE)
     if mask_function not in (causal_mask_function, bidirectional_mask_function):
         raise TersaError(ONLY_PADDING)
     causal = mask_function is causal_mask_function

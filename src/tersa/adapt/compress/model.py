@@ -63,12 +63,15 @@ def head_sizes(config: Any) -> tuple[int, int, int]:
 
 
 def check_family(config: Any) -> None:
+    if getattr(config, "sliding_window", None) and any(sliding := DynamicCache(config=config).is_sliding):
+        raise TersaError(
+            f"In this model, {sum(sliding)} of {len(sliding)} layers attend within a sliding window. Compressed rows "
+            "mix old tokens with new ones, so they cannot keep to a window. Use the model as it is."
+        )
     if not any(config.model_type in types for types in FAMILIES.values()):
         raise TersaError(
             f"Attention cannot be compressed in a {config.model_type} model. Supported: {', '.join(FAMILIES)}."
         )
-    if getattr(config, "sliding_window", None) and any(DynamicCache(config=config).is_sliding):
-        raise TersaError("This model attends within a sliding window, which bounds its cache already. Use it as it is.")
 
 
 def _check(model: nn.Module) -> None:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tersa.data.boxes.drawn import Drawn, ImageIndex, Labels, Outline, Shape, malformed, numbers, read_text
-from tersa.data.dataset import split_named
-from tersa.data.images import MAX_PIXELS
+from tersa.data.splits import split_named
+from tersa.models.picture import MAX_PIXELS
 
 MAX_BYTES = 2_000_000_000
 PEEK = 1_000_000
@@ -34,8 +34,11 @@ def _looks_like_coco(file: Path) -> bool:
 
 def read(files: list[Path], image_index: ImageIndex) -> Labels:
     labels = Labels()
-    for file in label_files(files, image_index):
-        _File(file).read_into(labels, image_index)
+    for file in map(_File, label_files(files, image_index)):
+        if "annotations" in file.fields:
+            file.read_into(labels, image_index)
+        else:  # such as COCO's own image_info_test2017.json
+            labels.oddities[f"Images left out as {file.path.name} has no annotations"] += len(file.fields["images"])
     return labels
 
 
@@ -48,7 +51,8 @@ class _File:
         except (ValueError, RecursionError) as error:
             problem = f"it is not valid JSON ({getattr(error, 'msg', 'a number or a nesting is too large')})"
             raise malformed(path, getattr(error, "lineno", 1), problem) from error
-        for name in LISTS:
+        only_images = isinstance(self.fields, dict) and "annotations" not in self.fields
+        for name in LISTS[:1] if only_images else LISTS:
             entries = self.fields.get(name) if isinstance(self.fields, dict) else None
             if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
                 raise malformed(path, 1, f'a COCO file needs a list of objects named "{name}"')

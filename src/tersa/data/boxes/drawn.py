@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tersa.data.dataset import SPLITS, split_named
 from tersa.data.images import SUFFIXES
+from tersa.data.splits import SPLITS, split_named
 from tersa.errors import TersaError
 
 MAX_LABEL_BYTES = 20_000_000  # of a file that labels one image, or names classes

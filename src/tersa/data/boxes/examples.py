@@ -16,6 +16,7 @@ from tersa.data.classes import ClassNames
 from tersa.data.examples import MAX_VALIDATION, THUMBNAIL, VALIDATION_SHARE, Examples, class_table
 from tersa.data.stream import Stream, picture_digest
 from tersa.errors import TersaError
+from tersa.models.bit_depth import PixelRange
 
 Scenes = list[Scene]
 
@@ -25,6 +26,7 @@ class _Reader:
     listing: BoxListing
     labels: Labels
     classes: dict[str, int]
+    pixel_range: PixelRange | None
     skipped: list[str] = field(default_factory=list)
     digests: dict[str, str] = field(default_factory=dict)
 
@@ -43,13 +45,14 @@ class _Reader:
             return []
         paths = sorted(self.paths(split), key=lambda path: (path.name, path))
         paths = [paths[index] for index in np.random.default_rng(0).permutation(len(paths))[:limit]]
-        stream, scenes = Stream(paths, THUMBNAIL, "Reading the images"), []
+        stream, scenes = Stream(paths, THUMBNAIL.with_range(self.pixel_range), "Reading the images"), []
         for position, picture in stream:
             name = (path := paths[position]).relative_to(self.listing.root).as_posix()
             scenes.append(scene_of(name, path, self.labels.drawn[path], self.classes, self.labels.oddities))
             self.digests[name] = picture_digest(picture)
         self.skipped += stream.skipped
         self.labels.oddities["Images skipped as unreadable"] += len(stream.skipped)
+        self.labels.oddities["Images of which only the first page or frame was read"] += len(stream.warnings)
         self.labels.oddities["Images with no boxes"] += sum(not len(scene.boxes) for scene in scenes)
         return scenes
 
@@ -67,11 +70,13 @@ def has_masks(scenes: Scenes) -> bool:
     return any(scene.outlined and not scene.crowd.all() for scene in scenes)
 
 
-def read_scenes(listing: BoxListing, max_images: int | None = None, masks: bool = False) -> Examples[Scenes]:
+def read_scenes(
+    listing: BoxListing, max_images: int | None = None, masks: bool = False, pixel_range: PixelRange | None = None
+) -> Examples[Scenes]:
     """With `masks`, and data that has some, only images whose objects all have one are used."""
     labels = listing.read()
     classes, index, notes = class_table(shape.label for drawn in labels.drawn.values() for shape in drawn.shapes)
-    reader = _Reader(listing, labels, index)
+    reader = _Reader(listing, labels, index, pixel_range)
     source = "train" if reader.paths("train") else None
     labels.oddities["Images left out as they are in no split"] = len(reader.paths(None)) if source else 0
     train, validation, test = (reader.scenes(split, max_images) for split in (source, "validation", "test"))
@@ -97,23 +102,34 @@ def read_scenes(listing: BoxListing, max_images: int | None = None, masks: bool 
             facts = number, reader.digests[scene.name], scene.boxes.tolist(), scene.labels.tolist(), outlines
             digest.update(json.dumps([*facts, scene.crowd.tolist()]).encode())
     test = test if _counted(test) else []
-    return Examples(classes, train, validation, test, [*reader.notes, *notes], reader.skipped, digest.hexdigest())
+    return Examples(
+        classes,
+        train,
+        validation,
+        test,
+        [*reader.notes, *notes],
+        reader.skipped,
+        digest.hexdigest(),
+        listing.source(labels),
+    )
 
 
-def read_held_out(listing: BoxListing, classes: Sequence[str]) -> tuple[str, Scenes, list[str], list[str]]:
-    """For a model of these classes: the split's name, its scenes, the notes, and the images that were skipped."""
+def read_held_out(
+    listing: BoxListing, classes: Sequence[str], pixel_range: PixelRange | None = None
+) -> tuple[str, Scenes, list[str], list[str], str]:
+    """For a model of these classes: the split's name, its scenes, notes, skipped images and the labels' source."""
     labels, known = listing.read(), ClassNames(classes)
     names = Counter(shape.label for drawn in labels.drawn.values() for shape in drawn.shapes)
     # A bare number is no position here: the model's classes are sorted by name, whatever order its data had.
     usable = [name for name in names if name in classes or not name.isdecimal()]
     index = {name: number for name in usable if (number := known.index(name)) is not None}
-    reader, strangers = _Reader(listing, labels, index), sorted(names.keys() - index.keys())
+    reader, strangers = _Reader(listing, labels, index, pixel_range), sorted(names.keys() - index.keys())
     examples, count = ", ".join(map(repr, strangers[:3])), sum(names[name] for name in strangers)
     labels.oddities[f"Boxes left out as the model has no class such as {examples}"] = count
     split = next(filter(reader.has_boxes, ("test", "validation", "all")), None)
     if split is None or not _counted(scenes := reader.scenes(split)):
         raise TersaError(" ".join([*reader.notes, f"{listing.path} has no usable box of this model's classes."]))
-    return split, scenes, reader.notes, reader.skipped
+    return split, scenes, reader.notes, reader.skipped, listing.source(labels)
 
 
 def _counted(scenes: Scenes) -> Scenes:

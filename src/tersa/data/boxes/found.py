@@ -27,7 +27,7 @@ class Found:
         masks = None
         if rows[:, MASK].shape[1]:
             masks = [encoded(_pasted(small, box, size)) for small, box in zip(rows[:, MASK], boxes, strict=True)]
-        return cls(size, boxes, rows[:, SCORE].copy(), rows[:, LABEL].astype(int), masks)
+        return cls(size, boxes, rows[:, SCORE].copy(), rows[:, LABEL].astype(np.int64), masks)
 
     def decoded_masks(self) -> Iterator[np.ndarray]:
         return (coco_mask.decode(mask).astype(bool) for mask in self.masks or [])
@@ -39,7 +39,7 @@ def encoded(mask: np.ndarray) -> dict[str, Any]:
 
 
 def _pasted(small: np.ndarray, box: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    left, top, right, bottom = box.round().astype(int).tolist()
+    left, top, right, bottom = box.round().astype(np.int64).tolist()
     patch = Image.fromarray(small.reshape(MASK_SIDE, MASK_SIDE))
     patch = patch.resize((max(right - left, 1), max(bottom - top, 1)), Image.Resampling.BILINEAR)
     mask = np.zeros(size[::-1], np.uint8, order="F")

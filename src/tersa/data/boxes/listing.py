@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tersa.data.boxes import coco, voc, yolo
 from tersa.data.boxes.drawn import Drawn, ImageIndex, Labels, read_lines
-from tersa.data.dataset import split_named
-from tersa.data.images import SUFFIXES, find_files
+from tersa.data.images import SUFFIXES, find_files, without_unreadable_twins
+from tersa.data.splits import split_named
 from tersa.errors import TersaError
 
 SETTINGS = {".yaml", ".yml"}
@@ -30,8 +30,15 @@ class BoxListing:
             self.root = path.absolute().parent
             self.root = self.root.parent if self.root.name.casefold() == "annotations" else self.root
         files = [] if self.root.is_file() else find_files(self.root, SUFFIXES | LABEL_SUFFIXES)
+        settings = [path.absolute()] if self.chosen else [file for file in files if file.parent == self.root]
+        settings = [file for file in settings if file.suffix.lower() in SETTINGS and file.is_file()]
+        has_images = any(file.suffix.lower() in SUFFIXES for file in files)
+        # A folder that holds images is the data itself, wherever an older copy of it may lie.
+        stated = yolo.stated_root(settings, has_images) if self.chosen or not has_images else None
+        if stated and stated != self.root.resolve():
+            self.root, files = stated, list(dict.fromkeys([*settings, *find_files(stated, SUFFIXES | LABEL_SUFFIXES)]))
         images = [file for file in files if file.suffix.lower() in SUFFIXES and file.parent.name not in NOT_PHOTOS]
-        self.image_index = ImageIndex(self.root, images)
+        self.image_index = ImageIndex(self.root, without_unreadable_twins(images))
         self.files = [file for file in files if file.suffix.lower() in LABEL_SUFFIXES and file.is_file()]
         if self.chosen:
             texts = [file for file in self.files if file.suffix.lower() in (".txt", ".names")]
@@ -60,7 +67,10 @@ class BoxListing:
             )
         labels = READERS[self.formats[0]](self.files, self.image_index)
         if not labels.drawn:
-            raise TersaError(f"No label in {self.path} matches an image there. Pass the folder that holds both.")
+            raise TersaError(
+                " ".join(f"{oddity}: {count}." for oddity, count in labels.oddities.items() if count)
+                + f" No label in {self.path} matches an image there. Pass the folder that holds both."
+            )
         if self.formats[0] != "COCO":  # which lists its images; the others write no file for an empty one
             folders = {image.parent for image in labels.drawn}
             for image in self.image_index.images:
@@ -75,6 +85,11 @@ class BoxListing:
         by_folder = {image: split for image in labels.drawn if (split := self._folder_split(image))}
         labels.splits = by_folder | self._listed_splits() | labels.splits
         return labels
+
+    def source(self, labels: Labels) -> str:
+        count = sum(bool(drawn.shapes) for drawn in labels.drawn.values())
+        images, folder = len(self.image_index.images), self.root.resolve().name
+        return f"Labels: {count:,} of {images:,} images got boxes, from {self.formats[0]} files in {folder}."
 
     def _folder_split(self, image: Path) -> str | None:
         return next(filter(None, map(split_named, image.relative_to(self.root).parts[:-1])), None)

@@ -10,8 +10,8 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from tersa.data.boxes.drawn import Drawn, Outline
-from tersa.data.images import FORMATS, upright_size
 from tersa.errors import TersaError, first_line
+from tersa.models.picture import FORMATS, upright_size
 
 OVERHANG = 1  # a pixel past the edge is only another way of counting
 # For each EXIF orientation that swaps the axes: whether x, then y, is mirrored after the swap.

@@ -8,7 +8,6 @@ from PIL import Image
 
 from tersa.data.augment import Augment, orientation, turned
 from tersa.data.boxes.scene import Scene
-from tersa.data.stream import open_picture
 from tersa.models.preprocess import Preprocess
 
 ZOOM, STRETCH = 1.3, 1.15  # at most, either way
@@ -35,8 +34,9 @@ class SceneViews:
         return len(self.scenes)
 
     def picture(self, index: int, view: int) -> np.ndarray:
-        frame, image = self._frame(index, view), open_picture(self.scenes[index].path, self.preprocess)
-        return self._cut(image.resize(frame.size, Image.Resampling[self.preprocess.interpolation.upper()]), frame)
+        frame, resample = self._frame(index, view), Image.Resampling[self.preprocess.interpolation.upper()]
+        with self.preprocess.decoded(self.scenes[index].path) as image:
+            return self._cut(image.resize(frame.size, resample), frame)
 
     def target(self, index: int, view: int, masks: bool) -> dict[str, np.ndarray]:
         frame, scene, size = self._frame(index, view), self.scenes[index], np.array(self.preprocess.crop[::-1])
@@ -59,8 +59,10 @@ class SceneViews:
         if not view or self.augment == "none":
             return _Frame((int(size[0]), int(size[1])), (0, 0), False, 0)
         random = np.random.default_rng([view, index])
-        stretched = (size * ZOOM ** random.uniform(-1, 1) * STRETCH ** random.uniform(-0.5, 0.5, 2)).round().astype(int)
-        left, top = ((stretched - size) * random.random(2)).round().astype(int).tolist()
+        stretched = (
+            (size * ZOOM ** random.uniform(-1, 1) * STRETCH ** random.uniform(-0.5, 0.5, 2)).round().astype(np.int64)
+        )
+        left, top = ((stretched - size) * random.random(2)).round().astype(np.int64).tolist()
         return _Frame(
             (int(stretched[0]), int(stretched[1])), (left, top), *orientation(self.preprocess, self.augment, random)
         )

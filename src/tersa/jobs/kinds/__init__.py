@@ -2,6 +2,7 @@
 
 from pkgutil import resolve_name
 
+from tersa.adapt.hub import without_prefix
 from tersa.jobs.kinds.base import Given, Kind, Model
 from tersa.models.preprocess import Preprocess
 
@@ -21,7 +22,7 @@ def resolve(
 
     A saved folder stands for its fast model if it is `for_inference`, and otherwise for its weights.
     """
-    given = Given(model, preprocess, for_inference)
+    given = Given(without_prefix(model) if isinstance(model, str) else model, preprocess, for_inference)
     for kind in map(resolve_name, KINDS.values()):
         if kind.claims(given):
             return kind(given)

@@ -16,7 +16,10 @@ from tersa.data.stream import Stream, batched
 from tersa.deploy.folder import CONFIG, Manifest, holds_text_model, is_saved, read_manifest
 from tersa.errors import TersaError
 from tersa.jobs.options import public_name
+from tersa.models.bit_depth import PixelRange
+from tersa.models.finite import check_finite
 from tersa.models.networks.spec import AnySpec
+from tersa.models.picture import picture_name
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Route, Run
 
@@ -79,11 +82,24 @@ class Given:
         """Its config.json. Empty if that cannot be read, so that opening the model says what is wrong."""
         if not self.named or self.saved or (self.hub_name and "/" not in self.hub_name):
             return {}
-        name = self.hub_name.removeprefix("hf-hub:").removeprefix("hf_hub:")
         try:
-            return dict(json.loads((download(name, CONFIG) if name else Path(self.model, CONFIG)).read_bytes()))
+            return dict(
+                json.loads(
+                    (download(self.hub_name, CONFIG) if self.hub_name else Path(self.model, CONFIG)).read_bytes()
+                )
+            )
         except (OSError, ValueError, TypeError):
             return {}
+
+    @property
+    def pixel_range(self) -> PixelRange | None:
+        """That the caller's preprocessing states, or else a model of ours."""
+        return getattr(self.preprocess or getattr(self.spec, "preprocess", None), "pixel_range", None)
+
+    @property
+    def folders(self) -> tuple[Path, ...]:
+        """That it is read from, and that no job may replace."""
+        return (Path(self.model).resolve(),) if self.named and Path(self.model).is_dir() else ()
 
     def load(self) -> "nn.Module":
         from torch import nn
@@ -107,6 +123,7 @@ class Runner:
     runtime: str
     batch: int
     route: Route | None = None
+    notes: tuple[str, ...] = ()  # what was assumed about the model
 
     def outputs(self, stream: Stream) -> Iterator[tuple[int, np.ndarray, bool]]:
         """For each readable picture: its position, its output, and whether a draft gave that."""
@@ -114,7 +131,9 @@ class Runner:
             positions, pictures = zip(*group, strict=True)
             pixels = self.spec.preprocess.normalize(np.stack(pictures))
             answers = self.route(pixels) if self.route else (self.run(pixels), np.zeros(len(pixels), bool))
-            yield from zip(positions, *answers, strict=True)
+            for position, output, drafted in zip(positions, *answers, strict=True):
+                check_finite(output, f"The model's output for {picture_name(stream.pictures[position], 'an image')}")
+                yield position, output, drafted
 
 
 class Kind:
@@ -155,6 +174,10 @@ class Kind:
     def module(self) -> Any:
         """Our own form of it, in float32 on the CPU. It may be the user's live module, so leave it unchanged."""
         raise self.cannot_serve("a PyTorch model")
+
+    def notes(self) -> tuple[str, ...]:
+        """What was assumed to make `module()`."""
+        return ()
 
     def export(self) -> bytes | None:
         """Its float32 ONNX file, if it has one."""

@@ -23,9 +23,10 @@ class Compiled(Kind):
     @contextmanager
     def running(self, batch: int | None, device: str, threads: int | None) -> Iterator[Runner]:
         if (manifest := self.given.manifest) and device == "cpu" and exports(manifest.spec):
-            session = Session(read_file(Path(self.given.model), manifest, ONNX), threads, bool(manifest.spec.draft))
+            onnx = read_file(Path(self.given.model), manifest, ONNX)
+            session = Session(onnx, threads, bool(manifest.spec.draft), manifest.mixes_batch)
             runtime = f"ONNX Runtime {'int8' if manifest.precision == 'int8' else 'fp32'}"
-            yield Runner(manifest.spec, session, runtime, batch or manifest.batch, session.route)
+            yield Runner(manifest.spec, session, runtime, batch or manifest.batch, session.route, self.notes())
         else:
             with super().running(batch, device, threads) as runner:
                 yield runner
@@ -39,7 +40,17 @@ class Compiled(Kind):
         manifest = self.given.manifest
         model: Any = load(self.given.model, device=device, threads=threads) if manifest else self.given.model
         batch = batch or (manifest.batch if manifest else 1)
-        return Runner(model.spec, as_run(model), model.runtime, batch, model.route)
+        return Runner(model.spec, as_run(model), model.runtime, batch, model.route, self.notes())
+
+    def notes(self) -> tuple[str, ...]:
+        if (
+            (manifest := self.given.manifest)
+            and manifest.spec.task is None
+            and manifest.spec.outputs == 1
+            and not manifest.spec.detects
+        ):
+            return ("This folder has one output, and an earlier budget could not fail for that. Run `speedup` again.",)
+        return ()
 
     def source(self) -> Any:
         raise self.cannot_serve("a PyTorch model")

@@ -25,6 +25,7 @@ from tersa.jobs.train.recipe import CnnClassRecipe, Options, PixelRecipe
 from tersa.measure import saliency
 from tersa.measure.coefficients import recorded_coefficients
 from tersa.models.build import new_network
+from tersa.models.finite import check_finite
 from tersa.models.networks.base import Network, carry_over
 from tersa.models.networks.spec import NetworkSpec, exports
 from tersa.models.sequence.spec import PIXEL_MODEL
@@ -55,6 +56,8 @@ class NetworkKind(Kind):
         network, preprocess = unwrapped(self.given.load()), self.given.preprocess
         if not isinstance(network, Network):
             return import_network(network, preprocess)
+        for weight in network.parameters() if network.spec.detects else ():  # it would only seem to find nothing
+            check_finite(weight, "A weight of the detector")
         if preprocess is None:
             return network
         changed = new_network(network.spec.model_copy(update={"preprocess": preprocess}))

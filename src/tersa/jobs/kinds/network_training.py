@@ -128,17 +128,18 @@ class TrainableNetwork(Trainable[Network]):
 
 def classifier_spec(base: NetworkSpec, recipe: CnnRecipe, classes: tuple[str, ...]) -> NetworkSpec:
     preprocess = base.preprocess.at_size(_side(recipe.image_size)) if recipe.image_size else base.preprocess
+    common: dict[str, Any] = {
+        "preprocess": preprocess.with_range(recipe.pixel_range),
+        "labels": classes,
+        "task": "classify",
+    }
     if base.mixing and isinstance(recipe, PixelRecipe):
         if max(preprocess.crop) > MAX_PIXEL_SIDE:
             raise TersaError(
                 f"{base.backbone} reads {MAX_PIXEL_SIDE} pixels a side at most. Choose a smaller --image-size."
             )
-        return NetworkSpec(
-            backbone=base.backbone, mixing=recipe.mixing(base.mixing), preprocess=preprocess, labels=classes
-        )
-    return NetworkSpec(
-        backbone=base.backbone, attention=_attention(base, recipe), preprocess=preprocess, labels=classes
-    )
+        return NetworkSpec(backbone=base.backbone, mixing=recipe.mixing(base.mixing), **common)
+    return NetworkSpec(backbone=base.backbone, attention=_attention(base, recipe), **common)
 
 
 def detector_spec(
@@ -149,12 +150,13 @@ def detector_spec(
     longer, aspect = _side(recipe.image_size or usual), float(np.median([width / height for width, height in sizes]))
     shorter = min(max(round(longer * min(aspect, 1 / aspect) / DETECTOR_MULTIPLE), 1) * DETECTOR_MULTIPLE, longer)
     crop = (longer, longer) if aspect == 1 else (shorter, longer) if aspect > 1 else (longer, shorter)
+    preprocess = base.preprocess.with_range(recipe.pixel_range)
     return NetworkSpec(
         backbone=base.backbone,
         attention=_attention(base, recipe),
         head=recipe.head or "fcos",
         masks=masks,
-        preprocess=base.preprocess.model_copy(update={"resize": crop, "crop": crop, "interpolation": "bilinear"}),
+        preprocess=preprocess.model_copy(update={"resize": crop, "crop": crop, "interpolation": "bilinear"}),
         labels=classes,
     )
 

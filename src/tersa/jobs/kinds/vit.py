@@ -42,7 +42,10 @@ class ViTKind(Kind):
 
     def module(self) -> ViT:
         """Ours keeps its reduction, but not its draft."""
-        return unwrapped(self.given.load()) if self.claims(self.given) else import_vit(self.source())  # type: ignore[return-value]
+        return unwrapped(self.given.load()) if self.claims(self.given) else self._imported[0]  # type: ignore[return-value]
+
+    def notes(self) -> tuple[str, ...]:
+        return () if self.claims(self.given) else self._imported[1]
 
     def runner(self, batch: int | None, device: str, threads: int | None) -> Runner:
         target = find_device(device)
@@ -51,7 +54,7 @@ class ViTKind(Kind):
             return Runner(model.spec, as_run(model), "PyTorch fp32", batch or 1, model.route)
         source = self.source()
         spec = source.spec.model_copy(update={"reduction": Reduction(shortcut=False)})
-        return Runner(spec, original_run(source, target), "PyTorch fp32", batch or 1)
+        return Runner(spec, original_run(source, target), "PyTorch fp32", batch or 1, notes=source.notes)
 
     def export(self) -> bytes:
         return export(self.module())
@@ -69,9 +72,9 @@ class ViTKind(Kind):
 
     def classifier(self, options: Options, examples: Examples[Any], cluster: Cluster) -> TrainableViT:
         recipe = ViTRecipe.of(options, "a vision transformer")
+        checked_size(self._imported[0].spec)
         return TrainableViT(*self._imported, recipe, examples, cluster)
 
     @cached_property
     def _imported(self) -> tuple[ViT, tuple[str, ...]]:
-        checked_size((source := self.source()).spec)
-        return import_vit(source), source.notes
+        return import_vit(source := self.source()), source.notes

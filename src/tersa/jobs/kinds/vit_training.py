@@ -33,6 +33,8 @@ class TrainableViT(Trainable[ViT]):
         self, base: ViT, notes: tuple[str, ...], recipe: ViTRecipe, examples: Examples[Any], cluster: Cluster
     ) -> None:
         self.base, self.notes, self.recipe, self.spec = base, notes, recipe, recipe.spec(base.spec, examples.classes)
+        if base.spec.fitted and not self.spec.fitted:
+            self.notes += ("The model was trained with token reduction, and now keeps all tokens. See --keep-rate.",)
         self.may_not_export = self.spec.reduction.reducer not in {None, *BUILT_IN}
         self.freeze = cluster.device.type == "cpu" if recipe.freeze is None else recipe.freeze
         # A large data set gives more steps in all, but in fewer passes.

@@ -4,17 +4,16 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
 
 from tersa.adapt.source import Source
 from tersa.data.dataset import UNLABELLED
 from tersa.jobs.speedup.backends import Plan
-from tersa.jobs.speedup.budget import Quality
+from tersa.jobs.speedup.coverage import Coverage
 from tersa.jobs.speedup.draft.findings import DraftFindings
 from tersa.jobs.speedup.sample import FEWEST_TO_CHECK, Sample
 from tersa.jobs.speedup.search import Search, Trial
 from tersa.jobs.speedup.verify import ORIGINAL, SLOW_CASE, Verified, Verifier
-from tersa.measure.fidelity import cosine
+from tersa.jobs.tasks.base import InferenceTask, Quality
 from tersa.measure.intervals import share_estimate
 from tersa.measure.operations import count_gmacs
 from tersa.report.frame import REPORT_VERSION, Report
@@ -27,7 +26,9 @@ TOKEN_PICTURES, CHANGED_PICTURES, PATH_PICTURES = 4, 24, 8
 @dataclass(frozen=True)
 class Findings:
     source: Source
+    task: InferenceTask
     sample: Sample
+    coverage: Coverage
     search: Search
     verifier: Verifier
     verified: Verified
@@ -35,26 +36,28 @@ class Findings:
 
     def report(self, name: str, notes: list[str], machine: dict[str, Any], seed: int, seconds: float) -> Report:
         verified, sample, levers = self.verified, self.sample, self.levers()
-        spec, min_speedup = self.source.spec, self.verifier.min_speedup
+        spec, budget, min_speedup = self.source.spec, self.search.budget, self.verifier.min_speedup
         report = {
             "format_version": REPORT_VERSION,
             "model": name,
             "library": self.source.library,
-            "task": "embedding" if spec.labels is None else "classification",
-            "budget": asdict(self.search.budget),  # type: ignore[call-overload]
+            "task": self.task.reported,
+            "task_assumed": self.task.basis is None,
+            "budget": asdict(budget),  # type: ignore[call-overload]
             "min_speedup": min_speedup,
-            "budget_met": None if min_speedup else self.search.budget.holds(verified.quality),
+            "budget_met": budget.holds(verified.quality) if sample.own and not min_speedup else None,
+            "deciding": budget.deciding(verified.quality),
             "batch": self.search.batch,
             "speedup": levers[-1]["speedup"],
             "cost": self.cost(),
-            "quality": _plain(verified.quality),
+            "quality": self.quoted(verified.quality),
             "indicative": not sample.own or len(sample.check) < FEWEST_TO_CHECK,
             "chosen": self.plan(verified.trial.plan) | {"patches": spec.architecture.patches},
             "draft": self.draft and self.draft.figures(),
-            "rare_classes": [name for name, _ in self.draft.rare()] if self.draft else [],
+            "rare_classes": self.coverage.names(self.task.labels or ()),
             "steps_back": verified.steps_back,
             "recovery": None,  # programs written for earlier reports read it
-            "notes": notes + (self.draft.notes() if self.draft else []),
+            "notes": notes + (self.draft.notes(min_speedup) if self.draft else []),
             "levers": levers,
             "frontier": [self.trial(trial) for trial in self.search.frontier if np.isfinite(trial.spent)],
             "reducers": [self.trial(trial) for trial in self.search.reducers if np.isfinite(trial.spent)],
@@ -63,6 +66,7 @@ class Findings:
             "images": {
                 "own": sample.own,
                 "labelled": int((sample.check.labels != UNLABELLED).sum()),
+                "label_source": sample.label_source,
                 "search": sample.search.names,
                 "training": sample.training.names if self.draft else [],
                 "calibration": sample.calibration.names,
@@ -75,6 +79,11 @@ class Findings:
             "seconds": round(seconds),
         }
         return {"verdict": verdict(report), **report}
+
+    def quoted(self, quality: Quality) -> dict[str, Any]:
+        """A drop on sample photos says little of the drop on the user's, so it is null."""
+        hidden = [] if self.sample.own else [name for name in quality if name.endswith(("_drop", "flips"))]
+        return _plain(quality) | dict.fromkeys(hidden)
 
     def cost(self) -> dict[str, Any]:
         verified, backend, batch = self.verified, self.search.backend, self.search.batch
@@ -92,7 +101,7 @@ class Findings:
 
     def classes(self) -> list[dict[str, Any]]:
         """Agreement on each class that the original names, the lowest first."""
-        if (labels := self.source.spec.labels) is None:
+        if (labels := self.task.classes) is None:
             return []
         before, after = self.verifier.original_outputs.argmax(-1), self.verified.outputs.argmax(-1)
         rows = [
@@ -155,9 +164,10 @@ class Findings:
         return self.plan(trial.plan) | {
             "speedup": self.verified.speedup.value * chosen.time / trial.time,
             "budget_spent": trial.spent,
+            "within_budget": search.within(trial),
             "chosen": trial.plan == chosen.plan.without_draft and count == len(search.images),
             "images": count,
-            "quality": _plain(
+            "quality": self.quoted(
                 search.budget.quality(search.original[:count], trial.outputs, search.images.labels[:count])
             ),
         }
@@ -167,14 +177,9 @@ class Findings:
 
     def change(self, index: int) -> dict[str, Any]:
         before, after = self.verifier.original_outputs[index], self.verified.outputs[index]
-        labels, file, label = self.source.spec.labels, self.sample.check.names[index], self.sample.check.labels[index]
-        if labels is None:
-            return {"file": file, "cosine": float(cosine(before, after))}
-        answers = {
-            name: {"label": labels[logits.argmax()], "score": float(softmax(logits).max())}
-            for name, logits in (("before", before), ("after", after))
-        }
-        return {"file": file, "label": None if label == UNLABELLED else labels[label], **answers}
+        classes, label = self.task.classes or (), self.sample.check.labels[index]
+        known = {"label": None if label == UNLABELLED else classes[label]} if self.task.labels else {}
+        return {"file": self.sample.check.names[index], **known, **self.task.change(before, after)}
 
 
 def _plain(figures: Quality) -> dict[str, Any]:

@@ -4,25 +4,28 @@ import hashlib
 import math
 import os
 import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from tersa.adapt.importer import import_vit
-from tersa.data.dataset import UNLABELLED, Listing
-from tersa.deploy.atomic import check_destination, check_outside
+from tersa.adapt.source import Source
+from tersa.data.dataset import UNLABELLED
+from tersa.data.listing import Listing
+from tersa.deploy.atomic import check_destination, check_not_input, keeping_work, locked
 from tersa.deploy.devices import find_device, torch_threads
 from tersa.deploy.modules import original_run
-from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
 from tersa.jobs.kinds import Model, resolve
 from tersa.jobs.options import check_batch_and_threads
-from tersa.jobs.result import Result, Saved, checked_size
+from tersa.jobs.result import Result, Saved, checked_size, write_result
 from tersa.jobs.speedup.backends import Backend, CudaBackend, OnnxBackend
-from tersa.jobs.speedup.budget import Budget, EmbeddingBudget, TopOneBudget
+from tersa.jobs.speedup.coverage import Coverage
 from tersa.jobs.speedup.draft.findings import DraftFindings
-from tersa.jobs.speedup.draft.guards import RARE_SPENDABLE, guarded_classes
 from tersa.jobs.speedup.draft.job import Drafter
 from tersa.jobs.speedup.draft.probes import Prober
 from tersa.jobs.speedup.findings import Findings
@@ -32,17 +35,21 @@ from tersa.jobs.speedup.search import Search, base_reduction
 from tersa.jobs.speedup.selection import Selection
 from tersa.jobs.speedup.store import SEARCH, Store, check_output
 from tersa.jobs.speedup.verify import Verifier
+from tersa.jobs.tasks import check_task, introduced
+from tersa.jobs.tasks.base import Budget, InferenceTask, Tolerance
+from tersa.jobs.tasks.classify import TopOneBudget
 from tersa.jobs.train.cluster import Cluster
-from tersa.measure.fidelity import fit_temperature
 from tersa.measure.machine import describe_machine
+from tersa.models.bit_depth import PixelRange, read_pixel_range
 from tersa.models.preprocess import Preprocess
 from tersa.models.vit import ViT
 from tersa.nn import Site
 from tersa.nn.reducers import find_reducer
 from tersa.progress import notice, showing_progress
 from tersa.report.speedup import render
+from tersa.resources import default_threads
 
-FEWEST_TO_CALIBRATE = 50
+MILD_CUT = 0.1  # of the budget, where no image shows what a deeper cut of tokens would do
 MAX_RECOVER_MINUTES = 10_000
 MAX_SPEEDUP = 10_000
 BYTES_PER_PARAMETER = 5  # in the saved folder: float32 and int8
@@ -56,6 +63,8 @@ def speedup(
     images: Images = None,
     max_drop: float = 1.0,
     *,
+    task: str | None = None,
+    pixel_range: str | float | Sequence[float] | None = None,
     min_cosine: float = 0.97,
     min_neighbours: float = 0.9,
     min_speedup: float | None = None,
@@ -75,6 +84,7 @@ def speedup(
     """The fastest form of a vision transformer that stays within a budget, on this machine and at this batch size.
 
     A classifier's budget is `max_drop`, in points of top-1. An embedding model's is `min_cosine` and `min_neighbours`.
+    `task` says what the outputs mean. For multilabel and regression, `max_drop` is in flips and in points of R².
     With `min_speedup` in their place, it is the most accurate form that is so many times as fast as the original.
     A classifier gets a `draft`, trained for `recover` minutes, if that makes it faster on average.
     With `output`, the folder is checked before the search and saved after it, and `resume` reuses its finished work.
@@ -86,19 +96,21 @@ def speedup(
     check_batch_and_threads(batch, threads)
     _check_method(reducer, draft, recover, images)
     _check_min_speedup(min_speedup, has_budget=(max_drop, min_cosine, min_neighbours) != (1, 0.97, 0.9))
-    folder = None if output is None else Path(output)
-    if folder:
-        force = check_output(folder, resume, force)
-    elif resume:
+    check_task(task)
+    folder, levels = None if output is None else Path(output), read_pixel_range(pixel_range)
+    if resume and not folder:
         raise TersaError("To resume, give the output folder of the earlier run.")
-    listed = Listing(Path(images)) if isinstance(images, str | os.PathLike) else images  # before a download
-    if folder and isinstance(listed, Listing):
-        check_outside(listed.path, folder)
     target, threads = find_device(device), threads or default_threads()
 
-    with showing_progress(progress), torch_threads(threads):
+    with locked(folder) if folder else nullcontext(), showing_progress(progress), torch_threads(threads):
+        listed = Listing(Path(images)) if isinstance(images, str | os.PathLike) else images  # before a download
         kind = resolve(model_or_name, preprocess)
-        parameters = checked_size((source := kind.source()).spec)
+        if folder:
+            check_not_input(folder, kind.given.folders)
+            force = check_output(folder, resume, force)
+        meaning = introduced((source := kind.source()).spec, task)
+        source = _as_stated(source, meaning, levels)
+        parameters = checked_size(source.spec)
         if folder:
             check_destination(folder, force, BYTES_PER_PARAMETER * parameters)
         if source.spec.fitted and (reducer or recover):
@@ -108,14 +120,11 @@ def speedup(
         notes = [*source.notes, *sample.notes]
         if vit.spec.fitted:
             notes.append("The model was trained with its reduction, so that stays, and only the precision is searched.")
-        if vit.labels is None and (max_drop != 1 or recover):
-            notes.append(
-                "This model gives embeddings, so it gets no draft, and --min-cosine and --min-neighbours set its "
-                "budget, not --max-drop."
-            )
-        if draft := draft and len(vit.labels or ()) > 1 and not vit.spec.fitted and max_drop > 0:
+        if recover and not meaning.classes:
+            notes.append(f"There is no draft, as drafts are made for the task classify, and not {meaning.name}.")
+        if draft := draft and bool(meaning.classes) and not vit.spec.fitted and max_drop > 0:
             draft = _can_draft(sample, target, notes)
-        for note in notes:
+        for note in filter(None, [sample.label_source, *notes]):
             notice(note)
 
         machine = describe_machine(target, threads)
@@ -126,23 +135,22 @@ def speedup(
         )
         original = original_run(source, target)
         outputs = reference_outputs(original, backend, sample, store)
-        budget: Budget = EmbeddingBudget(min_cosine, min_neighbours)
-        if vit.labels is not None:
-            sample = _without_wrong_labels(sample, outputs, notes)
-            budget = TopOneBudget(max_drop, _temperature(outputs.search, sample.search.labels))
+        sample = _without_wrong_labels(sample, outputs, notes)
+        budget = _budget(meaning, Tolerance(max_drop, min_cosine, min_neighbours), outputs, sample, notes)
 
         search = Search(backend, budget, sample.search, outputs.search, batch, store)
+        search.spendable = MILD_CUT if sample.steered_by_crops and not min_speedup else 1
         search.explore([reducer] if reducer else SEARCHED_REDUCERS)
-        drafter = None
+        counted = training_outputs(search, sample.training) if draft else outputs.of_own_images(sample)
+        coverage = Coverage(meaning.counts(counted) if sample.own else np.zeros(0))
+        notes += coverage.notes(meaning.labels or (), len(counted))
+        if coverage.guarded and not min_speedup:
+            search.tighten(MILD_CUT)
+        distilled = None
         if draft and isinstance(budget, TopOneBudget):
-            logits = training_outputs(search, sample.training)
-            if guarded_classes(logits) and not min_speedup:
-                search.tighten(RARE_SPENDABLE)
-            prober = Prober(search, sample.training, logits, reducer or SEARCHED_REDUCERS[0], Cluster("cpu", threads))
-            drafter = Drafter(prober, budget, recover, started + TRAINED_BY, seed, notes)
-        selection = Selection(
-            search, sample.calibration, outputs.calibration, drafter.run() if drafter else None, threads
-        )
+            prober = Prober(search, sample.training, counted, reducer or SEARCHED_REDUCERS[0], Cluster("cpu", threads))
+            distilled = Drafter(prober, budget, recover, started + TRAINED_BY, seed, notes).run()
+        selection = Selection(search, sample.calibration, outputs.calibration, distilled, threads)
         if min_speedup:
             candidates = selection.fast_enough(search.time(original, rounds=12) / min_speedup)
         else:
@@ -151,18 +159,37 @@ def speedup(
         verifier = Verifier(backend, budget, sample.check, original, outputs.check, batch, calibrated, min_speedup)
         verified = verifier.first_to_pass(candidates)
 
-        of_draft = DraftFindings(drafter, selection, verified) if drafter else None
-        findings = Findings(source, sample, search, verifier, verified, of_draft)
-        report = findings.report(kind.name, notes, machine, seed, time.monotonic() - started)
-        page, plan = render(report, findings.pictures(), folder.name if folder else "FOLDER"), verified.trial.plan
-        saved = Saved(
-            backend.model(plan), verified.onnx, plan.precision, batch, {"report.html": page}, {SEARCH: store.content()}
-        )
-        result = Result(verified.model, report, saved)
-    if folder:
-        result.save(folder, force)
-        store.remove()
+        with keeping_work(store.folder):
+            of_draft = DraftFindings(selection, verified) if distilled else None
+            findings = Findings(source, meaning, sample, coverage, search, verifier, verified, of_draft)
+            report = findings.report(kind.name, notes, machine, seed, time.monotonic() - started)
+            texts = {"report.html": render(report, findings.pictures(), folder.name if folder else "FOLDER")}
+            plan = verified.trial.plan
+            saved = Saved(backend.model(plan), verified.onnx, plan.precision, batch, texts, {SEARCH: store.content()})
+            result = Result(verified.model, report, saved, kind.given.folders)
+            if folder:
+                write_result(result, folder, force)
+                store.remove()
     return result
+
+
+def _as_stated(source: Source, task: InferenceTask, pixel_range: PixelRange | None) -> Source:
+    """The saved model states the task that it was checked for."""
+    stated = {"task": task.name, "labels": task.labels, "preprocess": source.spec.preprocess.with_range(pixel_range)}
+    return replace(source, spec=source.spec.model_copy(update=stated))
+
+
+def _budget(task: InferenceTask, tolerance: Tolerance, outputs: Reference, sample: Sample, notes: list[str]) -> Budget:
+    if np.allclose(outputs.search, outputs.search[0], rtol=1e-5, atol=0):
+        raise TersaError(
+            "The model gives the same output for every image, so no budget could fail. Check that its head is "
+            "trained, and that the images differ."
+        )
+    budget = task.budget(tolerance, outputs.search, sample.search.labels, notes)
+    if not budget.can_fail(outputs.search):
+        notes.append(warning := "This budget is so wide that no model could fail it, so it protects nothing.")
+        notice(warning, always=True)
+    return budget
 
 
 def _check_ranges(**options: tuple[float, float]) -> None:
@@ -200,7 +227,8 @@ def _can_draft(sample: Sample, device: torch.device, notes: list[str]) -> bool:
 
 
 def _digest(vit: ViT) -> str:
-    digest = hashlib.sha256(vit.spec.model_dump_json().encode())
+    """The saved work is raw outputs, which no task changes. The pixel range shows in the images' digest."""
+    digest = hashlib.sha256(vit.spec.model_dump_json(exclude={"task": True, "preprocess": {"pixel_range"}}).encode())
     for weight in vit.state_dict().values():
         digest.update(weight.contiguous().numpy())
     return digest.hexdigest()
@@ -216,8 +244,3 @@ def _without_wrong_labels(sample: Sample, outputs: Reference, notes: list[str]) 
         f"The original gets {right.mean():.0%} of the labels right. They seem not to be its classes, and go unused."
     )
     return sample.unlabelled()
-
-
-def _temperature(logits: np.ndarray, labels: np.ndarray) -> float:
-    known = labels != UNLABELLED
-    return fit_temperature(logits[known], labels[known]) if known.sum() >= FEWEST_TO_CALIBRATE else 1.0

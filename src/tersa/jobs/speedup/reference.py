@@ -13,6 +13,7 @@ from tersa.jobs.speedup.sample import Part, Sample
 from tersa.jobs.speedup.search import Search, base_reduction
 from tersa.jobs.speedup.store import Store
 from tersa.measure.fidelity import kl_divergence
+from tersa.models.finite import check_finite
 from tersa.models.spec import Run
 from tersa.progress import notice
 
@@ -25,6 +26,12 @@ class Reference(NamedTuple):
     calibration: np.ndarray
     check: np.ndarray
 
+    def of_own_images(self, sample: Sample) -> np.ndarray:
+        """Of those that a model is chosen on."""
+        if sample.steered_by_crops:
+            return self.check
+        return np.concatenate([self.search, self.calibration]) if len(self.calibration) else self.search
+
 
 def reference_outputs(original: Run, backend: Backend, sample: Sample, store: Store) -> Reference:
     @cache
@@ -36,7 +43,10 @@ def reference_outputs(original: Run, backend: Backend, sample: Sample, store: St
     def outputs(name: str, part: Part) -> np.ndarray:
         if not part:
             return np.empty(0)
-        return store.array(f"original {name}", lambda: part.outputs(exact(), BATCH, f"Original, {name} images"))
+        found = store.array(f"original {name}", lambda: part.outputs(exact(), BATCH, f"Original, {name} images"))
+        for image, output in zip(part.names, found, strict=True):
+            check_finite(output, f"The model's own output for {image}")
+        return found
 
     notice(
         f"Running the original on {len(sample.search)} images to steer by, {len(sample.calibration)} to calibrate on "

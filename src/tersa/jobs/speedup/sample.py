@@ -3,26 +3,27 @@
 import contextlib
 import hashlib
 import json
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-from PIL import Image
 
-from tersa.data.dataset import UNLABELLED, Dataset, Listing
-from tersa.data.images import find_images
+from tersa.data.dataset import UNLABELLED, Dataset
+from tersa.data.images import Pictures, find_images, given_pictures
+from tersa.data.listing import Listing
 from tersa.data.samples import sample_crops
 from tersa.data.spool import Spool, Spooled
-from tersa.data.stream import Picture, Stream, picture_digest
+from tersa.data.stream import Stream, picture_digest, reading_notes
 from tersa.errors import TersaError
+from tersa.jobs.tasks import find_task
+from tersa.models.picture import Picture
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Run, Spec
 from tersa.progress import track
 
-Images = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | Image.Image] | None
+Images = Pictures | None
 
 # However many images there are, so that the time stays bounded.
 MAX_SEARCH, MAX_TRAINING, MAX_CALIBRATION, MAX_CHECK = 256, 1536, 448, 384
@@ -42,7 +43,7 @@ class Part:
     @classmethod
     def of(cls, pictures: Sequence[np.ndarray], preprocess: Preprocess) -> Self:
         """With no names and no labels."""
-        return cls([""] * len(pictures), pictures, np.full(len(pictures), UNLABELLED), preprocess)
+        return cls([""] * len(pictures), pictures, np.full(len(pictures), UNLABELLED, np.int64), preprocess)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -74,6 +75,8 @@ class Sample:
     digest: str  # of all the pictures and labels
     notes: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    label_source: str = ""
+    steered_by_crops: bool = False
 
     @property
     def search(self) -> Part:
@@ -91,18 +94,21 @@ def draw_sample(images: Images | Listing, spec: Spec, seed: int) -> Sample:
     if images is None:
         crops = _crops(spec.preprocess)
         note = (
-            "No images were given, so crops of a few sample photos stood in, and the accuracy figure is only "
-            "indicative. Pass a folder of your own images before you rely on it."
+            "No images were given, so few tokens are cut. Sample photos guide the search, but they are only "
+            "indicative, so no accuracy is quoted. Pass a folder of your own images before you rely on the model."
         )
-        return Sample(crops[: SAMPLE_CROPS // 2], crops[:0], crops[SAMPLE_CROPS // 2 :], False, "", [note])
-    listed, extra = _listed(images, spec)
+        return Sample(
+            crops[: SAMPLE_CROPS // 2], crops[:0], crops[SAMPLE_CROPS // 2 :], False, "", [note], steered_by_crops=True
+        )
+    classes = find_task(spec).classes
+    listed, extra = _listed(images, classes)
     reader, notes = _Reader(spec.preprocess, seed), listed.notes
-    whole = reader.read(listed, MAX_CHECK + (MAX_SEARCH if spec.labels is None else MAX_CALIBRATION + MAX_TRAINING))
+    whole = reader.read(listed, MAX_CHECK + (MAX_SEARCH if classes is None else MAX_CALIBRATION + MAX_TRAINING))
     count, calibration = len(whole), whole[:0]
     if count < FEWEST_TO_SPLIT:
         training, check = _crops(spec.preprocess), whole
-        notes.append("Crops of sample photos steered the search, so that all of your images could go to the check.")
-    elif spec.labels is None or count < FEWEST_TO_DRAFT:
+        notes.append("Sample photos guide the search, so that all of your images can check it. So few tokens are cut.")
+    elif classes is None or count < FEWEST_TO_DRAFT:
         cut = min(count // 2, MAX_SEARCH)
         training, check = whole[:cut], whole[cut:]
     else:
@@ -113,8 +119,7 @@ def draw_sample(images: Images | Listing, spec: Spec, seed: int) -> Sample:
             with contextlib.suppress(TersaError):  # none of them can be read
                 whole = reader.read(extra, held_out + MAX_TRAINING)
         training = whole[held_out:][:MAX_TRAINING]
-    if reader.skipped:
-        notes.append(f"Images skipped as unreadable: {len(reader.skipped)}.")
+    notes += reading_notes(reader.skipped, reader.warnings)
     if reader.copies:
         notes.append(f"Images left out as copies of others: {reader.copies}.")
     if len(check) < FEWEST_TO_CHECK:
@@ -123,7 +128,9 @@ def draw_sample(images: Images | Listing, spec: Spec, seed: int) -> Sample:
             "or better 1,000; they need no labels."
         )
     digest = hashlib.sha256(json.dumps(list(reader.labels.items())).encode()).hexdigest()
-    return Sample(training, calibration, check, True, digest, notes, reader.skipped)
+    return Sample(
+        training, calibration, check, True, digest, notes, reader.skipped, listed.source, count < FEWEST_TO_SPLIT
+    )
 
 
 class _Reader:
@@ -131,7 +138,7 @@ class _Reader:
 
     def __init__(self, preprocess: Preprocess, seed: int) -> None:
         self.preprocess, self.seed, self.spool = preprocess, seed, Spool(preprocess.crop)
-        self.names, self.skipped, self.copies = list[str](), list[str](), 0
+        self.names, self.skipped, self.warnings, self.copies = list[str](), list[str](), list[str](), 0
         self.labels: dict[str, int] = {}  # by the picture's digest
 
     def read(self, dataset: Dataset, total: int) -> Part:
@@ -149,14 +156,15 @@ class _Reader:
             if len(self.names) == total:
                 break
         self.skipped += stream.skipped
+        self.warnings += stream.warnings
         pictures = Spooled(self.spool, range(len(self.names)))
-        return Part(list(self.names), pictures, np.array(list(self.labels.values())), self.preprocess)
+        return Part(list(self.names), pictures, np.array(list(self.labels.values()), np.int64), self.preprocess)
 
 
-def _listed(images: Images | Listing, spec: Spec) -> tuple[Dataset, Dataset | None]:
+def _listed(images: Pictures | Listing, classes: Sequence[str] | None) -> tuple[Dataset, Dataset | None]:
     """What to draw from; and the training split, if that is left out of it."""
     if isinstance(images, Listing):
-        dataset = images.matched(spec.labels)
+        dataset = images.matched(classes)
         notes, validation = list(dataset.notes), dataset.split("validation")
         training = None
         if len(validation) >= 2 * FEWEST_TO_CHECK:
@@ -168,12 +176,8 @@ def _listed(images: Images | Listing, spec: Spec) -> tuple[Dataset, Dataset | No
             )
         return replace(dataset, notes=notes), training
     pictures: list[Picture] = []
-    for image in images if isinstance(images, Iterable) else [images]:
-        if not isinstance(image, Image.Image | str | os.PathLike):
-            raise TersaError(
-                f"Images must be a folder, or a list of paths or PIL images, not of {type(image).__name__}."
-            )
-        pictures += [image] if isinstance(image, Image.Image) else find_images(Path(image))
+    for image in given_pictures(images):
+        pictures += find_images(image) if isinstance(image, Path) else [image]
     if not pictures:
         raise TersaError("The list of images is empty. Pass some, or None to use sample photos.")
     names = [picture.name if isinstance(picture, Path) else f"image {index}" for index, picture in enumerate(pictures)]

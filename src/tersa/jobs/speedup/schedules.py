@@ -23,7 +23,7 @@ def even_schedule(patches: int, blocks: int, left: float, fewest: Fewest) -> Sch
 def probe_schedules(patches: int, blocks: int, fewest: Fewest) -> list[Schedule]:
     """One cut each, from early to late. Late cuts harm less, so they go deeper, to stand clear of int8's noise."""
     probes = []
-    for block in np.unique(np.linspace(0, blocks - 1, MAX_PROBES).round().astype(int)):
+    for block in np.unique(np.linspace(0, blocks - 1, MAX_PROBES).round().astype(np.int64)):
         left = np.interp(block / blocks, [0, 0.4, 0.8], [0.8, 0.55, 0.2])
         probes.append(feasible(patches, [patches] * block + [left * patches] * (blocks - block), fewest))
     return probes
@@ -80,7 +80,7 @@ class Planner:
 
     def best(self, weight: float, fewest: Fewest) -> Schedule:
         """The schedule with the least time + weight · harm."""
-        counts = np.unique(np.linspace(1, self.patches, MAX_COUNTS).round().astype(int))
+        counts = np.unique(np.linspace(1, self.patches, MAX_COUNTS).round().astype(np.int64))
         before, after = counts[:, None], counts[None]
         allowed = (after <= before) & (after >= np.array([fewest(count) for count in counts])[:, None])
         time = np.where(allowed, _work(self.patches, before, after) @ self.prices, np.inf)

@@ -11,11 +11,12 @@ import numpy as np
 from tersa.deploy.devices import as_run
 from tersa.deploy.folder import Precision
 from tersa.jobs.speedup.backends import Backend, Plan
-from tersa.jobs.speedup.budget import Budget
 from tersa.jobs.speedup.sample import Part
 from tersa.jobs.speedup.schedules import Planner, Schedule, even_schedule, feasible, probe_schedules
 from tersa.jobs.speedup.store import Arrays, Store
+from tersa.jobs.tasks.base import Budget
 from tersa.measure.timer import on_input, time_interleaved
+from tersa.models.finite import is_finite
 from tersa.models.spec import Reduction, Run, Spec
 from tersa.nn.reducers import REDUCERS
 from tersa.progress import notice, showing_progress, track
@@ -178,11 +179,10 @@ class Search:
 
         found = self.store.once(f"trial {trial_key(plan)} on {count}", built_and_run)
         time, outputs, original = float(found["time"]), found["outputs"], self.original[:count]
-        if not np.isfinite(outputs).all():  # half precision can overflow
+        if not is_finite(outputs):  # half precision can overflow
             return Trial(plan, time, outputs, math.inf, math.inf)
-        return Trial(
-            plan, time, outputs, self.budget.distortion(original, outputs), self.budget.spent(original, outputs)
-        )
+        spent = self.budget.spent(original, outputs, self.images.labels[:count])
+        return Trial(plan, time, outputs, self.budget.distortion(original, outputs), spent)
 
     def time(self, run: Run, rounds: int) -> float:
         """As a multiple of the baseline's."""

@@ -8,14 +8,15 @@ import numpy as np
 
 from tersa.deploy.devices import as_run
 from tersa.jobs.speedup.backends import Int8Draft
-from tersa.jobs.speedup.budget import TopOneBudget
 from tersa.jobs.speedup.draft.compiled import Observed, observe
 from tersa.jobs.speedup.draft.guards import guard_limits, margin_doubts
 from tersa.jobs.speedup.draft.job import Distilled
 from tersa.jobs.speedup.draft.shapes import rebuilt
 from tersa.jobs.speedup.sample import Part
 from tersa.jobs.speedup.search import Search, Trial, trial_key
+from tersa.jobs.tasks.classify import TopOneBudget
 from tersa.measure.risk import conformal_threshold
+from tersa.models.finite import is_finite
 from tersa.models.spec import Limits
 from tersa.progress import notice
 
@@ -71,7 +72,7 @@ class Selection:
         if not self.images or trial is self.search.frontier[0]:
             return True
         outputs, budget = self.outputs(trial), self.search.budget
-        if np.isfinite(outputs).all() and budget.holds(budget.quality(self.original, outputs, self.images.labels)):
+        if is_finite(outputs) and budget.holds(budget.quality(self.original, outputs, self.images.labels)):
             return True
         notice("The budget broke on the calibration set; trying a milder model")
         return False

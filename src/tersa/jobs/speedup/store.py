@@ -11,7 +11,6 @@ import safetensors.numpy
 
 from tersa.deploy.atomic import check_destination, write_file
 from tersa.deploy.folder import MANIFEST, ONNX, WEIGHTS
-from tersa.errors import TersaError
 from tersa.jobs.train.checkpoint import checked_metadata
 from tersa.progress import notice
 
@@ -24,11 +23,9 @@ Arrays = dict[str, np.ndarray]
 
 def check_output(output: Path, resume: bool, force: bool) -> bool:
     """Whether the folder may be replaced. To resume a finished search is to ask for that."""
-    again = resume and (output / SEARCH).is_file()
-    check_destination(output, force or again)
-    if again and not force and (others := sorted({path.name for path in output.iterdir()} - OUR_FILES)):
-        raise TersaError(f"{output} would be replaced, and it holds {others[0]}, which is not Tersa's. Move that out.")
-    return force or again
+    force = force or (resume and (output / SEARCH).is_file())
+    check_destination(output, force, names=OUR_FILES)
+    return force
 
 
 class Store:

@@ -13,11 +13,12 @@ from tersa.deploy.heap import trim_heap
 from tersa.deploy.modules import OnnxModule
 from tersa.errors import TersaError
 from tersa.jobs.speedup.backends import Backend, Plan
-from tersa.jobs.speedup.budget import Budget, Quality
 from tersa.jobs.speedup.sample import Part
 from tersa.jobs.speedup.search import Trial
+from tersa.jobs.tasks.base import Budget, Quality
 from tersa.measure.intervals import Estimate
 from tersa.measure.timer import Sweep, Timings, on_input, time_interleaved
+from tersa.models.finite import is_finite
 from tersa.models.spec import Reduction, Run
 from tersa.progress import notice
 
@@ -56,7 +57,7 @@ class Verifier:
             notice("Verifying on the unseen images")
             model, onnx = self.backend.ship(trial.plan)
             outputs, drafted = self.answers(model)
-            finite = np.isfinite(outputs).all()
+            finite = is_finite(outputs)
             quality = self.budget.quality(self.original_outputs, outputs, self.images.labels) if finite else {}
             if not (finite and self.passes(quality)):
                 notice("The budget broke on the unseen images; stepping back")
@@ -117,7 +118,7 @@ class Verifier:
     def by_image(self, shipped: Run, drafted: np.ndarray) -> dict[str, Callable[[], object]]:
         """The mean is over a sample in which the draft answers the same share as in the whole."""
         count = self.batch * max(TIMED_IMAGES // self.batch, 1)
-        ranks = ((np.arange(count) + 0.5) * len(drafted) / count).astype(int)
+        ranks = ((np.arange(count) + 0.5) * len(drafted) / count).astype(np.int64)
         sample = self.images.subset(np.sort(np.argsort(drafted, kind="stable")[ranks]).tolist())
         calls: dict[str, Callable[[], object]] = {
             DRAFT: Sweep(shipped, [sample.batch(self.batch, start) for start in range(0, count, self.batch)])

@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, astuple
 from functools import cache, lru_cache, partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tersa.data.training import TrainingData
+from tersa.deploy.atomic import locked
 from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
 from tersa.jobs.kinds import resolve
@@ -47,7 +49,8 @@ def study(
     """Runs what `output` does not hold yet, writes the reports there, and returns report.json."""
     check_batch_and_threads(None, threads)
     design, cluster = read_design(Path(file), data_root), Cluster(device, threads)
-    with showing_progress(progress and cluster.leads), torch_threads(cluster.threads):
+    lock = locked(Path(output)) if cluster.leads else nullcontext()
+    with lock, showing_progress(progress and cluster.leads), torch_threads(cluster.threads):
         work = _Work(design, Store(Path(output), design.title, force, cluster.leads), cluster)
         work.check()
         # First, as it shows a model that does not export. The other processes would disturb the timer.
@@ -57,9 +60,9 @@ def study(
         if not cluster.leads:
             return {}
         report = _report(work, runs, costs)
-    texts = {"report.json": json.dumps(report, indent=1), "report.html": as_html(report)}
-    for name, text in (texts | {"report.md": as_markdown(report), "report.csv": as_csv(report)}).items():
-        work.store.write(name, text)
+        texts = {"report.json": json.dumps(report, indent=1), "report.html": as_html(report)}
+        for name, text in (texts | {"report.md": as_markdown(report), "report.csv": as_csv(report)}).items():
+            work.store.write(name, text)
     return report
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TextStreamer
+from transformers import LogitsProcessorList, TextStreamer
 
 from tersa.adapt.compress.model import compress
 from tersa.adapt.source import inference
@@ -19,6 +19,7 @@ from tersa.jobs.kinds import Model
 from tersa.jobs.kinds.language import resolve_language
 from tersa.jobs.options import check_batch_and_threads
 from tersa.jobs.text.cache import check_cache
+from tersa.models.finite import check_finite
 from tersa.models.language.base import LanguageModel
 from tersa.models.language.cache import cache_bytes
 from tersa.models.language.limits import check_length, length_limit
@@ -89,6 +90,7 @@ def generate(
             num_beams=1,
             use_cache=True,
             streamer=stream,
+            logits_processor=LogitsProcessorList([_checked]),
             return_dict_in_generate=True,
             **options,
         )
@@ -101,6 +103,11 @@ def generate(
         "token_ms": 1000 * (later[-1] - first) / len(later) if later else None,
         "cache_mb": cache_bytes(output.cache) / 1e6,
     }
+
+
+def _checked(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    check_finite(scores.amax(-1))  # a token that is ruled out has minus infinity
+    return scores
 
 
 def _check(prompt: str | None, file: object, new: int | None, temperature: float, top_p: float, seed: int) -> None:

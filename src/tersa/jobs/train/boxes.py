@@ -29,7 +29,7 @@ class Detection(ImageTask[Scenes]):
         old = spec_of(base := model.backbone(options.pretrained))
         recipe = CnnRecipe.of(options, "a detector").with_defaults(head=old.head if old.detects else "fcos")
         wants_masks = recipe.head == "mask-rcnn"
-        examples = data.scenes(recipe.max_images, wants_masks)
+        examples = data.scenes(recipe.max_images, wants_masks, recipe.pixel_range)
         masks, sizes = wants_masks and has_masks(examples.train), [scene.size for scene in examples.train]
         spec = detector_spec(old, recipe, examples.classes, sizes, masks)
         super().__init__(TrainableNetwork(base, recipe, spec, len(sizes), cluster), examples, cluster, "flip")

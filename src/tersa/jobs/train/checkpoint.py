@@ -10,7 +10,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from tersa.deploy.atomic import write_file
+from tersa.deploy.atomic import remove_file, write_file
 from tersa.errors import TersaError, first_line
 
 CHECKPOINT_VERSION = 1
@@ -42,7 +42,7 @@ class Checkpoint:
 
     def remove(self) -> None:
         for name in STATE, LOG:
-            (self.folder / name).unlink(missing_ok=True)
+            remove_file(self.folder / name)
         with contextlib.suppress(OSError):  # whatever else is there is the user's
             self.folder.rmdir()
 

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from tersa.data.boxes.drawn import ROLES
 from tersa.data.boxes.listing import NOT_PHOTOS
-from tersa.data.dataset import Dataset, split_named
+from tersa.data.dataset import Dataset
 from tersa.data.examples import Examples
+from tersa.data.splits import split_named
 from tersa.data.training import TrainingData
 from tersa.errors import TersaError
 from tersa.jobs.kinds.base import ADVICE, Kind
@@ -33,9 +34,8 @@ class Classification(ImageTask[Dataset]):
 
     def __init__(self, model: Kind, data: TrainingData, options: Options, cluster: Cluster) -> None:
         beside_boxes = options.head is None and data.boxes
-        examples = (
-            _classes_beside_boxes(data, options.max_images) if beside_boxes else data.examples(options.max_images)
-        )
+        reading = options.max_images, options.pixel_range
+        examples = _classes_beside_boxes(data, *reading) if beside_boxes else data.examples(*reading)
         digits = isinstance(examples.train.pictures[0], np.ndarray)  # MNIST's format; a mirrored 2 is no 2
         super().__init__(model.classifier(options, examples, cluster), examples, cluster, "crop" if digits else "flip")
         self.labels = torch.tensor(examples.train.labels)
@@ -95,7 +95,7 @@ class Classification(ImageTask[Dataset]):
                 logits = self.trainable.logits(model, batch).float().cpu()
             found[:, rows] = torch.stack([logits.argmax(-1), F.cross_entropy(logits, labels[rows], reduction="none")])
         answers, losses = self.cluster.total(found).cpu().numpy()
-        return answers.astype(int), losses
+        return answers.astype(np.int64), losses
 
     def held_out_names(self) -> list[str]:
         return self.examples.held_out[1].names
@@ -105,11 +105,11 @@ class Classification(ImageTask[Dataset]):
         return super().sources | ({"teacher": self.teacher.identity} if self.teacher else {})
 
 
-def _classes_beside_boxes(data: TrainingData, max_images: int | None) -> Examples[Dataset]:
+def _classes_beside_boxes(data: TrainingData, *reading: Any) -> Examples[Dataset]:
     """For a model that cannot detect. The folders of a detection data set are no classes."""
     refusal = TersaError(f"{data.path} is labelled with boxes, not classes. {ADVICE['a CNN']}")
     try:
-        examples = data.examples(max_images)
+        examples = data.examples(*reading)
     except TersaError as error:
         raise refusal from error
     if all(split_named(name) or name.casefold() in ROLES or name in NOT_PHOTOS for name in examples.classes):

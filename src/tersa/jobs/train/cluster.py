@@ -6,13 +6,14 @@ from contextlib import AbstractContextManager
 from typing import Literal, TypeVar
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import gather_object
+from accelerate import PartialState
+from accelerate.utils import gather, gather_object, reduce
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from tersa.deploy.devices import find_device
-from tersa.deploy.session import default_threads
 from tersa.errors import TersaError
+from tersa.resources import default_threads
 
 Item = TypeVar("Item")
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -24,13 +25,11 @@ class Cluster:
     def __init__(self, device: str | None = None, threads: int | None = None) -> None:
         use_gpu = torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() != "true"
         self.device = find_device(device or ("cuda" if use_gpu else "cpu"))
-        # Accelerate fixes its device and precision once per process, so they are set here, for each run.
-        self._accelerator = Accelerator(
-            cpu=self.device.type == "cpu" and "WORLD_SIZE" in os.environ, mixed_precision="no", device_placement=False
-        )
-        self.size, self.rank = self._accelerator.num_processes, self._accelerator.process_index
-        if self.size > 1:
-            self.device = self._accelerator.device
+        self.size, self.rank = 1, 0
+        # Accelerate has one state per process. An `Accelerator` would fix its precision for the caller too.
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            state = PartialState(cpu=self.device.type == "cpu")
+            self.size, self.rank, self.device = state.num_processes, state.process_index, state.device
         self.threads = threads or max(default_threads() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
 
     @property
@@ -53,14 +52,15 @@ class Cluster:
 
     def synchronized(self, model: nn.Module) -> nn.Module:
         """The model, with its gradients averaged over the processes."""
-        return self._accelerator.prepare(model) if self.size > 1 else model
+        devices = [self.device] if self.device.type == "cuda" else None
+        return DistributedDataParallel(model, devices) if self.size > 1 else model
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         """This process's part. Together the parts hold each item once, in order."""
         return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
 
     def total(self, values: Tensor) -> Tensor:
-        return self._accelerator.reduce(values.to(self.device), "sum") if self.size > 1 else values
+        return reduce(values.to(self.device), "sum") if self.size > 1 else values
 
     def joined(self, share: list[Item]) -> list[Item]:
         """Every process's items, in the order of `share`."""
@@ -70,7 +70,7 @@ class Cluster:
         """Every process's rows, for BatchNorm. All processes must then compute the same loss on them."""
         if self.size == 1:
             return share
-        parts = list(self._accelerator.gather(share.detach()).chunk(self.size))
+        parts = list(gather(share.detach()).chunk(self.size))
         # Only this process has the gradient of its own rows, so it is raised to survive the averaging.
         parts[self.rank] = share.detach() + self.size * (share - share.detach())
         return torch.cat(parts)
@@ -81,4 +81,5 @@ class Cluster:
             raise TersaError("The processes see different files. Save to a folder that all machines share.")
 
     def wait(self) -> None:
-        self._accelerator.wait_for_everyone()
+        if self.size > 1:
+            PartialState().wait_for_everyone()

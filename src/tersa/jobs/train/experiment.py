@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tersa.deploy.folder import CONFIG, WEIGHTS
 from tersa.errors import TersaError
 from tersa.jobs.options import public_name
 from tersa.jobs.train.checkpoint import Checkpoint
@@ -33,6 +34,7 @@ class Experiment(Task):
     metric: str  # a key of `report.tables.METRICS`
     split: str  # that it is scored on
     most_validations = 10  # in a run
+    saves: tuple[str, ...] = WEIGHTS, CONFIG  # the model's main files
 
     def __init__(self, recipe: Recipe, cluster: Cluster) -> None:
         if recipe.batch % cluster.size:
@@ -60,7 +62,7 @@ class Experiment(Task):
 
     def identity(self, seed: int, ignored: Container[str] = ()) -> dict[str, Any]:
         """All that decides a run. Defaults are left out, so that a later release's new options change nothing."""
-        options = self.recipe.model_dump(exclude_defaults=True)
+        options = self.recipe.model_dump(mode="json", exclude_defaults=True)
         return {name: value for name, value in options.items() if name not in ignored} | {"seed": seed} | self.sources
 
     def outcome(self, model: Any) -> Outcome:
@@ -74,5 +76,5 @@ class Experiment(Task):
         """A model that cannot be saved should fail now, not after training."""
 
     def reported_options(self) -> dict[str, Any]:
-        options = self.recipe.model_dump() | {"precision": self.precision}
+        options = self.recipe.model_dump(mode="json") | {"precision": self.precision}
         return options | {name: public_name(options[name]) for name in NAME_A_MODEL if options.get(name)}

@@ -10,6 +10,7 @@ from tersa.data.augment import Augment
 from tersa.data.examples import Examples, Part
 from tersa.data.stream import batched
 from tersa.deploy.checked_export import CHECKED_BATCH, check_export
+from tersa.deploy.folder import ONNX, WEIGHTS
 from tersa.deploy.modules import DeviceModule, OnnxModule
 from tersa.jobs.kinds import resolve
 from tersa.jobs.result import Saved, checked_size
@@ -23,6 +24,7 @@ from tersa.jobs.train.trainable import Trainable
 from tersa.measure.operations import count_gmacs
 from tersa.progress import notice, track
 from tersa.report.tables import METRICS
+from tersa.resources import total_memory
 
 MAX_FROZEN_BYTES = 1_500_000_000
 SCORING_BATCH = 16
@@ -30,6 +32,7 @@ SCORING_BATCH = 16
 
 class ImageTask(Experiment, Generic[Part]):
     checkpoint_prefix = "vit"  # in saved checkpoints, whatever the model
+    saves = WEIGHTS, ONNX
     recipe: ImageRecipe
 
     def __init__(self, trainable: Trainable[Any], examples: Examples[Part], cluster: Cluster, augment: Augment) -> None:
@@ -79,7 +82,7 @@ class ImageTask(Experiment, Generic[Part]):
     def summary(self) -> str:
         task, examples = "Detecting" if self.spec.detects else "Classifying into", self.examples
         sizes = f"{len(examples.train)} images to train on and {len(examples.validation)} to validate with"
-        return f"{task} {len(examples.classes)} classes, with {sizes}"
+        return f"{examples.source} {task} {len(examples.classes)} classes, with {sizes}"
 
     @cached_property
     def sources(self) -> dict[str, Any]:
@@ -98,6 +101,7 @@ class ImageTask(Experiment, Generic[Part]):
         report = {
             **self.scores(model),
             "classes": list(examples.classes),
+            "label_source": examples.source,
             "images": sizes | {"skipped": examples.skipped},
             "options": {"teacher": None} | self.reported_options() | chosen | {"views": self.views or None},
             **self.trainable.described(),
@@ -121,7 +125,9 @@ class ImageTask(Experiment, Generic[Part]):
             return 0
         with torch.no_grad():
             fields = self._frozen_part(torch.zeros(1, 3, *self.spec.preprocess.crop, device=self.cluster.device))
-        pictures = MAX_FROZEN_BYTES // sum(4 * field.numel() for field in fields if field is not None)
+        pictures = min(MAX_FROZEN_BYTES, total_memory() // 4) // sum(
+            4 * field.numel() for field in fields if field is not None
+        )
         room = (pictures - max(len(self.examples.validation), len(self.examples.test))) // self.size
         if room < 1:
             notice("The frozen blocks' outputs do not fit in memory, so they are computed in every epoch")

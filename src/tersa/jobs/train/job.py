@@ -2,17 +2,18 @@
 
 import os
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tersa.data.training import TrainingData
-from tersa.deploy.atomic import check_destination, check_outside
+from tersa.deploy.atomic import check_destination, check_not_input, keeping_work, locked
 from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
 from tersa.jobs.kinds import Kind, Model, resolve
 from tersa.jobs.options import check_batch_and_threads, public_name
-from tersa.jobs.result import Result
+from tersa.jobs.result import Result, write_result
 from tersa.jobs.train.boxes import Detection
 from tersa.jobs.train.checkpoint import LOG, Checkpoint, log_text
 from tersa.jobs.train.classes import Classification
@@ -51,13 +52,18 @@ def train(
     """
     started, chosen = time.monotonic(), Options.checked((read_recipe(Path(recipe)) if recipe else {}) | options)
     check_batch_and_threads(None, threads)
-    folder = _checkpoint_folder(Path(data), output, resume, force)
-    cluster = Cluster(device, threads)
-    with showing_progress(progress and cluster.leads), torch_threads(cluster.threads):
-        model = resolve(model_or_name, preprocess)
+    cluster, model = Cluster(device, threads), resolve(model_or_name, preprocess)
+    target = None if output is None else Path(output)
+    inputs = (*model.given.folders, *(Path(name) for name in (chosen.teacher, chosen.tokenizer) if name))
+    with (
+        locked(target) if target and cluster.leads else nullcontext(),
+        showing_progress(progress and cluster.leads),
+        torch_threads(cluster.threads),
+    ):
+        folder = _checkpoint_folder(target, inputs, resume, force)
         task = choose_task(model, TrainingData(Path(data)), chosen, cluster)
-        if output is not None:
-            check_destination(Path(output), force, task.disk_bytes())
+        if target:
+            check_destination(target, force, task.disk_bytes(), (*task.saves, "report.json", "report.html", LOG))
         checkpoint = Checkpoint(folder, task.identity(chosen.seed, MAY_CHANGE)) if folder else None
         if checkpoint and resume and checkpoint.exists():
             checkpoint.progress()  # refuses another run's before the long work
@@ -67,27 +73,29 @@ def train(
             checkpoint.remove()
         cluster.wait()
 
-        for note in (*task.notes, task.summary()):
+        for note in (task.summary(), *task.notes):
             notice(note)
         trained, run = task.fit(chosen.seed, checkpoint)
-        found, module, saved = task.finish(trained, run)
-    report = {
-        "format_version": REPORT_VERSION,
-        **found,
-        "split": task.split,
-        "notes": task.notes,
-        "best_epoch": run.best_epoch,
-        "history": run.history,
-        "machine": describe_machine(cluster.device, cluster.threads) | {"processes": cluster.size},
-        "model": model.name,
-        "data": public_name(data),
-        "seconds": round(time.monotonic() - started),
-    }
-    report = {"verdict": verdict(report), **report}
-    result = Result(module, report, replace(saved, texts={"report.html": render(report), LOG: log_text(run.history)}))
-    if output is not None and checkpoint and cluster.leads:
-        result.save(output, force)
-        checkpoint.remove()
+        with keeping_work(folder):
+            found, module, saved = task.finish(trained, run)
+            report = {
+                "format_version": REPORT_VERSION,
+                **found,
+                "split": task.split,
+                "notes": task.notes,
+                "best_epoch": run.best_epoch,
+                "history": run.history,
+                "machine": describe_machine(cluster.device, cluster.threads) | {"processes": cluster.size},
+                "model": model.name,
+                "data": public_name(data),
+                "seconds": round(time.monotonic() - started),
+            }
+            report = {"verdict": verdict(report), **report}
+            texts = {"report.html": render(report), LOG: log_text(run.history)}
+            result = Result(module, report, replace(saved, texts=texts), inputs)
+            if target and checkpoint and cluster.leads:
+                write_result(result, target, force)
+                checkpoint.remove()
     return result
 
 
@@ -99,17 +107,19 @@ def choose_task(
         return KvFit(model.language(), data, KvRecipe.of(options, "a fit to --kv-budget"), cluster)
     if model.takes == "text":
         return LanguageModelling(model.language(), data, TextRecipe.of(options, "a language model"), cluster)
+    if pixel_range := options.pixel_range or model.given.pixel_range:
+        options = options.model_copy(update={"pixel_range": pixel_range})
     detects = options.head != "linear" if options.head else model.can_detect and data.boxes
     return (Detection if detects else Classification)(model, data, options, cluster)
 
 
-def _checkpoint_folder(data: Path, output: str | os.PathLike[str] | None, resume: bool, force: bool) -> Path | None:
+def _checkpoint_folder(output: Path | None, inputs: tuple[Path, ...], resume: bool, force: bool) -> Path | None:
     if output is None:
         if resume:
             raise TersaError("To resume, give the output folder of the run that stopped.")
         return None
-    check_destination(Path(output), force)
-    check_outside(data, Path(output))
+    check_not_input(output, inputs)
+    check_destination(output, force)
     folder = Path(f"{os.path.normpath(output)}.checkpoint")
     if folder.exists() and not folder.is_dir():
         raise TersaError(f"{folder} is a file, where the checkpoints would go. Choose another name for the output.")

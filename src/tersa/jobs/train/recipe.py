@@ -6,14 +6,15 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 from tersa.data.augment import Augment
 from tersa.errors import TersaError
 from tersa.jobs.options import MAX_BATCH, beside, read_toml, refuse_options
-from tersa.jobs.reduce import staged_schedule, stages
+from tersa.jobs.reduce import DEFAULT_KEEP_RATE, DEFAULT_REDUCER, staged_schedule, stages
 from tersa.jobs.train.cluster import Precision
 from tersa.models.attentions import checked_mixing, saved_name
+from tersa.models.bit_depth import PixelRange, read_pixel_range
 from tersa.models.checked import checked
 from tersa.models.networks.spec import Head
 from tersa.models.rebuild import at_image_size
@@ -22,7 +23,6 @@ from tersa.models.spec import Clca, Reduction, Spec
 from tersa.nn.reducers import find_reducer
 
 RECIPE_VERSION = 1
-DEFAULT_REDUCER, DEFAULT_KEEP_RATE = "ward", 0.7
 NAME_A_MODEL = "teacher", "tokenizer"
 
 
@@ -65,6 +65,9 @@ class ImageRecipe(Recipe):
     freeze: bool | None = None
     views: int = Field(8, ge=1)
     max_images: int | None = Field(None, ge=2)
+    pixel_range: PixelRange | None = None
+
+    _read_range = field_validator("pixel_range", mode="before")(read_pixel_range)
 
 
 class ClassRecipe(ImageRecipe):
@@ -110,8 +113,9 @@ class ViTRecipe(ClassRecipe):
         return Spec(
             architecture=arch,
             reduction=reduction,
-            preprocess=base.preprocess,
+            preprocess=base.preprocess.with_range(self.pixel_range),
             labels=classes,
+            task="classify",
             clca=self.clca_at(stages(arch.depth)),
             fitted=bool(reduction.schedule),
         )
@@ -181,6 +185,7 @@ class Options(ViTRecipe, PixelRecipe, TextRecipe, KvRecipe):
     @classmethod
     def checked(cls, given: Mapping[str, Any]) -> Self:
         check_keys(given, cls.model_fields)
+        read_pixel_range(given.get("pixel_range"))  # for its own message
         options = checked(cls, {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in given.items()})
         if options.reducer is not None:
             find_reducer(options.reducer)

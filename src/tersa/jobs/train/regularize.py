@@ -14,7 +14,9 @@ from tersa.data.augment import PictureViews
 from tersa.data.classes import ClassNames
 from tersa.errors import TersaError
 from tersa.jobs.kinds import resolve
+from tersa.jobs.tasks import find_task
 from tersa.jobs.train.cluster import Cluster
+from tersa.models.finite import check_finite
 from tersa.models.preprocess import Preprocess
 
 TEACHER_SHARE = 0.5  # of the target; the label is the rest
@@ -53,13 +55,13 @@ class Teacher:
         kind = resolve(name, for_inference=True)
         self.runner = kind.runner(1, str(cluster.device), cluster.threads)
         self.identity = kind.given.manifest.sha256 if kind.given.manifest else kind.name
-        known = ClassNames(() if kind.gives == "boxes" else self.runner.spec.labels or ())
+        known = ClassNames(find_task(self.runner.spec).classes or ())
         if unknown := [label for label in classes if known.index(label) is None]:
             raise TersaError(
                 f"The teacher {name} does not classify {unknown[0]!r}. Train it on this data first, with "
                 f"`tersa train {name} DATA -o teacher`, and pass that folder."
             )
-        self.outputs = np.array([known.index(label) for label in classes])
+        self.outputs = np.array([known.index(label) for label in classes], np.int64)
 
     def targets(self, pixels: Tensor, preprocess: Preprocess, labels: Tensor) -> Tensor:
         """It sees the student's own view, at its own size. `labels` and the result are (B, classes) probabilities."""
@@ -69,4 +71,5 @@ class Teacher:
         )
         pixels = F.interpolate((pixels * std + mean - own_mean) / own_std, own.crop, mode="bilinear", antialias=True)
         logits = torch.from_numpy(self.runner.run(pixels.contiguous().cpu().numpy())[:, self.outputs])
+        check_finite(logits, "The teacher's output")
         return torch.lerp(labels, logits.to(labels).softmax(-1), TEACHER_SHARE)

@@ -11,6 +11,11 @@ from transformers.cache_utils import CacheLayerMixin
 from tersa.errors import TersaError
 from tersa.nn.state import Groups, KeyValues, State, held_bytes
 
+STATIC_CACHE = (
+    "A static cache reserves a key for every token, and this model keeps a cache of its own. "
+    "Leave cache_implementation unset, in the call and in the generation config, and pass no StaticCache."
+)
+
 
 class StateLayer(CacheLayerMixin):
     """Attention fills the states itself, as it needs the queries and the padding, which `update` is not told."""
@@ -70,6 +75,8 @@ def state_layer(cache: Cache, index: int, new_state: Callable[[], State]) -> Sta
     cache.layers.extend(DynamicLayer() for _ in range(len(cache.layers), index + 1))
     layer = cache.layers[index]
     if not isinstance(layer, StateLayer):
+        if getattr(layer, "is_compileable", False):
+            raise TersaError(STATIC_CACHE)
         if type(layer) is not DynamicLayer or layer.get_seq_length():
             raise TersaError(
                 "This model keeps a cache of its own. Pass none, an empty DynamicCache, or one that it filled."

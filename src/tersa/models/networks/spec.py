@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from tersa.models.preprocess import Preprocess
 from tersa.models.sequence.spec import MAX_PIXEL_SIDE, PIXEL_MODEL, Mixing
-from tersa.models.spec import Spec
+from tersa.models.spec import Spec, TaskName
 
 Head = Literal["linear", "fcos", "mask-rcnn"]
 
@@ -27,7 +27,8 @@ class NetworkSpec(BaseModel, frozen=True, extra="forbid"):
     masks: bool = False
     min_score: float = Field(0.5, ge=0, le=1)  # from which a detection is shown
     preprocess: Preprocess
-    labels: tuple[str, ...] | None = None  # None for an embedding model
+    labels: tuple[str, ...] | None = None  # None for a model with no head
+    task: TaskName | None = None  # None if nothing states what the outputs mean
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
@@ -46,6 +47,10 @@ class NetworkSpec(BaseModel, frozen=True, extra="forbid"):
     @property
     def draft(self) -> None:
         return None
+
+    @property
+    def outputs(self) -> int | None:
+        return len(self.labels) if self.labels else None
 
     @property
     def detects(self) -> bool:

@@ -14,7 +14,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     """PyTorch's default library is 1.6 to 2.2 times slower than oneDNN on AMD processors, for one row or many."""
     plain = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
     large = weight.numel() >= LARGE_WEIGHT and x.numel() and x.is_cpu and x.dtype == torch.float32
-    if plain and large and torch.backends.mkldnn.is_available():
+    if plain and large and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return F.linear(x, weight)
 

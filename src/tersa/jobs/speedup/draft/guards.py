@@ -8,10 +8,12 @@ from PIL import Image
 from torch import Tensor
 
 from tersa.data.degrade import DEGRADATIONS
+from tersa.jobs.speedup.coverage import Coverage
 from tersa.jobs.speedup.draft.compiled import Observed
 from tersa.jobs.speedup.draft.ridge import fit_ridge, standardization
 from tersa.jobs.speedup.draft.shapes import rebuilt
 from tersa.jobs.speedup.sample import Part
+from tersa.jobs.tasks.classify import class_counts
 from tersa.models.cascade import STATISTICS, Draft
 from tersa.models.spec import Limits
 
@@ -20,25 +22,6 @@ DIRECTIONS = 64
 STATISTICS_EMPHASIS = 10  # or thousands of features would drown them
 FAMILIAR = 0.99  # the share of ordinary images that each of the two guards lets through
 UNLIKE_RARE = 0.9  # and that the guard of rare classes does
-FEWEST_OF_A_CLASS, ENOUGH_OF_A_CLASS = 8, 40
-SCARCE = 0.5  # of an even share
-RARE_SPENDABLE = 0.1  # of the budget, as no image shows what a deeper cut of tokens does to a rare class
-
-
-def rare_classes(logits: np.ndarray) -> np.ndarray:
-    """By the original's answers."""
-    return np.flatnonzero(np.bincount(logits.argmax(-1), minlength=logits.shape[1]) < wanted_of_a_class(logits))
-
-
-def guarded_classes(logits: np.ndarray) -> tuple[int, ...]:
-    """Where most images are of rare classes, so are the calibration set's, and the threshold allows for them."""
-    rare = rare_classes(logits)
-    return tuple(rare.tolist()) if np.isin(logits.argmax(-1), rare).mean() < 0.5 else ()
-
-
-def wanted_of_a_class(logits: np.ndarray) -> int:
-    """A class with a small share of the images could lose much of its recall, and the budget hardly notice."""
-    return int(np.clip(SCARCE * len(logits) / logits.shape[1], FEWEST_OF_A_CLASS, ENOUGH_OF_A_CLASS))
 
 
 def with_guards(draft: Draft, observe: Callable[[Part], Observed], training: Part, original: np.ndarray) -> Draft:
@@ -48,7 +31,7 @@ def with_guards(draft: Draft, observe: Callable[[Part], Observed], training: Par
     directions = max(min(DIRECTIONS, min(features.shape) // 4), 1)
     basis = torch.linalg.svd((features - centre) * scale, full_matrices=False).Vh[:directions].T.contiguous()
     weights = {"centre": centre, "scale": scale, "basis": basis} | _detector(clean, observe, training)
-    return rebuilt(draft, weights, directions=directions, rare=guarded_classes(original))
+    return rebuilt(draft, weights, directions=directions, rare=Coverage(class_counts(original)).guarded)
 
 
 def _detector(clean: Observed, observe: Callable[[Part], Observed], training: Part) -> dict[str, Tensor]:

@@ -11,15 +11,16 @@ import torch
 from tersa.deploy.devices import as_run
 from tersa.errors import TersaError
 from tersa.jobs.speedup.backends import Int8Draft
-from tersa.jobs.speedup.budget import TopOneBudget
+from tersa.jobs.speedup.coverage import Coverage
 from tersa.jobs.speedup.draft.compiled import observe, quantized, same_int8
 from tersa.jobs.speedup.draft.distil import Distillation
-from tersa.jobs.speedup.draft.guards import rare_classes, with_guards
+from tersa.jobs.speedup.draft.guards import with_guards
 from tersa.jobs.speedup.draft.probes import Probe, Prober
 from tersa.jobs.speedup.draft.shapes import assembled
 from tersa.jobs.speedup.reference import teacher
 from tersa.jobs.speedup.search import Search, Trial, trial_key
 from tersa.jobs.speedup.store import Arrays, as_array, as_text
+from tersa.jobs.tasks.classify import TopOneBudget, class_counts
 from tersa.jobs.train.checkpoint import Checkpoint
 from tersa.models.cascade import Draft
 from tersa.models.spec import DraftSpec
@@ -81,7 +82,7 @@ class Drafter:
             )
 
         # A new head cannot learn a class from a few images, and would answer it wrongly with confidence.
-        probes = [] if len(rare_classes(self.prober.original)) else list(self.prober.new_heads())
+        probes = [] if Coverage(class_counts(self.prober.original)).rare else list(self.prober.new_heads())
         if min(map(promise, probes), default=1) > OWN_HEAD_FLOOR:
             probes += self.prober.own_heads()
         for probe in probes:

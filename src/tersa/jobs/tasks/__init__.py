@@ -1,0 +1,43 @@
+"""What a model's outputs mean. That decides its rows in `predict`, its score in `eval` and its budget in `speedup`."""
+
+from collections.abc import Iterable
+
+from tersa.errors import TersaError
+from tersa.jobs.tasks.base import InferenceTask
+from tersa.jobs.tasks.classify import Classify
+from tersa.jobs.tasks.detect import Detect
+from tersa.jobs.tasks.embedding import Embedding
+from tersa.jobs.tasks.multilabel import Multilabel
+from tersa.jobs.tasks.regression import Regression
+from tersa.models.networks.spec import AnySpec
+from tersa.progress import caution, notice
+
+TASKS: dict[str, type[InferenceTask]] = {task.name: task for task in (Classify, Multilabel, Regression, Embedding)}
+
+
+def check_task(name: str | None) -> None:
+    if name is not None and name not in TASKS:
+        raise TersaError(f"There is no task named {name!r}. Choose from: {', '.join(TASKS)}.")
+
+
+def find_task(spec: AnySpec, chosen: str | None = None) -> InferenceTask:
+    """The user's choice, else what the model states, else the likeliest reading of its outputs."""
+    if spec.detects:
+        if chosen:
+            raise TersaError("This model is a detector, whose outputs are boxes. Leave --task out.")
+        return Detect(spec, "")
+    if chosen:
+        return TASKS[chosen](spec, f", though the model states {spec.task}" if spec.task not in (None, chosen) else "")
+    if spec.task or not spec.outputs:
+        return TASKS[spec.task or Embedding.name](spec, ", as the model states" if spec.task else "")
+    likeliest = Embedding if spec.labels is None else Multilabel if spec.outputs == 1 else Classify
+    return likeliest(spec, None)
+
+
+def introduced(spec: AnySpec, chosen: str | None, notes: Iterable[str] = ()) -> InferenceTask:
+    """The task, once the user has been told of it, and of all else that was assumed about the model."""
+    task = find_task(spec, chosen)
+    (caution if task.basis is None else notice)(task.introduction)
+    for note in notes:
+        caution(note)
+    return task

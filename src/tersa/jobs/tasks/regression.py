@@ -1,0 +1,102 @@
+"""Outputs that are quantities. The budget is on the error, relative to their spread."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tersa.data.dataset import UNLABELLED
+from tersa.data.listing import Listing
+from tersa.errors import TersaError
+from tersa.jobs.kinds.base import Runner
+from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance, with_interval
+from tersa.measure.intervals import mean_estimate
+from tersa.models.picture import Picture
+
+SHOWN = 3  # values in a caption
+NOTABLE = 0.25  # of the spread: an error from which an image is listed as changed
+
+
+class Regression(InferenceTask):
+    name = reported = "regression"
+    meaning = "Each output is a quantity"
+
+    def rows(self, output: np.ndarray, options: RowOptions, picture: Picture) -> list[Row]:
+        return [{"label": None, "score": None, "values": output.tolist()}]
+
+    def answer(self, output: np.ndarray) -> Row:
+        return {"label": ", ".join(f"{value:.4g}" for value in output[:SHOWN]), "score": None}
+
+    def evaluate(self, runner: Runner, listing: Listing) -> Row:
+        names, cure = self.labels or (), "List them in a labels.csv, with a column under the name of each output."
+        if (labelling := listing.columns(names)) is None:
+            if len(names) > 1:
+                raise TersaError(f"{listing.path} has no table with the columns {', '.join(names[:8])}. {cure}")
+            (labelling := listing.labelling(lambda cell: math.isfinite(_number(cell)))).single()
+        targets = np.array([list(map(_number, own or [""] * len(names))) for own in labelling.labels])
+        known = np.isfinite(targets).all(1)
+        unclear = [own for own, fine in zip(labelling.labels, known, strict=True) if own and not fine]
+        notes = [
+            f"Images unlabelled as {', '.join(own)!r} and the like are no numbers: {len(unclear)}."
+            for own in unclear[:1]
+        ]
+        whole = listing.dataset(labelling, np.where(known, np.arange(len(known)), UNLABELLED).tolist(), notes)
+        truth, outputs = (scored := HeldOut(runner, listing, whole, cure)).against(targets)
+        errors = abs(outputs - truth)
+        rmse = float(np.sqrt((errors**2).mean()))
+        return with_interval("mae", mean_estimate(errors.mean(1))) | {"rmse": rmse} | scored.facts()
+
+    def budget(self, tolerance: Tolerance, outputs: np.ndarray, labels: np.ndarray, notes: list[str]) -> "ErrorBudget":
+        return ErrorBudget(tolerance.max_drop)
+
+
+@dataclass(frozen=True)
+class ErrorBudget:
+    """In points of R² against the original, for the worst output. One point is an error of a tenth of the spread."""
+
+    max_drop: float
+
+    def distortion(self, original: np.ndarray, new: np.ndarray) -> float:
+        return float(_squared_errors(original, new).mean())
+
+    def spent(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray | None = None) -> float:
+        # The margin is the far end of the interval.
+        return mean_estimate(100 * _worst(original, new)).high / max(self.max_drop, EXACT)
+
+    def quality(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> Quality:
+        drop = mean_estimate(100 * _worst(original, new))
+        return {"r2_drop": drop, "mean_error": mean_estimate(abs(new - original).mean(1, dtype=np.float64))}
+
+    def deciding(self, quality: Quality) -> str:
+        return "r2_drop"
+
+    def holds(self, quality: Quality) -> bool:
+        return quality["r2_drop"].value <= self.max_drop + EXACT
+
+    def broken(self, quality: Quality) -> bool:
+        return quality["r2_drop"].low > self.max_drop + EXACT
+
+    def can_fail(self, original: np.ndarray) -> bool:
+        return True
+
+    def changed(self, original: np.ndarray, new: np.ndarray) -> list[int]:
+        errors = _squared_errors(original, new).max(1)
+        return [int(index) for index in np.argsort(-errors) if errors[index] > NOTABLE**2]
+
+
+def _squared_errors(original: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Over each output's variance. The floor is for an output that does not vary, so that rounding passes."""
+    original = original.astype(np.float64)
+    return (new - original) ** 2 / np.maximum(original.var(0), 1e-6 * (original**2).mean(0) + 1e-30)
+
+
+def _worst(original: np.ndarray, new: np.ndarray) -> np.ndarray:
+    errors = _squared_errors(original, new)
+    return errors[:, errors.mean(0).argmax()]
+
+
+def _number(cell: str) -> float:
+    try:
+        return float(cell)
+    except ValueError:
+        return math.nan

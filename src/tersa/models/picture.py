@@ -1,0 +1,158 @@
+"""Any picture as a viewer shows it, in 8-bit RGB. Every job, and `Preprocess`, decodes through `decoded`."""
+
+import io
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps
+
+from tersa.errors import TersaError, UnreadableImage, first_line
+from tersa.models.bit_depth import PixelRange, eight_bit_strips
+from tersa.resources import free_memory
+
+Picture = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+Warn = Callable[[str], object]
+
+FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF"]
+# Most are TIFF files inside, of which Pillow would read the small preview.
+CAMERA_RAW = {".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".rw2", ".raf", ".pef", ".srw"}
+MAX_PIXELS = 160_000_000
+DRAFT_MARGIN = 3  # a large JPEG is decoded at a fraction of its size, but never under this many times the model's
+STRIP_PIXELS = 2**22  # converted at a time, so that only the decoded picture and the result are held whole
+DECODING_BYTES = 800_000_000  # over all threads; a picture that needs more is decoded alone
+SMALL_BYTES = 50_000_000  # up to here the free memory is not looked up
+# Pillow holds 4 bytes a pixel, and a conversion makes a second copy. These decoders hold two more of their own.
+BYTES_PER_PIXEL, HUNGRY_FORMATS = 8, ("WEBP", "AVIF")
+
+_room, _reserved = threading.Condition(), list[int]()
+_reading = threading.Lock()
+
+
+@contextmanager
+def decoded(
+    picture: Picture, needed_side: int | None = None, pixel_range: PixelRange | None = None, warn: Warn = lambda _: None
+) -> Iterator[Image.Image]:
+    """The picture counts against the memory bound until the block ends. A caller's own image is left unchanged."""
+    name = picture_name(picture, "The picture")
+    if not isinstance(picture, str | os.PathLike | bytes | Image.Image | np.ndarray):
+        raise TersaError(f"A picture must be a path, bytes, a PIL image or an array, not {type(picture).__name__}.")
+    with _explained(name), ExitStack() as stack:
+        image = _opened(picture, stack)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if not image.width * image.height:
+            raise ValueError("it has no pixels")
+        if needed_side and image is not picture:
+            image.draft(None, (DRAFT_MARGIN * needed_side,) * 2)
+        # A phone's JPEG may hold a depth map or a preview as a second frame.
+        if getattr(image, "is_animated", False) and image.format != "MPO" and image.tell() == 0:
+            warn(f"{name} has several pages or frames, and only the first was read.")
+        stack.enter_context(_memory(image))
+        rgb = _rgb(image, name, pixel_range)
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)  # Pillow has turned a TIFF by now
+        if rgb is not image and image is not picture:
+            image.close()
+        if orientation != 1:
+            rgb = rgb.copy() if rgb is picture else rgb
+            rgb.getexif()[ExifTags.Base.Orientation] = orientation
+            ImageOps.exif_transpose(rgb, in_place=True)
+        yield rgb
+
+
+def read_image(picture: Picture, needed_side: int | None = None, pixel_range: PixelRange | None = None) -> Image.Image:
+    with decoded(picture, needed_side, pixel_range) as image:
+        return image.copy() if image is picture else image
+
+
+def picture_name(picture: Picture, unnamed: str) -> str:
+    return (
+        os.fsdecode(picture if isinstance(picture, str | os.PathLike) else getattr(picture, "filename", "")) or unnamed
+    )
+
+
+def upright_size(picture: Picture) -> tuple[tuple[int, int], int]:
+    """A readable picture's (width, height) as a viewer shows it, and the EXIF orientation that makes it so."""
+    with ExitStack() as stack:
+        image = _opened(picture, stack)
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        turned = orientation in (5, 6, 7, 8) and image.format != "TIFF"  # Pillow states a TIFF's size upright
+        return (image.height, image.width) if turned else image.size, orientation
+
+
+def _opened(picture: Any, stack: ExitStack) -> Image.Image:
+    if Path(picture_name(picture, "")).suffix.lower() in CAMERA_RAW:
+        raise ValueError("it is a camera's raw file. Export it as JPEG or TIFF")
+    if isinstance(picture, np.ndarray):
+        if picture.ndim not in (2, 3) or (picture.ndim == 3 and (picture.dtype != np.uint8 or picture.shape[2] > 4)):
+            raise ValueError(f"an array must be (height, width), or (height, width, 3) of uint8, not {picture.shape}")
+        return Image.fromarray(picture[..., 0] if picture.shape[2:] == (1,) else picture)
+    if isinstance(picture, Image.Image):
+        # One that is not yet decoded is read as its file would be: a JPEG at less scale, and colour in all its bits.
+        waiting = isinstance(picture, ImageFile.ImageFile) and picture.tile and picture.format in (*FORMATS, "MPO")
+        if not (waiting and (file := getattr(picture, "fp", None)) and picture.tell() == 0):
+            return picture
+        with _reading:
+            file.seek(0)
+            picture = file.read()
+    file = io.BytesIO(picture) if isinstance(picture, bytes) else stack.enter_context(Path(picture).open("rb"))  # noqa: SIM115
+    return Image.open(file, formats=FORMATS)
+
+
+@contextmanager
+def _memory(image: Image.Image) -> Iterator[None]:
+    """Linux grants memory that it lacks, and kills the process once that is used, so this asks first."""
+    needed = BYTES_PER_PIXEL * image.width * image.height * (2 if image.format in HUNGRY_FORMATS else 1)
+
+    def fits() -> bool:
+        return needed <= SMALL_BYTES or sum(_reserved) + needed <= free_memory()
+
+    with _room:
+        _room.wait_for(lambda: not _reserved or (sum(_reserved) + needed <= DECODING_BYTES and fits()))
+        if not _reserved and not fits():
+            raise MemoryError
+        _reserved.append(needed)
+    try:
+        yield
+    finally:
+        with _room:
+            _reserved.remove(needed)
+            _room.notify_all()
+
+
+def _rgb(image: Image.Image, name: str, pixel_range: PixelRange | None) -> Image.Image:
+    rows = max(STRIP_PIXELS // image.width, 1)
+    boxes = [(0, top, image.width, min(top + rows, image.height)) for top in range(0, image.height, rows)]
+    strips = eight_bit_strips(image, boxes, name, pixel_range)
+    image.load()
+    if strips is None and image.mode == "RGB" and not image.has_transparency_data:
+        return image
+    rgb = Image.new("RGB", image.size)
+    for box, strip in zip(boxes, strips or map(image.crop, boxes), strict=True):
+        if strip.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+            standard = ImageCms.createProfile("sRGB")
+            strip = ImageCms.profileToProfile(strip, io.BytesIO(profile), standard, outputMode="RGB") or strip
+        elif strip.has_transparency_data:
+            strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
+        rgb.paste(strip.convert("RGB"), box)
+    return rgb
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except TersaError:
+        raise
+    except MemoryError as error:
+        raise UnreadableImage(f"{name} is too large for the memory that is free. Scale it down first.") from error
+    except Image.DecompressionBombError as error:
+        raise UnreadableImage(f"{name} has more than {MAX_PIXELS:,} pixels. Scale it down first.") from error
+    except Image.UnidentifiedImageError as error:
+        raise UnreadableImage(f"{name} is not a readable {', '.join(FORMATS)} image.") from error
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, ImageCms.PyCMSError) as error:
+        raise UnreadableImage(f"{name} cannot be read: {first_line(error)}.") from error

@@ -1,0 +1,64 @@
+"""The cores and the memory that this process may use. In a container they are fewer than the host's."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# In version 2 of control groups, and in version 1: the limit, the usage, and the part of that which is idle cache.
+MEMORY_FILES = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def default_threads() -> int:
+    """One per physical core that this process may use."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = (
+        _words(group, "cpu.max") or _words(group, "cpu.cfs_quota_us") + _words(group, "cpu.cfs_period_us")
+        for group in _groups("cpu")
+    )
+    # Rounded down: threads that wait for one another all stall once the quota is spent.
+    cores = [int(quota[0]) // int(quota[1]) for quota in quotas if len(quota) == 2 and quota[0].isdecimal()]
+    return max(min(allowed, psutil.cpu_count(logical=False) or allowed, *cores), 1)
+
+
+def total_memory() -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
+
+
+def free_memory() -> int:
+    return min([psutil.virtual_memory().available, *(max(limit - used, 0) for limit, used in _memory_limits())])
+
+
+def _memory_limits() -> Iterator[tuple[int, int]]:
+    """Each with the bytes that count against it."""
+    for group in _groups("memory"):
+        for limit_file, usage_file, cache in MEMORY_FILES:
+            if (limit := "".join(_words(group, limit_file))).isdecimal():
+                figures = _words(group, "memory.stat")
+                idle = int(figures[figures.index(cache) + 1]) if cache in figures else 0
+                yield int(limit), int("".join(_words(group, usage_file)) or 0) - idle
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """Ours and those above it, as the limits of all apply. A container sees its own group as the top."""
+    for line in _text(MEMBERSHIP).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (CGROUPS / (controllers and controller) / level for level in (own, *own.parents))
+
+
+def _words(group: Path, name: str) -> list[str]:
+    return _text(group / name).split()
+
+
+def _text(file: Path) -> str:
+    with contextlib.suppress(OSError):
+        return file.read_text()
+    return ""
