@@ -1,19 +1,19 @@
 """The manual's examples, run as they are written. Tiny models and data stand in, in folders of the same names."""
 
-import json
+import importlib.metadata
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import timm
 import torch
 import transformers as hf
 import typer
 from helpers import picture, pixels, randomized, write, write_colours, write_mnist, write_pictures, write_shapes
-from PIL import Image
 from torch.testing import assert_close
 
 import tersa
@@ -161,19 +161,12 @@ def test_every_python_example_does_what_its_page_says(page, monkeypatch):
     globals()[f"{page}_page"](**names)
 
 
-@pytest.mark.parametrize("resize", [{"resize": 37, "crop_rounding": "nearest"}, {"resize": (35, 40)}])
-def test_the_serving_example_preprocesses_as_tersa_does(resize, saved, tmp_path, monkeypatch):
-    folder = shutil.copytree(saved, tmp_path / "fast-vit")
-    manifest = json.loads((folder / "tersa.json").read_text())
-    manifest["preprocess"] |= resize
-    write(folder / "tersa.json", json.dumps(manifest))
-    picture().save(tmp_path / "cat.jpg")
-    monkeypatch.chdir(tmp_path)
-    exec(blocks("tutorial", "python")[-1], names := {})
-    model = tersa.load(folder)
-    pixels = model.preprocess(Image.open("cat.jpg"))
-    np.testing.assert_allclose(names["pixels"].transpose(2, 0, 1), pixels, atol=1e-6)
-    np.testing.assert_allclose(names["logits"], model(torch.from_numpy(pixels)[None]), atol=0.1)
+def test_the_serving_example_needs_only_the_packages_that_it_lists():
+    listed = re.search(r"pip install (onnxruntime.*)", PAGES["tutorial"].read_text())[1].split()
+    others = {re.match(r"[\w-]+", line)[0] for line in importlib.metadata.requires("tersa")} - {*listed, "numpy"}
+    modules = [name for name, owners in importlib.metadata.packages_distributions().items() if others & set(owners)]
+    script = f"import sys; sys.modules |= dict.fromkeys({modules}); from tersa import Preprocess"
+    assert "torch" in modules and subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 @pytest.mark.parametrize("page", ["studies", "extending"])

@@ -132,6 +132,7 @@ def test_timm_distilled_deit():
 def test_timm_folder(tmp_path):
     model = randomized(timm.create_model("test_vit", num_classes=3))
     timm.models._hub.save_for_hf(model, tmp_path, {"label_names": ["x", "y", "z"]}, safe_serialization=True)
+    (tmp_path / "pytorch_model.bin").write_text("a pickle, which must not be opened")
     assert_same(tmp_path, model(pixels(size=160)), 160)
     assert resolve(tmp_path).source().spec.labels == ("x", "y", "z")
 

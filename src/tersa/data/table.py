@@ -94,9 +94,12 @@ class Table:
 
     def _first_entry(self, rows: Rows) -> int:
         """A header may read like a file's name, as `image` does beside image.png."""
+        headed = False
         for index, (_, row) in enumerate(rows):
-            if any(map(self.lookup.find, row)) and not _is_header(row, rows[index + 1 :]):
+            is_header = not headed and index < PREVIEW_ROWS and _is_header(row, rows[index + 1 : index + PREVIEW_ROWS])
+            if any(map(self.lookup.find, row)) and not is_header:
                 return index
+            headed = headed or (is_header and sum(map(bool, row)) > 1)
         raise TersaError(
             f"No row of {self.path} names an image in its folder. It needs a column of files and one of labels."
         )
@@ -171,14 +174,16 @@ def _is_header(row: list[str], below: Rows) -> bool:
     if unnamed == list(map(str, range(len(unnamed)))) and (unnamed != row or any(map(_has_suffix, below[0][1]))):
         return True
     # A class may be called "target", but then it comes again.
-    again = {cell for _, later in below[:PREVIEW_ROWS] if later != row for cell in later}
+    again = {cell for _, later in below if later != row for cell in later}
     return any(
         cell.isascii() and _known([cell]) and cell not in again and not any(map(str.isdigit, cell)) for cell in row
     )
 
 
 def _known(row: list[str]) -> bool:
-    return sum(map(bool, row)) > (len(row) > 1) and not {*FILE_HEADERS, *LABEL_HEADERS}.isdisjoint(map(_heading, row))
+    return sum(map(bool, row)) > (len(row) > 1) and not {*FILE_HEADERS, *ID_HEADERS, *LABEL_HEADERS}.isdisjoint(
+        map(_heading, row)
+    )
 
 
 def _heading(cell: str) -> str:

@@ -63,6 +63,8 @@ class Graph:
             node, "body", lambda: [self.op("Squeeze", row, [0]) for row in body(self.op("Unsqueeze", image, [0]))]
         )
         subgraph.input.append(helper.make_tensor_value_info(image, TensorProto.FLOAT, shape))
+        for row in subgraph.output:  # ONNX Runtime 1.23 must be told the rank, which it cannot infer through an If
+            row.type.tensor_type.shape.dim.add()
         node.output.extend(self._fresh("Scan") for _ in subgraph.output)
         return list(node.output)
 
