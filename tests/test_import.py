@@ -209,3 +209,10 @@ def test_a_checkpoint_without_its_head_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(tersa.TersaError, match="no weights for classifier"):
         resolve(tmp_path).source()
+
+
+def test_predict_refuses_preprocessing_that_it_cannot_reproduce(checkpoint, tmp_path):
+    shutil.copytree(checkpoint, tmp_path, dirs_exist_ok=True)
+    hf.MobileViTImageProcessor(size={"shortest_edge": 32}, crop_size=32).save_pretrained(tmp_path)  # which gives BGR
+    with pytest.raises(tersa.TersaError, match="cannot reproduce"):
+        next(tersa.predict(tmp_path, picture()))

@@ -16,7 +16,7 @@ VERSION_2 = {
     "cpu.max": "350000 100000",
     "memory.max": 4 * GB,
     "memory.current": 3 * GB,
-    "memory.stat": f"anon 1\ninactive_file {GB}",
+    "memory.stat": f"anon 1\nactive_file {GB // 2}\ninactive_file {GB // 2}",
 }
 VERSION_1 = {
     **{"cpu/cpu.cfs_quota_us": 350_000, "cpu/cpu.cfs_period_us": 100_000, "memory/memory.limit_in_bytes": 4 * GB},

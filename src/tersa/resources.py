@@ -8,10 +8,10 @@ from pathlib import Path
 import psutil
 
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# In version 2 of control groups, and in version 1: the limit, the usage, and the part of that which is idle cache.
+# In version 2 of control groups, and in version 1: the limit, the usage, and how the names of its totals begin.
 MEMORY_FILES = (
-    ("memory.max", "memory.current", "inactive_file"),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 
 
@@ -38,11 +38,13 @@ def free_memory() -> int:
 def _memory_limits() -> Iterator[tuple[int, int]]:
     """Each with the bytes that count against it."""
     for group in _groups("memory"):
-        for limit_file, usage_file, cache in MEMORY_FILES:
+        for limit_file, usage_file, prefix in MEMORY_FILES:
             if (limit := "".join(_words(group, limit_file))).isdecimal():
-                figures = _words(group, "memory.stat")
-                idle = int(figures[figures.index(cache) + 1]) if cache in figures else 0
-                yield int(limit), int("".join(_words(group, usage_file)) or 0) - idle
+                words = _words(group, "memory.stat")
+                figures = dict(zip(words[::2], words[1::2], strict=False))
+                # Cached files count as used, but give way on demand.
+                cached = sum(int(figures.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
+                yield int(limit), int("".join(_words(group, usage_file)) or 0) - cached
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -60,18 +60,25 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
-def import_vit(source: Source) -> ViT:
-    """Our ViT, with its own copy of the weights."""
-    vit = ViT.from_weights(source.spec, _fitted_weights(source))
-    picture = _test_picture()
-    pixels = torch.from_numpy(vit.preprocess(picture))
+def checked_preprocessing(source: Source) -> torch.Tensor:
+    """A test picture as our preprocessing gives it, once that agrees with the model's own."""
+    picture, preprocess = _test_picture(), source.spec.preprocess
+    pixels = torch.from_numpy(preprocess(picture))
     if source.transform is not None:
-        levels = (source.transform(picture) - pixels).abs().mean((1, 2)) * 255 * torch.tensor(vit.preprocess.std)
-        if levels.max() > PIXEL_TOLERANCE:
+        own = source.transform(picture)
+        if own.shape != pixels.shape or (
+            ((own - pixels).abs().mean((1, 2)) * 255 * torch.tensor(preprocess.std)).max() > PIXEL_TOLERANCE
+        ):
             raise TersaError(
                 "The model's preprocessing is more than a resize, a centre crop and a normalisation, so Tersa cannot "
                 "reproduce it. In Python, pass preprocess=tersa.Preprocess(...)."
             )
+    return pixels
+
+
+def import_vit(source: Source) -> ViT:
+    """Our ViT, with its own copy of the weights."""
+    vit, pixels = ViT.from_weights(source.spec, _fitted_weights(source)), checked_preprocessing(source)
     pixels = torch.stack([pixels, pixels.flip(1, 2)])
     with inference(source.module):
         expected, actual = source.forward(source.module, pixels), vit(pixels)

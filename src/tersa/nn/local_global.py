@@ -166,4 +166,5 @@ class _Global(_Branch):
 
     def _pooled(self, x: Tensor) -> Tensor:
         """Pooling commutes with a 1×1 convolution, so it comes before those of the keys and values."""
-        return x if self._cell(x) == [1, 1] else F.avg_pool2d(x, self._cell(x), ceil_mode=True)
+        # There is no padding, but older ONNX Runtimes would count the overhang of the last cell as some.
+        return x if self._cell(x) == [1, 1] else F.avg_pool2d(x, self._cell(x), ceil_mode=True, count_include_pad=False)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tersa.adapt.importer import describe, import_vit, unwrapped
+from tersa.adapt.importer import checked_preprocessing, describe, import_vit, unwrapped
 from tersa.adapt.source import Source
 from tersa.data.examples import Examples
 from tersa.deploy.devices import as_run, find_device
@@ -52,7 +52,7 @@ class ViTKind(Kind):
         if isinstance(self.given.model, ViT | Cascade):
             model = DeviceModule(self.given.model, target, "fp32")
             return Runner(model.spec, as_run(model), "PyTorch fp32", batch or 1, model.route)
-        source = self.source()
+        checked_preprocessing(source := self.source())
         spec = source.spec.model_copy(update={"reduction": Reduction(shortcut=False)})
         return Runner(spec, original_run(source, target), "PyTorch fp32", batch or 1, notes=source.notes)
 

@@ -49,7 +49,8 @@ def _merge(products: Tensor, weights: Tensor, remove: int) -> Tensor:
     barred = (ranks[:, None] + 1 - ranks[..., None]).relu() * BARRED
     gone = smallest((costs + barred).amin(-1), remove)
     _, homes = survivors(weights, gone)
-    targets = (take(costs, gone) + (homes < 0)[:, None] * BARRED).argmin(-1)
+    # Not axis −1, which older ONNX Runtimes get wrong if no token goes.
+    targets = (take(costs, gone) + (homes < 0)[:, None] * BARRED).argmin(2)
     return homes.scatter(1, gone, homes.gather(1, targets))
 
 
