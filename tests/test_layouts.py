@@ -135,6 +135,9 @@ NUMBERED = dict.fromkeys(["0.jpg", "1.jpg", "2.jpg"])
         ",0,1\n0,2.jpg,dog\n1,1.jpg,dog\n2,0.jpg,cat",
         "label,image\n1,2.0\n1,1.0\n0,0.0",
         "image,label\n2,dog\nimage,label\n1,dog\n0,cat",
+        "file,label\n1,2,dog\n2,1,dog\n3,0,cat",
+        "file,label\n2,1.000e+00\n1,1.000e+00\n0,0.000e+00",
+        "id,breed\n2,dog\n1,dog\n0,cat",
         "filename,cat,dog\n2,0,1\n1,0,1\n0,1,0",
     ],
 )
@@ -175,6 +178,8 @@ def test_numbers_that_may_count_from_one_are_not_used(tmp_path):
         ("answers.csv", "file,label\ncat/a.jpg,dog\ndog/b.jpg,dog"),
         ("metadata.csv", "file_name,text\ncat/a.jpg,a dog\ndog/b.jpg,a cat"),
         ("train.csv", "image,age,site\na,1,x\nb,2,y"),
+        ("train.csv", ",file,label\n1,a,\n0,b,"),
+        ("_classes.csv", "filename,cat,dog\na,1,n/a\nb,0,1"),
         ("metadata.parquet", "PAR1"),
         ("labels.xlsx", "PK"),
         ("photos.json", '{"a.jpg": 1, "b.jpg": 0}'),

@@ -16,6 +16,7 @@ MAX_BYTES = 500_000_000
 PREVIEW_ROWS = 50
 # A file's name may hold spaces, so it runs up to its suffix.
 LISTED = re.compile(rf'"?(.+?(?:{"|".join(map(re.escape, sorted(SUFFIXES)))}))"?(?:\s+(.*))?', re.IGNORECASE)
+EXPONENT = re.compile(r"\d(\.\d+)?[eE]\+0\d")
 
 Rows = list[tuple[int, list[str]]]  # each with its line's number
 
@@ -34,7 +35,12 @@ def read_rows(table: Path) -> Rows:
         rows = READERS[table.suffix.lower()](table, read_text(table))
     except csv.Error as error:
         raise TersaError(f"{table} is not valid CSV: {error}.") from error
-    return [(line, [cell.strip() for cell in row]) for line, row in rows if any(map(str.strip, row))]
+    return [(line, [_plain(cell.strip()) for cell in row]) for line, row in rows if any(map(str.strip, row))]
+
+
+def _plain(cell: str) -> str:
+    """NumPy's savetxt writes the class 12 as 1.200000e+01."""
+    return str(int(float(cell))) if EXPONENT.fullmatch(cell) and float(cell).is_integer() else cell
 
 
 def _separated(_: Path, text: str) -> Rows:
@@ -55,7 +61,7 @@ def _spaced(table: Path, text: str) -> Rows:
     rows = []
     for number, line in enumerate(lines, 1):
         name, rest = match.groups("") if (match := LISTED.fullmatch(line)) else [*line.split(None, 1), "", ""][:2]
-        several = re.fullmatch(r"[\d\s.+-]+", rest)
+        several = re.fullmatch(r"[\d\s.e+-]+", rest)
         rows.append((number, [name, *(rest.split() if several else [rest.strip('"')])]))
     return rows
 

@@ -47,6 +47,8 @@ class Table:
         titles = [row for _, row in rows[:first] if not any(map(_has_suffix, row))]
         self.header = max(reversed(titles), key=lambda row: (_known(row), sum(map(bool, row))), default=[])
         body = [(line, row) for line, row in rows[first:] if row != self.header]
+        if self._lacks_first_heading(body):
+            self.header = ["", *self.header]
         self.file_column = self._file_column(body)
         self.split_column = self._split_column(body)
         self.absent = first - len(titles)  # rows that name no image
@@ -69,7 +71,15 @@ class Table:
                 return binary
         if headed is not None:
             return [headed]
-        others = [c for c in (named or others) if not self._is((*NOT_LABELS, *FILE_HEADERS, "id"), c)]
+        if self._headed(LABEL_HEADERS, range(len(self.header))) not in (None, self.file_column):  # which is empty
+            return []
+        if self.path.name.casefold() == ONE_HOT_TABLE and len(named) > 1:
+            line, cell = next(
+                (e.line, x) for e in self.entries for c in named if (x := _cell(e.cells, c)) and folded(x) not in BINARY
+            )
+            raise TersaError(f"{self.path}, line {line}: {cell!r} is neither 0 nor 1. Correct it.")
+        unnamed = [column for column in others if not self.header or column > self.file_column]
+        others = [c for c in (named or unnamed) if not self._is((*NOT_LABELS, *FILE_HEADERS, "id"), c)]
         if len(others) > 1:
             raise TersaError(
                 f"{self.path} has {len(others)} columns that could hold the labels: "
@@ -103,6 +113,12 @@ class Table:
         raise TersaError(
             f"No row of {self.path} names an image in its folder. It needs a column of files and one of labels."
         )
+
+    def _lacks_first_heading(self, body: Rows) -> bool:
+        """R numbers the rows, and gives that column no heading at all."""
+        width = len(self.header) + 1
+        numbered = all(len(row) == width and row[0] == str(number) for number, (_, row) in enumerate(body, 1))
+        return width > 2 and numbered and any(self.lookup.find(row[1]) for _, row in body[:PREVIEW_ROWS])
 
     def _file_column(self, body: Rows) -> int:
         """Row numbers and class numbers can pass for "1.jpg"."""
