@@ -200,6 +200,7 @@ def test_every_door_gives_the_same_pixels(tmp_path, monkeypatch):
             patch.setattr(decoding, "STRIP_PIXELS", 500)
             assert np.array_equal(model.preprocess(file), pixels)
     assert [row["file"] for row in tersa.predict(model, [CLEAN, np.asarray(CLEAN)])] == ["image 0", "image 1"]
+    assert [row["file"] for row in tersa.predict(model, np.array([str(file)]))] == [str(file)]
 
 
 def test_pages_and_other_formats_are_named(tmp_path, capfd):

@@ -212,3 +212,9 @@ def test_a_label_means_the_photo_and_not_its_raw_twin(tmp_path):
 def test_the_classes_to_train_are_never_the_splits(tmp_path, files, classes):
     listing = Listing(lay_out(tmp_path, [f"{name}.jpg" for name in files.split()]))
     assert sorted(filter(None, listing.labelling().single())) == classes
+
+
+def test_a_table_that_is_passed_finds_the_images_beside_its_folder(tmp_path):
+    lay_out(tmp_path, {"images/a.jpg": None, "annotations/mine.csv": "a,dog"})
+    assert "pass it in place of the folder" in Listing(tmp_path).matched(["cat", "dog"]).notes[0]
+    assert Listing(tmp_path / "annotations/mine.csv").matched(["cat", "dog"]).labels == [1]

@@ -121,17 +121,15 @@ def out_of_wrapper(wrapper: Any) -> nn.Module:
 
 def with_plain_head(module: Any) -> nn.Module:
     """People replace timm's classifier with a Linear, often after a Dropout, and timm's count of classes goes stale."""
-    head = module.get_classifier()
-    layers = (
-        [part for part in head if not isinstance(part, nn.Dropout | nn.Identity)]
-        if isinstance(head, nn.Sequential)
-        else [head]
-    )
-    if isinstance(head, nn.Sequential) and [type(layer) for layer in layers] != [nn.Linear]:
-        raise unsupported(f"A classifier of {', '.join(type(layer).__name__ for layer in head)}, and not one Linear,")
-    if not isinstance(linear := layers[0], nn.Linear) or (linear is head and linear.out_features == module.num_classes):
+    name = getattr(module, "pretrained_cfg", {}).get("classifier", "head")
+    head = linear = dict(module.named_modules()).get(str(name))
+    if type(head) is nn.Sequential:
+        layers = [part for part in head if not isinstance(part, nn.Dropout | nn.Identity)]
+        if [type(layer) for layer in layers] != [nn.Linear]:
+            raise unsupported(f"A classifier of {', '.join(type(part).__name__ for part in head)}, not one Linear,")
+        [linear] = layers
+    if not isinstance(linear, nn.Linear) or (linear is head and linear.out_features == module.num_classes):
         return module
-    name = next(name for name, part in module.named_modules() if part is head)
     module = copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
     module.set_submodule(name, linear)
     module.num_classes = linear.out_features

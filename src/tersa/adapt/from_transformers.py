@@ -56,7 +56,7 @@ BACKBONES = {
     "clip_vision_model": "CLIPVisionModel",
     "siglip": "SiglipModel",
     "siglip_vision_model": "SiglipVisionModel",
-    "timm_wrapper": "TimmWrapperModel",
+    "timm_wrapper": "TimmWrapperForImageClassification",
 }
 
 ACTIVATIONS: dict[str, Activation] = {
@@ -103,7 +103,7 @@ def fetch(name: str, config: dict[str, Any]) -> nn.Module:
     family = config.get("model_type")
     if family not in BACKBONES:
         raise unsupported(f"{name} is a {family or 'nameless'} model, which")
-    known = [*CLASSES, "TimmWrapperForImageClassification"]
+    known = [*CLASSES, "TimmWrapperModel"]
     kind = getattr(transformers, next((k for k in config.get("architectures") or [] if k in known), BACKBONES[family]))
     module, loading = from_pretrained(kind, name, use_safetensors=True, dtype=torch.float32, output_loading_info=True)
     module.config.name_or_path = name  # with its revision, for the image processor

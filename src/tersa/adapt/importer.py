@@ -53,7 +53,7 @@ def bare(module: nn.Module) -> nn.Module:
 def unwrapped(module: nn.Module) -> nn.Module:
     """The model itself or, if that is not in float32 on the CPU, a copy that is."""
     module = bare(module)
-    if hasattr(module, "get_classifier"):
+    if hasattr(module, "get_classifier") and hasattr(module, "num_classes"):  # as timm's models do
         module = from_timm.with_plain_head(module)
     if any(p.dtype != torch.float32 or p.device.type != "cpu" for p in module.parameters()):
         return copy.deepcopy(module).to("cpu", torch.float32)

@@ -25,7 +25,8 @@ Pictures = Picture | Iterable[Picture]
 
 def given_pictures(given: Pictures) -> list[Path | bytes | Image.Image | np.ndarray]:
     """One or several, as a list. An array of four axes is a batch."""
-    single = isinstance(given, str | bytes) or not isinstance(given, Iterable) or getattr(given, "ndim", 4) < 4
+    one_array = isinstance(given, np.ndarray) and given.dtype.kind not in "UO" and given.ndim < 4
+    single = one_array or isinstance(given, str | bytes) or not isinstance(given, Iterable)
     pictures: list = [given] if single else list(given)  # type: ignore[arg-type]
     for picture in pictures:
         if not isinstance(picture, str | os.PathLike | bytes | Image.Image | np.ndarray):

@@ -12,7 +12,8 @@ from tersa.data.splits import KEYWORDS, split_named, split_within, words_of
 from tersa.data.table import ONE_HOT_TABLE, Table, TwoReadings, in_split
 from tersa.errors import TersaError
 
-TABLE_SUFFIXES = {*READERS, ".parquet", ".xlsx", ".xls", ".ods", ".json", ".mat"}
+SPREADSHEETS = ".xlsx", ".xls", ".ods"
+TABLE_SUFFIXES = {*READERS, *SPREADSHEETS, ".parquet", ".json", ".mat"}
 OWN_TABLE = "labels.csv"
 LABEL_WORDS = {"label", "labels", "metadata", "annotations", "ground", "truth", "gt"}
 OTHER_WORDS = {"list", "set", "data", "image", "images"}
@@ -42,10 +43,24 @@ class LabelFiles:
             try:
                 tables.append(self._read(file))
             except TersaError as error:
-                self.give_up(file, error)
+                self._give_up(file, error)
         return tables
 
-    def give_up(self, file: Path, error: TersaError) -> None:
+    @cached_property
+    def labelled(self) -> list[Table]:
+        """The tables that have labels. The others can still give splits."""
+        tables = []
+        for table in self.tables:
+            try:
+                if table.label_columns:
+                    tables.append(table)
+                elif table.header[1:] or self.decisive or not self.split_of(table.path):
+                    self.unused[table.path] = "It has no column of labels. Head that column `label`."
+            except TersaError as error:
+                self._give_up(table.path, error)
+        return tables
+
+    def _give_up(self, file: Path, error: TersaError) -> None:
         if self.decisive or isinstance(error, TwoReadings):
             raise error
         if file.suffix.lower() != ".txt" or self._lists_images(file):
@@ -57,30 +72,31 @@ class LabelFiles:
 
     def class_list(self, table: Table) -> tuple[Path, dict[int, str]] | None:
         """The names of a table's class numbers: one on each line, perhaps after its number."""
-        taken = {one.path for one in self.tables if one.path not in self.unused and one.label_columns}
-        for file in self.files:
-            if (
-                file.name.casefold() in CLASS_LISTS
-                and file.parent in (table.path.parent, self.root)
-                and file not in taken
-            ):
+        beside = {file for file in self.files if file.parent in (table.path.parent, self.root)}
+        for file in sorted(beside - {one.path for one in self.labelled}, key=lambda file: (-len(file.parts), file)):
+            if file.name.casefold() in CLASS_LISTS:
                 lines = [line.strip() for line in read_text(file).split("\n") if line.strip()]
                 numbered = [re.fullmatch(r"(\d{1,9})[\s:,]+(.+)", line) for line in lines]
                 return file, {int(m[1]): m[2] for m in numbered if m} if all(numbered) else dict(enumerate(lines))
         return None
 
     def notes(self) -> list[str]:
+        tables, name = self.tables, self.name
+        notes = [
+            f"Rows of {name(one.path)} that name no image in its folder: {one.absent}." for one in tables if one.absent
+        ]
+        if strange := sorted({entry.split for table in tables for entry in table.entries} - {"", *KEYWORDS}):
+            notes.append(f"The table's split {strange[0]!r} is not train, val or test, so it is ignored.")
+        return notes + self._unused_notes()
+
+    def _unused_notes(self) -> list[str]:
         read = {table.path for table in self.tables}
         others = [] if self.chosen else [file for file in self.files if file not in read and file not in self.unused]
         unused = dict(self.unused)
         for file in sorted(others, key=lambda file: len(file.parts))[:MOST_PEEKED]:
             if file.suffix.lower() in READERS:
                 unused |= {file: "To use it, pass it in place of the folder."} if self._lists_images(file) else {}
-            elif (
-                _is_named_for_labels(file)
-                or self._lists_images(file)
-                or file.suffix.lower() in (".xlsx", ".xls", ".ods")
-            ):
+            elif file.suffix.lower() in SPREADSHEETS or _is_named_for_labels(file) or self._lists_images(file):
                 unused[file] = "Save the labels as CSV or JSON Lines."
         notes = [f"{self.name(file)} looks like labels, but was not used. {why}" for file, why in unused.items()]
         more = [f"Other files that look like labels, and were not used: {len(notes) - MOST_NAMED}."]
@@ -108,10 +124,8 @@ class LabelFiles:
     @cached_property
     def _images_below(self) -> dict[Path, list[Path]]:
         """For the folders that hold both images and a table, at any depth."""
-        folders, below = (
-            {folder for file in self.candidates for folder in file.parents[: len(file.parts) - len(self.root.parts)]},
-            defaultdict(list),
-        )
+        top, below = len(self.root.parts), defaultdict(list)
+        folders = {folder for file in self.candidates for folder in file.parents[: len(file.parts) - top]}
         above = cache(lambda folder: folders.intersection([folder, *folder.parents]))
         for image in self.images:
             for folder in above(image.parent):

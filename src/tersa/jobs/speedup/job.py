@@ -84,8 +84,8 @@ def speedup(
     """The fastest form of a vision transformer that stays within a budget, on this machine and at this batch size.
 
     A classifier's budget is `max_drop`, in points of top-1. An embedding model's is `min_cosine` and `min_neighbours`.
-    `task` says what the outputs mean. For multilabel and regression, `max_drop` is in flips and in points of R².
     With `min_speedup` in their place, it is the most accurate form that is so many times as fast as the original.
+    `task` says what the outputs mean. For multilabel and regression, `max_drop` is in flips and in points of R².
     A classifier gets a `draft`, trained for `recover` minutes, if that makes it faster on average.
     With `output`, the folder is checked before the search and saved after it, and `resume` reuses its finished work.
     """

@@ -9,7 +9,8 @@ import scipy
 
 from tersa.data.classes import ClassNames
 from tersa.data.dataset import UNLABELLED, Dataset
-from tersa.data.listing import Labelling, Listing
+from tersa.data.labelling import Labelling
+from tersa.data.listing import Listing
 from tersa.jobs.kinds.base import Runner
 from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance, with_interval
 from tersa.measure.intervals import mean_estimate, ratio_estimate, share_estimate
