@@ -25,7 +25,7 @@ def test_speedup_prints_one_json_document(cli, checkpoint, tmp_path, quick_costs
     assert "only indicative" in err and "drop" not in report["verdict"]
     assert report["quality"]["expected_drop"] is report["budget_met"] is None
     assert "Expected drop" not in (tmp_path / "out/report.html").read_text()
-    assert all(trial["budget_spent"] <= 0.1 for trial in report["frontier"] if trial["chosen"] and trial["schedule"])
+    assert all(trial["budget_spent"] <= 0.25 for trial in report["frontier"] if trial["chosen"] and trial["schedule"])
 
 
 def test_speedup_again_from_a_saved_folder(cli, saved, photos, tmp_path, quick_costs):

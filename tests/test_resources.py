@@ -47,3 +47,12 @@ def test_the_containers_limits_come_before_the_hosts(tmp_path, monkeypatch, memb
     assert (resources.default_threads(), resources.total_memory() / GB, resources.free_memory() / GB) == expected
     with pytest.raises(TersaError, match=f"{expected[2]}.0 GB are free"):
         check_room(450 * GB, torch.device("cpu"), "It")
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux's limits are read")
+def test_a_ulimit_counts_too(monkeypatch):
+    limit = psutil.Process().memory_info().data + 10**8
+    monkeypatch.setattr(
+        psutil.Process, "rlimit", lambda _, kind: [limit if kind == psutil.RLIMIT_DATA else psutil.RLIM_INFINITY]
+    )
+    assert resources.free_memory() == pytest.approx(10**8, rel=0.2)

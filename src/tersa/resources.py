@@ -37,6 +37,11 @@ def free_memory() -> int:
 
 def _memory_limits() -> Iterator[tuple[int, int]]:
     """Each with the bytes that count against it."""
+    if psutil.LINUX:  # `ulimit -v` and `ulimit -d`
+        process = psutil.Process()
+        for kind, used in (psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data"):
+            if (most := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                yield most, getattr(process.memory_info(), used)
     for group in _groups("memory"):
         for limit_file, usage_file, prefix in MEMORY_FILES:
             if (limit := "".join(_words(group, limit_file))).isdecimal():

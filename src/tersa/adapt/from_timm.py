@@ -122,7 +122,8 @@ def out_of_wrapper(wrapper: Any) -> nn.Module:
 def with_plain_head(module: Any) -> nn.Module:
     """People replace timm's classifier with a Linear, often after a Dropout, and timm's count of classes goes stale."""
     name = getattr(module, "pretrained_cfg", {}).get("classifier", "head")
-    head = linear = dict(module.named_modules()).get(str(name))
+    head: Any = dict(module.named_modules()).get(str(name))
+    linear = head
     if type(head) is nn.Sequential:
         layers = [part for part in head if not isinstance(part, nn.Dropout | nn.Identity)]
         if [type(layer) for layer in layers] != [nn.Linear]:

@@ -49,7 +49,8 @@ from tersa.progress import notice, showing_progress
 from tersa.report.speedup import render
 from tersa.resources import default_threads
 
-MILD_CUT = 0.1  # of the budget, where no image shows what a deeper cut of tokens would do
+# Shares of the budget that a cut of tokens may spend, where no image shows what a deeper one would do.
+SAMPLE_PHOTO_CUT, RARE_CLASS_CUT = 0.25, 0.1
 MAX_RECOVER_MINUTES = 10_000
 MAX_SPEEDUP = 10_000
 BYTES_PER_PARAMETER = 5  # in the saved folder: float32 and int8
@@ -139,13 +140,13 @@ def speedup(
         budget = _budget(meaning, Tolerance(max_drop, min_cosine, min_neighbours), outputs, sample, notes)
 
         search = Search(backend, budget, sample.search, outputs.search, batch, store)
-        search.spendable = MILD_CUT if sample.steered_by_crops and not min_speedup else 1
+        search.spendable = SAMPLE_PHOTO_CUT if sample.steered_by_crops and not min_speedup else 1
         search.explore([reducer] if reducer else SEARCHED_REDUCERS)
         counted = training_outputs(search, sample.training) if draft else outputs.of_own_images(sample)
         coverage = Coverage(meaning.counts(counted) if sample.own else np.zeros(0))
         notes += coverage.notes(meaning.labels or (), len(counted))
         if coverage.guarded and not min_speedup:
-            search.tighten(MILD_CUT)
+            search.tighten(RARE_CLASS_CUT)
         distilled = None
         if draft and isinstance(budget, TopOneBudget):
             prober = Prober(search, sample.training, counted, reducer or SEARCHED_REDUCERS[0], Cluster("cpu", threads))
