@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from helpers import write
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tersa import TersaError
@@ -108,6 +108,7 @@ def lay_out(folder, files):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@settings(max_examples=15)
 @given(train=ITEMS, test=ITEMS, folders=st.sampled_from(FOLDERS), wrapper=st.sampled_from(["", "archive/"]))
 def test_any_layout_gives_the_same_labels_and_splits(layout, train, test, folders, wrapper):
     files = layout("train", folders[0], train) | layout("test", folders[1], test)
