@@ -82,7 +82,7 @@ def from_columns(files: LabelFiles, headings: Sequence[str]) -> Labelling | None
         if found.keys() >= set(range(len(headings))):
             columns = [found[index] for index in range(len(headings))]
             for entry in table.entries:
-                cells = tuple("".join(entry.cells[column : column + 1]) for column in columns)
+                cells = tuple(map(entry.cell, columns))
                 if labels.setdefault(entry.file, cells) != cells:
                     raise TersaError(f"{table.path}, line {entry.line}: {entry.file.name} has other values above.")
             sources.append(f"{files.name(table.path)} ({table.described(columns)})")

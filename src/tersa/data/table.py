@@ -38,6 +38,9 @@ class Entry(NamedTuple):
     cells: list[str]
     split: str  # as the table words it; empty if it does not say
 
+    def cell(self, column: int) -> str:
+        return _cell(self.cells, column)
+
 
 class Table:
     def __init__(self, path: Path, lookup: Lookup) -> None:
@@ -63,7 +66,7 @@ class Table:
         filled = {column for entry in self.entries for column, cell in enumerate(entry.cells) if cell}
         others = sorted(filled - {self.file_column, self.split_column})
         named = [column for column in others if _cell(self.header, column) and not self._is(ROW_NUMBERS, column)]
-        binary = [c for c in named if all(folded(_cell(entry.cells, c)) in {"", *BINARY} for entry in self.entries)]
+        binary = [c for c in named if all(folded(entry.cell(c)) in {"", *BINARY} for entry in self.entries)]
         headed = self._headed(LABEL_HEADERS, others)
         if len(binary) > 1 and (headed is None or headed in binary):
             one_each = all(sum(_is_set(entry, column) for column in binary) == 1 for entry in self.entries)
@@ -75,7 +78,7 @@ class Table:
             return []
         if self.path.name.casefold() == ONE_HOT_TABLE and len(named) > 1:
             line, cell = next(
-                (e.line, x) for e in self.entries for c in named if (x := _cell(e.cells, c)) and folded(x) not in BINARY
+                (e.line, x) for e in self.entries for c in named if (x := e.cell(c)) and folded(x) not in BINARY
             )
             raise TersaError(f"{self.path}, line {line}: {cell!r} is neither 0 nor 1. Correct it.")
         unnamed = [column for column in others if not self.header or column > self.file_column]
@@ -95,7 +98,7 @@ class Table:
 
     def labels(self, entry: Entry) -> tuple[str, ...]:
         if len(columns := self.label_columns) == 1:
-            return (label,) if (label := _cell(entry.cells, columns[0])) else ()
+            return (label,) if (label := entry.cell(columns[0])) else ()
         return tuple(self.header[c] for c in columns if _is_set(entry, c) and folded(self.header[c]) != NO_CLASS)
 
     def described(self, columns: Sequence[int]) -> str:
@@ -134,14 +137,16 @@ class Table:
             return headed
         plain = [c for c in naming if not (self.header and self._is((*ROW_NUMBERS, *LABEL_HEADERS), c))]
         candidates = whole_names or [c for c in naming if self._is(ID_HEADERS, c)] or plain or naming
-        best, *others = sorted(candidates, key=lambda column: -len(self._files_in(body, column)))
-        for other in others[:1]:
-            differ = any(self.lookup.find(_cell(row, best)) != self.lookup.find(_cell(row, other)) for _, row in body)
-            if differ and len(self._files_in(body, other)) > max(len(self._files_in(body, best)) / 2, 1):
-                raise TwoReadings(
-                    f"{self.path}: the files could be in column {self.name_of(min(best, other))} or in column "
-                    f"{self.name_of(max(best, other))}. Head the right one `file`, and the labels `label`."
-                )
+        if len(candidates) == 1:
+            return candidates[0]
+        files = {column: len(self._files_in(body, column)) for column in candidates}
+        best, other = sorted(candidates, key=lambda column: -files[column])[:2]
+        differ = any(self.lookup.find(_cell(row, best)) != self.lookup.find(_cell(row, other)) for _, row in body)
+        if differ and files[other] > max(files[best] / 2, 1):
+            raise TwoReadings(
+                f"{self.path}: the files could be in column {self.name_of(min(best, other))} or in column "
+                f"{self.name_of(max(best, other))}. Head the right one `file`, and the labels `label`."
+            )
         return best
 
     def _files_in(self, body: Rows, column: int) -> set[str]:
@@ -211,7 +216,7 @@ def _has_suffix(cell: str) -> bool:
 
 
 def _is_set(entry: Entry, column: int) -> bool:
-    return BINARY.get(folded(_cell(entry.cells, column)), False)
+    return BINARY.get(folded(entry.cell(column)), False)
 
 
 def _cell(row: list[str], column: int | None) -> str:

@@ -28,6 +28,11 @@ class Estimate:
         return Estimate(self.value, max(self.low, lowest), min(self.high, highest))
 
 
+def with_interval(name: str, estimate: Estimate) -> dict[str, float | list[float]]:
+    """A figure as `evaluate` reports it."""
+    return {name: estimate.value, f"{name}_interval": [estimate.low, estimate.high]}
+
+
 def mean_estimate(values: np.ndarray) -> Estimate:
     """By percentile bootstrap, as per-image losses are mostly zero with a long tail."""
     mean = float(values.mean())

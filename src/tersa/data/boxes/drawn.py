@@ -47,6 +47,10 @@ class Labels:
     splits: dict[Path, str] = field(default_factory=dict)  # where the labels state one
     oddities: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def notes(self) -> list[str]:
+        return [f"{oddity}: {count}." for oddity, count in self.oddities.items() if count]
+
     def add(self, image: Path | None, drawn: Drawn, source: Path) -> None:
         if len(drawn.shapes) > MAX_OBJECTS:
             raise TersaError(f"{source} gives one image more than {MAX_OBJECTS:,} boxes. Cut the image into tiles.")

@@ -61,10 +61,6 @@ class _Reader:
         self.labels.oddities["Images left out as an object in them has no mask"] += len(scenes) - len(kept)
         return kept
 
-    @property
-    def notes(self) -> list[str]:
-        return [f"{oddity}: {count}." for oddity, count in self.labels.oddities.items() if count]
-
 
 def has_masks(scenes: Scenes) -> bool:
     return any(scene.outlined and not scene.crowd.all() for scene in scenes)
@@ -107,7 +103,7 @@ def read_scenes(
         train,
         validation,
         test,
-        [*reader.notes, *notes],
+        [*labels.notes, *notes],
         reader.skipped,
         digest.hexdigest(),
         listing.source(labels),
@@ -128,8 +124,8 @@ def read_held_out(
     labels.oddities[f"Boxes left out as the model has no class such as {examples}"] = count
     split = next(filter(reader.has_boxes, ("test", "validation", "all")), None)
     if split is None or not _counted(scenes := reader.scenes(split)):
-        raise TersaError(" ".join([*reader.notes, f"{listing.path} has no usable box of this model's classes."]))
-    return split, scenes, reader.notes, reader.skipped, listing.source(labels)
+        raise TersaError(" ".join([*labels.notes, f"{listing.path} has no usable box of this model's classes."]))
+    return split, scenes, labels.notes, reader.skipped, listing.source(labels)
 
 
 def _counted(scenes: Scenes) -> Scenes:

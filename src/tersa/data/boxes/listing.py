@@ -68,7 +68,7 @@ class BoxListing:
         labels = READERS[self.formats[0]](self.files, self.image_index)
         if not labels.drawn:
             raise TersaError(
-                " ".join(f"{oddity}: {count}." for oddity, count in labels.oddities.items() if count)
+                " ".join(labels.notes)
                 + f" No label in {self.path} matches an image there. Pass the folder that holds both."
             )
         if self.formats[0] != "COCO":  # which lists its images; the others write no file for an empty one

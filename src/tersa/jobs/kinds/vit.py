@@ -72,8 +72,13 @@ class ViTKind(Kind):
 
     def classifier(self, options: Options, examples: Examples[Any], cluster: Cluster) -> TrainableViT:
         recipe = ViTRecipe.of(options, "a vision transformer")
-        checked_size(self._imported[0].spec)
-        return TrainableViT(*self._imported, recipe, examples, cluster)
+        return TrainableViT(*self._to_train, recipe, examples, cluster)
+
+    @cached_property
+    def _to_train(self) -> tuple[ViT, tuple[str, ...]]:
+        """A model too large to save is refused before the import copies its weights."""
+        checked_size((source := self.source()).spec)
+        return import_vit(source), source.notes
 
     @cached_property
     def _imported(self) -> tuple[ViT, tuple[str, ...]]:

@@ -162,7 +162,3 @@ class HeldOut:
             "label_source": self.split.source,
             "notes": self.split.notes + reading_notes([], self.stream.warnings),
         }
-
-
-def with_interval(name: str, estimate: Estimate) -> Row:
-    return {name: estimate.value, f"{name}_interval": [estimate.low, estimate.high]}

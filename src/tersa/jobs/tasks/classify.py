@@ -9,9 +9,9 @@ from tersa.data.dataset import UNLABELLED
 from tersa.data.listing import Listing
 from tersa.errors import TersaError
 from tersa.jobs.kinds.base import Runner
-from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance, with_interval
+from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance
 from tersa.measure import fidelity
-from tersa.measure.intervals import Estimate, difference_estimate, mean_estimate, share_estimate
+from tersa.measure.intervals import Estimate, difference_estimate, mean_estimate, share_estimate, with_interval
 from tersa.models.networks.spec import AnySpec
 from tersa.models.picture import Picture
 

@@ -12,8 +12,8 @@ from tersa.data.dataset import UNLABELLED, Dataset
 from tersa.data.labelling import Labelling
 from tersa.data.listing import Listing
 from tersa.jobs.kinds.base import Runner
-from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance, with_interval
-from tersa.measure.intervals import mean_estimate, ratio_estimate, share_estimate
+from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance
+from tersa.measure.intervals import mean_estimate, ratio_estimate, share_estimate, with_interval
 from tersa.models.picture import Picture
 
 YES_OR_NO = {

@@ -9,8 +9,8 @@ from tersa.data.dataset import UNLABELLED
 from tersa.data.listing import Listing
 from tersa.errors import TersaError
 from tersa.jobs.kinds.base import Runner
-from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance, with_interval
-from tersa.measure.intervals import mean_estimate
+from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance
+from tersa.measure.intervals import mean_estimate, with_interval
 from tersa.models.picture import Picture
 
 SHOWN = 3  # values in a caption

@@ -13,7 +13,7 @@ from tersa.deploy.devices import find_device, torch_threads
 from tersa.errors import TersaError
 from tersa.jobs.kinds import Kind
 from tersa.jobs.text.cache import check_cache
-from tersa.measure.intervals import Estimate
+from tersa.measure.intervals import with_interval
 from tersa.measure.perplexity import perplexity, perplexity_ratio, second_halves, token_losses, windows_of
 
 TOKENS_AT_ONCE = 1024
@@ -58,14 +58,10 @@ def scoring_batch(context: int) -> int:
 
 def figures(losses: Sequence[np.ndarray], original: Sequence[np.ndarray] | None = None) -> dict[str, Any]:
     """On all tokens, and on the second half of each window, where a budget bites."""
-    found = dict[str, Estimate]()
+    found = dict[str, Any]()
     for suffix, part in ("", list), ("_second_half", second_halves):
-        found[f"perplexity{suffix}"] = perplexity(part(losses))
+        found |= with_interval(f"perplexity{suffix}", perplexity(part(losses)))
         if original is not None:
-            found[f"original_perplexity{suffix}"] = perplexity(part(original))
-            found[f"ratio{suffix}"] = perplexity_ratio(part(losses), part(original))
-    return {
-        key: value
-        for name, figure in found.items()
-        for key, value in ((name, figure.value), (f"{name}_interval", [figure.low, figure.high]))
-    }
+            found |= with_interval(f"original_perplexity{suffix}", perplexity(part(original)))
+            found |= with_interval(f"ratio{suffix}", perplexity_ratio(part(losses), part(original)))
+    return found
