@@ -25,10 +25,11 @@ from tersa.deploy.devices import as_run
 from tersa.deploy.export import export
 from tersa.deploy.session import Session
 from tersa.jobs.kinds import resolve
-from tersa.jobs.speedup.backends import OnnxBackend, Plan
+from tersa.jobs.speedup.backends import Plan
 from tersa.jobs.speedup.draft.compiled import observe, quantized
 from tersa.jobs.speedup.draft.guards import guard_limits, margin_doubts
 from tersa.jobs.speedup.sample import draw_sample
+from tersa.jobs.speedup.vit_backends import OnnxBackend
 from tersa.jobs.tasks.classify import TopOneBudget
 from tersa.measure.intervals import mean_estimate
 from tersa.measure.risk import conformal_threshold

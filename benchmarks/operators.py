@@ -63,7 +63,7 @@ def bare_product(rows, inner, columns, threads):
     graph, weight = Graph(), np.random.default_rng(0).integers(-63, 64, (inner, columns), np.int8)
     product = graph.op("MatMulInteger", graph.op("Cast", INPUT, to=onnx.TensorProto.UINT8), weight)
     first = graph.op("Cast", graph.slice(product, stop=1), to=onnx.TensorProto.FLOAT)
-    session = Session(graph.finish([inner], first, "first", 1), threads)
+    session = Session(graph.finish([inner], first, "first", [1]), threads)
     return partial(session, np.ones((rows, inner), np.float32)), rows * inner * columns / 1e9
 
 

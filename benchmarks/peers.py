@@ -14,33 +14,36 @@ import nncf
 import onnx
 import openvino
 import torch
-from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_dynamic, quantize_static
 from onnxruntime.transformers.optimizer import optimize_model
 
+from tersa.adapt.source import Callee
 from tersa.deploy.devices import as_run
 from tersa.deploy.session import Session
 
 
-class Wrapped(torch.nn.Module):
-    def __init__(self, source):
-        super().__init__()
-        self.module, self.call = source.module, source.forward
+class Reader(CalibrationDataReader):
+    def __init__(self, images):
+        self.batches = ({"x": pixels} for pixels in images.batches(1, "Calibrating"))
 
-    def forward(self, pixel_values):
-        return self.call(self.module, pixel_values)
+    def get_next(self):
+        return next(self.batches, None)
 
 
 def peers(source, calibration, threads):
-    module, example = Wrapped(source).eval(), torch.from_numpy(calibration.batch(2))
-    return {
-        "torch.compile fp32": as_run(torch.compile(module, dynamic=False, options={"freezing": True})),
-        **in_onnx_runtime(module, example, source.spec.architecture, threads),
-        **in_openvino(module, example, calibration, threads),
-    }
+    compiled = torch.compile(Callee(source.module, source.forward).eval(), dynamic=False, options={"freezing": True})
+    return {"torch.compile fp32": as_run(compiled)} | exported_peers(source, calibration, threads)
 
 
-def in_onnx_runtime(module, example, arch, threads):
-    """Float32, and dynamic int8 by each usual route."""
+def exported_peers(source, calibration, threads):
+    module, example = Callee(source.module, source.forward).eval(), torch.from_numpy(calibration.batch(2))
+    attends = any("attention" in type(part).__name__.lower() for part in module.modules())
+    arguments = module, example, calibration, attends, threads
+    return in_onnx_runtime(*arguments) | in_openvino(*arguments)
+
+
+def in_onnx_runtime(module, example, calibration, attends, threads):
+    """Float32, static int8, and dynamic int8 by each usual route."""
     with tempfile.TemporaryDirectory() as scratch:
         traced, fused, legacy = (Path(scratch, f"{name}.onnx") for name in ("traced", "fused", "legacy"))
         inputs = module, (example,)
@@ -50,15 +53,31 @@ def in_onnx_runtime(module, example, arch, threads):
         torch.onnx.export(
             *inputs, legacy, input_names=["x"], dynamic_axes={"x": {0: "batch"}}, opset_version=17, dynamo=False
         )
-        optimize_model(str(legacy), "vit", arch.heads, arch.width, opt_level=0).save_model_to_file(str(fused))
-        runs = {"ONNX Runtime fp32": Session(traced.read_bytes(), threads)}
-        for name, path in {"opset 23": traced, "opset 17": legacy, "transformer optimiser": fused}.items():
+        # The older operators have ONNX Runtime's fastest convolutions, and the newer its fused attention.
+        runs = {"ONNX Runtime fp32": Session((traced if attends else legacy).read_bytes(), threads)}
+        quantize_static(
+            legacy,
+            static := Path(scratch, "static.onnx"),
+            Reader(calibration),
+            op_types_to_quantize=["MatMul"] if attends else None,
+            per_channel=True,
+            reduce_range=True,
+            activation_type=QuantType.QUInt8,
+        )
+        runs["ONNX Runtime int8, static"] = Session(static.read_bytes(), threads)
+        routes = {"opset 17": legacy}
+        if attends:
+            arch = getattr(module.module, "config", None)
+            sizes = getattr(arch, "num_attention_heads", 0), getattr(arch, "hidden_size", 0)
+            optimize_model(str(legacy), "vit", *sizes, opt_level=0).save_model_to_file(str(fused))
+            routes |= {"opset 23": traced, "transformer optimiser": fused}
+        for name, path in routes.items():
             model, quantized = onnx.load(path), path.with_suffix(".int8")
             del model.graph.value_info[:]  # stale once the quantiser transposes a weight
             quantize_dynamic(
                 model,
                 quantized,
-                op_types_to_quantize=["MatMul", "Attention"] if path == fused else ["MatMul"],
+                op_types_to_quantize=["MatMul", "Attention"] if path == fused else ["MatMul", "Gemm"],
                 per_channel=True,
                 reduce_range=True,
                 extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
@@ -67,11 +86,11 @@ def in_onnx_runtime(module, example, arch, threads):
         return runs
 
 
-def in_openvino(module, example, calibration, threads):
-    """At the precision that OpenVINO picks for this CPU, and in static int8 by NNCF's recipe for transformers."""
+def in_openvino(module, example, calibration, attends, threads):
+    """At the precision that OpenVINO picks for this CPU, and in static int8 by NNCF's recipe for its kind."""
     model = openvino.convert_model(module, example_input=example, input=[-1, *example.shape[1:]])
     images = nncf.Dataset([calibration.batch(1, start) for start in range(len(calibration))])
-    quantized = nncf.quantize(model.clone(), images, model_type=nncf.ModelType.TRANSFORMER)
+    quantized = nncf.quantize(model.clone(), images, model_type=nncf.ModelType.TRANSFORMER if attends else None)
     return {"OpenVINO": compiled(model, threads), "OpenVINO int8, NNCF": compiled(quantized, threads)}
 
 

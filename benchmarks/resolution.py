@@ -13,8 +13,9 @@ import torch
 import tersa
 from tersa.data.listing import Listing
 from tersa.deploy.devices import as_run
-from tersa.jobs.speedup.backends import OnnxBackend, Plan
+from tersa.jobs.speedup.backends import Plan
 from tersa.jobs.speedup.sample import draw_sample
+from tersa.jobs.speedup.vit_backends import OnnxBackend
 from tersa.measure import fidelity
 from tersa.measure.intervals import mean_estimate
 from tersa.measure.timer import on_input, time_interleaved

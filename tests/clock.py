@@ -17,15 +17,26 @@ def gmacs(spec):
     return (tokens * arch.width * (4 * arch.width + 2 * arch.mlp_width + 2 * tokens)).sum() / 1e9
 
 
+def vit_seconds(backend, plan):
+    """Of the full model, and of the draft."""
+    full = gmacs(backend.vit.spec.model_copy(update={"reduction": plan.reduction}))
+    return full * (INT8 if plan.precision != "fp32" else 1), plan.draft and INT8 * gmacs(plan.draft.model.spec.trunk)
+
+
+def work(model, int8):
+    return model.traced.gmacs - (1 - INT8) * sum(model.traced.macs(model.layers[n].node) for n in int8) / 1e9
+
+
+def traced_seconds(backend, plan):
+    return work(backend.model, plan.layers), plan.draft and work(plan.draft.model, plan.draft.int8)
+
+
 def true_seconds(call):
     run, batches = (call.run, call.batches) if isinstance(call, Sweep) else (call.func, call.args)
     if (model := getattr(run, "model", None)) is None:  # the original
         return 1.0
-    full = gmacs(model.spec) * (INT8 if model.precision != "fp32" else 1)
-    if not model.spec.draft:
-        return full
-    drafted = model.session.route(np.concatenate(batches))[1]
-    return INT8 * gmacs(model.spec.draft.trunk) + (1 - drafted.mean()) * full
+    full, draft = model.seconds
+    return draft + (1 - model.session.route(np.concatenate(batches))[1].mean()) * full if draft else full
 
 
 @dataclass

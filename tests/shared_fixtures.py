@@ -9,7 +9,7 @@ import onnx
 import pytest
 import torch
 import transformers
-from clock import NoisyClock, gmacs
+from clock import INT8, NoisyClock, gmacs, traced_seconds, vit_seconds, work
 from helpers import export_once, picture, quick_draft, randomized, write_colours, write_pictures, write_shapes
 from hypothesis import settings
 
@@ -18,9 +18,10 @@ from tersa.cli import main
 from tersa.deploy import devices, trace
 from tersa.deploy.atomic import write_file
 from tersa.jobs.speedup import search, verify
-from tersa.jobs.speedup.backends import CudaBackend, OnnxBackend
 from tersa.jobs.speedup.draft import probes
-from tersa.models.spec import Spec
+from tersa.jobs.speedup.traced import TracedBackend
+from tersa.jobs.speedup.vit_backends import CudaBackend, OnnxBackend
+from tersa.models.networks.spec import NetworkSpec
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -49,9 +50,9 @@ def shared_traces(tmp_path_factory):
 @pytest.fixture
 def quick_costs(monkeypatch):
     """For tests of something else: no CNN is traced, no process measures memory, no search counts operations."""
-    monkeypatch.setattr("tersa.jobs.speedup.findings.count_gmacs", gmacs)
+    monkeypatch.setattr("tersa.jobs.speedup.vit_backends.count_gmacs", gmacs)
     for module in "jobs.kinds.compiled", "jobs.kinds.network", "deploy.loading":
-        monkeypatch.setattr(f"tersa.{module}.exports", lambda spec: isinstance(spec, Spec))
+        monkeypatch.setattr(f"tersa.{module}.exports", lambda spec: not isinstance(spec, NetworkSpec))
     for module in "jobs.bench", "jobs.speedup.backends":
         monkeypatch.setattr(f"tersa.{module}.resident_mb", lambda *_: 1.0)
 
@@ -65,13 +66,13 @@ def clock():
         def never_run(_):
             raise AssertionError("a draft is compiled here only to be timed")
 
-        never_run.model = SimpleNamespace(spec=draft.model.spec.trunk, precision="int8")
+        never_run.model = SimpleNamespace(seconds=(INT8 * gmacs(draft.model.spec.trunk), 0))
         return never_run
 
-    def labelled(build):
+    def labelled(build, seconds):
         def built(backend, plan):
             result = build(backend, plan)
-            (result[0] if isinstance(result, tuple) else result).precision = plan.precision
+            (result[0] if isinstance(result, tuple) else result).seconds = seconds(backend, plan)
             return result
 
         return built
@@ -82,8 +83,11 @@ def clock():
         return run
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(OnnxBackend, "ship", labelled(OnnxBackend.ship))
-        patch.setattr(CudaBackend, "build", labelled(CudaBackend.build))
+        patch.setattr(OnnxBackend, "ship", labelled(OnnxBackend.ship, vit_seconds))
+        patch.setattr(CudaBackend, "build", labelled(CudaBackend.build, vit_seconds))
+        patch.setattr(TracedBackend, "ship", labelled(TracedBackend.ship, traced_seconds))
+        patch.setattr(TracedBackend, "alone", labelled(TracedBackend.alone, lambda _, d: (work(d.model, d.int8), 0)))
+        patch.setattr("tersa.jobs.speedup.draft.resized.as_run", as_run)
         patch.setattr(probes, "compile_draft", compile_draft)
         for module in search, verify:
             patch.setattr(module, "time_interleaved", clock.time_interleaved)

@@ -132,7 +132,8 @@ def test_list(cli):
         ("speedup {model} empty -o out", "holds no images"),
         ("speedup {model} broken -o out", "a.jpg is not a readable"),
         ("speedup ./no/such/model -o out", "Could not find the model"),
-        ("speedup cnn -o out", "resnet model, which is not supported. Tersa supports"),
+        ("speedup cnn -o out", "Could not load cnn"),
+        ("speedup {model}", "Name the folder to save"),
         ("speedup empty -o out", "has no config.json"),
         ("speedup {model} -o {saved}", "already exists"),
         ("speedup {model} -o broken --force", "not a Tersa folder"),
@@ -164,9 +165,9 @@ def test_a_full_disk_is_found_before_the_search(cli, checkpoint, tmp_path, monke
     assert code == 2 and "Not enough disk space" in err and "Running the original" not in err
 
 
-def test_an_embedding_model_has_no_top1(photos):
-    with pytest.raises(tersa.TersaError, match="gives embeddings"):
-        tersa.evaluate(tiny_vit(outputs=None), photos)
+def test_an_embedding_model_needs_labels_to_be_scored(many_photos):
+    with pytest.raises(tersa.TersaError, match="has no labels"):
+        tersa.evaluate(tiny_vit(outputs=None), many_photos)
 
 
 @pytest.mark.parametrize("command", ["--help", "speedup --help", "predict {saved} {photos}"])

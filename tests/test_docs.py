@@ -124,6 +124,10 @@ def python_page(label, result, **_):
     assert label == next(tersa.predict("fast-vit", "cat.jpg"))["label"] and result.report["budget_met"]
 
 
+def models_page(result, **_):
+    assert (result.report["tier"], result.report["output_shape"]) == (2, [2])
+
+
 def reducers_page(by_rate, by_schedule, schedule, **_):
     assert by_rate.spec.reduction.schedule == (196, 196, 196, 137, 137, 137, 96, 96, 96, 67, 67)
     assert list(by_schedule.spec.reduction.schedule) == schedule

@@ -14,6 +14,7 @@ import tersa
 from tersa.jobs.speedup import selection, verify
 from tersa.jobs.speedup.draft import distil, job, probes
 from tersa.jobs.speedup.sample import Part
+from tersa.jobs.tasks.classify import TopOneBudget
 from tersa.measure import fidelity
 from tersa.measure.intervals import Estimate
 from tersa.report.tables import budget_text
@@ -216,7 +217,7 @@ def test_a_class_that_the_draft_never_saw_keeps_its_recall(checkpoint, original,
 
 @pytest.mark.parametrize(("drop", "ships"), [(Estimate(1.4, 0.6, 2.5), True), (Estimate(2.0, 1.1, 3.0), False)])
 def test_after_calibration_the_check_vetoes_only_a_sure_breach(drop, ships):
-    budget, quality = selection.TopOneBudget(1.0), {"expected_drop": drop}
+    budget, quality = TopOneBudget(1.0), {"expected_drop": drop}
     assert verify.Verifier(None, budget, None, None, None, 1, calibrated=True).passes(quality) == ships
     assert not verify.Verifier(None, budget, None, None, None, 1).passes(quality)
     assert "NOT confirmed" in budget_text(

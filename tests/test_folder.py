@@ -30,7 +30,7 @@ def contents(folder):
 
 
 def test_the_folder_loads_as_the_model_that_was_verified(result, saved):
-    assert set(contents(saved)) == OUR_FILES
+    assert set(contents(saved)) == OUR_FILES - {"model.onnx.data"}
     assert json.loads((saved / "report.json").read_text()) == result.report
     fast, plain = tersa.load(saved), tersa.load(saved, runtime="torch")
     assert not fast.training and not plain.training
@@ -102,7 +102,7 @@ def edit(**changes):
         ("tersa.json", edit(labels=["a"]), "one label per output"),
         ("tersa.json", edit(architecture={}), "architecture.image_size"),
         ("tersa.json", lambda content: content.replace(b'"depth": 4', b'"depth": 9999999999'), "architecture.depth"),
-        ("tersa.json", edit(format_version=7, unknown=1), "format version 7, newer"),
+        ("tersa.json", edit(format_version=8, unknown=1), "format version 8, newer"),
         ("tersa.json", lambda content: content.replace(b"0.5", b"NaN", 1), "preprocess.mean.0"),
         ("model.onnx", None, "model.onnx is missing"),
         ("model.onnx", lambda content: content[:-1] + b"?", "model.onnx does not match"),

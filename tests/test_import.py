@@ -15,6 +15,8 @@ from torch.testing import assert_close
 import tersa
 from tersa.adapt.from_timm import hub_id
 from tersa.adapt.importer import describe, import_vit
+from tersa.adapt.processors import own_preprocessing
+from tersa.adapt.source import Usage
 from tersa.jobs.kinds import resolve
 from tersa.jobs.train.recipe import ViTRecipe
 from tersa.models.rebuild import rebuilt
@@ -23,6 +25,7 @@ SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "i
 VISION = SIZES | {"intermediate_size": 48}
 TEXT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
 PAIR = {"vision_config": VISION, "text_config": TEXT}
+NAFLEX_PAIR = {"vision_config": VISION | {"num_patches": 16}, "text_config": TEXT}
 
 
 def logits(model, x):
@@ -39,6 +42,12 @@ def first_token(model, x):
 
 def features(model, x):
     return model.get_image_features(pixel_values=x).pooler_output
+
+
+def naflex(x):
+    return hf.Siglip2ImageProcessor(patch_size=8, max_num_patches=20)(
+        list(x), do_resize=False, do_rescale=False, do_normalize=False, return_tensors="pt"
+    )
 
 
 TRANSFORMERS = [
@@ -58,6 +67,16 @@ TRANSFORMERS = [
     ("SiglipModel", PAIR, features),
     ("SiglipVisionModel", VISION | {"image_size": 35}, pooled),
     ("SiglipForImageClassification", PAIR, logits),
+    ("DINOv3ViTModel", VISION | {"num_register_tokens": 2, "use_gated_mlp": True, "hidden_act": "silu"}, pooled),
+    ("BeitForImageClassification", VISION | {"use_relative_position_bias": True}, logits),
+    ("BeitModel", VISION | {"use_shared_relative_position_bias": True, "use_mean_pooling": False}, pooled),
+    ("ViTMAEModel", VISION | {"mask_ratio": 0.0}, first_token),
+    ("IJepaModel", VISION, lambda model, x: model(pixel_values=x).last_hidden_state.mean(1)),
+    ("IJepaForImageClassification", VISION, logits),
+    ("Aimv2Model", PAIR, features),
+    ("Aimv2VisionModel", VISION | {"is_native": True}, pooled),
+    ("Siglip2VisionModel", VISION | {"num_patches": 16}, lambda model, x: model(**naflex(x)).pooler_output),
+    ("Siglip2ForImageClassification", NAFLEX_PAIR, lambda model, x: model(**naflex(x)).logits),
 ]
 
 TIMM = {
@@ -74,6 +93,16 @@ TIMM = {
     "packed swiglu": {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": torch.nn.SiLU},
     "swiglu": {"mlp_layer": timm.layers.SwiGLU, "act_layer": torch.nn.SiLU},
     "dynamic size": {"dynamic_img_size": True},
+    "qk norm": {"qk_norm": True},
+    "inner norms": {"scale_attn_norm": True, "scale_mlp_norm": True},
+    "distilled": {"name": "deit_tiny_distilled_patch16_224"},
+    "eva-02": {"name": "eva02_tiny_patch14_224"},
+    "eva-02 clip": {"name": "eva02_base_patch16_clip_224"},
+    "dinov3": {"name": "vit_small_plus_patch16_dinov3_qkvb"},
+    "perception encoder": {"name": "vit_pe_core_tiny_patch16_384"},
+    "aimv2": {"name": "aimv2_large_patch14_224"},
+    "beit": {"name": "beit_base_patch16_224"},
+    "i-jepa": {"name": "vit_huge_patch14_gap_224"},
 }
 
 
@@ -124,9 +153,40 @@ def test_timm(options):
     assert_same(model, model(pixels()))
 
 
-def test_timm_distilled_deit():
-    model = timm_model("deit_tiny_distilled_patch16_224")
-    assert_same(model, model(pixels()))
+def test_timm_naflex_at_a_stated_size():
+    model = randomized(timm.create_model("naflexvit_base_patch16_siglip", embed_dim=32, depth=2, num_heads=2))
+    assert_close(import_vit(describe(model, Usage(image_size=48)))(pixels(size=48)), model(pixels(size=48)))
+
+
+@pytest.mark.parametrize(("kind", "options"), [case[:2] for case in TRANSFORMERS if case[0] != "Aimv2Model"])
+def test_every_family_gives_its_tokens_at_another_size(kind, options):
+    """The import itself compares them with the original's."""
+    vit = import_vit(describe(transformers_model(kind, options), Usage(image_size=48, features=True)))
+    assert vit(pixels(size=48)).shape == (2, vit.spec.architecture.prefix + 36, 32)
+
+
+@pytest.mark.parametrize("name", ["plain", "eva-02", "dinov3", "perception encoder"])
+def test_timm_gives_its_tokens_at_another_size(name):
+    model = timm_model(**TIMM[name])
+    vit = import_vit(describe(model, Usage(image_size=48, features=True)))
+    assert model.patch_embed.img_size == (32, 32)
+    model.set_input_size(img_size=(48, 48))
+    assert_close(vit(pixels(size=48)), model.forward_features(pixels(size=48)), atol=2e-5, rtol=1e-4)
+
+
+def test_mae_sees_every_patch_and_says_so():
+    model = transformers_model("ViTMAEModel", VISION)
+    assert_same(model, first_token(transformers_model("ViTMAEModel", VISION | {"mask_ratio": 0.0}), pixels()))
+    assert model.config.mask_ratio == 0.75 and "sees them all" in describe(model).notes[-1]
+
+
+@pytest.mark.parametrize("channels", [1, 4, 6])
+def test_other_numbers_of_channels(channels):
+    x, layers = pixels(channels).flatten(0, 1).view(3, channels, 32, 32), np.asarray(picture())[..., [0] * channels]
+    ours = transformers_model("ViTForImageClassification", VISION | {"num_channels": channels})
+    for model, expected in (theirs := timm_model(in_chans=channels), theirs(x)), (ours, logits(ours, x)):
+        assert_close((vit := tersa.reduce_tokens(model, keep_rate=1))(x), expected, atol=2e-5, rtol=1e-4)
+        assert vit.preprocess(layers).shape == (channels, 32, 32)
 
 
 def test_timm_folder(tmp_path):
@@ -178,9 +238,7 @@ def test_a_live_model_is_left_as_it_was():
     [
         torchvision.models.resnet18,
         lambda: hf.SwinModel(hf.SwinConfig(embed_dim=8, depths=[1], num_heads=[1])),
-        lambda: timm_model(qk_norm=True),
         lambda: timm_model(global_pool="max"),
-        lambda: timm_model(in_chans=1),
         lambda: timm_model(block_fn=timm.models.vision_transformer.ResPostBlock),
     ],
 )
@@ -211,8 +269,26 @@ def test_a_checkpoint_without_its_head_is_refused(tmp_path):
         resolve(tmp_path).source()
 
 
+@pytest.mark.parametrize(
+    "processor",
+    [
+        lambda: hf.MobileViTImageProcessor(size={"shortest_edge": 40}, crop_size=32),  # which gives BGR
+        lambda: hf.ConvNextImageProcessor(size={"shortest_edge": 224}),
+        lambda: hf.ConvNextImageProcessor(size={"shortest_edge": 384}),
+        lambda: hf.PoolFormerImageProcessor(),
+        lambda: hf.LevitImageProcessor(),
+        lambda: hf.EfficientNetImageProcessor(rescale_offset=True, resample=2),
+    ],
+)
+def test_each_processors_own_rule_is_found(processor, tmp_path):
+    processor().save_pretrained(tmp_path)
+    ours = own_preprocessing(hf.ResNetConfig(name_or_path=str(tmp_path)), Usage())[0]
+    theirs = processor()(image := picture(size=(500, 375)), return_tensors="np").pixel_values[0]
+    assert np.abs(ours(image) - theirs).max() * 255 * max(ours.std) < 2.1
+
+
 def test_predict_refuses_preprocessing_that_it_cannot_reproduce(checkpoint, tmp_path):
     shutil.copytree(checkpoint, tmp_path, dirs_exist_ok=True)
-    hf.MobileViTImageProcessor(size={"shortest_edge": 32}, crop_size=32).save_pretrained(tmp_path)  # which gives BGR
+    hf.DonutImageProcessor(size={"height": 32, "width": 32}).save_pretrained(tmp_path)  # which pads
     with pytest.raises(tersa.TersaError, match="cannot reproduce"):
         next(tersa.predict(tmp_path, picture()))

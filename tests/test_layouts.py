@@ -138,6 +138,8 @@ NUMBERED = dict.fromkeys(["0.jpg", "1.jpg", "2.jpg"])
         "image,label\n2,dog\nimage,label\n1,dog\n0,cat",
         "file,label\n1,2,dog\n2,1,dog\n3,0,cat",
         "file,label\n2,1.000e+00\n1,1.000e+00\n0,0.000e+00",
+        "level_0,image,level\n0,2,dog\n1,1,dog\n2,0,cat",
+        "image,level,eye\n2,1,left\n1,1,right\n0,0,left",
         "id,breed\n2,dog\n1,dog\n0,cat",
         "filename,cat,dog\n2,0,1\n1,0,1\n0,1,0",
     ],

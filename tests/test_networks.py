@@ -142,8 +142,7 @@ def test_uniform_trains_from_nothing_and_leaves_as_onnx(cli, colours, tmp_path, 
     assert_close(
         tersa.load(out)(pixels(3, 130)), tersa.load(out, runtime="torch")(pixels(3, 130)), atol=1e-2, rtol=1e-3
     )
-    code, _, error = cli("speedup", out, "-o", tmp_path / "faster")
-    assert code == 2 and "no tokens to reduce" in error
+    assert "gets tier 3, and the task classify." in cli("speedup", out, "--check")[1]
 
 
 def test_alpha_is_logged_and_learns_unless_it_is_fixed(colours):

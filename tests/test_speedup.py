@@ -16,8 +16,10 @@ from tersa.data.listing import Listing
 from tersa.deploy.devices import as_run
 from tersa.deploy.export import export
 from tersa.jobs.speedup import sample, verify
-from tersa.jobs.speedup.backends import CudaBackend, OnnxBackend, Plan
-from tersa.jobs.speedup.search import Search, Trial
+from tersa.jobs.speedup.backends import Plan
+from tersa.jobs.speedup.search import Trial
+from tersa.jobs.speedup.token_search import TokenSearch
+from tersa.jobs.speedup.vit_backends import CudaBackend, OnnxBackend
 from tersa.jobs.tasks.classify import TopOneBudget
 from tersa.jobs.tasks.embedding import EmbeddingBudget
 from tersa.measure import fidelity
@@ -65,7 +67,7 @@ def test_on_a_very_noisy_machine_the_choice_is_still_near_the_fastest(verifier, 
     def operations(seed, noise, spikes):
         for name, value in {"seed": seed, "noise": noise, "spikes": spikes}.items():
             monkeypatch.setattr(clock, name, value)
-        search = Search(verifier.backend, EmbeddingBudget(0.97, 0), verifier.images, verifier.original_outputs, 8)
+        search = TokenSearch(verifier.backend, EmbeddingBudget(0.97, 0), verifier.images, verifier.original_outputs, 8)
         search.explore(["topk"])
         chosen = next(search.candidates())
         assert chosen.plan.precision == "int8" and chosen.spent <= 1
@@ -158,7 +160,7 @@ def test_verification_steps_back_from_a_broken_budget(verifier):
 
 
 def test_each_step_back_is_milder_and_the_last_is_exact(verifier):
-    search = Search(verifier.backend, EmbeddingBudget(0.99, 0), verifier.images, verifier.original_outputs, 8)
+    search = TokenSearch(verifier.backend, EmbeddingBudget(0.99, 0), verifier.images, verifier.original_outputs, 8)
     search.explore(["ward"])
     candidates = search.candidates()
     steps, scored = [next(candidates)], len(search.frontier)
@@ -179,11 +181,11 @@ def test_a_slower_model_is_never_shipped(verifier, monkeypatch):
 
 def test_a_wrong_export_is_never_shipped(verifier, monkeypatch):
     monkeypatch.setattr(
-        "tersa.jobs.speedup.verify.export",
-        lambda vit: export(vit.reduced(Reduction(reducer="topk", schedule=(9, 9, 9)))),
+        "tersa.jobs.speedup.vit_backends.export",
+        lambda vit, int8=None: export(vit.reduced(Reduction(reducer="topk", schedule=(9, 9, 9)))),
     )
     with pytest.raises(tersa.TersaError, match="differs from PyTorch"):
-        verifier.first_to_pass([trial((), 0)])
+        replace(verifier, budget=EmbeddingBudget(-1, 0)).first_to_pass([trial((), 0)])
 
 
 def test_a_better_reducer_takes_over_from_the_first(verifier, monkeypatch):
@@ -192,7 +194,7 @@ def test_a_better_reducer_takes_over_from_the_first(verifier, monkeypatch):
             return super().forward(tokens._replace(values=-tokens.values), remove)
 
     monkeypatch.setitem(REDUCERS, "vandal", Vandal)
-    search = Search(verifier.backend, EmbeddingBudget(0.97, 0), verifier.images, verifier.original_outputs, 8)
+    search = TokenSearch(verifier.backend, EmbeddingBudget(0.97, 0), verifier.images, verifier.original_outputs, 8)
     search.explore(["vandal", "ward"])
     assert next(search.candidates()).plan.reduction.reducer == "ward"
 
@@ -200,7 +202,7 @@ def test_a_better_reducer_takes_over_from_the_first(verifier, monkeypatch):
 def test_the_gpu_backend_searches_half_precision(verifier):
     """On the CPU, which runs everything but the CUDA graph."""
     backend = CudaBackend(verifier.backend.vit, torch.device("cpu"))
-    search = Search(backend, EmbeddingBudget(0.97, 0), verifier.images, verifier.original_outputs, 8)
+    search = TokenSearch(backend, EmbeddingBudget(0.97, 0), verifier.images, verifier.original_outputs, 8)
     search.explore(["ward"])
     trials = search.candidates()
     verified = replace(verifier, backend=backend, budget=EmbeddingBudget(0.97, 0)).first_to_pass(trials)
@@ -232,3 +234,11 @@ def test_real_weights_on_real_photos():
     )
     assert distortion(backend.build(Plan("int8", Reduction()))) < 0.0006
     assert max(peaks, ward) < 0.9 * tome
+
+
+def test_a_fitted_models_own_schedule_is_no_cut(verifier):
+    vit = tiny_vit("topk", (9, 9, 9), outputs=None)
+    vit.spec = vit.spec.model_copy(update={"fitted": True})
+    search = TokenSearch(OnnxBackend(vit, verifier.images, 1), verifier.budget, verifier.images, np.empty(0), 1)
+    search.spendable = 0.25
+    assert search.within(trial((9, 9, 9), 0.9)) and not search.within(trial((9, 9, 4), 0.9))

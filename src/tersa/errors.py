@@ -9,6 +9,14 @@ class UnreadableImage(TersaError):
     """One file is of no use. A run over many names it and goes on."""
 
 
+class Unsupported(TersaError):
+    """A model cannot be rebuilt as one of ours. A job that can run it as it is goes on, and reports the `cause`."""
+
+    def __init__(self, cause: str, cure: str = "") -> None:
+        super().__init__(f"{cause} {cure}".strip())
+        self.cause = cause
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, cut down to fit inside one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

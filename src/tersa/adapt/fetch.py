@@ -1,32 +1,99 @@
-"""From a hub id, a timm name or a folder to a live module. No pickle is loaded and no remote code is run."""
+"""From a hub id, a timm name or a folder to a live module. No remote code is run, and no pickle is fetched."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+import timm
 from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
 from torch import nn
 
-from tersa.adapt import from_timm, from_transformers
+from tersa.adapt import architectures, from_timm, from_transformers
+from tersa.adapt.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, with_adapter
 from tersa.adapt.hub import download, refuse_checkpoints, without_prefix
+from tersa.adapt.source import Weights
 from tersa.errors import TersaError, first_line
+
+CHECKPOINTS = ".safetensors", ".pth", ".pt", ".bin", ".ckpt"
 
 
 def fetch_model(name: str) -> nn.Module:
     refuse_checkpoints(name := without_prefix(name))
     if not Path(name).is_dir():
         name = from_timm.hub_id(name) or name
+    with _loading(name):
+        if is_adapter(name):
+            _file(name, ADAPTER_WEIGHTS)
+            return _adapted(name, _file(name, ADAPTER_CONFIG).parent)
+        if _is_timm(config := _config(name)):
+            return from_timm.fetch(_file(name, "model.safetensors").parent, config)
+        return from_transformers.fetch(name, config)
+
+
+def build_model(name: str, weights: Weights, image_size: int | None) -> nn.Module:
+    """Only the architecture comes from the name."""
+    if not Path(name := without_prefix(name)).is_dir():
+        if name.startswith(architectures.TORCHVISION):
+            return architectures.of_torchvision(name.removeprefix(architectures.TORCHVISION), weights)
+        if "/" not in (short := name.removeprefix("timm/")) and timm.is_model(short):
+            return architectures.of_timm(short, weights, image_size, {})
+    with _loading(name):
+        if _is_timm(config := _config(name)):
+            return architectures.of_timm(config["architecture"], weights, image_size, config)
+        return architectures.of_transformers(name, config, weights)
+
+
+def is_adapter(name: str) -> bool:
+    with suppress(TersaError):
+        return bool(_file(name, ADAPTER_CONFIG))
+    return False
+
+
+def _adapted(name: str, folder: Path) -> nn.Module:
+    """Its own config.json may name the classes, and its own image processor comes before the base model's."""
+    own: dict[str, Any] = {}
+    with suppress(TersaError):
+        own = _config(name)
+
+    def base(adapter: Any, weights: Weights) -> tuple[nn.Module, list[str]]:
+        if not (place := adapter.base_model_name_or_path):
+            raise TersaError(f"{name} does not name its base model. Merge it in Python, and pass the module.")
+        place += f"@{adapter.revision}" if adapter.revision else ""
+        config, classes = _config(place), from_transformers.head_classes(weights)
+        if stated := (adapter.auto_mapping or {}).get("base_model_class"):
+            config["architectures"] = [stated]
+        options = {key: own[key] for key in ("id2label", "problem_type") if key in own}
+        if classes and len(options.get("id2label", ())) != classes:  # a head of its own has classes of its own
+            options["id2label"] = {index: f"LABEL_{index}" for index in range(classes)}
+        return from_transformers.fetch_partly(place, config, bool(classes), ignore_mismatched_sizes=True, **options)
+
+    module: Any = with_adapter(name, folder, base)
+    with suppress(TersaError):
+        module.config.name_or_path = str(_file(name, "preprocessor_config.json").parent)
+    return module
+
+
+def _is_timm(config: dict[str, Any]) -> bool:
+    return "architecture" in config and config.get("model_type") != "timm_wrapper"
+
+
+def _config(name: str) -> dict[str, Any]:
+    return json.loads(_file(name, "config.json").read_text(encoding="utf-8-sig"))
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
     try:
-        config = json.loads(_file(name, "config.json").read_text(encoding="utf-8-sig"))
-        if "architecture" not in config or config.get("model_type") == "timm_wrapper":
-            return from_transformers.fetch(name, config)
-        return from_timm.fetch(_file(name, "model.safetensors").parent, config)
+        yield
     except TersaError:
         raise
     except (OSError, ValueError, RuntimeError, TypeError, KeyError, SafetensorError) as error:
         raise TersaError(
             f"Could not load {name}: {first_line(error).rstrip('.')}. Tersa needs config.json and weights saved "
-            "as safetensors; download or save the model again."
+            "as safetensors; download or save the model again, or name another file of weights with --weights."
         ) from error
 
 
@@ -36,7 +103,8 @@ def _file(name: str, filename: str) -> Path:
             raise TersaError(f"{name} has no {filename}. Pass the folder that the model was saved to, as safetensors.")
         return Path(name) / filename
     if Path(name).exists():
-        raise TersaError(f"{name} is a file. Pass the model's folder, a Hugging Face id or a timm name.")
+        cure = f" Then add --weights {name}." if Path(name).suffix.lower() in CHECKPOINTS else ""
+        raise TersaError(f"{name} is a file. Pass the model's folder, a Hugging Face id or a timm name.{cure}")
     try:
         return download(name, filename)
     except (HFValidationError, OSError) as error:

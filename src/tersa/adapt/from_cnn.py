@@ -10,7 +10,7 @@ from torch import nn
 from tersa.adapt import from_timm
 from tersa.adapt.imagenet import default_labels
 from tersa.adapt.source import inference, reproduces
-from tersa.errors import TersaError
+from tersa.errors import Unsupported
 from tersa.models.build import new_network
 from tersa.models.networks.base import Network
 from tersa.models.networks.spec import NetworkSpec
@@ -24,7 +24,7 @@ PIXELS = Preprocess(resize=(32, 32), crop=(32, 32), interpolation="bilinear", me
 def is_cnn(module: nn.Module) -> bool:
     """Whether it is timm's and no plain ViT. Building the network shows if it really makes feature maps."""
     named = "architecture" in getattr(module, "pretrained_cfg", {})
-    return named and hasattr(module, "forward_features") and not isinstance(module, timm.models.VisionTransformer)
+    return named and hasattr(module, "forward_features") and not isinstance(module, from_timm.VITS)
 
 
 def untrained_spec(name: str) -> NetworkSpec | None:
@@ -42,19 +42,20 @@ def untrained_spec(name: str) -> NetworkSpec | None:
 
 def import_network(module: Any, preprocess: Preprocess | None = None) -> Network:
     """Our network, with its own copy of the weights, once it gives the original's output."""
+    module = from_timm.with_plain_head(module)
     config, classes = module.pretrained_cfg, module.num_classes
     network = new_network(
         NetworkSpec(
             backbone=config["architecture"],
             attention="mha" if isinstance(module, UniForm) and module.attention == "mha" else None,
-            preprocess=preprocess or from_timm.preprocessing(resolve_model_data_config(module)),
+            preprocess=preprocess or from_timm.preprocessing(resolve_model_data_config(module)).with_channels(3),
             labels=from_timm.labels_of(config, classes) if classes else None,
             task="embedding" if not classes or from_timm.projects(config, classes) else from_timm.task_of(config),
         )
     )
-    differs = TersaError(
-        f"This {config['architecture']} is not the one that timm builds by that name, so Tersa could not save it. "
-        "Create it with no options but num_classes."
+    differs = Unsupported(
+        f"This {config['architecture']} is not the one that timm builds by that name, so Tersa could not save it.",
+        "Create it with no options but num_classes.",
     )
     try:
         network.backbone.load_state_dict(module.state_dict())

@@ -1,64 +1,60 @@
 """torchvision's VisionTransformer."""
 
+from dataclasses import replace
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from tersa.adapt.imagenet import default_labels
-from tersa.adapt.source import Source, Weights, place_tokens, renamed, unfuse, unsupported
-from tersa.models.preprocess import Preprocess
+from tersa.adapt.imagenet import default_labels, usual_preprocessing
+from tersa.adapt.mapping import block_switches, observed_places, renamed, renamed_parts, unfuse, unpooled
+from tersa.adapt.source import Source, Usage, Weights, unsupported
 from tersa.models.spec import Architecture, Spec
 
 RENAMES = {
     r"^conv_proj\.": "embed.",
     r"^encoder\.layers\.encoder_layer_": "blocks.",
     r"^encoder\.ln\.": "norm.",
-    r"^heads\.(head\.|0\.)?": "head.",
+    r"^heads\.(head\.|\d+\.)?": "head.",
     r"\.ln_(\d)\.": r".norm\1.",
     r"\.self_attention\.in_proj_": ".attention.qkv.",
     r"\.self_attention\.out_proj\.": ".attention.out.",
     r"\.mlp\.0\.": ".mlp.up.",
     r"\.mlp\.3\.": ".mlp.down.",
 }
+ASSUMED = (
+    "A torchvision model does not carry its preprocessing, so that of ViT_B_16_Weights.IMAGENET1K_V1 is assumed. For "
+    "another, pass preprocess=tersa.Preprocess(...)."
+)
 
 
-def describe(module: Any, preprocess: Preprocess | None) -> Source:
-    heads = [part for part in module.heads.modules() if not isinstance(part, nn.Sequential | nn.Identity)]
-    if not isinstance(module.conv_proj, nn.Conv2d) or [type(head) for head in heads] not in ([], [nn.Linear]):
-        raise unsupported("A ViT with a convolutional stem or with more than one layer in its head")
-    block, size = module.encoder.layers[0], module.image_size
-    architecture = Architecture(
-        image_size=(size, size),
-        patch_size=module.conv_proj.kernel_size,
-        width=module.hidden_dim,
-        depth=len(module.encoder.layers),
-        heads=block.num_heads,
-        mlp_width=module.mlp_dim,
-        prefix=1,
-        norm_eps=block.ln_1.eps,
-        outputs=heads[0].out_features if heads else None,
-    )
-    notes: tuple[str, ...] = ()
-    if preprocess is None:
-        preprocess = Preprocess(
-            resize=size * 8 // 7,
-            crop=(size, size),
-            interpolation="bilinear",
-            mean=(0.485, 0.456, 0.406),
-            std=(0.229, 0.224, 0.225),
-            crop_rounding="nearest",
-        )
-        notes = (
-            "A torchvision model does not carry its preprocessing, so that of ViT_B_16_Weights.IMAGENET1K_V1 is "
-            "assumed. For another, pass preprocess=tersa.Preprocess(...).",
-        )
-    labels = default_labels(architecture.outputs) if architecture.outputs else None
-    spec = Spec(architecture=architecture, preprocess=preprocess, labels=labels)
-    return Source("torchvision", module, spec, lambda: _weights(module), notes=notes)
+def describe(module: Any, usage: Usage) -> Source:
+    heads = [part for part in module.heads.modules() if not isinstance(part, nn.Sequential | nn.Identity | nn.Dropout)]
+    if not usage.features and [type(head) for head in heads] not in ([], [nn.Linear]):
+        raise unsupported("A ViT with more than one layer in its head")
+    parts, size = renamed_parts(module, RENAMES), module.image_size
+    fields = block_switches(parts) | {
+        "image_size": (size, size),
+        "patch_size": module.conv_proj.kernel_size,
+        "channels": module.conv_proj.in_channels,
+        "depth": len(module.encoder.layers),
+        "heads": parts["blocks.0"].num_heads,
+        "prefix": 1,
+    }
+    outputs = heads[0].out_features if heads and not usage.features else None
+    arch = Architecture(**(unpooled(fields) if usage.features else fields | {"outputs": outputs}))
+    preprocess = usage.sized(usage.preprocess or usual_preprocessing(size, arch.channels))
+    spec = Spec(architecture=arch, preprocess=preprocess, labels=default_labels(outputs) if outputs else None)
+
+    def weights() -> Weights:
+        unfuse(weights := renamed(module, RENAMES), "qkv", ("query", "key", "value"))
+        return weights | observed_places(source, parts, arch)
+
+    notes = () if usage.preprocess else (ASSUMED,)
+    source = Source(library="torchvision", module=module, spec=spec, weights=weights, parts=parts, notes=notes)
+    return replace(source, forward=_tokens) if usage.features else source
 
 
-def _weights(module: nn.Module) -> Weights:
-    weights = renamed(module, RENAMES)
-    unfuse(weights, "qkv", ("query", "key", "value"))
-    place_tokens(weights, weights.pop("encoder.pos_embedding"), ["class_token"], [])
-    return weights
+def _tokens(module: Any, pixels: Tensor) -> Tensor:
+    patches = module.conv_proj(pixels).flatten(2).mT
+    return module.encoder(torch.cat([module.class_token.expand(len(pixels), -1, -1), patches], 1))

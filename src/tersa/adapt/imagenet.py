@@ -1,6 +1,8 @@
-"""ImageNet's class names, from the tables that timm ships."""
+"""ImageNet's usual preprocessing, and its class names from the tables that timm ships."""
 
 from functools import cache
+
+from tersa.models.preprocess import Preprocess
 
 
 @cache
@@ -15,3 +17,15 @@ def imagenet_classes() -> dict[str, str]:
 def default_labels(classes: int) -> tuple[str, ...]:
     """Names for a classifier that has none of its own."""
     return tuple(imagenet_classes().values() if classes == 1000 else map(str, range(classes)))
+
+
+def usual_preprocessing(side: int = 224, channels: int = 3) -> Preprocess:
+    """That of torchvision's ImageNet models."""
+    return Preprocess(
+        resize=side * 8 // 7,
+        crop=(side, side),
+        interpolation="bilinear",
+        mean=(0.485, 0.456, 0.406),
+        std=(0.229, 0.224, 0.225),
+        crop_rounding="nearest",
+    ).with_channels(channels)

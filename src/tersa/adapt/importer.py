@@ -1,91 +1,122 @@
 """Imports a supported model into our ViT, and refuses it if the two disagree."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-import numpy as np
-import timm
 import torch
 import torchvision
 import transformers
-from PIL import Image
 from pydantic import ValidationError
 from torch import nn
 
-from tersa.adapt import from_timm, from_torchvision, from_transformers
-from tersa.adapt.source import SUPPORTED, Source, inference, reproduces, unsupported
-from tersa.errors import TersaError
+from tersa.adapt import from_timm, from_torchvision, timm_vit, transformers_vit
+from tersa.adapt.adapters import merged
+from tersa.adapt.mapping import unpooled
+from tersa.adapt.processors import IRREPRODUCIBLE, agrees, probe_picture
+from tersa.adapt.source import SUPPORTED, Original, Source, Usage, reproduces, unsupported
+from tersa.errors import TersaError, Unsupported, first_line
 from tersa.models.cascade import Cascade
 from tersa.models.checked import first_problem
 from tersa.models.preprocess import Preprocess
+from tersa.models.rebuild import at_image_size, rebuilt
+from tersa.models.spec import Architecture
 from tersa.models.vit import ViT
 
-PIXEL_TOLERANCE = 1.0  # mean grey levels; two libraries' resizing differs by about 0.2
+AS_TRAINED = Usage()
+
+
+def _ours(vit: ViT, usage: Usage) -> Source:
+    spec = vit.spec.model_copy(update={"preprocess": usage.preprocess or vit.preprocess})
+    if (usage.image_size or (usage.features and spec.architecture.pools)) and spec.fitted:
+        raise TersaError("This model's weights are fitted to its reduction, so its size and its output must stay.")
+    if usage.features:
+        arch = Architecture(**unpooled(spec.architecture.model_dump()))
+        spec = spec.model_copy(update={"architecture": arch, "labels": None, "task": "features"})
+    spec = at_image_size(spec, usage.image_size) if usage.image_size else spec
+    if spec.architecture != vit.spec.architecture:
+        vit = rebuilt(vit, spec)[0]
+    parts = dict(vit.named_modules())
+    return Source(library="tersa", module=vit, spec=spec, weights=lambda: copy.deepcopy(vit.state_dict()), parts=parts)
+
+
 IMPORTERS = {
-    transformers.PreTrainedModel: from_transformers.describe,
-    timm.models.VisionTransformer: from_timm.describe,
+    ViT: _ours,
+    transformers.PreTrainedModel: transformers_vit.describe,
     torchvision.models.VisionTransformer: from_torchvision.describe,
+    **dict.fromkeys(from_timm.VITS, timm_vit.describe),
 }
 
 
-def describe(module: nn.Module, preprocess: Preprocess | None = None) -> Source:
+def is_known(module: nn.Module) -> bool:
+    """Whether it is of a class that an importer takes."""
+    if isinstance(module, transformers.PreTrainedModel):
+        return transformers_vit.known_class(module) is not None
+    return isinstance(module, tuple(IMPORTERS))
+
+
+def describe(module: nn.Module, usage: Usage = AS_TRAINED) -> Source:
     """The model as its own library runs it, in float32 on the CPU. A live module is never changed."""
     module = unwrapped(module)
-    if isinstance(module, ViT):
-        spec = module.spec.model_copy(update={"preprocess": preprocess or module.preprocess})
-        return Source("tersa", module, spec, lambda: copy.deepcopy(module.state_dict()))
     for kind, importer in IMPORTERS.items():
         if isinstance(module, kind):
-            try:
-                return importer(module, preprocess)
-            except ValidationError as error:
-                raise unsupported(f"This {type(module).__name__} ({first_problem(error)})") from error
-            except AttributeError as error:
-                raise unsupported(f"This {type(module).__name__}, of which a part was replaced ({error}),") from error
+            with _known(module):
+                return importer(module, usage)
     raise unsupported(type(module).__name__)
 
 
+@contextmanager
+def _known(module: nn.Module) -> Iterator[None]:
+    """A model that was changed, or is a rare form of its family, fails somewhere along the way."""
+    try:
+        yield
+    except TersaError:
+        raise
+    except ValidationError as error:
+        raise unsupported(f"This {type(module).__name__} ({first_problem(error)})") from error
+    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError, AssertionError) as error:
+        raise unsupported(f"This form of {type(module).__name__} ({first_line(error)})") from error
+
+
 def bare(module: nn.Module) -> nn.Module:
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        module = module.module
     module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper
     module = from_timm.out_of_wrapper(module) if hasattr(module, "timm_model") else module
     return module.fallback if isinstance(module, Cascade) else module  # which has the original's weights
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """The model itself or, if that is not in float32 on the CPU, a copy that is."""
-    module = bare(module)
-    if hasattr(module, "get_classifier") and hasattr(module, "num_classes"):  # as timm's models do
-        module = from_timm.with_plain_head(module)
+    """The model itself or, if that is not in float32 on the CPU or has adapters, a copy that is plain."""
+    module = bare(merged(bare(module)))
     if any(p.dtype != torch.float32 or p.device.type != "cpu" for p in module.parameters()):
         return copy.deepcopy(module).to("cpu", torch.float32)
     return module
 
 
-def checked_preprocessing(source: Source) -> torch.Tensor:
-    """A test picture as our preprocessing gives it, once that agrees with the model's own."""
-    picture, preprocess = _test_picture(), source.spec.preprocess
-    pixels = torch.from_numpy(preprocess(picture))
-    if source.transform is not None:
-        own = source.transform(picture)
-        if own.shape != pixels.shape or (
-            ((own - pixels).abs().mean((1, 2)) * 255 * torch.tensor(preprocess.std)).max() > PIXEL_TOLERANCE
-        ):
-            raise TersaError(
-                "The model's preprocessing is more than a resize, a centre crop and a normalisation, so Tersa cannot "
-                "reproduce it. In Python, pass preprocess=tersa.Preprocess(...)."
-            )
-    return pixels
+def checked_preprocessing(original: Original) -> torch.Tensor:
+    """Two test pictures as our preprocessing gives them, once that agrees with the model's own."""
+    if original.transform and not agrees(original.spec.preprocess, original.transform(probe_picture())):
+        raise TersaError(IRREPRODUCIBLE)
+    return probe_pixels(original.spec.preprocess)
+
+
+def probe_pixels(preprocess: Preprocess) -> torch.Tensor:
+    pixels = torch.from_numpy(preprocess.normalize(preprocess.from_rgb(probe_picture())[None]))[0]
+    return torch.stack([pixels, pixels.flip(1, 2)])
 
 
 def import_vit(source: Source) -> ViT:
     """Our ViT, with its own copy of the weights."""
-    vit, pixels = ViT.from_weights(source.spec, _fitted_weights(source)), checked_preprocessing(source)
-    pixels = torch.stack([pixels, pixels.flip(1, 2)])
-    with inference(source.module):
-        expected, actual = source.forward(source.module, pixels), vit(pixels)
+    pixels = checked_preprocessing(source)
+    with _known(source.module), torch.no_grad():
+        vit = ViT.from_weights(source.spec, _fitted_weights(source))
+        expected, actual = source(pixels), vit(pixels)
     if not reproduces(expected, actual):
-        raise TersaError(
+        raise Unsupported(
             f"The imported {type(source.module).__name__} does not reproduce the original's output, so it has a "
-            f"part that Tersa does not know. {SUPPORTED}"
+            "part that Tersa does not know.",
+            SUPPORTED,
         )
     return vit
 
@@ -102,9 +133,3 @@ def _fitted_weights(source: Source) -> dict[str, torch.Tensor]:
             raise unsupported(f"This form of {type(source.module).__name__}, which has no ordinary {name},")
         weights[name] = tensor.reshape(like.shape).contiguous()
     return weights
-
-
-def _test_picture() -> Image.Image:
-    """Coarse noise of an awkward size, on which a wrong crop or filter shows."""
-    noise = np.random.default_rng(0).integers(0, 256, (31, 43, 3), dtype=np.uint8)
-    return Image.fromarray(noise).resize((431, 317), Image.Resampling.NEAREST)

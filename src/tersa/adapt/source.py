@@ -1,25 +1,30 @@
-"""What the importers share: a description of the user's model, and the mapping of its weights."""
+"""The user's model as its own library runs it and, if it is a ViT, how to rebuild it as ours."""
 
-import re
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Self, TypeVar
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from tersa.errors import TersaError
+from tersa.errors import Unsupported
 from tersa.models.finite import check_finite
+from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Spec, TaskName
+from tersa.models.traced_spec import TracedSpec
 
 FAMILIES = {
-    "transformers": "ViT, DeiT, DINOv2 (with or without registers), and the vision towers of CLIP and SigLIP",
-    "timm": "VisionTransformer",
-    "torchvision": "VisionTransformer, as a module in Python",
+    "transformers": "ViT, DeiT, BEiT, MAE, I-JEPA, DINOv2, DINOv3, and the vision towers of CLIP, SigLIP, SigLIP 2 "
+    "and AIMv2",
+    "timm": "VisionTransformer, Eva (EVA-02, DINOv3, Perception Encoder), Beit and NaFlexVit",
+    "torchvision": "VisionTransformer",
 }
 SUPPORTED = "Tersa supports " + "; ".join(f"from {library}, {models}" for library, models in FAMILIES.items())
-SUPPORTED += ". Its other jobs also take UniForm and timm's CNNs, but these have no tokens to reduce."
+SUPPORTED += ". `speedup`, `predict` and `eval` take any other image model too, and `train` takes timm's CNNs."
 OUTPUT_TOLERANCE = 1e-3  # of an import, relative; rounding gives about 1e-6
 
 PROBLEM_TYPES: dict[str | None, TaskName] = {  # how a config of transformers states what the outputs mean
@@ -29,23 +34,88 @@ PROBLEM_TYPES: dict[str | None, TaskName] = {  # how a config of transformers st
 }
 
 Weights = dict[str, Tensor]
+Module = TypeVar("Module", bound=nn.Module)
 
 
-def unsupported(what: str) -> TersaError:
-    return TersaError(f"{what} is not supported. {SUPPORTED}")
+def unsupported(what: str) -> Unsupported:
+    return Unsupported(f"{what} is not supported.", SUPPORTED)
 
 
 @dataclass(frozen=True)
-class Source:
-    """Another library's model, and how to rebuild it as ours."""
+class Usage:
+    """How the user runs the model, where that is not its own default."""
+
+    preprocess: Preprocess | None = None
+    image_size: int | None = None
+    features: bool = False  # it gives its tokens or its last map, and its head goes unused
+
+    def sized(self, preprocess: Preprocess) -> Preprocess:
+        return preprocess.at_size(self.image_size) if self.image_size else preprocess
+
+
+@dataclass(frozen=True, kw_only=True)
+class Original:
+    """Any model from a batch of images to one tensor."""
 
     library: str
     module: nn.Module
-    spec: Spec
-    weights: Callable[[], Weights]
+    spec: Spec | TracedSpec
     forward: Callable[[nn.Module, Tensor], Tensor] = lambda module, pixels: module(pixels)
     transform: Callable[[Image.Image], Tensor] | None = None  # the model's own preprocessing, to check ours against
     notes: tuple[str, ...] = ()
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        with inference(self.module):
+            return self.forward(self.module, pixels)
+
+    def stated(self, **fields: object) -> Self:
+        return replace(self, spec=self.spec.model_copy(update=fields))
+
+    def noting(self, note: str) -> Self:
+        return replace(self, notes=(*self.notes, note))
+
+    def with_cosine_head(self, weight: Tensor, bias: Tensor) -> Self:
+        """A linear layer on its embedding, which is first scaled to length one."""
+
+        def forward(module: nn.Module, pixels: Tensor) -> Tensor:
+            embedding = F.normalize(self.forward(module, pixels))
+            return F.linear(embedding, weight.to(embedding), bias.to(embedding))
+
+        return replace(self, forward=forward).with_outputs(weight, bias)
+
+    def with_outputs(self, weight: Tensor, bias: Tensor) -> Self:
+        return self.stated(output_shape=(len(weight),))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(Original):
+    """A vision transformer."""
+
+    spec: Spec
+    weights: Callable[[], Weights]
+    parts: dict[str, nn.Module] = field(default_factory=dict)  # of `module`, by our names for them
+
+    def with_outputs(self, weight: Tensor, bias: Tensor) -> Self:
+        """What was its head becomes the projection."""
+        arch = self.spec.architecture
+        arch = arch.model_copy(update={"projection": arch.outputs, "outputs": len(weight), "cosine_head": True})
+
+        def weights() -> Weights:
+            own = {name.replace("head.", "projection."): tensor for name, tensor in self.weights().items()}
+            return own | {"head.weight": weight, "head.bias": bias}
+
+        return replace(self.stated(architecture=arch), weights=weights)
+
+
+class Callee(nn.Module):
+    """A function of a module and one tensor, as a module that `torch.export` takes."""
+
+    def __init__(self, module: nn.Module, function: Callable[[nn.Module, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.module, self.function = module, function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(self.module, x)
 
 
 @contextmanager
@@ -62,52 +132,13 @@ def inference(module: nn.Module) -> Iterator[None]:
             part.training = True
 
 
+def sharing_weights(module: Module) -> Module:
+    """A copy whose parts may be replaced. It shares the weights' memory, and no gradient reaches them."""
+    frozen = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in module.parameters()}
+    return copy.deepcopy(module, frozen)
+
+
 def reproduces(expected: Tensor, actual: Tensor) -> bool:
     """Whether an import gives the original's output."""
     check_finite(expected, "The model's own output")
     return expected.shape == actual.shape and bool((actual - expected).norm() <= OUTPUT_TOLERANCE * expected.norm())
-
-
-def renamed(module: nn.Module, renames: Mapping[str, str]) -> Weights:
-    """Float32 copies of a module's weights, with each pattern in their names replaced in turn."""
-    weights = {}
-    for name, tensor in module.state_dict().items():
-        for pattern, replacement in renames.items():
-            name = re.sub(pattern, replacement, name)
-        weights[name] = tensor.to("cpu", torch.float32, copy=True)
-    return weights
-
-
-def unfuse(weights: Weights, fused: str, parts: tuple[str, ...]) -> None:
-    """Splits each linear layer named `fused` into equal `parts`."""
-    for name in [name for name in weights if f".{fused}." in name]:
-        for part, tensor in zip(parts, weights.pop(name).chunk(len(parts)), strict=True):
-            weights[name.replace(f".{fused}.", f".{part}.")] = tensor.clone()
-
-
-def fold_layer_scales(weights: Weights) -> None:
-    """Multiplies each `<layer>.scale` into the linear layer that it follows."""
-    for name in [name for name in weights if name.endswith(".scale")]:
-        layer, scale = name.removesuffix(".scale"), weights.pop(name)
-        weights[f"{layer}.weight"] *= scale[:, None]
-        if f"{layer}.bias" in weights:
-            weights[f"{layer}.bias"] *= scale
-
-
-def place_tokens(weights: Weights, positions: Tensor, placed: list[str], unplaced: list[str]) -> None:
-    """Builds the prefix from those of the named tokens that exist. The `placed` ones own the first `positions`."""
-    width = positions.shape[-1]
-    positions = positions.reshape(-1, width)
-    first, rest = (
-        torch.cat([torch.zeros(0, width), *(weights.pop(name).reshape(-1, width) for name in names if name in weights)])
-        for names in (placed, unplaced)
-    )
-    weights["prefix"] = torch.cat([first + positions[: len(first)], rest])[None]
-    weights["positions"] = positions[None, len(first) :].clone()
-
-
-def average_two_heads(weights: Weights) -> None:
-    """DeiT averages a head on the class token and one on the distillation token: one head on both."""
-    if "teacher_head.weight" in weights:
-        weights["head.weight"] = torch.cat([weights["head.weight"], weights.pop("teacher_head.weight")], 1) / 2
-        weights["head.bias"] = (weights["head.bias"] + weights.pop("teacher_head.bias")) / 2

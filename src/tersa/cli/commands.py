@@ -27,8 +27,18 @@ Folder = Annotated[Path, Option("--output", "-o", help="The folder to save.")]
 Force = Annotated[bool, Option("--force", help="Replace the files that Tersa wrote in that folder.")]
 Task = Annotated[
     str | None,
-    Option(help="What the outputs mean: classify, multilabel, regression or embedding.", show_default="the model's"),
+    Option(
+        help="What the outputs mean: classify, multilabel, regression, embedding or features.",
+        show_default="the model's",
+    ),
 ]
+Weights = Annotated[
+    Path | None, Option(help="A .safetensors, .pth, .bin or .ckpt file for the architecture that MODEL names.")
+]
+Classes = Annotated[
+    Path | None, Option(help="A file with a class on each line: for CLIP or SigLIP, or to name a head's outputs.")
+]
+ImageSize = Annotated[int | None, Option(help="The side of the model's input, in pixels.", show_default="the model's")]
 PixelRange = Annotated[
     str | None, Option(help="In images of more than 8 bits, the value of white, as in 4095.", metavar="[BLACK,]WHITE")
 ]
@@ -64,15 +74,22 @@ def root(
 @app.command()
 def speedup(
     model: Model,
-    folder: Folder,
     images: Annotated[
         Path | None, Argument(help="A folder of your images; labels are optional. About 1,000 is good.")
     ] = None,
+    folder: Annotated[Path | None, Option("--output", "-o", help="The folder to save.")] = None,
+    check: Annotated[bool, Option("--check", help="Only say which tier and task the model would get.")] = False,
     task: Task = None,
+    weights: Weights = None,
+    classes: Classes = None,
+    image_size: ImageSize = None,
     pixel_range: PixelRange = None,
     max_drop: Annotated[float, Option(help="The budget: points of top-1 or R², or flips per 100 positives.")] = 1.0,
-    min_cosine: Annotated[float, Option(help="An embedding model's budget: mean cosine to the original.")] = 0.97,
+    min_cosine: Annotated[float, Option(help="For embeddings or features: the mean cosine to the original.")] = 0.97,
     min_neighbours: Annotated[float, Option(help="And the share of images that keep their nearest neighbour.")] = 0.9,
+    min_recall: Annotated[
+        float | None, Option(help="And the share of their ten nearest that they keep.", show_default="0.1 less")
+    ] = None,
     min_speedup: Annotated[
         float | None, Option(help="In place of a budget: the most accurate model this many times as fast.", metavar="X")
     ] = None,
@@ -91,9 +108,11 @@ def speedup(
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
-    """Make a vision transformer faster, within an accuracy budget."""
+    """Make an image model faster, within an accuracy budget."""
+    if folder is None and not check:
+        raise tersa.TersaError("Name the folder to save, as in --output fast-model.")
     result = tersa.speedup(model, output=folder, **_given(locals(), "model", "folder"))
-    output.show(result.report, as_json, lambda report: output.speedup(report, folder))
+    output.show(result.report, as_json, output.check if check or not folder else partial(output.speedup, folder=folder))
 
 
 def _in_panel(panel: str, help: str, default: str | bool = False) -> OptionInfo:
@@ -193,6 +212,9 @@ def predict(
     images: Annotated[list[Path], Argument(help="Image files or folders.")],
     top: Annotated[int, Option(help="How many classes to list per image.")] = 1,
     task: Task = None,
+    weights: Weights = None,
+    classes: Classes = None,
+    image_size: ImageSize = None,
     pixel_range: PixelRange = None,
     batch: TunedBatch = None,
     device: Device = "cpu",
@@ -204,11 +226,12 @@ def predict(
         bool, Option("--show-path", help="Add a column: did the draft or the fallback answer?")
     ] = False,
     draw: Annotated[Path | None, Option(help="Also draw the answers on copies of the images, in this folder.")] = None,
-    force: Annotated[bool, Option("--force", help="Replace earlier drawings.")] = False,
+    file: Annotated[Path | None, Option("--output", "-o", help="Also save the raw outputs, as a .npy file.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace that file, and earlier drawings.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Print a model's answers as CSV: file, label, score and, from a detector, the box."""
-    (output.json_rows if as_json else output.csv_rows)(tersa.predict(**_given(locals())))
+    (output.json_rows if as_json else output.csv_rows)(tersa.predict(output=file, **_given(locals(), "file")))
 
 
 @app.command()
@@ -218,6 +241,9 @@ def explain(
     file: Annotated[Path, Option("--output", "-o", help="The picture to save: .png, .jpg, .svg or .pdf.")],
     label: Annotated[str | None, Option(help="The class to explain.", show_default="the model's answer")] = None,
     task: Task = None,
+    weights: Weights = None,
+    classes: Classes = None,
+    image_size: ImageSize = None,
     pixel_range: PixelRange = None,
     threads: Threads = None,
     force: Annotated[bool, Option("--force", help="Replace that file.")] = False,
@@ -233,6 +259,9 @@ def evaluate(
     model: Model,
     data: Data,
     task: Task = None,
+    weights: Weights = None,
+    classes: Classes = None,
+    image_size: ImageSize = None,
     pixel_range: PixelRange = None,
     batch: TunedBatch = None,
     device: Device = "cpu",

@@ -12,6 +12,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Column, Table
 
+from tersa.errors import TersaError
 from tersa.progress import notice, printable
 from tersa.report.tables import budget_text, interval_text, precision_table, share_text, spreadsheet_cell, study_table
 
@@ -30,7 +31,9 @@ def show(result: Result, as_json: bool, as_text: Callable[[Result], None]) -> No
 
 
 def speedup(report: Result, folder: Path) -> None:
-    _say(report["verdict"], budget_text(report), *report["notes"])
+    _say(
+        report["verdict"], budget_text(report), f"Tier {report['tier']}. {report['tier_explanation']}", *report["notes"]
+    )
     if draft := report["draft"]:
         slow = report["cost"]["slow_milliseconds"]["value"]
         _say(f"The draft answers {draft['share']['value']:.0%} of the images. One that falls back takes {slow:.1f} ms.")
@@ -39,7 +42,19 @@ def speedup(report: Result, folder: Path) -> None:
         for row in report["levers"]
     )
     _table([["Lever", "GMAC", "ms", SPEEDUP], *rows])
+    unused = (lever for lever in report["unused_levers"] if lever["why"] not in report["notes"])
+    _say(*(f"Not used: {lever['name']}. {lever['why']}" for lever in unused))
     _say_saved(folder)
+
+
+def check(report: Result) -> None:
+    takes, gives = ("×".join(map(str, report[key])) for key in ("input_shape", "output_shape"))
+    _say(
+        report["verdict"],
+        report["tier_explanation"],
+        f"It takes {takes} values per image, and gives {gives}.",
+        *report["notes"],
+    )
 
 
 def training(report: Result, folder: Path) -> None:
@@ -59,7 +74,7 @@ def evaluation(result: Result) -> None:
     if "perplexity" in result:
         return _perplexities(result)
     for metric in filter(
-        result.__contains__, ("map50", "top1", "top5", "f1", "macro_f1", "auroc", "accuracy", "mae", "rmse")
+        result.__contains__, ("map50", "top1", "top5", "knn", "f1", "macro_f1", "auroc", "accuracy", "mae", "rmse")
     ):
         if f"{metric}_interval" in result:
             _say(f"{metric} {interval_text(result, metric, '.4f')}")
@@ -189,6 +204,8 @@ def catalogue(parts: Result) -> None:
 def csv_rows(rows: Iterable[Result]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     for number, row in enumerate(rows):
+        if "features" in row:
+            raise TersaError("This model gives a vector per patch, too many for CSV. Save them with -o FILE.npy.")
         for key in "embedding", "values":
             row |= {f"{key[0]}{index}": value for index, value in enumerate(row.pop(key, []))}
         row |= {"labels": "|".join(row["labels"])} if "labels" in row else {}
@@ -201,7 +218,7 @@ def csv_rows(rows: Iterable[Result]) -> None:
 def json_rows(rows: Iterable[Result]) -> None:
     opening = "["
     for row in rows:
-        print(opening, json.dumps(row), sep="\n", end="")
+        print(opening, json.dumps(row, default=lambda array: array.tolist()), sep="\n", end="")
         opening = ","
     print("\n]")
 

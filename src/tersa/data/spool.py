@@ -9,8 +9,8 @@ import numpy as np
 
 
 class Spool:
-    def __init__(self, size: tuple[int, int]) -> None:
-        self.shape, self.count = (*size, 3), 0
+    def __init__(self, size: tuple[int, int], bands: int = 3) -> None:
+        self.shape, self.count = (*size, bands), 0
         self.file = tempfile.TemporaryFile()  # noqa: SIM115, as it lives as long as the spool
         weakref.finalize(self, self.file.close)
 

@@ -1,5 +1,6 @@
 """A table of labels: which column holds the files, and which the labels. A header decides before the contents do."""
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -22,7 +23,7 @@ LABEL_HEADERS = (
     *("classid", "labelid", "categoryid", "classindex"),
 )
 SPLIT_HEADERS = "split", "set", "subset", "partition", "dataset"
-ROW_NUMBERS = "", "unnamed", "index", "level", "row"  # as pandas and R head them
+ROW_NUMBERS = "", "unnamed", "index", "row"  # as pandas and R head them; also level_0 and so on
 NOT_LABELS = "text", "caption", "prompt", "description", "url", "width", "height", "fold", "mask", "maskpath"
 BINARY = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 ONE_HOT_TABLE, NO_CLASS = "_classes.csv", "unlabeled"  # Roboflow's
@@ -65,7 +66,7 @@ class Table:
         """One, or one per class. None at all if the table lists only files."""
         filled = {column for entry in self.entries for column, cell in enumerate(entry.cells) if cell}
         others = sorted(filled - {self.file_column, self.split_column})
-        named = [column for column in others if _cell(self.header, column) and not self._is(ROW_NUMBERS, column)]
+        named = [column for column in others if _cell(self.header, column) and not self._numbers_rows(column)]
         binary = [c for c in named if all(folded(entry.cell(c)) in {"", *BINARY} for entry in self.entries)]
         headed = self._headed(LABEL_HEADERS, others)
         if len(binary) > 1 and (headed is None or headed in binary):
@@ -135,7 +136,7 @@ class Table:
                 return headed
         if not whole_names and (headed := self._headed(FILE_HEADERS, columns)) is not None:
             return headed
-        plain = [c for c in naming if not (self.header and self._is((*ROW_NUMBERS, *LABEL_HEADERS), c))]
+        plain = [c for c in naming if not (self.header and (self._numbers_rows(c) or self._is(LABEL_HEADERS, c)))]
         candidates = whole_names or [c for c in naming if self._is(ID_HEADERS, c)] or plain or naming
         if len(candidates) == 1:
             return candidates[0]
@@ -178,6 +179,9 @@ class Table:
         """The one of these columns that is under the first of these headings."""
         under = ([column for column in columns if self._is([heading], column)] for heading in headings)
         return next((found[0] for found in under if len(found) == 1), None)
+
+    def _numbers_rows(self, column: int) -> bool:
+        return self._is(ROW_NUMBERS, column) or bool(re.fullmatch(r"level_\d+", _cell(self.header, column)))
 
     def _is(self, headings: Sequence[str], column: int) -> bool:
         heading = _cell(self.header, column)

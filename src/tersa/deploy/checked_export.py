@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from tersa.adapt.source import Original
 from tersa.deploy.devices import as_run
 from tersa.deploy.export_cascade import export_draft
 from tersa.deploy.heap import trim_heap
@@ -18,8 +19,9 @@ CHECKED_BATCH, CHECKED_DETECTIONS = 5, 10
 EXPORT_TOLERANCE = 1e-3
 
 
-def check_export(model: AnyModel, onnx: bytes, pixels: np.ndarray) -> None:
-    _compare(onnx, pixels, partial(_errors, expected=as_run(model)(pixels)))
+def check_export(model: AnyModel | Original, onnx: bytes, pixels: np.ndarray) -> None:
+    errors = _detection_errors if model.spec.detects else _errors
+    _compare(onnx, pixels, partial(errors, expected=as_run(model)(pixels)))
 
 
 def check_draft_export(draft: Draft, pixels: np.ndarray) -> None:
@@ -32,7 +34,7 @@ def check_draft_export(draft: Draft, pixels: np.ndarray) -> None:
         own_logits, own_doubts, _ = np.split(actual, np.cumsum([logits.shape[1], doubts.shape[1]]), axis=1)
         return np.maximum(_errors(own_logits, logits.numpy()), (abs(own_doubts - doubts) / (1 + abs(doubts))).max(1))
 
-    _compare(export_draft(draft, None, (pixels.shape[2], pixels.shape[3])), pixels, errors)
+    _compare(export_draft(draft, None, pixels.shape[1:]), pixels, errors)
 
 
 def _compare(onnx: bytes, pixels: np.ndarray, errors: Callable[[np.ndarray], np.ndarray]) -> None:
@@ -48,8 +50,11 @@ def _compare(onnx: bytes, pixels: np.ndarray, errors: Callable[[np.ndarray], np.
 
 
 def _errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    if expected.ndim == 2:
-        return np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    actual, expected = actual.reshape(len(actual), -1), expected.reshape(len(expected), -1)
+    return np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
+def _detection_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     # Detections of nearly equal score may swap places, so each of the best is held against the row nearest to it.
     gaps = np.abs(expected[:, :CHECKED_DETECTIONS, None] - actual[:, None]) / np.maximum(np.abs(actual[:, None]), 1)
     return gaps.max(3).min(2)

@@ -7,14 +7,16 @@ the whole model, so the search can time and score the very file that it would sh
 from collections.abc import Mapping
 
 import numpy as np
-from onnx import TensorProto
 from torch import nn
 
+from tersa.deploy.export_positions import Placed, PositionWriter
 from tersa.deploy.graph import INPUT, Graph, Operand
 from tersa.deploy.heap import trim_heap
-from tersa.deploy.int8 import Int8Linear
+from tersa.deploy.int8 import Int8Linear, Int8Writer
 from tersa.deploy.trace import reducer_graph
+from tersa.deploy.traced import Copier
 from tersa.models.layers import QUERY_STRIDE, Attention, AttentionPool, Block, Mlp
+from tersa.models.spec import Spec, output_name
 from tersa.models.vit import ViT
 from tersa.nn.clca import AggregationHead, CacheStep
 
@@ -22,29 +24,33 @@ from tersa.nn.clca import AggregationHead, CacheStep
 def export(vit: ViT, int8: Mapping[str, Int8Linear] | None = None) -> bytes:
     """The model, with the layers named in `int8` quantised."""
     trim_heap()
-    graph, arch = Graph(), vit.spec.architecture
-    writer, shape = VitWriter(graph, vit, int8), (3, *arch.image_size)
-    if int8:  # int8 takes one scale per call, so an answer would depend on its batch
-        [result] = graph.each_image(shape, lambda pixels: [writer.write(pixels)])
+    graph, spec = Graph(), vit.spec
+    writer, shape = VitWriter(graph, vit, int8), spec.preprocess.shape
+    # int8 takes one scale per call, so an answer would depend on its batch; and a wrapper was traced for one image.
+    if int8 or spec.wrapper:
+        [result] = graph.each_image(shape, lambda x: [writer.write(unwrapped(graph, spec, x))], len(spec.output_shape))
     else:
         result = writer.write(INPUT)
-    return graph.finish(
-        shape, result, "embedding" if vit.labels is None else "logits", arch.outputs or arch.pooled_width
-    )
+    return graph.finish(shape, result, output_name(spec), spec.output_shape)
+
+
+def unwrapped(graph: Graph, spec: Spec, pixels: str) -> str:
+    return Copier(graph, spec.wrapper.before.traced).write(pixels) if spec.wrapper and spec.wrapper.before else pixels
 
 
 class VitWriter:
     def __init__(self, graph: Graph, vit: ViT, int8: Mapping[str, Int8Linear] | None) -> None:
         self.op, self.multi_op, self.slice, self.inline = graph.op, graph.multi_op, graph.slice, graph.inline
-        self.vit, self.arch = vit, vit.spec.architecture
+        self.graph, self.vit, self.arch = graph, vit, vit.spec.architecture
+        self.positions = PositionWriter(graph, vit)
         self.int8 = {vit.get_submodule(name): layer for name, layer in (int8 or {}).items()}
-        self.quantized_inputs: dict[str, list[str]] = {}
+        self.int8_writer = Int8Writer(graph)
         self.after_blocks: list[tuple[str, str | None]] = []  # the tokens and their sizes
 
     def write(self, pixels: str) -> str:
         vit, arch = self.vit, self.arch
         self.batch = self.op("Shape", pixels, end=1)
-        x = self.op("Add", self.linear(vit.embed, self.patches(pixels)), vit.positions)
+        x = self.op("Add", self.norm(vit.patch_norm, self.linear(vit.embed, self.patches(pixels))), vit.positions)
         leading = vit.leading()
         if leading.numel():
             x = self.op("Concat", self.per_image(leading, *leading.shape[1:]), x, axis=1)
@@ -53,22 +59,36 @@ class VitWriter:
         summaries = []
         for index, block in enumerate(vit.blocks):
             assert isinstance(block, Block)
+            protected = vit.spec.protected[index]
             # Stating the length matters: ONNX infers an attention map of unknown length to be empty.
-            x, sizes = self.block(block, self.op("Reshape", x, [-1, length, arch.width]), sizes, length)
+            x = self.op("Reshape", x, [-1, length, arch.width])
+            x, sizes = self.block(block, x, sizes, protected, length)
             length -= block.remove
             self.after_blocks.append((x, sizes))
             if index in vit.summarized:
-                protected = vit.spec.protected[index]
                 summaries.append(self.slice(x, stop=1) if arch.class_token else self.patch_mean(x, sizes, protected))
             if step := vit.cache_steps.get(index):
                 x, sizes, cache = self.cache_step(step, x, sizes, cache)
                 length += step.release
         if vit.aggregation is not None:
-            x = self.aggregation(vit.aggregation, self.op("Concat", *summaries, axis=1))
-        elif arch.final_norm == "before_pooling":
+            return self.aggregation(vit.aggregation, self.op("Concat", *summaries, axis=1))
+        return self.finish(x, sizes)
+
+    def finish(self, x: str, sizes: str | None) -> str:
+        vit, arch, wrapper = self.vit, self.arch, self.vit.spec.wrapper
+        if not arch.pools:
+            x = self.positions.in_place(self.norm(vit.norm, x))
+            if wrapper and wrapper.after:
+                return Copier(self.graph, wrapper.after.traced).write(
+                    self.op("Gather", x, wrapper.spread(arch), axis=1)
+                )
+            return x
+        if arch.final_norm == "before_pooling":
             x = self.pool(self.norm(vit.norm, x), sizes)
         else:
             x = self.norm(vit.norm, self.pool(x, sizes))
+        x = x if vit.projection is None else self.linear(vit.projection, x)
+        x = self.op("Div", x, self.op("Max", self.op("ReduceL2", x, [1]), np.float32(1e-12))) if arch.cosine_head else x
         return x if vit.head is None else self.linear(vit.head, x)
 
     def patches(self, pixels: str) -> str:
@@ -76,15 +96,16 @@ class VitWriter:
         if (rows * height, columns * width) != self.arch.image_size:
             pixels = self.op("Slice", pixels, [0, 0], [rows * height, columns * width], [2, 3])
         cells = self.op(
-            "Transpose", self.op("Reshape", pixels, [0, 3, rows, height, columns, width]), perm=[0, 2, 4, 1, 3, 5]
+            "Transpose", self.op("Reshape", pixels, [0, 0, rows, height, columns, width]), perm=[0, 2, 4, 1, 3, 5]
         )
-        return self.op("Reshape", cells, [0, rows * columns, 3 * height * width])
+        return self.op("Reshape", cells, [0, rows * columns, self.arch.channels * height * width])
 
-    def block(self, block: Block, x: str, sizes: str | None, length: int) -> tuple[str, str | None]:
+    def block(self, block: Block, x: str, sizes: str | None, protected: int, length: int) -> tuple[str, str | None]:
         normed = self.norm(block.norm1, x)
         readers = self.slice(normed, stop=block.queries)
+        at = self.positions.placed(protected, length)
         attended, keys, contents, *maps = self.attention(
-            block.attention, readers, block.queries or length, normed, sizes, with_map=block.reducer is not None
+            block.attention, readers, block.queries or length, normed, sizes, at, with_map=block.reducer is not None
         )
         x = self.op("Add", self.slice(x, stop=block.queries), attended)
         if block.reducer is not None:
@@ -92,7 +113,7 @@ class VitWriter:
                 "ReduceMean", self.op("Gather", maps[0], range(0, length, QUERY_STRIDE), axis=2), [1], keepdims=0
             )
             mean = self.op("ReduceMean", rows, [1], keepdims=0)
-            x, sizes = self.inline(
+            x, sizes, destinations = self.inline(
                 reducer_graph(block.reducer, length, block.attention.key.out_features, block.attention.out.in_features),
                 x,
                 keys,
@@ -103,16 +124,33 @@ class VitWriter:
                 np.zeros(block.remove, np.float32),
                 np.zeros((1, length), np.float32),
             )
+            self.positions.follow(destinations, protected)
         return self.op("Add", x, self.mlp(block.mlp, self.norm(block.norm2, x))), sizes
 
     def attention(
-        self, layer: Attention, readers: str, queries: int, x: str, sizes: str | None, with_map: bool = False
+        self,
+        layer: Attention,
+        readers: str,
+        queries: int,
+        x: str,
+        sizes: str | None,
+        at: Placed,
+        with_map: bool = False,
     ) -> list[str]:
         """The output, the keys, the values and, on request, the attention map."""
-        keys, values = self.linear(layer.key, x), self.linear(layer.value, x)
-        operands = [self.linear(layer.query, readers), keys, values]
-        if sizes is not None:
-            operands.append(self.op("Expand", self.op("Unsqueeze", self.op("Log", sizes), [1, 2]), [1, 1, queries, 1]))
+        keys, values = (
+            self.placed(layer, self.linear(layer.key, x), layer.key_norm, at.rotation),
+            self.linear(layer.value, x),
+        )
+        rotation = at.rotation and self.slice(at.rotation, stop=queries)
+        operands = [self.placed(layer, self.linear(layer.query, readers), layer.query_norm, rotation), keys, values]
+        bias = sizes and self.op("Unsqueeze", self.op("Log", sizes), [1, 2])
+        if layer.relative_bias is not None and at.offsets:
+            relative = self.op("Gather", layer.relative_bias, self.slice(at.offsets, stop=queries))
+            relative = self.op("Transpose", relative, perm=[0, 3, 1, 2])
+            operands.append(self.op("Add", relative, bias) if bias else relative)
+        elif bias:
+            operands.append(self.op("Expand", bias, [1, 1, queries, 1]))
         mixed, *maps = self.multi_op(
             "Attention",
             [True, False, False, True] if with_map else 1,
@@ -121,13 +159,24 @@ class VitWriter:
             kv_num_heads=layer.heads,
             qk_matmul_output_mode=3 if with_map else None,  # after the softmax
         )
-        return [self.linear(layer.out, mixed), keys, values, *maps]
+        return [self.linear(layer.out, self.norm(layer.norm, mixed)), keys, values, *maps]
+
+    def placed(self, layer: Attention, x: str, norm: nn.LayerNorm | nn.RMSNorm | None, rotation: str | None) -> str:
+        if norm is not None:
+            x = self.op("Reshape", self.norm(norm, self.op("Reshape", x, [0, 0, layer.heads, -1])), [0, 0, -1])
+        if rotation is None:
+            return x
+        tables = self.multi_op("Split", 2, self.per_image(rotation, 1, 1), axis=2, num_outputs=2)
+        return self.op("RotaryEmbedding", x, *tables, num_heads=layer.heads, interleaved=int(layer.interleaved))
 
     def mlp(self, mlp: Mlp, x: str) -> str:
         hidden = self.linear(mlp.up, x)
-        if mlp.gate is None:
-            return self.linear(mlp.down, self.activate(hidden))
-        return self.linear(mlp.down, self.op("Mul", self.activate(self.linear(mlp.gate, x)), hidden))
+        hidden = (
+            self.activate(hidden)
+            if mlp.gate is None
+            else self.op("Mul", self.activate(self.linear(mlp.gate, x)), hidden)
+        )
+        return self.linear(mlp.down, self.norm(mlp.norm, hidden))
 
     def activate(self, x: str) -> str:
         match self.arch.activation:
@@ -189,24 +238,24 @@ class VitWriter:
         return self.linear(head.pointwise, self.op("Gelu", self.batch_norm(head.norm2, self.op("Flatten", mixed))))
 
     def attention_pool(self, pool: AttentionPool, x: str, sizes: str | None) -> str:
-        pooled = self.attention(pool.attention, self.per_image(pool.probe, 1, self.arch.width), 1, x, sizes)[0]
-        return self.op("Flatten", self.op("Add", pooled, self.mlp(pool.mlp, self.norm(pool.norm, pooled))))
+        pooled = self.attention(pool.attention, self.per_image(pool.probe, 1, self.arch.width), 1, x, sizes, Placed())[
+            0
+        ]
+        if pool.mlp is not None:
+            pooled = self.op("Add", pooled, self.mlp(pool.mlp, self.norm(pool.norm, pooled)))
+        return self.op("Flatten", pooled)
 
     def linear(self, layer: nn.Linear, x: str) -> str:
         int8 = self.int8.get(layer)
         if int8 is None:
             return self.op("Add", self.op("MatMul", x, layer.weight.T), layer.bias)
-        if int8.smoothing is not None:
-            x = self.op("Mul", x, int8.smoothing)
-        if x not in self.quantized_inputs:
-            self.quantized_inputs[x] = self.multi_op("DynamicQuantizeLinear", 3, x)
-        levels, step, zero = self.quantized_inputs[x]
-        # ONNX Runtime fuses this pattern into one kernel.
-        product = self.op("Cast", self.op("MatMulInteger", levels, int8.weight, zero), to=TensorProto.FLOAT)
-        return self.op("Add", self.op("Mul", product, self.op("Mul", step, int8.scale)), int8.bias)
+        return self.int8_writer.linear(int8, x)
 
-    def norm(self, norm: nn.LayerNorm | None, x: str) -> str:
-        return x if norm is None else self.op("LayerNormalization", x, norm.weight, norm.bias, epsilon=norm.eps)
+    def norm(self, norm: nn.LayerNorm | nn.RMSNorm | None, x: str) -> str:
+        if norm is None:
+            return x
+        kind = "RMSNormalization" if self.arch.norm == "rms" else "LayerNormalization"
+        return self.op(kind, x, *norm.parameters(), epsilon=norm.eps)
 
     def batch_norm(self, norm: nn.BatchNorm1d, x: str) -> str:
         assert norm.running_mean is not None and norm.running_var is not None

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self, cast
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
@@ -12,10 +12,13 @@ from tersa.errors import TersaError, first_line
 from tersa.models.checked import first_problem
 from tersa.models.networks.spec import AnySpec, NetworkSpec
 from tersa.models.spec import Spec
+from tersa.models.traced_spec import TracedSpec
 
-# 5 states no task, 4 holds no drafts, 3 no sequence models, 2 only ViTs, and 1 also lacks fields that have defaults.
-FORMAT_VERSION = 6
+# 6 holds no traced models, 5 states no task, 4 holds no drafts, 3 no sequence models, 2 only ViTs, and 1 also lacks
+# fields that have defaults.
+FORMAT_VERSION = 7
 MANIFEST, WEIGHTS, ONNX = "tersa.json", "model.safetensors", "model.onnx"
+ONNX_DATA = "model.onnx.data"  # the weights of a model.onnx that would pass 2 GB
 CONFIG = "config.json"  # of a transformers model
 # What earlier formats, which list no `files`, may hold beside the files that have a checksum.
 EARLIER_FILES = {"report.html", "report.json", "search.safetensors", "metrics.jsonl"}
@@ -23,12 +26,29 @@ EARLIER_TEXT_FILES = {"generation_config.json", "tokenizer_config.json"}
 MAX_MANIFEST_BYTES = 50_000_000
 
 Precision = Literal["fp32", "fp16", "int8"]
+SPECS: dict[str, type[AnySpec]] = {"backbone": NetworkSpec, "traced": TracedSpec}  # by a key that only each has
+
+
+class WithExternalData(bytes):
+    """An ONNX file whose weights are too large for it, and so lie in a second file."""
+
+    data: bytes
+
+    def __new__(cls, model: bytes, data: bytes | bytearray) -> Self:
+        joined = super().__new__(cls, model)
+        joined.data = cast(bytes, data)
+        return joined
+
+
+def onnx_files(model: bytes) -> dict[str, bytes]:
+    """By their names in a saved folder."""
+    return {ONNX: model} | ({ONNX_DATA: data} if (data := getattr(model, "data", None)) else {})
 
 
 class Manifest(BaseModel):
     """In the file, the spec's fields stand beside the others."""
 
-    format_version: Literal[1, 2, 3, 4, 5, 6]
+    format_version: Literal[1, 2, 3, 4, 5, 6, 7]
     precision: Precision  # of the model that was verified
     batch: PositiveInt  # that it was tuned for
     sha256: dict[str, str]
@@ -51,7 +71,7 @@ def own_files(folder: Path) -> set[str]:
     try:
         fields = _fields(folder)
     except TersaError:
-        fields = {"sha256": [WEIGHTS, ONNX]}
+        fields = {"sha256": [WEIGHTS, ONNX, ONNX_DATA]}
     earlier = EARLIER_FILES | (EARLIER_TEXT_FILES if fields.get("task") == "text" else set())
     listed = [fields.get("sha256"), fields.get("files", list(earlier))]
     names = {MANIFEST, *(str(name) for own in listed if isinstance(own, dict | list) for name in own)}
@@ -95,7 +115,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise TersaError(f"{folder} holds a language model, which reads no images. See `tersa generate`.")
     try:
         own = {name: fields.pop(name) for name in Manifest.model_fields.keys() - {"spec"} if name in fields}
-        return Manifest(**own, spec=(NetworkSpec if "backbone" in fields else Spec).model_validate(fields))
+        return Manifest(**own, spec=next((SPECS[key] for key in SPECS if key in fields), Spec).model_validate(fields))
     except ValidationError as error:
         raise damaged(folder, f"{MANIFEST}, {first_problem(error)}") from error
 
@@ -125,6 +145,11 @@ def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
     if hashlib.sha256(content).hexdigest() != manifest.sha256.get(name):
         raise damaged(folder, f"{name} does not match its checksum")
     return content
+
+
+def read_onnx(folder: Path, manifest: Manifest) -> bytes:
+    model = read_file(folder, manifest, ONNX)
+    return WithExternalData(model, read_file(folder, manifest, ONNX_DATA)) if ONNX_DATA in manifest.sha256 else model
 
 
 def damaged(folder: Path, how: str) -> TersaError:

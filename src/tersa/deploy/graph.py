@@ -1,7 +1,8 @@
 """Writes an ONNX graph one operator at a time."""
 
+import math
 from collections.abc import Callable, Sequence
-from itertools import count
+from itertools import accumulate, count
 from typing import Any
 
 import numpy as np
@@ -9,25 +10,30 @@ import onnx
 from onnx import AttributeProto, GraphProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
+from tersa.deploy.folder import ONNX_DATA, WithExternalData
+
 OPSET = 23  # the first with Attention
 IR_VERSION = 11
 INPUT = "pixel_values"
 LARGE_CONSTANT = 100_000  # bytes
+MAX_INLINE = 2_000_000_000  # bytes of large constants; a protocol buffer holds 2 GiB
+ALIGNMENT = 65_536  # of external data, so that a runtime can map it
 
 # The name of a value in the graph, or a constant.
 Operand = str | Tensor | np.ndarray | np.generic | Sequence[int] | int
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, opset: int = OPSET) -> None:
         self.model = helper.make_model(
             helper.make_graph([], "tersa", [], []),
-            opset_imports=[helper.make_opsetid("", OPSET)],
+            opset_imports=[helper.make_opsetid("", opset)],
             ir_version=IR_VERSION,
             producer_name="tersa",
         )
         self.scope = self.model.graph  # the graph or subgraph that is being written
         self._numbers = count()
+        self._large: dict[str, np.ndarray] = {}
 
     def op(self, kind: str, *operands: Operand, **attributes: Any) -> str:
         return self.multi_op(kind, 1, *operands, **attributes)[0]
@@ -36,9 +42,16 @@ class Graph:
         """An operator with several outputs: a count, or which of its optional ones are wanted."""
         wanted = [True] * outputs if isinstance(outputs, int) else outputs
         names = [self._fresh(kind) if want else "" for want in wanted]
-        inputs = [self._name(operand) for operand in operands]
+        inputs = [self.name(operand) for operand in operands]
         self.scope.node.append(helper.make_node(kind, inputs, names, names[0], **attributes))
         return [name for name in names if name]
+
+    def like(self, node: onnx.NodeProto, *operands: Operand) -> list[str]:
+        """Another graph's operator, on these operands."""
+        names = [output and self._fresh(node.op_type) for output in node.output]
+        inputs = [self.name(operand) for operand in operands]
+        self.scope.node.add(op_type=node.op_type, name=names[0], input=inputs, output=names, attribute=node.attribute)
+        return names
 
     def slice(self, x: str, start: int = 0, stop: int | None = None) -> str:
         """x[:, start:stop]"""
@@ -50,13 +63,16 @@ class Graph:
         """Copies another graph into this one, and returns its outputs."""
         part = onnx.compose.add_prefix_graph(other, self._fresh("part") + "/")
         for formal, operand in zip(part.input, operands, strict=True):
-            self.scope.node.append(helper.make_node("Identity", [self._name(operand)], [formal.name]))
+            self.scope.node.append(helper.make_node("Identity", [self.name(operand)], [formal.name]))
         self.scope.node.extend(part.node)
         self.scope.initializer.extend(part.initializer)
         return [output.name for output in part.output]
 
-    def each_image(self, shape: Sequence[int], body: Callable[[str], list[str]]) -> list[str]:
-        """Runs `body` on one image at a time, as a batch of one, and stacks each of its float32 results."""
+    def each_image(self, shape: Sequence[int], body: Callable[[str], list[str]], rank: int = 1) -> list[str]:
+        """Runs `body` on one image at a time, as a batch of one, and stacks each of its float32 results.
+
+        Without its batch, a result has this many axes.
+        """
         node, image = self.scope.node.add(op_type="Scan", name=self._fresh("Scan"), input=[INPUT]), self._fresh("image")
         node.attribute.append(helper.make_attribute("num_scan_inputs", 1))
         subgraph = self._subgraph(
@@ -64,7 +80,7 @@ class Graph:
         )
         subgraph.input.append(helper.make_tensor_value_info(image, TensorProto.FLOAT, shape))
         for row in subgraph.output:  # ONNX Runtime 1.23 must be told the rank, which it cannot infer through an If
-            row.type.tensor_type.shape.dim.add()
+            row.CopyFrom(helper.make_tensor_value_info(row.name, TensorProto.FLOAT, [None] * rank))
         node.output.extend(self._fresh("Scan") for _ in subgraph.output)
         return list(node.output)
 
@@ -76,13 +92,34 @@ class Graph:
         self._subgraph(node, "else_branch", lambda: [self.op("Identity", otherwise())])
         return result
 
-    def finish(self, input_shape: Sequence[int], result: str, output: str, width: int) -> bytes:
+    def finish(self, input_shape: Sequence[int], result: str, output: str, shape: Sequence[int]) -> bytes:
+        """Both shapes are for one image."""
         graph = self.model.graph
         graph.node.append(helper.make_node("Identity", [result], [output]))
         graph.input.append(helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, ["batch", *input_shape]))
-        graph.output.append(helper.make_tensor_value_info(output, TensorProto.FLOAT, ["batch", width]))
-        _drop_unused(graph)
+        graph.output.append(helper.make_tensor_value_info(output, TensorProto.FLOAT, ["batch", *shape]))
+        needed = _drop_unused(graph)
+        large = {name: array for name, array in self._large.items() if name in needed}
+        if sum(array.nbytes for array in large.values()) > MAX_INLINE:
+            data = _external(graph, large)
+            return WithExternalData(self.model.SerializeToString(), data)
+        graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in large.items())
         return self.model.SerializeToString()
+
+    def name(self, operand: Operand, nested: bool = False) -> str:
+        """A `nested` constant stays in the subgraph that is being written, however large it is."""
+        if isinstance(operand, str):
+            return operand
+        array = operand.detach().numpy() if isinstance(operand, Tensor) else np.asarray(operand)
+        if isinstance(operand, int | Sequence) and array.dtype.kind == "i":  # 32 bits in NumPy 1 on Windows
+            array = array.astype(np.int64)
+        name = self._fresh("constant")
+        # A runtime copies a subgraph at each level of nesting, so weights stay outside. Shapes must be found inside.
+        if array.nbytes > LARGE_CONSTANT and not nested:
+            self._large[name] = array
+        else:
+            self.scope.initializer.append(numpy_helper.from_array(array, name))
+        return name
 
     def _subgraph(self, node: onnx.NodeProto, name: str, write: Callable[[], list[str]]) -> GraphProto:
         """No constant is shared with another graph: a runtime would hold it twice."""
@@ -95,16 +132,19 @@ class Graph:
     def _fresh(self, stem: str) -> str:
         return f"{stem}_{next(self._numbers)}"
 
-    def _name(self, operand: Operand) -> str:
-        if isinstance(operand, str):
-            return operand
-        array = operand.detach().numpy() if isinstance(operand, Tensor) else np.asarray(operand)
-        if isinstance(operand, int | Sequence) and array.dtype.kind == "i":  # 32 bits in NumPy 1 on Windows
-            array = array.astype(np.int64)
-        # A runtime copies a subgraph at each level of nesting, so weights stay outside. Shapes must be found inside.
-        home = self.model.graph if array.nbytes > LARGE_CONSTANT else self.scope
-        home.initializer.append(numpy_helper.from_array(array, name := self._fresh("constant")))
-        return name
+
+def _external(graph: GraphProto, constants: dict[str, np.ndarray]) -> bytearray:
+    """The content of the data file, to which the graph's new initializers point."""
+    sizes = (math.ceil(array.nbytes / ALIGNMENT) * ALIGNMENT for array in constants.values())
+    *starts, end = accumulate(sizes, initial=0)
+    data = bytearray(end)
+    for (name, array), start in zip(constants.items(), starts, strict=True):
+        np.ndarray(array.shape, array.dtype, data, start)[...] = array
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor = graph.initializer.add(name=name, data_type=kind, dims=array.shape, data_location=TensorProto.EXTERNAL)
+        for key, value in {"location": ONNX_DATA, "offset": start, "length": array.nbytes}.items():
+            tensor.external_data.add(key=key, value=str(value))
+    return data
 
 
 def _drop_unused(graph: GraphProto) -> set[str]:

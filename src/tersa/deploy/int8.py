@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from onnx import TensorProto
 from torch import Tensor, nn
 
+from tersa.deploy.graph import Graph
 from tersa.models.vit import ViT, is_in_block
 
 # CPUs without VNNI add pairs of uint8 × int8 products in 16 bits. With 7-bit weights, 2 × 255 × 63 cannot saturate.
@@ -25,8 +27,25 @@ class Int8Linear:
     smoothing: np.ndarray | None  # (in,)
 
 
+class Int8Writer:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.quantized_inputs: dict[str, list[str]] = {}
+
+    def linear(self, int8: Int8Linear, x: str) -> str:
+        op = self.graph.op
+        if int8.smoothing is not None:
+            x = op("Mul", x, int8.smoothing)
+        if x not in self.quantized_inputs:
+            self.quantized_inputs[x] = self.graph.multi_op("DynamicQuantizeLinear", 3, x)
+        levels, step, zero = self.quantized_inputs[x]
+        # ONNX Runtime fuses this pattern into one kernel.
+        product = op("Cast", op("MatMulInteger", levels, int8.weight, zero), to=TensorProto.FLOAT)
+        return op("Add", op("Mul", product, op("Mul", step, int8.scale)), int8.bias)
+
+
 def quantize(vit: ViT, batches: Iterable[Tensor]) -> dict[str, Int8Linear]:
-    """The patch embedding and every linear layer of the blocks, by name.
+    """The patch embedding and every linear layer of the blocks, by name. `batches` are as `vit.start` takes them.
 
     Nearly all of plain int8's error arises after the MLP's activation, where a few channels are ten times the rest
     and take the whole range. As in SmoothQuant (arXiv 2211.10438), those are scaled down and their weights up.
@@ -40,7 +59,7 @@ def quantize(vit: ViT, batches: Iterable[Tensor]) -> dict[str, Int8Linear]:
     }
     hidden = {name: layer for name, layer in layers.items() if name.endswith(".mlp.down")}
     peaks = _observe(vit, hidden, batches, lambda _, x: x.abs().amax(1))
-    smoothing = {name: _smoothing(peak.amax(0)) for name, peak in peaks.items()}
+    smoothing = {name: smoothing_for(peak.amax(0)) for name, peak in peaks.items()}
 
     def means(name: str, x: Tensor) -> Tensor:
         factor = smoothing.get(name)
@@ -48,7 +67,10 @@ def quantize(vit: ViT, batches: Iterable[Tensor]) -> dict[str, Int8Linear]:
         return torch.stack([x.mean(1), round_activations(x).mean(1)], 1)
 
     seen = _observe(vit, layers, batches, means)
-    return {name: _quantized(layer, smoothing.get(name), *seen[name].mean(0)) for name, layer in layers.items()}
+    return {
+        name: quantized_linear(layer.weight, layer.bias, smoothing.get(name), *seen[name].mean(0))
+        for name, layer in layers.items()
+    }
 
 
 def round_activations(x: Tensor) -> Tensor:
@@ -58,16 +80,18 @@ def round_activations(x: Tensor) -> Tensor:
     return (x / step).round_().mul_(step)
 
 
-def _smoothing(peaks: Tensor) -> Tensor | None:
+def smoothing_for(peaks: Tensor) -> Tensor | None:
     ordinary = peaks.quantile(ORDINARY_CHANNELS)
     return (ordinary / peaks).clamp_max(1) if peaks.max() > OUTLIER_RATIO * ordinary > 0 else None
 
 
-def _quantized(layer: nn.Linear, smoothing: Tensor | None, mean: Tensor, rounded_mean: Tensor) -> Int8Linear:
-    weight = layer.weight.detach() / (1 if smoothing is None else smoothing)
+def quantized_linear(
+    weight: Tensor, bias: Tensor, smoothing: Tensor | None, mean: Tensor, rounded_mean: Tensor
+) -> Int8Linear:
+    weight = weight.detach() / (1 if smoothing is None else smoothing)
     scale = weight.abs().amax(1).clamp_min(1e-12) / WEIGHT_LIMIT
     levels = (weight / scale[:, None]).round()
-    bias = layer.bias.detach() + weight @ mean - scale * (levels @ rounded_mean)
+    bias = bias.detach() + weight @ mean - scale * (levels @ rounded_mean)
     return Int8Linear(
         levels.T.to(torch.int8).contiguous().numpy(),
         scale.numpy(),
@@ -90,7 +114,7 @@ def _observe(
     try:
         with torch.no_grad():
             for pixels in batches:
-                vit(pixels)
+                vit.advance(vit.start(pixels))
     finally:
         for hook in hooks:
             hook.remove()

@@ -8,11 +8,21 @@ import safetensors.torch
 from torch import nn
 
 from tersa.deploy.devices import find_device
-from tersa.deploy.folder import CONFIG, ONNX, WEIGHTS, damaged, holds_text_model, is_saved, read_file, read_manifest
+from tersa.deploy.folder import (
+    CONFIG,
+    WEIGHTS,
+    damaged,
+    holds_text_model,
+    is_saved,
+    read_file,
+    read_manifest,
+    read_onnx,
+)
 from tersa.deploy.modules import DeviceModule, OnnxModule
 from tersa.errors import TersaError
 from tersa.models.build import from_weights
 from tersa.models.networks.spec import exports
+from tersa.models.traced_spec import TracedSpec
 
 
 def load(
@@ -38,7 +48,12 @@ def load(
         return load_transformers(path).to(target)
     manifest = read_manifest(path)
     if runtime == "fastest" and target.type == "cpu" and exports(manifest.spec):
-        return OnnxModule(manifest.spec, read_file(path, manifest, ONNX), threads, manifest.mixes_batch)
+        return OnnxModule(manifest.spec, read_onnx(path, manifest), threads, manifest.mixes_batch)
+    if isinstance(manifest.spec, TracedSpec):
+        raise TersaError(
+            f"{path} holds a traced {manifest.spec.traced}, which exists only as model.onnx. Load it on the CPU, with "
+            "the default runtime."
+        )
     weights = safetensors.torch.load(read_file(path, manifest, WEIGHTS))
     try:
         model = from_weights(manifest.spec, weights)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tersa.adapt.source import Source, inference
+from tersa.adapt.source import Original, inference
 from tersa.deploy.devices import as_run
 from tersa.deploy.folder import Precision
 from tersa.deploy.session import Session
@@ -83,7 +83,7 @@ class DeviceModule(nn.Module):
         return graph, inputs, outputs
 
 
-def original_run(source: Source, device: torch.device) -> Run:
+def original_run(source: Original, device: torch.device) -> Run:
     """The model as its own library runs it."""
     module = source.module if device.type == "cpu" else copy.deepcopy(source.module).to(device)
 

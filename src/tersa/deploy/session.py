@@ -3,6 +3,7 @@
 import numpy as np
 import onnxruntime
 
+from tersa.deploy.folder import ONNX_DATA, onnx_files
 from tersa.resources import default_threads
 
 onnxruntime.disable_telemetry_events()
@@ -14,8 +15,10 @@ class Session:
     def __init__(self, model: bytes, threads: int | None = None, has_draft: bool = False, singly: bool = False) -> None:
         """With `singly`, a batch runs one image at a time."""
         self._singly = singly
-        model = _with_drafted_output(model) if has_draft else model
         options = onnxruntime.SessionOptions()
+        if data := onnx_files(model).get(ONNX_DATA):
+            options.add_external_initializers_from_files_in_memory([ONNX_DATA], [data], [len(data)])
+        model = _with_drafted_output(model) if has_draft else model
         options.intra_op_num_threads = threads or default_threads()
         options.log_severity_level = 3
         # Threads that spin between calls would take the cores from decoding, or from the model timed next.
@@ -29,12 +32,15 @@ class Session:
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         return self.route(pixels)[0]
 
+    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
+        return self._session.run(None, {self._input: pixels})
+
     def route(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The outputs, and whether a draft gave each row."""
         if self._singly and len(pixels) > 1:
             rows, drafted = zip(*(self.route(one[None]) for one in pixels), strict=True)
             return np.concatenate(rows), np.concatenate(drafted)
-        outputs, *flags = self._session.run(None, {self._input: pixels})
+        outputs, *flags = self.outputs(pixels)
         return outputs, flags[0][:, 0] > 0 if flags else np.zeros(len(pixels), bool)
 
 

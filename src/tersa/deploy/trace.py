@@ -33,16 +33,16 @@ class _Step(nn.Module):
         super().__init__()
         self.reducer = reducer
 
-    def forward(self, tokens: list[Tensor], removals: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, tokens: list[Tensor], removals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         # Only a length can stay variable in a trace, so the count arrives as one.
         reduced = self.reducer(Tokens(*tokens), removals.shape[0])
-        return reduced.values, reduced.sizes
+        return reduced.values, reduced.sizes, reduced.destinations
 
 
 def reducer_graph(reducer: Reducer, length: int, key_width: int, value_width: int) -> onnx.GraphProto:
     """Inputs: the fields of `Tokens`; a vector as long as the count to remove; a row as long as the sequence.
 
-    Outputs: the values and sizes that are left.
+    Outputs: the values and sizes that are left, and the destinations.
     """
     if reducer.any_length:
         return _shared_graph(type(reducer), reducer.site._replace(keep=34))  # type: ignore[arg-type]

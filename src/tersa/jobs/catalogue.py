@@ -15,7 +15,10 @@ def catalogue() -> dict[str, dict[str, str]]:
     pixels = {PIXEL_MODEL: "A classifier of images as sequences of pixels; not pretrained"}
     pretrained = dict.fromkeys(COMPRESSED_FAMILIES, "Pretrained; its attention can be compressed to a budget")
     return {
-        "models": FAMILIES | {"timm CNNs": "Any, for all jobs but speedup"} | uniform | pixels,
+        "models": FAMILIES
+        | {"timm CNNs": "Any", "other image models": "Traced; for every job but train"}
+        | uniform
+        | pixels,
         "language models": {name: size.description for name, size in LANGUAGE_MODELS.items()} | pretrained,
         "layers": {name: one.description for name, one in ATTENTIONS.items() if one.layer or one.block},
         "reducers": {name: (reducer.__doc__ or "").partition("\n")[0] for name, reducer in all_reducers().items()},

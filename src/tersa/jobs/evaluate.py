@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tersa.data.boxes.listing import BoxListing
 from tersa.data.listing import Listing
@@ -13,12 +13,18 @@ from tersa.jobs.options import check_batch_and_threads, refuse_options
 from tersa.jobs.tasks import check_task, introduced
 from tersa.models.bit_depth import read_pixel_range
 
+if TYPE_CHECKING:
+    from tersa.adapt.classes import Classes
+
 
 def evaluate(
     model: Model,
     data: str | os.PathLike[str],
     *,
     task: str | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    classes: "Classes | None" = None,
+    image_size: int | None = None,
     pixel_range: str | float | Sequence[float] | None = None,
     batch: int | None = None,
     device: str = "cpu",
@@ -32,11 +38,14 @@ def evaluate(
     """Scores the test split, else the validation split, else all of the data. Accuracies run from 0 to 1."""
     check_batch_and_threads(batch, threads)
     check_task(task)
-    kind, levels = resolve(model, for_inference=True), read_pixel_range(pixel_range)
+    kind, levels = (
+        resolve(model, for_inference=True, weights=weights, classes=classes, image_size=image_size, task=task),
+        read_pixel_range(pixel_range),
+    )
     if kind.takes == "text":
         from tersa.jobs.text.evaluate import evaluate_text  # a saved classifier needs no torch
 
-        refuse_options("it is for image models", task=task, pixel_range=pixel_range)
+        refuse_options("it is for image models", task=task, pixel_range=pixel_range, **kind.given.changes)
         return evaluate_text(kind, Path(data), batch, device, threads, context, kv_budget, phi, max_tokens, tokenizer)
     reason = f"{kind.name} is no language model that Tersa could find"
     refuse_options(reason, context=context, kv_budget=kv_budget, phi=phi, max_tokens=max_tokens, tokenizer=tokenizer)

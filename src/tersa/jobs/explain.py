@@ -1,6 +1,5 @@
 """`tersa.explain`: what a model made of one image, drawn on it."""
 
-import copy
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +7,9 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from torch import nn
 
+from tersa.adapt.classes import Classes
 from tersa.data.boxes.found import Found
 from tersa.data.classes import ClassNames
 from tersa.deploy.devices import torch_threads
@@ -20,7 +21,7 @@ from tersa.jobs.tasks.base import InferenceTask
 from tersa.measure import saliency
 from tersa.models.bit_depth import read_pixel_range
 from tersa.models.finite import check_finite
-from tersa.models.picture import read_image
+from tersa.models.picture import in_three_colours, read_image
 from tersa.report.drawing import draw_found
 from tersa.report.explain import render
 from tersa.report.fonts import drawable
@@ -36,6 +37,9 @@ def explain(
     *,
     label: str | None = None,
     task: str | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    classes: Classes | None = None,
+    image_size: int | None = None,
     pixel_range: str | float | Sequence[float] | None = None,
     threads: int | None = None,
     force: bool = False,
@@ -44,12 +48,15 @@ def explain(
     check_batch_and_threads(None, threads)
     _check_paths(Path(image), target := Path(output), force)
     check_task(task)
-    kind, levels = resolve(model), read_pixel_range(pixel_range)
+    kind, levels = (
+        resolve(model, weights=weights, classes=classes, image_size=image_size, task=task),
+        read_pixel_range(pixel_range),
+    )
     if kind.takes == "text":
-        refuse_options("it is for images", label=label, task=task, pixel_range=pixel_range)
+        refuse_options("it is for images", label=label, task=task, pixel_range=pixel_range, **kind.given.changes)
         return _of_text(kind, Path(image), target, threads)
     with torch_threads(threads):
-        opened = copy.deepcopy(kind.module()).eval()
+        opened = kind.explained()
         meaning, notes = introduced(opened.spec, task, kind.notes()), list(kind.notes())
         opened.labels, preprocess = meaning.labels, opened.preprocess.with_range(levels)
         index = None if label is None else ClassNames(opened.labels or ()).index(label)
@@ -61,7 +68,9 @@ def explain(
     if opened.spec.detects:
         first, picture, score = _objects(opened, read_image(image, None, preprocess.pixel_range), seen)
     else:
-        first, score = picture, _score(meaning, seen)
+        first = picture = in_three_colours(picture)
+        score = _score(meaning, seen)
+        tokens |= {title: (in_three_colours(own), None) for title, own in meaning.panels(seen.output).items()}
     name = opened.labels[seen.label] if opened.labels and seen.label is not None else None
     maps = ({} if seen.grad_cam is None else {"Grad-CAM": seen.grad_cam}) | seen.attention
     panels = {"Input": (first, None)} | {title: (picture, heat) for title, heat in maps.items()} | tokens
@@ -69,7 +78,9 @@ def explain(
     save_picture(render(f"{shown}: {score:.2f}" if name else "", panels, font), target)
     if name and shown != name[:80]:
         notes.append("No font on this machine has the label's letters, so the picture shows its number.")
-    if seen.grad_cam is None:
+    if not isinstance(opened, nn.Module):
+        notes.append("The model runs as it is, so the map shows what blanking each square does, and not Grad-CAM.")
+    elif seen.grad_cam is None:
         lacks = "The model finds nothing of that class" if name else "The model gives embeddings, not classes"
         notes.append(f"{lacks}, so there is no Grad-CAM.")
     return {"file": str(target), "label": name, "score": score, "panels": list(panels), "notes": notes}

@@ -12,7 +12,7 @@ from tersa.jobs.kinds.base import Runner
 
 def noise(runner: Runner) -> np.ndarray:
     """One batch of input. A draft passes it on, and no other model's time or memory depends on what it shows."""
-    return np.random.default_rng(0).standard_normal((runner.batch, 3, *runner.spec.preprocess.crop), np.float32)
+    return np.random.default_rng(0).standard_normal((runner.batch, *runner.spec.preprocess.shape), np.float32)
 
 
 def resident_mb(model: str, batch: int, device: str, threads: int) -> float | None:

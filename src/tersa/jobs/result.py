@@ -4,32 +4,32 @@ import json
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import safetensors.torch
 from torch import nn
 
 from tersa.deploy.atomic import check_not_input, locked, write_folder
-from tersa.deploy.folder import MANIFEST, ONNX, WEIGHTS, Precision, manifest_bytes
+from tersa.deploy.folder import MANIFEST, WEIGHTS, Precision, manifest_bytes, onnx_files
 from tersa.deploy.heap import trim_heap
 from tersa.errors import TersaError
 from tersa.measure.operations import count_parameters
-from tersa.models.build import AnyModel
-from tersa.models.cascade import Cascade
 from tersa.models.networks.spec import AnySpec
 from tersa.report.frame import Report
+from tersa.resources import total_memory
 
 if TYPE_CHECKING:
     from tersa.deploy.language import SavedText
 
-MAX_PARAMETERS = 500_000_000  # one ONNX file holds 2 GB
+# The original, our copy, the ONNX file, the runtime's copies of it, and what is compared or saved beside it.
+MEMORY_PER_PARAMETER = 28  # bytes
 
 
 @dataclass(frozen=True)
 class Saved:
     """What goes into a saved folder."""
 
-    model: AnyModel | Cascade
+    model: Any  # a module with a `spec`; a traced one has no weights but those in its ONNX file
     onnx: bytes | None  # Mask R-CNN and the pixel transformer have none
     precision: Precision
     batch: int
@@ -43,7 +43,9 @@ class Saved:
         for name, weight in weights.items():
             weights[name] = weight.clone() if weight.untyped_storage().data_ptr() in seen else weight
             seen.add(weight.untyped_storage().data_ptr())
-        files = {WEIGHTS: safetensors.torch.save(weights)} | ({ONNX: self.onnx} if self.onnx else {})
+        files = ({WEIGHTS: safetensors.torch.save(weights)} if weights else {}) | (
+            onnx_files(self.onnx) if self.onnx else {}
+        )
         others = self.others | {name: text.encode() for name, text in self.texts.items()}
         files[MANIFEST] = manifest_bytes(self.model.spec, self.precision, self.batch, files, others)
         write_folder(folder, files | others, force)
@@ -53,7 +55,7 @@ class Saved:
 class Result:
     model: nn.Module
     report: Report
-    _saved: "Saved | SavedText" = field(repr=False)
+    _saved: "Saved | SavedText | None" = field(repr=False)
     _inputs: tuple[Path, ...] = field(default=(), repr=False)
 
     def save(self, folder: str | os.PathLike[str], force: bool = False) -> None:
@@ -64,15 +66,18 @@ class Result:
 
 def write_result(result: Result, folder: Path, force: bool) -> None:
     """For a caller that holds the folder's lock."""
+    if result._saved is None:
+        raise TersaError("A check makes no model, so there is nothing to save. Leave out check=True.")
     check_not_input(folder, result._inputs)
     texts = {"report.json": json.dumps(result.report, indent=1)} | result._saved.texts
     replace(result._saved, texts=texts).write(folder, force)
 
 
 def checked_size(spec: AnySpec) -> int:
-    """The model's parameters, if one ONNX file can hold them."""
-    if (parameters := count_parameters(spec)) > MAX_PARAMETERS:
+    """The model's parameters, if this machine has the memory to export it."""
+    if (needed := MEMORY_PER_PARAMETER * (parameters := count_parameters(spec))) > total_memory():
         raise TersaError(
-            f"The model has {parameters:,} parameters. One ONNX file holds {MAX_PARAMETERS:,} (ViT-L fits)."
+            f"The model has {parameters:,} parameters, for which this job needs about {needed / 1e9:.0f} GB of memory. "
+            f"This machine has {total_memory() / 1e9:.0f} GB. Use a larger one."
         )
     return parameters

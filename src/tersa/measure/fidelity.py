@@ -3,7 +3,7 @@
 import numpy as np
 import scipy
 
-NEIGHBOURS = 5
+NEIGHBOURS, RECALLED = 5, 10
 
 
 def kl_divergence(original: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -31,7 +31,7 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
 
 
 def cosine(original: np.ndarray, new: np.ndarray) -> np.ndarray:
-    return (_unit(original) * _unit(new)).sum(-1)
+    return (unit(original) * unit(new)).sum(-1)
 
 
 def neighbour_agreement(original: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -41,12 +41,24 @@ def neighbour_agreement(original: np.ndarray, new: np.ndarray) -> np.ndarray:
     return (similarities > similarities[np.arange(len(new)), nearest, None]).sum(-1) < NEIGHBOURS
 
 
-def _similarities(embeddings: np.ndarray) -> np.ndarray:
-    similarities = _unit(embeddings) @ _unit(embeddings).T
+def recall(original: np.ndarray, queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
+    """The share of each image's ten nearest by the original that its query finds among the other images' vectors.
+
+    Among fewer than 20 others, ten would be found by chance, so then it is the nearer half.
+    """
+    count = max(min(RECALLED, (len(original) - 1) // 2), 1)
+    wanted, found = (
+        np.argsort(-x, kind="stable")[:, :count] for x in (_similarities(original), _similarities(queries, gallery))
+    )
+    return (wanted[:, :, None] == found[:, None]).any(-1).mean(-1)
+
+
+def _similarities(queries: np.ndarray, gallery: np.ndarray | None = None) -> np.ndarray:
+    similarities = unit(queries) @ unit(queries if gallery is None else gallery).T
     np.fill_diagonal(similarities, -np.inf)
     return similarities
 
 
-def _unit(vectors: np.ndarray) -> np.ndarray:
+def unit(vectors: np.ndarray) -> np.ndarray:
     vectors = vectors.astype(np.float64)
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-30)

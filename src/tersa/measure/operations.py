@@ -5,15 +5,19 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from tersa.models.build import new_network
+from tersa.models.build import AnyModel, new_network
 from tersa.models.networks.spec import AnySpec, NetworkSpec
+from tersa.models.spec import Spec
+from tersa.models.traced_spec import TracedSpec
 from tersa.models.vit import ViT
 
 
 def count_gmacs(spec: AnySpec) -> float:
     """Billions of multiply-adds per image, the reducer's included and a draft's left out. One of them is two FLOPs."""
+    if isinstance(spec, TracedSpec):
+        return spec.gmacs
     model = _blank(spec)
-    return gmacs_of(model, next(model.parameters()).new_zeros(1, 3, *spec.preprocess.crop))
+    return gmacs_of(model, next(model.parameters()).new_zeros(1, *model.preprocess.shape))
 
 
 def gmacs_of(module: nn.Module, x: Tensor) -> float:
@@ -24,11 +28,14 @@ def gmacs_of(module: nn.Module, x: Tensor) -> float:
 
 
 def count_parameters(spec: AnySpec) -> int:
+    if isinstance(spec, TracedSpec):
+        return spec.parameters
     return sum(parameter.numel() for parameter in _blank(spec).parameters())
 
 
-def _blank(spec: AnySpec) -> nn.Module:
+def _blank(spec: Spec | NetworkSpec) -> AnyModel:
+    """A ViT counts without what a wrapper does around it."""
     if isinstance(spec, NetworkSpec) and not spec.mixing:
         return new_network(spec)  # a detector's work depends on values, which the meta device lacks
     with torch.device("meta"):
-        return new_network(spec) if isinstance(spec, NetworkSpec) else ViT(spec)
+        return new_network(spec) if isinstance(spec, NetworkSpec) else ViT(spec.without_wrapper())

@@ -12,12 +12,15 @@ from torch import Tensor, nn
 from tersa.models.layers import Block
 from tersa.models.networks.base import Network
 from tersa.models.networks.spec import LABEL, SCORE
+from tersa.models.spec import Run
 from tersa.models.uniform import InWindows
 from tersa.models.vit import ViT
 from tersa.nn.local_global import LocalGlobalAttention
 from tersa.nn.multi_head import MultiHeadAttention
+from tersa.progress import track
 
 FEWEST_TOKENS = 0.25  # as a share of the patches
+OCCLUDED_GRID = 7
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,9 @@ def of_vit(vit: ViT, pixels: Tensor, label: int | None, groups: dict[int, np.nda
         return np.where(holders < 0, 0, per_token.detach().numpy()[holders]).reshape(arch.grid)
 
     sizes = torch.ones(normed.shape[:2]) if state.sizes is None else state.sizes
-    rows = block.attention.sampled_map(block.attention.query(normed), block.attention.key(normed), sizes)[0]
+    at = vit.placement(normed, state.holders, index)
+    _, queries, keys, _ = block.attention(normed, normed, sizes, at)
+    rows = block.attention.sampled_map(queries, keys, sizes, at)[0]
     from_class = arch.class_token and (vit.spec.aggregates or arch.pooling not in ("mean", "attention"))
     per_patch = ((rows[0] if from_class else rows.mean(0)) / sizes[0].clamp_min(1))[protected:]
     cam = None if gradient is None else on_patches((normed[0, protected:] @ gradient.mean(0)).relu())
@@ -89,6 +94,20 @@ def of_network(network: Network, pixels: Tensor, label: int | None) -> Saliency:
             cams.append(F.interpolate((weights * x).sum(1, keepdim=True).relu(), maps[0].shape[2:], mode="bilinear"))
     cam = torch.cat(cams).sum(0)[0].numpy() if cams else None
     return Saliency(output.detach().numpy(), label, cam, attention)
+
+
+def by_occlusion(run: Run, pixels: np.ndarray, label: int | None, classifies: bool) -> Saliency:
+    """For a model with no gradients: what the output loses as each square of the image is blanked (arXiv 1311.2901)."""
+    output = run(pixels)[0]
+    label = int(output.argmax()) if label is None and classifies else label
+    edges = [np.linspace(0, side, OCCLUDED_GRID + 1).round().astype(int) for side in pixels.shape[2:]]
+    losses = np.zeros((OCCLUDED_GRID, OCCLUDED_GRID))
+    for row, column in track(list(np.ndindex(losses.shape)), "Blanking squares"):
+        covered = pixels.copy()
+        covered[..., slice(*edges[0][row : row + 2]), slice(*edges[1][column : column + 2])] = 0
+        change = output - run(covered)[0]
+        losses[row, column] = np.linalg.norm(change) if label is None else max(change[label], 0)
+    return Saliency(output, label, None, {"Effect of blanking a square": losses})
 
 
 def _evidence(network: Network, output: Tensor, label: int | None) -> tuple[int | None, Tensor | None]:

@@ -6,7 +6,7 @@ from torch import Tensor
 from tersa.models.cascade import Cascade
 from tersa.models.networks.base import Classifier, Network
 from tersa.models.networks.detectors import Fcos, MaskRcnn
-from tersa.models.networks.spec import AnySpec, NetworkSpec
+from tersa.models.networks.spec import NetworkSpec
 from tersa.models.spec import Spec
 from tersa.models.vit import ViT
 
@@ -22,7 +22,7 @@ def new_network(spec: NetworkSpec, seed: int = 0) -> Network:
         return HEADS[spec.head](spec).eval()
 
 
-def from_weights(spec: AnySpec, weights: dict[str, Tensor]) -> AnyModel | Cascade:
+def from_weights(spec: Spec | NetworkSpec, weights: dict[str, Tensor]) -> AnyModel | Cascade:
     if isinstance(spec, Spec):
         return (Cascade if spec.draft else ViT).from_weights(spec, weights)
     network = new_network(spec)

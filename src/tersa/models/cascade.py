@@ -36,7 +36,7 @@ class Draft(nn.Module):
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
         """(B, C) logits, and (B, F) features: each tapped block's class token, if there is one, and patch mean."""
         trunk, arch = self.trunk, self.spec.trunk.architecture
-        state, taps = trunk.start(F.interpolate(pixel_values, arch.image_size, mode="bilinear")), []
+        state, taps = trunk.start(self.resized(pixel_values)), []
         for block in range(arch.depth):
             state = trunk.advance(state, block, block + 1)
             if block in self.spec.taps:
@@ -47,17 +47,30 @@ class Draft(nn.Module):
         with full_precision(features):
             return self.head(features.to(self.head.weight.dtype)), features
 
+    def resized(self, pixel_values: Tensor) -> Tensor:
+        """What the trunk starts from."""
+        return F.interpolate(
+            self.trunk.unwrapped(pixel_values), self.spec.trunk.architecture.image_size, mode="bilinear"
+        )
+
     def doubts(self, pixel_values: Tensor, logits: Tensor, features: Tensor) -> Tensor:
         """(B, 4), in the order of `Limits`. The draft answers an image only if none is above its limit."""
         logits = widened(logits)
-        first, second = logits.topk(2).values.unbind(1)
-        rare = logits[:, list(self.spec.rare)].amax(1) - first if self.spec.rare else torch.zeros_like(first)
+        first, second = as_choices(logits, self.spec.multilabel).topk(2).values.unbind(-1)
+        rare = torch.zeros_like(logits[:, 0])
+        if self.spec.rare:
+            rare = logits[:, list(self.spec.rare)].amax(1) - (0 if self.spec.multilabel else first[:, 0])
         standard, basis = (widened(features) - self.centre) * self.scale, widened(self.basis)
         unfamiliar = (standard - standard @ basis @ basis.T).norm(dim=1)
         degraded = self.detector(torch.cat([image_statistics(pixel_values).to(features.dtype), features], 1)).amax(1)
         # The logits' error grows with the features' residual, so a gap between them counts for less there.
-        margin = (second - first) / (unfamiliar.square() / self.spec.features + FLAT)
+        margin = (second - first).amax(1) / (unfamiliar.square() / self.spec.features + FLAT)
         return torch.stack([margin, unfamiliar, degraded, rare], 1)
+
+
+def as_choices(logits: Tensor, multilabel: bool) -> Tensor:
+    """(B, decisions, options): one decision among the classes or, for each label, one between no and yes."""
+    return torch.stack([torch.zeros_like(logits), logits], -1) if multilabel else logits[:, None]
 
 
 def image_statistics(pixel_values: Tensor) -> Tensor:
@@ -65,7 +78,9 @@ def image_statistics(pixel_values: Tensor) -> Tensor:
 
     They see the blur, noise and compression that the draft's smaller input hides from it.
     """
-    first, *others = (widened(pixel_values[:, :, rows]) for rows in sampled_rows(pixel_values.shape[2]))
+    first, *others = (
+        widened(pixel_values[:, :, rows].expand(-1, 3, -1, -1)) for rows in sampled_rows(pixel_values.shape[2])
+    )
     contrasts = torch.cat([(other - first).abs().mean((2, 3)) for other in others], 1)
     return torch.cat([first.mean((2, 3)), (contrasts + FLAT).log()], 1)
 

@@ -7,12 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tersa.models.positions import Placement, bias_rows, rotated
 from tersa.models.spec import Activation, Architecture
-from tersa.nn.multi_head import attend
-from tersa.nn.reducers.base import Reducer, Tokens
+from tersa.nn.multi_head import attend, attention_weights
+from tersa.nn.reducers.base import Reduced, Reducer, Tokens
 
 # Mean attention is estimated from every sixth query, so that the attention itself stays on the fused kernel.
 QUERY_STRIDE = 6
+NOWHERE = Placement()
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -23,54 +25,92 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+def new_norm(arch: Architecture, width: int) -> nn.LayerNorm | nn.RMSNorm:
+    return (nn.RMSNorm if arch.norm == "rms" else nn.LayerNorm)(width, arch.norm_eps)
+
+
 class Attention(nn.Module):
+    """Of a block or, with no `block`, of the pooling."""
+
     def __init__(self, arch: Architecture, block: int | None = None) -> None:
         super().__init__()
-        self.heads = arch.heads
+        inside = block is not None
+        self.heads, self.interleaved = (
+            arch.heads if inside else arch.pool_heads or arch.heads,
+            arch.rotary == "interleaved",
+        )
         keys, values = (arch.width,) * 2 if block is None else (arch.heads * w for w in arch.head_widths_of(block))
         self.query, self.key, self.value = (nn.Linear(arch.width, width) for width in (keys, keys, values))
+        self.query_norm, self.key_norm = (
+            new_norm(arch, keys // self.heads) if inside and arch.qk_norm else None for _ in range(2)
+        )
+        self.relative_bias = (
+            nn.Parameter(torch.zeros(bias_rows(arch.grid), self.heads)) if inside and arch.relative_bias else None
+        )
+        self.norm = new_norm(arch, values) if inside and arch.attention_norm else None
         self.out = nn.Linear(values, arch.width)
 
-    def forward(self, readers: Tensor, x: Tensor, sizes: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def forward(
+        self, readers: Tensor, x: Tensor, sizes: Tensor | None, at: Placement = NOWHERE
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The output, the queries, the keys and the values. A token of size s counts as s copies of itself."""
-        queries, keys, values = self.query(readers), self.key(x), self.value(x)
+        queries = self.placed(self.query(readers), self.query_norm, at)
+        keys, values = self.placed(self.key(x), self.key_norm, at), self.value(x)
         q, k, v = self.split(queries), self.split(keys), self.split(values)
+        rows = slice(readers.shape[1])
         if sizes is not None and sizes.requires_grad:
-            mixed = _masked_attention(q, k, v, sizes)
+            mixed = _masked_attention(q, k, v, sizes, self.bias(None, at, rows))
         else:
-            mixed = attend(q, k, v, None if sizes is None else sizes.log()[:, None, None].to(k.dtype))
-        return self.out(mixed.transpose(1, 2).flatten(2)), queries, keys, values
+            bias = self.bias(sizes, at, rows)
+            mixed = attend(q, k, v, None if bias is None else bias.to(k.dtype))
+        mixed = mixed.transpose(1, 2).flatten(2)
+        return self.out(mixed if self.norm is None else self.norm(mixed)), queries, keys, values
 
-    def sampled_map(self, queries: Tensor, keys: Tensor, sizes: Tensor) -> Tensor:
+    def placed(self, x: Tensor, norm: nn.Module | None, at: Placement) -> Tensor:
+        """Queries or keys, normalised and rotated."""
+        x = x.unflatten(-1, (self.heads, -1))
+        x = x if norm is None else norm(x).to(x.dtype)
+        return (x if at.rotation is None else rotated(x, at.rotation, self.interleaved)).flatten(2)
+
+    def bias(self, sizes: Tensor | None, at: Placement, rows: slice) -> Tensor | None:
+        """What is added to these queries' logits."""
+        counted = None if sizes is None else sizes.log()[:, None, None]
+        if self.relative_bias is None or at.offsets is None:
+            return counted
+        relative = self.relative_bias[at.offsets[:, rows]].permute(0, 3, 1, 2)
+        return relative if counted is None else relative + counted
+
+    def sampled_map(self, queries: Tensor, keys: Tensor, sizes: Tensor, at: Placement = NOWHERE) -> Tensor:
         """(B, N / QUERY_STRIDE, N): some rows of the attention map, mean over heads."""
-        queries, keys = self.split(queries[:, ::QUERY_STRIDE]), self.split(keys)
-        logits = (queries * keys.shape[-1] ** -0.5) @ keys.mT + sizes.log()[:, None, None]
-        return logits.softmax(-1).mean(1)
+        rows = slice(0, queries.shape[1], QUERY_STRIDE)
+        weights = attention_weights(self.split(queries[:, rows]), self.split(keys), self.bias(sizes, at, rows))
+        return weights.mean(1)
 
     def split(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
 
 
-def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, bias: Tensor | None = None) -> Tensor:
     """For a mask that is being learned, where log(0) would have no gradient. A masked token still sees itself."""
     itself = torch.eye(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
-    weights = ((q * q.shape[-1] ** -0.5) @ k.mT).softmax(-1, torch.float32) * torch.where(
-        itself, 1, mask[:, None, None]
-    )
+    logits = (q * q.shape[-1] ** -0.5) @ k.mT + (0 if bias is None else bias)
+    weights = logits.softmax(-1, torch.float32) * torch.where(itself, 1, mask[:, None, None])
     return (weights / weights.sum(-1, keepdim=True).clamp_min(1e-6)).to(v.dtype) @ v
 
 
 class Mlp(nn.Module):
-    def __init__(self, arch: Architecture, hidden: int, gated: bool = False) -> None:
+    def __init__(self, arch: Architecture, hidden: int, gated: bool = False, normed: bool = False) -> None:
         super().__init__()
         self.activation = arch.activation
         self.gate = nn.Linear(arch.width, hidden) if gated else None
         self.up = nn.Linear(arch.width, hidden)
+        self.norm = new_norm(arch, hidden) if normed else None
         self.down = nn.Linear(hidden, arch.width)
 
     def forward(self, x: Tensor) -> Tensor:
         activate = ACTIVATIONS[self.activation]
-        return self.down(activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x))
+        hidden = activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x)
+        return self.down(hidden if self.norm is None else self.norm(hidden))
 
 
 class Block(nn.Module):
@@ -80,26 +120,27 @@ class Block(nn.Module):
         self, arch: Architecture, index: int, reducer: Reducer | None, remove: int, queries: int | None
     ) -> None:
         super().__init__()
-        self.norm1 = nn.LayerNorm(arch.width, arch.norm_eps)
+        self.norm1 = new_norm(arch, arch.width)
         self.attention = Attention(arch, index)
         self.reducer = reducer
-        self.norm2 = nn.LayerNorm(arch.width, arch.norm_eps)
-        self.mlp = Mlp(arch, arch.mlp_width, arch.gated_mlp)
+        self.norm2 = new_norm(arch, arch.width)
+        self.mlp = Mlp(arch, arch.mlp_width, arch.gated_mlp, arch.mlp_norm)
         self.remove, self.queries, self.class_token = remove, queries, arch.class_token
 
-    def forward(self, x: Tensor, sizes: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The tokens, their sizes, and the reducer's loss."""
-        normed, loss = self.norm1(x), None
-        attended, queries, keys, contents = self.attention(normed[:, : self.queries], normed, sizes)
+    def forward(self, x: Tensor, sizes: Tensor | None, at: Placement = NOWHERE) -> tuple[Tensor, Reduced | None]:
+        """The tokens, and what the reducer did."""
+        normed, reduced = self.norm1(x), None
+        attended, queries, keys, contents = self.attention(normed[:, : self.queries], normed, sizes, at)
         x = x[:, : self.queries] + attended
         if self.reducer is not None:
             sizes = torch.ones(x.shape[:2], device=x.device) if sizes is None else sizes
-            rows = self.attention.sampled_map(queries, keys, sizes.detach())
+            rows = self.attention.sampled_map(queries, keys, sizes.detach(), at)
             mean = rows.mean(1)
-            x, sizes, _, loss = self.reducer(
+            reduced = self.reducer(
                 Tokens(x, keys, contents, sizes, rows[:, 0] if self.class_token else mean, mean), self.remove
             )
-        return x + self.mlp(self.norm2(x)), sizes, loss
+            x = reduced.values
+        return x + self.mlp(self.norm2(x)), reduced
 
 
 class AttentionPool(nn.Module):
@@ -109,9 +150,9 @@ class AttentionPool(nn.Module):
         super().__init__()
         self.probe = nn.Parameter(torch.zeros(1, 1, arch.width))
         self.attention = Attention(arch)
-        self.norm = nn.LayerNorm(arch.width, arch.norm_eps)
-        self.mlp = Mlp(arch, arch.pool_mlp_width or arch.mlp_width)
+        self.norm = new_norm(arch, arch.width) if arch.pool_mlp else None
+        self.mlp = Mlp(arch, arch.pool_mlp_width or arch.mlp_width) if arch.pool_mlp else None
 
     def forward(self, x: Tensor, sizes: Tensor | None) -> Tensor:
-        pooled = self.attention(self.probe.expand(x.shape[0], -1, -1), x, sizes)[0]
-        return (pooled + self.mlp(self.norm(pooled)))[:, 0]
+        pooled = self.attention(self.probe.expand(x.shape[0], -1, -1), x, sizes)[0][:, 0]
+        return pooled if self.norm is None or self.mlp is None else pooled + self.mlp(self.norm(pooled))

@@ -5,11 +5,12 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps, ImageSequence
 
 from tersa.errors import TersaError, UnreadableImage, first_line
 from tersa.models.bit_depth import PixelRange, eight_bit_strips
@@ -67,6 +68,29 @@ def decoded(
 def read_image(picture: Picture, needed_side: int | None = None, pixel_range: PixelRange | None = None) -> Image.Image:
     with decoded(picture, needed_side, pixel_range) as image:
         return image.copy() if image is picture else image
+
+
+def bands(picture: Picture, count: int) -> list[Image.Image]:
+    """For a model of neither one nor three channels: the layers of an array, or the bands of all of a file's pages."""
+    with _explained(picture_name(picture, "The picture")), ExitStack() as stack:
+        if isinstance(picture, np.ndarray):
+            found = [Image.fromarray(layer) for layer in np.moveaxis(np.atleast_3d(picture), -1, 0)]
+        else:
+            found = []
+            for page in islice(ImageSequence.Iterator(_opened(picture, stack)), count + 1):
+                if page.width * page.height * count > MAX_PIXELS:
+                    raise Image.DecompressionBombError
+                found += ImageOps.exif_transpose(page).split()
+        if len(found) != count or any(band.mode != "L" or band.size != found[0].size for band in found):
+            raise ValueError(
+                f"the model takes {count} bands of 8 bits and one size, and it has {len(found)} of mode {found[0].mode}"
+            )
+        return found
+
+
+def in_three_colours(picture: np.ndarray) -> np.ndarray:
+    """To show an (H, W, bands) picture."""
+    return picture[..., np.arange(3) % picture.shape[-1]]
 
 
 def picture_name(picture: Picture, unnamed: str) -> str:

@@ -6,38 +6,71 @@ from typing import Literal, Self
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, PositiveFloat, PositiveInt, field_validator
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from tersa.errors import TersaError
 from tersa.models.bit_depth import PixelRange, read_pixel_range
-from tersa.models.picture import Picture, Warn, decoded
+from tersa.models.picture import Picture, Warn, bands, decoded
 from tersa.progress import notice
+
+MAX_CHANNELS = 256
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as in Pillow's conversion to grey
 
 
 class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
-    """Resize, crop the centre, then (pixel / 255 − mean) / std. Sizes are (height, width)."""
+    """Resize, crop the centre, then (pixel / 255 − mean) / std. Sizes are (height, width).
+
+    `mean` and `std` have a value per channel. With one, a picture is read as grey, and with three as RGB. With any
+    other number, it must have that many bands.
+    """
 
     resize: PositiveInt | tuple[PositiveInt, PositiveInt]  # one number is the shorter side
     crop: tuple[PositiveInt, PositiveInt]
     interpolation: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
-    mean: tuple[float, float, float]
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+    mean: tuple[float, ...] = Field(min_length=1, max_length=MAX_CHANNELS)
+    std: tuple[PositiveFloat, ...]
     # Where the margin is odd, transformers rounds the crop's offset down and torchvision to the nearest even.
     crop_rounding: Literal["down", "nearest"] = "down"
     pixel_range: PixelRange | None = None  # black and white, in pictures of more than 8 bits
+    bgr: bool = False  # the channels are reversed before they are normalised
 
     _read_range = field_validator("pixel_range", mode="before")(read_pixel_range)
 
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if len(self.mean) != len(self.std):
+            raise ValueError("mean and std must each have one value per channel")
+        return self
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of the model's input, for one image."""
+        return len(self.mean), *self.crop
+
+    @property
+    def in_bands(self) -> bool:
+        """Whether the channels are neither grey nor RGB."""
+        return len(self.mean) not in (1, 3)
+
+    @property
+    def layers(self) -> int:
+        """Of what `read` gives."""
+        return len(self.mean) if self.in_bands else 3
+
     def __call__(self, image: Picture) -> np.ndarray:
-        """(3, H, W) float32, from a path, a file's bytes, a PIL image or an array."""
+        """(C, H, W) float32, from a path, a file's bytes, a PIL image or an array."""
         return self.normalize(self.read(image, lambda note: notice(note, always=True))[None])[0]
 
     def read(self, picture: Picture, warn: Warn = lambda _: None) -> np.ndarray:
-        """(H, W, 3) uint8: any picture, decoded, resized and cropped."""
+        """(H, W, 3) uint8, or a layer per band: any picture, decoded, resized and cropped."""
+        if self.in_bands:
+            return np.stack([self.fit(band) for band in bands(picture, len(self.mean))], -1)
         with self.decoded(picture, warn) as image:
             return self.fit(image)
 
     def decoded(self, picture: Picture, warn: Warn = lambda _: None) -> AbstractContextManager[Image.Image]:
+        if self.in_bands:
+            raise TersaError(f"This job reads only grey and RGB pictures, and the model takes {len(self.mean)} bands.")
         return decoded(picture, self.longest_side, self.pixel_range, warn)
 
     def fit(self, image: Image.Image) -> np.ndarray:
@@ -54,9 +87,15 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         source = (window[0] * x, window[1] * y, min(window[2] * x, image.width), min(window[3] * y, image.height))
         return np.asarray(image.resize(self.crop[::-1], resample, box=source))
 
+    def from_rgb(self, image: Image.Image) -> np.ndarray:
+        """As `read` gives it, for a stand-in picture. Its colours repeat to fill any number of bands."""
+        return self.fit(image)[..., np.arange(self.layers) % 3]
+
     def normalize(self, pictures: np.ndarray) -> np.ndarray:
-        """(B, H, W, 3) uint8 to (B, 3, H, W) float32."""
-        pixels = pictures.transpose(0, 3, 1, 2).astype(np.float32, order="C")
+        """(B, H, W, 3) uint8 to (B, C, H, W) float32."""
+        if len(self.mean) == 1:
+            pictures = (pictures * LUMA).sum(-1, keepdims=True).round()
+        pixels = (pictures[..., ::-1] if self.bgr else pictures).transpose(0, 3, 1, 2).astype(np.float32, order="C")
         pixels -= 255 * np.array(self.mean, np.float32)[:, None, None]
         pixels /= 255 * np.array(self.std, np.float32)[:, None, None]
         return pixels
@@ -70,13 +109,21 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
             resize = tuple(round(whole * side / crop) for whole, crop in zip(self.resize, self.crop, strict=True))
         return self.model_copy(update={"resize": resize, "crop": (side, side)})
 
+    def with_channels(self, count: int) -> Self:
+        """If the statistics are for another number of channels, each gets their mean."""
+        if count == len(self.mean):
+            return self
+        return self.model_copy(
+            update={name: (float(np.mean(getattr(self, name))),) * count for name in ("mean", "std")}
+        )
+
     def with_range(self, pixel_range: PixelRange | None) -> Self:
         return self.model_copy(update={"pixel_range": pixel_range or self.pixel_range})
 
     def check_batch(self, shape: Sequence[int]) -> None:
-        if tuple(shape[1:]) != (3, *self.crop):
+        if tuple(shape[1:]) != self.shape:
             raise TersaError(
-                f"This model takes pixels of shape (batch, 3, {self.crop[0]}, {self.crop[1]}), not {tuple(shape)}. "
+                f"This model takes pixels of shape (batch, {', '.join(map(str, self.shape))}), not {tuple(shape)}. "
                 "Pass each picture through model.preprocess, and stack the results."
             )
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tersa.errors import TersaError
+from tersa.models.positions import resampled_places
 from tersa.models.spec import Spec
 from tersa.models.vit import ViT
 
@@ -29,6 +30,7 @@ def rebuilt(vit: ViT, spec: Spec) -> tuple[ViT, set[str]]:
     """A model of `spec` with a copy of each weight that carries over, and the names of those that start afresh."""
     model, weights = ViT(spec), vit.state_dict()
     weights["positions"] = _resampled(weights["positions"], vit.spec.architecture.grid, spec.architecture.grid)
+    weights |= resampled_places(weights, vit.spec.architecture.grid, spec.architecture.grid)
     if model.register is not None and vit.register is None:
         weights["register"] = _first_register(vit)
     stale = ["head.", "aggregation.pointwise."] if spec.labels != vit.labels else []

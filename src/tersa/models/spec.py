@@ -1,11 +1,12 @@
 """A vision model as plain data. Nothing here needs torch, so a saved model can run without importing it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, Field, PositiveFloat, model_validator
+from pydantic import BaseModel, Field, InstanceOf, PositiveFloat, model_validator
 
 from tersa.models.preprocess import Preprocess
 
@@ -15,8 +16,9 @@ Size = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 Run = Callable[[np.ndarray], np.ndarray]  # a model in any runtime: a batch of pixels in, its outputs out
 Route = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # likewise, and whether a draft gave each row
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "silu", "relu"]
-TaskName = Literal["classify", "multilabel", "regression", "embedding"]
-Pooling = Literal["class", "two_tokens", "mean", "class_and_mean", "attention"]
+TaskName = Literal["classify", "multilabel", "regression", "embedding", "features"]
+# The last two pool nothing: they give the prefix, or all tokens, with each merged one copied back to its patches.
+Pooling = Literal["class", "two_tokens", "mean", "class_and_mean", "attention", "prefix", "tokens"]
 
 
 class Architecture(BaseModel, frozen=True, extra="forbid"):
@@ -40,6 +42,18 @@ class Architecture(BaseModel, frozen=True, extra="forbid"):
     pool_mlp_width: Size | None = None
     outputs: Size | None = None  # the width of the linear head, if there is one
     head_widths: tuple[tuple[Size, Size], ...] = ()  # per block, of keys and values, once narrowed
+    channels: Size = 3
+    norm: Literal["layer", "rms"] = "layer"
+    patch_norm: bool = False  # before the positions are added
+    qk_norm: bool = False  # of each head's queries and keys
+    attention_norm: bool = False  # before attention's output layer
+    mlp_norm: bool = False  # before the MLP's second layer
+    rotary: Literal["halves", "interleaved"] | None = None  # which channels of a head turn together
+    relative_bias: bool = False
+    pool_heads: Size | None = None  # if attention pooling has another number than the blocks
+    pool_mlp: bool = True
+    projection: Size | None = None  # the width of a linear layer between the pooling and the head
+    cosine_head: bool = False  # the head reads a vector of length one, as in a zero-shot classifier
 
     def head_widths_of(self, block: int) -> tuple[int, int]:
         return self.head_widths[block] if self.head_widths else (self.width // self.heads,) * 2
@@ -55,7 +69,16 @@ class Architecture(BaseModel, frozen=True, extra="forbid"):
     @property
     def tokens_read(self) -> int | None:
         """How many leading tokens the pooling reads, or None if it reads the patches too."""
-        return {"class": 1, "two_tokens": 2}.get(self.pooling)
+        return {"class": 1, "two_tokens": 2, "prefix": self.prefix}.get(self.pooling)
+
+    @property
+    def pools(self) -> bool:
+        return self.pooling not in ("prefix", "tokens")
+
+    @property
+    def follows_patches(self) -> bool:
+        """Whether it must know which token holds each patch."""
+        return bool(self.rotary) or self.relative_bias or self.pooling == "tokens"
 
     @property
     def pooled_width(self) -> int:
@@ -92,6 +115,32 @@ class Reduction(BaseModel, frozen=True, extra="forbid"):
         return list(zip(counts, [*counts[1:], counts[-1]], strict=True))
 
 
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A part of the user's own module, as it runs in PyTorch and as it was traced."""
+
+    run: Callable[[Any], Any]
+    traced: Any
+    shape: tuple[int, ...]  # of its output, for one image
+
+
+@dataclass(frozen=True, eq=False)
+class Wrapper:
+    """What the user's own module does before and after a ViT's blocks. It is code, so only ONNX can save it."""
+
+    before: Step | None  # from the module's input to the ViT's
+    after: Step | None  # from all of the last block's tokens to the module's output
+    grid: tuple[int, int]  # of the patch tokens that `after` takes
+
+    def spread(self, arch: Architecture) -> list[int]:
+        """For each token that `after` takes, which one of a ViT's stands there. A draft has a coarser grid."""
+        rows, columns = (
+            ((np.arange(full) + 0.5) * own / full).astype(int) for full, own in zip(self.grid, arch.grid, strict=True)
+        )
+        patches = (arch.prefix + rows[:, None] * arch.grid[1] + columns).ravel()
+        return [*range(arch.prefix), *(patches * (arch.pooling == "tokens")).tolist()]
+
+
 class Spec(BaseModel, frozen=True, extra="forbid"):
     """Everything about a ViT except its weights."""
 
@@ -103,12 +152,13 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
     clca: Clca | None = None
     fitted: bool = False  # the weights were fitted to this reduction, so no other may take its place
     draft: "DraftSpec | None" = None  # with one, the other fields describe the fallback
+    wrapper: InstanceOf[Wrapper] | None = Field(None, exclude=True)
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
-        if self.preprocess.crop != self.architecture.image_size:
-            raise ValueError("the preprocessing and the architecture differ in image size")
-        if self.labels is not None and len(self.labels) != self.architecture.outputs:
+        if not self.wrapper and self.preprocess.shape != (self.architecture.channels, *self.architecture.image_size):
+            raise ValueError("the preprocessing and the architecture differ in image size or channels")
+        if self.labels is not None and len(self.labels) != self.outputs:
             raise ValueError("there must be one label per output")
         if len(self.architecture.head_widths) not in (0, self.architecture.depth):
             raise ValueError("there must be one pair of head widths per block")
@@ -130,7 +180,24 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
     @property
     def outputs(self) -> int | None:
         """The width of the head, if there is one."""
+        if self.wrapper and self.wrapper.after:
+            return self.output_shape[0] if len(self.output_shape) == 1 else None
         return self.architecture.outputs
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """For one image."""
+        arch = self.architecture
+        if self.wrapper and self.wrapper.after:
+            return self.wrapper.after.shape
+        if not arch.pools:
+            return arch.tokens_read or arch.prefix + arch.patches, arch.width
+        return (arch.outputs or arch.pooled_width,)
+
+    def without_wrapper(self) -> Self:
+        size, channels = self.architecture.image_size, self.architecture.channels
+        preprocess = self.preprocess.model_copy(update={"crop": size}).with_channels(channels)
+        return self.model_copy(update={"wrapper": None, "preprocess": preprocess})
 
     @property
     def aggregates(self) -> bool:
@@ -158,7 +225,7 @@ class Limits(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     margin: float = 0.0  # the second logit minus the first, over the mean square of the features' residual
     unfamiliar: float = 0.0  # the length of the features outside the training images' principal directions
     degraded: float = 0.0  # the highest score for blur, darkness, compression or noise
-    rare: float = 0.0  # the highest logit of a rare class, minus the first
+    rare: float = 0.0  # the highest logit of a rare class, minus the first; of a rare label, that logit itself
 
     @property
     def values(self) -> list[float]:
@@ -170,15 +237,18 @@ class DraftSpec(BaseModel, frozen=True, extra="forbid"):
 
     trunk: Spec  # with no labels, a new head reads the taps; with labels, it keeps the model's own head
     taps: tuple[Annotated[int, Field(ge=0)], ...] = Field(min_length=1)  # the blocks that give the features
-    classes: int = Field(ge=2, le=MAX_SIZE)
+    classes: Size
     directions: Size = 1  # that the features of the training images mostly lie in
     rare: tuple[Annotated[int, Field(ge=0)], ...] = ()  # the classes that `limits.rare` watches
     limits: Limits = Limits()
+    multilabel: bool = False  # each output is a decision of its own
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         if self.trunk.draft or self.trunk.clca or len(self.trunk.labels or range(self.classes)) != self.classes:
             raise ValueError("a draft's trunk must be a plain ViT of its classes")
+        if self.classes < 2 and not self.multilabel:
+            raise ValueError("a draft needs two classes")
         if list(self.taps) != sorted(set(self.taps)) or self.taps[-1] >= self.trunk.architecture.depth:
             raise ValueError("a draft's taps must be its blocks, in order")
         if any(index >= self.classes for index in self.rare):
@@ -193,6 +263,11 @@ class DraftSpec(BaseModel, frozen=True, extra="forbid"):
     def features(self) -> int:
         arch = self.trunk.architecture
         return len(self.taps) * (1 + arch.class_token) * arch.width
+
+
+def output_name(spec: Any) -> str:
+    """In model.onnx."""
+    return "features" if len(spec.output_shape) > 1 else "embedding" if spec.labels is None else "logits"
 
 
 Spec.model_rebuild()

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from tersa.errors import TersaError
-from tersa.models.layers import AttentionPool, Block
+from tersa.models.layers import AttentionPool, Block, new_norm
+from tersa.models.positions import Placement, followed, placement
 from tersa.models.spec import Reduction, Spec
 from tersa.nn.clca import AggregationHead, CacheStep, patch_mean
 from tersa.nn.reducers import find_reducer
-from tersa.nn.reducers.base import Site
+from tersa.nn.reducers.base import Site, take
 
 
 class State(NamedTuple):
@@ -21,31 +22,37 @@ class State(NamedTuple):
     cache: Tensor  # (B, any, D), CLCA's
     summaries: Tensor  # (B, any, D), for CLCA's head
     loss: Tensor  # (B,), the reducers' own
+    holders: Tensor | None = None  # (B, patches): after a reduction, the patch token that holds each, if that matters
 
 
 class ViT(nn.Module):
-    """(B, 3, H, W) pixels in; logits, or an embedding, out."""
+    """(B, C, H, W) pixels in; logits, an embedding or tokens out."""
+
+    rotary: Tensor | None
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         arch, clca = spec.architecture, spec.clca
         self.spec, self.preprocess, self.labels = spec, spec.preprocess, spec.labels
-        self.embed = nn.Linear(3 * arch.patch_size[0] * arch.patch_size[1], arch.width)
+        self.embed = nn.Linear(arch.channels * arch.patch_size[0] * arch.patch_size[1], arch.width)
+        self.patch_norm = new_norm(arch, arch.width) if arch.patch_norm else None
         self.positions = nn.Parameter(torch.zeros(1, arch.patches, arch.width))
         self.prefix = nn.Parameter(torch.zeros(1, arch.prefix, arch.width))  # their positions are added in
         self.register = nn.Parameter(torch.zeros(1, 1, arch.width)) if clca and clca.register_token else None
-        self.input_norm = nn.LayerNorm(arch.width, arch.norm_eps) if arch.input_norm else None
+        self.register_buffer("rotary", torch.zeros(3, arch.width // arch.heads // 2) if arch.rotary else None)
+        self.input_norm = new_norm(arch, arch.width) if arch.input_norm else None
         self.blocks = nn.ModuleList(_blocks(spec))
         self.cache_steps = _cache_steps(spec)
-        self.norm = self.attention_pool = self.head = self.aggregation = None
+        self.norm = self.attention_pool = self.projection = self.head = self.aggregation = None
         self.summarized: set[int] = set()  # the blocks whose class token goes to the aggregation head
         if clca and clca.head and arch.outputs:
             self.summarized = {stage - 1 for stage in (*clca.stages, arch.depth)}
             self.aggregation = AggregationHead(arch.width, len(self.summarized), arch.outputs)
         else:
-            self.norm = nn.LayerNorm(arch.width, arch.norm_eps) if arch.final_norm != "none" else None
+            self.norm = new_norm(arch, arch.width) if arch.final_norm != "none" else None
             self.attention_pool = AttentionPool(arch) if arch.pooling == "attention" else None
-            self.head = nn.Linear(arch.pooled_width, arch.outputs) if arch.outputs else None
+            self.projection = nn.Linear(arch.pooled_width, arch.projection) if arch.projection else None
+            self.head = nn.Linear(arch.projection or arch.pooled_width, arch.outputs) if arch.outputs else None
 
     @classmethod
     def from_weights(cls, spec: Spec, weights: dict[str, Tensor]) -> Self:
@@ -60,14 +67,20 @@ class ViT(nn.Module):
         return self.from_weights(self.spec.model_copy(update={"reduction": reduction}), self.state_dict())
 
     def forward(self, pixel_values: Tensor) -> Tensor:
-        return self.finish(self.advance(self.start(pixel_values)))
+        return self.finish(self.advance(self.start(self.unwrapped(pixel_values))))
+
+    def unwrapped(self, pixel_values: Tensor) -> Tensor:
+        """What `start` takes: the input, after whatever the user's own module does to it first."""
+        wrapper = self.spec.wrapper
+        return wrapper.before.run(pixel_values) if wrapper and wrapper.before else pixel_values
 
     def leading(self) -> Tensor:
         """The tokens that go before the patches."""
         return self.prefix if self.register is None else torch.cat([self.prefix, self.register], 1)
 
     def start(self, pixel_values: Tensor) -> State:
-        x = self.embed(self.patches(pixel_values)) + self.positions
+        x = self.embed(self.patches(pixel_values))
+        x = (x if self.patch_norm is None else self.patch_norm(x)) + self.positions
         x = torch.cat([self.leading().expand(x.shape[0], -1, -1), x], 1)
         if self.input_norm is not None:
             x = self.input_norm(x)
@@ -75,36 +88,61 @@ class ViT(nn.Module):
 
     def advance(self, state: State, first: int = 0, stop: int | None = None) -> State:
         """Through blocks[first:stop]."""
-        x, sizes, cache, summaries, loss = state
+        x, sizes, cache, summaries, loss, holders = state
+        arch = self.spec.architecture
         for index in range(len(self.blocks))[first:stop]:
-            x, sizes, reducer_loss = self.blocks[index](x, sizes)
-            if reducer_loss is not None:
-                loss = loss + reducer_loss
+            x, reduced = self.blocks[index](x, sizes, self.placement(x, holders, index))
+            if reduced is not None:
+                sizes, loss = reduced.sizes, loss if reduced.loss is None else loss + reduced.loss
+                if arch.follows_patches:
+                    if holders is None:
+                        holders = torch.arange(arch.patches, device=x.device).expand(len(x), -1)
+                    holders = followed(holders, reduced.destinations, self.spec.protected[index])
             if index in self.summarized:
-                has_class = self.spec.architecture.class_token
-                summary = x[:, :1] if has_class else patch_mean(x, sizes, self.spec.protected[index])
+                summary = x[:, :1] if arch.class_token else patch_mean(x, sizes, self.spec.protected[index])
                 summaries = torch.cat([summaries, summary], 1)
             if index in self.cache_steps:
                 x, sizes, cache = self.cache_steps[index](x, sizes, cache)
-        return State(x, sizes, cache, summaries, loss)
+        return State(x, sizes, cache, summaries, loss, holders)
+
+    def placement(self, x: Tensor, holders: Tensor | None, block: int) -> Placement:
+        return placement(self.spec.architecture, self.rotary, holders, self.spec.protected[block], x)
 
     def finish(self, state: State) -> Tensor:
         if self.aggregation is not None:
             return self.aggregation(state.summaries)
-        x, sizes = state.x, state.sizes
+        x, sizes, arch, wrapper = state.x, state.sizes, self.spec.architecture, self.spec.wrapper
+        if not arch.pools:
+            x = self.in_place(x if self.norm is None else self.norm(x), state.holders)
+            return wrapper.after.run(x[:, wrapper.spread(arch)]) if wrapper and wrapper.after else x
         if self.norm is None:
             x = self.pool(x, sizes)
-        elif self.spec.architecture.final_norm == "before_pooling":
+        elif arch.final_norm == "before_pooling":
             x = self.pool(self.norm(x), sizes)
         else:
             x = self.norm(self.pool(x, sizes))
+        x = x if self.projection is None else self.projection(x)
+        x = nn.functional.normalize(x) if arch.cosine_head else x
         return x if self.head is None else self.head(x)
+
+    def in_place(self, x: Tensor, holders: Tensor | None) -> Tensor:
+        """The prefix and, if they are read, the patches, each as the token that holds it. A dropped one is zero."""
+        arch = self.spec.architecture
+        prefix, patches = x[:, : arch.prefix], x[:, self.spec.protected[-1] :]
+        if arch.tokens_read:
+            return prefix
+        if holders is not None:
+            patches = take(nn.functional.pad(patches, (0, 0, 1, 0)), holders + 1)
+        return torch.cat([prefix, patches], 1)
 
     def patches(self, pixel_values: Tensor) -> Tensor:
         arch = self.spec.architecture
-        self.preprocess.check_batch(pixel_values.shape)
+        if not self.spec.wrapper:
+            self.preprocess.check_batch(pixel_values.shape)
         (rows, columns), (height, width) = arch.grid, arch.patch_size
-        cells = pixel_values[..., : rows * height, : columns * width].reshape(-1, 3, rows, height, columns, width)
+        cells = pixel_values[..., : rows * height, : columns * width].reshape(
+            -1, arch.channels, rows, height, columns, width
+        )
         return cells.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
 
     def pool(self, x: Tensor, sizes: Tensor | None) -> Tensor:

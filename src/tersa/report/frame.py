@@ -12,6 +12,8 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from PIL import Image
 
+from tersa.models.picture import in_three_colours
+
 Report = dict[str, Any]  # report.json, as docs/format.md describes it
 
 REPORT_VERSION = 1
@@ -43,7 +45,7 @@ def figure_bytes(figure: Figure, form: str) -> bytes:
 
 
 def _photo_url(picture: np.ndarray) -> str:
-    image, file = Image.fromarray(picture), io.BytesIO()
+    image, file = Image.fromarray(in_three_colours(picture)), io.BytesIO()
     image.thumbnail((320, 320))
     image.save(file, "JPEG", quality=88)
     return _data_url("image/jpeg", file)

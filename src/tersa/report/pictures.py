@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tersa.models.picture import in_three_colours
+from tersa.models.positions import followed
 from tersa.models.spec import Architecture
 from tersa.models.vit import ViT
 from tersa.nn.reducers.base import Reduced
@@ -27,9 +29,7 @@ def token_groups(vit: ViT, pixels: np.ndarray) -> dict[int, np.ndarray]:
     holder: Tensor = torch.arange(arch.patches).expand(len(pixels), -1)
     stages = {}
     for number, destinations in zip(reducers, moves, strict=True):
-        protected = vit.spec.protected[number - 1]
-        moved = destinations.gather(1, holder.clamp_min(0) + protected)
-        holder = torch.where((holder < 0) | (moved < 0), -1, moved - protected)
+        holder = followed(holder, destinations, vit.spec.protected[number - 1])
         stages[number] = holder.numpy()
     return stages
 
@@ -37,7 +37,7 @@ def token_groups(vit: ViT, pixels: np.ndarray) -> dict[int, np.ndarray]:
 def token_picture(picture: np.ndarray, groups: np.ndarray, arch: Architecture) -> np.ndarray:
     """Each merged group in its mean colour, with an outline. Single patches stay sharp; dropped ones go dark."""
     owner = groups.reshape(arch.grid).repeat(arch.patch_size[0], 0).repeat(arch.patch_size[1], 1)
-    canvas = picture[: owner.shape[0], : owner.shape[1]].astype(np.float32)
+    canvas = in_three_colours(picture)[: owner.shape[0], : owner.shape[1]].astype(np.float32)
     for group, patches in zip(*np.unique(groups, return_counts=True), strict=True):
         inside = owner == group
         if group < 0:

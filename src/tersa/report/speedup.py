@@ -42,6 +42,15 @@ FIGURES = {
     "kl": ("KL divergence, nats", ".4f", "How far the whole output moved."),
     "cosine": ("Mean cosine", ".3f", "Between each image's old and new embedding."),
     "neighbours": ("Neighbours kept", ".1%", "Images whose nearest neighbour is still among their five nearest."),
+    "recall": ("Recall@10", ".1%", "Of each image's ten nearest by the original, among the other unseen images."),
+    "index_recall": ("Recall@10 in the original's index", ".1%", "The same, with new queries and the old vectors."),
+    "patch_cosine": (
+        "Mean cosine per patch",
+        ".3f",
+        "Between old and new, on a random sample of each image's patches.",
+    ),
+    "far_patches": ("Patches that moved far", ".1%", "Those with a cosine below 0.8."),
+    "same_channel": ("Same largest channel", ".1%", "If the channels are classes, the patches that keep their class."),
 }
 # How the verdict quotes the figure that decides.
 COSTS = {
@@ -51,7 +60,9 @@ COSTS = {
     "flips": "{flips[value]:.2f} flipped decisions per 100 positives",
     "expected_flips": "an expected {expected_flips[value]:.2f} flipped decisions per 100 positives",
     "r2_drop": "a drop of {r2_drop[value]:.2f} points of R²",
-    "cosine": "a mean cosine of {cosine[value]:.3f} with {neighbours[value]:.1%} of nearest neighbours kept",
+    "cosine": "a mean cosine of {cosine[value]:.3f} with {neighbours[value]:.1%} of nearest neighbours kept and a "
+    "recall@10 of {recall[value]:.1%} in a gallery of {gallery}",
+    "patch_cosine": "a mean cosine per patch of {patch_cosine[value]:.3f}",
 }
 # By task: its budget in words, and the figures to compare candidates by.
 BUDGETS = {
@@ -65,9 +76,11 @@ BUDGETS = {
     ),
     "regression": ("A drop in R² against the original, in points, of at most {max_drop}.", ("r2_drop", "mean_error")),
     "embedding": (
-        "A mean cosine of at least {min_cosine}, and at least {min_neighbours:.0%} of neighbours kept.",
-        ("cosine", "neighbours"),
+        "A mean cosine of at least {min_cosine}, at least {min_neighbours:.0%} of neighbours kept, and a recall@10 "
+        "of at least {min_recall:.0%}.",
+        ("cosine", "recall"),
     ),
+    "features": ("A mean cosine per patch of at least {min_cosine}.", ("patch_cosine", "far_patches")),
 }
 
 
@@ -85,7 +98,8 @@ def verdict(report: Report) -> str:
     opening = f"{report['model']} runs {gain} at batch {report['batch']}"
     if not images["own"]:
         return f"{opening}. Its accuracy is unmeasured: no images were given, and sample photos are only indicative."
-    cost, caution = COSTS[deciding].format(**quality), ", too few to judge accuracy" if report["indicative"] else ""
+    cost = COSTS[deciding].format(**quality, gallery=len(images["check"]) - 1)
+    caution = ", too few to judge accuracy" if report["indicative"] else ""
     if measured := quality.get("measured_drop"):
         figure = "" if deciding == "measured_drop" else f"measured: {measured['value']:.1f}, "
         cost += f" ({figure}95% interval {measured['low']:.1f} to {measured['high']:.1f})"
@@ -96,7 +110,10 @@ def verdict(report: Report) -> str:
 
 
 def render(report: Report, pictures: Pictures, folder: str) -> str:
-    plots = {"frontier": report["images"]["own"] and _frontier(report), "schedule": _schedule(report["chosen"])}
+    plots = {
+        "frontier": report["images"]["own"] and _frontier(report),
+        "schedule": pictures.tokens and _schedule(report["chosen"]),
+    }
     return render_page(
         "speedup.html",
         report=report,
@@ -136,11 +153,11 @@ def _frontier(report: Report) -> Figure:
         speeds, drops = ([point[key] for point in draft["curve"]] for key in ("speedup", "drop"))
         axes.plot(speeds, drops, color=ORANGE, linewidth=1.2, label="With the draft, by threshold")
     draw([report], [report["speedup"]["value"]], marker="D", color=ORANGE, label="Shipped, on unseen images")
-    axes.plot(1, float(name == "cosine"), "s", color="black", label="Original")
+    axes.plot(1, float("cosine" in name), "s", color="black", label="Original")
     if report["min_speedup"]:
         axes.axvline(report["min_speedup"], linestyle="--", color=GREY, label="Asked for")
     else:
-        limit = report["budget"]["min_cosine" if name == "cosine" else "max_drop"]
+        limit = report["budget"]["min_cosine" if "cosine" in name else "max_drop"]
         axes.axhline(limit, linestyle="--", color=GREY, label="Budget")
     axes.set(xlabel="Times faster than the original", ylabel=FIGURES[name][0])
     figure.legend(frameon=False, loc="outside right upper", fontsize=9)

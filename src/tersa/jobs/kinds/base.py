@@ -1,5 +1,6 @@
 """What a job may ask of a model. Nothing here imports torch until it is needed."""
 
+import copy
 import json
 import os
 from collections.abc import Iterator
@@ -7,18 +8,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
 from tersa.adapt.hub import download
 from tersa.data.stream import Stream, batched
 from tersa.deploy.folder import CONFIG, Manifest, holds_text_model, is_saved, read_manifest
-from tersa.errors import TersaError
+from tersa.errors import TersaError, Unsupported
 from tersa.jobs.options import public_name
 from tersa.models.bit_depth import PixelRange
 from tersa.models.finite import check_finite
-from tersa.models.networks.spec import AnySpec
+from tersa.models.networks.spec import MAX_SIDE, AnySpec
 from tersa.models.picture import picture_name
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Route, Run
@@ -26,7 +27,8 @@ from tersa.models.spec import Route, Run
 if TYPE_CHECKING:
     from torch import nn
 
-    from tersa.adapt.source import Source
+    from tersa.adapt.classes import Classes
+    from tersa.adapt.source import Original, Source, Usage
     from tersa.data.examples import Examples
     from tersa.jobs.kinds.language import Language
     from tersa.jobs.train.cluster import Cluster
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from tersa.measure.saliency import Saliency
 
 Model: TypeAlias = "str | os.PathLike[str] | nn.Module"
+Described = TypeVar("Described", bound="Original")
 
 ADVICE = {
     "an image model": "For a language model, see `tersa generate --help`.",
@@ -52,6 +55,30 @@ class Given:
     model: Any
     preprocess: Preprocess | None = None
     for_inference: bool = False
+    weights: str | os.PathLike[str] | None = None
+    classes: "Classes | None" = None
+    image_size: int | None = None
+    task: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.image_size is not None and not (isinstance(self.image_size, int) and 1 <= self.image_size <= MAX_SIDE):
+            raise TersaError(f"image-size must be a whole number from 1 to {MAX_SIDE}, not {self.image_size}.")
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """The options that make it another model than the one that was saved."""
+        return {"weights": self.weights, "classes": self.classes, "image_size": self.image_size}
+
+    @property
+    def usage(self) -> "Usage":
+        from tersa.adapt.source import Usage
+
+        return Usage(self.preprocess, self.image_size, self.task == "features")
+
+    def with_classes(self, original: Described) -> Described:
+        from tersa.adapt.classes import read_classes, with_classes
+
+        return original if self.classes is None else with_classes(original, read_classes(self.classes))
 
     @property
     def named(self) -> bool:
@@ -104,14 +131,18 @@ class Given:
     def load(self) -> "nn.Module":
         from torch import nn
 
-        from tersa.adapt.fetch import fetch_model
+        from tersa.adapt.checkpoints import loaded, read_weights
+        from tersa.adapt.fetch import build_model, fetch_model
         from tersa.deploy.loading import load
 
-        if self.named:
-            return load(self.model, runtime="torch") if self.saved else fetch_model(os.fspath(self.model))
-        if not isinstance(self.model, nn.Module):
-            raise TersaError(f"A model must be a name, a folder or an nn.Module, not {type(self.model).__name__}.")
-        return self.model
+        weights = None if self.weights is None else read_weights(self.weights)
+        if self.named and not self.saved:
+            name = os.fspath(self.model)
+            return fetch_model(name) if weights is None else build_model(name, weights, self.image_size)
+        module = load(self.model, runtime="torch") if self.named else self.model
+        if not isinstance(module, nn.Module):
+            raise TersaError(f"A model must be a name, a folder or an nn.Module, not {type(module).__name__}.")
+        return module if weights is None else loaded(module, weights)
 
 
 @dataclass(frozen=True)
@@ -154,11 +185,11 @@ class Kind:
         """A vector is an image's logits, or its embedding."""
         return "boxes" if getattr(self.given.spec, "detects", False) else "vectors"
 
-    def cannot_serve(self, needed: str) -> TersaError:
+    def cannot_serve(self, needed: str) -> Unsupported:
         """`needed` is a key of ADVICE."""
         if self.takes == "text" and needed != "a causal language model":
             needed = "an image model"
-        return TersaError(f"{self.name} is not {needed}, which this job needs. {ADVICE[needed]}")
+        return Unsupported(f"{self.name} is not {needed}, which this job needs.", ADVICE[needed])
 
     def runner(self, batch: int | None, device: str, threads: int | None) -> Runner:
         """For a caller that has set torch's threads."""
@@ -174,6 +205,10 @@ class Kind:
     def module(self) -> Any:
         """Our own form of it, in float32 on the CPU. It may be the user's live module, so leave it unchanged."""
         raise self.cannot_serve("a PyTorch model")
+
+    def explained(self) -> Any:
+        """What `saliency` takes: a model with a `spec`, a `preprocess`, and `labels` that may be changed."""
+        return copy.deepcopy(self.module()).eval()
 
     def notes(self) -> tuple[str, ...]:
         """What was assumed to make `module()`."""
@@ -194,7 +229,7 @@ class Kind:
         return self
 
     def saliency(self, module: Any, picture: np.ndarray, label: int | None) -> tuple["Saliency", np.ndarray, Any]:
-        """What a copy of `module()` sees in a picture, the part of it that was read, and more panels to draw."""
+        """What `explained()` sees in a picture, the part of it that was read, and more panels to draw."""
         raise self.cannot_serve("a PyTorch model")
 
     def classifier(self, options: "Options", examples: "Examples[Any]", cluster: "Cluster") -> "Trainable[Any]":
@@ -203,6 +238,10 @@ class Kind:
     def backbone(self, pretrained: bool) -> Any:
         """A network to build a detector on or, if it has no weights, its spec."""
         raise self.cannot_serve("a CNN")
+
+    def original(self) -> "Original":
+        """Any image model, as its own library runs it."""
+        raise self.cannot_serve("a PyTorch model")
 
     def source(self) -> "Source":
         """A vision transformer, as its own library runs it."""

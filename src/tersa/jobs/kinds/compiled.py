@@ -5,17 +5,24 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tersa.deploy.folder import ONNX, read_file
+from tersa.deploy.folder import read_onnx
 from tersa.deploy.session import Session
+from tersa.errors import Unsupported
 from tersa.jobs.kinds.base import Given, Kind, Runner
+from tersa.jobs.options import refuse_options
 from tersa.models.networks.spec import exports
+from tersa.models.traced_spec import TracedSpec
 
 
 class Compiled(Kind):
+    def __init__(self, given: Given) -> None:
+        super().__init__(given)
+        refuse_options("a saved model is run as it was saved", **given.changes)
+
     @classmethod
     def claims(cls, given: Given) -> bool:
         if given.named:
-            return given.for_inference and given.manifest is not None
+            return given.manifest is not None and (given.for_inference or isinstance(given.spec, TracedSpec))
         from tersa.deploy.modules import DeviceModule, OnnxModule  # a folder must not import torch
 
         return isinstance(given.model, OnnxModule | DeviceModule)
@@ -23,7 +30,7 @@ class Compiled(Kind):
     @contextmanager
     def running(self, batch: int | None, device: str, threads: int | None) -> Iterator[Runner]:
         if (manifest := self.given.manifest) and device == "cpu" and exports(manifest.spec):
-            onnx = read_file(Path(self.given.model), manifest, ONNX)
+            onnx = read_onnx(Path(self.given.model), manifest)
             session = Session(onnx, threads, bool(manifest.spec.draft), manifest.mixes_batch)
             runtime = f"ONNX Runtime {'int8' if manifest.precision == 'int8' else 'fp32'}"
             yield Runner(manifest.spec, session, runtime, batch or manifest.batch, session.route, self.notes())
@@ -52,5 +59,17 @@ class Compiled(Kind):
             return ("This folder has one output, and an earlier budget could not fail for that. Run `speedup` again.",)
         return ()
 
-    def source(self) -> Any:
-        raise self.cannot_serve("a PyTorch model")
+    def explained(self) -> Any:
+        from tersa.jobs.kinds.traced import Opaque
+
+        if not isinstance(self.given.spec, TracedSpec):
+            raise self.cannot_serve("a PyTorch model")
+        return Opaque(self.runner(1, "cpu", None))
+
+    def saliency(self, module: Any, picture: Any, label: int | None) -> Any:
+        return module.saliency(picture, label)
+
+    def cannot_serve(self, needed: str) -> Unsupported:
+        if isinstance(self.given.spec, TracedSpec):
+            return Unsupported(f"{self.name} is only an ONNX file, which this job cannot change.", "Pass the original.")
+        return super().cannot_serve("a PyTorch model" if needed == "a vision transformer" else needed)

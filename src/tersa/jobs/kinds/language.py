@@ -43,7 +43,9 @@ class Language(Kind):
             return reads_ids and hasattr(getattr(given.model, "config", None), "vocab_size")
         if given.saved:
             return given.manifest is None
-        return given.hub_name in (*LANGUAGE_MODELS, *LEGACY_HUB_NAMES) or "vocab_size" in given.config
+        return given.hub_name in (*LANGUAGE_MODELS, *LEGACY_HUB_NAMES) or (
+            "vocab_size" in given.config and "patch_size" not in given.config
+        )
 
     @property
     def gives(self) -> Literal["text"]:

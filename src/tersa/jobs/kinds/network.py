@@ -11,15 +11,17 @@ from torch import nn
 
 from tersa.adapt.from_cnn import import_network, is_cnn, untrained_spec
 from tersa.adapt.from_timm import is_vit
-from tersa.adapt.importer import bare, unwrapped
+from tersa.adapt.importer import bare
+from tersa.adapt.source import Original
 from tersa.data.examples import Examples
 from tersa.deploy.devices import as_run, find_device
 from tersa.deploy.export_network import export_network
 from tersa.deploy.modules import DeviceModule
-from tersa.errors import TersaError
+from tersa.errors import TersaError, Unsupported
 from tersa.jobs.kinds import resolve
 from tersa.jobs.kinds.base import Given, Kind, Runner
 from tersa.jobs.kinds.network_training import TrainableNetwork, classifier_spec, spec_of
+from tersa.jobs.kinds.traced import TracedKind
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.recipe import CnnClassRecipe, Options, PixelRecipe
 from tersa.measure import saliency
@@ -34,7 +36,7 @@ from tersa.progress import notice
 from tersa.report.explain import coefficient_panels
 
 
-class NetworkKind(Kind):
+class NetworkKind(TracedKind):
     can_detect = True
 
     @classmethod
@@ -53,7 +55,9 @@ class NetworkKind(Kind):
 
     @cached_property
     def _network(self) -> Network:
-        network, preprocess = unwrapped(self.given.load()), self.given.preprocess
+        network, preprocess = self.loaded, self.given.preprocess
+        if self.given.usage.features or self.given.image_size or self.given.classes is not None:
+            raise Unsupported("This job takes a network only as it was trained.")
         if not isinstance(network, Network):
             return import_network(network, preprocess)
         for weight in network.parameters() if network.spec.detects else ():  # it would only seem to find nothing
@@ -64,7 +68,14 @@ class NetworkKind(Kind):
         carry_over(network, changed)
         return changed
 
-    def runner(self, batch: int | None, device: str, threads: int | None) -> Runner:
+    def original(self) -> Original:
+        if self.gives == "boxes":
+            raise TersaError(
+                f"{self.name} is a detector, and no budget is defined for boxes. Its model.onnx runs as it is."
+            )
+        return super().original()
+
+    def own_runner(self, batch: int | None, device: str) -> Runner:
         target = find_device(device)
         model = DeviceModule(self.module(), target, "fp32")
         return Runner(model.spec, as_run(model), "PyTorch fp32", batch or 1)
@@ -80,7 +91,7 @@ class NetworkKind(Kind):
         resolve(new_network(spec)).save(scratch)
         return resolve(scratch, for_inference=True)
 
-    def saliency(self, module: Network, picture: np.ndarray, label: int | None) -> tuple[Any, np.ndarray, Any]:
+    def own_saliency(self, module: Network, picture: np.ndarray, label: int | None) -> tuple[Any, np.ndarray, Any]:
         with recorded_coefficients(module) as found:
             seen = saliency.of_network(module, torch.from_numpy(module.preprocess.normalize(picture[None])), label)
         if not found:

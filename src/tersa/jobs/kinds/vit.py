@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from tersa.adapt.importer import checked_preprocessing, describe, import_vit, unwrapped
-from tersa.adapt.source import Source
+from tersa.adapt.importer import checked_preprocessing, describe, import_vit
+from tersa.adapt.source import Source, unsupported
+from tersa.adapt.transformers_vit import FAMILIES
 from tersa.data.examples import Examples
 from tersa.deploy.devices import as_run, find_device
 from tersa.deploy.export import export
 from tersa.deploy.modules import DeviceModule, original_run
-from tersa.jobs.kinds.base import Given, Kind, Runner
+from tersa.jobs.kinds.base import Given, Runner
+from tersa.jobs.kinds.traced import TracedKind
 from tersa.jobs.kinds.vit_training import TrainableViT
 from tersa.jobs.result import checked_size
 from tersa.jobs.train.cluster import Cluster
@@ -27,29 +29,35 @@ from tersa.report.pictures import token_groups, token_picture
 MOST_TOKEN_PANELS = 3
 
 
-class ViTKind(Kind):
+class ViTKind(TracedKind):
     @classmethod
     def claims(cls, given: Given) -> bool:
-        """Other libraries' models come here by default, and the importers tell which they know."""
+        """Other libraries' models come here by default, and those that no importer knows run by their own code."""
         return isinstance(given.spec, Spec)
 
     def source(self) -> Source:
         """Ours counts as its weights with no reduction, unless they were fitted to it."""
-        model = unwrapped(self.given.load())
+        if (family := self.given.config.get("model_type")) not in (
+            *FAMILIES,
+            "timm_wrapper",
+            None,
+        ):  # before a download
+            raise unsupported(f"{self.name} is a {family} model, which")
+        model = self.loaded
         if isinstance(model, ViT) and not model.spec.fitted:
             model = model.reduced(Reduction(shortcut=False))
-        return describe(model, self.given.preprocess)
+        return self.given.with_classes(describe(model, self.given.usage))
 
     def module(self) -> ViT:
         """Ours keeps its reduction, but not its draft."""
-        return unwrapped(self.given.load()) if self.claims(self.given) else self._imported[0]  # type: ignore[return-value]
+        return self.loaded if self.claims(self.given) else self._imported[0]
 
-    def notes(self) -> tuple[str, ...]:
+    def own_notes(self) -> tuple[str, ...]:
         return () if self.claims(self.given) else self._imported[1]
 
-    def runner(self, batch: int | None, device: str, threads: int | None) -> Runner:
+    def own_runner(self, batch: int | None, device: str) -> Runner:
         target = find_device(device)
-        if isinstance(self.given.model, ViT | Cascade):
+        if isinstance(self.given.model, ViT | Cascade) and not any(self.given.changes.values()):
             model = DeviceModule(self.given.model, target, "fp32")
             return Runner(model.spec, as_run(model), "PyTorch fp32", batch or 1, model.route)
         checked_preprocessing(source := self.source())
@@ -59,7 +67,7 @@ class ViTKind(Kind):
     def export(self) -> bytes:
         return export(self.module())
 
-    def saliency(self, module: ViT, picture: np.ndarray, label: int | None) -> tuple[Any, np.ndarray, Any]:
+    def own_saliency(self, module: ViT, picture: np.ndarray, label: int | None) -> tuple[Any, np.ndarray, Any]:
         arch, pixels = module.spec.architecture, module.preprocess.normalize(picture[None])
         groups, panels = token_groups(module, pixels), dict[str, Panel]()
         seen = saliency.of_vit(module, torch.from_numpy(pixels), label, groups)

@@ -22,7 +22,7 @@ from tersa.nn.reducers import BUILT_IN
 
 FRESH_BOOST = 10  # new weights learn this much faster than pretrained ones
 TYPICAL_WEIGHT = 0.03  # as a standard deviation
-BEFORE_BLOCKS = ("embed.", "positions", "prefix", "register", "input_norm.")
+BEFORE_BLOCKS = ("embed.", "patch_norm.", "positions", "prefix", "register", "input_norm.")
 BATCH_NORM_IMAGES, BATCH_NORM_BATCH = 256, 16
 
 
@@ -56,7 +56,7 @@ class TrainableViT(Trainable[ViT]):
     def digest(self) -> str:
         digest = hashlib.sha256(repr((self.base.preprocess.crop, self.base.preprocess.mean)).encode())
         for name, weight in sorted(self.base.state_dict().items()):
-            if name != "positions":  # an import may resample them, and CPUs round that differently
+            if name not in ("positions", "rotary"):  # an import may resample them, and CPUs round that differently
                 digest.update(weight.contiguous().numpy().tobytes())
         return digest.hexdigest()
 

@@ -1,55 +1,41 @@
-"""Turns a candidate into something that runs, on the CPU or on a GPU."""
+"""Turns a candidate into something that runs. `vit_backends.py` and `traced.py` have one for each kind of model."""
 
 import tempfile
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-import torch
+import numpy as np
 from torch import nn
 
-from tersa.deploy.export import export
-from tersa.deploy.export_cascade import export_cascade
-from tersa.deploy.folder import MANIFEST, ONNX, Precision, manifest_bytes
-from tersa.deploy.int8 import Int8Linear, quantize
-from tersa.deploy.modules import DeviceModule, OnnxModule
+from tersa.deploy.folder import MANIFEST, Precision, manifest_bytes, onnx_files
 from tersa.jobs.footprint import resident_mb
 from tersa.jobs.speedup.sample import Part
-from tersa.models.cascade import Cascade, Draft
 from tersa.models.spec import Reduction
-from tersa.models.vit import ViT
 
 CALIBRATION_IMAGES = 24
-
-
-@dataclass(frozen=True, eq=False)
-class Int8Draft:
-    model: Draft
-    int8: dict[str, Int8Linear]  # its trunk's
+SHORTCUT, TOKEN_REDUCTION, DRAFT = "Last-block shortcut", "Token reduction", "Draft, mean over images"
 
 
 @dataclass(frozen=True)
 class Plan:
     precision: Precision
-    reduction: Reduction
-    draft: Int8Draft | None = None  # with one, the other fields describe the fallback
+    reduction: Reduction = field(default_factory=Reduction)
+    draft: Any = None  # with a `limit` on its doubt, and its `gmacs`; the other fields then describe the fallback
+    layers: frozenset[int] = frozenset()  # of a traced model, those in int8
 
     @property
     def without_draft(self) -> "Plan":
-        return Plan(self.precision, self.reduction)
+        return replace(self, draft=None)
 
 
 class Backend:
     name: str
     low_precision: Precision
-
-    def __init__(self, vit: ViT) -> None:
-        self.vit = vit
-
-    def model(self, plan: Plan) -> ViT | Cascade:
-        """In float32."""
-        vit = self.vit.reduced(plan.reduction)
-        return Cascade(plan.draft.model, vit) if plan.draft else vit
+    threads: int | None = None  # of a backend on the CPU
+    exact: Plan  # the original, up to rounding
+    baseline: Plan  # that every candidate is timed against
 
     def build(self, plan: Plan) -> nn.Module:
         return self.ship(plan)[0]
@@ -58,51 +44,42 @@ class Backend:
         """The model as `tersa.load` will run it, and its model.onnx."""
         raise NotImplementedError
 
-    def memory_mb(self, plan: Plan, onnx: bytes, batch: int) -> float | None:
+    def to_save(self, plan: Plan, shipped: nn.Module) -> nn.Module:
+        """The module whose spec and weights go beside model.onnx."""
+        return shipped
+
+    def check(self, plan: Plan, pixels: np.ndarray) -> None:
+        """That the export, in float32, agrees with PyTorch."""
+        raise NotImplementedError
+
+    def levers(self, plan: Plan) -> dict[str, Plan]:
+        """With no draft. Each adds to the one before, and the first changes only the runtime."""
+        raise NotImplementedError
+
+    def inapplicable(self) -> dict[str, str]:
+        """The levers that this model cannot have, each with the reason."""
+        raise NotImplementedError
+
+    def described(self, plan: Plan) -> dict[str, Any]:
+        """For the report. It has the `gmacs` with no draft."""
+        raise NotImplementedError
+
+    def token_pictures(self, plan: Plan, images: Part) -> list[dict[str, np.ndarray]]:
+        """Per image, by caption."""
+        return []
+
+    def identity(self) -> Iterable[bytes | np.ndarray]:
+        """All that the model's raw outputs depend on."""
+        raise NotImplementedError
+
+    def memory_mb(self, shipped: Any, plan: Plan, onnx: bytes, batch: int) -> float | None:
         """What a process that serves the model holds, where that can be measured."""
-        return None
-
-
-class OnnxBackend(Backend):
-    name = "ONNX Runtime"
-    low_precision = "int8"
-
-    def __init__(self, vit: ViT, images: Part, threads: int) -> None:
-        super().__init__(vit)
-        self.images, self.threads = images[:CALIBRATION_IMAGES], threads
-
-    @cached_property
-    def int8(self) -> dict[str, Int8Linear]:
-        return quantize(self.vit, map(torch.from_numpy, self.images.batches(2, "Calibrating")))
-
-    def ship(self, plan: Plan) -> tuple[nn.Module, bytes]:
-        vit, int8 = self.vit.reduced(plan.reduction), self.int8 if plan.precision == "int8" else None
-        if plan.draft:
-            cascade = Cascade(plan.draft.model, vit)
-            spec, onnx = cascade.spec, export_cascade(cascade, plan.draft.int8, int8)
-        else:
-            spec, onnx = vit.spec, export(vit, int8)
-        return OnnxModule(spec, onnx, self.threads), onnx
-
-    def memory_mb(self, plan: Plan, onnx: bytes, batch: int) -> float | None:
+        if self.threads is None:
+            return None
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, ONNX).write_bytes(onnx)
-            Path(folder, MANIFEST).write_bytes(
-                manifest_bytes(self.model(plan).spec, plan.precision, batch, {ONNX: onnx})
-            )
+            files = onnx_files(onnx)
+            for name, content in (
+                files | {MANIFEST: manifest_bytes(shipped.spec, plan.precision, batch, files)}
+            ).items():
+                Path(folder, name).write_bytes(content)
             return resident_mb(folder, batch, "cpu", self.threads)
-
-
-class CudaBackend(Backend):
-    name = "CUDA graph"
-    low_precision = "fp16"
-
-    def __init__(self, vit: ViT, device: torch.device) -> None:
-        super().__init__(vit)
-        self.device = device
-
-    def build(self, plan: Plan) -> nn.Module:
-        return DeviceModule(self.model(plan), self.device, plan.precision)
-
-    def ship(self, plan: Plan) -> tuple[nn.Module, bytes]:
-        return self.build(plan), export(self.vit.reduced(plan.reduction))

@@ -5,27 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from tersa.adapt.source import Source
 from tersa.data.dataset import UNLABELLED
-from tersa.jobs.speedup.backends import Plan
+from tersa.deploy.folder import onnx_files
+from tersa.jobs.speedup.backends import DRAFT, TOKEN_REDUCTION, Plan
 from tersa.jobs.speedup.coverage import Coverage
 from tersa.jobs.speedup.draft.findings import DraftFindings
 from tersa.jobs.speedup.sample import FEWEST_TO_CHECK, Sample
 from tersa.jobs.speedup.search import Search, Trial
+from tersa.jobs.speedup.tiers import Tier
 from tersa.jobs.speedup.verify import ORIGINAL, SLOW_CASE, Verified, Verifier
 from tersa.jobs.tasks.base import InferenceTask, Quality
 from tersa.measure.intervals import share_estimate
-from tersa.measure.operations import count_gmacs
 from tersa.report.frame import REPORT_VERSION, Report
-from tersa.report.pictures import token_groups, token_picture
 from tersa.report.speedup import Pictures, verdict
 
 TOKEN_PICTURES, CHANGED_PICTURES, PATH_PICTURES = 4, 24, 8
+HARDLY_FASTER = 0.9
 
 
 @dataclass(frozen=True)
 class Findings:
-    source: Source
+    tier: Tier
     task: InferenceTask
     sample: Sample
     coverage: Coverage
@@ -33,14 +33,19 @@ class Findings:
     verifier: Verifier
     verified: Verified
     draft: DraftFindings | None
+    no_draft: str  # why none was tried, unless a note says so
 
     def report(self, name: str, notes: list[str], machine: dict[str, Any], seed: int, seconds: float) -> Report:
         verified, sample, levers = self.verified, self.sample, self.levers()
-        spec, budget, min_speedup = self.source.spec, self.search.budget, self.verifier.min_speedup
+        budget, min_speedup = self.search.budget, self.verifier.min_speedup
+        notes = [*notes, *(self.draft.notes(min_speedup) if self.draft else [])]
+        notes += self.task.findings(budget, verified.quality, len(sample.check)) if sample.own else []
         report = {
             "format_version": REPORT_VERSION,
             "model": name,
-            "library": self.source.library,
+            "library": self.tier.original.library,
+            "tier": self.tier.number,
+            "tier_explanation": self.tier.explanation,
             "task": self.task.reported,
             "task_assumed": self.task.basis is None,
             "budget": asdict(budget),  # type: ignore[call-overload]
@@ -52,13 +57,14 @@ class Findings:
             "cost": self.cost(),
             "quality": self.quoted(verified.quality),
             "indicative": not sample.own or len(sample.check) < FEWEST_TO_CHECK,
-            "chosen": self.plan(verified.trial.plan) | {"patches": spec.architecture.patches},
+            "chosen": self.plan(verified.trial.plan),
             "draft": self.draft and self.draft.figures(),
             "rare_classes": self.coverage.names(self.task.labels or ()),
             "steps_back": verified.steps_back,
             "recovery": None,  # programs written for earlier reports read it
-            "notes": notes + (self.draft.notes(min_speedup) if self.draft else []),
+            "notes": notes,
             "levers": levers,
+            "unused_levers": [{"name": name, "why": why} for name, why in self.unused(notes).items()],
             "frontier": [self.trial(trial) for trial in self.search.frontier if np.isfinite(trial.spent)],
             "reducers": [self.trial(trial) for trial in self.search.reducers if np.isfinite(trial.spent)],
             "classes": self.classes(),
@@ -94,9 +100,13 @@ class Findings:
         }
         if "int8" in verified.levers:
             figures["over_int8"] = timings.speedup(shipped, over="int8")
-        memory = backend.memory_mb(plan, verified.onnx, batch)
+        memory = backend.memory_mb(verified.model, plan, verified.onnx, batch)
         rate = 1000 * batch / figures["milliseconds"].value
-        sizes = {"images_per_second": rate, "file_mb": len(verified.onnx) / 1e6, "memory_mb": memory}
+        sizes = {
+            "images_per_second": rate,
+            "file_mb": sum(map(len, onnx_files(verified.onnx).values())) / 1e6,
+            "memory_mb": memory,
+        }
         return {"over_int8": None} | _plain(figures) | sizes
 
     def classes(self) -> list[dict[str, Any]]:
@@ -116,22 +126,8 @@ class Findings:
         return sorted(rows, key=lambda row: (row["same_answer"]["value"], -row["images"]))
 
     def pictures(self) -> Pictures:
-        check, reduction = self.sample.check, self.verified.trial.plan.reduction
-        tokens = []
-        if reduction.schedule:
-            vit, shown = self.search.backend.vit.reduced(reduction), check[:TOKEN_PICTURES]
-            stages = token_groups(vit, shown.batch(len(shown)))
-            blocks = sorted({[*stages][len(stages) // 2], [*stages][-1]})
-            for index, picture in enumerate(shown.pictures):
-                tokens.append(
-                    {"Input": picture}
-                    | {
-                        f"{reduction.schedule[block - 1]} after block {block}": token_picture(
-                            picture, stages[block][index], vit.spec.architecture
-                        )
-                        for block in blocks
-                    }
-                )
+        check = self.sample.check
+        tokens = self.search.backend.token_pictures(self.verified.trial.plan, check[:TOKEN_PICTURES])
         easy, hard = (np.flatnonzero(self.verified.drafted == path)[:PATH_PICTURES] for path in (True, False))
         chosen = self.changed()[:CHANGED_PICTURES], easy, hard
         return Pictures(tokens, *([check.pictures[index] for index in indices] for indices in chosen))
@@ -150,13 +146,33 @@ class Findings:
             previous = name
         return rows
 
+    def unused(self, notes: list[str]) -> dict[str, str]:
+        """The levers that the model did not get, each with the reason."""
+        search, plan, reasons = self.search, self.verified.trial.plan, dict[str, str]()
+        if plan.precision == "fp32":
+            rounded, exact = search.rounded, search.frontier[0]
+            if rounded is None:
+                why = "The model has no layers that it would speed up."
+            elif rounded.time > HARDLY_FASTER * exact.time:
+                why = f"On this machine it took {rounded.time / exact.time:.0%} of float32's time."
+            else:
+                why = f"It spent {rounded.spent:.0%} of the budget, and a model without it was the best that passed."
+            reasons[search.backend.low_precision] = why
+        if not plan.reduction.schedule:
+            reasons[TOKEN_REDUCTION] = "No cut that saved time stayed within the budget."
+        reasons |= search.backend.inapplicable()
+        if not plan.draft:
+            reasons[DRAFT.partition(",")[0]] = next(
+                (note for note in notes if note.startswith("There is no draft")), self.no_draft
+            )
+        return reasons
+
     def plan(self, plan: Plan) -> dict[str, Any]:
         """With a draft, the operations are a mean over the check's images."""
-        gmacs = count_gmacs(self.search.backend.vit.spec.model_copy(update={"reduction": plan.reduction}))
+        own = self.search.backend.described(plan)
         if plan.draft:
-            gmacs = count_gmacs(plan.draft.model.spec.trunk) + (1 - float(self.verified.drafted.mean())) * gmacs
-        reduction = plan.reduction.model_dump(mode="json")
-        return {"precision": plan.precision, **reduction, "weights": "original", "gmacs": gmacs}
+            own["gmacs"] = plan.draft.gmacs + (1 - float(self.verified.drafted.mean())) * own["gmacs"]
+        return {"precision": plan.precision, **plan.reduction.model_dump(mode="json"), "weights": "original", **own}
 
     def trial(self, trial: Trial) -> dict[str, Any]:
         """Its speed-up is carried over from its time against the chosen model's."""

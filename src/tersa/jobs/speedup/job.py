@@ -6,14 +6,13 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
 
-from tersa.adapt.importer import import_vit
-from tersa.adapt.source import Source
+from tersa.adapt.classes import Classes
 from tersa.data.dataset import UNLABELLED
 from tersa.data.listing import Listing
 from tersa.deploy.atomic import check_destination, check_not_input, keeping_work, locked
@@ -22,30 +21,29 @@ from tersa.deploy.modules import original_run
 from tersa.errors import TersaError
 from tersa.jobs.kinds import Model, resolve
 from tersa.jobs.options import check_batch_and_threads
-from tersa.jobs.result import Result, Saved, checked_size, write_result
-from tersa.jobs.speedup.backends import Backend, CudaBackend, OnnxBackend
+from tersa.jobs.result import Result, Saved, write_result
+from tersa.jobs.speedup.backends import Backend
 from tersa.jobs.speedup.coverage import Coverage
 from tersa.jobs.speedup.draft.findings import DraftFindings
-from tersa.jobs.speedup.draft.job import Drafter
-from tersa.jobs.speedup.draft.probes import Prober
+from tersa.jobs.speedup.draft.job import Training
 from tersa.jobs.speedup.findings import Findings
 from tersa.jobs.speedup.reference import Reference, reference_outputs, training_outputs
 from tersa.jobs.speedup.sample import FEWEST_TO_DRAFT, Images, Sample, draw_sample
-from tersa.jobs.speedup.search import Search, base_reduction
 from tersa.jobs.speedup.selection import Selection
 from tersa.jobs.speedup.store import SEARCH, Store, check_output
+from tersa.jobs.speedup.tiers import Tier, find_tier
 from tersa.jobs.speedup.verify import Verifier
 from tersa.jobs.tasks import check_task, introduced
-from tersa.jobs.tasks.base import Budget, InferenceTask, Tolerance
-from tersa.jobs.tasks.classify import TopOneBudget
+from tersa.jobs.tasks.base import Budget, DecisionBudget, InferenceTask, Tolerance
 from tersa.jobs.train.cluster import Cluster
 from tersa.measure.machine import describe_machine
-from tersa.models.bit_depth import PixelRange, read_pixel_range
+from tersa.measure.operations import count_parameters
+from tersa.models.bit_depth import read_pixel_range
 from tersa.models.preprocess import Preprocess
-from tersa.models.vit import ViT
 from tersa.nn import Site
 from tersa.nn.reducers import find_reducer
 from tersa.progress import notice, showing_progress
+from tersa.report.frame import REPORT_VERSION
 from tersa.report.speedup import render
 from tersa.resources import default_threads
 
@@ -53,6 +51,7 @@ from tersa.resources import default_threads
 SAMPLE_PHOTO_CUT, RARE_CLASS_CUT = 0.25, 0.1
 MAX_RECOVER_MINUTES = 10_000
 MAX_SPEEDUP = 10_000
+RECALL_BELOW_NEIGHBOURS = 0.1  # by default, so that one option loosens both
 BYTES_PER_PARAMETER = 5  # in the saved folder: float32 and int8
 TRAINED_BY = 12 * 60  # seconds from the start, by default
 # The first is the one to beat. The rest need training, or save no more time than `topk`.
@@ -65,9 +64,14 @@ def speedup(
     max_drop: float = 1.0,
     *,
     task: str | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    classes: Classes | None = None,
+    image_size: int | None = None,
+    check: bool = False,
     pixel_range: str | float | Sequence[float] | None = None,
     min_cosine: float = 0.97,
     min_neighbours: float = 0.9,
+    min_recall: float | None = None,
     min_speedup: float | None = None,
     batch: int = 1,
     reducer: str | None = None,
@@ -82,11 +86,13 @@ def speedup(
     force: bool = False,
     progress: bool = True,
 ) -> Result:
-    """The fastest form of a vision transformer that stays within a budget, on this machine and at this batch size.
+    """The fastest form of an image model that stays within a budget, on this machine and at this batch size.
 
-    A classifier's budget is `max_drop`, in points of top-1. An embedding model's is `min_cosine` and `min_neighbours`.
-    With `min_speedup` in their place, it is the most accurate form that is so many times as fast as the original.
+    A classifier's budget is `max_drop`, in points of top-1. An embedding's is `min_cosine`, `min_neighbours` and
+    `min_recall`. With `min_speedup` in their place, it is the most accurate form that is so many times as fast.
     `task` says what the outputs mean. For multilabel and regression, `max_drop` is in flips and in points of R².
+    `weights` is a checkpoint for the named architecture. `classes` names the outputs, or makes CLIP a classifier.
+    With `check`, nothing is searched, and the report has only the model's tier and task.
     A classifier gets a `draft`, trained for `recover` minutes, if that makes it faster on average.
     With `output`, the folder is checked before the search and saved after it, and `resume` reuses its finished work.
     """
@@ -94,64 +100,73 @@ def speedup(
     _check_ranges(
         max_drop=(max_drop, 100), min_cosine=(min_cosine, 1), min_neighbours=(min_neighbours, 1), seed=(seed, math.inf)
     )
+    _check_ranges(min_recall=(min_recall or 0, 1))
     check_batch_and_threads(batch, threads)
     _check_method(reducer, draft, recover, images)
-    _check_min_speedup(min_speedup, has_budget=(max_drop, min_cosine, min_neighbours) != (1, 0.97, 0.9))
+    _check_min_speedup(
+        min_speedup, has_budget=(max_drop, min_cosine, min_neighbours, min_recall) != (1, 0.97, 0.9, None)
+    )
     check_task(task)
-    folder, levels = None if output is None else Path(output), read_pixel_range(pixel_range)
-    if resume and not folder:
+    folder, levels = None if output is None or check else Path(output), read_pixel_range(pixel_range)
+    recall = max(round(min_neighbours - RECALL_BELOW_NEIGHBOURS, 6), 0) if min_recall is None else min_recall
+    if resume and not folder and not check:
         raise TersaError("To resume, give the output folder of the earlier run.")
     target, threads = find_device(device), threads or default_threads()
 
     with locked(folder) if folder else nullcontext(), showing_progress(progress), torch_threads(threads):
         listed = Listing(Path(images)) if isinstance(images, str | os.PathLike) else images  # before a download
-        kind = resolve(model_or_name, preprocess)
+        kind = resolve(model_or_name, preprocess, weights=weights, classes=classes, image_size=image_size, task=task)
         if folder:
             check_not_input(folder, kind.given.folders)
             force = check_output(folder, resume, force)
-        meaning = introduced((source := kind.source()).spec, task)
-        source = _as_stated(source, meaning, levels)
-        parameters = checked_size(source.spec)
+        meaning = introduced((tier := find_tier(kind)).original.spec, task)
+        notice(f"Tier {tier.number}. {tier.explanation}")
+        if check:
+            return _checked(kind.name, tier, meaning)
+        # The saved model states the task that it was checked for.
+        tier = tier.stated(
+            task=meaning.name, labels=meaning.labels, preprocess=meaning.spec.preprocess.with_range(levels)
+        )
+        _check_tier(tier, target, reducer, recover)
         if folder:
-            check_destination(folder, force, BYTES_PER_PARAMETER * parameters)
-        if source.spec.fitted and (reducer or recover):
-            raise TersaError("This model's weights are fitted to its reduction, so leave out --reducer and --recover.")
-        vit = import_vit(source).reduced(base_reduction(source.spec))
-        sample = draw_sample(listed, vit.spec, seed)
-        notes = [*source.notes, *sample.notes]
-        if vit.spec.fitted:
+            check_destination(folder, force, BYTES_PER_PARAMETER * count_parameters(tier.original.spec))
+        sample = draw_sample(listed, tier.original.spec, seed)
+        notes = [*tier.original.notes, *sample.notes]
+        if tier.fitted:
             notes.append("The model was trained with its reduction, so that stays, and only the precision is searched.")
-        if recover and not meaning.classes:
-            notes.append(f"There is no draft, as drafts are made for the task classify, and not {meaning.name}.")
-        if draft := draft and bool(meaning.classes) and not vit.spec.fitted and max_drop > 0:
-            draft = _can_draft(sample, target, notes)
+        if no_draft := _why_no_draft(draft and max_drop > 0, tier, meaning, target):
+            notes += [f"There is no draft. {no_draft}"] if recover or target.type != "cpu" else []
+        elif not sample.calibration:
+            notes.append(
+                f"There is no draft, as that needs at least {FEWEST_TO_DRAFT} different images. With 1,000 or more, "
+                "which need no labels, a draft can make a model of few classes several times faster still."
+            )
         for note in filter(None, [sample.label_source, *notes]):
             notice(note)
 
         machine = describe_machine(target, threads)
         options = {"seed": seed, "batch": batch, "machine": machine}
-        store = Store(folder, {"model": _digest(vit), "images": sample.digest, **options}, resume)
-        backend: Backend = (
-            OnnxBackend(vit, sample.search, threads) if target.type == "cpu" else CudaBackend(vit, target)
-        )
-        original = original_run(source, target)
+        backend = tier.backend(sample.search, target, threads)
+        store = Store(folder, {"model": _digest(backend), "images": sample.digest, **options}, resume)
+        original = original_run(tier.original, target)
         outputs = reference_outputs(original, backend, sample, store)
         sample = _without_wrong_labels(sample, outputs, notes)
-        budget = _budget(meaning, Tolerance(max_drop, min_cosine, min_neighbours), outputs, sample, notes)
+        budget = _budget(meaning, Tolerance(max_drop, min_cosine, min_neighbours, recall), outputs, sample, notes)
 
-        search = Search(backend, budget, sample.search, outputs.search, batch, store)
+        search = tier.search(backend, budget, sample.search, outputs.search, batch, store)
         search.spendable = SAMPLE_PHOTO_CUT if sample.steered_by_crops and not min_speedup else 1
         search.explore([reducer] if reducer else SEARCHED_REDUCERS)
-        counted = training_outputs(search, sample.training) if draft else outputs.of_own_images(sample)
+        draft, decisions = bool(sample.calibration) and not no_draft, cast(DecisionBudget, budget)
+        counted = training_outputs(search, decisions, sample.training) if draft else outputs.of_own_images(sample)
         coverage = Coverage(meaning.counts(counted) if sample.own else np.zeros(0))
         notes += coverage.notes(meaning.labels or (), len(counted))
         if coverage.guarded and not min_speedup:
             search.tighten(RARE_CLASS_CUT)
-        distilled = None
-        if draft and isinstance(budget, TopOneBudget):
-            prober = Prober(search, sample.training, counted, reducer or SEARCHED_REDUCERS[0], Cluster("cpu", threads))
-            distilled = Drafter(prober, budget, recover, started + TRAINED_BY, seed, notes).run()
-        selection = Selection(search, sample.calibration, outputs.calibration, distilled, threads)
+        training = Training(
+            reducer or SEARCHED_REDUCERS[0], Cluster("cpu", threads), recover, started + TRAINED_BY, seed, notes
+        )
+        drafted = tier.draft(search, decisions, sample.training, counted, training) if draft else None
+        selection = Selection(search, sample.calibration, outputs.calibration, drafted)
         if min_speedup:
             candidates = selection.fast_enough(search.time(original, rounds=12) / min_speedup)
         else:
@@ -161,12 +176,19 @@ def speedup(
         verified = verifier.first_to_pass(candidates)
 
         with keeping_work(store.folder):
-            of_draft = DraftFindings(selection, verified) if distilled else None
-            findings = Findings(source, meaning, sample, coverage, search, verifier, verified, of_draft)
+            of_draft = DraftFindings(selection, verified) if drafted else None
+            findings = Findings(tier, meaning, sample, coverage, search, verifier, verified, of_draft, no_draft)
             report = findings.report(kind.name, notes, machine, seed, time.monotonic() - started)
             texts = {"report.html": render(report, findings.pictures(), folder.name if folder else "FOLDER")}
             plan = verified.trial.plan
-            saved = Saved(backend.model(plan), verified.onnx, plan.precision, batch, texts, {SEARCH: store.content()})
+            saved = Saved(
+                backend.to_save(plan, verified.model),
+                verified.onnx,
+                plan.precision,
+                batch,
+                texts,
+                {SEARCH: store.content()},
+            )
             result = Result(verified.model, report, saved, kind.given.folders)
             if folder:
                 write_result(result, folder, force)
@@ -174,10 +196,21 @@ def speedup(
     return result
 
 
-def _as_stated(source: Source, task: InferenceTask, pixel_range: PixelRange | None) -> Source:
-    """The saved model states the task that it was checked for."""
-    stated = {"task": task.name, "labels": task.labels, "preprocess": source.spec.preprocess.with_range(pixel_range)}
-    return replace(source, spec=source.spec.model_copy(update=stated))
+def _checked(name: str, tier: Tier, task: InferenceTask) -> Result:
+    spec = tier.original.spec
+    report = {
+        "format_version": REPORT_VERSION,
+        "verdict": f"{name} gets tier {tier.number}, and the task {task.name}{' is assumed' * (task.basis is None)}.",
+        "model": name,
+        "tier": tier.number,
+        "tier_explanation": tier.explanation,
+        "task": task.reported,
+        "task_assumed": task.basis is None,
+        "input_shape": list(spec.preprocess.shape),
+        "output_shape": list(spec.output_shape),
+        "notes": list(tier.original.notes),
+    }
+    return Result(tier.original.module, report, None)
 
 
 def _budget(task: InferenceTask, tolerance: Tolerance, outputs: Reference, sample: Sample, notes: list[str]) -> Budget:
@@ -216,28 +249,39 @@ def _check_min_speedup(min_speedup: float | None, has_budget: bool) -> None:
         raise TersaError("--min-speedup takes the place of an accuracy budget. Give one or the other.")
 
 
-def _can_draft(sample: Sample, device: torch.device, notes: list[str]) -> bool:
-    if device.type != "cpu":
-        notes.append("There is no draft, as drafts are made only for the CPU.")
-    elif not sample.calibration:
-        notes.append(
-            f"There is no draft, as that needs at least {FEWEST_TO_DRAFT} different images. With 1,000 or more, "
-            "which need no labels, a draft can make a model of few classes several times faster still."
-        )
-    return device.type == "cpu" and bool(sample.calibration)
+def _check_tier(tier: Tier, device: torch.device, reducer: str | None, recover: float | None) -> None:
+    if tier.fitted and (reducer or recover):
+        raise TersaError("This model's weights are fitted to its reduction, so leave out --reducer and --recover.")
+    if tier.number == 3 and (reducer or recover):
+        raise TersaError(f"Leave out --reducer and --recover, which are for vision transformers. {tier.explanation}")
+    if tier.number > 1 and device.type != "cpu":
+        raise TersaError("A model that is traced, in whole or in part, is made only for the CPU. Use --device cpu.")
 
 
-def _digest(vit: ViT) -> str:
-    """The saved work is raw outputs, which no task changes. The pixel range shows in the images' digest."""
-    digest = hashlib.sha256(vit.spec.model_dump_json(exclude={"task": True, "preprocess": {"pixel_range"}}).encode())
-    for weight in vit.state_dict().values():
-        digest.update(weight.contiguous().numpy())
+def _why_no_draft(wanted: bool, tier: Tier, task: InferenceTask, device: torch.device) -> str:
+    """Empty if one can be tried."""
+    reasons = {
+        f"A draft must know when it is sure, which the task {task.name} does not show.": not task.drafts,
+        "It was turned off, or the budget is zero.": not wanted,
+        "The model keeps what it was trained with.": tier.fitted,
+        "Drafts are made only for the CPU.": device.type != "cpu",
+        "Drafts are made only for grey and RGB images.": task.spec.preprocess.in_bands,
+    }
+    return next(filter(reasons.__getitem__, reasons), "")
+
+
+def _digest(backend: Backend) -> str:
+    digest = hashlib.sha256()
+    for part in backend.identity():
+        digest.update(cast(bytes, part))
     return digest.hexdigest()
 
 
 def _without_wrong_labels(sample: Sample, outputs: Reference, notes: list[str]) -> Sample:
     """Labels that the original almost never gives belong to other classes, or are counted from 1."""
     labels = np.concatenate([sample.search.labels, sample.check.labels])
+    if (labels == UNLABELLED).all():
+        return sample
     right = (np.concatenate([outputs.search, outputs.check]).argmax(-1) == labels)[labels != UNLABELLED]
     if len(right) < 20 or right.mean() >= 0.05:
         return sample

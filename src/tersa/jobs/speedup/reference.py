@@ -8,11 +8,11 @@ import torch
 
 from tersa.adapt.source import reproduces
 from tersa.deploy.devices import as_run
-from tersa.jobs.speedup.backends import Backend, Plan
+from tersa.jobs.speedup.backends import Backend
 from tersa.jobs.speedup.sample import Part, Sample
-from tersa.jobs.speedup.search import Search, base_reduction
+from tersa.jobs.speedup.search import Search
 from tersa.jobs.speedup.store import Store
-from tersa.measure.fidelity import kl_divergence
+from tersa.jobs.tasks.base import DecisionBudget
 from tersa.models.finite import check_finite
 from tersa.models.spec import Run
 from tersa.progress import notice
@@ -37,7 +37,7 @@ def reference_outputs(original: Run, backend: Backend, sample: Sample, store: St
     @cache
     def exact() -> Run:
         """The float32 export can be twice as fast as PyTorch. It stands in if it gives the same outputs."""
-        run, pixels = as_run(backend.build(Plan("fp32", base_reduction(backend.vit.spec)))), sample.check.batch(BATCH)
+        run, pixels = as_run(backend.build(backend.exact)), sample.check.batch(BATCH)
         return run if reproduces(torch.from_numpy(original(pixels)), torch.from_numpy(run(pixels))) else original
 
     def outputs(name: str, part: Part) -> np.ndarray:
@@ -55,15 +55,17 @@ def reference_outputs(original: Run, backend: Backend, sample: Sample, store: St
     return Reference(*(outputs(name, getattr(sample, name)) for name in Reference._fields))
 
 
-def training_outputs(search: Search, training: Part) -> np.ndarray:
+def training_outputs(search: Search, budget: DecisionBudget, training: Part) -> np.ndarray:
     """For all of the training images, of which the search's are the first."""
     if not (rest := training[len(search.images) :]):
         return search.original
-    more = search.store.array("original training", lambda: rest.outputs(teacher(search, NEAR_KL), BATCH, "Labelling"))
+    more = search.store.array(
+        "original training", lambda: rest.outputs(teacher(search, budget, NEAR_KL), BATCH, "Labelling")
+    )
     return np.concatenate([search.original, more])
 
 
-def teacher(search: Search, max_kl: float) -> Run:
+def teacher(search: Search, budget: DecisionBudget, max_kl: float) -> Run:
     """The fastest candidate that is this near the original."""
-    near = [trial for trial in search.frontier if kl_divergence(search.original, trial.outputs).mean() <= max_kl]
+    near = [trial for trial in search.frontier if budget.divergence(search.original, trial.outputs) <= max_kl]
     return as_run(search.backend.build(min(near, key=lambda trial: trial.time).plan))

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -18,9 +18,11 @@ from tersa.data.spool import Spool, Spooled
 from tersa.data.stream import Stream, picture_digest, reading_notes
 from tersa.errors import TersaError
 from tersa.jobs.tasks import find_task
+from tersa.jobs.tasks.base import InferenceTask
+from tersa.models.networks.spec import AnySpec
 from tersa.models.picture import Picture
 from tersa.models.preprocess import Preprocess
-from tersa.models.spec import Run, Spec
+from tersa.models.spec import Run
 from tersa.progress import track
 
 Images = Pictures | None
@@ -39,6 +41,7 @@ class Part:
     pictures: Sequence[np.ndarray]  # (H, W, 3) uint8
     labels: np.ndarray
     preprocess: Preprocess
+    scored: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda _, outputs: outputs  # as `InferenceTask.scored`
 
     @classmethod
     def of(cls, pictures: Sequence[np.ndarray], preprocess: Preprocess) -> Self:
@@ -49,7 +52,7 @@ class Part:
         return len(self.names)
 
     def __getitem__(self, span: slice) -> "Part":
-        return Part(self.names[span], self.pictures[span], self.labels[span], self.preprocess)
+        return replace(self, names=self.names[span], pictures=self.pictures[span], labels=self.labels[span])
 
     def batch(self, size: int, start: int = 0) -> np.ndarray:
         """Exactly `size` images, going round again if they run out."""
@@ -59,17 +62,17 @@ class Part:
         return (self.batch(min(size, len(self) - start), start) for start in track(range(0, len(self), size), title))
 
     def outputs(self, run: Run, batch: int, title: str) -> np.ndarray:
-        return np.concatenate([run(pixels) for pixels in self.batches(batch, title)])
+        return np.concatenate([self.scored(pixels, run(pixels)) for pixels in self.batches(batch, title)])
 
     def subset(self, indices: Sequence[int]) -> "Part":
         names, pictures = [self.names[index] for index in indices], [self.pictures[index] for index in indices]
-        return Part(names, pictures, self.labels[list(indices)], self.preprocess)
+        return replace(self, names=names, pictures=pictures, labels=self.labels[list(indices)])
 
 
 @dataclass(frozen=True)
 class Sample:
     training: Part  # for a draft to learn from; the first of them also steer the search
-    calibration: Part  # sets a draft's threshold; empty if images are too few, or the model is no classifier
+    calibration: Part  # sets a draft's threshold; empty if images are too few, or the task has no drafts
     check: Part
     own: bool  # whether the check's images are the user's
     digest: str  # of all the pictures and labels
@@ -90,25 +93,29 @@ class Sample:
         return replace(self, training=training, calibration=calibration, check=check)
 
 
-def draw_sample(images: Images | Listing, spec: Spec, seed: int) -> Sample:
+def draw_sample(images: Images | Listing, spec: AnySpec, seed: int) -> Sample:
+    task = find_task(spec)
     if images is None:
-        crops = _crops(spec.preprocess)
+        crops = _crops(task)
         note = (
-            "No images were given, so few tokens are cut. Sample photos guide the search, but they are only "
+            "No images were given, so the model is changed only mildly. Sample photos guide the search, but they are "
+            "only "
             "indicative, so no accuracy is quoted. Pass a folder of your own images before you rely on the model."
         )
         return Sample(
             crops[: SAMPLE_CROPS // 2], crops[:0], crops[SAMPLE_CROPS // 2 :], False, "", [note], steered_by_crops=True
         )
-    classes = find_task(spec).classes
-    listed, extra = _listed(images, classes)
-    reader, notes = _Reader(spec.preprocess, seed), listed.notes
-    whole = reader.read(listed, MAX_CHECK + (MAX_SEARCH if classes is None else MAX_CALIBRATION + MAX_TRAINING))
+    listed, extra = _listed(images, task.classes)
+    reader, notes = _Reader(task, seed), listed.notes
+    whole = reader.read(listed, MAX_CHECK + (MAX_CALIBRATION + MAX_TRAINING if task.drafts else MAX_SEARCH))
     count, calibration = len(whole), whole[:0]
     if count < FEWEST_TO_SPLIT:
-        training, check = _crops(spec.preprocess), whole
-        notes.append("Sample photos guide the search, so that all of your images can check it. So few tokens are cut.")
-    elif classes is None or count < FEWEST_TO_DRAFT:
+        training, check = _crops(task), whole
+        notes.append(
+            "Sample photos guide the search, so that all of your images can check it. So the model is changed only "
+            "mildly."
+        )
+    elif not task.drafts or count < FEWEST_TO_DRAFT:
         cut = min(count // 2, MAX_SEARCH)
         training, check = whole[:cut], whole[cut:]
     else:
@@ -136,8 +143,9 @@ def draw_sample(images: Images | Listing, spec: Spec, seed: int) -> Sample:
 class _Reader:
     """Reads pictures in a random order. A copy counts once, as it would not be unseen."""
 
-    def __init__(self, preprocess: Preprocess, seed: int) -> None:
-        self.preprocess, self.seed, self.spool = preprocess, seed, Spool(preprocess.crop)
+    def __init__(self, task: InferenceTask, seed: int) -> None:
+        self.preprocess, self.scored, self.seed = task.spec.preprocess, task.scored, seed
+        self.spool = Spool(self.preprocess.crop, self.preprocess.layers)
         self.names, self.skipped, self.warnings, self.copies = list[str](), list[str](), list[str](), 0
         self.labels: dict[str, int] = {}  # by the picture's digest
 
@@ -158,7 +166,9 @@ class _Reader:
         self.skipped += stream.skipped
         self.warnings += stream.warnings
         pictures = Spooled(self.spool, range(len(self.names)))
-        return Part(list(self.names), pictures, np.array(list(self.labels.values()), np.int64), self.preprocess)
+        return Part(
+            list(self.names), pictures, np.array(list(self.labels.values()), np.int64), self.preprocess, self.scored
+        )
 
 
 def _listed(images: Pictures | Listing, classes: Sequence[str] | None) -> tuple[Dataset, Dataset | None]:
@@ -184,8 +194,7 @@ def _listed(images: Pictures | Listing, classes: Sequence[str] | None) -> tuple[
     return Dataset(names, pictures, [None] * len(names), [UNLABELLED] * len(names), []), None
 
 
-def _crops(preprocess: Preprocess) -> Part:
-    crops = sample_crops(SAMPLE_CROPS)
-    return Part(
-        list(crops), [preprocess.fit(crop) for crop in crops.values()], np.full(len(crops), UNLABELLED), preprocess
-    )
+def _crops(task: InferenceTask) -> Part:
+    crops, preprocess = sample_crops(SAMPLE_CROPS), task.spec.preprocess
+    pictures = list(map(preprocess.from_rgb, crops.values()))
+    return Part(list(crops), pictures, np.full(len(crops), UNLABELLED), preprocess, task.scored)

@@ -1,7 +1,6 @@
 """Finds the fast candidates that stay within a budget, by building, timing and scoring each one."""
 
 import math
-import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,22 +8,17 @@ from functools import cached_property
 import numpy as np
 
 from tersa.deploy.devices import as_run
-from tersa.deploy.folder import Precision
 from tersa.jobs.speedup.backends import Backend, Plan
 from tersa.jobs.speedup.sample import Part
-from tersa.jobs.speedup.schedules import Planner, Schedule, even_schedule, feasible, probe_schedules
 from tersa.jobs.speedup.store import Arrays, Store
 from tersa.jobs.tasks.base import Budget
 from tersa.measure.timer import on_input, time_interleaved
 from tersa.models.finite import is_finite
-from tersa.models.spec import Reduction, Run, Spec
-from tersa.nn.reducers import REDUCERS
+from tersa.models.spec import Run
 from tersa.progress import notice, showing_progress, track
 
 PROBE_IMAGES = 64
-STEP_BACK = 2  # schedules
-FEWEST_PATCHES = 4  # with fewer, there is nothing worth reducing
-MAX_ROUNDING_DISTORTION = 0.01  # a distortion from rounding that would hide the effect of a cut
+STEP_BACK = 2  # plans
 
 
 @dataclass(frozen=True)
@@ -37,15 +31,12 @@ class Trial:
 
 
 def trial_key(plan: Plan) -> str:
-    return " ".join(map(str, [plan.precision, plan.reduction.reducer, *plan.reduction.schedule]))
-
-
-def base_reduction(spec: Spec) -> Reduction:
-    """What the search starts from: no reduction, unless the weights were fitted to one."""
-    return spec.reduction if spec.fitted else Reduction()
+    return " ".join(map(str, [plan.precision, plan.reduction.reducer, *plan.reduction.schedule, *sorted(plan.layers)]))
 
 
 class Search:
+    """A subclass says which plans to try."""
+
     def __init__(
         self,
         backend: Backend,
@@ -57,21 +48,18 @@ class Search:
     ) -> None:
         self.store = store or Store()
         self.backend, self.budget, self.images, self.original, self.batch = backend, budget, images, original, batch
-        arch = backend.vit.spec.architecture
-        self.base = base_reduction(backend.vit.spec)
-        self.planner: Planner
         self.bisected: list[Plan] = []  # the last list that was bisected
-        self.patches, self.blocks = arch.patches, arch.depth - 1
         self.probe_images = min(PROBE_IMAGES, max(len(images) // 2, 32))
+        self.rounded: Trial | None = None  # in low precision, with no other change
         self.reducers: list[Trial] = []  # each reducer on one schedule
         self.frontier: list[Trial] = []  # the candidates to choose among
         self.milder: dict[Plan, Plan] = {}  # where to step back to from each plan
-        self.spendable = 1.0  # the share of the budget that a candidate which cuts tokens may spend
+        self.spendable = 1.0  # the share of the budget that a candidate may spend, other than a ViT's rounding
 
     @cached_property
     def baseline(self) -> Run:
         """Every candidate is timed interleaved with this model, which cancels the machine's drift over the search."""
-        return as_run(self.backend.build(Plan(self.backend.low_precision, self.base)))
+        return as_run(self.backend.build(self.backend.baseline))
 
     def candidates(self) -> Iterator[Trial]:
         """The fastest candidate within the budget; then, each time one is turned down, the fastest milder one."""
@@ -85,87 +73,49 @@ class Search:
             ceiling = fastest.distortion
             milder = self.milder.get(fastest.plan)
             if milder and all(trial.plan != milder for trial in self.frontier):
-                self.frontier.append(_announced(self.score(milder)))
+                self.add(milder)
 
     def explore(self, reducers: list[str]) -> None:
-        """Fills the frontier. The first reducer is the one to beat."""
-        # With no new reduction, float32 is the original up to rounding, so there is nothing to score.
-        exact = Plan("fp32", self.base)
-        self.frontier.append(Trial(exact, self.measure(exact, 1).time, self.original, 0, 0))
-        rounded = _announced(self.score(Plan(self.backend.low_precision, self.base)))
-        self.frontier.append(rounded)
-        precisions: list[Precision] = [rounded.plan.precision] if rounded.spent <= 1 else []
-        if not rounded.spent <= 0.5 or rounded.time > 0.9 * self.frontier[0].time:  # harmful, or hardly faster
-            precisions.append("fp32")
-        if self.blocks and self.patches >= FEWEST_PATCHES and not self.backend.vit.spec.fitted:
-            # Harm is measured where it is cheapest, unless that precision's rounding hides it.
-            precision = rounded.plan.precision if rounded.distortion < MAX_ROUNDING_DISTORTION else "fp32"
-            self.planner = self.fit_planner(reducers[0], precision)
-            for precision in precisions:
-                # Which reducer is best depends on how deep the cut is, so they meet where the budget runs out.
-                edge = self.bisect(self.plans(precision, reducers[0]), self.within)
-                if edge and (best := self.best_reducer(reducers, edge, precision)) != reducers[0]:
-                    self.bisect(self.plans(precision, best), self.within)
+        """Fills the frontier."""
+        raise NotImplementedError
+
+    def start(self) -> Trial:
+        """The exact plan is the original up to rounding, so there is nothing to score."""
+        self.frontier.append(Trial(self.backend.exact, self.measure(self.backend.exact, 1).time, self.original, 0, 0))
+        return self.frontier[0]
+
+    def add(self, plan: Plan) -> Trial:
+        self.frontier.append(trial := _announced(self.score(plan)))
+        return trial
 
     def within(self, trial: Trial) -> bool:
-        return trial.spent <= (self.spendable if trial.plan.reduction.schedule else 1)
+        return trial.spent <= self.spendable
 
     def tighten(self, spendable: float) -> None:
-        self.spendable = spendable
-        self.bisect(self.bisected, self.within)
+        """Limits the cuts of tokens, which can cost one class far more than the mean."""
 
     def reach(self, time: float) -> None:
         """Adds the mildest candidate that takes this time at most."""
         plans = [replace(plan, precision=self.backend.low_precision) for plan in self.bisected]
         self.bisect(plans, lambda trial: trial.time > time)
 
-    def best_reducer(self, names: list[str], schedule: Schedule, precision: Precision) -> str:
-        if len(names) == 1:
-            return names[0]
-        trials = {}
-        for name in track(names, "Comparing reducers"):
-            reduction = Reduction(reducer=name, schedule=feasible(self.patches, schedule, REDUCERS[name].fewest))
-            trials[name] = self.measure(Plan(precision, reduction), self.probe_images)
-        self.reducers += trials.values()
-        # Their times differ by a few per cent, as timings do by chance, so time gets no more weight than this.
-        return min(names, key=lambda name: trials[name].distortion * trials[name].time)
-
-    def fit_planner(self, reducer: str, precision: Precision) -> Planner:
-        notice(f"Measuring what {reducer} costs at each block")
-        fewest, whole = REDUCERS[reducer].fewest, (self.patches,) * self.blocks
-        probes = probe_schedules(self.patches, self.blocks, fewest)
-        # These two are only timed: they show the reducer's own cost, and the cost that no reduction removes.
-        extremes = [even_schedule(self.patches, self.blocks, 1 - self.blocks / self.patches, fewest)]
-        extremes.append(even_schedule(self.patches, self.blocks, -self.patches, fewest))
-        effort = dict.fromkeys(extremes, (1, 24)) | dict.fromkeys([whole, *probes], (self.probe_images, 6))
-        trials = {
-            schedule: self.measure(Plan(precision, Reduction(reducer=reducer, schedule=schedule)), *effort[schedule])
-            for schedule in track(effort, "Probing blocks")
-        }
-        harms = {probe: trials[probe].distortion - trials[whole].distortion for probe in probes}
-        return Planner.fit(self.patches, harms, {schedule: trial.time for schedule, trial in trials.items()})
-
-    def plans(self, precision: Precision, reducer: str) -> list[Plan]:
-        """From mild to severe."""
-        schedules = self.planner.schedules(REDUCERS[reducer].fewest)
-        return [Plan(precision, Reduction(reducer=reducer, schedule=schedule)) for schedule in schedules]
-
-    def bisect(self, plans: list[Plan], go_on: Callable[[Trial], bool]) -> Schedule | None:
-        """Of plans from mild to severe, the schedule of the last from which to go on; the first, if there is none."""
+    def bisect(self, plans: list[Plan], go_on: Callable[[Trial], bool]) -> Plan | None:
+        """Of plans from mild to severe, the last from which to go on; the first, if there is none."""
         self.bisected, known = plans, {trial.plan: trial for trial in self.frontier}
         self.milder |= dict(zip(plans[STEP_BACK:], plans, strict=False))
         low, high, trials = -1, len(plans), []
-        for _ in track(range(math.ceil(math.log2(len(plans) + 1))), "Searching schedules"):
+        for _ in track(range(math.ceil(math.log2(len(plans) + 1))), "Searching"):
             if high - low > 1:
                 middle = (low + high) // 2
                 if not (trial := known.get(plans[middle])):
                     trials.append(trial := _announced(self.score(plans[middle])))
                 low, high = (middle, high) if go_on(trial) else (low, middle)
-        # Neighbouring plans differ by less than one timing's noise, so each is averaged with the fit to all timings.
-        ratios = [trial.time / self.planner.time(trial.plan.reduction.schedule) for trial in trials]
-        for trial, ratio in zip(trials, ratios, strict=True):
-            self.frontier.append(replace(trial, time=trial.time * math.sqrt(statistics.median(ratios) / ratio)))
-        return plans[max(low, 0)].reduction.schedule if plans else None
+        self.frontier += self.steadied(trials)
+        return plans[max(low, 0)] if plans else None
+
+    def steadied(self, trials: list[Trial]) -> list[Trial]:
+        """What a bisection's new trials add to the frontier."""
+        return trials
 
     def score(self, plan: Plan) -> Trial:
         return self.measure(plan, len(self.images), rounds=12)
@@ -194,5 +144,6 @@ class Search:
 def _announced(trial: Trial) -> Trial:
     plan = trial.plan
     tokens = " ".join(map(str, plan.reduction.schedule)) or "all tokens"
-    notice(f"Tried {plan.precision}, {plan.reduction.reducer or 'keeping'} {tokens}: {trial.spent:.0%} of the budget")
+    extent = f"in {len(plan.layers)} layers" if plan.layers else f"{plan.reduction.reducer or 'keeping'} {tokens}"
+    notice(f"Tried {plan.precision}, {extent}: {trial.spent:.0%} of the budget")
     return trial

@@ -3,21 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 
 from tersa.deploy.devices import as_run
-from tersa.jobs.speedup.backends import Int8Draft
-from tersa.jobs.speedup.draft.compiled import Observed, observe
-from tersa.jobs.speedup.draft.guards import guard_limits, margin_doubts
-from tersa.jobs.speedup.draft.job import Distilled
-from tersa.jobs.speedup.draft.shapes import rebuilt
+from tersa.jobs.speedup.draft.fallbacks import Drafted, Observation
 from tersa.jobs.speedup.sample import Part
 from tersa.jobs.speedup.search import Search, Trial, trial_key
-from tersa.jobs.tasks.classify import TopOneBudget
+from tersa.jobs.tasks.base import DecisionBudget
 from tersa.measure.risk import conformal_threshold
 from tersa.models.finite import is_finite
-from tersa.models.spec import Limits
 from tersa.progress import notice
 
 PAYS = 0.95  # a draft must take this share of the time at most, to be worth a time that depends on the image
@@ -32,13 +28,12 @@ class Selection:
     search: Search
     images: Part
     original: np.ndarray
-    distilled: Distilled | None
-    threads: int
+    draft: Drafted | None
 
     def within_budget(self) -> Iterator[Trial]:
         """The fastest first."""
         plain = filter(self.holds, self.search.candidates())
-        if self.distilled and (cascade := self.fastest_cascade()):
+        if self.draft and (cascade := self.fastest_cascade()):
             if cascade.time < PAYS * next(self.search.candidates()).time:
                 yield cascade
             elif cascade.time < PAYS * (first := next(plain)).time:
@@ -54,18 +49,18 @@ class Selection:
             self.search.reach(aim * time)
             quick = [trial for trial in self.search.frontier if trial.time <= aim * time and trial.distortion < np.inf]
             options = sorted(quick, key=lambda trial: trial.distortion)[:1]
-            if self.distilled:
-                mildest = sorted(self.distilled.fallbacks, key=lambda trial: trial.distortion)[0]
-                fallbacks = {trial.plan: trial for trial in (mildest, self.distilled.fallbacks[0])}
+            if self.draft:
+                mildest = sorted(self.draft.fallbacks, key=lambda trial: trial.distortion)[0]
+                fallbacks = {trial.plan: trial for trial in (mildest, self.draft.fallbacks[0])}
                 options += filter(None, (self.cascade_in(aim * time, trial) for trial in fallbacks.values()))
-            if options and (best := min(options, key=self.drop) if self.distilled else options[0]).plan not in tried:
+            if options and (best := min(options, key=self.drop) if self.draft else options[0]).plan not in tried:
                 tried.add(best.plan)
                 yield best
         if not tried:
             fastest = min(trial.time for trial in self.search.frontier)
-            if self.distilled:
-                fallback = min(trial.time for trial in self.distilled.fallbacks)
-                fastest = min(fastest, self.distilled.time + float(np.isinf(self.doubts).mean()) * fallback)
+            if self.draft:
+                fallback = min(trial.time for trial in self.draft.fallbacks)
+                fastest = min(fastest, self.draft.time + float(np.isinf(self.doubts).mean()) * fallback)
             notice(f"The fastest model found has {AIMS[0] * time / fastest:.0%} of the speed asked for", always=True)
 
     def holds(self, trial: Trial) -> bool:
@@ -78,14 +73,16 @@ class Selection:
         return False
 
     def fastest_cascade(self) -> Trial | None:
-        assert self.distilled is not None
+        assert self.draft is not None
         options, drafted = [], self.budget.losses(self.original, self.observed.logits)
-        fallback = self.distilled.fallbacks[0]
+        fallback, worst = self.draft.fallbacks[0], self.budget.worst_loss(self.original)
         for _ in range(FALLBACKS_TRIED):
             losses = self.budget.losses(self.original, self.outputs(fallback))
-            if (threshold := conformal_threshold(self.doubts, drafted, losses, self.budget.max_drop)) is not None:
+            if (
+                threshold := conformal_threshold(self.doubts, drafted, losses, self.budget.max_drop, worst)
+            ) is not None:
                 options.append(self.cascade(fallback, threshold))
-            milder = [trial for trial in self.distilled.fallbacks if trial.distortion < fallback.distortion]
+            milder = [trial for trial in self.draft.fallbacks if trial.distortion < fallback.distortion]
             if (options and losses.mean() <= ROOMY * self.budget.max_drop) or not milder:
                 break
             fallback = milder[0]
@@ -93,24 +90,24 @@ class Selection:
 
     def cascade_in(self, time: float, fallback: Trial) -> Trial | None:
         """The one whose draft answers the fewest images, for a mean time this short."""
-        assert self.distilled is not None
-        answered = int(np.ceil(len(self.doubts) * (1 - (time - self.distilled.time) / fallback.time)))
+        assert self.draft is not None
+        answered = int(np.ceil(len(self.doubts) * (1 - (time - self.draft.time) / fallback.time)))
         if not 0 < answered <= np.isfinite(self.doubts).sum():
             return None
         return self.cascade(fallback, float(np.sort(self.doubts)[answered - 1]))
 
     def cascade(self, fallback: Trial, threshold: float) -> Trial:
         """Its outputs are on the calibration set."""
-        assert self.distilled is not None
-        draft, drafted = self.distilled.draft, self.doubts <= threshold
-        limited = rebuilt(draft.model, {}, limits=self.limits.model_copy(update={"margin": threshold}))
+        assert self.draft is not None
+        drafted = self.doubts <= threshold
         trial = replace(
             fallback,
-            plan=replace(fallback.plan, draft=Int8Draft(limited, draft.int8)),
-            time=self.distilled.time + (1 - drafted.mean()) * fallback.time,
+            plan=replace(fallback.plan, draft=self.observed.limited(threshold)),
+            time=self.draft.time + (1 - drafted.mean()) * fallback.time,
             outputs=np.where(drafted[:, None], self.observed.logits, self.outputs(fallback)),
         )
-        notice(f"The draft can answer {drafted.mean():.0%} of the calibration set, for {trial.time:.0%} of int8's time")
+        share = f"{trial.time:.0%} of {self.search.backend.baseline.precision}'s time"
+        notice(f"The draft can answer {drafted.mean():.0%} of the calibration set, for {share}")
         return trial
 
     def drop(self, trial: Trial) -> float:
@@ -127,20 +124,14 @@ class Selection:
         )
 
     @property
-    def budget(self) -> TopOneBudget:
-        assert isinstance(self.search.budget, TopOneBudget)  # only a classifier has a draft
-        return self.search.budget
+    def budget(self) -> DecisionBudget:
+        return cast(DecisionBudget, self.search.budget)  # asked for only where there is a draft
 
     @cached_property
-    def observed(self) -> Observed:
-        assert self.distilled is not None
-        return observe(self.distilled.draft, self.threads, self.images)
+    def observed(self) -> Observation:
+        assert self.draft is not None
+        return self.draft.observe(self.images, self.original)
 
-    @cached_property
-    def limits(self) -> Limits:
-        assert self.distilled is not None
-        return guard_limits(self.distilled.draft.model, self.observed.doubts, self.original)
-
-    @cached_property
+    @property
     def doubts(self) -> np.ndarray:
-        return margin_doubts(self.observed.doubts, self.limits)
+        return self.observed.doubts

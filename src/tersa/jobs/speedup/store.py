@@ -10,13 +10,13 @@ import numpy as np
 import safetensors.numpy
 
 from tersa.deploy.atomic import check_destination, write_file
-from tersa.deploy.folder import MANIFEST, ONNX, WEIGHTS
+from tersa.deploy.folder import MANIFEST, ONNX, ONNX_DATA, WEIGHTS
 from tersa.jobs.train.checkpoint import checked_metadata
 from tersa.progress import notice
 
 SEARCH_VERSION = 1
 SEARCH = "search.safetensors"
-OUR_FILES = {MANIFEST, ONNX, WEIGHTS, SEARCH, "report.json", "report.html"}
+OUR_FILES = {MANIFEST, ONNX, ONNX_DATA, WEIGHTS, SEARCH, "report.json", "report.html"}
 
 Arrays = dict[str, np.ndarray]
 

@@ -6,23 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
-from tersa.deploy.checked_export import CHECKED_BATCH, check_draft_export, check_export
+from tersa.deploy.checked_export import CHECKED_BATCH
 from tersa.deploy.devices import as_run
-from tersa.deploy.export import export
 from tersa.deploy.heap import trim_heap
 from tersa.deploy.modules import OnnxModule
 from tersa.errors import TersaError
-from tersa.jobs.speedup.backends import Backend, Plan
+from tersa.jobs.speedup.backends import DRAFT, Backend, Plan
 from tersa.jobs.speedup.sample import Part
 from tersa.jobs.speedup.search import Trial
 from tersa.jobs.tasks.base import Budget, Quality
 from tersa.measure.intervals import Estimate
 from tersa.measure.timer import Sweep, Timings, on_input, time_interleaved
 from tersa.models.finite import is_finite
-from tersa.models.spec import Reduction, Run
+from tersa.models.spec import Run
 from tersa.progress import notice
 
-ORIGINAL, DRAFT, SLOW_CASE = "Original", "Draft, mean over images", "An image that falls back"
+ORIGINAL, SLOW_CASE = "Original", "An image that falls back"
 TIMED_IMAGES = 96
 
 
@@ -62,11 +61,8 @@ class Verifier:
             if not (finite and self.passes(quality)):
                 notice("The budget broke on the unseen images; stepping back")
                 continue
-            vit = self.backend.vit.reduced(trial.plan.reduction)
-            check_export(vit, export(vit), self.images.batch(CHECKED_BATCH))
-            if trial.plan.draft:
-                check_draft_export(trial.plan.draft.model, self.images.batch(CHECKED_BATCH))
-            levers = self.levers(trial.plan)
+            self.backend.check(trial.plan, self.images.batch(CHECKED_BATCH))
+            levers = self.backend.levers(trial.plan) | ({DRAFT: trial.plan} if trial.plan.draft else {})
             timings = self.time(levers, as_run(model), drafted)
             speedup = timings.speedup([*levers][-1], over=ORIGINAL)
             if speedup.value > 1 and speedup.value >= (self.min_speedup or 1):
@@ -82,7 +78,7 @@ class Verifier:
         )
 
     def answers(self, model: nn.Module) -> tuple[np.ndarray, np.ndarray]:
-        if isinstance(model, OnnxModule):
+        if isinstance(model, OnnxModule) and model.spec.draft:
             logits, drafted = zip(*map(model.session.route, self.images.batches(self.batch, "Verifying")), strict=True)
             return np.concatenate(logits), np.concatenate(drafted)
         return self.images.outputs(as_run(model), self.batch, "Verifying"), np.zeros(len(self.images), bool)
@@ -91,22 +87,6 @@ class Verifier:
         if self.min_speedup:
             return True
         return not self.budget.broken(quality) if self.calibrated else self.budget.holds(quality)
-
-    def levers(self, plan: Plan) -> dict[str, Plan]:
-        spec = self.backend.vit.spec
-        plain = spec.reduction if spec.fitted else Reduction(shortcut=False)
-        levers = {self.backend.name: Plan("fp32", plain)}
-        if plan.precision != "fp32":
-            levers[plan.precision] = Plan(plan.precision, plain)
-        if spec.fitted:
-            return levers
-        if spec.model_copy(update={"reduction": Reduction()}).queries_in_last_block:
-            levers["Last-block shortcut"] = Plan(plan.precision, Reduction())
-        if plan.reduction.schedule:
-            levers[f"Token reduction ({plan.reduction.reducer})"] = plan.without_draft
-        if plan.draft:
-            levers[DRAFT] = plan
-        return levers
 
     def time(self, levers: dict[str, Plan], shipped: Run, drafted: np.ndarray) -> Timings:
         trim_heap()

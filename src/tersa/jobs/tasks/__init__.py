@@ -7,12 +7,15 @@ from tersa.jobs.tasks.base import InferenceTask
 from tersa.jobs.tasks.classify import Classify
 from tersa.jobs.tasks.detect import Detect
 from tersa.jobs.tasks.embedding import Embedding
+from tersa.jobs.tasks.features import Features
 from tersa.jobs.tasks.multilabel import Multilabel
 from tersa.jobs.tasks.regression import Regression
 from tersa.models.networks.spec import AnySpec
 from tersa.progress import caution, notice
 
-TASKS: dict[str, type[InferenceTask]] = {task.name: task for task in (Classify, Multilabel, Regression, Embedding)}
+TASKS: dict[str, type[InferenceTask]] = {
+    task.name: task for task in (Classify, Multilabel, Regression, Embedding, Features)
+}
 
 
 def check_task(name: str | None) -> None:
@@ -28,6 +31,9 @@ def find_task(spec: AnySpec, chosen: str | None = None) -> InferenceTask:
         return Detect(spec, "")
     if chosen:
         return TASKS[chosen](spec, f", though the model states {spec.task}" if spec.task not in (None, chosen) else "")
+    if not spec.task and len(shape := spec.output_shape) > 1:
+        one_per_pixel = shape == spec.preprocess.crop or (len(shape) == 3 and 1 in (shape[0], shape[2]))
+        return (Regression if one_per_pixel else Features)(spec, None)
     if spec.task or not spec.outputs:
         return TASKS[spec.task or Embedding.name](spec, ", as the model states" if spec.task else "")
     likeliest = Embedding if spec.labels is None else Multilabel if spec.outputs == 1 else Classify

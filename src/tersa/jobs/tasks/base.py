@@ -13,6 +13,7 @@ from tersa.data.listing import Listing
 from tersa.data.stream import Stream, reading_notes
 from tersa.errors import TersaError
 from tersa.jobs.kinds.base import Runner
+from tersa.jobs.tasks.maps import refuse_map
 from tersa.measure.intervals import Estimate
 from tersa.models.networks.spec import AnySpec
 from tersa.models.picture import Picture
@@ -33,6 +34,7 @@ class Tolerance:
     max_drop: float
     min_cosine: float
     min_neighbours: float
+    min_recall: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -68,15 +70,43 @@ class Budget(Protocol):
         """The images whose answer changed, worst first."""
 
 
+class DecisionBudget(Budget, Protocol):
+    """On decisions, of which a model can be more or less sure. So a draft can answer the images that it is sure of."""
+
+    @property
+    def max_drop(self) -> float: ...
+
+    @property
+    def multilabel(self) -> bool: ...
+
+    def losses(self, original: np.ndarray, new: np.ndarray) -> np.ndarray:
+        """Each image's part. Their mean must be within `max_drop`."""
+
+    def worst_loss(self, original: np.ndarray) -> float:
+        """What one decision costs that the original was sure of."""
+
+    def doubts(self, logits: np.ndarray) -> np.ndarray:
+        """The second logit minus the first, in each image's closest decision."""
+
+    def divergence(self, original: np.ndarray, new: np.ndarray) -> float:
+        """The mean KL divergence, in nats."""
+
+    def counts(self, logits: np.ndarray) -> np.ndarray:
+        """For each label, the images that have it."""
+
+
 class InferenceTask:
     name: ClassVar[str]  # for --task
     reported: ClassVar[str]  # in reports
     meaning: ClassVar[str]
     has_names = True  # whether each output has one, and so a Grad-CAM
+    drafts = False  # whether its budget is a DecisionBudget
 
     def __init__(self, spec: AnySpec, basis: str | None) -> None:
         """`basis` says who stated the task. It is None if Tersa assumed it."""
         self.spec, self.basis = spec, basis
+        if self.has_names and not spec.detects:
+            refuse_map(self.name, spec.output_shape)
         if self.has_names and not spec.outputs:
             raise TersaError(f"This model has no head, so --task {self.name} does not apply. It gives embeddings.")
         self.labels = (spec.labels or default_labels(spec.outputs or 0)) if self.has_names else None
@@ -99,6 +129,18 @@ class InferenceTask:
     def scores(self, output: np.ndarray) -> np.ndarray:
         """What each output says of an image."""
         return output
+
+    def scored(self, pixels: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+        """What the budget sees of a batch's outputs."""
+        return outputs
+
+    def panels(self, output: np.ndarray) -> dict[str, np.ndarray]:
+        """For `explain`: uint8 pictures of the output itself, by title."""
+        return {}
+
+    def findings(self, budget: Any, quality: Quality, images: int) -> list[str]:
+        """For the report's notes, from the final check."""
+        return []
 
     def rows(self, output: np.ndarray, options: RowOptions, picture: Picture) -> list[Row]:
         raise NotImplementedError

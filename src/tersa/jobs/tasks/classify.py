@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from tersa.jobs.kinds.base import Runner
 from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance
 from tersa.measure import fidelity
 from tersa.measure.intervals import Estimate, difference_estimate, mean_estimate, share_estimate, with_interval
+from tersa.measure.risk import WORST_LOSS
 from tersa.models.networks.spec import AnySpec
 from tersa.models.picture import Picture
 
@@ -28,6 +30,7 @@ ESTIMATES = "calibrated_drop", "expected_drop"
 class Classify(InferenceTask):
     name, reported = "classify", "classification"
     meaning = "The outputs are the logits of classes, of which each image has one"
+    drafts = True
 
     def __init__(self, spec: AnySpec, basis: str | None) -> None:
         super().__init__(spec, basis)
@@ -81,6 +84,7 @@ def worst_drop(logits: np.ndarray) -> float:
 class TopOneBudget:
     max_drop: float  # points
     temperature: float = 1.0
+    multilabel: ClassVar[bool] = False
 
     def distortion(self, original: np.ndarray, new: np.ndarray) -> float:
         return float(fidelity.kl_divergence(original / STEADY_TEMPERATURE, new / STEADY_TEMPERATURE).mean())
@@ -126,6 +130,19 @@ class TopOneBudget:
     def losses(self, original: np.ndarray, new: np.ndarray) -> np.ndarray:
         """Each image's drop, in points: the expected or the calibrated one, whichever is more."""
         return np.maximum(*(fidelity.expected_drop(original / divisor, new) for divisor in (1, self.temperature)))
+
+    def worst_loss(self, original: np.ndarray) -> float:
+        return WORST_LOSS
+
+    def doubts(self, logits: np.ndarray) -> np.ndarray:
+        second, first = np.sort(logits, axis=1)[:, -2:].T
+        return second - first
+
+    def divergence(self, original: np.ndarray, new: np.ndarray) -> float:
+        return float(fidelity.kl_divergence(original, new).mean())
+
+    def counts(self, logits: np.ndarray) -> np.ndarray:
+        return class_counts(logits)
 
     def changed(self, original: np.ndarray, new: np.ndarray) -> list[int]:
         differs = original.argmax(-1) != new.argmax(-1)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from functools import cache
+from typing import ClassVar
 
 import numpy as np
 import scipy
@@ -27,6 +28,7 @@ THRESHOLDS = 0.2, 0.8  # few decisions flip at 0.5 alone, so the steadier figure
 class Multilabel(InferenceTask):
     name = reported = "multilabel"
     meaning = "Each output is the logit of one label, which an image has if its sigmoid score is 0.5 or more"
+    drafts = True
 
     def scores(self, output: np.ndarray) -> np.ndarray:
         return _sigmoid(output)
@@ -41,7 +43,7 @@ class Multilabel(InferenceTask):
         return super().answer(output) | {"label": ", ".join(self.present(output)) or "no label"}
 
     def counts(self, outputs: np.ndarray) -> np.ndarray:
-        return _rarer_side(outputs >= 0).sum(0)
+        return _positives(outputs)
 
     def evaluate(self, runner: Runner, listing: Listing) -> Row:
         whole, targets = self.targets(listing)
@@ -122,13 +124,29 @@ class Multilabel(InferenceTask):
 @dataclass(frozen=True)
 class FlipBudget:
     max_drop: float  # decisions that flip, per hundred of the original's positives
+    multilabel: ClassVar[bool] = True
 
     def distortion(self, original: np.ndarray, new: np.ndarray) -> float:
-        """The KL divergence of each label, from flattened logits."""
-        before, after = (logits.astype(np.float64) / 3 for logits in (original, new))
+        """From flattened logits."""
+        return self.divergence(original / 3, new / 3)
+
+    def divergence(self, original: np.ndarray, new: np.ndarray) -> float:
+        before, after = original.astype(np.float64), new.astype(np.float64)
         return float(
             (np.logaddexp(0, after) - np.logaddexp(0, before) - _sigmoid(before) * (after - before)).sum(1).mean()
         )
+
+    def losses(self, original: np.ndarray, new: np.ndarray) -> np.ndarray:
+        return np.maximum(*_flips(original, new))
+
+    def worst_loss(self, original: np.ndarray) -> float:
+        return 100 * len(original) / max(_positives(original).sum(), 1)
+
+    def doubts(self, logits: np.ndarray) -> np.ndarray:
+        return -abs(logits).min(1)
+
+    def counts(self, logits: np.ndarray) -> np.ndarray:
+        return _positives(logits)
 
     def spent(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray | None = None) -> float:
         direct, steady = (float(flips.mean()) for flips in _flips(original, new))
@@ -164,6 +182,10 @@ def _flips(original: np.ndarray, new: np.ndarray) -> list[np.ndarray]:
         before, after = decided(original), decided(new)
         rates.append(100 * len(before) * abs(after - before).sum(1) / max(_rarer_side(before).sum(), 1))
     return rates
+
+
+def _positives(logits: np.ndarray) -> np.ndarray:
+    return _rarer_side(logits >= 0).sum(0)
 
 
 def _rarer_side(positives: np.ndarray) -> np.ndarray:

@@ -10,7 +10,9 @@ from tersa.data.listing import Listing
 from tersa.errors import TersaError
 from tersa.jobs.kinds.base import Runner
 from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance
+from tersa.jobs.tasks.maps import as_vectors, layout_of, sampled
 from tersa.measure.intervals import mean_estimate, with_interval
+from tersa.models.networks.spec import AnySpec
 from tersa.models.picture import Picture
 
 SHOWN = 3  # values in a caption
@@ -21,13 +23,27 @@ class Regression(InferenceTask):
     name = reported = "regression"
     meaning = "Each output is a quantity"
 
+    def __init__(self, spec: AnySpec, basis: str | None) -> None:
+        self.has_names = len(spec.output_shape) == 1  # and otherwise it is a map, as of depth
+        super().__init__(spec, basis)
+
+    def scored(self, pixels: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+        if self.has_names:
+            return outputs
+        layout = layout_of(outputs.shape[1:], numbers=True)
+        return np.stack([sampled(image, as_vectors(x, layout)) for image, x in zip(pixels, outputs, strict=True)])
+
     def rows(self, output: np.ndarray, options: RowOptions, picture: Picture) -> list[Row]:
-        return [{"label": None, "score": None, "values": output.tolist()}]
+        return [
+            {"label": None, "score": None} | ({"values": output.tolist()} if self.has_names else {"features": output})
+        ]
 
     def answer(self, output: np.ndarray) -> Row:
-        return {"label": ", ".join(f"{value:.4g}" for value in output[:SHOWN]), "score": None}
+        return {"label": ", ".join(f"{value:.4g}" for value in np.atleast_2d(output).mean(0)[:SHOWN]), "score": None}
 
     def evaluate(self, runner: Runner, listing: Listing) -> Row:
+        if not self.has_names:
+            raise TersaError("This model gives a map, and `eval` reads no maps to score it by. See `tersa predict -o`.")
         names, cure = self.labels or (), "List them in a labels.csv, with a column under the name of each output."
         if (labelling := listing.columns(names)) is None:
             if len(names) > 1:
@@ -65,7 +81,10 @@ class ErrorBudget:
 
     def quality(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> Quality:
         drop = mean_estimate(100 * _worst(original, new))
-        return {"r2_drop": drop, "mean_error": mean_estimate(abs(new - original).mean(1, dtype=np.float64))}
+        return {
+            "r2_drop": drop,
+            "mean_error": mean_estimate(abs(new - original).reshape(len(new), -1).mean(1, dtype=np.float64)),
+        }
 
     def deciding(self, quality: Quality) -> str:
         return "r2_drop"
@@ -85,9 +104,12 @@ class ErrorBudget:
 
 
 def _squared_errors(original: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Over each output's variance. The floor is for an output that does not vary, so that rounding passes."""
-    original = original.astype(np.float64)
-    return (new - original) ** 2 / np.maximum(original.var(0), 1e-6 * (original**2).mean(0) + 1e-30)
+    """Per image and output, over that output's variance. In a map, an output is a channel.
+
+    The floor is for an output that does not vary, so that rounding passes.
+    """
+    before, after = (x.astype(np.float64).reshape(len(x), -1, x.shape[-1]) for x in (original, new))
+    return ((after - before) ** 2).mean(1) / np.maximum(before.var((0, 1)), 1e-6 * (before**2).mean((0, 1)) + 1e-30)
 
 
 def _worst(original: np.ndarray, new: np.ndarray) -> np.ndarray:

@@ -105,6 +105,7 @@ class ViTRecipe(ClassRecipe):
         """The model to train. The options alone set its reduction and its CLCA, whatever the base had."""
         base = at_image_size(base, self.image_size) if self.image_size else base
         arch, reduction = base.architecture.model_copy(update={"outputs": len(classes)}), Reduction()
+        arch = arch if arch.pools else arch.model_copy(update={"pooling": "mean"})
         if self.reducer or self.keep_rate:
             reducer = self.reducer or DEFAULT_REDUCER
             schedule = staged_schedule(arch, reducer, self.keep_rate or DEFAULT_KEEP_RATE)

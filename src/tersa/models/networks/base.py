@@ -9,7 +9,7 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from tersa.errors import TersaError, first_line
+from tersa.errors import TersaError, Unsupported, first_line
 from tersa.models.attentions import builders, saved_name
 from tersa.models.networks.spec import NetworkSpec
 from tersa.models.rebuild import load_matching
@@ -103,8 +103,8 @@ class Network(nn.Module):
                 "Choose another --image-size, or another backbone."
             ) from error
         if not (isinstance(last, Tensor) and last.ndim == 4 and getattr(self.backbone, "output_fmt", "NCHW") == "NCHW"):
-            raise TersaError(
-                f"{self.spec.backbone} is neither a plain vision transformer nor a CNN. Choose one that is."
+            raise Unsupported(
+                f"{self.spec.backbone} is neither a plain vision transformer nor a CNN.", "Choose one that is."
             )
         by_size = {
             tapped.shape[2:]: (name, tapped.shape[1:])

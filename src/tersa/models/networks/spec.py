@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, model_validator
 from tersa.models.preprocess import Preprocess
 from tersa.models.sequence.spec import MAX_PIXEL_SIDE, PIXEL_MODEL, Mixing
 from tersa.models.spec import Spec, TaskName
+from tersa.models.traced_spec import TracedSpec
 
 Head = Literal["linear", "fcos", "mask-rcnn"]
 
@@ -53,11 +54,16 @@ class NetworkSpec(BaseModel, frozen=True, extra="forbid"):
         return len(self.labels) if self.labels else None
 
     @property
+    def output_shape(self) -> tuple[int, ...]:
+        """For one image. Zero stands for a length that only the network knows."""
+        return (DETECTIONS, 0) if self.detects else (self.outputs or 0,)
+
+    @property
     def detects(self) -> bool:
         return self.head != "linear"
 
 
-AnySpec = Spec | NetworkSpec
+AnySpec = Spec | NetworkSpec | TracedSpec
 
 
 def exports(spec: AnySpec) -> bool:

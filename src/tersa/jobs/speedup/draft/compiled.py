@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from tersa.deploy.export_cascade import export_draft
 from tersa.deploy.int8 import quantize
 from tersa.deploy.session import Session
-from tersa.jobs.speedup.backends import CALIBRATION_IMAGES, Int8Draft
+from tersa.jobs.speedup.backends import CALIBRATION_IMAGES
 from tersa.jobs.speedup.sample import Part
+from tersa.jobs.speedup.vit_backends import Int8Draft
 from tersa.models.cascade import STATISTICS, Draft
 from tersa.models.spec import Limits
 
@@ -25,9 +25,8 @@ class Observed(NamedTuple):
 
 
 def quantized(draft: Draft, images: Part) -> Int8Draft:
-    size = draft.spec.trunk.architecture.image_size
     batches = map(torch.from_numpy, images[:CALIBRATION_IMAGES].batches(4, "Calibrating"))
-    return Int8Draft(draft, quantize(draft.trunk, (F.interpolate(one, size, mode="bilinear") for one in batches)))
+    return Int8Draft(draft, quantize(draft.trunk, map(draft.resized, batches)))
 
 
 def same_int8(source: Int8Draft, draft: Draft) -> Int8Draft:
@@ -37,7 +36,7 @@ def same_int8(source: Int8Draft, draft: Draft) -> Int8Draft:
 
 
 def compile_draft(draft: Int8Draft, images: Part, threads: int) -> Session:
-    return Session(export_draft(draft.model, draft.int8, images.preprocess.crop), threads)
+    return Session(export_draft(draft.model, draft.int8, images.preprocess.shape), threads)
 
 
 def observe(draft: Int8Draft, threads: int, images: Part) -> Observed:

@@ -18,7 +18,7 @@ from tersa.jobs.speedup.sample import Part
 from tersa.jobs.train.checkpoint import Checkpoint
 from tersa.jobs.train.cluster import DTYPES, Cluster
 from tersa.jobs.train.loop import Loop, Plan, Task
-from tersa.models.cascade import Draft
+from tersa.models.cascade import Draft, as_choices
 from tersa.models.spec import Run
 from tersa.models.vit import is_in_block
 from tersa.progress import showing_progress
@@ -92,11 +92,16 @@ class Distillation:
             progress = Loop(task, task.model, plan, self.cluster, checkpoint).run()
         return rebuilt(draft, task.merged(draft.state_dict())), progress.step * BATCH
 
-    def augmentation(self) -> Augment:
+    def augmentation(self, multilabel: bool = False) -> Augment:
         """Turned views are of use only where the images have no up and down, as the teacher's answers show."""
         pixels = self.images.batch(min(TURNED_IMAGES, len(self.images)))
-        same = self.teacher(pixels[..., ::-1, ::-1].copy()).argmax(-1) == self.logits[: len(pixels)].argmax(-1)
-        return "rotate" if same.mean() >= SAME_WHEN_TURNED and pixels.shape[2] == pixels.shape[3] else "flip"
+        both = self.teacher(pixels[..., ::-1, ::-1].copy()), self.logits[: len(pixels)]
+        turned, upright = (as_choices(torch.from_numpy(logits), multilabel).argmax(-1).numpy() for logits in both)
+        return (
+            "rotate"
+            if (turned == upright).all(1).mean() >= SAME_WHEN_TURNED and pixels.shape[2] == pixels.shape[3]
+            else "flip"
+        )
 
 
 class _Imitation(Task):
@@ -104,7 +109,7 @@ class _Imitation(Task):
 
     def __init__(self, job: Distillation, draft: Draft, features: Tensor) -> None:
         self.job, self.precision = job, job.cluster.best_precision()
-        self.augmentation = job.augmentation()
+        self.augmentation = job.augmentation(draft.spec.multilabel)
         small = {name: weight.clone() for name, weight in draft.state_dict().items() if _trained_whole(name)}
         self.student = rebuilt(draft, small).requires_grad_(False)
         self.whole = {name: self.student.get_parameter(name).requires_grad_() for name in small}
@@ -138,7 +143,8 @@ class _Imitation(Task):
     def loss(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
         pixels, targets = batch
         logits, features = self.student(pixels)
-        return distillation_loss(logits.float() if self.head is None else logits + self.head(features), targets)
+        logits = logits.float() if self.head is None else logits + self.head(features)
+        return distillation_loss(logits, targets, self.student.spec.multilabel)
 
     def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
         adapters = [weight for adapter in self.adapters.values() for weight in adapter.parameters()]
@@ -160,8 +166,8 @@ class _Imitation(Task):
         }
 
 
-def distillation_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    ours, theirs = ((values / TEMPERATURE).log_softmax(-1) for values in (logits, targets))
+def distillation_loss(logits: Tensor, targets: Tensor, multilabel: bool = False) -> Tensor:
+    ours, theirs = (as_choices(values / TEMPERATURE, multilabel).log_softmax(-1) for values in (logits, targets))
     divergence = F.kl_div(ours, theirs, reduction="batchmean", log_target=True)
     return TEMPERATURE**2 * divergence + LOGIT_WEIGHT * F.mse_loss(logits, targets)
 

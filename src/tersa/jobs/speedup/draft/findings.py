@@ -5,12 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tersa.jobs.speedup.draft.job import describe
 from tersa.jobs.speedup.selection import Selection
 from tersa.jobs.speedup.verify import Verified
-from tersa.measure.fidelity import expected_drop
 from tersa.measure.intervals import share_estimate
-from tersa.measure.operations import count_gmacs
 
 CURVE_POINTS = 60
 
@@ -21,15 +18,12 @@ class DraftFindings:
     verified: Verified
 
     def figures(self) -> dict[str, Any] | None:
-        draft, distilled = self.verified.trial.plan.draft, self.selection.distilled
-        if draft is None or distilled is None:
+        draft, drafted = self.verified.trial.plan.draft, self.selection.draft
+        if draft is None or drafted is None:
             return None
-        spec = draft.model.spec
-        return distilled.about | {
-            "description": describe(spec),
-            "schedule": list(spec.trunk.reduction.schedule),
-            "gmacs": count_gmacs(spec.trunk),
-            "threshold": -spec.limits.margin,
+        return drafted.about | {
+            "gmacs": draft.gmacs,
+            "threshold": -draft.limit,
             "share": asdict(share_estimate(self.verified.drafted)),
             "guarded": float(np.isinf(self.selection.doubts).mean()),
             "curve": self.curve(),
@@ -40,24 +34,26 @@ class DraftFindings:
             return []
         if min_speedup:
             return ["There is no draft, as a model without one reached that speed at a smaller drop."]
+        trained = self.selection.draft and self.selection.draft.about["guards"]
+        cures = "More images, a wider budget or a longer --recover" if trained else "More images or a wider budget"
         return [
-            "There is no draft, as none was sure of enough images to save time. More images, a wider budget or "
-            "a longer --recover may change that; --resume reuses this run's work while the images are the same."
+            f"There is no draft, as none was sure of enough images to save time. {cures} may change that; --resume "
+            "reuses this run's work while the images are the same."
         ]
 
     def curve(self) -> list[dict[str, float]]:
         """Speed against drop on the calibration set, as the threshold moves."""
-        selection, trial, distilled = self.selection, self.verified.trial, self.selection.distilled
-        assert distilled is not None
-        fallback = next(one for one in distilled.fallbacks if one.plan == trial.plan.without_draft)
-        original = selection.original / selection.budget.temperature
+        selection, trial, draft = self.selection, self.verified.trial, self.selection.draft
+        assert draft is not None
+        fallback = next(one for one in draft.fallbacks if one.plan == trial.plan.without_draft)
         drafted, fallen_back = (
-            expected_drop(original, logits) for logits in (selection.observed.logits, selection.outputs(fallback))
+            selection.budget.losses(selection.original, logits)
+            for logits in (selection.observed.logits, selection.outputs(fallback))
         )
         points = []
         for threshold in np.quantile(selection.doubts[np.isfinite(selection.doubts)], np.linspace(0, 1, CURVE_POINTS)):
             answers = selection.doubts <= threshold
-            time = distilled.time + (1 - answers.mean()) * fallback.time
+            time = draft.time + (1 - answers.mean()) * fallback.time
             points.append(
                 {
                     "share": float(answers.mean()),

@@ -8,12 +8,10 @@ from PIL import Image
 from torch import Tensor
 
 from tersa.data.degrade import DEGRADATIONS
-from tersa.jobs.speedup.coverage import Coverage
 from tersa.jobs.speedup.draft.compiled import Observed
 from tersa.jobs.speedup.draft.ridge import fit_ridge, standardization
 from tersa.jobs.speedup.draft.shapes import rebuilt
 from tersa.jobs.speedup.sample import Part
-from tersa.jobs.tasks.classify import class_counts
 from tersa.models.cascade import STATISTICS, Draft
 from tersa.models.spec import Limits
 
@@ -24,14 +22,14 @@ FAMILIAR = 0.99  # the share of ordinary images that each of the two guards lets
 UNLIKE_RARE = 0.9  # and that the guard of rare classes does
 
 
-def with_guards(draft: Draft, observe: Callable[[Part], Observed], training: Part, original: np.ndarray) -> Draft:
+def with_guards(draft: Draft, observe: Callable[[Part], Observed], training: Part, rare: tuple[int, ...]) -> Draft:
     clean = observe(training[:GUARD_IMAGES])
     features = torch.from_numpy(clean.features)
     centre, scale = standardization(features)
     directions = max(min(DIRECTIONS, min(features.shape) // 4), 1)
     basis = torch.linalg.svd((features - centre) * scale, full_matrices=False).Vh[:directions].T.contiguous()
     weights = {"centre": centre, "scale": scale, "basis": basis} | _detector(clean, observe, training)
-    return rebuilt(draft, weights, directions=directions, rare=Coverage(class_counts(original)).guarded)
+    return rebuilt(draft, weights, directions=directions, rare=rare)
 
 
 def _detector(clean: Observed, observe: Callable[[Part], Observed], training: Part) -> dict[str, Tensor]:
@@ -51,8 +49,13 @@ def _detector(clean: Observed, observe: Callable[[Part], Observed], training: Pa
 def guard_limits(draft: Draft, doubts: np.ndarray, original: np.ndarray) -> Limits:
     """From images that the draft did not train on. The limit of the margin is left at zero, which passes all."""
     unfamiliar, degraded = np.quantile(doubts[:, 1:3], FAMILIAR, axis=0).tolist()
-    common = ~np.isin(original.argmax(-1), draft.spec.rare)
-    return Limits(unfamiliar=unfamiliar, degraded=degraded, rare=float(np.quantile(doubts[common, 3], UNLIKE_RARE)))
+    rare = list(draft.spec.rare)
+    common = (original[:, rare] < 0).all(1) if draft.spec.multilabel else ~np.isin(original.argmax(-1), rare)
+    return Limits(
+        unfamiliar=unfamiliar,
+        degraded=degraded,
+        rare=float(np.quantile(doubts[common if common.any() else ..., 3], UNLIKE_RARE)),
+    )
 
 
 def margin_doubts(doubts: np.ndarray, limits: Limits) -> np.ndarray:

@@ -1,94 +1,107 @@
 """Makes a draft: chooses its shape by the mean latency that it promises, distils it, and fits its guards."""
 
+import json
 import time
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 
-from tersa.deploy.devices import as_run
 from tersa.errors import TersaError
-from tersa.jobs.speedup.backends import Int8Draft
 from tersa.jobs.speedup.coverage import Coverage
 from tersa.jobs.speedup.draft.compiled import observe, quantized, same_int8
 from tersa.jobs.speedup.draft.distil import Distillation
-from tersa.jobs.speedup.draft.guards import with_guards
+from tersa.jobs.speedup.draft.fallbacks import Drafted, Observation, Prospects
+from tersa.jobs.speedup.draft.guards import guard_limits, margin_doubts, with_guards
 from tersa.jobs.speedup.draft.probes import Probe, Prober
-from tersa.jobs.speedup.draft.shapes import assembled
+from tersa.jobs.speedup.draft.shapes import assembled, rebuilt, with_wrapper
 from tersa.jobs.speedup.reference import teacher
-from tersa.jobs.speedup.search import Search, Trial, trial_key
+from tersa.jobs.speedup.sample import Part
 from tersa.jobs.speedup.store import Arrays, as_array, as_text
-from tersa.jobs.tasks.classify import TopOneBudget, class_counts
+from tersa.jobs.speedup.token_search import TokenSearch
+from tersa.jobs.speedup.vit_backends import Int8Draft
 from tersa.jobs.train.checkpoint import Checkpoint
+from tersa.jobs.train.cluster import Cluster
 from tersa.models.cascade import Draft
 from tersa.models.spec import DraftSpec
 from tersa.progress import notice
 
 DEFAULT_MINUTES = 1.5, 3.0  # the least and the most; a slow machine has less of its time left for training
-MOST_FALLBACKS, FEWEST_HARD = 3, 64
-MILDER = 1.5  # times less distortion, from one fallback that is tried to the next
 SLOWEST = 1.15  # the most that an image which falls back may take, as a multiple of plain int8's time
 TEACHER_KL = 0.02  # nats; a faster model this near the original labels the views
-SPENDABLE = 0.6  # about the share of a budget that the threshold's margins leave
-# A few changed answers decide the share at any one loss, so it is a mean over these multiples of the loss.
-# They lean to the high side, as training has yet to come.
-LOSS_MULTIPLES = np.geomspace(0.75, 4, 6)
 QUICK_DRAFT = 0.8  # of the time of the fastest model with no draft
 OWN_HEAD_FLOOR = 0.35  # no draft with all of the blocks gives a lower mean time
 
 
 @dataclass(frozen=True)
-class Distilled:
-    draft: Int8Draft
-    time: float  # as a multiple of the baseline's
-    fallbacks: list[Trial]  # the most promising first
-    about: dict[str, Any]  # for the report
+class Training:
+    """The user's options for a draft that is distilled."""
+
+    reducer: str
+    cluster: Cluster
+    minutes: float | None
+    deadline: float  # if it has no minutes
+    seed: int
+    notes: list[str]
 
 
 @dataclass(frozen=True)
 class Drafter:
     prober: Prober
-    budget: TopOneBudget
-    minutes: float | None  # of training
-    deadline: float  # for the training, if it has no minutes
-    seed: int
-    notes: list[str] = field(default_factory=list)
+    training: Training
 
     @property
-    def search(self) -> Search:
+    def search(self) -> TokenSearch:
         return self.prober.search
 
-    def run(self) -> Distilled:
-        store, images = self.search.store, self.prober.images
-        key = f"draft {self.prober.reducer} {'default' if self.minutes is None else float(self.minutes)}"
-        chosen = store.once(f"probe {self.prober.reducer}", self.best_probe)
+    @cached_property
+    def prospects(self) -> Prospects:
+        return Prospects(self.search, self.prober.budget, self.prober.images, self.prober.original, SLOWEST)
+
+    def run(self) -> Drafted:
+        prober, store, minutes = self.prober, self.search.store, self.training.minutes
+        name = f"{prober.reducer} multilabel" if prober.budget.multilabel else prober.reducer
+        key = f"draft {name} {'default' if minutes is None else float(minutes)}"
+        chosen = store.once(f"probe {name}", self.best_probe)
         probe = Probe(self.unpacked(chosen), float(chosen["time"]), chosen["logits"])
-        fallbacks = self.ranked_fallbacks(probe)
+        fallbacks = self.prospects.ranked(probe.logits, probe.time, name)
         trained = store.once(key, lambda: self.trained(probe.draft, key))
-        self.notes.extend(filter(None, [as_text(trained["failure"])]))
-        int8 = quantized(self.unpacked(trained), images)
-        guarded = with_guards(
-            int8.model, partial(observe, int8, self.prober.cluster.threads), images, self.prober.original
-        )
-        about = {"minutes": float(trained["minutes"]), "views": int(trained["views"]), "tried": int(chosen["tried"])}
-        return Distilled(same_int8(int8, guarded), probe.time, fallbacks, about)
+        self.training.notes.extend(filter(None, [as_text(trained["failure"])]))
+        int8 = quantized(self.unpacked(trained), prober.images)
+        rare = Coverage(prober.budget.counts(prober.original)).guarded
+        guarded = with_guards(int8.model, partial(observe, int8, prober.cluster.threads), prober.images, rare)
+        about = {
+            "description": describe(guarded.spec),
+            "schedule": list(guarded.spec.trunk.reduction.schedule),
+            "minutes": float(trained["minutes"]),
+            "views": int(trained["views"]),
+            "tried": int(chosen["tried"]),
+            "guards": True,
+        }
+        return Drafted(partial(self.observation, same_int8(int8, guarded)), probe.time, fallbacks, about)
+
+    def observation(self, draft: Int8Draft, images: Part, original: np.ndarray) -> Observation:
+        observed = observe(draft, self.prober.cluster.threads, images)
+        limits = guard_limits(draft.model, observed.doubts, original)
+
+        def limited(margin: float) -> Int8Draft:
+            return Int8Draft(rebuilt(draft.model, {}, limits=limits.model_copy(update={"margin": margin})), draft.int8)
+
+        return Observation(observed.logits, margin_doubts(observed.doubts, limits), limited)
 
     def best_probe(self) -> Arrays:
         def promise(probe: Probe) -> float:
-            return min(
-                self.mean_time(probe, trial.time, self.expected_drop(trial)) for trial in self.fallbacks(probe.time)
-            )
+            return self.prospects.promise(probe.logits, probe.time)
 
         # A new head cannot learn a class from a few images, and would answer it wrongly with confidence.
-        probes = [] if Coverage(class_counts(self.prober.original)).rare else list(self.prober.new_heads())
+        probes = [] if Coverage(self.prober.budget.counts(self.prober.original)).rare else list(self.prober.new_heads())
         if min(map(promise, probes), default=1) > OWN_HEAD_FLOOR:
             probes += self.prober.own_heads()
         for probe in probes:
             notice(f"Tried {describe(probe.draft.spec)}: {probe.time:.0%} of int8's time, {promise(probe):.0%} in all")
         # Training makes a draft surer, but no faster, so one that is slow already cannot come to pay.
-        ceiling = QUICK_DRAFT * min(trial.time for trial in self.fallbacks(0))
+        ceiling = QUICK_DRAFT * min(trial.time for trial in self.prospects.fallbacks(0))
         best = min([probe for probe in probes if probe.time <= ceiling] or probes, key=promise)
         return self.packed(best.draft) | {
             "time": np.array(best.time),
@@ -96,46 +109,14 @@ class Drafter:
             "tried": np.array(len(probes)),
         }
 
-    def fallbacks(self, draft_time: float) -> list[Trial]:
-        """Those that keep the slow case short, if any within the budget does."""
-        within = list(filter(self.search.within, self.search.frontier))
-        quick = [trial for trial in within if draft_time + trial.time <= SLOWEST]
-        return quick or [min(within, key=lambda trial: trial.time)]
-
-    def ranked_fallbacks(self, probe: Probe) -> list[Trial]:
-        """A faster fallback leaves the draft less of the budget. Each is scored on the images that it would get."""
-        search, images, spaced = self.search, self.prober.images, list[Trial]()
-        for trial in sorted(self.fallbacks(probe.time), key=lambda trial: trial.time):
-            if len(spaced) < MOST_FALLBACKS and (not spaced or trial.distortion < spaced[-1].distortion / MILDER):
-                spaced.append(trial)
-        hard = np.argsort(_doubts(probe.logits))[::-1][: max(len(probe.logits) // 4, FEWEST_HARD)].tolist()
-
-        def mean_time(trial: Trial) -> float:
-            outputs = search.store.array(
-                f"hard {self.prober.reducer} {trial_key(trial.plan)}",
-                lambda: images.subset(hard).outputs(as_run(search.backend.build(trial.plan)), 8, "Scoring a fallback"),
-            )
-            measured = self.budget.losses(self.prober.original[hard], outputs).sum() / len(probe.logits)
-            # A few changed answers decide the measured drop, so the search's steadier estimate counts too.
-            return self.mean_time(probe, trial.time, (measured + self.expected_drop(trial)) / 2)
-
-        return sorted(spaced, key=mean_time)
-
-    def expected_drop(self, fallback: Trial) -> float:
-        """It errs on the hard images, which are those that it gets, so all of its drop counts."""
-        return SPENDABLE * self.budget.max_drop * fallback.spent
-
-    def mean_time(self, probe: Probe, fallback_time: float, fallback_drop: float) -> float:
-        """An estimate, from the draft's answers before training."""
-        losses = self.budget.losses(self.prober.original[: len(probe.logits)], probe.logits)
-        risks = losses[np.argsort(_doubts(probe.logits))].cumsum() / len(losses)
-        left = SPENDABLE * self.budget.max_drop - fallback_drop
-        return probe.time + fallback_time * float((risks > left * LOSS_MULTIPLES[:, None]).mean())
-
     def trained(self, draft: Draft, key: str) -> Arrays:
         prober, search, views, failure = self.prober, self.search, 0, ""
-        left = (self.deadline - time.monotonic()) / 60
-        if minutes := float(np.clip(left, *DEFAULT_MINUTES)) if self.minutes is None else self.minutes:
+        left = (self.training.deadline - time.monotonic()) / 60
+        if (
+            minutes := float(np.clip(left, *DEFAULT_MINUTES))
+            if self.training.minutes is None
+            else self.training.minutes
+        ):
             notice(f"Distilling {describe(draft.spec)}, on {len(prober.images)} images")
             features = observe(
                 quantized(draft, prober.images[:8]), prober.cluster.threads, prober.images[:256]
@@ -143,7 +124,11 @@ class Drafter:
             folder = search.store.folder
             checkpoint = Checkpoint(folder / key.replace(" ", "-"), search.store.run) if folder else None
             distillation = Distillation(
-                teacher(search, TEACHER_KL), prober.images, prober.original, prober.cluster, self.seed
+                teacher(search, prober.budget, TEACHER_KL),
+                prober.images,
+                prober.original,
+                prober.cluster,
+                self.training.seed,
             )
             try:
                 draft, views = distillation.run(draft, features, 60 * minutes, checkpoint)
@@ -172,12 +157,7 @@ class Drafter:
             for name, array in arrays.items()
             if name.startswith("weight ")
         }
-        return assembled(DraftSpec.model_validate_json(as_text(arrays["spec"])), weights)
-
-
-def _doubts(logits: np.ndarray) -> np.ndarray:
-    second, first = np.sort(logits, axis=1)[:, -2:].T
-    return second - first
+        return assembled(with_wrapper(json.loads(as_text(arrays["spec"])), self.search.backend.vit.spec), weights)
 
 
 def describe(spec: DraftSpec) -> str:

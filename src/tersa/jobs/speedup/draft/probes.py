@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tersa.jobs.speedup.backends import Int8Draft
 from tersa.jobs.speedup.draft.compiled import compile_draft, observe, quantized, same_int8
 from tersa.jobs.speedup.draft.prune import pruned
 from tersa.jobs.speedup.draft.ridge import fit_ridge
 from tersa.jobs.speedup.draft.shapes import first_blocks, rebuilt, scaled_grid, with_new_head, with_own_head
 from tersa.jobs.speedup.sample import Part
 from tersa.jobs.speedup.schedules import Schedule, feasible
-from tersa.jobs.speedup.search import Search
+from tersa.jobs.speedup.token_search import TokenSearch
+from tersa.jobs.speedup.vit_backends import Int8Draft
+from tersa.jobs.tasks.base import DecisionBudget
 from tersa.jobs.train.cluster import Cluster
 from tersa.models.cascade import Draft
 from tersa.nn.reducers import REDUCERS
@@ -44,7 +45,8 @@ class Probe:
 
 @dataclass(frozen=True)
 class Prober:
-    search: Search
+    search: TokenSearch
+    budget: DecisionBudget
     images: Part
     original: np.ndarray
     reducer: str
@@ -64,6 +66,8 @@ class Prober:
 
     def pruned(self, whole: Draft) -> Draft:
         """A first head, from fewer images, says which channels matter."""
+        if whole.spec.trunk.architecture.mlp_norm:  # which any cut of channels would change
+            return whole
         images, cluster = self.images[:FIRST_HEAD_IMAGES], self.cluster
         features = observe(quantized(whole, images[:PROBE_CALIBRATION]), cluster.threads, images).features
         width = max(round(KEPT_CHANNELS * whole.spec.trunk.architecture.mlp_width), 1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tersa.jobs.speedup.draft.shapes import rebuilt, with_mlp_width
-from tersa.models.cascade import Draft
+from tersa.models.cascade import Draft, as_choices
 
 PROBE_TEMPERATURE = 2.0
 RIDGE = 0.02  # of the refit, so that it stays near the old weights where the images say little
@@ -40,7 +40,7 @@ def pruned(draft: Draft, width: int, batches: Iterable[Tensor], autocast: torch.
     noise = torch.Generator().manual_seed(0)
     for pixels in batches:
         with torch.enable_grad(), autocast:
-            logits = watched(pixels.requires_grad_())[0].float()
+            logits = as_choices(watched(pixels.requires_grad_())[0].float(), draft.spec.multilabel)
         # A random direction whose covariance is the curvature of the KL divergence.
         belief = (logits.detach() / PROBE_TEMPERATURE).softmax(-1)
         direction = belief.sqrt() * torch.randn(logits.shape, generator=noise)

@@ -1,5 +1,6 @@
 """Drafts cut out of the full model: a smaller input, fewer blocks and fewer tokens."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from tersa.jobs.speedup.schedules import Schedule
 from tersa.models.cascade import Draft
+from tersa.models.positions import resampled_places
 from tersa.models.spec import Architecture, DraftSpec, Reduction, Spec
 from tersa.models.vit import ViT
 
@@ -28,8 +30,18 @@ def with_own_head(vit: ViT, scale: float, reducer: str, schedule: Schedule) -> D
 def with_new_head(vit: ViT, scale: float, reducer: str, schedule: Schedule) -> Draft:
     """One block more than the schedule has counts. Its head, yet to be fitted, reads all of them."""
     depth, spec = len(schedule) + 1, _smaller(vit.spec, scale, reducer, schedule)
-    trunk = _changed(spec, depth=depth, final_norm="none", pooling="mean", pool_prefix=False, outputs=None)
-    return _cut(vit, trunk.model_copy(update={"labels": None}), range(depth))
+    trunk = _changed(
+        spec,
+        depth=depth,
+        final_norm="none",
+        pooling="mean",
+        pool_prefix=False,
+        outputs=None,
+        projection=None,
+        cosine_head=False,
+    )
+    wrapper = trunk.wrapper and replace(trunk.wrapper, after=None)
+    return _cut(vit, trunk.model_copy(update={"labels": None, "wrapper": wrapper}), range(depth))
 
 
 def first_blocks(draft: Draft, depth: int) -> Draft:
@@ -49,6 +61,12 @@ def rebuilt(draft: Draft, weights: dict[str, Tensor], **changes: Any) -> Draft:
     return assembled(draft.spec.model_copy(update=changes), draft.state_dict() | weights)
 
 
+def with_wrapper(fields: dict[str, Any], full: Spec) -> DraftSpec:
+    """From a draft's spec as JSON holds it, which is without the user's code."""
+    wrapper = full.wrapper if fields["trunk"]["labels"] or not full.wrapper else replace(full.wrapper, after=None)
+    return DraftSpec.model_validate(fields | {"trunk": fields["trunk"] | {"wrapper": wrapper}})
+
+
 def _smaller(spec: Spec, scale: float, reducer: str, schedule: Schedule) -> Spec:
     (rows, columns), (height, width) = scaled_grid(spec.architecture, scale), spec.architecture.patch_size
     size = rows * height, columns * width
@@ -62,12 +80,17 @@ def _changed(spec: Spec, **architecture: Any) -> Spec:
 
 
 def _cut(vit: ViT, trunk: Spec, taps: range) -> Draft:
-    weights = {f"trunk.{name}": weight for name, weight in vit.state_dict().items()}
+    own = vit.state_dict()
+    own |= resampled_places(own, vit.spec.architecture.grid, trunk.architecture.grid)
+    weights = {f"trunk.{name}": weight for name, weight in own.items()}
     # With the corners kept and no smoothing, the untrained draft is nearest to the original.
     positions = vit.positions.detach().mT.unflatten(2, vit.spec.architecture.grid)
     positions = F.interpolate(positions, trunk.architecture.grid, mode="bicubic", align_corners=True)
     weights["trunk.positions"] = positions.flatten(2).mT.contiguous()
-    return assembled(DraftSpec(trunk=trunk, taps=tuple(taps), classes=len(vit.labels or ())), weights)
+    multilabel = vit.spec.task == "multilabel"
+    return assembled(
+        DraftSpec(trunk=trunk, taps=tuple(taps), classes=len(vit.labels or ()), multilabel=multilabel), weights
+    )
 
 
 def assembled(spec: DraftSpec, weights: dict[str, Tensor]) -> Draft:

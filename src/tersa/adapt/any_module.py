@@ -1,0 +1,195 @@
+"""Any module from a batch of images to one tensor: how to call it, what it takes, and what it gives."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import transformers
+from torch import Tensor, nn
+
+from tersa.adapt import from_timm, from_transformers, processors
+from tersa.adapt.imagenet import default_labels, usual_preprocessing
+from tersa.adapt.importer import checked_preprocessing, probe_pixels, unwrapped
+from tersa.adapt.source import PROBLEM_TYPES, Original, Usage, inference, reproduces
+from tersa.errors import TersaError, first_line
+from tersa.models.networks.base import Network
+from tersa.models.preprocess import Preprocess
+from tersa.models.spec import TaskName
+from tersa.models.traced_spec import TracedSpec
+from tersa.models.vit import ViT
+
+# The one that is meant, where a model gives several outputs by name. `out` is that of torchvision's segmenters.
+MAIN_OUTPUTS = "logits", "out", "predicted_depth", "image_embeds", "pooler_output", "last_hidden_state"
+EMBEDDINGS = "image_embeds", "pooler_output"
+MAX_AXES = 3  # of the output for one image
+
+
+def describe_module(module: nn.Module, usage: Usage) -> Original:
+    module = unwrapped(module)
+    preprocess, transform, notes = _preprocessing(module, usage)
+    if hasattr(module, "pretrained_cfg"):
+        module = from_timm.at_size(module, preprocess.crop)
+    call, pixels = _call(module, usage.features), probe_pixels(preprocess)
+    key, output = _main_output(_tried(module, call, pixels))
+
+    def forward(module: nn.Module, pixels: Tensor) -> Tensor:
+        found = _main_output(call(module, pixels))[1].float()
+        if found.ndim == 1 or found.shape[2:].numel() == 1:  # squeezed to a number, or pooled but not flattened
+            return found.reshape(len(pixels), -1)
+        return found if found.ndim else found.reshape(1, 1)
+
+    if not output.is_floating_point() or output.shape[:1] != pixels.shape[:1] or output.ndim > 1 + MAX_AXES:
+        raise TersaError(
+            f"For 2 images, {type(module).__name__} gives {tuple(output.shape)} values of {output.dtype}. Tersa needs "
+            f"scores or features with a row per image, and {MAX_AXES} more axes at most. Leave out any final argmax."
+        )
+    shape = tuple((both := _tried(module, forward, pixels)).shape[1:])
+    if not reproduces(both[1:], _tried(module, forward, pixels[1:])):
+        raise TersaError(
+            f"The output of {type(module).__name__} for an image changes from call to call, or with the rest of its "
+            "batch, so nothing could be checked against it. Turn off its random steps and its batch statistics."
+        )
+    labels, task = _meaning(module, key, shape)
+    parameters = sum(weight.numel() for weight in module.parameters())
+    spec = TracedSpec(
+        traced=type(module).__name__,
+        preprocess=preprocess,
+        output_shape=shape,
+        labels=labels,
+        task=task,
+        parameters=parameters,
+    )
+    original = Original(
+        library=_library(module), module=module, spec=spec, forward=forward, transform=transform, notes=notes
+    )
+    checked_preprocessing(original)
+    return original
+
+
+def at_size(original: Original, size: tuple[int, int]) -> Original | None:
+    """The same model for another input, or None if it takes only its own size."""
+    preprocess = original.spec.preprocess.model_copy(update={"resize": size, "crop": size})
+    try:
+        module = (
+            from_timm.at_size(original.module, size) if hasattr(original.module, "pretrained_cfg") else original.module
+        )
+        resized = replace(original.stated(preprocess=preprocess), module=module)
+        output = resized(probe_pixels(preprocess))
+    except Exception:  # the model's own code says no, in a way of its own
+        return None
+    return resized if output.shape[1:] == original.spec.output_shape else None
+
+
+def _tried(module: nn.Module, call: Callable[[nn.Module, Tensor], Any], pixels: Tensor) -> Any:
+    try:
+        with inference(module):
+            return call(module, pixels)
+    except TersaError:
+        raise
+    except Exception as error:  # from the model's own code
+        raise TersaError(
+            f"{type(module).__name__} does not run on pixels of shape {tuple(pixels.shape)} "
+            f"({first_line(error)[:200]}). "
+            "It must take one batch of images. State its size with --image-size or, in Python, its whole input with "
+            "preprocess=tersa.Preprocess(...)."
+        ) from error
+
+
+def _call(module: Any, features: bool) -> Callable[[Any, Tensor], Any]:
+    if not isinstance(module, transformers.PreTrainedModel):
+        if features and isinstance(module, Network):
+            return lambda module, pixels: module.features(pixels)[-1]
+        return from_timm.features if features and hasattr(module, "forward_features") else from_timm.outputs
+    if features and not type(module).__name__.endswith(("Segmentation", "DepthEstimation")):
+        return from_transformers.features
+    if hasattr(module, "get_image_features"):
+        return lambda module, pixels: from_transformers.call(module.get_image_features, module, pixels)
+    return lambda module, pixels: from_transformers.call(module, module, pixels)
+
+
+def _main_output(output: Any) -> tuple[str | None, Tensor]:
+    if isinstance(output, Tensor):
+        return None, output
+    entries = (
+        output.items() if isinstance(output, Mapping) else enumerate(output if isinstance(output, tuple | list) else [])
+    )
+    named = {str(name): value for name, value in entries if value is not None}
+    main = None if "pred_boxes" in named else next(filter(named.__contains__, MAIN_OUTPUTS), None)
+    if main or len(named) == 1:
+        return main, _main_output(named[main or next(iter(named))])[1]
+    gives = f"the outputs {', '.join(list(named)[:6])}" if named else f"a {type(output).__name__}"
+    raise TersaError(
+        f"The model gives {gives}, and Tersa checks one tensor. In Python, wrap it in a module that returns the one "
+        "that you need."
+    )
+
+
+def _inner_models(module: nn.Module) -> list[Any]:
+    """The outermost parts that say how their input is prepared."""
+    if isinstance(module, transformers.PreTrainedModel | Network | ViT) or hasattr(module, "pretrained_cfg"):
+        return [module]
+    return [model for child in module.children() for model in _inner_models(child)]
+
+
+def _preprocessing(module: nn.Module, usage: Usage) -> tuple[Preprocess, Any, tuple[str, ...]]:
+    if usage.preprocess:
+        return usage.sized(usage.preprocess), None, ()
+    cure = "For another, pass preprocess=tersa.Preprocess(...) in Python."
+    if not (models := _inner_models(module)):
+        side = usage.image_size or getattr(module, "image_size", 224)
+        preprocess = usual_preprocessing(side if isinstance(side, int) else 224, from_timm.input_channels(module))
+        height, width = preprocess.crop
+        return (
+            preprocess,
+            None,
+            (
+                "The model does not state its preprocessing, so ImageNet's usual one is assumed, at "
+                f"{height}×{width}. {cure}",
+            ),
+        )
+    found = [_own_preprocessing(unwrapped(model), usage) for model in models]
+    if len({preprocess for preprocess, *_ in found}) > 1:
+        names = " and ".join(type(model).__name__ for model in models[:2])
+        raise TersaError(
+            f"The module holds {names}, whose preprocessing differs. State its own with "
+            "preprocess=tersa.Preprocess(...)."
+        )
+    preprocess, transform, notes = found[0]
+    if models[0] is not module:
+        notes += (
+            f"The module is assumed to take the same preprocessing as the {type(models[0]).__name__} in it. {cure}",
+        )
+    return preprocess, transform, notes
+
+
+def _own_preprocessing(model: Any, usage: Usage) -> tuple[Preprocess, Any, tuple[str, ...]]:
+    if isinstance(model, Network | ViT):
+        return usage.sized(model.preprocess), None, ()
+    if hasattr(model, "pretrained_cfg"):
+        return from_timm.own_preprocessing(model, usage)
+    return processors.own_preprocessing(model.config, usage)
+
+
+def _meaning(module: Any, key: str | None, shape: tuple[int, ...]) -> tuple[tuple[str, ...] | None, TaskName | None]:
+    """The labels, and the task if the model states it."""
+    if len(shape) > 1:
+        return None, "regression" if key == "predicted_depth" else None
+    if isinstance(module, Network | ViT):
+        return module.labels, module.spec.task or (None if module.labels else "embedding")
+    if isinstance(module, transformers.PreTrainedModel) and key:
+        if key in EMBEDDINGS:
+            return None, "embedding"
+        return from_transformers.labels_of(module.config, shape[0]), PROBLEM_TYPES.get(module.config.problem_type)
+    config = getattr(module, "pretrained_cfg", None)
+    if config is None:
+        return default_labels(shape[0]), None
+    head = module.get_classifier()
+    headless = isinstance(head, nn.Module) and not list(head.parameters())
+    if headless or from_timm.projects(config, shape[0]):
+        return None, "embedding"
+    return from_timm.labels_of(config, shape[0]), from_timm.task_of(config)
+
+
+def _library(module: nn.Module) -> str:
+    package = type(module).__module__.partition(".")[0]
+    return package if package in ("transformers", "timm", "torchvision") else "its own code"

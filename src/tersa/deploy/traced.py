@@ -1,0 +1,150 @@
+"""Any module as ONNX operators, by `torch.export`. It is traced for one image, so that every shape is a constant."""
+
+import contextlib
+import io
+import math
+import re
+import traceback
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from onnx import numpy_helper
+from torch import Tensor, nn
+
+from tersa.adapt.source import inference
+from tersa.deploy.graph import Graph, Operand
+from tersa.deploy.trace import traced
+from tersa.errors import TersaError, first_line
+
+TRACED_OPSET = 20  # the first with Gelu
+MAX_NESTED = 600_000_000  # bytes of a model; with its draft, it must stay well within 2 GB
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    nodes: list[onnx.NodeProto]
+    constants: dict[str, np.ndarray]
+    shapes: dict[str, tuple[int, ...]]  # of the float32 values whose shape is known
+    input: str
+    output: str
+
+    @cached_property
+    def readers(self) -> dict[str, list[onnx.NodeProto]]:
+        readers: dict[str, list[onnx.NodeProto]] = {}
+        for node in self.nodes:
+            for name in node.input:
+                readers.setdefault(name, []).append(node)
+        return readers
+
+    @cached_property
+    def writers(self) -> dict[str, str]:
+        """The kind of operator that gives each value."""
+        return {name: node.op_type for node in self.nodes for name in node.output}
+
+    def only_reader(self, name: str, kinds: Collection[str]) -> onnx.NodeProto | None:
+        """If nothing else reads this value, and it is of one of these kinds."""
+        readers = self.readers.get(name, [])
+        return readers[0] if len(readers) == 1 and readers[0].op_type in kinds and name != self.output else None
+
+    def macs(self, node: onnx.NodeProto) -> int:
+        """The multiply-adds of a convolution or a matrix product."""
+        if node.op_type not in ("Conv", "MatMul", "Gemm") or not {*node.input[:2], node.output[0]} <= {*self.shapes}:
+            return 0
+        x, weight, y = (self.shapes[name] for name in (*node.input[:2], node.output[0]))
+        return math.prod(y) * (math.prod(weight[1:]) if node.op_type == "Conv" else x[-1])
+
+    def identity(self) -> Iterator[bytes | np.ndarray]:
+        yield from (node.SerializeToString() for node in self.nodes)
+        yield from map(np.ascontiguousarray, self.constants.values())
+
+    @cached_property
+    def size(self) -> int:
+        return sum(constant.nbytes for constant in self.constants.values())
+
+    @cached_property
+    def gmacs(self) -> float:
+        return sum(map(self.macs, self.nodes)) / 1e9
+
+
+class Copier:
+    """Writes a traced module into a graph."""
+
+    def __init__(self, graph: Graph, traced: Traced) -> None:
+        self.graph, self.traced = graph, traced
+        self.values: dict[str, str] = {"": ""}  # the graph's name for each of the trace's
+
+    def write(self, x: str) -> str:
+        self.values[self.traced.input] = x
+        for node in self.traced.nodes:
+            self.node(node)
+        return self.value(self.traced.output)
+
+    def node(self, node: onnx.NodeProto) -> None:
+        self.copy(node, *map(self.value, node.input))
+
+    def copy(self, node: onnx.NodeProto, *operands: Operand) -> None:
+        self.values |= zip(node.output, self.graph.like(node, *operands), strict=True)
+
+    def value(self, name: str) -> str:
+        if name not in self.values:
+            # ONNX Runtime lays out a float convolution for its fast kernel only if the weights are in its own graph.
+            constant = self.traced.constants[name]
+            self.values[name] = self.graph.name(constant, nested=constant.ndim == 4 and self.traced.size < MAX_NESTED)
+        return self.values[name]
+
+
+def trace_module(module: nn.Module, example: Tensor, opset: int = TRACED_OPSET) -> Traced:
+    """`example` is a batch of one."""
+    try:
+        # A failed export prints the graph that it had reached.
+        with inference(module), contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
+            graph = traced(module, (example,), opset_version=opset).graph
+    except torch.onnx.OnnxExporterError as error:
+        raise TersaError(f"This model cannot be exported: {_fault(error)}") from error
+    for node in graph.node:
+        if node.domain or any(attribute.HasField("g") for attribute in node.attribute):
+            raise TersaError(
+                f"This model cannot be exported: it needs the operator {node.op_type}, which is control flow or is not "
+                "part of ONNX. Rewrite that step with plain tensor operations."
+            )
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    shapes = {name: array.shape for name, array in constants.items() if array.dtype == np.float32}
+    for value in (*graph.input, *graph.value_info, *graph.output):
+        kind = value.type.tensor_type
+        if kind.elem_type == onnx.TensorProto.FLOAT and all(sizes := [axis.dim_value for axis in kind.shape.dim]):
+            shapes.setdefault(value.name, tuple(sizes))
+    # Copies, as a part of a protocol buffer keeps the whole alive, weights included.
+    nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in graph.node]
+    return Traced(nodes, constants, shapes, graph.input[0].name, graph.output[0].name)
+
+
+def _fault(error: BaseException) -> str:
+    """The operator that ONNX lacks, or else the model's line at which tracing stopped."""
+    causes = list(_causes(error))
+    if operator := re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", "\n".join(map(str, causes))):
+        return f"ONNX has no operator for {operator[1]}. Replace that call with operations that ONNX has."
+    libraries = Path(torch.__file__).parent, Path(__file__).parents[1]
+    frames = [frame for cause in causes for frame in traceback.extract_tb(cause.__traceback__)]
+    own = [
+        frame
+        for frame in frames
+        if frame.line and "onnx" not in frame.filename and not any(map(Path(frame.filename).is_relative_to, libraries))
+    ]
+    if not own:
+        node = re.search(r"target=torch\.ops\.([\w.]+)", "\n".join(map(str, causes)))
+        return f"{f'the operator {node[1]}' if node else 'the exporter'} failed ({first_line(causes[-1])[:200]})."
+    return (
+        f"tracing stopped at `{own[-1].line}`, in line {own[-1].lineno} of {Path(own[-1].filename).name} "
+        f"({first_line(causes[-1])[:200]}). A forward pass must not branch on a tensor's values, or leave PyTorch."
+    )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__

@@ -1,0 +1,139 @@
+"""How much of a model Tersa can rebuild. That decides which levers it gets."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tersa.adapt.importer import import_vit
+from tersa.adapt.source import Callee, Original
+from tersa.adapt.wrapped import Split, split_around_backbone
+from tersa.deploy.graph import OPSET
+from tersa.deploy.traced import trace_module
+from tersa.errors import TersaError, Unsupported
+from tersa.jobs.kinds import Kind
+from tersa.jobs.result import checked_size
+from tersa.jobs.speedup.backends import Backend
+from tersa.jobs.speedup.draft.fallbacks import Drafted
+from tersa.jobs.speedup.draft.job import Drafter, Training
+from tersa.jobs.speedup.draft.probes import Prober
+from tersa.jobs.speedup.draft.resized import resized_draft
+from tersa.jobs.speedup.sample import Part
+from tersa.jobs.speedup.search import Search
+from tersa.jobs.speedup.token_search import TokenSearch
+from tersa.jobs.speedup.traced import LayerSearch, TracedBackend
+from tersa.jobs.speedup.vit_backends import CudaBackend, OnnxBackend
+from tersa.jobs.tasks.base import DecisionBudget
+from tersa.measure.operations import count_gmacs
+from tersa.models.spec import Reduction, Step, Wrapper
+from tersa.models.traced_spec import TracedSpec
+from tersa.models.vit import ViT
+
+
+@dataclass(frozen=True)
+class Tier:
+    number: int
+    explanation: str
+    original: Original
+
+    def stated(self, **fields: object) -> Self:
+        """With these fields in its spec."""
+        return replace(self, original=self.original.stated(**fields))
+
+    @property
+    def fitted(self) -> bool:
+        """Whether the weights were trained with a reduction."""
+        return getattr(self.original.spec, "fitted", False)
+
+    def backend(self, images: Part, device: torch.device, threads: int) -> Backend:
+        return TracedBackend(self.original, images, threads)
+
+    @property
+    def search(self) -> type[Search]:
+        return LayerSearch
+
+    def draft(
+        self, search: Search, budget: DecisionBudget, images: Part, original: np.ndarray, training: Training
+    ) -> Drafted | None:
+        assert isinstance(search, LayerSearch)
+        if not (drafted := resized_draft(search, budget, images, original)):
+            training.notes.append("There is no draft, as the model takes no smaller image size.")
+        return drafted
+
+
+@dataclass(frozen=True)
+class ViTTier(Tier):
+    vit: ViT
+
+    def stated(self, **fields: object) -> Self:
+        vit = ViT.from_weights(self.vit.spec.model_copy(update=fields), self.vit.state_dict())
+        return replace(self, original=self.original.stated(**fields), vit=vit)
+
+    def backend(self, images: Part, device: torch.device, threads: int) -> Backend:
+        vit, whole = self.vit if self.fitted else self.vit.reduced(Reduction()), self.original.spec
+        if device.type != "cpu":
+            return CudaBackend(vit, device)
+        if isinstance(whole, TracedSpec):
+            return OnnxBackend(vit, images, threads, whole.model_copy(update={"gmacs": count_gmacs(vit.spec)}))
+        return OnnxBackend(vit, images, threads)
+
+    @property
+    def search(self) -> type[Search]:
+        return TokenSearch
+
+    def draft(
+        self, search: Search, budget: DecisionBudget, images: Part, original: np.ndarray, training: Training
+    ) -> Drafted | None:
+        assert isinstance(search, TokenSearch)
+        return Drafter(Prober(search, budget, images, original, training.reducer, training.cluster), training).run()
+
+
+def find_tier(kind: Kind) -> Tier:
+    try:
+        checked_size((source := kind.source()).spec)
+        return ViTTier(1, "It is imported as Tersa's own ViT, so every lever can apply.", source, import_vit(source))
+    except Unsupported:
+        checked_size((original := kind.original()).spec)
+    try:
+        if split := split_around_backbone(original):
+            _check_stated(split, kind)
+            explanation = f"The {split.backbone} in it is imported, so every lever can apply. The rest is traced."
+            return ViTTier(2, explanation, original, _wrapped(split, original))
+        reason = "It holds no vision transformer of a family that Tersa can import."
+    except Unsupported as error:
+        reason = error.cause
+    return Tier(
+        3, f"{reason} So it is traced as a whole, which allows int8 and a draft at a lower resolution.", original
+    )
+
+
+def _check_stated(split: Split, kind: Kind) -> None:
+    if split.before and kind.given.preprocess is None:
+        raise TersaError(
+            f"The module changes its input before its {split.backbone} gets it. So it could expect that backbone's "
+            "usual preprocessing, or do a part of it itself. State its input with preprocess=tersa.Preprocess(...)."
+        )
+
+
+def _wrapped(split: Split, original: Original) -> ViT:
+    def step(module: Callee, shape: tuple[int, ...]) -> Step:
+        run = partial(_in_float32, module)
+        try:
+            return Step(run, trace_module(module, x := torch.zeros(1, *shape), OPSET), tuple(run(x).shape[1:]))
+        except TersaError as error:
+            raise Unsupported(f"The part around its {split.backbone} does not export on its own.") from error
+
+    arch, preprocess = split.vit.spec.architecture, original.spec.preprocess
+    before = step(split.before, preprocess.shape) if split.before else None
+    wrapper = Wrapper(before, step(split.after, (arch.prefix + arch.patches, arch.width)), arch.grid)
+    return ViT.from_weights(
+        split.vit.spec.model_copy(update={"wrapper": wrapper, "preprocess": preprocess}), split.vit.state_dict()
+    )
+
+
+def _in_float32(module: nn.Module, x: Tensor) -> Tensor:
+    with torch.autocast("cpu", enabled=False):
+        return module(x.float())

@@ -1,0 +1,34 @@
+"""A model that exists only as an ONNX file, because its code is the user's own or another library's."""
+
+from typing import Self
+
+from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, model_validator
+
+from tersa.models.preprocess import Preprocess
+from tersa.models.spec import Size, TaskName
+
+
+class TracedSpec(BaseModel, frozen=True, extra="forbid"):
+    traced: str  # the name of the module's class
+    preprocess: Preprocess
+    output_shape: tuple[Size, ...] = Field(min_length=1, max_length=3)  # for one image
+    labels: tuple[str, ...] | None = None
+    task: TaskName | None = None  # None if nothing states what the outputs mean
+    parameters: NonNegativeInt = 0
+    gmacs: NonNegativeFloat = 0  # with no draft
+    draft: bool = False
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.labels is not None and len(self.labels) != self.outputs:
+            raise ValueError("there must be one label per output")
+        return self
+
+    @property
+    def detects(self) -> bool:
+        return False
+
+    @property
+    def outputs(self) -> int | None:
+        """The length of the output, if it is a vector."""
+        return self.output_shape[0] if len(self.output_shape) == 1 else None
