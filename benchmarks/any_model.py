@@ -85,7 +85,13 @@ def main():
     options = {"task": arguments.task, "classes": classes}
     if not folder.exists():
         tersa.speedup(
-            model, arguments.images, min_cosine=arguments.min_cosine, threads=THREADS, output=folder, **options
+            model,
+            arguments.images,
+            min_cosine=arguments.min_cosine,
+            threads=THREADS,
+            output=folder,
+            resume=True,
+            **options,
         )
     report, fast = json.loads((folder / "report.json").read_text()), tersa.load(folder, threads=THREADS)
     original, task = resolve(model, **options).original(), find_task(fast.spec)
@@ -94,15 +100,9 @@ def main():
     search = draw_sample(Listing(arguments.images), fast.spec, report["seed"]).search
     runs = {"Tersa": fast.session} | exported_peers(original, search[:CALIBRATION_IMAGES], THREADS)
 
-    # The float32 peers give the original's outputs, so they keep any budget.
     expected = images.outputs(runs["ONNX Runtime fp32"], 1, "Original")
     tolerance = Tolerance(1.0, arguments.min_cosine, 0.9, 0.8)
     budget = replace(task.budget(tolerance, expected, images.labels, []), **report["budget"])
-    qualities = {
-        name: budget.quality(expected, images.outputs(run, 1, name), images.labels)
-        for name, run in runs.items()
-        if "int8" in name or name == "Tersa"
-    }
     runs["PyTorch fp32"] = original_run(original, CPU)
     batches = [images.batch(1, start) for start in range(min(len(images), TIMED_IMAGES))]
     calls = {
@@ -113,6 +113,15 @@ def main():
             fast.session, [batches[n] for n in np.flatnonzero(~drafted)[:4]]
         )
     timings = time_interleaved(calls, rounds=8, time_limit=90, warm_ups=1)
+
+    def quality_of(name):
+        return budget.quality(expected, images.outputs(runs[name], 1, name), images.labels)
+
+    qualities = {"Tersa": quality_of("Tersa")}
+    for best in sorted(runs.keys() - {"Tersa"}, key=lambda name: timings.milliseconds(name).value):
+        # ONNX Runtime's float32 gave the expected outputs, so it keeps any budget.
+        if best == "ONNX Runtime fp32" or budget.holds(qualities.setdefault(best, quality_of(best))):
+            break
 
     print(
         report["verdict"],
@@ -133,8 +142,6 @@ def main():
         print(
             f"| {name} | {timings.milliseconds(name).value:.1f} | {timings.speedup('Tersa', over=name):.2f} | {kept} |"
         )
-    keeping = [name for name in runs if name != "Tersa" and (name not in qualities or budget.holds(qualities[name]))]
-    best = min(keeping, key=lambda name: timings.milliseconds(name).value)
     print(f"\nTersa has {timings.speedup('Tersa', over=best):.2f} times the speed of {best}.")
     print({name: f"{estimate:.3f}" for name, estimate in qualities["Tersa"].items()})
 

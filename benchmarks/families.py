@@ -25,8 +25,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATIO
 import tersa
 from tersa.data.images import find_images
 from tersa.jobs.kinds import resolve
+from tersa.measure import timer
 
-IMAGES, CLASSES, SIDE = 200, 10, 64
+IMAGES, CLASSES, SIDE = 100, 10, 64
 SMALL_FIRST = [
     "zepto",
     "atto",
@@ -101,6 +102,7 @@ def outcome(files, seed, threads, job):
     logging.disable(logging.WARNING)
     torch.set_num_threads(threads)
     torch.manual_seed(seed)
+    timer.SAMPLE_SECONDS = 0.01  # no speed is reported, so short timings serve
     (library, family), started = job, time.monotonic()
     name, model, side = (timm_model if library == "timm" else transformers_model)(family)
     try:

@@ -144,7 +144,7 @@ def test_min_speedup_gives_the_most_accurate_model_that_fast(again, drafted):
 
 
 def test_a_speed_out_of_reach_is_refused_and_the_folder_stays(again, tmp_path, monkeypatch):
-    monkeypatch.setattr("tersa.jobs.speedup.job.MAX_SPEEDUP", 10**9)
+    monkeypatch.setattr("tersa.jobs.speedup.options.MAX_SPEEDUP", 10**9)
     with pytest.raises(tersa.TersaError, match="times as fast"):
         again(min_speedup=10**9)
     assert report_of(tmp_path / "out")["budget"]["max_drop"] == 3

@@ -14,7 +14,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from helpers import SAVED, pixels, tiny_vit, write, write_pictures
+from helpers import SAVED, picture, pixels, tiny_vit, write, write_pictures
 from torch.testing import assert_close
 
 import tersa
@@ -258,3 +258,14 @@ def test_format_6_keeps_opening(tmp_path):
         json.loads((tmp_path / "expected.json").read_text()),
     )
     assert row["labels"] == expected["labels"] and row["score"] == pytest.approx(expected["score"], abs=0.02)
+
+
+@pytest.mark.parametrize("name", ["traced", "rotary", "bias"])
+def test_format_7_keeps_opening(tmp_path, name):
+    """Never regenerate the archive. It has a traced model with a draft, and ViTs with every new switch."""
+    shutil.unpack_archive(SAVED / "format-7.tar.xz", tmp_path, filter="data")
+    expected = torch.from_numpy(np.load(tmp_path / f"{name}.npy"))
+    for runtime in ["fastest"] + ["torch"] * (name != "traced"):
+        model = tersa.load(tmp_path / name, runtime=runtime)
+        outputs = model(torch.from_numpy(np.stack([model.preprocess(picture(seed)) for seed in range(8)])))
+        assert (outputs - expected).norm() < 0.02 * expected.norm()

@@ -11,6 +11,7 @@ from helpers import write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tersa
 from tersa import TersaError
 from tersa.data.dataset import UNLABELLED
 from tersa.data.listing import Listing
@@ -139,7 +140,6 @@ NUMBERED = dict.fromkeys(["0.jpg", "1.jpg", "2.jpg"])
         "file,label\n1,2,dog\n2,1,dog\n3,0,cat",
         "file,label\n2,1.000e+00\n1,1.000e+00\n0,0.000e+00",
         "level_0,image,level\n0,2,dog\n1,1,dog\n2,0,cat",
-        "image,level,eye\n2,1,left\n1,1,right\n0,0,left",
         "id,breed\n2,dog\n1,dog\n0,cat",
         "filename,cat,dog\n2,0,1\n1,0,1\n0,1,0",
     ],
@@ -147,6 +147,11 @@ NUMBERED = dict.fromkeys(["0.jpg", "1.jpg", "2.jpg"])
 def test_a_header_decides_before_the_contents(tmp_path, text):
     decoys = dict.fromkeys(["image.png", "label.png", "cat.png"])
     assert labels(tmp_path, NUMBERED | decoys | {"labels.csv": text}).labels == [0, 1, 1] + [UNLABELLED] * 3
+
+
+def test_a_column_named_level_is_no_row_number(tmp_path):
+    with pytest.raises(tersa.TersaError, match="could hold the labels: 'level', 'eye'"):
+        labels(tmp_path, NUMBERED | {"labels.csv": "image,level,eye\n2,1,left\n1,1,right\n0,0,left"})
 
 
 @pytest.mark.parametrize(

@@ -257,6 +257,7 @@ def test_check_says_the_tier_and_the_task_and_writes_nothing(cli, checkpoint, tm
         assert (report["tier"], report["task"], report["output_shape"]) == expected
     assert "gets tier 3" in cli("speedup", "--check", tmp_path / "swin")[1] and not (tmp_path / "out").exists()
     assert next(tersa.predict(tmp_path / "swin", picture()))["label"] in ("0", "1")
+    assert 0.0005 < tersa.bench([swin], rounds=1)["models"][0]["gmacs"] < 0.001
 
 
 def test_weights_too_large_for_one_file_go_beside_it(checkpoint, tmp_path, monkeypatch, quick_costs):
@@ -269,3 +270,12 @@ def test_weights_too_large_for_one_file_go_beside_it(checkpoint, tmp_path, monke
     (folder / "model.onnx.data").write_bytes(b"short")
     with pytest.raises(tersa.TersaError, match=r"model\.onnx\.data does not match"):
         tersa.load(folder)
+
+
+def test_a_search_is_resumed_only_with_the_images_split_as_they_were(many_photos, tmp_path, quick_costs):
+    model = randomized(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2)))
+    options = {"preprocess": PREPROCESS, "output": tmp_path / "fast", "resume": True}
+    first, second = (tersa.speedup(model, many_photos, task=task, **options) for task in ("regression", "multilabel"))
+    assert first.report["images"] == second.report["images"] and "no layers" in first.report["unused_levers"][0]["why"]
+    with pytest.raises(tersa.TersaError, match="earlier run"):
+        tersa.speedup(model, many_photos, task="classify", **options)

@@ -49,7 +49,7 @@ def test_a_checkpoint_sets_the_classes_and_the_channels(name, tmp_path):
     model, x = randomized(timm.create_model("test_resnet", num_classes=3, in_chans=1)), pixels(size=64)[:, :1]
     (safetensors.torch.save_file if "safe" in name else torch.save)(SAVERS[name](model.state_dict()), tmp_path / name)
     original = from_file("test_resnet", tmp_path / name, image_size=64)
-    assert original.spec.preprocess.shape == (1, 64, 64)
+    assert original.spec.preprocess.shape == (1, 64, 64) and "of test_resnet is assumed" in original.notes[-1]
     assert_close(original(x), model(x))
 
 

@@ -35,7 +35,7 @@ def describe_module(module: nn.Module, usage: Usage) -> Original:
     def forward(module: nn.Module, pixels: Tensor) -> Tensor:
         found = _main_output(call(module, pixels))[1].float()
         if found.ndim == 1 or found.shape[2:].numel() == 1:  # squeezed to a number, or pooled but not flattened
-            return found.reshape(len(pixels), -1)
+            return found.reshape(pixels.shape[0], -1)
         return found if found.ndim else found.reshape(1, 1)
 
     if not output.is_floating_point() or output.shape[:1] != pixels.shape[:1] or output.ndim > 1 + MAX_AXES:

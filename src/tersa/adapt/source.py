@@ -71,8 +71,8 @@ class Original:
     def stated(self, **fields: object) -> Self:
         return replace(self, spec=self.spec.model_copy(update=fields))
 
-    def noting(self, note: str) -> Self:
-        return replace(self, notes=(*self.notes, note))
+    def noting(self, *notes: str) -> Self:
+        return replace(self, notes=(*self.notes, *notes))
 
     def with_cosine_head(self, weight: Tensor, bias: Tensor) -> Self:
         """A linear layer on its embedding, which is first scaled to length one."""

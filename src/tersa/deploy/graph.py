@@ -106,8 +106,7 @@ class Graph:
         graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in large.items())
         return self.model.SerializeToString()
 
-    def name(self, operand: Operand, nested: bool = False) -> str:
-        """A `nested` constant stays in the subgraph that is being written, however large it is."""
+    def name(self, operand: Operand) -> str:
         if isinstance(operand, str):
             return operand
         array = operand.detach().numpy() if isinstance(operand, Tensor) else np.asarray(operand)
@@ -115,7 +114,7 @@ class Graph:
             array = array.astype(np.int64)
         name = self._fresh("constant")
         # A runtime copies a subgraph at each level of nesting, so weights stay outside. Shapes must be found inside.
-        if array.nbytes > LARGE_CONSTANT and not nested:
+        if array.nbytes > LARGE_CONSTANT:
             self._large[name] = array
         else:
             self.scope.initializer.append(numpy_helper.from_array(array, name))

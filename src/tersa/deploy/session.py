@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime
 
 from tersa.deploy.folder import ONNX_DATA, onnx_files
+from tersa.deploy.heap import trim_heap
 from tersa.resources import default_threads
 
 onnxruntime.disable_telemetry_events()
@@ -27,6 +28,7 @@ class Session:
         # The session keeps the whole file, only to start again with another provider if this one fails.
         self._session.disable_fallback()
         self._session._model_bytes = None
+        trim_heap()  # loading frees as much again as the model holds
         self._input = self._session.get_inputs()[0].name
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:

@@ -17,12 +17,11 @@ from onnx import numpy_helper
 from torch import Tensor, nn
 
 from tersa.adapt.source import inference
-from tersa.deploy.graph import Graph, Operand
+from tersa.deploy.graph import LARGE_CONSTANT, Graph, Operand
 from tersa.deploy.trace import traced
 from tersa.errors import TersaError, first_line
 
 TRACED_OPSET = 20  # the first with Gelu
-MAX_NESTED = 600_000_000  # bytes of a model; with its draft, it must stay well within 2 GB
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,10 +62,6 @@ class Traced:
         yield from map(np.ascontiguousarray, self.constants.values())
 
     @cached_property
-    def size(self) -> int:
-        return sum(constant.nbytes for constant in self.constants.values())
-
-    @cached_property
     def gmacs(self) -> float:
         return sum(map(self.macs, self.nodes)) / 1e9
 
@@ -92,9 +87,13 @@ class Copier:
 
     def value(self, name: str) -> str:
         if name not in self.values:
-            # ONNX Runtime lays out a float convolution for its fast kernel only if the weights are in its own graph.
             constant = self.traced.constants[name]
-            self.values[name] = self.graph.name(constant, nested=constant.ndim == 4 and self.traced.size < MAX_NESTED)
+            # ONNX Runtime lays out a convolution for its fast kernel only if the weights are in the same subgraph.
+            # A Reshape, which it folds, puts them there.
+            large = constant.ndim == 4 and constant.nbytes > LARGE_CONSTANT
+            self.values[name] = (
+                self.graph.op("Reshape", constant.ravel(), constant.shape) if large else self.graph.name(constant)
+            )
         return self.values[name]
 
 

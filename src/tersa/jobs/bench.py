@@ -103,7 +103,7 @@ def _bench_models(
                 "milliseconds": asdict(milliseconds),
                 "images_per_second": 1000 * batch / milliseconds.value,
                 "speedup": asdict(timings.speedup(key, over="0")),
-                "gmacs": count_gmacs(runner.spec),
+                "gmacs": runner.gmacs() if runner.gmacs else count_gmacs(runner.spec),
                 "parameters": count_parameters(runner.spec),
                 "memory_mb": _memory_mb(str(kind.given.model), batch, device, threads) if named else None,
             }

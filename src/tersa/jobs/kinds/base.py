@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -75,9 +75,20 @@ class Given:
 
         return Usage(self.preprocess, self.image_size, self.task == "features")
 
-    def with_classes(self, original: Described) -> Described:
+    @property
+    def notes(self) -> tuple[str, ...]:
+        if self.weights is None or self.preprocess or not self.named:
+            return ()
+        return (
+            "A checkpoint does not say how its images were prepared, so the preprocessing of "
+            f"{public_name(self.model)} is assumed. For another, pass preprocess=tersa.Preprocess(...) in Python.",
+        )
+
+    def completed(self, original: Described) -> Described:
+        """With the user's classes, and what was assumed of the user's weights."""
         from tersa.adapt.classes import read_classes, with_classes
 
+        original = original.noting(*self.notes)
         return original if self.classes is None else with_classes(original, read_classes(self.classes))
 
     @property
@@ -155,6 +166,7 @@ class Runner:
     batch: int
     route: Route | None = None
     notes: tuple[str, ...] = ()  # what was assumed about the model
+    gmacs: Callable[[], float] | None = None  # counts its operations, where the spec cannot tell
 
     def outputs(self, stream: Stream) -> Iterator[tuple[int, np.ndarray, bool]]:
         """For each readable picture: its position, its output, and whether a draft gave that."""

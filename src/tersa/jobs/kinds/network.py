@@ -78,7 +78,7 @@ class NetworkKind(TracedKind):
     def own_runner(self, batch: int | None, device: str) -> Runner:
         target = find_device(device)
         model = DeviceModule(self.module(), target, "fp32")
-        return Runner(model.spec, as_run(model), "PyTorch fp32", batch or 1)
+        return Runner(model.spec, as_run(model), "PyTorch fp32", batch or 1, notes=self.given.notes)
 
     def export(self) -> bytes | None:
         return export_network(self.module()) if exports(self.module().spec) else None
@@ -88,7 +88,10 @@ class NetworkKind(TracedKind):
         if (spec := untrained_spec(self.given.hub_name)) is None:
             return self
         notice(f"Exporting {self.name}")
-        resolve(new_network(spec)).save(scratch)
+        try:
+            resolve(new_network(spec)).save(scratch)
+        except Unsupported:  # it is timed as its own library runs it
+            return self
         return resolve(scratch, for_inference=True)
 
     def own_saliency(self, module: Network, picture: np.ndarray, label: int | None) -> tuple[Any, np.ndarray, Any]:

@@ -4,16 +4,18 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from tersa.adapt.any_module import describe_module
 from tersa.adapt.importer import unwrapped
-from tersa.adapt.source import Original
+from tersa.adapt.source import Callee, Original, sharing_weights
 from tersa.deploy.devices import find_device
 from tersa.deploy.modules import original_run
 from tersa.errors import Unsupported
 from tersa.jobs.kinds.base import Kind, Runner
 from tersa.measure import saliency
+from tersa.measure.operations import gmacs_of
 
 
 class Opaque:
@@ -35,7 +37,7 @@ class TracedKind(Kind):
 
     @cached_property
     def _original(self) -> Original:
-        return self.given.with_classes(describe_module(self.loaded, self.given.usage))
+        return self.given.completed(describe_module(self.loaded, self.given.usage))
 
     def original(self) -> Original:
         return self._original
@@ -46,7 +48,12 @@ class TracedKind(Kind):
         except Unsupported:
             original = self.original()
             run = original_run(original, find_device(device))
-            return Runner(original.spec, run, "PyTorch fp32", batch or 1, notes=original.notes)
+            return Runner(original.spec, run, "PyTorch fp32", batch or 1, notes=original.notes, gmacs=self._gmacs)
+
+    def _gmacs(self) -> float:
+        original = self.original()
+        counted = Callee(sharing_weights(original.module), original.forward)
+        return gmacs_of(counted, torch.zeros(1, *original.spec.preprocess.shape))
 
     def explained(self) -> Any:
         try:
@@ -70,7 +77,7 @@ class TracedKind(Kind):
         raise NotImplementedError
 
     def own_notes(self) -> tuple[str, ...]:
-        return ()
+        return self.given.notes
 
     def own_saliency(self, module: Any, picture: np.ndarray, label: int | None) -> tuple[Any, np.ndarray, Any]:
         raise NotImplementedError

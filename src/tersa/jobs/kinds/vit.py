@@ -46,18 +46,18 @@ class ViTKind(TracedKind):
         model = self.loaded
         if isinstance(model, ViT) and not model.spec.fitted:
             model = model.reduced(Reduction(shortcut=False))
-        return self.given.with_classes(describe(model, self.given.usage))
+        return self.given.completed(describe(model, self.given.usage))
 
     def module(self) -> ViT:
         """Ours keeps its reduction, but not its draft."""
-        return self.loaded if self.claims(self.given) else self._imported[0]
+        return self.loaded if self._as_saved else self._imported[0]
 
     def own_notes(self) -> tuple[str, ...]:
-        return () if self.claims(self.given) else self._imported[1]
+        return () if self._as_saved else self._imported[1]
 
     def own_runner(self, batch: int | None, device: str) -> Runner:
         target = find_device(device)
-        if isinstance(self.given.model, ViT | Cascade) and not any(self.given.changes.values()):
+        if isinstance(self.given.model, ViT | Cascade) and self._as_saved:
             model = DeviceModule(self.given.model, target, "fp32")
             return Runner(model.spec, as_run(model), "PyTorch fp32", batch or 1, model.route)
         checked_preprocessing(source := self.source())
@@ -81,6 +81,11 @@ class ViTKind(TracedKind):
     def classifier(self, options: Options, examples: Examples[Any], cluster: Cluster) -> TrainableViT:
         recipe = ViTRecipe.of(options, "a vision transformer")
         return TrainableViT(*self._to_train, recipe, examples, cluster)
+
+    @property
+    def _as_saved(self) -> bool:
+        """Whether it is ours, and no option changes it."""
+        return self.claims(self.given) and not any(self.given.changes.values())
 
     @cached_property
     def _to_train(self) -> tuple[ViT, tuple[str, ...]]:

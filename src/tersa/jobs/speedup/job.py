@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import cast
 
 import numpy as np
-import torch
 
 from tersa.adapt.classes import Classes
 from tersa.data.dataset import UNLABELLED
@@ -27,10 +26,11 @@ from tersa.jobs.speedup.coverage import Coverage
 from tersa.jobs.speedup.draft.findings import DraftFindings
 from tersa.jobs.speedup.draft.job import Training
 from tersa.jobs.speedup.findings import Findings
+from tersa.jobs.speedup.options import check_method, check_min_speedup, check_ranges, check_tier, why_no_draft
 from tersa.jobs.speedup.reference import Reference, reference_outputs, training_outputs
 from tersa.jobs.speedup.sample import FEWEST_TO_DRAFT, Images, Sample, draw_sample
 from tersa.jobs.speedup.selection import Selection
-from tersa.jobs.speedup.store import SEARCH, Store, check_output
+from tersa.jobs.speedup.store import SEARCH, Store, check_output, earlier_run
 from tersa.jobs.speedup.tiers import Tier, find_tier
 from tersa.jobs.speedup.verify import Verifier
 from tersa.jobs.tasks import check_task, introduced
@@ -40,8 +40,6 @@ from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_parameters
 from tersa.models.bit_depth import read_pixel_range
 from tersa.models.preprocess import Preprocess
-from tersa.nn import Site
-from tersa.nn.reducers import find_reducer
 from tersa.progress import notice, showing_progress
 from tersa.report.frame import REPORT_VERSION
 from tersa.report.speedup import render
@@ -49,8 +47,6 @@ from tersa.resources import default_threads
 
 # Shares of the budget that a cut of tokens may spend, where no image shows what a deeper one would do.
 SAMPLE_PHOTO_CUT, RARE_CLASS_CUT = 0.25, 0.1
-MAX_RECOVER_MINUTES = 10_000
-MAX_SPEEDUP = 10_000
 RECALL_BELOW_NEIGHBOURS = 0.1  # by default, so that one option loosens both
 BYTES_PER_PARAMETER = 5  # in the saved folder: float32 and int8
 TRAINED_BY = 12 * 60  # seconds from the start, by default
@@ -97,13 +93,13 @@ def speedup(
     With `output`, the folder is checked before the search and saved after it, and `resume` reuses its finished work.
     """
     started = time.monotonic()
-    _check_ranges(
+    check_ranges(
         max_drop=(max_drop, 100), min_cosine=(min_cosine, 1), min_neighbours=(min_neighbours, 1), seed=(seed, math.inf)
     )
-    _check_ranges(min_recall=(min_recall or 0, 1))
+    check_ranges(min_recall=(min_recall or 0, 1))
     check_batch_and_threads(batch, threads)
-    _check_method(reducer, draft, recover, images)
-    _check_min_speedup(
+    check_method(reducer, draft, recover, images)
+    check_min_speedup(
         min_speedup, has_budget=(max_drop, min_cosine, min_neighbours, min_recall) != (1, 0.97, 0.9, None)
     )
     check_task(task)
@@ -127,14 +123,16 @@ def speedup(
         tier = tier.stated(
             task=meaning.name, labels=meaning.labels, preprocess=meaning.spec.preprocess.with_range(levels)
         )
-        _check_tier(tier, target, reducer, recover)
+        check_tier(tier, target, reducer, recover)
         if folder:
             check_destination(folder, force, BYTES_PER_PARAMETER * count_parameters(tier.original.spec))
-        sample = draw_sample(listed, tier.original.spec, seed)
+        # A multilabel search that had no calibration set goes on with the images split as they were.
+        earlier = earlier_run(folder) if folder and resume and meaning.name == "multilabel" else None
+        sample = draw_sample(listed, tier.original.spec, seed, calibrated=earlier is None or "task" in earlier)
         notes = [*tier.original.notes, *sample.notes]
         if tier.fitted:
             notes.append("The model was trained with its reduction, so that stays, and only the precision is searched.")
-        if no_draft := _why_no_draft(draft and max_drop > 0, tier, meaning, target):
+        if no_draft := why_no_draft(draft and max_drop > 0, tier, meaning, target):
             notes += [f"There is no draft. {no_draft}"] if recover or target.type != "cpu" else []
         elif not sample.calibration:
             notes.append(
@@ -146,6 +144,8 @@ def speedup(
 
         machine = describe_machine(target, threads)
         options = {"seed": seed, "batch": batch, "machine": machine}
+        if len(meaning.spec.output_shape) > 1 or (meaning.name == "multilabel" and sample.calibration):
+            options["task"] = meaning.name  # as it decides which outputs are kept
         backend = tier.backend(sample.search, target, threads)
         store = Store(folder, {"model": _digest(backend), "images": sample.digest, **options}, resume)
         original = original_run(tier.original, target)
@@ -162,10 +162,11 @@ def speedup(
         notes += coverage.notes(meaning.labels or (), len(counted))
         if coverage.guarded and not min_speedup:
             search.tighten(RARE_CLASS_CUT)
-        training = Training(
-            reducer or SEARCHED_REDUCERS[0], Cluster("cpu", threads), recover, started + TRAINED_BY, seed, notes
-        )
-        drafted = tier.draft(search, decisions, sample.training, counted, training) if draft else None
+        drafted = None
+        if draft:
+            cluster, deadline = Cluster("cpu", threads), started + TRAINED_BY
+            training = Training(reducer or SEARCHED_REDUCERS[0], cluster, recover, deadline, seed, notes)
+            drafted = tier.draft(search, decisions, sample.training, counted, training)
         selection = Selection(search, sample.calibration, outputs.calibration, drafted)
         if min_speedup:
             candidates = selection.fast_enough(search.time(original, rounds=12) / min_speedup)
@@ -224,50 +225,6 @@ def _budget(task: InferenceTask, tolerance: Tolerance, outputs: Reference, sampl
         notes.append(warning := "This budget is so wide that no model could fail it, so it protects nothing.")
         notice(warning, always=True)
     return budget
-
-
-def _check_ranges(**options: tuple[float, float]) -> None:
-    for name, (value, highest) in options.items():
-        if not 0 <= value <= highest:
-            raise TersaError(f"{name.replace('_', '-')} must be from 0 to {highest}, not {value}.")
-
-
-def _check_method(reducer: str | None, draft: bool, recover: float | None, images: Images) -> None:
-    if reducer is not None and list(find_reducer(reducer)(Site(prefix=1, heads=2, width=64, keep=8)).parameters()):
-        raise TersaError(f"The reducer {reducer} has weights to learn, so use it with `tersa train`.")
-    _check_ranges(recover=(recover or 0, MAX_RECOVER_MINUTES))
-    if recover and images is None:
-        raise TersaError("recover distils on your own images. Pass a folder of them; they need no labels.")
-    if recover and not draft:
-        raise TersaError("--recover sets the draft's training time, so it does not go with --no-draft.")
-
-
-def _check_min_speedup(min_speedup: float | None, has_budget: bool) -> None:
-    if min_speedup is not None and not 1 <= min_speedup <= MAX_SPEEDUP:
-        raise TersaError(f"min-speedup must be from 1 to {MAX_SPEEDUP}, not {min_speedup}.")
-    if min_speedup and has_budget:
-        raise TersaError("--min-speedup takes the place of an accuracy budget. Give one or the other.")
-
-
-def _check_tier(tier: Tier, device: torch.device, reducer: str | None, recover: float | None) -> None:
-    if tier.fitted and (reducer or recover):
-        raise TersaError("This model's weights are fitted to its reduction, so leave out --reducer and --recover.")
-    if tier.number == 3 and (reducer or recover):
-        raise TersaError(f"Leave out --reducer and --recover, which are for vision transformers. {tier.explanation}")
-    if tier.number > 1 and device.type != "cpu":
-        raise TersaError("A model that is traced, in whole or in part, is made only for the CPU. Use --device cpu.")
-
-
-def _why_no_draft(wanted: bool, tier: Tier, task: InferenceTask, device: torch.device) -> str:
-    """Empty if one can be tried."""
-    reasons = {
-        f"A draft must know when it is sure, which the task {task.name} does not show.": not task.drafts,
-        "It was turned off, or the budget is zero.": not wanted,
-        "The model keeps what it was trained with.": tier.fitted,
-        "Drafts are made only for the CPU.": device.type != "cpu",
-        "Drafts are made only for grey and RGB images.": task.spec.preprocess.in_bands,
-    }
-    return next(filter(reasons.__getitem__, reasons), "")
 
 
 def _digest(backend: Backend) -> str:

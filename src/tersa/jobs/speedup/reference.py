@@ -8,6 +8,7 @@ import torch
 
 from tersa.adapt.source import reproduces
 from tersa.deploy.devices import as_run
+from tersa.errors import TersaError
 from tersa.jobs.speedup.backends import Backend
 from tersa.jobs.speedup.sample import Part, Sample
 from tersa.jobs.speedup.search import Search
@@ -44,6 +45,8 @@ def reference_outputs(original: Run, backend: Backend, sample: Sample, store: St
         if not part:
             return np.empty(0)
         found = store.array(f"original {name}", lambda: part.outputs(exact(), BATCH, f"Original, {name} images"))
+        if len(found) != len(part):
+            raise TersaError("The earlier run split the images for another task. Start afresh, without --resume.")
         for image, output in zip(part.names, found, strict=True):
             check_finite(output, f"The model's own output for {image}")
         return found

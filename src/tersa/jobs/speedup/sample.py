@@ -93,8 +93,9 @@ class Sample:
         return replace(self, training=training, calibration=calibration, check=check)
 
 
-def draw_sample(images: Images | Listing, spec: AnySpec, seed: int) -> Sample:
+def draw_sample(images: Images | Listing, spec: AnySpec, seed: int, calibrated: bool = True) -> Sample:
     task = find_task(spec)
+    calibrated = calibrated and task.drafts
     if images is None:
         crops = _crops(task)
         note = (
@@ -107,7 +108,7 @@ def draw_sample(images: Images | Listing, spec: AnySpec, seed: int) -> Sample:
         )
     listed, extra = _listed(images, task.classes)
     reader, notes = _Reader(task, seed), listed.notes
-    whole = reader.read(listed, MAX_CHECK + (MAX_CALIBRATION + MAX_TRAINING if task.drafts else MAX_SEARCH))
+    whole = reader.read(listed, MAX_CHECK + (MAX_CALIBRATION + MAX_TRAINING if calibrated else MAX_SEARCH))
     count, calibration = len(whole), whole[:0]
     if count < FEWEST_TO_SPLIT:
         training, check = _crops(task), whole
@@ -115,7 +116,7 @@ def draw_sample(images: Images | Listing, spec: AnySpec, seed: int) -> Sample:
             "Sample photos guide the search, so that all of your images can check it. So the model is changed only "
             "mildly."
         )
-    elif not task.drafts or count < FEWEST_TO_DRAFT:
+    elif not calibrated or count < FEWEST_TO_DRAFT:
         cut = min(count // 2, MAX_SEARCH)
         training, check = whole[:cut], whole[cut:]
     else:

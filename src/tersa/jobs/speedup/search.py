@@ -18,6 +18,7 @@ from tersa.models.spec import Run
 from tersa.progress import notice, showing_progress, track
 
 PROBE_IMAGES = 64
+FASTER = 0.97  # of float32's time; above it, a lower precision is not worth its error
 STEP_BACK = 2  # plans
 
 

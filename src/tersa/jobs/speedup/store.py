@@ -3,11 +3,13 @@
 import json
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from safetensors import SafetensorError, safe_open
 
 from tersa.deploy.atomic import check_destination, write_file
 from tersa.deploy.folder import MANIFEST, ONNX, ONNX_DATA, WEIGHTS
@@ -28,16 +30,33 @@ def check_output(output: Path, resume: bool, force: bool) -> bool:
     return force
 
 
+def earlier_run(output: Path) -> dict[str, Any] | None:
+    """What the work that `--resume` would read was made from. None if there is none that can be read."""
+    with (
+        suppress(IndexError, KeyError, TypeError, ValueError, SafetensorError),
+        safe_open(_earlier(output)[0], "np") as file,
+    ):
+        return dict(json.loads(file.metadata()["tersa"])["run"])
+    return None
+
+
+def _work_folder(output: Path) -> Path:
+    return output.resolve().with_name(f".{output.resolve().name}.search")
+
+
+def _earlier(output: Path) -> list[Path]:
+    return [path for path in (_work_folder(output) / SEARCH, output / SEARCH) if path.is_file()]
+
+
 class Store:
     """While a job runs, the work is in a hidden folder beside the output. It ends as a file in the saved folder."""
 
     def __init__(self, output: Path | None = None, run: dict[str, Any] | None = None, resume: bool = False) -> None:
         self.run, self.entries = run or {}, dict[str, Arrays]()
-        self.folder = None if output is None else output.resolve().with_name(f".{output.resolve().name}.search")
-        if output is None or self.folder is None:
+        self.folder = None if output is None else _work_folder(output)
+        if output is None:
             return
-        earlier = [path for path in (self.folder / SEARCH, output / SEARCH) if resume and path.is_file()]
-        if earlier:
+        if resume and (earlier := _earlier(output)):
             self._read(earlier[0])
             notice(f"Resuming, with {len(self.entries)} finished steps")
         else:

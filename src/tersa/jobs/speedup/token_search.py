@@ -7,7 +7,7 @@ from dataclasses import replace
 from tersa.deploy.folder import Precision
 from tersa.jobs.speedup.backends import TOKEN_REDUCTION, Plan
 from tersa.jobs.speedup.schedules import Planner, Schedule, even_schedule, feasible, probe_schedules
-from tersa.jobs.speedup.search import Search, Trial
+from tersa.jobs.speedup.search import FASTER, Search, Trial
 from tersa.jobs.speedup.vit_backends import ViTBackend
 from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS
@@ -28,7 +28,9 @@ class TokenSearch(Search):
         """The first reducer is the one to beat."""
         exact = self.start()
         self.rounded = rounded = self.add(self.backend.baseline)
-        precisions: list[Precision] = [rounded.plan.precision] if rounded.spent <= 1 else []
+        precisions: list[Precision] = (
+            [rounded.plan.precision] if rounded.spent <= 1 and rounded.time <= FASTER * exact.time else []
+        )
         if not rounded.spent <= 0.5 or rounded.time > 0.9 * exact.time:  # harmful, or hardly faster
             precisions.append("fp32")
         if TOKEN_REDUCTION in self.backend.inapplicable():

@@ -20,12 +20,11 @@ from tersa.deploy.traced import trace_module
 from tersa.deploy.traced_int8 import Calibrated, calibrate, layers
 from tersa.jobs.speedup.backends import CALIBRATION_IMAGES, SHORTCUT, TOKEN_REDUCTION, Backend, Plan
 from tersa.jobs.speedup.sample import Part
-from tersa.jobs.speedup.search import Search, Trial, trial_key
+from tersa.jobs.speedup.search import FASTER, Search, Trial, trial_key
 from tersa.models.traced_spec import TracedSpec
 from tersa.progress import notice, showing_progress, track
 
 MOST_GROUPS, HARM_IMAGES = 32, 16  # the layers' harm is measured in groups of neighbours, on a few images
-FASTER = 0.97  # of float32's time; above it, int8 is not worth its error
 ROOMY = 0.4  # of the budget; a fallback that spends more leaves a draft too little
 
 

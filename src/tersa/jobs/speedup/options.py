@@ -1,0 +1,57 @@
+"""Which of `speedup`'s options go together, and with which models."""
+
+import torch
+
+from tersa.errors import TersaError
+from tersa.jobs.speedup.sample import Images
+from tersa.jobs.speedup.tiers import Tier
+from tersa.jobs.tasks.base import InferenceTask
+from tersa.nn import Site
+from tersa.nn.reducers import find_reducer
+
+MAX_RECOVER_MINUTES = 10_000
+MAX_SPEEDUP = 10_000
+
+
+def check_ranges(**options: tuple[float, float]) -> None:
+    for name, (value, highest) in options.items():
+        if not 0 <= value <= highest:
+            raise TersaError(f"{name.replace('_', '-')} must be from 0 to {highest}, not {value}.")
+
+
+def check_method(reducer: str | None, draft: bool, recover: float | None, images: Images) -> None:
+    if reducer is not None and list(find_reducer(reducer)(Site(prefix=1, heads=2, width=64, keep=8)).parameters()):
+        raise TersaError(f"The reducer {reducer} has weights to learn, so use it with `tersa train`.")
+    check_ranges(recover=(recover or 0, MAX_RECOVER_MINUTES))
+    if recover and images is None:
+        raise TersaError("recover distils on your own images. Pass a folder of them; they need no labels.")
+    if recover and not draft:
+        raise TersaError("--recover sets the draft's training time, so it does not go with --no-draft.")
+
+
+def check_min_speedup(min_speedup: float | None, has_budget: bool) -> None:
+    if min_speedup is not None and not 1 <= min_speedup <= MAX_SPEEDUP:
+        raise TersaError(f"min-speedup must be from 1 to {MAX_SPEEDUP}, not {min_speedup}.")
+    if min_speedup and has_budget:
+        raise TersaError("--min-speedup takes the place of an accuracy budget. Give one or the other.")
+
+
+def check_tier(tier: Tier, device: torch.device, reducer: str | None, recover: float | None) -> None:
+    if tier.fitted and (reducer or recover):
+        raise TersaError("This model's weights are fitted to its reduction, so leave out --reducer and --recover.")
+    if tier.number == 3 and (reducer or recover):
+        raise TersaError(f"Leave out --reducer and --recover, which are for vision transformers. {tier.explanation}")
+    if tier.number > 1 and device.type != "cpu":
+        raise TersaError("A model that is traced, in whole or in part, is made only for the CPU. Use --device cpu.")
+
+
+def why_no_draft(wanted: bool, tier: Tier, task: InferenceTask, device: torch.device) -> str:
+    """Empty if one can be tried."""
+    reasons = {
+        f"A draft must know when it is sure, which the task {task.name} does not show.": not task.drafts,
+        "It was turned off, or the budget is zero.": not wanted,
+        "The model keeps what it was trained with.": tier.fitted,
+        "Drafts are made only for the CPU.": device.type != "cpu",
+        "Drafts are made only for grey and RGB images.": task.spec.preprocess.in_bands,
+    }
+    return next(filter(reasons.__getitem__, reasons), "")
