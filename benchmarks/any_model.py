@@ -112,7 +112,7 @@ def main():
         calls["Tersa, an image that falls back"] = Sweep(
             fast.session, [batches[n] for n in np.flatnonzero(~drafted)[:4]]
         )
-    timings = time_interleaved(calls, rounds=8, time_limit=90, warm_ups=1)
+    timings = time_interleaved(calls, rounds=8, time_limit=50, warm_ups=1)
 
     def quality_of(name):
         return budget.quality(expected, images.outputs(runs[name], 1, name), images.labels)

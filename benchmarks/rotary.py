@@ -20,7 +20,7 @@ from tersa.measure.fidelity import kl_divergence
 from tersa.measure.intervals import mean_estimate
 from tersa.models import positions
 
-SIDE, PATCH, STEPS, BATCH = 64, 8, 700, 32
+SIDE, PATCH, STEPS, BATCH = 64, 8, 500, 32
 PREPROCESS = tersa.Preprocess(
     resize=SIDE, crop=(SIDE, SIDE), interpolation="bilinear", mean=(0.5,) * 3, std=(0.25,) * 3
 )

@@ -92,6 +92,16 @@ def test_distillation_helps_on_unseen_images_and_leaves_the_teacher_alone(make, 
     assert_close(teacher.state_dict(), before, atol=0, rtol=0)
 
 
+def test_rates_that_do_harm_at_once_are_found_out():
+    teacher = tiny_vit()
+    images, run = draw_sample([picture(seed) for seed in range(60)], teacher.spec, seed=0).search, as_run(teacher)
+    job, draft = (
+        distil.Distillation(run, images, np.empty(0), Cluster("cpu"), 0),
+        shapes.with_own_head(teacher, 1, "topk", (60,) * 3),
+    )
+    assert [job.task(draft, np.empty(0), scale).is_stable() for scale in (0.01, 300)] == [True, False]
+
+
 @pytest.mark.parametrize(
     ("counts", "rare"),
     [([70, 70, 70], []), ([9, 9, 9], []), ([99, 99, 3], [2]), ([0, 99, 99], [0]), ([99, 99, 30], [2]), ([999, 40], [])],

@@ -231,6 +231,7 @@ def branching(y):
     [
         (branching, r"`return y if y.sum\(\) > -1e9 else -y`, in line \d+ of test_traced.py"),
         (lambda y: y.lgamma(), "no operator for .*lgamma"),
+        (lambda y: y.double().atan().float(), "ONNX Runtime cannot run .*Atan"),
         (lambda y: y + torch.rand_like(y), "changes from call to call"),
         (lambda y: y - y.mean(0), "with the rest of its batch"),
         (lambda y: (y, y), "gives the outputs 0, 1"),
@@ -242,6 +243,14 @@ def test_a_model_that_cannot_be_served_gets_one_message_with_the_cause(function,
     with pytest.raises(tersa.TersaError, match=message):
         tersa.speedup(Function(function), PICTURES[:60], preprocess=PREPROCESS, progress=False)
     assert len("".join(capfd.readouterr()).splitlines()) <= 1
+
+
+def test_a_value_that_is_clipped_twice_exports():
+    low, high = torch.tensor(-0.1), torch.tensor(0.1)
+    model = Function(lambda y: y.maximum(low).minimum(high) + y.maximum(2 * low).minimum(3 * high))
+    spec = TracedSpec(traced="Function", preprocess=PREPROCESS, output_shape=(4,))
+    actual = Session(export_traced(spec, Variant(trace_module(model, pixels(1)))))(pixels().numpy())
+    np.testing.assert_allclose(actual, model(pixels()).detach(), atol=1e-6)
 
 
 def test_check_says_the_tier_and_the_task_and_writes_nothing(cli, checkpoint, tmp_path):

@@ -13,7 +13,7 @@ from torch import nn
 
 from tersa.adapt import architectures, from_timm, from_transformers
 from tersa.adapt.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, with_adapter
-from tersa.adapt.hub import download, refuse_checkpoints, without_prefix
+from tersa.adapt.hub import download, quietly, refuse_checkpoints, without_prefix
 from tersa.adapt.source import Weights
 from tersa.errors import TersaError, first_line
 
@@ -43,7 +43,8 @@ def build_model(name: str, weights: Weights, image_size: int | None) -> nn.Modul
     with _loading(name):
         if _is_timm(config := _config(name)):
             return architectures.of_timm(config["architecture"], weights, image_size, config)
-        return architectures.of_transformers(name, config, weights)
+        with quietly():
+            return architectures.of_transformers(name, config, weights)
 
 
 def is_adapter(name: str) -> bool:
@@ -68,7 +69,8 @@ def _adapted(name: str, folder: Path) -> nn.Module:
         options = {key: own[key] for key in ("id2label", "problem_type") if key in own}
         if classes and len(options.get("id2label", ())) != classes:  # a head of its own has classes of its own
             options["id2label"] = {index: f"LABEL_{index}" for index in range(classes)}
-        return from_transformers.fetch_partly(place, config, bool(classes), ignore_mismatched_sizes=True, **options)
+        with quietly():
+            return from_transformers.fetch_partly(place, config, bool(classes), ignore_mismatched_sizes=True, **options)
 
     module: Any = with_adapter(name, folder, base)
     with suppress(TersaError):

@@ -1,5 +1,6 @@
 """Where a model's files are. The hub is asked once whether it answers, as offline its client retries every file."""
 
+import logging
 import os
 import re
 import time
@@ -60,6 +61,18 @@ def _no_conversion() -> Iterator[None]:
     finally:
         os.environ.pop(NO_CONVERSION, None)
         os.environ.update({} if before is None else {NO_CONVERSION: before})
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For a load whose missing and misshapen weights the caller deals with, and which transformers would warn of."""
+    logger = logging.getLogger("transformers")
+    before = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
 
 
 def offline(name: str) -> bool:

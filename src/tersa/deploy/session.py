@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 from tersa.deploy.folder import ONNX_DATA, onnx_files
 from tersa.deploy.heap import trim_heap
@@ -9,6 +10,7 @@ from tersa.resources import default_threads
 
 onnxruntime.disable_telemetry_events()
 
+RUNTIME_ERRORS = state.Fail, state.InvalidArgument, state.InvalidGraph, state.NotImplemented, state.RuntimeException
 DRAFTED = "drafted"  # inside a file with a draft: 1 for each image that the draft answered, and 0 for the others
 
 

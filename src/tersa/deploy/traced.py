@@ -103,6 +103,8 @@ def trace_module(module: nn.Module, example: Tensor, opset: int = TRACED_OPSET) 
         # A failed export prints the graph that it had reached.
         with inference(module), contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
             graph = traced(module, (example,), opset_version=opset).graph
+            if not _is_whole(graph):  # onnxscript's optimiser loses constants if one value is clipped twice
+                graph = traced(module, (example,), opset_version=opset, optimize=False).graph
     except torch.onnx.OnnxExporterError as error:
         raise TersaError(f"This model cannot be exported: {_fault(error)}") from error
     for node in graph.node:
@@ -120,6 +122,12 @@ def trace_module(module: nn.Module, example: Tensor, opset: int = TRACED_OPSET) 
     # Copies, as a part of a protocol buffer keeps the whole alive, weights included.
     nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in graph.node]
     return Traced(nodes, constants, shapes, graph.input[0].name, graph.output[0].name)
+
+
+def _is_whole(graph: onnx.GraphProto) -> bool:
+    known = {"", *(value.name for value in (*graph.input, *graph.initializer))}
+    known.update(*(node.output for node in graph.node))
+    return all(known.issuperset(node.input) for node in graph.node)
 
 
 def _fault(error: BaseException) -> str:

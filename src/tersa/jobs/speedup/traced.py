@@ -12,12 +12,14 @@ import torch
 from torch import nn
 
 from tersa.adapt.source import Callee, Original
-from tersa.deploy.checked_export import check_export
+from tersa.deploy.checked_export import CHECKED_BATCH, check_export
 from tersa.deploy.devices import as_run
 from tersa.deploy.export_traced import Variant, export_traced, export_with_draft
 from tersa.deploy.modules import OnnxModule
+from tersa.deploy.session import RUNTIME_ERRORS
 from tersa.deploy.traced import trace_module
 from tersa.deploy.traced_int8 import Calibrated, calibrate, layers
+from tersa.errors import TersaError, first_line
 from tersa.jobs.speedup.backends import CALIBRATION_IMAGES, SHORTCUT, TOKEN_REDUCTION, Backend, Plan
 from tersa.jobs.speedup.sample import Part
 from tersa.jobs.speedup.search import FASTER, Search, Trial, trial_key
@@ -29,7 +31,7 @@ ROOMY = 0.4  # of the budget; a fallback that spends more leaves a draft too lit
 
 
 class TracedModel:
-    """The original at one input size. It is calibrated when its first int8 form is asked for."""
+    """The original at one input size, once its export agrees with it. It is calibrated on first need."""
 
     def __init__(self, original: Original, images: Part, threads: int) -> None:
         self.original, self.images, self.threads = original, images[:CALIBRATION_IMAGES], threads
@@ -37,6 +39,18 @@ class TracedModel:
         notice(f"Exporting the model at {self.size[0]}×{self.size[1]}")
         self.traced = trace_module(Callee(original.module, original.forward), self.resized(images.batch(1)))
         self.layers = layers(self.traced)
+        assert isinstance(original.spec, TracedSpec)
+        self.spec = original.spec.model_copy(update={"gmacs": self.traced.gmacs})
+        try:
+            check_export(
+                original,
+                export_traced(self.spec, Variant(self.traced)),
+                self.resized(images.batch(CHECKED_BATCH)).numpy(),
+            )
+        except RUNTIME_ERRORS as error:
+            raise TersaError(
+                f"ONNX Runtime cannot run this model's export: {first_line(error)[:300]}. Replace that operator."
+            ) from error
 
     def resized(self, pixels: np.ndarray) -> torch.Tensor:
         return nn.functional.interpolate(torch.from_numpy(pixels), self.size, mode="bilinear")
@@ -69,9 +83,8 @@ class TracedBackend(Backend):
     threads: int
 
     def __init__(self, original: Original, images: Part, threads: int) -> None:
-        assert isinstance(original.spec, TracedSpec)
         self.model, self.threads = TracedModel(original, images, threads), threads
-        self.spec = original.spec.model_copy(update={"gmacs": self.model.traced.gmacs})
+        self.spec = self.model.spec
 
     def ship(self, plan: Plan) -> tuple[nn.Module, bytes]:
         spec, model = self.spec.model_copy(update={"draft": bool(plan.draft)}), self.model.variant(plan.layers)
@@ -85,9 +98,6 @@ class TracedBackend(Backend):
         return OnnxModule(
             self.spec, export_traced(self.spec, draft.model.variant(draft.int8), resized=True), self.threads
         )
-
-    def check(self, plan: Plan, pixels: np.ndarray) -> None:
-        check_export(self.model.original, export_traced(self.spec, Variant(self.model.traced)), pixels)
 
     def levers(self, plan: Plan) -> dict[str, Plan]:
         return {self.name: self.exact} | ({"int8": plan.without_draft} if plan.layers else {})

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,8 @@ LOGIT_WEIGHT = 0.5  # of the logits' squared error, which keeps them on the orig
 # Under the model's own head, the trunk is nearly right already.
 ADAPTER_RATES = {"new": 2e-3, "own": 3e-4}
 NORM_RATE, POSITION_RATE, HEAD_RATE = 5e-4, 1e-3, 2e-5
+# A few trial steps must not raise the loss by more than this. At the usual rates they raise DINOv2's sixfold.
+TRIAL_STEPS, MOST_RISE, RATE_SCALES = 3, 2.0, (1, 1 / 3, 1 / 9)
 TURNED_IMAGES, SAME_WHEN_TURNED = 48, 0.85
 
 
@@ -85,12 +88,34 @@ class Distillation:
     ) -> tuple[Draft, int]:
         """The trained draft, and how many views it saw."""
         with self.cluster.own_generators():
-            torch.manual_seed(self.seed)
-            task = _Imitation(self, draft, torch.from_numpy(features))
+            for scale in RATE_SCALES:
+                if scale == RATE_SCALES[-1] or self.task(draft, features, scale).is_stable():
+                    break
+            task = self.task(draft, features, scale)
             epochs = math.ceil(MOST_VIEWS * len(self.images) / task.size)
             plan = Plan(epochs, BATCH, task.precision, self.seed, select=False, seconds=seconds)
             progress = Loop(task, task.model, plan, self.cluster, checkpoint).run()
         return rebuilt(draft, task.merged(draft.state_dict())), progress.step * BATCH
+
+    def task(self, draft: Draft, features: np.ndarray, rate_scale: float) -> "_Imitation":
+        torch.manual_seed(self.seed)
+        return _Imitation(self, draft, torch.from_numpy(features), rate_scale)
+
+    @cached_property
+    def trial_batches(self) -> list[tuple[Tensor, Tensor]]:
+        """Crops, which no head was fitted to. Two more than the trial's steps, to measure the loss on."""
+        random, images = np.random.default_rng(self.seed), self.images
+        pictures = (images.pictures[index] for index in random.integers(len(images), size=BATCH * (TRIAL_STEPS + 2)))
+        return list(
+            self.labelled([augmented(Image.fromarray(one), images.preprocess, "flip", random) for one in pictures])
+        )
+
+    def labelled(self, views: list[np.ndarray]) -> Iterator[tuple[Tensor, Tensor]]:
+        """In batches, each with the teacher's answers to those very views."""
+        part = Part.of(views, self.images.preprocess)
+        with showing_progress(False):
+            targets = torch.from_numpy(part.outputs(self.teacher, 8, "")).split(BATCH)
+        return ((torch.from_numpy(part.batch(BATCH, BATCH * step)), logits) for step, logits in enumerate(targets))
 
     def augmentation(self, multilabel: bool = False) -> Augment:
         """Turned views are of use only where the images have no up and down, as the teacher's answers show."""
@@ -107,9 +132,8 @@ class Distillation:
 class _Imitation(Task):
     size = EPOCH_VIEWS
 
-    def __init__(self, job: Distillation, draft: Draft, features: Tensor) -> None:
-        self.job, self.precision = job, job.cluster.best_precision()
-        self.augmentation = job.augmentation(draft.spec.multilabel)
+    def __init__(self, job: Distillation, draft: Draft, features: Tensor, rate_scale: float = 1) -> None:
+        self.job, self.precision, self.rate_scale = job, job.cluster.best_precision(), rate_scale
         small = {name: weight.clone() for name, weight in draft.state_dict().items() if _trained_whole(name)}
         self.student = rebuilt(draft, small).requires_grad_(False)
         self.whole = {name: self.student.get_parameter(name).requires_grad_() for name in small}
@@ -123,13 +147,31 @@ class _Imitation(Task):
         self.head = HeadChange(features, draft.spec.classes) if draft.spec.new_head else None
         self.model = nn.ModuleList(filter(None, [self.student, self.head]))
 
+    @cached_property
+    def augmentation(self) -> Augment:
+        return self.job.augmentation(self.student.spec.multilabel)
+
+    def is_stable(self) -> bool:
+        """Whether the first steps, at the full rates, do no great harm. It spoils this task's weights."""
+        optimizer, batches = torch.optim.AdamW(self.parameter_groups(self.model)), self.job.trial_batches
+
+        def loss(batch: tuple[Tensor, Tensor]) -> Tensor:
+            with self.job.cluster.autocast(self.precision):
+                return self.loss(self.model, batch)
+
+        with torch.no_grad():
+            before = sum(map(loss, batches[TRIAL_STEPS:]))
+        for batch in batches[:TRIAL_STEPS]:
+            optimizer.zero_grad()
+            with torch.enable_grad():
+                loss(batch).backward()
+            optimizer.step()
+        with torch.no_grad():
+            return bool(sum(map(loss, batches[TRIAL_STEPS:])) <= MOST_RISE * before)
+
     def batches(self, indices: list[list[int]], epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Every view is new, and has the teacher's answer to that very view."""
-        views = [self.view(epoch * self.size + index) for batch in indices for index in batch]
-        part = Part.of(views, self.job.images.preprocess)
-        with showing_progress(False):
-            targets = torch.from_numpy(part.outputs(self.job.teacher, 8, "")).split(BATCH)
-        return ((torch.from_numpy(part.batch(BATCH, BATCH * step)), logits) for step, logits in enumerate(targets))
+        """Every view is new."""
+        return self.job.labelled([self.view(epoch * self.size + index) for batch in indices for index in batch])
 
     def view(self, number: int) -> np.ndarray:
         """The images' orientations come first: crops teach less, as they change the scale of things."""
@@ -154,7 +196,11 @@ class _Imitation(Task):
             ([self.student.trunk.positions], POSITION_RATE),
             ([] if self.head is None else list(self.head.parameters()), HEAD_RATE),
         ]
-        return [{"params": weights, "lr": rate, "weight_decay": 0.0} for weights, rate in groups if weights]
+        return [
+            {"params": weights, "lr": self.rate_scale * rate, "weight_decay": 0.0}
+            for weights, rate in groups
+            if weights
+        ]
 
     @torch.no_grad()
     def merged(self, old: dict[str, Tensor]) -> dict[str, Tensor]:
