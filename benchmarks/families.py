@@ -28,27 +28,8 @@ from tersa.jobs.kinds import resolve
 from tersa.measure import timer
 
 IMAGES, CLASSES, SIDE = 100, 10, 64
-SMALL_FIRST = [
-    "zepto",
-    "atto",
-    "femto",
-    "pico",
-    "nano",
-    "xxs",
-    "xx_small",
-    "0_?[0-5]",
-    "t0",
-    "m0",
-    "b0",
-    "n0",
-    "s0",
-    "a0",
-    "tiny",
-    "xs",
-    "1[0-8]",
-    "small",
-    "_s",
-]
+SMALL_FIRST = re.split(" ", "test_vit zepto atto femto pico nano xxs xx_small 0_?[0-5] t0 m0 b0 n0 s0 a0 tiny xs")
+SMALL_FIRST += ["1[0-8]", "small", "_s"]
 SHRUNK = {"num_hidden_layers": 2, "hidden_size": 96, "num_attention_heads": 3, "intermediate_size": 192}
 
 
@@ -74,12 +55,14 @@ def transformers_model(family):
     kind = getattr(transformers, name)
     for changes in SHRUNK | {"image_size": SIDE}, {"image_size": SIDE}, {}:
         vision = getattr(config := kind.config_class(num_labels=CLASSES), "vision_config", config)
+        if text := getattr(config, "text_config", None):  # which may be a large language model
+            text.update({"num_hidden_layers": 1, "hidden_size": 96, "num_attention_heads": 4, "intermediate_size": 96})
         with contextlib.suppress(Exception):
             vision.update({key: value for key, value in changes.items() if type(vars(vision).get(key)) is int})
             vision.update({"depths": [1] * len(vision.depths)} if changes and hasattr(vision, "depths") else {})
             tersa.speedup(model := kind(config), check=True, image_size=changes.get("image_size"), progress=False)
             return name, model, changes.get("image_size")
-    return name, kind(kind.config_class(num_labels=CLASSES)), None
+    return name, kind(config), None
 
 
 @torch.no_grad()

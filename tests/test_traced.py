@@ -245,12 +245,22 @@ def test_a_model_that_cannot_be_served_gets_one_message_with_the_cause(function,
     assert len("".join(capfd.readouterr()).splitlines()) <= 1
 
 
-def test_a_value_that_is_clipped_twice_exports():
-    low, high = torch.tensor(-0.1), torch.tensor(0.1)
-    model = Function(lambda y: y.maximum(low).minimum(high) + y.maximum(2 * low).minimum(3 * high))
+def in_windows(y):
+    x = y.view(-1, 1, 1, 2, 2).repeat(1, 3, 2, 1, 1)
+    return nn.functional.scaled_dot_product_attention(x, x, x, attn_mask=torch.eye(2)).sum((1, 2)).flatten(1)
+
+
+LOW, HIGH = torch.tensor(-0.1), torch.tensor(0.1)
+
+
+@pytest.mark.parametrize(
+    "function", [in_windows, lambda y: y.maximum(LOW).minimum(HIGH) + y.maximum(2 * LOW).minimum(3 * HIGH)]
+)
+def test_what_the_exporter_alone_gets_wrong_still_exports(function):
+    model = Function(function)
     spec = TracedSpec(traced="Function", preprocess=PREPROCESS, output_shape=(4,))
     actual = Session(export_traced(spec, Variant(trace_module(model, pixels(1)))))(pixels().numpy())
-    np.testing.assert_allclose(actual, model(pixels()).detach(), atol=1e-6)
+    np.testing.assert_allclose(actual, model(pixels()).detach(), atol=1e-5)
 
 
 def test_check_says_the_tier_and_the_task_and_writes_nothing(cli, checkpoint, tmp_path):

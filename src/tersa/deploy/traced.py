@@ -9,14 +9,16 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import torch
 from onnx import numpy_helper
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from tersa.adapt.source import inference
+from tersa.adapt.source import Callee, inference
 from tersa.deploy.graph import LARGE_CONSTANT, Graph, Operand
 from tersa.deploy.trace import traced
 from tersa.errors import TersaError, first_line
@@ -97,8 +99,29 @@ class Copier:
         return self.values[name]
 
 
+class _FourAxes(TorchFunctionMode):
+    """PyTorch's attention takes any leading axes, as windows need, and the exporter only a batch and heads."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not nn.functional.scaled_dot_product_attention or not args or args[0].ndim == 4:
+            return function(*args, **(kwargs or {}))
+        leading = args[0].shape[:-2]
+
+        def flat(x: Any) -> Any:
+            return x.expand(*leading, *x.shape[-2:]).reshape(1, -1, *x.shape[-2:]) if isinstance(x, Tensor) else x
+
+        mixed = function(*map(flat, args), **{name: flat(value) for name, value in (kwargs or {}).items()})
+        return mixed.reshape(*leading, *mixed.shape[-2:])
+
+
+def _exportable(module: nn.Module, x: Tensor) -> Tensor:
+    with _FourAxes():
+        return module(x)
+
+
 def trace_module(module: nn.Module, example: Tensor, opset: int = TRACED_OPSET) -> Traced:
     """`example` is a batch of one."""
+    module = Callee(module, _exportable)
     try:
         # A failed export prints the graph that it had reached.
         with inference(module), contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
