@@ -2,8 +2,7 @@
 
     python benchmarks/rotary.py LEAVES
 
-It trains two small ViTs whose only positions are rotary. One names a leaf's class. The other says on which side of a
-square a disc lies, which it cannot do without them.
+It trains a small ViT on the leaves, whose only positions are rotary.
 """
 
 import sys
@@ -57,16 +56,6 @@ def leaves(folder):
     return torch.from_numpy(np.stack([PREPROCESS(file) for file in files])), torch.from_numpy(labels)
 
 
-def relations(count, seed):
-    random, (rows, columns) = np.random.default_rng(seed), np.mgrid[:SIDE, :SIDE]
-    pixels = random.normal(0, 0.2, (count, 3, SIDE, SIDE)).astype(np.float32)
-    places = random.integers(8, SIDE - 8, (count, 2, 2))
-    for image, (square, disc) in zip(pixels, places, strict=True):
-        image[0] += 2 * (np.maximum(abs(rows - square[0]), abs(columns - square[1])) < 8)
-        image[1] += 2 * (np.hypot(rows - disc[0], columns - disc[1]) < 9)
-    return torch.from_numpy(pixels), torch.from_numpy((places[:, 0] < places[:, 1]) @ np.array([1, 2]))
-
-
 def trained(pixels, labels, seed):
     torch.manual_seed(seed)
     sizes = {"img_size": SIDE, "patch_size": PATCH, "embed_dim": 64, "depth": 4, "num_heads": 2, "init_values": 1.0}
@@ -83,21 +72,17 @@ def trained(pixels, labels, seed):
 
 def main():
     root = Path(sys.argv[1])
-    data = {"leaves": (leaves(root / "train"), leaves(root / "val")), "sides": (relations(6000, 0), relations(400, 1))}
-    for name, (training, (pixels, labels)) in data.items():
-        model = trained(*training, seed=0)
-        with torch.no_grad():
-            original = model(pixels).numpy()
-            print(f"\n{name}: top-1 {(original.argmax(1) == labels.numpy()).mean():.1%} on {len(labels)} unseen images")
-            for schedule in (48, 32, 24), (32, 16, 12):
-                reduced, first = tersa.reduce_tokens(model, "peaks", schedule=schedule, preprocess=PREPROCESS), None
-                for choice, rule in CHOICES.items():
-                    with patch.object(positions, "merged_rotations", rule):
-                        losses = kl_divergence(original, reduced(pixels).numpy())
-                    first = losses if first is None else first
-                    print(
-                        f"| {schedule} | {choice} | {mean_estimate(losses):.4f} | {mean_estimate(losses - first):.4f} |"
-                    )
+    model, (pixels, labels) = trained(*leaves(root / "train"), seed=0), leaves(root / "val")
+    torch.set_grad_enabled(False)
+    original = model(pixels).numpy()
+    print(f"Top-1 is {(original.argmax(1) == labels.numpy()).mean():.1%} on {len(labels)} unseen images")
+    for schedule in (48, 32, 24), (32, 16, 12):
+        reduced, first = tersa.reduce_tokens(model, "peaks", schedule=schedule, preprocess=PREPROCESS), None
+        for choice, rule in CHOICES.items():
+            with patch.object(positions, "merged_rotations", rule):
+                losses = kl_divergence(original, reduced(pixels).numpy())
+            first = losses if first is None else first
+            print(f"| {schedule} | {choice} | {mean_estimate(losses):.4f} | {mean_estimate(losses - first):.4f} |")
 
 
 if __name__ == "__main__":

@@ -88,8 +88,8 @@ class Distillation:
     ) -> tuple[Draft, int]:
         """The trained draft, and how many views it saw."""
         with self.cluster.own_generators():
-            for scale in RATE_SCALES:
-                if scale == RATE_SCALES[-1] or self.task(draft, features, scale).is_stable():
+            for scale in (scales := RATE_SCALES if draft.spec.new_head else RATE_SCALES[:1]):
+                if scale == scales[-1] or self.task(draft, features, scale).is_stable():
                     break
             task = self.task(draft, features, scale)
             epochs = math.ceil(MOST_VIEWS * len(self.images) / task.size)
