@@ -276,7 +276,8 @@ def test_check_says_the_tier_and_the_task_and_writes_nothing(cli, checkpoint, tm
         assert (report["tier"], report["task"], report["output_shape"]) == expected
     assert "gets tier 3" in cli("speedup", "--check", tmp_path / "swin")[1] and not (tmp_path / "out").exists()
     assert next(tersa.predict(tmp_path / "swin", picture()))["label"] in ("0", "1")
-    assert 0.0005 < tersa.bench([swin], rounds=1)["models"][0]["gmacs"] < 0.001
+    macs = 196 * (48 * 8 + 12 * 8 * 8 + 2 * 49 * 8) + 8 * 2  # the patches, the block, its windows, and the head
+    assert tersa.bench([swin], rounds=1)["models"][0]["gmacs"] == pytest.approx(macs / 1e9)
 
 
 def test_weights_too_large_for_one_file_go_beside_it(checkpoint, tmp_path, monkeypatch, quick_costs):
