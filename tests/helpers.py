@@ -59,8 +59,9 @@ def training_task(model, data, device="cpu", **options):
 
 
 def quick_draft(patch):
-    """Short training, and no class counts as rare for its share alone, so the draft may have a new head."""
+    """Short training with no trial steps, and no class counts as rare for its share alone, so a head may be new."""
     patch.setattr("tersa.jobs.speedup.draft.distil.MOST_VIEWS", 4)
+    patch.setattr("tersa.jobs.speedup.draft.distil.RATE_SCALES", [1])
     patch.setattr("tersa.jobs.speedup.coverage.SCARCE", 0)
 
 
