@@ -31,7 +31,8 @@ def with_adapter(name: str, folder: Path, fetch_base: Callable[[Any, Weights], t
         import peft
     except ImportError as error:
         raise TersaError(f"{name} is a PEFT adapter. To read it, run: pip install 'tersa[peft]'") from error
-    config, saved = peft.PeftConfig.from_pretrained(str(folder)), safetensors.torch.load_file(folder / ADAPTER_WEIGHTS)
+    config: Any = peft.PeftConfig.from_pretrained(str(folder))
+    saved = safetensors.torch.load_file(folder / ADAPTER_WEIGHTS)
     base, missing = fetch_base(config, {key.removeprefix(PREFIX): weight for key, weight in saved.items()})
     if lacking := [key for key in missing if PREFIX + key not in saved]:
         raise TersaError(
