@@ -1,6 +1,7 @@
 """Models that are traced, in whole or in part."""
 
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -23,6 +24,7 @@ from tersa.deploy.export_traced import Variant, export_traced
 from tersa.deploy.session import Session
 from tersa.deploy.traced import trace_module
 from tersa.deploy.traced_int8 import calibrate, layers
+from tersa.jobs.speedup.draft import resized
 from tersa.measure.saliency import by_occlusion
 from tersa.models.spec import Wrapper
 from tersa.models.traced_spec import TracedSpec
@@ -299,3 +301,10 @@ def test_a_search_is_resumed_only_with_the_images_split_as_they_were(many_photos
     assert first.report["images"] == second.report["images"] and "no layers" in first.report["unused_levers"][0]["why"]
     with pytest.raises(tersa.TersaError, match="earlier run"):
         tersa.speedup(model, many_photos, task="classify", **options)
+
+
+def test_a_draft_that_does_not_export_is_not_blamed_on_its_size(monkeypatch):
+    original = describe_module(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()), Usage(PREPROCESS))
+    monkeypatch.setattr(resized, "TracedModel", Mock(side_effect=tersa.TersaError("No operator.")))
+    models, failure = resized._smaller(Mock(size=(32, 32), original=original))
+    assert (models, failure) == ([], "the export at 24×24 failed. No operator.")

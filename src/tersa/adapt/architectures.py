@@ -43,7 +43,9 @@ def of_torchvision(name: str, weights: Weights) -> nn.Module:
         raise TersaError(f"torchvision has no classifier named {name}. See torchvision.models.list_models().")
     module = torchvision.models.get_model(name)
     head = [key for key, part in module.named_modules() if isinstance(part, nn.Linear | nn.Conv2d)][-1]
-    return loaded(torchvision.models.get_model(name, num_classes=rows_of(weights, head) or 1000), weights)
+    if (classes := rows_of(weights, head) or 1000) != 1000:
+        module = torchvision.models.get_model(name, num_classes=classes)
+    return loaded(module, weights)
 
 
 def of_transformers(name: str, config: dict[str, Any], weights: Weights) -> nn.Module:

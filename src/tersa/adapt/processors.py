@@ -90,8 +90,7 @@ def _saved_processor(origin: str) -> Any:
     except (OSError, ValueError) as error:
         raise TersaError(
             f"Could not load the image processor of {origin} ({first_line(error)[:200]}). Save one beside the model "
-            "or, "
-            "in Python, pass preprocess=tersa.Preprocess(...)."
+            "or, in Python, pass preprocess=tersa.Preprocess(...)."
         ) from error
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # The original, our copy, the ONNX file, the runtime's copies of it, and what is compared or saved beside it.
 MEMORY_PER_PARAMETER = 28  # bytes
+ALWAYS_TRIED = 500_000_000  # parameters; the figure above is an estimate, and swap may make up the rest
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ def write_result(result: Result, folder: Path, force: bool) -> None:
 
 def checked_size(spec: AnySpec) -> int:
     """The model's parameters, if this machine has the memory to export it."""
-    if (needed := MEMORY_PER_PARAMETER * (parameters := count_parameters(spec))) > total_memory():
+    needed = MEMORY_PER_PARAMETER * (parameters := count_parameters(spec))
+    if parameters > ALWAYS_TRIED and needed > total_memory():
         raise TersaError(
             f"The model has {parameters:,} parameters, for which this job needs about {needed / 1e9:.0f} GB of memory. "
             f"This machine has {total_memory() / 1e9:.0f} GB. Use a larger one."

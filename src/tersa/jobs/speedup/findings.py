@@ -11,7 +11,7 @@ from tersa.jobs.speedup.backends import DRAFT, TOKEN_REDUCTION, Plan
 from tersa.jobs.speedup.coverage import Coverage
 from tersa.jobs.speedup.draft.findings import DraftFindings
 from tersa.jobs.speedup.sample import FEWEST_TO_CHECK, Sample
-from tersa.jobs.speedup.search import Search, Trial
+from tersa.jobs.speedup.search import HARDLY_FASTER, Search, Trial
 from tersa.jobs.speedup.tiers import Tier
 from tersa.jobs.speedup.verify import ORIGINAL, SLOW_CASE, Verified, Verifier
 from tersa.jobs.tasks.base import InferenceTask, Quality
@@ -20,7 +20,6 @@ from tersa.report.frame import REPORT_VERSION, Report
 from tersa.report.speedup import Pictures, verdict
 
 TOKEN_PICTURES, CHANGED_PICTURES, PATH_PICTURES = 4, 24, 8
-HARDLY_FASTER = 0.9
 
 
 @dataclass(frozen=True)

@@ -100,8 +100,7 @@ def draw_sample(images: Images | Listing, spec: AnySpec, seed: int, calibrated: 
         crops = _crops(task)
         note = (
             "No images were given, so the model is changed only mildly. Sample photos guide the search, but they are "
-            "only "
-            "indicative, so no accuracy is quoted. Pass a folder of your own images before you rely on the model."
+            "only indicative, so no accuracy is quoted. Pass a folder of your own images before you rely on the model."
         )
         return Sample(
             crops[: SAMPLE_CROPS // 2], crops[:0], crops[SAMPLE_CROPS // 2 :], False, "", [note], steered_by_crops=True

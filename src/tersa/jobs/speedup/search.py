@@ -19,6 +19,7 @@ from tersa.progress import notice, showing_progress, track
 
 PROBE_IMAGES = 64
 FASTER = 0.97  # of float32's time; above it, a lower precision is not worth its error
+HARDLY_FASTER = 0.9  # above it, float32 is searched too
 STEP_BACK = 2  # plans
 
 

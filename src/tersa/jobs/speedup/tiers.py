@@ -59,9 +59,7 @@ class Tier:
         self, search: Search, budget: DecisionBudget, images: Part, original: np.ndarray, training: Training
     ) -> Drafted | None:
         assert isinstance(search, LayerSearch)
-        if not (drafted := resized_draft(search, budget, images, original)):
-            training.notes.append("There is no draft, as the model takes no smaller image size.")
-        return drafted
+        return resized_draft(search, budget, images, original, training.notes)
 
 
 @dataclass(frozen=True)

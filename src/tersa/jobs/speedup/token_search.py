@@ -7,7 +7,7 @@ from dataclasses import replace
 from tersa.deploy.folder import Precision
 from tersa.jobs.speedup.backends import TOKEN_REDUCTION, Plan
 from tersa.jobs.speedup.schedules import Planner, Schedule, even_schedule, feasible, probe_schedules
-from tersa.jobs.speedup.search import FASTER, Search, Trial
+from tersa.jobs.speedup.search import FASTER, HARDLY_FASTER, Search, Trial
 from tersa.jobs.speedup.vit_backends import ViTBackend
 from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS
@@ -31,7 +31,7 @@ class TokenSearch(Search):
         precisions: list[Precision] = (
             [rounded.plan.precision] if rounded.spent <= 1 and rounded.time <= FASTER * exact.time else []
         )
-        if not rounded.spent <= 0.5 or rounded.time > 0.9 * exact.time:  # harmful, or hardly faster
+        if not rounded.spent <= 0.5 or rounded.time > HARDLY_FASTER * exact.time:
             precisions.append("fp32")
         if TOKEN_REDUCTION in self.backend.inapplicable():
             return

@@ -1,6 +1,5 @@
 """A traced model's draft: the model itself, on a smaller picture. It needs no training."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -20,10 +19,14 @@ SCALES = 0.57, 0.71  # of the input's side
 PROBE_IMAGES = 256
 
 
-def resized_draft(search: LayerSearch, budget: DecisionBudget, images: Part, original: np.ndarray) -> Drafted | None:
-    """None if the model takes no smaller size."""
+def resized_draft(
+    search: LayerSearch, budget: DecisionBudget, images: Part, original: np.ndarray, notes: list[str]
+) -> Drafted | None:
+    """None if the model cannot run at a smaller size. A note then says why."""
     backend, images = search.backend, images[:PROBE_IMAGES]
-    if not (models := _smaller(backend.model)):
+    models, failure = _smaller(backend.model)
+    if not models:
+        notes.append(f"There is no draft, as {failure}")
         return None
     search.leave_room()
     prospects = Prospects(search, budget, images, original, slowest=np.inf)
@@ -68,15 +71,18 @@ def resized_draft(search: LayerSearch, budget: DecisionBudget, images: Part, ori
     return Drafted(observe, probed(best)[1], prospects.ranked(*probed(best), key(best)), about)
 
 
-def _smaller(model: TracedModel) -> list[TracedModel]:
+def _smaller(model: TracedModel) -> tuple[list[TracedModel], str]:
+    """And the reason, in case there are none."""
     step = 32 if min(model.size) >= 128 else 8  # most networks halve their maps five times
     sizes = [tuple(max(round(scale * side / step), 1) * step for side in model.size) for scale in SCALES]
-    models = []
+    models, failure = [], "the model takes no smaller image size."
     for height, width in dict.fromkeys(sizes):
         if (height, width) < model.size and (smaller := at_size(model.original, (height, width))):
-            with suppress(TersaError):  # it does not export at this size
+            try:
                 models.append(TracedModel(smaller, model.images, model.threads))
-    return models
+            except TersaError as error:
+                failure = f"the export at {height}×{width} failed. {error}"
+    return models, failure
 
 
 def _describe(draft: ResizedDraft) -> str:
