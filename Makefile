@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 # Few of torch's thousands of modules are ever imported, so they are compiled on first use, not by pip.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest lint benchmark
+.PHONY: demo test runtimes test-oldest lint benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/tersa speedup "$(MODEL)" $(if $(IMAGES),"$(IMAGES)") -o "$(OUT)" $(ARGS)
@@ -23,6 +23,17 @@ test: $(VENV)/.installed
 test-oldest: .venv-oldest/.installed
 	$(MAKE) test VENV=.venv-oldest
 
+# Other runtimes, for the tests of saved folders. Their versions conflict with ours, so each has a folder of its own.
+runtimes: $(VENV)/runtimes/.installed
+
+$(VENV)/runtimes/.installed: Makefile | $(VENV)/.installed
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $(@D)/old onnxruntime==1.17.3 numpy==1.26.4
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $(@D)/optimum \
+		optimum==2.1.0 optimum-onnx==0.1.0 transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.2
+	npm install --silent --ignore-scripts --prefix $(@D)/web onnxruntime-web@1 @huggingface/transformers@4
+	touch $@
+
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -30,7 +41,7 @@ lint: $(VENV)/.installed
 	$(BIN)/lint-imports --no-cache
 
 benchmark: $(VENV)/.installed
-	$(BIN)/pip install --quiet openvino nncf  # peers only; no dependency of Tersa, as they report usage unless stopped
+	$(BIN)/pip install --quiet nncf  # a peer only; no dependency of Tersa, as it reports usage unless stopped
 	test -d "$(OUT)" || $(MAKE) demo
 	$(BIN)/python benchmarks/speedup.py "$(MODEL)" "$(OUT)" "$(IMAGES)"
 	$(BIN)/python benchmarks/operators.py "$(OUT)"

@@ -29,7 +29,7 @@ from tersa.jobs.speedup.backends import Plan
 from tersa.jobs.speedup.draft.compiled import observe, quantized
 from tersa.jobs.speedup.draft.guards import guard_limits, margin_doubts
 from tersa.jobs.speedup.sample import draw_sample
-from tersa.jobs.speedup.vit_backends import OnnxBackend
+from tersa.jobs.speedup.vit_backends import TargetBackend
 from tersa.jobs.tasks.classify import TopOneBudget
 from tersa.measure.intervals import mean_estimate
 from tersa.measure.risk import conformal_threshold
@@ -100,11 +100,11 @@ def main():
     )
 
     plan = Plan(report["chosen"]["precision"], cascade.spec.reduction)
-    fallback = as_run(OnnxBackend(vit, sample.search, threads).build(plan))
+    fallback = as_run((backend := TargetBackend(vit, sample.search, threads)).build(plan))
     pool = replace(
         unseen, names=unseen.names + sample.calibration.names, pictures=[*unseen.pictures, *sample.calibration.pictures]
     )
-    observed = observe(quantized(cascade.draft, sample.training), threads, pool)
+    observed = observe(quantized(cascade.draft, backend, sample.training), backend, pool)
     outputs = pool.outputs(original, 4, ""), observed, pool.outputs(fallback, 8, "")
     splits(cascade.draft, *outputs, budget, len(sample.calibration))
 

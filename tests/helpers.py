@@ -3,6 +3,8 @@
 import gzip
 import html
 import json
+import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -21,11 +23,19 @@ from tersa.models.spec import Architecture, Clca, Reduction, Spec
 from tersa.models.vit import ViT
 
 PHOTOS = Path(__file__).parents[2] / "shared/data/photos"
+ROOT = Path(__file__).parents[1]
+PAGES = {path.stem: path for path in [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]}
 SAVED = Path(__file__).parent / "saved"
 needs_photos = pytest.mark.skipif(not PHOTOS.is_dir(), reason="needs the photos in ../shared/data")
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 PREPROCESS = Preprocess(resize=(32, 32), crop=(32, 32), interpolation="bilinear", mean=(0.5,) * 3, std=(0.5,) * 3)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.M | re.S)
 
 
 def randomized(module, seed=0):

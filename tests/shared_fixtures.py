@@ -20,7 +20,7 @@ from tersa.deploy.atomic import write_file
 from tersa.jobs.speedup import search, verify
 from tersa.jobs.speedup.draft import probes
 from tersa.jobs.speedup.traced import TracedBackend
-from tersa.jobs.speedup.vit_backends import CudaBackend, OnnxBackend
+from tersa.jobs.speedup.vit_backends import CudaBackend, TargetBackend
 from tersa.models.networks.spec import NetworkSpec
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
@@ -83,7 +83,7 @@ def clock():
         return run
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(OnnxBackend, "ship", labelled(OnnxBackend.ship, vit_seconds))
+        patch.setattr(TargetBackend, "ship", labelled(TargetBackend.ship, vit_seconds))
         patch.setattr(CudaBackend, "build", labelled(CudaBackend.build, vit_seconds))
         patch.setattr(TracedBackend, "ship", labelled(TracedBackend.ship, traced_seconds))
         patch.setattr(TracedBackend, "alone", labelled(TracedBackend.alone, lambda _, d: (work(d.model, d.int8), 0)))

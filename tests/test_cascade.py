@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from tersa import TersaError
 from tersa.deploy.checked_export import check_draft_export
-from tersa.deploy.export_cascade import export_cascade
+from tersa.deploy.export_cascade import cascade_computation
 from tersa.deploy.int8 import quantize
 from tersa.deploy.modules import DeviceModule
 from tersa.deploy.session import Session
@@ -72,7 +72,7 @@ def test_only_the_unsure_rows_take_the_fallback():
 @pytest.mark.parametrize("form", FORMS)
 def test_the_file_agrees_with_pytorch(form):
     model = cascade(form)
-    logits, drafted = Session(file := export_cascade(model), has_draft=True).route(X.numpy())
+    logits, drafted = Session(file := cascade_computation(model).onnx(), has_draft=True).route(X.numpy())
     assert drafted.tolist() == model.route(X)[1].tolist()
     assert_close(torch.from_numpy(logits), model(X), atol=1e-4, rtol=1e-4)
     graph = onnx.load_from_string(file).graph
@@ -82,23 +82,26 @@ def test_the_file_agrees_with_pytorch(form):
 
 def test_a_wrong_export_of_a_draft_is_caught(monkeypatch):
     draft = cascade("new head").draft
-    check_draft_export(draft, X[:5].numpy())
+    check_draft_export(draft, X[:5].numpy(), lambda alone: Session(alone.onnx()))
     monkeypatch.setattr("tersa.deploy.export_cascade.FLAT", 5.0)
     with pytest.raises(TersaError, match="differs from PyTorch"):
-        check_draft_export(draft, X[:5].numpy())
+        check_draft_export(draft, X[:5].numpy(), lambda alone: Session(alone.onnx()))
 
 
 def test_in_int8_an_answer_does_not_depend_on_its_batch():
     model = cascade("own head")
     int8 = quantize(model.draft.trunk, [pixels(4, size=24)]), quantize(model.fallback, [X])
-    session = Session(export_cascade(model, *int8))
+    session = Session(cascade_computation(model, *int8).onnx())
     np.testing.assert_array_equal(session(X.numpy()), np.concatenate([session(one[None].numpy()) for one in X]))
 
 
 @pytest.mark.parametrize("value", [np.inf, np.nan])
 def test_an_image_that_is_not_finite_falls_back(value):
     model, image = cascade("new head"), torch.full((1, 3, 32, 32), value)
-    assert not model.route(image)[1] and not Session(export_cascade(model), has_draft=True).route(image.numpy())[1]
+    assert (
+        not model.route(image)[1]
+        and not Session(cascade_computation(model).onnx(), has_draft=True).route(image.numpy())[1]
+    )
 
 
 def test_in_half_precision_as_on_a_gpu():

@@ -1,19 +1,26 @@
 """The manual's examples, run as they are written. Tiny models and data stand in, in folders of the same names."""
 
-import importlib.metadata
 import re
 import shlex
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import timm
 import torch
 import transformers as hf
 import typer
-from helpers import picture, pixels, randomized, write, write_colours, write_mnist, write_pictures, write_shapes
+from helpers import (
+    PAGES,
+    blocks,
+    picture,
+    pixels,
+    randomized,
+    write,
+    write_colours,
+    write_mnist,
+    write_pictures,
+    write_shapes,
+)
 from torch.testing import assert_close
 
 import tersa
@@ -21,9 +28,6 @@ from tersa.adapt.language import fetch_tokenizer
 from tersa.cli.commands import app
 from tersa.jobs.study.design import read_design
 from tersa.nn.reducers import REDUCERS
-
-ROOT = Path(__file__).parents[1]
-PAGES = {path.stem: path for path in [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]}
 
 # The later of two flags wins, so these shorten a command and leave the rest of it as written.
 SHORTER = {
@@ -38,10 +42,6 @@ SHORTER = {
     r"^bench .*--lengths": "--lengths 16",
     r"^generate": "--max-new-tokens 4",
 }
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.M | re.S)
 
 
 def commands(text):
@@ -90,9 +90,9 @@ def at_home(home, monkeypatch, quick_costs):
 
 
 def test_every_command_in_a_block_runs(cli, monkeypatch):
-    """Each once, and first those that make a model. Results and the studies take hours."""
+    """Each once, and first those that make a model. Results and studies take hours; serving has its own tests."""
     monkeypatch.setattr("tersa.jobs.text.bench.WARM_UP_TOKENS", 8)
-    pages = PAGES.keys() - {"results", "tutorial"}
+    pages = PAGES.keys() - {"results", "tutorial", "serving"}
     listed = [command for page in pages for command in commands("".join(blocks(page, "sh")))]
     listed.sort(key=lambda command: (command[0] != "train", command[0] != "speedup", command))
     lines = [line for line in dict.fromkeys(map(shlex.join, listed)) if not line.startswith("study")]
@@ -152,9 +152,10 @@ def tlinformer_page(model, prompt, written, **_):
     assert written.shape == (1, 64) and torch.equal(written, model.generate(prompt, max_new_tokens=50, use_cache=False))
 
 
-# local-global's example needs Ultralytics, which is under the AGPL and so no dependency of ours.
+# test_targets.py and test_serving.py run the page on serving. local-global's example needs
+# Ultralytics, which is under the AGPL and so no dependency of ours.
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python") and page not in ("tutorial", "local-global")]
+    "page", [page for page in PAGES if blocks(page, "python") and page not in ("tutorial", "serving", "local-global")]
 )
 def test_every_python_example_does_what_its_page_says(page, monkeypatch):
     monkeypatch.setattr("tersa.jobs.speedup.job.SEARCHED_REDUCERS", ["topk"])
@@ -163,14 +164,6 @@ def test_every_python_example_does_what_its_page_says(page, monkeypatch):
         shutil.rmtree(earlier, ignore_errors=True)
     exec("\n".join(blocks(page, "python")), names := {})
     globals()[f"{page}_page"](**names)
-
-
-def test_the_serving_example_needs_only_the_packages_that_it_lists():
-    listed = re.search(r"pip install (onnxruntime.*)", PAGES["tutorial"].read_text())[1].split()
-    others = {re.match(r"[\w-]+", line)[0] for line in importlib.metadata.requires("tersa")} - {*listed, "numpy"}
-    modules = [name for name, owners in importlib.metadata.packages_distributions().items() if others & set(owners)]
-    script = f"import sys; sys.modules |= dict.fromkeys({modules}); from tersa import Preprocess"
-    assert "torch" in modules and subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 @pytest.mark.parametrize("page", ["studies", "extending"])

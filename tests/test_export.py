@@ -6,9 +6,10 @@ from helpers import needs_cuda, pixels, tiny_vit
 from torch.testing import assert_close
 
 from tersa.deploy import int8
-from tersa.deploy.export import export
+from tersa.deploy.export import export, vit_computation
 from tersa.deploy.graph import Graph
-from tersa.deploy.modules import DeviceModule, OnnxModule
+from tersa.deploy.modules import DeviceModule, RuntimeModule
+from tersa.deploy.session import Session
 from tersa.nn.reducers import REDUCERS
 
 FORMS = [
@@ -21,10 +22,12 @@ FORMS = [
 
 
 def assert_exports(vit):
-    model = export(vit)
-    onnx.checker.check_model(model)
-    for batch in 1, 3:
-        assert_close(OnnxModule(vit.spec, model)(pixels(batch)), vit(pixels(batch)), atol=1e-4, rtol=1e-4)
+    """With the newest operators, and with the plain ones."""
+    for model in export(vit), vit_computation(vit).plain():
+        onnx.checker.check_model(model)
+        exported = RuntimeModule(vit.spec, Session(model))
+        for batch in 1, 3:
+            assert_close(exported(pixels(batch)), vit(pixels(batch)), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("reducer", [name for name, reducer in REDUCERS.items() if reducer.any_length])
@@ -56,7 +59,7 @@ def test_every_form_exports(form, schedule):
 
 def test_the_file_is_standard_onnx_whose_int8_cannot_saturate():
     vit = tiny_vit("ward", (50, 40, 30))
-    content = export(vit, int8.quantize(vit, [pixels()]))
+    content = vit_computation(vit, int8.quantize(vit, [pixels()])).onnx()
     graph = onnx.load_from_string(content).graph
     body = onnx.helper.get_node_attr_value(graph.node[0], "body")
     constants = [*graph.initializer, *body.initializer]
@@ -76,7 +79,7 @@ def test_smoothing_outlier_channels_cuts_the_int8_error(monkeypatch):
             block.mlp.down.weight[:, 0] /= 60
 
     def error():
-        model = OnnxModule(vit.spec, export(vit, int8.quantize(vit, [pixels(16, seed=1)])))
+        model = RuntimeModule(vit.spec, Session(vit_computation(vit, int8.quantize(vit, [pixels(16, seed=1)])).onnx()))
         return (model(pixels(16)) - vit(pixels(16))).norm() / vit(pixels(16)).norm()
 
     smoothed = error()

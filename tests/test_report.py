@@ -1,16 +1,15 @@
 """The pages, in a real browser."""
 
 import json
-import shutil
 from contextlib import contextmanager
 
 import pytest
+from helpers import CHROMIUM, needs_chromium
 from playwright.sync_api import sync_playwright
 
 import tersa
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
+pytestmark = needs_chromium
 
 
 @contextmanager

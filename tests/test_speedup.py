@@ -14,12 +14,12 @@ from torch.testing import assert_close
 import tersa
 from tersa.data.listing import Listing
 from tersa.deploy.devices import as_run
-from tersa.deploy.export import export
+from tersa.deploy.export import vit_computation
 from tersa.jobs.speedup import sample, verify
 from tersa.jobs.speedup.backends import Plan
 from tersa.jobs.speedup.search import Trial
 from tersa.jobs.speedup.token_search import TokenSearch
-from tersa.jobs.speedup.vit_backends import CudaBackend, OnnxBackend
+from tersa.jobs.speedup.vit_backends import CudaBackend, TargetBackend
 from tersa.jobs.tasks.classify import TopOneBudget
 from tersa.jobs.tasks.embedding import EmbeddingBudget
 from tersa.measure import fidelity
@@ -146,7 +146,7 @@ def verifier():
     vit = tiny_vit(outputs=None)
     images = sample.draw_sample(PICTURES, vit.spec, seed=0).check
     original = as_run(vit)
-    backend = OnnxBackend(vit, images, threads=1)
+    backend = TargetBackend(vit, images, threads=1)
     return verify.Verifier(backend, EmbeddingBudget(0.999, 0), images, original, images.outputs(original, 4, ""), 1)
 
 
@@ -181,8 +181,8 @@ def test_a_slower_model_is_never_shipped(verifier, monkeypatch):
 
 def test_a_wrong_export_is_never_shipped(verifier, monkeypatch):
     monkeypatch.setattr(
-        "tersa.jobs.speedup.vit_backends.export",
-        lambda vit, int8=None: export(vit.reduced(Reduction(reducer="topk", schedule=(9, 9, 9)))),
+        "tersa.jobs.speedup.vit_backends.vit_computation",
+        lambda vit, int8=None: vit_computation(vit.reduced(Reduction(reducer="topk", schedule=(9, 9, 9)))),
     )
     with pytest.raises(tersa.TersaError, match="differs from PyTorch"):
         replace(verifier, budget=EmbeddingBudget(-1, 0)).first_to_pass([trial((), 0)])
@@ -221,7 +221,7 @@ def test_real_weights_on_real_photos():
     """ViT-B/16: the labels match, int8 costs little, and our reducers beat ToMe on one schedule."""
     vit = tersa.reduce_tokens("google/vit-base-patch16-224", keep_rate=1)
     drawn = sample.draw_sample(Listing(PHOTOS), vit.spec, seed=0)
-    images, backend = drawn.check[:8], OnnxBackend(vit, drawn.search[:4], default_threads())
+    images, backend = drawn.check[:8], TargetBackend(vit, drawn.search[:4], default_threads())
     original = images.outputs(as_run(vit), 4, "")
     assert (original.argmax(-1) == images.labels).mean() > 0.8
 
@@ -239,6 +239,6 @@ def test_real_weights_on_real_photos():
 def test_a_fitted_models_own_schedule_is_no_cut(verifier):
     vit = tiny_vit("topk", (9, 9, 9), outputs=None)
     vit.spec = vit.spec.model_copy(update={"fitted": True})
-    search = TokenSearch(OnnxBackend(vit, verifier.images, 1), verifier.budget, verifier.images, np.empty(0), 1)
+    search = TokenSearch(TargetBackend(vit, verifier.images, 1), verifier.budget, verifier.images, np.empty(0), 1)
     search.spendable = 0.25
     assert search.within(trial((9, 9, 9), 0.9)) and not search.within(trial((9, 9, 4), 0.9))

@@ -20,7 +20,7 @@ from tersa.adapt.source import Usage
 from tersa.adapt.wrapped import split_around_backbone
 from tersa.deploy import graph
 from tersa.deploy.conv_int8 import DAMPING, compensated
-from tersa.deploy.export_traced import Variant, export_traced
+from tersa.deploy.export_traced import Variant, traced_computation
 from tersa.deploy.session import Session
 from tersa.deploy.traced import trace_module
 from tersa.deploy.traced_int8 import calibrate, layers
@@ -58,6 +58,10 @@ class Hybrid(nn.Module):
     def forward(self, x):
         x = self.grouped(self.stem(x))
         return self.head(self.mlp((x + self.residual(x)).relu().flatten(2).mT).mean(1))
+
+
+def export_traced(spec, variant):
+    return traced_computation(spec, variant.write).onnx()
 
 
 def decisive(model, last, gain=3):

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from tersa.jobs.create import create_model
     from tersa.jobs.evaluate import evaluate
     from tersa.jobs.explain import explain
-    from tersa.jobs.predict import predict
+    from tersa.jobs.predict.job import predict
+    from tersa.jobs.predict.predictor import Predictor
     from tersa.jobs.reduce import reduce_tokens
     from tersa.jobs.speedup.job import speedup
     from tersa.jobs.study.job import study
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from tersa.nn.reducers import register_reducer
 
 __all__ = [
+    "Predictor",
     "Preprocess",
     "TersaError",
     "bench",
@@ -53,6 +55,7 @@ register_post_import_hook(lambda _: import_module("tersa.models.language.sizes")
 
 # Imported on first use, so that `tersa --help` and `tersa predict` start without torch.
 _HOMES = {
+    "Predictor": "jobs.predict.predictor",
     "Preprocess": "models.preprocess",
     "TersaError": "errors",
     "bench": "jobs.bench",
@@ -62,7 +65,7 @@ _HOMES = {
     "explain": "jobs.explain",
     "generate": "jobs.text.generate",
     "load": "deploy.loading",
-    "predict": "jobs.predict",
+    "predict": "jobs.predict.job",
     "reduce_tokens": "jobs.reduce",
     "register_reducer": "nn.reducers",
     "speedup": "jobs.speedup.job",

@@ -10,9 +10,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
-from huggingface_hub.errors import HfHubHTTPError
-
 from tersa.errors import TersaError
 
 NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
@@ -41,6 +38,8 @@ def repository(name: str) -> tuple[str, str | None]:
 
 
 def download(name: str, filename: str) -> Path:
+    from huggingface_hub import hf_hub_download  # a saved folder is served without it
+
     place, revision = repository(name)
     return Path(hf_hub_download(place, filename, revision=revision, local_files_only=offline(name)))
 
@@ -82,6 +81,9 @@ def offline(name: str) -> bool:
 
 @lru_cache(8)
 def _silent(name: str, minute: float) -> bool:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import HfHubHTTPError
+
     try:
         place, revision = repository(name)
         get_hf_file_metadata(hf_hub_url(place, "config.json", revision=revision))

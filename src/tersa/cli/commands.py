@@ -79,6 +79,7 @@ def speedup(
     ] = None,
     folder: Annotated[Path | None, Option("--output", "-o", help="The folder to save.")] = None,
     check: Annotated[bool, Option("--check", help="Only say which tier and task the model would get.")] = False,
+    target: Annotated[str, Option(help="Where it will run: onnxruntime, openvino, portable or cuda.")] = "onnxruntime",
     task: Task = None,
     weights: Weights = None,
     classes: Classes = None,
@@ -226,12 +227,25 @@ def predict(
         bool, Option("--show-path", help="Add a column: did the draft or the fallback answer?")
     ] = False,
     draw: Annotated[Path | None, Option(help="Also draw the answers on copies of the images, in this folder.")] = None,
-    file: Annotated[Path | None, Option("--output", "-o", help="Also save the raw outputs, as a .npy file.")] = None,
+    file: Annotated[
+        Path | None, Option("--output", "-o", help="Save the rows as .csv or .jsonl, or the raw outputs as .npy.")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with that file, after a job that was stopped.")] = False,
+    ray: Annotated[
+        str | None,
+        Option(help="Run on this Ray cluster, or on a new `local` one. -o names a folder.", metavar="ADDRESS"),
+    ] = None,
     force: Annotated[bool, Option("--force", help="Replace that file, and earlier drawings.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Print a model's answers as CSV: file, label, score and, from a detector, the box."""
-    (output.json_rows if as_json else output.csv_rows)(tersa.predict(output=file, **_given(locals(), "file")))
+    rows = tersa.predict(output=file, **_given(locals(), "file"))
+    if as_json:
+        output.json_rows(rows)
+    elif file and (ray or file.suffix.lower() != ".npy"):
+        output.saved_rows(rows, file)
+    else:
+        output.csv_rows(rows)
 
 
 @app.command()

@@ -1,10 +1,10 @@
 """Results on stdout: text, CSV or JSON."""
 
-import csv
 import json
 import os
 import re
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,9 @@ from typing import Any
 from rich.console import Console
 from rich.table import Column, Table
 
-from tersa.errors import TersaError
 from tersa.progress import notice, printable
-from tersa.report.tables import budget_text, interval_text, precision_table, share_text, spreadsheet_cell, study_table
+from tersa.report.rows import csv_lines, json_line
+from tersa.report.tables import budget_text, interval_text, precision_table, share_text, study_table
 
 Result = dict[str, Any]
 
@@ -202,25 +202,21 @@ def catalogue(parts: Result) -> None:
 
 
 def csv_rows(rows: Iterable[Result]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
     for number, row in enumerate(rows):
-        if "features" in row:
-            raise TersaError("This model gives a vector per patch, too many for CSV. Save them with -o FILE.npy.")
-        for key in "embedding", "values":
-            row |= {f"{key[0]}{index}": value for index, value in enumerate(row.pop(key, []))}
-        row |= {"labels": "|".join(row["labels"])} if "labels" in row else {}
-        row.pop("mask", None)
-        if number == 0:
-            writer.writerow(row)
-        writer.writerow(map(spreadsheet_cell, row.values()))
+        print(csv_lines([row], with_header=number == 0), end="")
 
 
 def json_rows(rows: Iterable[Result]) -> None:
     opening = "["
     for row in rows:
-        print(opening, json.dumps(row, default=lambda array: array.tolist()), sep="\n", end="")
+        print(opening, json_line(row), sep="\n", end="")
         opening = ","
-    print("\n]")
+    print("[]" if opening == "[" else "\n]")
+
+
+def saved_rows(rows: Iterable[Result], file: Path) -> None:
+    deque(rows, maxlen=0)
+    notice(f"Saved to {file}.")
 
 
 def _hardware(machine: Result) -> str:

@@ -34,6 +34,18 @@ def given_pictures(given: Pictures) -> list[Path | bytes | Image.Image | np.ndar
     return [Path(picture) if isinstance(picture, str | os.PathLike) else picture for picture in pictures]
 
 
+def listed_pictures(images: Pictures) -> list[tuple[Picture, Path]]:
+    """With the folders opened. Each has a relative name, as for a copy of it."""
+    listed = list[tuple[Picture, Path]]()
+    for given in given_pictures(images):
+        if isinstance(given, Path):
+            root = given if given.is_dir() else given.parent
+            listed += [(file, file.relative_to(root)) for file in find_images(given)]
+        else:
+            listed.append((given, Path(f"image {len(listed)}.png")))
+    return listed
+
+
 def find_images(path: Path) -> list[Path]:
     """The file itself, or the pictures at any depth under a folder, in a stable order."""
     return [path] if path.is_file() else only_images(path, find_files(path, SUFFIXES))

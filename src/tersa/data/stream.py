@@ -25,7 +25,14 @@ WARNINGS_SHOWN = 10
 class Stream:
     """Yields (position, resized uint8 picture). A broken file is named, skipped and kept in `skipped`."""
 
-    def __init__(self, pictures: Sequence[Picture], preprocess: Preprocess, title: str = "Reading images") -> None:
+    def __init__(
+        self,
+        pictures: Sequence[Picture],
+        preprocess: Preprocess,
+        title: str = "Reading images",
+        all_may_fail: bool = False,
+    ) -> None:
+        self.all_may_fail = all_may_fail
         self.pictures, self.preprocess, self.title = pictures, preprocess, title
         self.skipped, self.warnings = list[str](), list[str]()
 
@@ -52,7 +59,7 @@ class Stream:
                     notice(f"Skipped: {unannounced.popleft()}", always=True)
         if not self.pictures:
             raise TersaError("The list of images is empty.")
-        if not any_read:
+        if not any_read and not self.all_may_fail:
             count = len(self.skipped)
             raise TersaError(self.skipped[0] + (f" None of the {count} images can be read." if count > 1 else ""))
 

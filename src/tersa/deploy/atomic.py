@@ -6,10 +6,9 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
-import numpy as np
 import psutil
 from filelock import FileLock, Timeout
 
@@ -92,24 +91,6 @@ def write_file(path: Path, content: bytes) -> None:
     """Replaces the file in one step."""
     with _staged(path) as staging:
         _write(staging, content)
-
-
-@contextlib.contextmanager
-def array_file(path: Path) -> Iterator[Callable[[np.ndarray], None]]:
-    """A .npy file, written a row at a time. NumPy pads its header so that the first axis can grow."""
-    with _staged(path) as staging, staging.open("wb") as file:
-        header = {"descr": "<f4", "fortran_order": False, "shape": (0,)}
-
-        def append(row: np.ndarray) -> None:
-            header["shape"] = (header["shape"][0] + 1, *row.shape)  # type: ignore[index]
-            file.seek(0)
-            np.lib.format.write_array_header_1_0(file, header)
-            file.seek(0, os.SEEK_END)
-            file.write(row.astype("<f4").tobytes())
-
-        yield append
-        file.flush()
-        os.fsync(file.fileno())
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The check that a float32 ONNX file agrees with PyTorch, at batch 1 and above."""
+"""The check that a float32 export agrees with PyTorch, at batch 1 and above."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,24 +7,24 @@ import numpy as np
 import torch
 
 from tersa.adapt.source import Original
+from tersa.deploy.computation import Computation
 from tersa.deploy.devices import as_run
-from tersa.deploy.export_cascade import export_draft
-from tersa.deploy.heap import trim_heap
-from tersa.deploy.session import Session
+from tersa.deploy.export_cascade import draft_computation
 from tersa.errors import TersaError
 from tersa.models.build import AnyModel
 from tersa.models.cascade import Draft
+from tersa.models.spec import Run
 
 CHECKED_BATCH, CHECKED_DETECTIONS = 5, 10
 EXPORT_TOLERANCE = 1e-3
 
 
-def check_export(model: AnyModel | Original, onnx: bytes, pixels: np.ndarray) -> None:
+def check_export(model: AnyModel | Original, exported: Run, pixels: np.ndarray) -> None:
     errors = _detection_errors if model.spec.detects else _errors
-    _compare(onnx, pixels, partial(errors, expected=as_run(model)(pixels)))
+    _compare(exported, pixels, partial(errors, expected=as_run(model)(pixels)))
 
 
-def check_draft_export(draft: Draft, pixels: np.ndarray) -> None:
+def check_draft_export(draft: Draft, pixels: np.ndarray, compile: Callable[[Computation], Run]) -> None:
     """Apart from its fallback, as the two in float32 would take gigabytes."""
     with torch.no_grad():
         logits, features = draft(x := torch.from_numpy(pixels))
@@ -34,18 +34,16 @@ def check_draft_export(draft: Draft, pixels: np.ndarray) -> None:
         own_logits, own_doubts, _ = np.split(actual, np.cumsum([logits.shape[1], doubts.shape[1]]), axis=1)
         return np.maximum(_errors(own_logits, logits.numpy()), (abs(own_doubts - doubts) / (1 + abs(doubts))).max(1))
 
-    _compare(export_draft(draft, None, pixels.shape[1:]), pixels, errors)
+    _compare(compile(draft_computation(draft, None, pixels.shape[1:])), pixels, errors)
 
 
-def _compare(onnx: bytes, pixels: np.ndarray, errors: Callable[[np.ndarray], np.ndarray]) -> None:
-    trim_heap()
-    session = Session(onnx)
+def _compare(session: Run, pixels: np.ndarray, errors: Callable[[np.ndarray], np.ndarray]) -> None:
     for actual in session(pixels), np.concatenate([session(one[None]) for one in pixels]):
         # The median, since rounding can tip a near tie between two merges, or two boxes, in one image.
         if not (error := np.median(errors(actual))) <= EXPORT_TOLERANCE:
             raise TersaError(
-                f"The ONNX export differs from PyTorch by {error:.1%}, so it was not shipped. "
-                "Upgrade onnxruntime and onnxscript, or try another --reducer or backbone."
+                f"The export differs from PyTorch by {error:.1%}, so it was not shipped. "
+                "Upgrade the runtime and onnxscript, or try another --reducer or backbone."
             )
 
 

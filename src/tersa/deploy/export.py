@@ -9,9 +9,9 @@ from collections.abc import Mapping
 import numpy as np
 from torch import nn
 
+from tersa.deploy.computation import Computation
 from tersa.deploy.export_positions import Placed, PositionWriter
-from tersa.deploy.graph import INPUT, Graph, Operand
-from tersa.deploy.heap import trim_heap
+from tersa.deploy.graph import Graph, Operand
 from tersa.deploy.int8 import Int8Linear, Int8Writer
 from tersa.deploy.trace import reducer_graph
 from tersa.deploy.traced import Copier
@@ -21,17 +21,22 @@ from tersa.models.vit import ViT
 from tersa.nn.clca import AggregationHead, CacheStep
 
 
-def export(vit: ViT, int8: Mapping[str, Int8Linear] | None = None) -> bytes:
-    """The model, with the layers named in `int8` quantised."""
-    trim_heap()
-    graph, spec = Graph(), vit.spec
-    writer, shape = VitWriter(graph, vit, int8), spec.preprocess.shape
-    # int8 takes one scale per call, so an answer would depend on its batch; and a wrapper was traced for one image.
-    if int8 or spec.wrapper:
-        [result] = graph.each_image(shape, lambda x: [writer.write(unwrapped(graph, spec, x))], len(spec.output_shape))
-    else:
-        result = writer.write(INPUT)
-    return graph.finish(shape, result, output_name(spec), spec.output_shape)
+def export(vit: ViT) -> bytes:
+    """In float32."""
+    return vit_computation(vit).onnx()
+
+
+def vit_computation(vit: ViT, int8: Mapping[str, Int8Linear] | None = None) -> Computation:
+    """With the layers named in `int8` quantised."""
+
+    def write(graph: Graph, pixels: str) -> str:
+        return VitWriter(graph, vit, int8).write(unwrapped(graph, spec, pixels))
+
+    # Dynamic int8 takes one scale per call, so an answer would depend on its batch. A wrapper was traced for one image.
+    spec, dynamic = vit.spec, any(layer.range is None for layer in (int8 or {}).values())
+    return Computation(
+        write, spec.preprocess.shape, output_name(spec), spec.output_shape, dynamic or bool(spec.wrapper)
+    )
 
 
 def unwrapped(graph: Graph, spec: Spec, pixels: str) -> str:
@@ -157,6 +162,7 @@ class VitWriter:
             *operands,
             q_num_heads=layer.heads,
             kv_num_heads=layer.heads,
+            scale=(layer.key.out_features // layer.heads) ** -0.5,
             qk_matmul_output_mode=3 if with_map else None,  # after the softmax
         )
         return [self.linear(layer.out, self.norm(layer.norm, mixed)), keys, values, *maps]

@@ -1,55 +1,47 @@
-"""A draft and its fallback as one ONNX file. It follows `models/cascade.py` step by step."""
+"""A draft and its fallback as ONNX operators. It follows `models/cascade.py` step by step."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 from onnx import TensorProto
 
-from tersa.deploy.export import VitWriter, unwrapped
+from tersa.deploy.computation import Computation, Gate
+from tersa.deploy.export import VitWriter, unwrapped, vit_computation
 from tersa.deploy.graph import Graph
-from tersa.deploy.heap import trim_heap
 from tersa.deploy.int8 import Int8Linear
-from tersa.deploy.session import DRAFTED
 from tersa.models.cascade import FLAT, STATISTICS, Cascade, Draft, sampled_rows
 from tersa.models.spec import Limits
+
+GUARDED = 1e30  # the doubt of an image that a guard stops
 
 Int8 = Mapping[str, Int8Linear] | None
 
 
-def export_cascade(cascade: Cascade, draft_int8: Int8 = None, fallback_int8: Int8 = None) -> bytes:
-    """Images go through it one at a time, so no answer depends on the rest of a batch."""
-    graph, shape = Graph(), cascade.preprocess.shape
-
-    def route(pixels: str) -> list[str]:
-        draft = _DraftWriter(graph, cascade.draft, draft_int8, pixels, shape)
-        limits = np.array(cascade.draft.spec.limits.values, np.float32)
-        # A doubt that is NaN is not within its limit, so such an image falls back.
-        within = graph.op("Cast", graph.op("LessOrEqual", draft.doubts, limits), to=TensorProto.FLOAT)
-        drafted = graph.op("ReduceMin", within, [1])
-        logits = graph.either(
-            graph.op("Cast", drafted, to=TensorProto.BOOL),
-            lambda: draft.logits,
-            lambda: VitWriter(graph, cascade.fallback, fallback_int8).write(draft.unwrapped),
+def cascade_computation(cascade: Cascade, draft_int8: Int8 = None, fallback_int8: Int8 = None) -> Computation:
+    def write(graph: Graph, pixels: str) -> tuple[str, str]:
+        op, draft = graph.op, _DraftWriter(graph, cascade.draft, draft_int8, pixels, cascade.preprocess.shape)
+        # A doubt that is NaN is not within its limit.
+        within = op("LessOrEqual", graph.slice(draft.doubts, 1), np.array(guards, np.float32))
+        passed = op("Cast", op("ReduceMin", op("Cast", within, to=TensorProto.FLOAT), [1]), to=TensorProto.BOOL)
+        return draft.logits, op(
+            "Where", passed, graph.slice(draft.doubts, stop=1), np.full((1, 1), GUARDED, np.float32)
         )
-        return [logits, drafted]
 
-    trim_heap()
-    logits, _ = graph.each_image(shape, route)
-    graph.scope.node[-1].output[1] = DRAFTED
-    return graph.finish(shape, logits, "logits", [cascade.draft.spec.classes])
+    threshold, *guards = cascade.draft.spec.limits.values
+    return replace(vit_computation(cascade.fallback, fallback_int8), draft=Gate(write, threshold))
 
 
-def export_draft(draft: Draft, int8: Int8, shape: tuple[int, ...]) -> bytes:
+def draft_computation(draft: Draft, int8: Int8, shape: tuple[int, ...]) -> Computation:
     """The draft alone, for the search. A row holds its logits, doubts, image statistics and features, in that order."""
-    graph = Graph()
 
-    def everything(pixels: str) -> list[str]:
+    def write(graph: Graph, pixels: str) -> str:
         writer = _DraftWriter(graph, draft, int8, pixels, shape)
-        return [graph.op("Concat", writer.logits, writer.doubts, writer.statistics, writer.features, axis=1)]
+        return graph.op("Concat", writer.logits, writer.doubts, writer.statistics, writer.features, axis=1)
 
     width = draft.spec.classes + len(Limits.model_fields) + STATISTICS + draft.spec.features
-    return graph.finish(shape, graph.each_image(shape, everything)[0], "everything", [width])
+    return Computation(write, shape, "everything", (width,))
 
 
 def margin(graph: Graph, logits: str, multilabel: bool) -> str:
@@ -65,11 +57,9 @@ class _DraftWriter:
 
     def __init__(self, graph: Graph, draft: Draft, int8: Int8, pixels: str, shape: tuple[int, ...]) -> None:
         self.graph, self.op, self.draft, self.pixels, self.shape = graph, graph.op, draft, pixels, shape
-        self.unwrapped = unwrapped(graph, draft.spec.trunk, pixels)
         trunk, arch = VitWriter(graph, draft.trunk, int8), draft.spec.trunk.architecture
-        output = trunk.write(
-            self.op("Resize", self.unwrapped, "", "", [1, arch.channels, *arch.image_size], mode="linear")
-        )
+        size = [1, arch.channels, *arch.image_size]
+        output = trunk.write(self.op("Resize", unwrapped(graph, draft.spec.trunk, pixels), "", "", size, mode="linear"))
         taps = []
         for x, sizes in (trunk.after_blocks[block] for block in draft.spec.taps):
             taps += [graph.slice(x, stop=1)] * arch.class_token + [trunk.patch_mean(x, sizes, arch.prefix)]

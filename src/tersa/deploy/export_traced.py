@@ -1,15 +1,11 @@
-"""A traced model as an ONNX file, with some of its layers in int8 and, before it, a draft at a lower resolution."""
+"""A traced model as ONNX operators, with some of its layers in int8 and, before it, a draft at a lower resolution."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-import numpy as np
-from onnx import TensorProto
-
+from tersa.deploy.computation import Computation, Gate
 from tersa.deploy.export_cascade import margin
 from tersa.deploy.graph import Graph
-from tersa.deploy.heap import trim_heap
-from tersa.deploy.session import DRAFTED
 from tersa.deploy.traced import TRACED_OPSET, Copier, Traced
 from tersa.deploy.traced_int8 import Calibrated, Int8Copier
 from tersa.models.spec import output_name
@@ -32,27 +28,16 @@ class Variant:
         )
 
 
-def export_traced(spec: TracedSpec, model: Variant, resized: bool = False) -> bytes:
-    """With `resized`, it is a draft on its own."""
-    graph, write = Graph(TRACED_OPSET), model.write_resized if resized else model.write
-    trim_heap()
-    [result] = graph.each_image(spec.preprocess.shape, lambda pixels: [write(graph, pixels)], len(spec.output_shape))
-    return graph.finish(spec.preprocess.shape, result, output_name(spec), spec.output_shape)
+def traced_computation(spec: TracedSpec, write: Callable[[Graph, str], str], draft: Gate | None = None) -> Computation:
+    return Computation(
+        write, spec.preprocess.shape, output_name(spec), spec.output_shape, opset=TRACED_OPSET, draft=draft
+    )
 
 
-def export_with_draft(spec: TracedSpec, fallback: Variant, draft: Variant, limit: float) -> bytes:
-    """The draft answers an image if its margin, as a doubt, is within the limit."""
-    graph = Graph(TRACED_OPSET)
+def resized_gate(spec: TracedSpec, draft: Variant, threshold: float) -> Gate:
+    """Its doubt is its margin."""
 
-    def route(pixels: str) -> list[str]:
-        logits = draft.write_resized(graph, pixels)
-        within = graph.op("LessOrEqual", margin(graph, logits, spec.task == "multilabel"), np.float32(limit))
-        return [
-            graph.either(within, lambda: logits, lambda: fallback.write(graph, pixels)),
-            graph.op("Cast", within, to=TensorProto.FLOAT),
-        ]
+    def write(graph: Graph, pixels: str) -> tuple[str, str]:
+        return (logits := draft.write_resized(graph, pixels)), margin(graph, logits, spec.task == "multilabel")
 
-    trim_heap()
-    logits, _ = graph.each_image(spec.preprocess.shape, route)
-    graph.scope.node[-1].output[1] = DRAFTED
-    return graph.finish(spec.preprocess.shape, logits, "logits", spec.output_shape)
+    return Gate(write, threshold)

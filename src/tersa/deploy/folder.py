@@ -14,17 +14,24 @@ from tersa.models.networks.spec import AnySpec, NetworkSpec
 from tersa.models.spec import Spec
 from tersa.models.traced_spec import TracedSpec
 
-# 6 holds no traced models, 5 states no task, 4 holds no drafts, 3 no sequence models, 2 only ViTs, and 1 also lacks
-# fields that have defaults.
-FORMAT_VERSION = 7
+# 7 has no target, 6 holds no traced models, 5 states no task, 4 holds no drafts, 3 no sequence models, 2 only ViTs,
+# and 1 also lacks fields that have defaults.
+FORMAT_VERSION = 8
 MANIFEST, WEIGHTS, ONNX = "tersa.json", "model.safetensors", "model.onnx"
 ONNX_DATA = "model.onnx.data"  # the weights of a model.onnx that would pass 2 GB
-CONFIG = "config.json"  # of a transformers model
+DRAFT_ONNX, DRAFT_THRESHOLD = "draft.onnx", "draft.json"
+OPENVINO_XML, OPENVINO_BIN = "openvino_model.xml", "openvino_model.bin"
+COMPILED = ONNX, ONNX_DATA, DRAFT_ONNX, DRAFT_THRESHOLD, OPENVINO_XML, OPENVINO_BIN  # all that any target writes
+CARD = "README.md"
+EXPORT_KEY = "tersa_export"  # in a config.json that only stands in for those libraries
+CONFIG, PROCESSOR_CONFIG = "config.json", "preprocessor_config.json"  # for the libraries of Hugging Face
+EDITABLE = CARD, CONFIG, PROCESSOR_CONFIG
 # What earlier formats, which list no `files`, may hold beside the files that have a checksum.
 EARLIER_FILES = {"report.html", "report.json", "search.safetensors", "metrics.jsonl"}
 EARLIER_TEXT_FILES = {"generation_config.json", "tokenizer_config.json"}
 MAX_MANIFEST_BYTES = 50_000_000
 
+Files = dict[str, bytes]  # by name
 Precision = Literal["fp32", "fp16", "int8"]
 SPECS: dict[str, type[AnySpec]] = {"backbone": NetworkSpec, "traced": TracedSpec}  # by a key that only each has
 
@@ -45,14 +52,20 @@ def onnx_files(model: bytes) -> dict[str, bytes]:
     return {ONNX: model} | ({ONNX_DATA: data} if (data := getattr(model, "data", None)) else {})
 
 
+def onnx_model(files: Files) -> bytes:
+    return WithExternalData(files[ONNX], files[ONNX_DATA]) if ONNX_DATA in files else files[ONNX]
+
+
 class Manifest(BaseModel):
     """In the file, the spec's fields stand beside the others."""
 
-    format_version: Literal[1, 2, 3, 4, 5, 6, 7]
+    format_version: Literal[1, 2, 3, 4, 5, 6, 7, 8]
+    target: Literal["onnxruntime", "openvino", "portable", "cuda"] = "onnxruntime"
     precision: Precision  # of the model that was verified
     batch: PositiveInt  # that it was tuned for
     sha256: dict[str, str]
     files: list[str] = []
+    editable: dict[str, str] = {}
     spec: AnySpec
 
     @property
@@ -63,11 +76,16 @@ class Manifest(BaseModel):
 
 def is_saved(path: Path) -> bool:
     """Whether a folder is ours, even a damaged one."""
-    return (path / MANIFEST).exists() or ((path / ONNX).exists() and not (path / CONFIG).exists())
+    if (path / MANIFEST).exists():
+        return True
+    return EXPORT_KEY.encode() in (path / CONFIG).read_bytes() if (path / CONFIG).is_file() else (path / ONNX).exists()
 
 
 def own_files(folder: Path) -> set[str]:
-    """The files in a saved folder that Tersa wrote. If the manifest is damaged, they are known by their names."""
+    """The files in a saved folder that Tersa wrote, but for a card or a config that the user has since edited.
+
+    If the manifest is damaged, they are known by their names.
+    """
     try:
         fields = _fields(folder)
     except TersaError:
@@ -75,14 +93,27 @@ def own_files(folder: Path) -> set[str]:
     earlier = EARLIER_FILES | (EARLIER_TEXT_FILES if fields.get("task") == "text" else set())
     listed = [fields.get("sha256"), fields.get("files", list(earlier))]
     names = {MANIFEST, *(str(name) for own in listed if isinstance(own, dict | list) for name in own)}
-    return {entry.name for entry in folder.iterdir() if entry.name in names and not entry.is_dir()}
+    unedited = sums if isinstance(sums := fields.get("editable"), dict) else {}
+    return {
+        entry.name
+        for entry in folder.iterdir()
+        if entry.name in names
+        and not entry.is_dir()
+        and (entry.name not in unedited or _sha256(entry.read_bytes()) == unedited[entry.name])
+    }
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def manifest_bytes(
-    spec: AnySpec, precision: Precision, batch: int, files: dict[str, bytes], others: Iterable[str] = ()
+    spec: AnySpec, target: str, precision: Precision, batch: int, files: Files, others: Files | None = None
 ) -> bytes:
-    """`files` get a checksum, and `others` are only listed."""
-    return _manifest({"precision": precision, "batch": batch}, files, others, spec.model_dump())
+    """`files` get a checksum that must match, and `others` are only listed."""
+    editable = {name: _sha256(content) for name, content in (others or {}).items() if name in EDITABLE}
+    first = {"target": target, "precision": precision, "batch": batch, "editable": editable}
+    return _manifest(first, files, others or (), spec.model_dump())
 
 
 def text_manifest_bytes(files: dict[str, bytes], others: Iterable[str]) -> bytes:
@@ -91,7 +122,7 @@ def text_manifest_bytes(files: dict[str, bytes], others: Iterable[str]) -> bytes
 
 
 def _manifest(first: dict[str, Any], files: dict[str, bytes], others: Iterable[str], rest: dict[str, Any]) -> bytes:
-    sha256 = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    sha256 = {name: _sha256(content) for name, content in files.items()}
     listed = {"sha256": sha256, "files": sorted({*files, *others})}
     return json.dumps({"format_version": FORMAT_VERSION} | first | listed | rest, indent=1).encode()
 
@@ -142,14 +173,19 @@ def _fields(folder: Path) -> dict[str, Any]:
 
 def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
     content = _existing(folder, name).read_bytes()
-    if hashlib.sha256(content).hexdigest() != manifest.sha256.get(name):
+    if _sha256(content) != manifest.sha256.get(name):
         raise damaged(folder, f"{name} does not match its checksum")
     return content
 
 
-def read_onnx(folder: Path, manifest: Manifest) -> bytes:
-    model = read_file(folder, manifest, ONNX)
-    return WithExternalData(model, read_file(folder, manifest, ONNX_DATA)) if ONNX_DATA in manifest.sha256 else model
+def read_compiled(folder: Path, manifest: Manifest) -> Files:
+    """The target's files."""
+    files = {name: read_file(folder, manifest, name) for name in COMPILED if name in manifest.sha256}
+    needed = [OPENVINO_XML, OPENVINO_BIN] if manifest.target == "openvino" else [ONNX]
+    for name in needed + [DRAFT_ONNX, DRAFT_THRESHOLD] * bool(manifest.target == "portable" and manifest.spec.draft):
+        if name not in files:
+            raise damaged(folder, f"{MANIFEST} lists no {name}")
+    return files
 
 
 def damaged(folder: Path, how: str) -> TersaError:

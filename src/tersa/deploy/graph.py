@@ -15,6 +15,7 @@ from tersa.deploy.folder import ONNX_DATA, WithExternalData
 OPSET = 23  # the first with Attention
 IR_VERSION = 11
 INPUT = "pixel_values"
+INLINED = "part"  # how the names begin of the nodes that `inline` copies
 LARGE_CONSTANT = 100_000  # bytes
 MAX_INLINE = 2_000_000_000  # bytes of large constants; a protocol buffer holds 2 GiB
 ALIGNMENT = 65_536  # of external data, so that a runtime can map it
@@ -24,6 +25,8 @@ Operand = str | Tensor | np.ndarray | np.generic | Sequence[int] | int
 
 
 class Graph:
+    weights_by_row = False  # whether static int8 weights are stored as (out, in)
+
     def __init__(self, opset: int = OPSET) -> None:
         self.model = helper.make_model(
             helper.make_graph([], "tersa", [], []),
@@ -33,7 +36,10 @@ class Graph:
         )
         self.scope = self.model.graph  # the graph or subgraph that is being written
         self._numbers = count()
-        self._large: dict[str, np.ndarray] = {}
+        self.constants: dict[str, np.ndarray] = {}
+
+    def emit(self, node: onnx.NodeProto) -> None:
+        self.scope.node.append(node)
 
     def op(self, kind: str, *operands: Operand, **attributes: Any) -> str:
         return self.multi_op(kind, 1, *operands, **attributes)[0]
@@ -43,14 +49,16 @@ class Graph:
         wanted = [True] * outputs if isinstance(outputs, int) else outputs
         names = [self._fresh(kind) if want else "" for want in wanted]
         inputs = [self.name(operand) for operand in operands]
-        self.scope.node.append(helper.make_node(kind, inputs, names, names[0], **attributes))
+        self.emit(helper.make_node(kind, inputs, names, names[0], **attributes))
         return [name for name in names if name]
 
     def like(self, node: onnx.NodeProto, *operands: Operand) -> list[str]:
         """Another graph's operator, on these operands."""
         names = [output and self._fresh(node.op_type) for output in node.output]
         inputs = [self.name(operand) for operand in operands]
-        self.scope.node.add(op_type=node.op_type, name=names[0], input=inputs, output=names, attribute=node.attribute)
+        self.emit(
+            onnx.NodeProto(op_type=node.op_type, name=names[0], input=inputs, output=names, attribute=node.attribute)
+        )
         return names
 
     def slice(self, x: str, start: int = 0, stop: int | None = None) -> str:
@@ -61,12 +69,18 @@ class Graph:
 
     def inline(self, other: GraphProto, *operands: Operand) -> list[str]:
         """Copies another graph into this one, and returns its outputs."""
-        part = onnx.compose.add_prefix_graph(other, self._fresh("part") + "/")
-        for formal, operand in zip(part.input, operands, strict=True):
-            self.scope.node.append(helper.make_node("Identity", [self.name(operand)], [formal.name]))
-        self.scope.node.extend(part.node)
-        self.scope.initializer.extend(part.initializer)
-        return [output.name for output in part.output]
+        part = self._fresh(INLINED)
+        names = {formal.name: self.name(operand) for formal, operand in zip(other.input, operands, strict=True)}
+        names |= {"": ""} | {tensor.name: self.name(numpy_helper.to_array(tensor)) for tensor in other.initializer}
+        for node in other.node:
+            names |= {output: f"{part}/{output}" for output in node.output if output}
+            inputs, outputs = ([names[name] for name in ends] for ends in (node.input, node.output))
+            self.emit(
+                onnx.NodeProto(
+                    op_type=node.op_type, name=outputs[0], input=inputs, output=outputs, attribute=node.attribute
+                )
+            )
+        return [names[output.name] for output in other.output]
 
     def each_image(self, shape: Sequence[int], body: Callable[[str], list[str]], rank: int = 1) -> list[str]:
         """Runs `body` on one image at a time, as a batch of one, and stacks each of its float32 results.
@@ -92,19 +106,25 @@ class Graph:
         self._subgraph(node, "else_branch", lambda: [self.op("Identity", otherwise())])
         return result
 
-    def finish(self, input_shape: Sequence[int], result: str, output: str, shape: Sequence[int]) -> bytes:
+    def finish(
+        self, input_shape: Sequence[int], result: str, output: str, shape: Sequence[int], batch: int | str = "batch"
+    ) -> bytes:
         """Both shapes are for one image."""
         graph = self.model.graph
-        graph.node.append(helper.make_node("Identity", [result], [output]))
-        graph.input.append(helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, ["batch", *input_shape]))
-        graph.output.append(helper.make_tensor_value_info(output, TensorProto.FLOAT, ["batch", *shape]))
+        graph.input.append(helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, [batch, *input_shape]))
+        self.add_output(result, output, [batch, *shape])
         needed = _drop_unused(graph)
-        large = {name: array for name, array in self._large.items() if name in needed}
+        large = {name: one for name, one in self.constants.items() if name in needed and one.nbytes > LARGE_CONSTANT}
         if sum(array.nbytes for array in large.values()) > MAX_INLINE:
             data = _external(graph, large)
             return WithExternalData(self.model.SerializeToString(), data)
         graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in large.items())
         return self.model.SerializeToString()
+
+    def add_output(self, result: str, name: str, shape: Sequence[int | str]) -> None:
+        """It goes before those that were added earlier."""
+        self.model.graph.node.append(helper.make_node("Identity", [result], [name]))
+        self.model.graph.output.insert(0, helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
 
     def name(self, operand: Operand) -> str:
         if isinstance(operand, str):
@@ -112,11 +132,9 @@ class Graph:
         array = operand.detach().numpy() if isinstance(operand, Tensor) else np.asarray(operand)
         if isinstance(operand, int | Sequence) and array.dtype.kind == "i":  # 32 bits in NumPy 1 on Windows
             array = array.astype(np.int64)
-        name = self._fresh("constant")
+        self.constants[name := self._fresh("constant")] = array
         # A runtime copies a subgraph at each level of nesting, so weights stay outside. Shapes must be found inside.
-        if array.nbytes > LARGE_CONSTANT:
-            self._large[name] = array
-        else:
+        if array.nbytes <= LARGE_CONSTANT:
             self.scope.initializer.append(numpy_helper.from_array(array, name))
         return name
 

@@ -1,7 +1,7 @@
-"""Int8 weights for ONNX Runtime's dynamic quantisation, tuned on a few images."""
+"""Int8 linear layers, tuned on a few images. An input's range is found on each call or, if static, on those images."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -15,6 +15,10 @@ from tersa.models.vit import ViT, is_in_block
 WEIGHT_LIMIT = 63
 ORDINARY_CHANNELS = 0.99  # the share of an MLP's hidden channels that set its int8 range
 OUTLIER_RATIO = 1.8  # a smaller excess over that range is not worth a pass over the activations
+RANGE_QUANTILE = 0.9  # of the images' extremes. A network's few large activations matter, so little is clipped.
+SAMPLED_TOKENS = 16  # of each image, on which the mean error of a static range is measured
+
+Range = tuple[np.float32, np.uint8]  # the step and the zero point
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Int8Linear:
     scale: np.ndarray  # (out,)
     bias: np.ndarray  # (out,)
     smoothing: np.ndarray | None  # (in,)
+    range: Range | None = None  # of the smoothed input, if that is static
 
 
 class Int8Writer:
@@ -36,6 +41,8 @@ class Int8Writer:
         op = self.graph.op
         if int8.smoothing is not None:
             x = op("Mul", x, int8.smoothing)
+        if int8.range:
+            return self.static(int8, int8.range, x)
         if x not in self.quantized_inputs:
             self.quantized_inputs[x] = self.graph.multi_op("DynamicQuantizeLinear", 3, x)
         levels, step, zero = self.quantized_inputs[x]
@@ -43,8 +50,56 @@ class Int8Writer:
         product = op("Cast", op("MatMulInteger", levels, int8.weight, zero), to=TensorProto.FLOAT)
         return op("Add", op("Mul", product, op("Mul", step, int8.scale)), int8.bias)
 
+    def static(self, int8: Int8Linear, levels: Range, x: str) -> str:
+        """As quantise and dequantise pairs, which a runtime fuses with the product."""
+        op = self.graph.op
+        if x not in self.quantized_inputs:
+            self.quantized_inputs[x] = [op("QuantizeLinear", x, *levels)]
+        zeros = np.zeros(len(int8.scale), np.int8)
+        if self.graph.weights_by_row:
+            weight = op("Transpose", op("DequantizeLinear", int8.weight.T, int8.scale, zeros, axis=0), perm=[1, 0])
+        else:
+            weight = op("DequantizeLinear", int8.weight, int8.scale, zeros, axis=1)
+        return op("Add", op("MatMul", op("DequantizeLinear", *self.quantized_inputs[x], *levels), weight), int8.bias)
 
-def quantize(vit: ViT, batches: Iterable[Tensor]) -> dict[str, Int8Linear]:
+
+@dataclass
+class LinearInputs:
+    """What a layer's int8 must know of its inputs on the calibration images."""
+
+    smoothing: Tensor | None
+    means: list[Tensor] = field(default_factory=list)  # before and after dynamic rounding
+    extremes: list[Tensor] = field(default_factory=list)
+    samples: list[Tensor] = field(default_factory=list)
+
+    def add(self, x: Tensor) -> None:
+        """(images, tokens, channels)"""
+        x = x if self.smoothing is None else x * self.smoothing
+        self.means.append(torch.stack([x.mean(1), round_activations(x).mean(1)], 1))
+        self.extremes.append(torch.stack([-x.amin((1, 2)), x.amax((1, 2))], 1))
+        chosen = torch.randperm(x.shape[1], generator=torch.Generator().manual_seed(len(self.samples)))
+        self.samples.append(x[:, chosen[:SAMPLED_TOKENS]].flatten(0, 1))
+
+    def quantized(self, weight: Tensor, bias: Tensor, static: bool) -> Int8Linear:
+        """The bias takes up the mean error of both roundings."""
+        (mean, rounded_mean), levels = torch.cat(self.means).mean(0), None
+        if static:
+            levels, x = static_range(torch.cat(self.extremes)), torch.cat(self.samples)
+            rounded = torch.fake_quantize_per_tensor_affine(x, float(levels[0]), int(levels[1]), 0, 255)
+            rounded_mean = mean + (rounded - x).mean(0)
+        weight = weight.detach() / (1 if self.smoothing is None else self.smoothing)
+        scale = weight.abs().amax(1).clamp_min(1e-12) / WEIGHT_LIMIT
+        whole = (weight / scale[:, None]).round()
+        return Int8Linear(
+            whole.T.to(torch.int8).contiguous().numpy(),
+            scale.numpy(),
+            (bias.detach() + weight @ mean - scale * (whole @ rounded_mean)).numpy(),
+            None if self.smoothing is None else self.smoothing.numpy(),
+            levels,
+        )
+
+
+def quantize(vit: ViT, batches: Iterable[Tensor], static: bool = False) -> dict[str, Int8Linear]:
     """The patch embedding and every linear layer of the blocks, by name. `batches` are as `vit.start` takes them.
 
     Nearly all of plain int8's error arises after the MLP's activation, where a few channels are ten times the rest
@@ -57,20 +112,19 @@ def quantize(vit: ViT, batches: Iterable[Tensor]) -> dict[str, Int8Linear]:
         for name, layer in vit.named_modules()
         if isinstance(layer, nn.Linear) and (name == "embed" or is_in_block(name))
     }
-    hidden = {name: layer for name, layer in layers.items() if name.endswith(".mlp.down")}
-    peaks = _observe(vit, hidden, batches, lambda _, x: x.abs().amax(1))
-    smoothing = {name: smoothing_for(peak.amax(0)) for name, peak in peaks.items()}
+    peaks = {name: list[Tensor]() for name in layers if name.endswith(".mlp.down")}
+    _observe(vit, peaks, batches, lambda name, x: peaks[name].append(x.abs().amax((0, 1))))
+    smoothing = {name: smoothing_for(torch.stack(found).amax(0)) for name, found in peaks.items()}
+    inputs = {name: LinearInputs(smoothing.get(name)) for name in layers}
+    _observe(vit, inputs, batches, lambda name, x: inputs[name].add(x))
+    return {name: inputs[name].quantized(layer.weight, layer.bias, static) for name, layer in layers.items()}
 
-    def means(name: str, x: Tensor) -> Tensor:
-        factor = smoothing.get(name)
-        x = x if factor is None else x * factor
-        return torch.stack([x.mean(1), round_activations(x).mean(1)], 1)
 
-    seen = _observe(vit, layers, batches, means)
-    return {
-        name: quantized_linear(layer.weight, layer.bias, smoothing.get(name), *seen[name].mean(0))
-        for name, layer in layers.items()
-    }
+def static_range(extremes: Tensor) -> Range:
+    """From a row per image: how far its values go below zero, and above."""
+    below, above = extremes.quantile(RANGE_QUANTILE, 0).clamp_min(0).tolist()
+    step = max((below + above) / 255, 1e-9)
+    return np.float32(step), np.uint8(round(below / step))
 
 
 def round_activations(x: Tensor) -> Tensor:
@@ -85,32 +139,10 @@ def smoothing_for(peaks: Tensor) -> Tensor | None:
     return (ordinary / peaks).clamp_max(1) if peaks.max() > OUTLIER_RATIO * ordinary > 0 else None
 
 
-def quantized_linear(
-    weight: Tensor, bias: Tensor, smoothing: Tensor | None, mean: Tensor, rounded_mean: Tensor
-) -> Int8Linear:
-    weight = weight.detach() / (1 if smoothing is None else smoothing)
-    scale = weight.abs().amax(1).clamp_min(1e-12) / WEIGHT_LIMIT
-    levels = (weight / scale[:, None]).round()
-    bias = bias.detach() + weight @ mean - scale * (levels @ rounded_mean)
-    return Int8Linear(
-        levels.T.to(torch.int8).contiguous().numpy(),
-        scale.numpy(),
-        bias.numpy(),
-        None if smoothing is None else smoothing.numpy(),
-    )
-
-
-def _observe(
-    vit: ViT, layers: dict[str, nn.Linear], batches: list[Tensor], summarize: Callable[[str, Tensor], Tensor]
-) -> dict[str, Tensor]:
-    """Per layer, a summary of its input for each image."""
-    seen: dict[str, list[Tensor]] = {name: [] for name in layers}
-    names = {layer: name for name, layer in layers.items()}
-
-    def record(layer: nn.Linear, inputs: tuple[Tensor]) -> None:
-        seen[names[layer]].append(summarize(names[layer], inputs[0]))
-
-    hooks = [layer.register_forward_pre_hook(record) for layer in layers.values()]
+def _observe(vit: ViT, layers: Iterable[str], batches: list[Tensor], record: Callable[[str, Tensor], None]) -> None:
+    """`record` gets each layer's name and its input."""
+    names = {vit.get_submodule(name): name for name in layers}
+    hooks = [layer.register_forward_pre_hook(lambda layer, x: record(names[layer], x[0])) for layer in names]
     try:
         with torch.no_grad():
             for pixels in batches:
@@ -118,4 +150,3 @@ def _observe(
     finally:
         for hook in hooks:
             hook.remove()
-    return {name: torch.cat(summaries) for name, summaries in seen.items()}

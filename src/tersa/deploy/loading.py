@@ -16,9 +16,9 @@ from tersa.deploy.folder import (
     is_saved,
     read_file,
     read_manifest,
-    read_onnx,
 )
-from tersa.deploy.modules import DeviceModule, OnnxModule
+from tersa.deploy.modules import DeviceModule, RuntimeModule
+from tersa.deploy.targets import open_folder
 from tersa.errors import TersaError
 from tersa.models.build import from_weights
 from tersa.models.networks.spec import exports
@@ -34,8 +34,8 @@ def load(
 ) -> nn.Module:
     """A saved model, in eval mode, with `.preprocess` and `.labels`.
 
-    By default it is the fast model: model.onnx on the CPU or, for a ViT on a GPU, a CUDA graph. With `runtime="torch"`
-    it is an ordinary float32 module with the same token schedule and draft, which can be trained and moved.
+    By default it is the fast model: its target's files on the CPU or, for a ViT on a GPU, a CUDA graph. With
+    `runtime="torch"` it is an ordinary float32 module with the same token schedule and draft, which can be trained.
 
     A language model, or any whose attention was compressed, comes back as a transformers model.
     """
@@ -48,11 +48,12 @@ def load(
         return load_transformers(path).to(target)
     manifest = read_manifest(path)
     if runtime == "fastest" and target.type == "cpu" and exports(manifest.spec):
-        return OnnxModule(manifest.spec, read_onnx(path, manifest), threads, manifest.mixes_batch)
+        return RuntimeModule(manifest.spec, open_folder(path, manifest, threads))
     if isinstance(manifest.spec, TracedSpec):
         raise TersaError(
-            f"{path} holds a traced {manifest.spec.traced}, which exists only as model.onnx. Load it on the CPU, with "
-            "the default runtime."
+            f"{path} holds a traced {manifest.spec.traced}, which exists only as model.onnx or its like. Load it on "
+            "the "
+            "CPU, with the default runtime."
         )
     weights = safetensors.torch.load(read_file(path, manifest, WEIGHTS))
     try:

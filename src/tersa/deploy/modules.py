@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tersa.adapt.source import Original, inference
 from tersa.deploy.devices import as_run
 from tersa.deploy.folder import Precision
-from tersa.deploy.session import Session
+from tersa.deploy.session import Runtime
 from tersa.models.build import AnyModel
 from tersa.models.cascade import Cascade
 from tersa.models.networks.spec import AnySpec
@@ -17,14 +17,13 @@ from tersa.models.spec import Run
 from tersa.models.vit import ViT
 
 
-class OnnxModule(nn.Module):
-    """model.onnx, run by ONNX Runtime on the CPU. For inference only."""
+class RuntimeModule(nn.Module):
+    """A target's files, in its runtime. For inference only."""
 
-    def __init__(self, spec: AnySpec, onnx: bytes, threads: int | None = None, singly: bool = False) -> None:
+    def __init__(self, spec: AnySpec, session: Runtime) -> None:
         super().__init__()
         self.spec, self.preprocess, self.labels = spec, spec.preprocess, spec.labels
-        self.session = Session(onnx, threads, bool(spec.draft), singly)
-        self.runtime, self.route = "ONNX Runtime", self.session.route
+        self.session, self.runtime, self.route = session, session.name, session.route
         self.eval()
 
     def forward(self, pixel_values: Tensor) -> Tensor:

@@ -119,15 +119,15 @@ def _exportable(module: nn.Module, x: Tensor) -> Tensor:
         return module(x)
 
 
-def trace_module(module: nn.Module, example: Tensor, opset: int = TRACED_OPSET) -> Traced:
+def trace_module(module: nn.Module, example: Tensor) -> Traced:
     """`example` is a batch of one."""
     module = Callee(module, _exportable)
     try:
         # A failed export prints the graph that it had reached.
         with inference(module), contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
-            graph = traced(module, (example,), opset_version=opset).graph
+            graph = traced(module, (example,), opset_version=TRACED_OPSET).graph
             if not _is_whole(graph):  # onnxscript's optimiser loses constants if one value is clipped twice
-                graph = traced(module, (example,), opset_version=opset, optimize=False).graph
+                graph = traced(module, (example,), opset_version=TRACED_OPSET, optimize=False).graph
     except torch.onnx.OnnxExporterError as error:
         raise TersaError(f"This model cannot be exported: {_fault(error)}") from error
     for node in graph.node:

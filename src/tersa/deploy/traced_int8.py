@@ -1,4 +1,4 @@
-"""Int8 for a traced graph: static for convolutions, and dynamic for linear layers.
+"""Int8 for a traced graph: static for convolutions and, where the runtime has it, dynamic for linear layers.
 
 It is calibrated once. The search can then write the graph with any of its layers in int8, in a fraction of a second.
 """
@@ -14,13 +14,12 @@ from torch import Tensor
 
 from tersa.deploy.conv_int8 import ConvInputs, Int8Conv, attributes, quantized_conv
 from tersa.deploy.graph import INPUT, Graph
-from tersa.deploy.int8 import Int8Linear, Int8Writer, quantized_linear, round_activations, smoothing_for
+from tersa.deploy.int8 import Int8Linear, Int8Writer, LinearInputs, Range, smoothing_for, static_range
 from tersa.deploy.session import Session
 from tersa.deploy.traced import TRACED_OPSET, Copier, Traced
 
 CLIPS = "Relu", "Clip"  # a quantiser's own range does their work
 FOLLOWERS = "Add", "Concat", "MaxPool"  # they stay in int8 if their inputs are
-RANGE_QUANTILE = 0.9  # of the images' extremes. A network's few large activations matter, so little is clipped.
 QUIETEST = 0.03  # of the loudest channel; equalisation raises no channel by more than one this quiet
 FEWEST_WEIGHTS = 256
 
@@ -41,7 +40,7 @@ class Layer(NamedTuple):
 class Calibrated:
     traced: Traced  # the same function, with its channels equalised
     weights: list[Int8Conv | Int8Linear]  # in the order of `layers`
-    ranges: dict[str, tuple[np.float32, np.uint8]]  # the step and the zero point of each map
+    ranges: dict[str, Range]  # of each map
 
 
 def layers(traced: Traced) -> list[Layer]:
@@ -68,7 +67,8 @@ def _layer(traced: Traced, node: onnx.NodeProto) -> Layer | None:
     return Layer(node, output, bias)
 
 
-def calibrate(traced: Traced, images: Images, threads: int) -> Calibrated:
+def calibrate(traced: Traced, images: Images, threads: int | None, static: bool = False) -> Calibrated:
+    """With `static`, the linear layers too get their ranges now."""
     every = layers(traced)
     linear = [layer for layer in every if not layer.is_conv]
     narrowing = {one.node.input[0] for one in linear if np.less(*_matrix(traced, one.node).shape)}
@@ -86,17 +86,15 @@ def calibrate(traced: Traced, images: Images, threads: int) -> Calibrated:
     patches = {
         layer.output: ConvInputs(layer.node, traced.shapes[layer.node.input[1]]) for layer in every if layer.is_conv
     }
-    means = {layer.node.input[0]: list[Tensor]() for layer in linear}
-    for seen in _activations(traced, {*extremes, *means}, images, threads):
+    inputs = {layer.node.input[0]: LinearInputs(smoothing.get(layer.node.input[0])) for layer in linear}
+    for seen in _activations(traced, {*extremes, *inputs}, images, threads):
         for name, found in extremes.items():
             found.append(torch.stack([-seen[name].min(), seen[name].max()]))
-        for inputs in patches.values():
-            inputs.add(seen[inputs.name])
-        for name, found in means.items():
-            x = seen[name].reshape(1, -1, seen[name].shape[-1])
-            x = x if (factor := smoothing.get(name)) is None else x * factor
-            found.append(torch.cat([x.mean(1), round_activations(x).mean(1)]))
-    ranges = {name: _range(torch.stack(found)) for name, found in extremes.items()}
+        for patch in patches.values():
+            patch.add(seen[patch.name])
+        for name, rows in inputs.items():
+            rows.add(seen[name].reshape(1, -1, seen[name].shape[-1]))
+    ranges = {name: static_range(torch.stack(found)) for name, found in extremes.items()}
 
     def quantized(layer: Layer) -> Int8Conv | Int8Linear:
         x, weight = (
@@ -106,7 +104,7 @@ def calibrate(traced: Traced, images: Images, threads: int) -> Calibrated:
         bias = torch.tensor(traced.constants[layer.bias]) if layer.bias else torch.zeros(len(weight))
         if layer.is_conv:
             return quantized_conv(weight, bias, patches.pop(layer.output), float(ranges[x][0]))
-        return quantized_linear(weight, bias, smoothing.get(x), *torch.stack(means[x]).mean(0))
+        return inputs[x].quantized(weight, bias, static)
 
     return Calibrated(traced, list(map(quantized, every)), ranges)
 
@@ -125,13 +123,9 @@ def _may_be_int8(traced: Traced, name: str) -> bool:
     )
 
 
-def _range(extremes: Tensor) -> tuple[np.float32, np.uint8]:
-    below, above = extremes.quantile(RANGE_QUANTILE, 0).clamp_min(0).tolist()
-    step = max((below + above) / 255, 1e-9)
-    return np.float32(step), np.uint8(round(below / step))
-
-
-def _activations(traced: Traced, names: Collection[str], images: Images, threads: int) -> Iterator[dict[str, Tensor]]:
+def _activations(
+    traced: Traced, names: Collection[str], images: Images, threads: int | None
+) -> Iterator[dict[str, Tensor]]:
     if not names:
         return
     copier = Copier(graph := Graph(TRACED_OPSET), traced)
@@ -143,7 +137,7 @@ def _activations(traced: Traced, names: Collection[str], images: Images, threads
         graph.finish(traced.shapes[traced.input][1:], output, "output", traced.shapes[traced.output][1:]), threads
     )
     for pixels in images():
-        yield dict(zip(names, map(torch.from_numpy, session.outputs(pixels)), strict=False))
+        yield dict(zip(names, map(torch.from_numpy, session.outputs(pixels)[1:]), strict=True))
 
 
 def _chains(traced: Traced, every: list[Layer]) -> Iterator[tuple[int, list[str]]]:
@@ -189,7 +183,7 @@ class Int8Copier(Copier):
         super().__init__(graph, calibrated.traced)
         every = enumerate(zip(layers(self.traced), calibrated.weights, strict=True))
         self.chosen = {layer.node.output[0]: (layer, weights) for index, (layer, weights) in every if index in chosen}
-        self.ranges, self.dynamic = dict(calibrated.ranges), Int8Writer(graph)
+        self.ranges, self.linears = dict(calibrated.ranges), Int8Writer(graph)
         self.levels: dict[str, str] = {}  # of each map that has been quantised
         self.in_int8: set[str] = set()  # the maps that an int8 operator gave
 
@@ -199,7 +193,7 @@ class Int8Copier(Copier):
         if output in self.values:  # a bias that its layer has added
             return
         if layer and isinstance(weights, Int8Linear):
-            self.values[output] = self.values[layer.output] = self.dynamic.linear(weights, self.value(node.input[0]))
+            self.values[output] = self.values[layer.output] = self.linears.linear(weights, self.value(node.input[0]))
             return
         follows = output in self.ranges and {*node.input[: 1 if node.op_type in CLIPS else None]} <= self.in_int8
         if isinstance(weights, Int8Conv):

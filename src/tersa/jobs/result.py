@@ -10,11 +10,14 @@ import safetensors.torch
 from torch import nn
 
 from tersa.deploy.atomic import check_not_input, locked, write_folder
-from tersa.deploy.folder import MANIFEST, WEIGHTS, Precision, manifest_bytes, onnx_files
+from tersa.deploy.folder import CARD, MANIFEST, WEIGHTS, Files, Precision, manifest_bytes, own_files
 from tersa.deploy.heap import trim_heap
+from tersa.deploy.hub_configs import hub_configs
+from tersa.deploy.targets import DEFAULT_TARGET
 from tersa.errors import TersaError
 from tersa.measure.operations import count_parameters
 from tersa.models.networks.spec import AnySpec
+from tersa.progress import notice
 from tersa.report.frame import Report
 from tersa.resources import total_memory
 
@@ -31,11 +34,13 @@ class Saved:
     """What goes into a saved folder."""
 
     model: Any  # a module with a `spec`; a traced one has no weights but those in its ONNX file
-    onnx: bytes | None  # Mask R-CNN and the pixel transformer have none
+    compiled: Files  # the target's; Mask R-CNN and the pixel transformer have none
     precision: Precision
     batch: int
     texts: dict[str, str]  # by file name
     others: dict[str, bytes] = field(default_factory=dict)
+    target: str = DEFAULT_TARGET
+    card: str = ""
 
     def write(self, folder: Path, force: bool = False) -> None:
         trim_heap()
@@ -44,11 +49,15 @@ class Saved:
         for name, weight in weights.items():
             weights[name] = weight.clone() if weight.untyped_storage().data_ptr() in seen else weight
             seen.add(weight.untyped_storage().data_ptr())
-        files = ({WEIGHTS: safetensors.torch.save(weights)} if weights else {}) | (
-            onnx_files(self.onnx) if self.onnx else {}
-        )
-        others = self.others | {name: text.encode() for name, text in self.texts.items()}
-        files[MANIFEST] = manifest_bytes(self.model.spec, self.precision, self.batch, files, others)
+        files = ({WEIGHTS: safetensors.torch.save(weights)} if weights else {}) | self.compiled
+        # The folder works without these, so they give way to the user's own files of those names.
+        extras = (hub_configs(self.model.spec) if self.compiled else {}) | ({CARD: self.card} if self.card else {})
+        theirs = {entry.name for entry in folder.iterdir()} - own_files(folder) if folder.is_dir() else set()
+        texts = self.texts | {name: text for name, text in extras.items() if name not in theirs}
+        for name in sorted(theirs & extras.keys()):
+            notice(f"{folder / name} is yours, so it is kept. Check that it fits the new model.", always=True)
+        others = self.others | {name: text.encode(errors="replace") for name, text in texts.items()}
+        files[MANIFEST] = manifest_bytes(self.model.spec, self.target, self.precision, self.batch, files, others)
         write_folder(folder, files | others, force)
 
 

@@ -1,6 +1,5 @@
 """The speed-up report in words and plots."""
 
-import json
 import shlex
 from dataclasses import dataclass
 from typing import Any
@@ -109,7 +108,7 @@ def verdict(report: Report) -> str:
     return f"{opening}, at {cost} on {len(images['check'])} unseen images{caution}."
 
 
-def render(report: Report, pictures: Pictures, folder: str) -> str:
+def render(report: Report, pictures: Pictures, folder: str, recipe: str) -> str:
     plots = {
         "frontier": report["images"]["own"] and _frontier(report),
         "schedule": pictures.tokens and _schedule(report["chosen"]),
@@ -122,7 +121,7 @@ def render(report: Report, pictures: Pictures, folder: str) -> str:
         figures=FIGURES,
         budget=budget_text(report),
         folder=shlex.quote(folder),
-        file=json.dumps(f"{folder}/model.onnx", ensure_ascii=False),
+        recipe=recipe,
         terms=BUDGETS[report["task"]][0].format(**report["budget"]),
         steering=_steering_figure(report),
         second=BUDGETS[report["task"]][1][-1],

@@ -74,7 +74,7 @@ def share_text(value: float | None) -> str:
 def study_table(report: dict[str, Any]) -> list[list[str]]:
     """The headers, then a row per variant and setting."""
     metric = METRICS[report["metric"]]
-    score = partial(_points, form=".1f") if metric.share else partial(_range, form=".2f")
+    score = partial(_points, form=".1f") if metric.share else partial(range_text, form=".2f")
     difference = "Difference" if metric.share else "Difference, %"
     rows = [
         {
@@ -96,10 +96,10 @@ def study_table(report: dict[str, Any]) -> list[list[str]]:
 
 
 def _points(figure: dict[str, float], form: str) -> str:
-    return _range({key: 100 * value for key, value in figure.items()}, form)
+    return range_text({key: 100 * value for key, value in figure.items()}, form)
 
 
-def _range(figure: dict[str, float], form: str) -> str:
+def range_text(figure: dict[str, float], form: str) -> str:
     return f"{figure['value']:{form}} ({figure['low']:{form}} to {figure['high']:{form}})"
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from pycocotools import mask as coco_mask
 
 from tersa.models.networks.spec import BOX, LABEL, MASK, MASK_SIDE, SCORE
 from tersa.models.preprocess import Preprocess
@@ -30,10 +29,14 @@ class Found:
         return cls(size, boxes, rows[:, SCORE].copy(), rows[:, LABEL].astype(np.int64), masks)
 
     def decoded_masks(self) -> Iterator[np.ndarray]:
+        from pycocotools import mask as coco_mask  # a saved folder is served without it
+
         return (coco_mask.decode(mask).astype(bool) for mask in self.masks or [])
 
 
 def encoded(mask: np.ndarray) -> dict[str, Any]:
+    from pycocotools import mask as coco_mask
+
     runs = coco_mask.encode(np.asfortranarray(mask, np.uint8))
     return {"size": [int(side) for side in runs["size"]], "counts": runs["counts"].decode()}
 

@@ -3,10 +3,13 @@
 import copy
 import json
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
@@ -14,7 +17,7 @@ import numpy as np
 
 from tersa.adapt.hub import download
 from tersa.data.stream import Stream, batched
-from tersa.deploy.folder import CONFIG, Manifest, holds_text_model, is_saved, read_manifest
+from tersa.deploy.folder import CONFIG, Manifest, holds_text_model, is_saved, onnx_files, read_manifest
 from tersa.errors import TersaError, Unsupported
 from tersa.jobs.options import public_name
 from tersa.models.bit_depth import PixelRange
@@ -39,6 +42,7 @@ if TYPE_CHECKING:
 Model: TypeAlias = "str | os.PathLike[str] | nn.Module"
 Described = TypeVar("Described", bound="Original")
 
+QUEUED_PER_LANE = 4  # so that an image which falls back does not hold up the other lanes
 ADVICE = {
     "an image model": "For a language model, see `tersa generate --help`.",
     "a vision transformer": "Other models have no tokens to reduce. `tersa list` shows those that are supported.",
@@ -167,16 +171,32 @@ class Runner:
     route: Route | None = None
     notes: tuple[str, ...] = ()  # what was assumed about the model
     gmacs: Callable[[], float] | None = None  # counts its operations, where the spec cannot tell
+    lanes: int = 1  # batches that run side by side
+    in_lanes: "Callable[[int], Runner] | None" = None  # the same model, with its threads shared among so many
 
     def outputs(self, stream: Stream) -> Iterator[tuple[int, np.ndarray, bool]]:
         """For each readable picture: its position, its output, and whether a draft gave that."""
-        for group in batched(stream, self.batch):
-            positions, pictures = zip(*group, strict=True)
-            pixels = self.spec.preprocess.normalize(np.stack(pictures))
-            answers = self.route(pixels) if self.route else (self.run(pixels), np.zeros(len(pixels), bool))
-            for position, output, drafted in zip(positions, *answers, strict=True):
-                check_finite(output, f"The model's output for {picture_name(stream.pictures[position], 'an image')}")
-                yield position, output, drafted
+        named = ((position, picture_name(stream.pictures[position], "an image"), read) for position, read in stream)
+        if self.lanes == 1:
+            yield from chain.from_iterable(map(self.on, batched(named, self.batch)))
+            return
+        with ThreadPoolExecutor(self.lanes) as pool:
+            running: deque[Future[list[tuple[int, np.ndarray, bool]]]] = deque()
+            for group in batched(named, self.batch):
+                running.append(pool.submit(self.on, group))
+                if len(running) > QUEUED_PER_LANE * self.lanes:
+                    yield from running.popleft().result()
+            for future in running:
+                yield from future.result()
+
+    def on(self, group: list[tuple[int, str, np.ndarray]]) -> list[tuple[int, np.ndarray, bool]]:
+        """One batch, from each picture's position, name and resized pixels."""
+        positions, names, pictures = zip(*group, strict=True)
+        pixels = self.spec.preprocess.normalize(np.stack(pictures))
+        outputs, drafted = self.route(pixels) if self.route else (self.run(pixels), np.zeros(len(pixels), bool))
+        for name, output in zip(names, outputs, strict=True):
+            check_finite(output, f"The model's output for {name}")
+        return list(zip(positions, outputs, drafted, strict=True))
 
 
 class Kind:
@@ -234,7 +254,7 @@ class Kind:
         """As it would be deployed, but unchecked: for measuring what it costs."""
         from tersa.jobs.result import Saved
 
-        Saved(self.module(), self.export(), "fp32", 1, {}).write(folder)
+        Saved(self.module(), onnx_files(onnx) if (onnx := self.export()) else {}, "fp32", 1, {}).write(folder)
 
     def for_timing(self, scratch: Path) -> "Kind":
         """What `bench` measures in its place. It may be saved to `scratch`."""

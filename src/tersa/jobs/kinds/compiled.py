@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tersa.deploy.folder import read_onnx
-from tersa.deploy.session import Session
+from tersa.deploy.targets import open_folder
 from tersa.errors import Unsupported
 from tersa.jobs.kinds.base import Given, Kind, Runner
 from tersa.jobs.options import refuse_options
@@ -23,20 +23,31 @@ class Compiled(Kind):
     def claims(cls, given: Given) -> bool:
         if given.named:
             return given.manifest is not None and (given.for_inference or isinstance(given.spec, TracedSpec))
-        from tersa.deploy.modules import DeviceModule, OnnxModule  # a folder must not import torch
+        from tersa.deploy.modules import DeviceModule, RuntimeModule  # a folder must not import torch
 
-        return isinstance(given.model, OnnxModule | DeviceModule)
+        return isinstance(given.model, RuntimeModule | DeviceModule)
 
     @contextmanager
     def running(self, batch: int | None, device: str, threads: int | None) -> Iterator[Runner]:
         if (manifest := self.given.manifest) and device == "cpu" and exports(manifest.spec):
-            onnx = read_onnx(Path(self.given.model), manifest)
-            session = Session(onnx, threads, bool(manifest.spec.draft), manifest.mixes_batch)
-            runtime = f"ONNX Runtime {'int8' if manifest.precision == 'int8' else 'fp32'}"
-            yield Runner(manifest.spec, session, runtime, batch or manifest.batch, session.route, self.notes())
+            yield self.opened(batch, threads)
         else:
             with super().running(batch, device, threads) as runner:
                 yield runner
+
+    def opened(self, batch: int | None, threads: int | None, lanes: int = 1) -> Runner:
+        """A folder, in its target's runtime on the CPU."""
+        manifest = self.given.manifest
+        assert manifest is not None
+        session, batch = open_folder(Path(self.given.model), manifest, threads, lanes), batch or manifest.batch
+        half = (
+            manifest.precision == "fp16" and manifest.target != "cuda"
+        )  # was checked in PyTorch, and saved in float32
+        runtime, in_lanes = (
+            f"{session.name} {'fp32' if half else manifest.precision}",
+            partial(self.opened, batch, threads),
+        )
+        return Runner(manifest.spec, session, runtime, batch, session.route, self.notes(), None, lanes, in_lanes)
 
     def runner(self, batch: int | None, device: str, threads: int | None) -> Runner:
         """With no `batch`, a saved model runs at the one that it was tuned for."""

@@ -9,9 +9,15 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from tersa.deploy.folder import MANIFEST, Precision, manifest_bytes, onnx_files
+from tersa.deploy.computation import Computation
+from tersa.deploy.folder import MANIFEST, Files, Precision, manifest_bytes
+from tersa.deploy.modules import RuntimeModule
+from tersa.deploy.session import Runtime
+from tersa.deploy.targets import DEFAULT_TARGET, find_target
+from tersa.deploy.targets.base import Target
 from tersa.jobs.footprint import resident_mb
 from tersa.jobs.speedup.sample import Part
+from tersa.models.networks.spec import AnySpec
 from tersa.models.spec import Reduction
 
 CALIBRATION_IMAGES = 24
@@ -31,21 +37,41 @@ class Plan:
 
 
 class Backend:
-    name: str
-    low_precision: Precision
-    threads: int | None = None  # of a backend on the CPU
-    exact: Plan  # the original, up to rounding
-    baseline: Plan  # that every candidate is timed against
+    def __init__(self, threads: int | None, target: Target | None = None) -> None:
+        self.threads, self.target = threads, target or find_target()
+        self.name, self.low_precision = self.target.runtime, self.target.low_precision
+
+    @property
+    def exact(self) -> Plan:
+        """The original, up to rounding."""
+        return Plan("fp32")
+
+    @property
+    def baseline(self) -> Plan:
+        """That every candidate is timed against."""
+        return self.exact
+
+    def key(self, step: str) -> str:
+        """For the store, of a step whose result depends on the target."""
+        return step if self.target.name == DEFAULT_TARGET else f"{self.target.name} {step}"
+
+    def compiled(self, spec: AnySpec, computation: Computation, precision: Precision) -> tuple[RuntimeModule, Files]:
+        files = self.target.build(computation, precision)
+        return RuntimeModule(spec, self.target.open(files, self.threads, bool(computation.draft))), files
+
+    def run(self, computation: Computation) -> Runtime:
+        """Any float32 in it stays so."""
+        return self.target.open(self.target.build(computation, "fp32"), self.threads)
 
     def build(self, plan: Plan) -> nn.Module:
         return self.ship(plan)[0]
 
-    def ship(self, plan: Plan) -> tuple[nn.Module, bytes]:
-        """The model as `tersa.load` will run it, and its model.onnx."""
+    def ship(self, plan: Plan) -> tuple[nn.Module, Files]:
+        """The model as it is served, and its target's files."""
         raise NotImplementedError
 
     def to_save(self, plan: Plan, shipped: nn.Module) -> nn.Module:
-        """The module whose spec and weights go beside model.onnx."""
+        """The module whose spec and weights go beside those files."""
         return shipped
 
     def check(self, plan: Plan, pixels: np.ndarray) -> None:
@@ -71,14 +97,12 @@ class Backend:
         """All that the model's raw outputs depend on."""
         raise NotImplementedError
 
-    def memory_mb(self, shipped: Any, plan: Plan, onnx: bytes, batch: int) -> float | None:
+    def memory_mb(self, shipped: Any, plan: Plan, files: Files, batch: int) -> float | None:
         """What a process that serves the model holds, where that can be measured."""
-        if self.threads is None:
+        if self.threads is None or self.target.device != "cpu":
             return None
         with tempfile.TemporaryDirectory() as folder:
-            files = onnx_files(onnx)
-            for name, content in (
-                files | {MANIFEST: manifest_bytes(shipped.spec, plan.precision, batch, files)}
-            ).items():
+            manifest = manifest_bytes(shipped.spec, self.target.name, plan.precision, batch, files)
+            for name, content in (files | {MANIFEST: manifest}).items():
                 Path(folder, name).write_bytes(content)
             return resident_mb(folder, batch, "cpu", self.threads)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from tersa.data.dataset import UNLABELLED
-from tersa.deploy.folder import onnx_files
 from tersa.jobs.speedup.backends import DRAFT, TOKEN_REDUCTION, Plan
 from tersa.jobs.speedup.coverage import Coverage
 from tersa.jobs.speedup.draft.findings import DraftFindings
@@ -43,6 +42,7 @@ class Findings:
             "format_version": REPORT_VERSION,
             "model": name,
             "library": self.tier.original.library,
+            "target": self.search.backend.target.name,
             "tier": self.tier.number,
             "tier_explanation": self.tier.explanation,
             "task": self.task.reported,
@@ -99,11 +99,11 @@ class Findings:
         }
         if "int8" in verified.levers:
             figures["over_int8"] = timings.speedup(shipped, over="int8")
-        memory = backend.memory_mb(verified.model, plan, verified.onnx, batch)
+        memory = backend.memory_mb(verified.model, plan, verified.files, batch)
         rate = 1000 * batch / figures["milliseconds"].value
         sizes = {
             "images_per_second": rate,
-            "file_mb": sum(map(len, onnx_files(verified.onnx).values())) / 1e6,
+            "file_mb": sum(map(len, verified.files.values())) / 1e6,
             "memory_mb": memory,
         }
         return {"over_int8": None} | _plain(figures) | sizes

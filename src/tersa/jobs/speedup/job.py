@@ -17,6 +17,7 @@ from tersa.data.listing import Listing
 from tersa.deploy.atomic import check_destination, check_not_input, keeping_work, locked
 from tersa.deploy.devices import find_device, torch_threads
 from tersa.deploy.modules import original_run
+from tersa.deploy.targets import DEFAULT_TARGET, find_target
 from tersa.errors import TersaError
 from tersa.jobs.kinds import Model, resolve
 from tersa.jobs.options import check_batch_and_threads
@@ -41,7 +42,8 @@ from tersa.measure.operations import count_parameters
 from tersa.models.bit_depth import read_pixel_range
 from tersa.models.preprocess import Preprocess
 from tersa.progress import notice, showing_progress
-from tersa.report.frame import REPORT_VERSION
+from tersa.report.card import model_card
+from tersa.report.frame import REPORT_VERSION, Report
 from tersa.report.speedup import render
 from tersa.resources import default_threads
 
@@ -64,6 +66,7 @@ def speedup(
     classes: Classes | None = None,
     image_size: int | None = None,
     check: bool = False,
+    target: str = DEFAULT_TARGET,
     pixel_range: str | float | Sequence[float] | None = None,
     min_cosine: float = 0.97,
     min_neighbours: float = 0.9,
@@ -88,6 +91,7 @@ def speedup(
     `min_recall`. With `min_speedup` in their place, it is the most accurate form that is so many times as fast.
     `task` says what the outputs mean. For multilabel and regression, `max_drop` is in flips and in points of R².
     `weights` is a checkpoint for the named architecture. `classes` names the outputs, or makes CLIP a classifier.
+    `target` is the runtime that the model is made for, and timed and verified in.
     With `check`, nothing is searched, and the report has only the model's tier and task.
     A classifier gets a `draft`, trained for `recover` minutes, if that makes it faster on average.
     With `output`, the folder is checked before the search and saved after it, and `resume` reuses its finished work.
@@ -107,7 +111,8 @@ def speedup(
     recall = max(round(min_neighbours - RECALL_BELOW_NEIGHBOURS, 6), 0) if min_recall is None else min_recall
     if resume and not folder and not check:
         raise TersaError("To resume, give the output folder of the earlier run.")
-    target, threads = find_device(device), threads or default_threads()
+    runtime = find_target(target)
+    place, threads = find_device(runtime.prepare(device)), threads or default_threads()
 
     with locked(folder) if folder else nullcontext(), showing_progress(progress), torch_threads(threads):
         listed = Listing(Path(images)) if isinstance(images, str | os.PathLike) else images  # before a download
@@ -123,7 +128,7 @@ def speedup(
         tier = tier.stated(
             task=meaning.name, labels=meaning.labels, preprocess=meaning.spec.preprocess.with_range(levels)
         )
-        check_tier(tier, target, reducer, recover)
+        check_tier(tier, place, reducer, recover)
         if folder:
             check_destination(folder, force, BYTES_PER_PARAMETER * count_parameters(tier.original.spec))
         # A multilabel search that had no calibration set goes on with the images split as they were.
@@ -132,8 +137,8 @@ def speedup(
         notes = [*tier.original.notes, *sample.notes]
         if tier.fitted:
             notes.append("The model was trained with its reduction, so that stays, and only the precision is searched.")
-        if no_draft := why_no_draft(draft and max_drop > 0, tier, meaning, target):
-            notes += [f"There is no draft. {no_draft}"] if recover or target.type != "cpu" else []
+        if no_draft := why_no_draft(draft and max_drop > 0, tier, meaning, place):
+            notes += [f"There is no draft. {no_draft}"] if recover or place.type != "cpu" else []
         elif not sample.calibration:
             notes.append(
                 f"There is no draft, as that needs at least {FEWEST_TO_DRAFT} different images. With 1,000 or more, "
@@ -142,13 +147,13 @@ def speedup(
         for note in filter(None, [sample.label_source, *notes]):
             notice(note)
 
-        machine = describe_machine(target, threads)
+        machine = describe_machine(place, threads)
         options = {"seed": seed, "batch": batch, "machine": machine}
         if len(meaning.spec.output_shape) > 1 or (meaning.name == "multilabel" and sample.calibration):
             options["task"] = meaning.name  # as it decides which outputs are kept
-        backend = tier.backend(sample.search, target, threads)
+        backend = tier.backend(sample.search, place, threads, runtime)
         store = Store(folder, {"model": _digest(backend), "images": sample.digest, **options}, resume)
-        original = original_run(tier.original, target)
+        original = original_run(tier.original, place)
         outputs = reference_outputs(original, backend, sample, store)
         sample = _without_wrong_labels(sample, outputs, notes)
         budget = _budget(meaning, Tolerance(max_drop, min_cosine, min_neighbours, recall), outputs, sample, notes)
@@ -180,21 +185,27 @@ def speedup(
             of_draft = DraftFindings(selection, verified) if drafted else None
             findings = Findings(tier, meaning, sample, coverage, search, verifier, verified, of_draft, no_draft)
             report = findings.report(kind.name, notes, machine, seed, time.monotonic() - started)
-            texts = {"report.html": render(report, findings.pictures(), folder.name if folder else "FOLDER")}
-            plan = verified.trial.plan
-            saved = Saved(
-                backend.to_save(plan, verified.model),
-                verified.onnx,
-                plan.precision,
-                batch,
-                texts,
-                {SEARCH: store.content()},
-            )
+            saved = _saved(findings, report, folder.name if folder else "FOLDER", store)
             result = Result(verified.model, report, saved, kind.given.folders)
             if folder:
                 write_result(result, folder, force)
                 store.remove()
     return result
+
+
+def _saved(findings: Findings, report: Report, folder: str, store: Store) -> Saved:
+    backend, verified = findings.search.backend, findings.verified
+    target, plan = backend.target, verified.trial.plan
+    return Saved(
+        backend.to_save(plan, verified.model),
+        verified.files,
+        plan.precision,
+        findings.search.batch,
+        {"report.html": render(report, findings.pictures(), folder, target.recipe(folder, bool(plan.draft)))},
+        {SEARCH: store.content()},
+        target.name,
+        model_card(report, target.recipe(".", bool(plan.draft)), verified.files),
+    )
 
 
 def _checked(name: str, tier: Tier, task: InferenceTask) -> Result:

@@ -42,7 +42,9 @@ def check_tier(tier: Tier, device: torch.device, reducer: str | None, recover: f
     if tier.number == 3 and (reducer or recover):
         raise TersaError(f"Leave out --reducer and --recover, which are for vision transformers. {tier.explanation}")
     if tier.number > 1 and device.type != "cpu":
-        raise TersaError("A model that is traced, in whole or in part, is made only for the CPU. Use --device cpu.")
+        raise TersaError(
+            "A model that is traced, in whole or in part, is made only for the CPU. Choose another target or device."
+        )
 
 
 def why_no_draft(wanted: bool, tier: Tier, task: InferenceTask, device: torch.device) -> str:

@@ -129,7 +129,7 @@ class Search:
                 outputs = self.images[:count].outputs(run, self.batch, "Scoring")
             return {"outputs": outputs, "time": np.array(self.time(run, rounds))}
 
-        found = self.store.once(f"trial {trial_key(plan)} on {count}", built_and_run)
+        found = self.store.once(self.backend.key(f"trial {trial_key(plan)} on {count}"), built_and_run)
         time, outputs, original = float(found["time"]), found["outputs"], self.original[:count]
         if not is_finite(outputs):  # half precision can overflow
             return Trial(plan, time, outputs, math.inf, math.inf)

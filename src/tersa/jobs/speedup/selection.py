@@ -119,7 +119,7 @@ class Selection:
         """Of a model with no draft."""
         search = self.search
         return search.store.array(
-            f"calibration {trial_key(trial.plan)}",
+            search.backend.key(f"calibration {trial_key(trial.plan)}"),
             lambda: self.images.outputs(as_run(search.backend.build(trial.plan)), search.batch, "Calibrating"),
         )
 

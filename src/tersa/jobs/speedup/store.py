@@ -12,13 +12,13 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from tersa.deploy.atomic import check_destination, write_file
-from tersa.deploy.folder import MANIFEST, ONNX, ONNX_DATA, WEIGHTS
+from tersa.deploy.folder import COMPILED, MANIFEST, WEIGHTS
 from tersa.jobs.train.checkpoint import checked_metadata
 from tersa.progress import notice
 
 SEARCH_VERSION = 1
 SEARCH = "search.safetensors"
-OUR_FILES = {MANIFEST, ONNX, ONNX_DATA, WEIGHTS, SEARCH, "report.json", "report.html"}
+OUR_FILES = {MANIFEST, *COMPILED, WEIGHTS, SEARCH, "report.json", "report.html"}
 
 Arrays = dict[str, np.ndarray]
 

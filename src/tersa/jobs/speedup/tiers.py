@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tersa.adapt.importer import import_vit
 from tersa.adapt.source import Callee, Original
 from tersa.adapt.wrapped import Split, split_around_backbone
-from tersa.deploy.graph import OPSET
+from tersa.deploy.targets.base import Target
 from tersa.deploy.traced import trace_module
 from tersa.errors import TersaError, Unsupported
 from tersa.jobs.kinds import Kind
@@ -25,7 +25,7 @@ from tersa.jobs.speedup.sample import Part
 from tersa.jobs.speedup.search import Search
 from tersa.jobs.speedup.token_search import TokenSearch
 from tersa.jobs.speedup.traced import LayerSearch, TracedBackend
-from tersa.jobs.speedup.vit_backends import CudaBackend, OnnxBackend
+from tersa.jobs.speedup.vit_backends import CudaBackend, TargetBackend
 from tersa.jobs.tasks.base import DecisionBudget
 from tersa.measure.operations import count_gmacs
 from tersa.models.spec import Reduction, Step, Wrapper
@@ -48,8 +48,8 @@ class Tier:
         """Whether the weights were trained with a reduction."""
         return getattr(self.original.spec, "fitted", False)
 
-    def backend(self, images: Part, device: torch.device, threads: int) -> Backend:
-        return TracedBackend(self.original, images, threads)
+    def backend(self, images: Part, device: torch.device, threads: int, target: Target) -> Backend:
+        return TracedBackend(self.original, images, threads, target)
 
     @property
     def search(self) -> type[Search]:
@@ -70,13 +70,12 @@ class ViTTier(Tier):
         vit = ViT.from_weights(self.vit.spec.model_copy(update=fields), self.vit.state_dict())
         return replace(self, original=self.original.stated(**fields), vit=vit)
 
-    def backend(self, images: Part, device: torch.device, threads: int) -> Backend:
+    def backend(self, images: Part, device: torch.device, threads: int, target: Target) -> Backend:
         vit, whole = self.vit if self.fitted else self.vit.reduced(Reduction()), self.original.spec
-        if device.type != "cpu":
+        if device.type != "cpu" and target.device == "cpu":
             return CudaBackend(vit, device)
-        if isinstance(whole, TracedSpec):
-            return OnnxBackend(vit, images, threads, whole.model_copy(update={"gmacs": count_gmacs(vit.spec)}))
-        return OnnxBackend(vit, images, threads)
+        traced = whole.model_copy(update={"gmacs": count_gmacs(vit.spec)}) if isinstance(whole, TracedSpec) else None
+        return TargetBackend(vit, images, threads, target, traced)
 
     @property
     def search(self) -> type[Search]:
@@ -120,7 +119,7 @@ def _wrapped(split: Split, original: Original) -> ViT:
     def step(module: Callee, shape: tuple[int, ...]) -> Step:
         run = partial(_in_float32, module)
         try:
-            return Step(run, trace_module(module, x := torch.zeros(1, *shape), OPSET), tuple(run(x).shape[1:]))
+            return Step(run, trace_module(module, x := torch.zeros(1, *shape)), tuple(run(x).shape[1:]))
         except TersaError as error:
             raise Unsupported(f"The part around its {split.backbone} does not export on its own.") from error
 

@@ -7,8 +7,10 @@ from dataclasses import replace
 from tersa.deploy.folder import Precision
 from tersa.jobs.speedup.backends import TOKEN_REDUCTION, Plan
 from tersa.jobs.speedup.schedules import Planner, Schedule, even_schedule, feasible, probe_schedules
-from tersa.jobs.speedup.search import FASTER, HARDLY_FASTER, Search, Trial
+from tersa.jobs.speedup.search import FASTER, HARDLY_FASTER, Search, Trial, trial_key
+from tersa.jobs.speedup.store import as_array, as_text
 from tersa.jobs.speedup.vit_backends import ViTBackend
+from tersa.models.finite import is_finite
 from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS
 from tersa.progress import notice, track
@@ -71,13 +73,24 @@ class TokenSearch(Search):
         # These two are only timed: they show the reducer's own cost, and the cost that no reduction removes.
         extremes = [even_schedule(self.patches, blocks, 1 - blocks / self.patches, fewest)]
         extremes.append(even_schedule(self.patches, blocks, -self.patches, fewest))
-        effort = dict.fromkeys(extremes, (1, 24)) | dict.fromkeys([whole, *probes], (self.probe_images, 6))
-        trials = {
-            schedule: self.measure(Plan(precision, Reduction(reducer=reducer, schedule=schedule)), *effort[schedule])
-            for schedule in track(effort, "Probing blocks")
-        }
-        harms = {probe: trials[probe].distortion - trials[whole].distortion for probe in probes}
-        return Planner.fit(self.patches, harms, {schedule: trial.time for schedule, trial in trials.items()})
+        times, harms = dict[Schedule, float](), dict[Schedule, float]()
+        for schedule in track(dict.fromkeys([*extremes, whole, *probes]), "Probing blocks"):
+            plan = Plan(precision, Reduction(reducer=reducer, schedule=schedule))
+            if schedule == whole or schedule in probes:
+                times[schedule], harms[schedule] = self.probe(plan)
+            else:
+                times[schedule] = self.measure(plan, 1, rounds=24).time
+        return Planner.fit(self.patches, {probe: harms[probe] - harms[whole] for probe in probes}, times)
+
+    def probe(self, plan: Plan) -> tuple[float, float]:
+        """Its time and its distortion. A cut harms every target alike, so only the first to try it scores it."""
+        count, own = self.probe_images, self.backend.key(plan.precision)
+        first = self.store.once(
+            f"cut {trial_key(replace(plan, precision='fp32'))} on {count}",
+            lambda: {"outputs": self.measure(plan, count).outputs, "by": as_array(own)},
+        )
+        time, outputs = self.measure(plan, count if as_text(first["by"]) == own else 1).time, first["outputs"]
+        return time, self.budget.distortion(self.original[:count], outputs) if is_finite(outputs) else math.inf
 
     def plans(self, precision: Precision, reducer: str) -> list[Plan]:
         """From mild to severe."""

@@ -14,9 +14,10 @@ from torch import nn
 from tersa.adapt.source import Callee, Original
 from tersa.deploy.checked_export import CHECKED_BATCH, check_export
 from tersa.deploy.devices import as_run
-from tersa.deploy.export_traced import Variant, export_traced, export_with_draft
-from tersa.deploy.modules import OnnxModule
+from tersa.deploy.export_traced import Variant, resized_gate, traced_computation
+from tersa.deploy.folder import Files
 from tersa.deploy.session import RUNTIME_ERRORS
+from tersa.deploy.targets.base import Target
 from tersa.deploy.traced import trace_module
 from tersa.deploy.traced_int8 import Calibrated, calibrate, layers
 from tersa.errors import TersaError, first_line
@@ -33,8 +34,8 @@ ROOMY = 0.4  # of the budget; a fallback that spends more leaves a draft too lit
 class TracedModel:
     """The original at one input size, once its export agrees with it. It is calibrated on first need."""
 
-    def __init__(self, original: Original, images: Part, threads: int) -> None:
-        self.original, self.images, self.threads = original, images[:CALIBRATION_IMAGES], threads
+    def __init__(self, original: Original, images: Part, backend: Backend) -> None:
+        self.original, self.images, self.backend = original, images[:CALIBRATION_IMAGES], backend
         self.size = original.spec.preprocess.crop
         notice(f"Exporting the model at {self.size[0]}×{self.size[1]}")
         self.traced = trace_module(Callee(original.module, original.forward), self.resized(images.batch(1)))
@@ -42,11 +43,8 @@ class TracedModel:
         assert isinstance(original.spec, TracedSpec)
         self.spec = original.spec.model_copy(update={"gmacs": self.traced.gmacs})
         try:
-            check_export(
-                original,
-                export_traced(self.spec, Variant(self.traced)),
-                self.resized(images.batch(CHECKED_BATCH)).numpy(),
-            )
+            exported = backend.run(traced_computation(self.spec, Variant(self.traced).write))
+            check_export(original, exported, self.resized(images.batch(CHECKED_BATCH)).numpy())
         except RUNTIME_ERRORS as error:
             raise TersaError(
                 f"ONNX Runtime cannot run this model's export: {first_line(error)[:300]}. Replace that operator."
@@ -57,9 +55,10 @@ class TracedModel:
 
     @cached_property
     def calibrated(self) -> Calibrated:
-        return calibrate(
-            self.traced, lambda: (self.resized(x).numpy() for x in self.images.batches(1, "Calibrating")), self.threads
-        )
+        def images() -> Iterator[np.ndarray]:
+            return (self.resized(x).numpy() for x in self.images.batches(1, "Calibrating"))
+
+        return calibrate(self.traced, images, self.backend.threads, self.backend.target.static_int8)
 
     def variant(self, int8: frozenset[int]) -> Variant:
         return Variant(self.traced, self.calibrated, int8) if int8 else Variant(self.traced)
@@ -77,27 +76,21 @@ class ResizedDraft:
 
 
 class TracedBackend(Backend):
-    name = "ONNX Runtime"
-    low_precision = "int8"
-    exact = baseline = Plan("fp32")
-    threads: int
-
-    def __init__(self, original: Original, images: Part, threads: int) -> None:
-        self.model, self.threads = TracedModel(original, images, threads), threads
+    def __init__(self, original: Original, images: Part, threads: int, target: Target | None = None) -> None:
+        super().__init__(threads, target)
+        self.model = TracedModel(original, images, self)
         self.spec = self.model.spec
 
-    def ship(self, plan: Plan) -> tuple[nn.Module, bytes]:
-        spec, model = self.spec.model_copy(update={"draft": bool(plan.draft)}), self.model.variant(plan.layers)
-        if draft := plan.draft:
-            onnx = export_with_draft(spec, model, draft.model.variant(draft.int8), draft.limit)
-        else:
-            onnx = export_traced(spec, model)
-        return OnnxModule(spec, onnx, self.threads), onnx
+    def ship(self, plan: Plan) -> tuple[nn.Module, Files]:
+        spec, draft = self.spec.model_copy(update={"draft": bool(plan.draft)}), plan.draft
+        gate = draft and resized_gate(spec, draft.model.variant(draft.int8), draft.limit)
+        return self.compiled(
+            spec, traced_computation(spec, self.model.variant(plan.layers).write, gate), plan.precision
+        )
 
     def alone(self, draft: ResizedDraft) -> nn.Module:
-        return OnnxModule(
-            self.spec, export_traced(self.spec, draft.model.variant(draft.int8), resized=True), self.threads
-        )
+        computation = traced_computation(self.spec, draft.model.variant(draft.int8).write_resized)
+        return self.compiled(self.spec, computation, "fp32")[0]
 
     def levers(self, plan: Plan) -> dict[str, Plan]:
         return {self.name: self.exact} | ({"int8": plan.without_draft} if plan.layers else {})
@@ -154,7 +147,8 @@ class LayerSearch(Search):
             plan = Plan("int8", layers=group)
             with showing_progress(False):
                 outputs = self.store.array(
-                    f"harm {trial_key(plan)}", lambda: images.outputs(as_run(self.backend.build(plan)), 1, "")
+                    self.backend.key(f"harm {trial_key(plan)}"),
+                    lambda: images.outputs(as_run(self.backend.build(plan)), 1, ""),
                 )
             harm = np.nan_to_num(self.budget.distortion(self.original[: len(images)], outputs), nan=np.inf)
             return float(harm) / sum(model.traced.macs(model.layers[index].node) for index in group)

@@ -8,8 +8,9 @@ from torch import nn
 
 from tersa.deploy.checked_export import CHECKED_BATCH
 from tersa.deploy.devices import as_run
+from tersa.deploy.folder import Files
 from tersa.deploy.heap import trim_heap
-from tersa.deploy.modules import OnnxModule
+from tersa.deploy.modules import RuntimeModule
 from tersa.errors import TersaError
 from tersa.jobs.speedup.backends import DRAFT, Backend, Plan
 from tersa.jobs.speedup.sample import Part
@@ -29,7 +30,7 @@ TIMED_IMAGES = 96
 class Verified:
     trial: Trial
     model: nn.Module
-    onnx: bytes
+    files: Files
     outputs: np.ndarray
     drafted: np.ndarray  # whether the draft answered each image
     quality: Quality
@@ -54,7 +55,7 @@ class Verifier:
     def first_to_pass(self, trials: Iterable[Trial]) -> Verified:
         for steps_back, trial in enumerate(trials):
             notice("Verifying on the unseen images")
-            model, onnx = self.backend.ship(trial.plan)
+            model, files = self.backend.ship(trial.plan)
             outputs, drafted = self.answers(model)
             finite = is_finite(outputs)
             quality = self.budget.quality(self.original_outputs, outputs, self.images.labels) if finite else {}
@@ -66,7 +67,7 @@ class Verifier:
             timings = self.time(levers, as_run(model), drafted)
             speedup = timings.speedup([*levers][-1], over=ORIGINAL)
             if speedup.value > 1 and speedup.value >= (self.min_speedup or 1):
-                return Verified(trial, model, onnx, outputs, drafted, quality, levers, timings, speedup, steps_back)
+                return Verified(trial, model, files, outputs, drafted, quality, levers, timings, speedup, steps_back)
         if self.min_speedup:
             raise TersaError(
                 f"No model was {self.min_speedup:g} times as fast as the original on this machine, so none was made. "
@@ -78,7 +79,7 @@ class Verifier:
         )
 
     def answers(self, model: nn.Module) -> tuple[np.ndarray, np.ndarray]:
-        if isinstance(model, OnnxModule) and model.spec.draft:
+        if isinstance(model, RuntimeModule) and model.spec.draft:
             logits, drafted = zip(*map(model.session.route, self.images.batches(self.batch, "Verifying")), strict=True)
             return np.concatenate(logits), np.concatenate(drafted)
         return self.images.outputs(as_run(model), self.batch, "Verifying"), np.zeros(len(self.images), bool)

@@ -1,7 +1,7 @@
 """The candidates of our ViT, on the CPU or on a GPU."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,10 +10,12 @@ import torch
 from torch import nn
 
 from tersa.deploy.checked_export import check_draft_export, check_export
-from tersa.deploy.export import export
-from tersa.deploy.export_cascade import export_cascade
+from tersa.deploy.export import export, vit_computation
+from tersa.deploy.export_cascade import cascade_computation
+from tersa.deploy.folder import Files, onnx_files
 from tersa.deploy.int8 import Int8Linear, quantize
-from tersa.deploy.modules import DeviceModule, OnnxModule
+from tersa.deploy.modules import DeviceModule
+from tersa.deploy.targets.base import Target
 from tersa.jobs.speedup.backends import CALIBRATION_IMAGES, SHORTCUT, TOKEN_REDUCTION, Backend, Plan
 from tersa.jobs.speedup.sample import Part
 from tersa.measure.operations import count_gmacs
@@ -43,10 +45,18 @@ class Int8Draft:
 
 
 class ViTBackend(Backend):
-    def __init__(self, vit: ViT) -> None:
-        self.vit, spec = vit, vit.spec
-        base = spec.reduction if spec.fitted else Reduction()  # no reduction, unless the weights were fitted to one
-        self.exact, self.baseline = Plan("fp32", base), Plan(self.low_precision, base)
+    def __init__(self, vit: ViT, threads: int | None, target: Target | None = None) -> None:
+        super().__init__(threads, target)
+        self.vit = vit
+
+    @property
+    def exact(self) -> Plan:
+        """No reduction, unless the weights were fitted to one."""
+        return Plan("fp32", self.vit.spec.reduction if self.vit.spec.fitted else Reduction())
+
+    @property
+    def baseline(self) -> Plan:
+        return replace(self.exact, precision=self.low_precision)
 
     def model(self, plan: Plan) -> ViT | Cascade:
         """In float32."""
@@ -57,9 +67,10 @@ class ViTBackend(Backend):
         return shipped if self.vit.spec.wrapper else self.model(plan)
 
     def check(self, plan: Plan, pixels: np.ndarray) -> None:
-        check_export(vit := self.vit.reduced(plan.reduction), export(vit), pixels)
+        vit = self.vit.reduced(plan.reduction)
+        check_export(vit, self.run(vit_computation(vit)), pixels)
         if plan.draft:
-            check_draft_export(plan.draft.model, pixels)
+            check_draft_export(plan.draft.model, pixels, self.run)
 
     def levers(self, plan: Plan) -> dict[str, Plan]:
         spec = self.vit.spec
@@ -120,38 +131,39 @@ class ViTBackend(Backend):
             yield from step.traced.identity()
 
 
-class OnnxBackend(ViTBackend):
-    name = "ONNX Runtime"
-    low_precision = "int8"
-
-    def __init__(self, vit: ViT, images: Part, threads: int, whole: TracedSpec | None = None) -> None:
+class TargetBackend(ViTBackend):
+    def __init__(
+        self, vit: ViT, images: Part, threads: int, target: Target | None = None, whole: TracedSpec | None = None
+    ) -> None:
         """`whole` describes the user's module, if the ViT is a part of one."""
-        super().__init__(vit)
-        self.images, self.threads, self.whole = images[:CALIBRATION_IMAGES], threads, whole
+        super().__init__(vit, threads, target)
+        self.images, self.whole = images[:CALIBRATION_IMAGES], whole
 
     @cached_property
     def int8(self) -> dict[str, Int8Linear]:
-        return quantize(
-            self.vit, (self.vit.unwrapped(torch.from_numpy(x)) for x in self.images.batches(2, "Calibrating"))
-        )
+        batches = (self.vit.unwrapped(torch.from_numpy(x)) for x in self.images.batches(2, "Calibrating"))
+        return quantize(self.vit, batches, self.target.static_int8)
 
-    def ship(self, plan: Plan) -> tuple[nn.Module, bytes]:
+    def ship(self, plan: Plan) -> tuple[nn.Module, Files]:
         model, int8 = self.model(plan), self.int8 if plan.precision == "int8" else None
-        onnx = export_cascade(model, plan.draft.int8, int8) if isinstance(model, Cascade) else export(model, int8)
+        computation = (
+            cascade_computation(model, plan.draft.int8, int8)
+            if isinstance(model, Cascade)
+            else vit_computation(model, int8)
+        )
         whole = self.whole and self.whole.model_copy(update={"draft": bool(plan.draft)})
-        return OnnxModule(whole or model.spec, onnx, self.threads), onnx
+        return self.compiled(whole or model.spec, computation, plan.precision)
 
 
 class CudaBackend(ViTBackend):
-    name = "CUDA graph"
-    low_precision = "fp16"
+    """PyTorch's own kernels, replayed as a graph."""
 
     def __init__(self, vit: ViT, device: torch.device) -> None:
-        super().__init__(vit)
-        self.device = device
+        super().__init__(vit, None)
+        self.name, self.low_precision, self.device = "CUDA graph", "fp16", device
 
     def build(self, plan: Plan) -> nn.Module:
         return DeviceModule(self.model(plan), self.device, plan.precision)
 
-    def ship(self, plan: Plan) -> tuple[nn.Module, bytes]:
-        return self.build(plan), export(self.vit.reduced(plan.reduction))
+    def ship(self, plan: Plan) -> tuple[nn.Module, Files]:
+        return self.build(plan), onnx_files(export(self.vit.reduced(plan.reduction)))

@@ -10,8 +10,9 @@ from tersa.data.augment import Augment
 from tersa.data.examples import Examples, Part
 from tersa.data.stream import batched
 from tersa.deploy.checked_export import CHECKED_BATCH, check_export
-from tersa.deploy.folder import ONNX, WEIGHTS
-from tersa.deploy.modules import DeviceModule, OnnxModule
+from tersa.deploy.folder import ONNX, WEIGHTS, onnx_files
+from tersa.deploy.modules import DeviceModule, RuntimeModule
+from tersa.deploy.session import Session
 from tersa.jobs.kinds import resolve
 from tersa.jobs.result import Saved, checked_size
 from tersa.jobs.train.checkpoint import BYTES_PER_PARAMETER
@@ -109,10 +110,10 @@ class ImageTask(Experiment, Generic[Part]):
             "parameters": self.parameters,
         }
         if (onnx := resolve(model.cpu().requires_grad_()).export()) is None:
-            return report, DeviceModule(model, cluster.device, "fp32"), Saved(model, None, "fp32", 1, {})
+            return report, DeviceModule(model, cluster.device, "fp32"), Saved(model, {}, "fp32", 1, {})
         pixels = next(self.pixels(examples.train).batches([range(self.size)[:CHECKED_BATCH]], 0))
-        check_export(model, onnx, pixels.cpu().numpy())
-        return report, OnnxModule(model.spec, onnx, cluster.threads), Saved(model, onnx, "fp32", 1, {})
+        check_export(model, session := Session(onnx, cluster.threads), pixels.cpu().numpy())
+        return report, RuntimeModule(model.spec, session), Saved(model, onnx_files(onnx), "fp32", 1, {})
 
     def wanted_views(self) -> int:
         """Of each image, for the frozen part to compute once. 0 if every step needs the pixels."""

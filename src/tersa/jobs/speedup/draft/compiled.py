@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tersa.deploy.export_cascade import export_draft
+from tersa.deploy.export_cascade import draft_computation
 from tersa.deploy.int8 import quantize
-from tersa.deploy.session import Session
-from tersa.jobs.speedup.backends import CALIBRATION_IMAGES
+from tersa.deploy.session import Runtime
+from tersa.jobs.speedup.backends import CALIBRATION_IMAGES, Backend
 from tersa.jobs.speedup.sample import Part
 from tersa.jobs.speedup.vit_backends import Int8Draft
 from tersa.models.cascade import STATISTICS, Draft
@@ -24,9 +24,9 @@ class Observed(NamedTuple):
     features: np.ndarray
 
 
-def quantized(draft: Draft, images: Part) -> Int8Draft:
+def quantized(draft: Draft, backend: Backend, images: Part) -> Int8Draft:
     batches = map(torch.from_numpy, images[:CALIBRATION_IMAGES].batches(4, "Calibrating"))
-    return Int8Draft(draft, quantize(draft.trunk, map(draft.resized, batches)))
+    return Int8Draft(draft, quantize(draft.trunk, map(draft.resized, batches), backend.target.static_int8))
 
 
 def same_int8(source: Int8Draft, draft: Draft) -> Int8Draft:
@@ -35,11 +35,11 @@ def same_int8(source: Int8Draft, draft: Draft) -> Int8Draft:
     return Int8Draft(draft, {name: layer for name, layer in source.int8.items() if name in names})
 
 
-def compile_draft(draft: Int8Draft, images: Part, threads: int) -> Session:
-    return Session(export_draft(draft.model, draft.int8, images.preprocess.shape), threads)
+def compile_draft(draft: Int8Draft, backend: Backend, images: Part) -> Runtime:
+    return backend.run(draft_computation(draft.model, draft.int8, images.preprocess.shape))
 
 
-def observe(draft: Int8Draft, threads: int, images: Part) -> Observed:
-    rows = images.outputs(compile_draft(draft, images, threads), 8, "Running the draft")
+def observe(draft: Int8Draft, backend: Backend, images: Part) -> Observed:
+    rows = images.outputs(compile_draft(draft, backend, images), 8, "Running the draft")
     ends = np.cumsum([draft.model.spec.classes, len(Limits.model_fields), STATISTICS])
     return Observed(*np.split(rows, ends, axis=1))

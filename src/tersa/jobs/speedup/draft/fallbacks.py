@@ -70,7 +70,7 @@ class Prospects:
         def mean_time(trial: Trial) -> float:
             outputs = (original := self.original[: len(logits)]).copy()
             outputs[hard] = search.store.array(
-                f"hard {key} {trial_key(trial.plan)}",
+                search.backend.key(f"hard {key} {trial_key(trial.plan)}"),
                 lambda: self.images.subset(hard).outputs(
                     as_run(search.backend.build(trial.plan)), 8, "Scoring a fallback"
                 ),

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from tersa.errors import TersaError
+from tersa.jobs.speedup.backends import CALIBRATION_IMAGES
 from tersa.jobs.speedup.coverage import Coverage
-from tersa.jobs.speedup.draft.compiled import observe, quantized, same_int8
+from tersa.jobs.speedup.draft.compiled import same_int8
 from tersa.jobs.speedup.draft.distil import Distillation
 from tersa.jobs.speedup.draft.fallbacks import Drafted, Observation, Prospects
 from tersa.jobs.speedup.draft.guards import guard_limits, margin_doubts, with_guards
@@ -31,6 +32,7 @@ DEFAULT_MINUTES = 1.5, 3.0  # the least and the most; a slow machine has less of
 SLOWEST = 1.15  # the most that an image which falls back may take, as a multiple of plain int8's time
 TEACHER_KL = 0.02  # nats; a faster model this near the original labels the views
 QUICK_DRAFT = 0.8  # of the time of the fastest model with no draft
+PRUNED_FLOOR = 0.3  # of the mean time; above it, whole MLPs may repay their cost, as in a small model
 OWN_HEAD_FLOOR = 0.35  # no draft with all of the blocks gives a lower mean time
 
 
@@ -64,13 +66,14 @@ class Drafter:
         name = f"{prober.reducer} multilabel" if prober.budget.multilabel else prober.reducer
         key = f"draft {name} {'default' if minutes is None else float(minutes)}"
         chosen = store.once(f"probe {name}", self.best_probe)
-        probe = Probe(self.unpacked(chosen), float(chosen["time"]), chosen["logits"])
-        fallbacks = self.prospects.ranked(probe.logits, probe.time, name)
-        trained = store.once(key, lambda: self.trained(probe.draft, key))
+        trained = store.once(key, lambda: self.trained(self.unpacked(chosen), key))
         self.training.notes.extend(filter(None, [as_text(trained["failure"])]))
-        int8 = quantized(self.unpacked(trained), prober.images)
+        # Up to here, the work serves every target.
+        int8, backend = prober.quantized(self.unpacked(trained), CALIBRATION_IMAGES), self.search.backend
+        latency = float(store.array(backend.key(f"time of probe {name}"), lambda: np.array(prober.time(int8))))
+        fallbacks = self.prospects.ranked(chosen["logits"], latency, name)
         rare = Coverage(prober.budget.counts(prober.original)).guarded
-        guarded = with_guards(int8.model, partial(observe, int8, prober.cluster.threads), prober.images, rare)
+        guarded = with_guards(int8.model, partial(prober.observe, int8), prober.images, rare)
         about = {
             "description": describe(guarded.spec),
             "schedule": list(guarded.spec.trunk.reduction.schedule),
@@ -79,10 +82,10 @@ class Drafter:
             "tried": int(chosen["tried"]),
             "guards": True,
         }
-        return Drafted(partial(self.observation, same_int8(int8, guarded)), probe.time, fallbacks, about)
+        return Drafted(partial(self.observation, same_int8(int8, guarded)), latency, fallbacks, about)
 
     def observation(self, draft: Int8Draft, images: Part, original: np.ndarray) -> Observation:
-        observed = observe(draft, self.prober.cluster.threads, images)
+        observed = self.prober.observe(draft, images)
         limits = guard_limits(draft.model, observed.doubts, original)
 
         def limited(margin: float) -> Int8Draft:
@@ -95,7 +98,11 @@ class Drafter:
             return self.prospects.promise(probe.logits, probe.time)
 
         # A new head cannot learn a class from a few images, and would answer it wrongly with confidence.
-        probes = [] if Coverage(self.prober.budget.counts(self.prober.original)).rare else list(self.prober.new_heads())
+        probes = list[Probe]()
+        if not Coverage(self.prober.budget.counts(self.prober.original)).rare:
+            probes += self.prober.new_heads(prune=True)
+            if min(map(promise, probes)) > PRUNED_FLOOR:
+                probes += self.prober.new_heads(prune=False)
         if min(map(promise, probes), default=1) > OWN_HEAD_FLOOR:
             probes += self.prober.own_heads()
         for probe in probes:
@@ -103,11 +110,7 @@ class Drafter:
         # Training makes a draft surer, but no faster, so one that is slow already cannot come to pay.
         ceiling = QUICK_DRAFT * min(trial.time for trial in self.prospects.fallbacks(0))
         best = min([probe for probe in probes if probe.time <= ceiling] or probes, key=promise)
-        return self.packed(best.draft) | {
-            "time": np.array(best.time),
-            "logits": best.logits,
-            "tried": np.array(len(probes)),
-        }
+        return self.packed(best.draft) | {"logits": best.logits, "tried": np.array(len(probes))}
 
     def trained(self, draft: Draft, key: str) -> Arrays:
         prober, search, views, failure = self.prober, self.search, 0, ""
@@ -118,9 +121,7 @@ class Drafter:
             else self.training.minutes
         ):
             notice(f"Distilling {describe(draft.spec)}, on {len(prober.images)} images")
-            features = observe(
-                quantized(draft, prober.images[:8]), prober.cluster.threads, prober.images[:256]
-            ).features
+            features = prober.observe(prober.quantized(draft), prober.images[:256]).features
             folder = search.store.folder
             checkpoint = Checkpoint(folder / key.replace(" ", "-"), search.store.run) if folder else None
             distillation = Distillation(

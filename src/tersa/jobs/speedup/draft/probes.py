@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tersa.jobs.speedup.draft.compiled import compile_draft, observe, quantized, same_int8
+from tersa.jobs.speedup.draft.compiled import Observed, compile_draft, observe, quantized, same_int8
 from tersa.jobs.speedup.draft.prune import pruned
 from tersa.jobs.speedup.draft.ridge import fit_ridge
 from tersa.jobs.speedup.draft.shapes import first_blocks, rebuilt, scaled_grid, with_new_head, with_own_head
 from tersa.jobs.speedup.sample import Part
 from tersa.jobs.speedup.schedules import Schedule, feasible
+from tersa.jobs.speedup.search import FASTER
 from tersa.jobs.speedup.token_search import TokenSearch
 from tersa.jobs.speedup.vit_backends import Int8Draft
 from tersa.jobs.tasks.base import DecisionBudget
@@ -52,16 +53,26 @@ class Prober:
     reducer: str
     cluster: Cluster
 
-    def new_heads(self) -> Iterator[Probe]:
+    def quantized(self, draft: Draft, images: int = PROBE_CALIBRATION) -> Int8Draft:
+        """With no layer in int8, where that is no faster."""
+        search = self.search
+        if search.rounded and search.rounded.time > FASTER * search.frontier[0].time:
+            return Int8Draft(draft, {})
+        return quantized(draft, search.backend, self.images[:images])
+
+    def observe(self, draft: Int8Draft, images: Part) -> Observed:
+        return observe(draft, self.search.backend, images)
+
+    def new_heads(self, prune: bool) -> Iterator[Probe]:
         """One pass through the deepest trunk gives the features of every depth."""
         vit, images = self.search.backend.vit, self.images[:RIDGE_IMAGES]
         arch = vit.spec.architecture
         depths = sorted({max(round(share * arch.depth), 1) for share in NEW_HEAD_DEPTHS})
-        for scale, cuts in track(NEW_HEAD_TRUNKS, "Trying drafts with a new head"):
+        for scale, cuts in track(NEW_HEAD_TRUNKS if prune else NEW_HEAD_TRUNKS[:1], "Trying drafts with a new head"):
             with showing_progress(False):
                 whole = with_new_head(vit, scale, self.reducer, self.schedule(scale, cuts)[: depths[-1] - 1])
-                deepest = quantized(self.pruned(whole), images[:PROBE_CALIBRATION])
-                probes = self.by_depth(deepest, observe(deepest, self.cluster.threads, images).features, depths)
+                deepest = self.quantized(self.pruned(whole) if prune else whole)
+                probes = self.by_depth(deepest, self.observe(deepest, images).features, depths)
             yield from probes
 
     def pruned(self, whole: Draft) -> Draft:
@@ -69,7 +80,7 @@ class Prober:
         if whole.spec.trunk.architecture.mlp_norm:  # which any cut of channels would change
             return whole
         images, cluster = self.images[:FIRST_HEAD_IMAGES], self.cluster
-        features = observe(quantized(whole, images[:PROBE_CALIBRATION]), cluster.threads, images).features
+        features = self.observe(self.quantized(whole), images).features
         width = max(round(KEPT_CHANNELS * whole.spec.trunk.architecture.mlp_width), 1)
         batches = map(torch.from_numpy, images[:PRUNING_IMAGES].batches(8, ""))
         return pruned(self.fitted(whole, features)[0], width, batches, cluster.autocast(cluster.best_precision()))
@@ -79,8 +90,8 @@ class Prober:
         for scale, cuts in track(OWN_HEAD_TRUNKS, "Trying drafts with the model's own head"):
             with showing_progress(False):
                 draft = with_own_head(self.search.backend.vit, scale, self.reducer, self.schedule(scale, cuts))
-                int8 = quantized(draft, images[:PROBE_CALIBRATION])
-                probe = Probe(draft, self.time(int8), observe(int8, self.cluster.threads, images).logits)
+                int8 = self.quantized(draft)
+                probe = Probe(draft, self.time(int8), self.observe(int8, images).logits)
             yield probe
 
     def by_depth(self, deepest: Int8Draft, features: np.ndarray, depths: list[int]) -> list[Probe]:
@@ -96,7 +107,7 @@ class Prober:
         return rebuilt(draft, {"head.weight": ridge.weight, "head.bias": ridge.bias}), ridge.left_out
 
     def time(self, draft: Int8Draft) -> float:
-        return self.search.time(compile_draft(draft, self.images, self.cluster.threads), rounds=4)
+        return self.search.time(compile_draft(draft, self.search.backend, self.images), rounds=4)
 
     def schedule(self, scale: float, cuts: Cuts) -> Schedule:
         arch = self.search.backend.vit.spec.architecture

@@ -39,7 +39,7 @@ def resized_draft(
             run = as_run(backend.alone(draft))
             return {"logits": images.outputs(run, 8, "Running a draft"), "time": np.array(search.time(run, rounds=8))}
 
-        found = search.store.once(key(draft), run_and_time)
+        found = search.store.once(backend.key(key(draft)), run_and_time)
         return found["logits"], float(found["time"])
 
     def promise(draft: ResizedDraft) -> float:
@@ -79,7 +79,7 @@ def _smaller(model: TracedModel) -> tuple[list[TracedModel], str]:
     for height, width in dict.fromkeys(sizes):
         if (height, width) < model.size and (smaller := at_size(model.original, (height, width))):
             try:
-                models.append(TracedModel(smaller, model.images, model.threads))
+                models.append(TracedModel(smaller, model.images, model.backend))
             except TersaError as error:
                 failure = f"the export at {height}×{width} failed. {error}"
     return models, failure

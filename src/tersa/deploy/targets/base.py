@@ -1,0 +1,35 @@
+"""What `speedup` and a saved folder ask of a target."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+from tersa.deploy.folder import Files, Precision
+from tersa.deploy.session import Runtime
+from tersa.errors import TersaError
+
+if TYPE_CHECKING:
+    from tersa.deploy.computation import Computation
+
+
+class Target:
+    name: ClassVar[str]  # for --target
+    runtime: ClassVar[str]  # in reports
+    low_precision: ClassVar[Precision] = "int8"
+    static_int8: ClassVar[bool] = True  # whether the ranges of activations must be fixed beforehand
+    device = "cpu"  # that `open` runs on
+
+    def prepare(self, device: str) -> str:
+        """Raises unless the runtime is here. From the user's --device, it returns the one to search on."""
+        if device != "cpu":
+            raise TersaError(f"The target {self.name} is made on the CPU, so leave out --device.")
+        return device
+
+    def build(self, computation: "Computation", precision: Precision) -> Files:
+        raise NotImplementedError
+
+    def open(self, files: Files, threads: int | None, has_draft: bool = False, lanes: int = 1) -> Runtime:
+        """The threads are shared among so many calls at a time."""
+        raise NotImplementedError
+
+    def recipe(self, folder: str, has_draft: bool) -> str:
+        """Python that gets `outputs` from the `pixels` of one image, without Tersa."""
+        raise NotImplementedError

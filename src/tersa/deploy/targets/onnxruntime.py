@@ -1,0 +1,29 @@
+"""ONNX Runtime on a CPU: one file, with dynamic int8 and the newest operators."""
+
+from typing import TYPE_CHECKING
+
+from tersa.deploy.folder import ONNX, Files, Precision, onnx_files, onnx_model
+from tersa.deploy.session import Runtime, Session
+from tersa.deploy.targets.base import Target
+
+if TYPE_CHECKING:
+    from tersa.deploy.computation import Computation
+
+
+class OnnxRuntime(Target):
+    name, runtime, static_int8 = "onnxruntime", "ONNX Runtime", False
+
+    def prepare(self, device: str) -> str:
+        return device
+
+    def build(self, computation: "Computation", precision: Precision) -> Files:
+        return onnx_files(computation.onnx())
+
+    def open(self, files: Files, threads: int | None, has_draft: bool = False, lanes: int = 1) -> Runtime:
+        return Session(onnx_model(files), threads, has_draft, lanes)
+
+    def recipe(self, folder: str, has_draft: bool) -> str:
+        return f"""import onnxruntime
+
+session = onnxruntime.InferenceSession({f"{folder}/{ONNX}"!r})
+outputs = session.run(None, {{"pixel_values": pixels}})[0]"""

@@ -1,0 +1,1 @@
+"""Running a model on new images: in a service, into a file, or on a cluster."""

@@ -1,0 +1,40 @@
+"""From a model's output for one picture to its rows."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tersa.errors import TersaError
+from tersa.jobs.tasks.base import InferenceTask, Row, RowOptions
+from tersa.models.picture import Picture, picture_name
+
+
+class Answer(NamedTuple):
+    position: int
+    output: np.ndarray
+    drafted: bool
+    rows: list[Row]
+
+
+def row_options(top: int, min_score: float | None, detects: bool) -> RowOptions:
+    if top < 1:
+        raise TersaError(f"top must be at least 1, not {top}.")
+    if min_score is not None and not 0 <= min_score <= 1:
+        raise TersaError(f"min_score must be from 0 to 1, not {min_score}.")
+    if top > 1 if detects else min_score is not None:
+        raise TersaError("top is for classifiers, and min_score for detectors.")
+    return RowOptions(top, min_score)
+
+
+@dataclass(frozen=True)
+class Answering:
+    task: InferenceTask
+    options: RowOptions
+    show_path: bool
+
+    def __call__(self, picture: Picture, position: int, output: np.ndarray, drafted: bool) -> Answer:
+        name = {"file": picture_name(picture, f"image {position}")}
+        path = {"path": "draft" if drafted else "fallback"} if self.show_path else {}
+        rows = [name | row | path for row in self.task.rows(output, self.options, picture)]
+        return Answer(position, output, drafted, rows)

@@ -1,0 +1,130 @@
+"""`tersa.predict`: a model's answers for files, folders and pictures in memory."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tersa.data.images import Pictures, listed_pictures
+from tersa.data.stream import Stream
+from tersa.errors import TersaError
+from tersa.jobs.kinds import Model, resolve
+from tersa.jobs.kinds.base import Given
+from tersa.jobs.options import check_batch_and_threads, refuse_options
+from tersa.jobs.predict.answers import Answering, row_options
+from tersa.jobs.predict.drawings import plan_drawings, save_drawing
+from tersa.jobs.predict.formats import find_format
+from tersa.jobs.predict.journal import check_output, digest, growing_file
+from tersa.jobs.predict.lanes import fastest_layout
+from tersa.jobs.predict.shards import find_ray, predict_in_shards
+from tersa.jobs.tasks import check_task, introduced
+from tersa.jobs.tasks.base import Row
+from tersa.models.bit_depth import read_pixel_range
+from tersa.models.picture import read_image
+from tersa.progress import notice
+from tersa.resources import default_threads
+
+if TYPE_CHECKING:
+    from tersa.adapt.classes import Classes
+
+
+def predict(
+    model: Model,
+    images: Pictures,
+    *,
+    top: int = 1,
+    task: str | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    classes: "Classes | None" = None,
+    image_size: int | None = None,
+    pixel_range: str | float | Sequence[float] | None = None,
+    batch: int | None = None,
+    device: str = "cpu",
+    threads: int | None = None,
+    min_score: float | None = None,
+    show_path: bool = False,
+    draw: str | os.PathLike[str] | None = None,
+    output: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    ray: str | None = None,
+    force: bool = False,
+) -> Iterator[Row]:
+    """Yields `file`, `label` and `score` per readable image; then `label_2`, `score_2`, ... up to `top`.
+
+    A multilabel model adds the `labels` that apply. An embedding model yields an `embedding`, and a regression its
+    `values`, with None for the label and the score. A detector yields a row per object, with its box, or one row of
+    None where it finds nothing. Drawings are written as the rows are taken.
+    With `show_path`, a row's `path` is "draft" or "fallback"; a model with no draft has only the fallback.
+    `features` are an array in the model's own shape.
+    `output` is a .csv or .jsonl file for the rows, or a .npy file for the raw outputs. It gets its name once the last
+    row has been taken, and `resume` goes on with one that did not.
+    With `ray`, a cluster's address or "local", `output` is a folder of shards, and there is a row for each shard.
+    """
+    check_batch_and_threads(batch, threads)
+    check_task(task)
+    if output is None and (resume or ray):
+        raise TersaError("--resume and --ray need a file to write, as in -o answers.csv.")
+    if ray:
+        find_ray()
+    kind = resolve(model, for_inference=True, weights=weights, classes=classes, image_size=image_size, task=task)
+    options, levels = row_options(top, min_score, kind.gives == "boxes"), read_pixel_range(pixel_range)
+    listed = listed_pictures(images)
+    pictures = [picture for picture, _ in listed]
+    settings = {"top": top, "task": task, "pixel_range": levels, "min_score": min_score, "show_path": show_path}
+    writing = None
+    if output is not None:
+        form, files = find_format(output := Path(output), kind.gives == "boxes"), _files(pictures, kind.given)
+        check_output(output, resume, force)
+        run = {"model": _identity(kind.given), "images": digest(files), **settings} if files else None
+        if (resume or ray) and not run:
+            raise TersaError("--resume and --ray need the model and the images as names, and not in memory.")
+        if ray and run:
+            refuse_options("--ray writes rows, on CPUs", draw=draw, device=None if device == "cpu" else device)
+            if not kind.given.manifest:
+                raise TersaError("--ray needs a folder that `tersa speedup` or `tersa train` saved.")
+            arguments = settings | {"batch": batch, "threads": threads}
+            yield from predict_in_shards(ray, Path(kind.given.model), files, output, arguments, run, resume)
+            return
+        if output.is_dir():
+            raise TersaError(f"{output} is a folder. Choose another name.")
+        writing = growing_file(output, form, run, resume)
+    drawings = None if draw is None else plan_drawings(listed, Path(draw), force or resume)
+
+    with writing or nullcontext() as file, kind.running(batch, device, threads) as runner:
+        answering = Answering(meaning := introduced(runner.spec, task, runner.notes), options, show_path)
+        if drawings and meaning.labels is None:
+            raise TersaError("This model gives no labels, so it has no answers to draw. See `tersa explain`.")
+        start = file.entries[-1].position + 1 if file and file.entries else 0
+        if file and start:
+            notice(f"Resuming after {start:,} of {len(pictures):,} images")
+            # Only the rows say which file each raw output is for, so the caller gets them all again.
+            for earlier in () if form.holds_rows else file.earlier(runner.spec.output_shape):
+                yield from form.beside(answering(pictures[earlier[0]], *earlier).rows)
+        stream = Stream(pictures[start:], runner.spec.preprocess.with_range(levels), "Predicting")
+        runner = fastest_layout(runner, threads or default_threads(), len(stream.pictures))
+        for position, result, drafted in runner.outputs(stream):
+            answer = answering(picture := pictures[start + position], start + position, result, drafted)
+            if drawings:
+                meaning.draw(image := read_image(picture, None, stream.preprocess.pixel_range), result, options)
+                save_drawing(image, drawings[answer.position])
+            if file:
+                file.append(answer)
+            yield from form.beside(answer.rows) if file else answer.rows
+    if stream.skipped:
+        notice(f"Skipped {len(stream.skipped)} of {len(stream.pictures)} images.")
+
+
+def _files(pictures: Sequence[object], given: Given) -> list[Path]:
+    """Empty unless the job is all in files, so that another process could do it."""
+    files = [picture for picture in pictures if isinstance(picture, Path)]
+    return files if given.named and len(files) == len(pictures) else []
+
+
+def _identity(given: Given) -> str:
+    if given.manifest:
+        return digest([given.manifest.model_dump_json()])
+    named = [Path(one) for one in (given.weights, given.classes) if isinstance(one, str | os.PathLike)]
+    files = sorted([*named, *(file for folder in given.folders for file in folder.glob("*.safetensors"))])
+    times = [file.stat().st_mtime_ns for file in files if file.exists()]
+    return digest([given.model, *given.changes.values(), *times])

@@ -1,0 +1,67 @@
+"""`tersa.Predictor`: a saved folder, opened once, for a service. It does not import torch."""
+
+import os
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tersa.data.images import Pictures, listed_pictures
+from tersa.data.stream import batched
+from tersa.deploy.folder import read_manifest
+from tersa.errors import TersaError
+from tersa.jobs.kinds.base import Given
+from tersa.jobs.kinds.compiled import Compiled
+from tersa.jobs.options import check_batch_and_threads
+from tersa.jobs.predict.answers import Answering, row_options
+from tersa.jobs.tasks import check_task, introduced
+from tersa.jobs.tasks.base import Row
+from tersa.models.bit_depth import read_pixel_range
+from tersa.models.networks.spec import exports
+from tersa.models.picture import Picture, picture_name
+from tersa.progress import notice
+
+
+class Predictor:
+    """Call it with paths, bytes, PIL images or arrays, from any thread. It returns the rows that `predict` gives.
+
+    A picture that cannot be read raises a `TersaError`. It pickles as its folder's name and its options.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        top: int = 1,
+        task: str | None = None,
+        pixel_range: str | float | Sequence[float] | None = None,
+        batch: int | None = None,
+        threads: int | None = None,
+        min_score: float | None = None,
+        show_path: bool = False,
+    ) -> None:
+        self._options = {name: value for name, value in locals().items() if name not in ("self", "folder")}
+        self._folder = Path(folder).absolute()
+        check_batch_and_threads(batch, threads)
+        check_task(task)
+        if not exports(spec := read_manifest(Path(folder)).spec):
+            raise TersaError(f"{folder} holds a model that runs only in PyTorch. Use tersa.predict or tersa.load.")
+        options = row_options(top, min_score, spec.detects)
+        self._runner = Compiled(Given(folder, for_inference=True)).opened(batch, threads)
+        self._answering = Answering(introduced(spec, task, self._runner.notes), options, show_path)
+        self._preprocess = spec.preprocess.with_range(read_pixel_range(pixel_range))
+
+    def __call__(self, images: Pictures) -> list[Row]:
+        pictures = [picture for picture, _ in listed_pictures(images)]
+        outputs = (one for group in batched(self._read(pictures), self._runner.batch) for one in self._runner.on(group))
+        return [row for one in outputs for row in self._answering(pictures[one[0]], *one).rows]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Predictor, **self._options), (os.fspath(self._folder),)
+
+    def _read(self, pictures: list[Picture]) -> Iterator[tuple[int, str, np.ndarray]]:
+        for position, picture in enumerate(pictures):
+            name = picture_name(picture, f"image {position}")
+            yield position, name, self._preprocess.read(picture, partial(notice, always=True))

@@ -1,0 +1,84 @@
+"""A saved folder's README.md. It is made to be published, so it names none of the user's images."""
+
+import json
+import re
+from collections.abc import Iterable
+
+from tersa.progress import printable
+from tersa.report.frame import Report
+from tersa.report.speedup import BUDGETS, FIGURES
+from tersa.report.tables import budget_text, range_text
+
+PIPELINES = {"embedding": "image-feature-extraction", "features": "image-feature-extraction"}
+
+
+def model_card(report: Report, recipe: str, files: Iterable[str]) -> str:
+    name, cost, machine, images = report["model"], report["cost"], report["machine"], report["images"]
+    header = {
+        "pipeline_tag": PIPELINES.get(report["task"], "image-classification"),
+        "tags": ["tersa", report["target"]],
+    }
+    header |= {"base_model": name} if re.fullmatch(r"[\w.-]+/[\w.-]+", name) else {}
+    figures = {
+        "Times faster than the original": range_text(report["speedup"], ".2f"),
+        f"Milliseconds for a batch of {report['batch']}": range_text(cost["milliseconds"], ".1f"),
+    }
+    if draft := report["draft"]:
+        figures["Images that the draft answers"] = range_text(draft["share"], ".0%")
+        figures["Milliseconds if it does not"] = range_text(cost["slow_milliseconds"], ".1f")
+    figures |= {FIGURES[key][0]: range_text(one, FIGURES[key][1]) for key, one in report["quality"].items() if one}
+    terms = "" if report["min_speedup"] else BUDGETS[report["task"]][0].format(**report["budget"]) + " "
+    checked = f"{len(images['check'])} {'unseen images' if images['own'] else 'sample photos'}"
+    front_matter = "\n".join(f"{key}: {json.dumps(value)}" for key, value in header.items())
+    table = "\n".join(f"| {title} | {value} |" for title, value in figures.items())
+    return f"""---
+{front_matter}
+---
+
+# A faster {_code(name)}
+
+Tersa made this model from {_code(name)}, for the target `{report["target"]}`, in {report["chosen"]["precision"]}. The
+base model's licence applies to it.
+
+## The budget
+
+{terms}{budget_text(report)}
+
+## What was measured
+
+Speed is from {machine["threads"]} threads of {_code(machine["gpu"] or machine["cpu"])}, and quality from {checked}.
+Ranges are 95% intervals. Other hardware, or other kinds of image, can give other figures.
+
+| Figure | Value |
+|---|---|
+{table}
+
+## Serving it
+
+In this folder:
+
+```python
+import tersa
+
+rows = tersa.Predictor(".")(["cat.jpg"])
+```
+
+Without Tersa, prepare `pixels` as `preprocess` in `tersa.json` says, with the shape (1, channels, height, width):
+
+```python
+{recipe}
+```
+
+## Publishing it
+
+These files name none of the images that the model was made with: {", ".join(map(_code, files))}, `tersa.json`, this
+page and, where they exist, `config.json`, `preprocessor_config.json` and `model.safetensors`.
+
+**Leave out `report.html`, `report.json` and `search.safetensors`.** The reports name those images, the page shows some
+of them, and the search holds the model's outputs for them.
+"""
+
+
+def _code(text: str) -> str:
+    """In which Markdown obeys nothing."""
+    return "`" + printable(text).replace("`", "'") + "`"

@@ -1,0 +1,29 @@
+"""The rows of `predict` as lines of text."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from tersa.errors import TersaError
+from tersa.report.tables import spreadsheet_cell
+
+
+def csv_lines(rows: Iterable[dict[str, Any]], with_header: bool) -> str:
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    for row in map(dict, rows):
+        if "features" in row:
+            raise TersaError("This model gives a vector per patch, too many for CSV. Save them with -o FILE.npy.")
+        for key in "embedding", "values":
+            row |= {f"{key[0]}{index}": value for index, value in enumerate(row.pop(key, []))}
+        row |= {"labels": "|".join(row["labels"])} if "labels" in row else {}
+        row.pop("mask", None)
+        if with_header and not text.tell():
+            writer.writerow(row)
+        writer.writerow(map(spreadsheet_cell, row.values()))
+    return text.getvalue()
+
+
+def json_line(row: dict[str, Any]) -> str:
+    return json.dumps(row, default=lambda array: array.tolist())
