@@ -27,8 +27,10 @@ from tersa.adapt.importer import import_vit
 from tersa.data.listing import Listing
 from tersa.deploy.devices import torch_threads
 from tersa.deploy.export import export
+from tersa.deploy.folder import read_manifest
 from tersa.deploy.modules import original_run
 from tersa.deploy.session import Session
+from tersa.deploy.targets import open_folder
 from tersa.jobs.kinds import resolve
 from tersa.jobs.speedup.job import SEARCHED_REDUCERS
 from tersa.jobs.speedup.sample import draw_sample
@@ -128,7 +130,7 @@ def main():
     source, report = resolve(arguments.model).source(), json.loads((arguments.folder / "report.json").read_text())
     images = unseen_images(arguments.images, source.spec, report)
     calibration = draw_sample(Listing(arguments.images[0]), source.spec, report["seed"]).search[:CALIBRATION_IMAGES]
-    tersa = Session((arguments.folder / "model.onnx").read_bytes(), THREADS, has_draft=bool(report.get("draft")))
+    tersa = open_folder(arguments.folder, read_manifest(arguments.folder), THREADS)
     runs = {"PyTorch fp32": original_run(source, CPU), **peers(source, calibration, THREADS), "Tersa": tersa}
     print(describe_machine(CPU, THREADS), report["chosen"], sep="\n")
     wanted = set(arguments.tables)

@@ -1,0 +1,81 @@
+"""Folders of one ViT for several targets, beside OpenVINO's own int8 and the default target, in one run.
+
+    python benchmarks/targets.py MODEL IMAGES FOLDER... [--unseen IMAGES] [--classes FILE]
+
+The folders come from `tersa speedup MODEL IMAGES`, with one seed. The first one's token schedule is also built for
+every target, in both precisions, so that only the target differs.
+"""
+
+import argparse
+import json
+import logging
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from peers import in_openvino
+from unseen import unseen_images
+
+import tersa
+from tersa.adapt.importer import import_vit
+from tersa.adapt.source import Callee
+from tersa.data.listing import Listing
+from tersa.deploy.devices import torch_threads
+from tersa.deploy.targets import find_target
+from tersa.jobs.kinds import resolve
+from tersa.jobs.speedup.backends import Plan
+from tersa.jobs.speedup.sample import draw_sample
+from tersa.jobs.speedup.vit_backends import TargetBackend
+from tersa.measure.intervals import share_estimate
+from tersa.measure.machine import describe_machine
+from tersa.measure.timer import Sweep, time_interleaved
+
+THREADS, CALIBRATION_IMAGES, TIMED_IMAGES = 2, 24, 100
+PEERS = "OpenVINO int8, NNCF", "OpenVINO"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("images", type=Path)
+    parser.add_argument("folders", type=Path, nargs="+")
+    parser.add_argument("--unseen", type=Path, help="to time on, in place of what is left of IMAGES")
+    parser.add_argument("--classes", type=Path)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+
+    source = resolve(arguments.model, classes=arguments.classes).source()
+    report = json.loads((arguments.folders[0] / "report.json").read_text())
+    images = unseen_images([arguments.unseen or arguments.images], source.spec, report, TIMED_IMAGES)
+    calibration = draw_sample(Listing(arguments.images), source.spec, report["seed"]).search[:CALIBRATION_IMAGES]
+    batches, example = [images.batch(1, start) for start in range(len(images))], torch.from_numpy(images.batch(2))
+
+    peers = in_openvino(Callee(source.module, source.forward).eval(), example, calibration, True, THREADS)
+    calls = {name: Sweep(run, batches[:3]) for name, run in peers.items()}
+    for folder in arguments.folders:
+        session = (fast := tersa.load(folder, threads=THREADS)).session
+        calls[folder.name] = Sweep(session, batches if fast.spec.draft else batches[:3])
+        if fast.spec.draft:
+            drafted = np.concatenate([session.route(pixels)[1] for pixels in batches])
+            print(f"The draft of {folder.name} answers {share_estimate(drafted):.0%} of {len(batches)} images.")
+            calls[f"{folder.name}, an image that falls back"] = Sweep(session, [batches[drafted.argmin()]])
+    vit, reduction = import_vit(source), tersa.load(arguments.folders[0]).spec.reduction
+    for name in "onnxruntime", "portable", "openvino":
+        backend = TargetBackend(vit, calibration[:8], THREADS, find_target(name))
+        for precision in "fp32", "int8":
+            calls[f"{name} {precision}"] = Sweep(backend.build(Plan(precision, reduction)).session, batches[:3])
+    timings = time_interleaved(calls, rounds=8, time_limit=150, warm_ups=1)
+
+    print(describe_machine(torch.device("cpu"), THREADS), reduction, sep="\n")
+    baselines = [*PEERS, "onnxruntime fp32", "onnxruntime int8"]
+    print(f"\n| Times faster than | ms | {' | '.join(baselines)} |\n{'|---' * 6}|")
+    for name in calls:
+        ratios = " | ".join(f"{timings.speedup(name, over=baseline):.2f}" for baseline in baselines)
+        print(f"| {name} | {timings.milliseconds(name).value:.1f} | {ratios} |")
+
+
+if __name__ == "__main__":
+    with torch_threads(THREADS):
+        main()
