@@ -1,6 +1,6 @@
 """A folder of the target cuda beside `torch.compile` in half precision, on a GPU.
 
-    python benchmarks/cuda.py MODEL FOLDER [--batch 64]
+    python benchmarks/gpu.py MODEL FOLDER [--batch 64]
 
 Every call takes float32 pixels from the host, and brings its outputs back.
 """
