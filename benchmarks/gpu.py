@@ -14,8 +14,8 @@ import torch
 import tersa
 from tersa.adapt.source import Callee
 from tersa.deploy.devices import as_run, find_device
-from tersa.deploy.folder import read_compiled, read_manifest
-from tersa.deploy.targets import find_target
+from tersa.deploy.folder import read_manifest
+from tersa.deploy.targets import find_target, read_compiled
 from tersa.jobs.kinds import resolve
 from tersa.measure.machine import describe_machine
 from tersa.measure.timer import on_input, time_interleaved

@@ -19,7 +19,7 @@ from torch.testing import assert_close
 
 import tersa
 from tersa.deploy.atomic import locked, write_folder
-from tersa.deploy.folder import COMPILED, CONFIG, PROCESSOR_CONFIG
+from tersa.deploy.folder import CONFIG, PROCESSOR_CONFIG
 from tersa.jobs.speedup.store import OUR_FILES, Store
 
 OLD = {"tersa.json": b"old", "model.onnx": b"old"}
@@ -31,7 +31,7 @@ def contents(folder):
 
 
 def test_the_folder_loads_as_the_model_that_was_verified(result, saved):
-    assert set(contents(saved)) == OUR_FILES - set(COMPILED) | {"model.onnx", "README.md", CONFIG, PROCESSOR_CONFIG}
+    assert set(contents(saved)) == OUR_FILES | {"model.onnx", "README.md", CONFIG, PROCESSOR_CONFIG}
     assert json.loads((saved / "report.json").read_text()) == result.report
     fast, plain = tersa.load(saved), tersa.load(saved, runtime="torch")
     assert not fast.training and not plain.training
@@ -105,6 +105,7 @@ def edit(**changes):
         ("tersa.json", lambda content: content.replace(b'"depth": 4', b'"depth": 9999999999'), "architecture.depth"),
         ("tersa.json", edit(format_version=9, unknown=1), "format version 9, newer"),
         ("tersa.json", lambda content: content.replace(b"0.5", b"NaN", 1), "preprocess.mean.0"),
+        ("tersa.json", edit(target="tflite"), "unknown target"),
         ("model.onnx", None, "model.onnx is missing"),
         ("model.onnx", lambda content: content[:-1] + b"?", "model.onnx does not match"),
         ("model.safetensors", None, "model.safetensors is missing"),

@@ -19,9 +19,6 @@ from tersa.models.traced_spec import TracedSpec
 FORMAT_VERSION = 8
 MANIFEST, WEIGHTS, ONNX = "tersa.json", "model.safetensors", "model.onnx"
 ONNX_DATA = "model.onnx.data"  # the weights of a model.onnx that would pass 2 GB
-DRAFT_ONNX, DRAFT_THRESHOLD = "draft.onnx", "draft.json"
-OPENVINO_XML, OPENVINO_BIN = "openvino_model.xml", "openvino_model.bin"
-COMPILED = ONNX, ONNX_DATA, DRAFT_ONNX, DRAFT_THRESHOLD, OPENVINO_XML, OPENVINO_BIN  # all that any target writes
 CARD = "README.md"
 EXPORT_KEY = "tersa_export"  # in a config.json that only stands in for those libraries
 CONFIG, PROCESSOR_CONFIG = "config.json", "preprocessor_config.json"  # for the libraries of Hugging Face
@@ -29,6 +26,7 @@ EDITABLE = CARD, CONFIG, PROCESSOR_CONFIG
 # What earlier formats, which list no `files`, may hold beside the files that have a checksum.
 EARLIER_FILES = {"report.html", "report.json", "search.safetensors", "metrics.jsonl"}
 EARLIER_TEXT_FILES = {"generation_config.json", "tokenizer_config.json"}
+DEFAULT_TARGET = "onnxruntime"
 MAX_MANIFEST_BYTES = 50_000_000
 
 Files = dict[str, bytes]  # by name
@@ -60,7 +58,7 @@ class Manifest(BaseModel):
     """In the file, the spec's fields stand beside the others."""
 
     format_version: Literal[1, 2, 3, 4, 5, 6, 7, 8]
-    target: Literal["onnxruntime", "openvino", "portable", "cuda"] = "onnxruntime"
+    target: str = DEFAULT_TARGET
     precision: Precision  # of the model that was verified
     batch: PositiveInt  # that it was tuned for
     sha256: dict[str, str]
@@ -176,16 +174,6 @@ def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
     if _sha256(content) != manifest.sha256.get(name):
         raise damaged(folder, f"{name} does not match its checksum")
     return content
-
-
-def read_compiled(folder: Path, manifest: Manifest) -> Files:
-    """The target's files."""
-    files = {name: read_file(folder, manifest, name) for name in COMPILED if name in manifest.sha256}
-    needed = [OPENVINO_XML, OPENVINO_BIN] if manifest.target == "openvino" else [ONNX]
-    for name in needed + [DRAFT_ONNX, DRAFT_THRESHOLD] * bool(manifest.target == "portable" and manifest.spec.draft):
-        if name not in files:
-            raise damaged(folder, f"{MANIFEST} lists no {name}")
-    return files
 
 
 def damaged(folder: Path, how: str) -> TersaError:

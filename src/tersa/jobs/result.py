@@ -10,10 +10,9 @@ import safetensors.torch
 from torch import nn
 
 from tersa.deploy.atomic import check_not_input, locked, write_folder
-from tersa.deploy.folder import CARD, MANIFEST, WEIGHTS, Files, Precision, manifest_bytes, own_files
+from tersa.deploy.folder import CARD, DEFAULT_TARGET, MANIFEST, WEIGHTS, Files, Precision, manifest_bytes, own_files
 from tersa.deploy.heap import trim_heap
 from tersa.deploy.hub_configs import hub_configs
-from tersa.deploy.targets import DEFAULT_TARGET
 from tersa.errors import TersaError
 from tersa.measure.operations import count_parameters
 from tersa.models.networks.spec import AnySpec

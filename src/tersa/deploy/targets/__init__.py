@@ -3,7 +3,7 @@
 from pathlib import Path
 from pkgutil import resolve_name
 
-from tersa.deploy.folder import Manifest, read_compiled
+from tersa.deploy.folder import DEFAULT_TARGET, MANIFEST, Files, Manifest, damaged, read_file
 from tersa.deploy.session import Runtime
 from tersa.deploy.targets.base import Target
 from tersa.errors import TersaError
@@ -14,13 +14,21 @@ TARGETS = {
     "portable": "tersa.deploy.targets.portable:Portable",
     "cuda": "tersa.deploy.targets.cuda:Cuda",
 }
-DEFAULT_TARGET = "onnxruntime"
 
 
 def find_target(name: str = DEFAULT_TARGET) -> Target:
     if name not in TARGETS:
         raise TersaError(f"There is no target named {name!r}. Choose from: {', '.join(TARGETS)}.")
     return resolve_name(TARGETS[name])()
+
+
+def read_compiled(folder: Path, manifest: Manifest) -> Files:
+    """Its target's files."""
+    if manifest.target not in TARGETS:
+        raise damaged(folder, f"{MANIFEST} names the unknown target {manifest.target!r}")
+    target = find_target(manifest.target)
+    needed = target.needs(bool(manifest.spec.draft))
+    return {name: read_file(folder, manifest, name) for name in target.files if name in (*needed, *manifest.sha256)}
 
 
 def open_folder(folder: Path, manifest: Manifest, threads: int | None, lanes: int = 1) -> Runtime:

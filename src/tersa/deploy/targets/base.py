@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, ClassVar
 
-from tersa.deploy.folder import Files, Precision
+from tersa.deploy.folder import ONNX, ONNX_DATA, Files, Precision
 from tersa.deploy.session import Runtime
 from tersa.errors import TersaError
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 class Target:
     name: ClassVar[str]  # for --target
     runtime: ClassVar[str]  # in reports
+    files: ClassVar[tuple[str, ...]] = ONNX, ONNX_DATA  # all that it may write
     low_precision: ClassVar[Precision] = "int8"
     static_int8: ClassVar[bool] = True  # whether the ranges of activations must be fixed beforehand
     device = "cpu"  # that `open` runs on
@@ -22,6 +23,10 @@ class Target:
         if device != "cpu":
             raise TersaError(f"The target {self.name} is made on the CPU, so leave out --device.")
         return device
+
+    def needs(self, has_draft: bool) -> tuple[str, ...]:
+        """The files without which a folder is damaged."""
+        return (ONNX,)
 
     def build(self, computation: "Computation", precision: Precision) -> Files:
         raise NotImplementedError

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from tersa.deploy.computation import Computation
 
 PROVIDER = "CUDAExecutionProvider"
-# Each is in onnx-tensorrt's docs/operators.md for TensorRT 10, and has a kernel for opset 17 in the CUDA provider.
+# Each is in onnx-tensorrt's docs/operators.md for TensorRT 9.2, and has a kernel in the CUDA provider.
 OPERATORS = frozenset(
     """Abs Add And ArgMax ArgMin BatchNormalization Cast Clip Concat Constant ConstantOfShape Cos CumSum Div Equal Erf
     Exp Expand Flatten Floor Gather GatherElements GatherND Gemm Greater GreaterOrEqual Identity LayerNormalization Less
@@ -56,7 +56,8 @@ class Cuda(Target):
     def open(self, files: Files, threads: int | None, has_draft: bool = False, lanes: int = 1) -> Runtime:
         """A saved folder opens on the CPU, slowly."""
         kind, _, number = self.device.partition(":")
-        provider = (PROVIDER, {"device_id": int(number or 0)}) if kind == "cuda" else None
+        # TF32 would round the float32 model, which must reproduce the original.
+        provider = (PROVIDER, {"device_id": int(number or 0), "use_tf32": 0}) if kind == "cuda" else None
         return Session(onnx_model(files), threads, lanes=lanes, provider=provider)
 
     def recipe(self, folder: str, has_draft: bool) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tersa.deploy.folder import ONNX, OPENVINO_BIN, OPENVINO_XML, Files, Precision, onnx_files
+from tersa.deploy.folder import ONNX, Files, Precision, onnx_files
 from tersa.deploy.heap import trim_heap
 from tersa.deploy.session import Runtime
 from tersa.deploy.targets.base import Target
@@ -19,6 +19,7 @@ from tersa.resources import default_threads
 if TYPE_CHECKING:
     from tersa.deploy.computation import Computation
 
+OPENVINO_XML, OPENVINO_BIN = "openvino_model.xml", "openvino_model.bin"
 # On some CPUs it would take bfloat16 for the layers between, and answers would differ from machine to machine.
 SETTINGS = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
 
@@ -33,10 +34,14 @@ def _library() -> Any:
 
 class OpenVino(Target):
     name, runtime = "openvino", "OpenVINO"
+    files = OPENVINO_XML, OPENVINO_BIN
 
     def prepare(self, device: str) -> str:
         _library()
         return super().prepare(device)
+
+    def needs(self, has_draft: bool) -> tuple[str, ...]:
+        return self.files
 
     def build(self, computation: "Computation", precision: Precision) -> Files:
         from tersa.deploy.plain import PlainGraph
@@ -51,7 +56,7 @@ class OpenVino(Target):
             except Exception as error:  # each of its front ends has an error of its own
                 raise _refused(error) from error
             openvino.save_model(model, Path(scratch, OPENVINO_XML), compress_to_fp16=False)
-            return {name: Path(scratch, name).read_bytes() for name in (OPENVINO_XML, OPENVINO_BIN)}
+            return {name: Path(scratch, name).read_bytes() for name in self.files}
 
     def open(self, files: Files, threads: int | None, has_draft: bool = False, lanes: int = 1) -> Runtime:
         return OpenVinoSession(files, threads or default_threads(), lanes)

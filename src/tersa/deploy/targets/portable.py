@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tersa.deploy.folder import DRAFT_ONNX, DRAFT_THRESHOLD, ONNX, Files, Precision, onnx_files, onnx_model
+from tersa.deploy.folder import ONNX, Files, Precision, onnx_files, onnx_model
 from tersa.deploy.session import Runtime, Session
 from tersa.deploy.targets.base import Target
 from tersa.errors import TersaError
@@ -13,9 +13,15 @@ from tersa.errors import TersaError
 if TYPE_CHECKING:
     from tersa.deploy.computation import Computation
 
+DRAFT_ONNX, DRAFT_THRESHOLD = "draft.onnx", "draft.json"
+
 
 class Portable(Target):
     name, runtime = "portable", "ONNX Runtime"
+    files = *Target.files, DRAFT_ONNX, DRAFT_THRESHOLD
+
+    def needs(self, has_draft: bool) -> tuple[str, ...]:
+        return (ONNX, DRAFT_ONNX, DRAFT_THRESHOLD) if has_draft else (ONNX,)
 
     def build(self, computation: "Computation", precision: Precision) -> Files:
         files = onnx_files(computation.plain())

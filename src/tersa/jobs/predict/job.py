@@ -17,7 +17,6 @@ from tersa.jobs.predict.drawings import plan_drawings, save_drawing
 from tersa.jobs.predict.formats import find_format
 from tersa.jobs.predict.journal import check_output, digest, growing_file
 from tersa.jobs.predict.lanes import fastest_layout
-from tersa.jobs.predict.shards import find_ray, predict_in_shards
 from tersa.jobs.tasks import check_task, introduced
 from tersa.jobs.tasks.base import Row
 from tersa.models.bit_depth import read_pixel_range
@@ -66,6 +65,8 @@ def predict(
     if output is None and (resume or ray):
         raise TersaError("--resume and --ray need a file to write, as in -o answers.csv.")
     if ray:
+        from tersa.jobs.predict.shards import find_ray, predict_in_shards
+
         find_ray()
     kind = resolve(model, for_inference=True, weights=weights, classes=classes, image_size=image_size, task=task)
     options, levels = row_options(top, min_score, kind.gives == "boxes"), read_pixel_range(pixel_range)
@@ -83,6 +84,7 @@ def predict(
             refuse_options("--ray writes rows, on CPUs", draw=draw, device=None if device == "cpu" else device)
             if not kind.given.manifest:
                 raise TersaError("--ray needs a folder that `tersa speedup` or `tersa train` saved.")
+            introduced(kind.given.spec, task)
             arguments = settings | {"batch": batch, "threads": threads}
             yield from predict_in_shards(ray, Path(kind.given.model), files, output, arguments, run, resume)
             return

@@ -10,10 +10,10 @@ import numpy as np
 from torch import nn
 
 from tersa.deploy.computation import Computation
-from tersa.deploy.folder import MANIFEST, Files, Precision, manifest_bytes
+from tersa.deploy.folder import DEFAULT_TARGET, MANIFEST, Files, Precision, manifest_bytes
 from tersa.deploy.modules import RuntimeModule
 from tersa.deploy.session import Runtime
-from tersa.deploy.targets import DEFAULT_TARGET, find_target
+from tersa.deploy.targets import find_target
 from tersa.deploy.targets.base import Target
 from tersa.jobs.footprint import resident_mb
 from tersa.jobs.speedup.sample import Part

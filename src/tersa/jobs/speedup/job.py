@@ -16,8 +16,9 @@ from tersa.data.dataset import UNLABELLED
 from tersa.data.listing import Listing
 from tersa.deploy.atomic import check_destination, check_not_input, keeping_work, locked
 from tersa.deploy.devices import find_device, torch_threads
+from tersa.deploy.folder import DEFAULT_TARGET
 from tersa.deploy.modules import original_run
-from tersa.deploy.targets import DEFAULT_TARGET, find_target
+from tersa.deploy.targets import find_target
 from tersa.errors import TersaError
 from tersa.jobs.kinds import Model, resolve
 from tersa.jobs.options import check_batch_and_threads
@@ -119,7 +120,7 @@ def speedup(
         kind = resolve(model_or_name, preprocess, weights=weights, classes=classes, image_size=image_size, task=task)
         if folder:
             check_not_input(folder, kind.given.folders)
-            force = check_output(folder, resume, force)
+            force = check_output(folder, resume, force, runtime.files)
         meaning = introduced((tier := find_tier(kind)).original.spec, task)
         notice(f"Tier {tier.number}. {tier.explanation}")
         if check:

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,21 +12,21 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from tersa.deploy.atomic import check_destination, write_file
-from tersa.deploy.folder import COMPILED, MANIFEST, WEIGHTS
+from tersa.deploy.folder import MANIFEST, WEIGHTS
 from tersa.jobs.train.checkpoint import checked_metadata
 from tersa.progress import notice
 
 SEARCH_VERSION = 1
 SEARCH = "search.safetensors"
-OUR_FILES = {MANIFEST, *COMPILED, WEIGHTS, SEARCH, "report.json", "report.html"}
+OUR_FILES = {MANIFEST, WEIGHTS, SEARCH, "report.json", "report.html"}
 
 Arrays = dict[str, np.ndarray]
 
 
-def check_output(output: Path, resume: bool, force: bool) -> bool:
+def check_output(output: Path, resume: bool, force: bool, compiled: Iterable[str]) -> bool:
     """Whether the folder may be replaced. To resume a finished search is to ask for that."""
     force = force or (resume and (output / SEARCH).is_file())
-    check_destination(output, force, names=OUR_FILES)
+    check_destination(output, force, names={*OUR_FILES, *compiled})
     return force
 
 
