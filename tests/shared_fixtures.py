@@ -36,10 +36,10 @@ def shared_traces(tmp_path_factory):
     folder = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
 
     @cache
-    def shared(kind, site):
-        file = folder / f"{kind.__name__} {tuple(site)}.trace"
+    def shared(kind, site, remove):
+        file = folder / f"{kind.__name__} {tuple(site)} {remove}.trace"
         if not file.exists():
-            write_file(file, own(kind, site).SerializeToString())
+            write_file(file, own(kind, site, remove).SerializeToString())
         return onnx.GraphProto.FromString(file.read_bytes())
 
     with pytest.MonkeyPatch.context() as patch:

@@ -110,6 +110,12 @@ def test_openvino_runs_it_in_int8_and_reports_no_usage():
     assert ("Transpose", "i8") not in kinds and sys.modules["openvino_telemetry"] is None
 
 
+def test_openvino_takes_a_cut_of_one_token():
+    vit, target = tiny_vit("peaks", (63, 2, 1)), find_target("openvino")
+    actual = target.open(target.build(vit_computation(vit), "fp32"), 1)(pixels().numpy())
+    np.testing.assert_allclose(actual, vit(pixels()).detach(), atol=1e-4)
+
+
 def test_a_portable_file_has_only_plain_operators(drafted, home):
     for name in "model", "draft":
         onnx.checker.check_model(model := onnx.load(home / f"fast-portable/{name}.onnx"), full_check=True)
@@ -122,7 +128,9 @@ def test_a_portable_file_has_only_plain_operators(drafted, home):
 def portable_files(home):
     """With their outputs in today's ONNX Runtime. One has the reducers that merge, and the newest layers."""
     for reducer in "peaks", "ward":
-        vit = tiny_vit(reducer, (50, 40, 30), norm="rms", activation="gelu_tanh")
+        vit = tiny_vit(
+            reducer, (50, 49, 30) if reducer == "peaks" else (50, 40, 30), norm="rms", activation="gelu_tanh"
+        )
         file = vit_computation(vit, int8.quantize(vit, [torch.from_numpy(X)], static=True)).plain()
         (home / f"fast-portable/{reducer}.onnx").write_bytes(file)
     np.save(home / "x.npy", X)

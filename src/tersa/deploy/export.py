@@ -118,8 +118,9 @@ class VitWriter:
                 "ReduceMean", self.op("Gather", maps[0], range(0, length, QUERY_STRIDE), axis=2), [1], keepdims=0
             )
             mean = self.op("ReduceMean", rows, [1], keepdims=0)
+            widths = block.attention.key.out_features, block.attention.out.in_features
             x, sizes, destinations = self.inline(
-                reducer_graph(block.reducer, length, block.attention.key.out_features, block.attention.out.in_features),
+                reducer_graph(block.reducer, length, *widths, one=block.remove == 1 and not self.graph.takes_empty),
                 x,
                 keys,
                 contents,

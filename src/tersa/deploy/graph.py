@@ -25,6 +25,7 @@ Operand = str | Tensor | np.ndarray | np.generic | Sequence[int] | int
 
 
 class Graph:
+    takes_empty = True  # whether its runtimes cope with a tensor of no elements
     weights_by_row = False  # whether static int8 weights are stored as (out, in)
 
     def __init__(self, opset: int = OPSET) -> None:

@@ -18,6 +18,8 @@ SAMPLING_MODES = {b"linear": "bilinear", b"cubic": "bicubic", b"nearest": "neare
 
 
 class PlainGraph(Graph):
+    takes_empty = False  # OpenVINO and OpenCV fail on them, or crash
+
     def __init__(self) -> None:
         super().__init__(PLAIN_OPSET)
         self.model.ir_version = PLAIN_IR_VERSION

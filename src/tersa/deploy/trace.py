@@ -39,20 +39,23 @@ class _Step(nn.Module):
         return reduced.values, reduced.sizes, reduced.destinations
 
 
-def reducer_graph(reducer: Reducer, length: int, key_width: int, value_width: int) -> onnx.GraphProto:
+def reducer_graph(
+    reducer: Reducer, length: int, key_width: int, value_width: int, one: bool = False
+) -> onnx.GraphProto:
     """Inputs: the fields of `Tokens`; a vector as long as the count to remove; a row as long as the sequence.
 
-    Outputs: the values and sizes that are left, and the destinations.
+    Outputs: the values and sizes that are left, and the destinations. With `one`, it is traced to remove just one
+    token, so that it can leave out steps that would be empty.
     """
     if reducer.any_length:
-        return _shared_graph(type(reducer), reducer.site._replace(keep=34))  # type: ignore[arg-type]
+        return _shared_graph(type(reducer), reducer.site._replace(keep=34), 1 if one else 7)  # type: ignore[arg-type]
     return _trace(copy.deepcopy(reducer), length, key_width, value_width)
 
 
 @cache
-def _shared_graph(kind: type[Reducer], site: Site) -> onnx.GraphProto:
+def _shared_graph(kind: type[Reducer], site: Site, remove: int) -> onnx.GraphProto:
     # Sizes that all differ, so that the trace takes no two of them to be one.
-    return _trace(kind(site), site.prefix + site.keep + 7, 2 * site.width, 3 * site.width)
+    return _trace(kind(site), site.prefix + site.keep + remove, 2 * site.width, 3 * site.width)
 
 
 def _trace(reducer: Reducer, length: int, key_width: int, value_width: int) -> onnx.GraphProto:
@@ -62,8 +65,9 @@ def _trace(reducer: Reducer, length: int, key_width: int, value_width: int) -> o
     free = Dim.DYNAMIC if reducer.any_length else Dim.STATIC
     shapes = [{0: Dim.DYNAMIC, 1: free} | ({2: free} if index in (1, 2) else {}) for index in range(len(tokens))]
     example = tokens, torch.ones(length - site.prefix - site.keep)
+    dynamic = shapes, {0: free if len(example[1]) > 1 else Dim.STATIC}
     try:
-        graph = traced(_Step(reducer).eval(), example, dynamic_shapes=(shapes, {0: free}), opset_version=OPSET).graph
+        graph = traced(_Step(reducer).eval(), example, dynamic_shapes=dynamic, opset_version=OPSET).graph
     except torch.onnx.OnnxExporterError as error:
         raise TersaError(
             f"The reducer {type(reducer).__name__} does not export to ONNX ({first_line(error.__cause__ or error)}). "

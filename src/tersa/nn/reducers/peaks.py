@@ -33,6 +33,8 @@ class Peaks(Reducer):
 
 def _clusters(products: Tensor, weights: Tensor, remove: int) -> Tensor:
     """In two rounds: in one, a token can count on a neighbour that is itself about to go."""
+    if isinstance(remove, int) and remove == 1:  # an empty first round would change nothing
+        return _merge(products, weights, 1)
     early = remove // 2
     first = _merge(products, weights, early)
     shares, totals = _shares(_members(first, weights.shape[1] - early, weights.dtype), weights)
