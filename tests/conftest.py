@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,9 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_seta
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
     os.environ["OMP_NUM_THREADS"] = "1"
+
+# Tracing makes millions of small objects, and at the usual threshold the collector looks through them again and again.
+gc.set_threshold(100_000, 20, 20)
 
 # Each is slow to build, so the tests that use it go to one worker. The others go by file.
 GROUPS = {"detector": "forks", "drafted": "drafted", "result": "drafted", "writer": "writer", "trained": "trained"}

@@ -38,7 +38,8 @@ class TokenSearch(Search):
         if TOKEN_REDUCTION in self.backend.inapplicable():
             return
         # Harm is measured where it is cheapest, unless that precision's rounding hides it.
-        precision = rounded.plan.precision if rounded.distortion < MAX_ROUNDING_DISTORTION else "fp32"
+        cheap = rounded.time < exact.time and rounded.distortion < MAX_ROUNDING_DISTORTION
+        precision = rounded.plan.precision if cheap else "fp32"
         self.planner = self.fit_planner(reducers[0], precision)
         for precision in precisions:
             # Which reducer is best depends on how deep the cut is, so they meet where the budget runs out.
