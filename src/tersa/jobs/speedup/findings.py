@@ -158,7 +158,9 @@ class Findings:
                 why = f"It spent {rounded.spent:.0%} of the budget, and a model without it was the best that passed."
             reasons[search.backend.low_precision] = why
         if not plan.reduction.schedule:
-            reasons[TOKEN_REDUCTION] = "No cut that saved time stayed within the budget."
+            reasons[TOKEN_REDUCTION] = (
+                "The budget went to the draft." if plan.draft else "No cut that saved time stayed within the budget."
+            )
         reasons |= search.backend.inapplicable()
         if not plan.draft:
             reasons[DRAFT.partition(",")[0]] = next(
