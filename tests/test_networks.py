@@ -126,7 +126,7 @@ def test_local_global_exports_with_padded_windows_and_pooled_keys():
     spec = untrained_spec("test_resnet")
     preprocess = spec.preprocess.model_copy(update={"resize": (340, 540), "crop": (340, 540)})
     network = lively(new_network(spec.model_copy(update={"attention": "local-global", "preprocess": preprocess})))
-    check_export(network, onnx := export_network(network), torch.randn(3, 3, 340, 540).numpy())
+    check_export(network, Session(onnx := export_network(network)), torch.randn(3, 3, 340, 540).numpy())
     assert b"tersa/" not in onnx
 
 

@@ -66,12 +66,13 @@ class Drafter:
         name = f"{prober.reducer} multilabel" if prober.budget.multilabel else prober.reducer
         key = f"draft {name} {'default' if minutes is None else float(minutes)}"
         chosen = store.once(f"probe {name}", self.best_probe)
-        trained = store.once(key, lambda: self.trained(self.unpacked(chosen), key))
-        self.training.notes.extend(filter(None, [as_text(trained["failure"])]))
-        # Up to here, the work serves every target.
-        int8, backend = prober.quantized(self.unpacked(trained), CALIBRATION_IMAGES), self.search.backend
-        latency = float(store.array(backend.key(f"time of probe {name}"), lambda: np.array(prober.time(int8))))
+        # The choice and the training serve every target. Each times the draft for itself.
+        probe, timed = self.unpacked(chosen), self.search.backend.key(f"time of probe {name}")
+        latency = float(store.array(timed, lambda: np.array(prober.time(prober.quantized(probe)))))
         fallbacks = self.prospects.ranked(chosen["logits"], latency, name)
+        trained = store.once(key, lambda: self.trained(probe, key))
+        self.training.notes.extend(filter(None, [as_text(trained["failure"])]))
+        int8 = prober.quantized(self.unpacked(trained), CALIBRATION_IMAGES)
         rare = Coverage(prober.budget.counts(prober.original)).guarded
         guarded = with_guards(int8.model, partial(prober.observe, int8), prober.images, rare)
         about = {
