@@ -2,8 +2,8 @@
 
     python benchmarks/targets.py MODEL IMAGES FOLDER... [--unseen IMAGES] [--classes FILE]
 
-The folders come from `tersa speedup MODEL IMAGES`, with one seed. The first one's token schedule is also built for
-every target, in both precisions, so that only the target differs.
+The folders come from `tersa speedup MODEL IMAGES`, with one seed. The fastest token schedule that the first one's
+search found within the budget is also built for every target, with no draft, so that only the target differs.
 """
 
 import argparse
@@ -30,8 +30,9 @@ from tersa.jobs.speedup.vit_backends import TargetBackend
 from tersa.measure.intervals import share_estimate
 from tersa.measure.machine import describe_machine
 from tersa.measure.timer import Sweep, time_interleaved
+from tersa.models.spec import Reduction
 
-THREADS, CALIBRATION_IMAGES, TIMED_IMAGES = 2, 24, 100
+THREADS, CALIBRATION_IMAGES, TIMED_IMAGES = 2, 12, 100
 PEERS = "OpenVINO int8, NNCF", "OpenVINO"
 
 
@@ -61,12 +62,13 @@ def main():
             drafted = np.concatenate([session.route(pixels)[1] for pixels in batches])
             print(f"The draft of {folder.name} answers {share_estimate(drafted):.0%} of {len(batches)} images.")
             calls[f"{folder.name}, an image that falls back"] = Sweep(session, [batches[drafted.argmin()]])
-    vit, reduction = import_vit(source), tersa.load(arguments.folders[0]).spec.reduction
+    fastest = max((one for one in report["frontier"] if one["within_budget"]), key=lambda one: one["speedup"])
+    vit, reduction = import_vit(source), Reduction(reducer=fastest["reducer"], schedule=fastest["schedule"])
     for name in "onnxruntime", "portable", "openvino":
         backend = TargetBackend(vit, calibration[:8], THREADS, find_target(name))
         for precision in "fp32", "int8":
             calls[f"{name} {precision}"] = Sweep(backend.build(Plan(precision, reduction)).session, batches[:3])
-    timings = time_interleaved(calls, rounds=8, time_limit=150, warm_ups=1)
+    timings = time_interleaved(calls, rounds=8, time_limit=110, warm_ups=1)
 
     print(describe_machine(torch.device("cpu"), THREADS), reduction, sep="\n")
     baselines = [*PEERS, "onnxruntime fp32", "onnxruntime int8"]

@@ -20,6 +20,7 @@ from tersa.adapt.from_cnn import import_network, untrained_spec
 from tersa.data.augment import PictureViews
 from tersa.deploy.checked_export import check_export
 from tersa.deploy.export_network import export_network
+from tersa.deploy.session import Session
 from tersa.jobs.train import loop
 from tersa.jobs.train.checkpoint import Checkpoint
 from tersa.jobs.train.recipe import Options, read_recipe
