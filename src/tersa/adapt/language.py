@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tersa.adapt.compress.model import SETTINGS, SITES, compress
-from tersa.adapt.compress.site import Compression
+from tersa.adapt.compress.site import COMPRESSION_VERSION, Compression
 from tersa.adapt.hub import download, from_pretrained, refuse_checkpoints
 from tersa.errors import TersaError, first_line
 from tersa.models.checked import checked
@@ -43,7 +43,7 @@ def fetch_pretrained(name: str) -> Any:
     config = fetch_config(name)
     settings = vars(config).pop(SETTINGS, None)
     with _loading(name):
-        if settings and settings["format_version"] > Compression.model_fields["format_version"].default:
+        if settings and settings["format_version"] > COMPRESSION_VERSION:
             raise TersaError(f"{name} was compressed by a newer Tersa. Upgrade Tersa.")
         kind: Any = AutoModelForCausalLM if writes_text(config) else getattr(transformers, config.architectures[0])
         if kind is AutoModelForCausalLM:

@@ -50,6 +50,10 @@ Phi = Annotated[
     str | None,
     Option(help="clusters, segments, latest, gaussian, rademacher or hadamard.", show_default="clusters for a budget"),
 ]
+Prefill = Annotated[
+    str | None,
+    Option(help="Under a budget: exact keeps the facts that a prompt asks about.", show_default="streaming"),
+]
 Tokenizer = Annotated[str | None, Option(help="bytes, a Hugging Face id or a folder.", show_default="the model's")]
 
 
@@ -144,11 +148,14 @@ def train(
     clca_late_fill: Annotated[bool | None, _reduction("A control: fill the cache after reduction.", "off")] = None,
     attention: Annotated[
         str | None,
-        _network("A block from `tersa list`. For sequences: mha, reuse, csat, linformer or performer."),
+        _network("A block from `tersa list`. For sequences: mha, reuse, csat, linformer, performer or window."),
     ] = None,
+    gate: Annotated[float | None, _network("How far the block starts in the model, from 0 to 1.", "0")] = None,
     head: Annotated[str | None, _network("linear, fcos or mask-rcnn.", "fcos for boxes, else linear")] = None,
     pretrained: Annotated[bool | None, _network("Start from timm's weights.", "on; UniForm has none")] = None,
-    measurements: Annotated[int | None, _sequence("Rows of csat or linformer, or performer's features.", "64")] = None,
+    measurements: Annotated[
+        int | None, _sequence("Rows of csat or linformer, performer's features, or window's tokens.", "64")
+    ] = None,
     phi: Annotated[str | None, _sequence("How keys are mixed into rows.", "gaussian; clusters for a budget")] = None,
     decoder: Annotated[str | None, _sequence("lista, ista or none.", "lista")] = None,
     decoder_steps: Annotated[int | None, _sequence("The decoder's depth.", "2")] = None,
@@ -283,11 +290,16 @@ def evaluate(
     context: Annotated[int | None, _tokens(help="The length of a window of text.", show_default="the model's")] = None,
     kv_budget: KvBudget = None,
     phi: Phi = None,
-    max_tokens: Annotated[int | None, _tokens(help="Score only this much of the text.", show_default="all")] = None,
+    prefill: Prefill = None,
+    facts: Annotated[bool, Option("--facts", help="Plant facts in the text, and count those that it finds.")] = False,
+    seed: Annotated[int | None, Option(help="Chooses the facts and their places.", show_default="0")] = None,
+    max_tokens: Annotated[
+        int | None, _tokens(help="Score only this much of the text.", show_default="all; 40 windows for facts")
+    ] = None,
     tokenizer: Tokenizer = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure an image model's accuracy, a detector's mAP, or a language model's perplexity."""
+    """Measure an image model's accuracy, a detector's mAP, or a language model's perplexity or recall of facts."""
     output.show(tersa.evaluate(**_given(locals())), as_json, output.evaluation)
 
 
@@ -303,6 +315,7 @@ def generate(
     chat: Annotated[bool, Option("--chat", help="Put the prompt into the model's chat template.")] = False,
     kv_budget: KvBudget = None,
     phi: Phi = None,
+    prefill: Prefill = None,
     tokenizer: Tokenizer = None,
     device: Device = "cpu",
     threads: Threads = None,
@@ -335,6 +348,7 @@ def bench(
         str | None, Option(help="For language models: prompt lengths, as in 1k,8k,32k.", show_default="256,1k,4k")
     ] = None,
     kv_budget: KvBudget = None,
+    prefill: Prefill = None,
     plot: Annotated[
         Path | None, Option("--output", "-o", help="For language models: plot by length, to this file.")
     ] = None,

@@ -95,6 +95,14 @@ def _perplexities(result: Result) -> None:
     _say(f"On {_where(result)}: {result['tokens']:,} tokens, in windows of {result['context']:,}.", *result["notes"])
 
 
+def _facts(result: Result) -> None:
+    names = {"facts_found": "facts found", "original_facts_found": "the original's", "facts_kept": "kept of those"}
+    _say(*(f"{name} {interval_text(result, key, '.0%')}" for key, name in names.items() if key in result))
+    rows = [[depth, *map(str, counts.values())] for depth, counts in result["by_depth"].items()]
+    _table([["Planted in the", "Prompts", "Found", "By the original"][: len(rows[0])], *rows])
+    _say(f"On {_where(result)}: {result['prompts']} prompts of up to {result['context']:,} tokens.", *result["notes"])
+
+
 def _where(result: Result) -> str:
     return "all of the data" if result["split"] == "all" else f"the {result['split']} split"
 

@@ -129,3 +129,15 @@ def encoder(tokenizer: Any) -> Encode:
     return lambda pieces: (
         tokenizer(pieces, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
     )
+
+
+def special_tokens_around(tokenizer: Any, chat: bool) -> tuple[list[int], list[int]]:
+    """The special tokens before the user's text and after it."""
+    if not chat:
+        first = tokenizer("a").input_ids[:1]
+        return (first if first == [tokenizer.bos_token_id] else []), []
+    marked = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "\0"}], tokenize=False, add_generation_prompt=True
+    )
+    opening, closing = tokenizer(marked.split("\0"), add_special_tokens=False).input_ids
+    return opening, closing

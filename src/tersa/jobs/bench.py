@@ -46,6 +46,7 @@ def bench(
     phi: str | None = None,
     context: str | int | Sequence[int | str] | None = None,
     kv_budget: int | None = None,
+    prefill: str | None = None,
     output: str | os.PathLike[str] | None = None,
     force: bool = False,
 ) -> dict[str, Any]:
@@ -66,8 +67,9 @@ def bench(
     if of_text:
         from tersa.jobs.text.bench import bench_text  # transformers takes seconds to import
 
-        return bench_text(models, batch, rounds, find_device(device), threads, context, kv_budget, phi, output, force)
-    refuse_options("it is for language models", context=context, kv_budget=kv_budget, output=output)
+        options = context, kv_budget, phi, prefill, output, force
+        return bench_text(models, batch, rounds, find_device(device), threads, *options)
+    refuse_options("it is for language models", context=context, kv_budget=kv_budget, prefill=prefill, output=output)
     if layers:
         return bench_layers(layers, batch, rounds, find_device(device), threads, phi=phi, **given)
     refuse_options("it is for language models and the layer csat", phi=phi)

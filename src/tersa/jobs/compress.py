@@ -17,6 +17,7 @@ def compress_attention(
     model: nn.Module | str | os.PathLike[str],
     budget: int,
     *,
+    prefill: str = "streaming",
     layers: Iterable[int | str] | None = None,
     phi: str = "clusters",
     decoder: str | None = None,
@@ -24,14 +25,17 @@ def compress_attention(
     learned: bool = False,
     seed: int = 0,
 ) -> Any:
-    """A copy of a transformers model in which a query sees at most `budget` keys. It shares the original's weights.
+    """A copy of a transformers model whose cache holds at most `budget` keys. It shares the original's weights.
 
-    `layers` are numbers, from 0, or patterns for the names of attention modules.
+    For prompts, pass `prefill="exact"`: the prompt is read whole, so its question chooses the keys to keep.
+    "streaming" compresses as it reads, and forgets facts. `layers` are numbers, from 0, or patterns for the names of
+    attention modules.
     """
     chosen = [layers] if isinstance(layers, int | str) else layers
     options = {"budget": budget, "layers": chosen and tuple(chosen), "phi": phi, "decoder": decoder or "none"}
-    settings = checked(Compression, options | {"decoder_steps": decoder_steps, "learned": learned, "seed": seed})
+    options |= {"decoder_steps": decoder_steps, "learned": learned, "seed": seed, "prefill": prefill}
+    settings = checked(Compression, options)
     if isinstance(model, str | os.PathLike):
-        check_family(fetch_config(name := without_prefix(os.fspath(model))))  # before a download
+        check_family(fetch_config(name := without_prefix(os.fspath(model))), settings)  # before a download
         model = fetch_pretrained(name)
     return compress(model, settings)

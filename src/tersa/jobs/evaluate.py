@@ -32,23 +32,30 @@ def evaluate(
     context: int | None = None,
     kv_budget: int | None = None,
     phi: str | None = None,
+    prefill: str | None = None,
+    facts: bool = False,
+    seed: int | None = None,
     max_tokens: int | None = None,
     tokenizer: Any = None,
 ) -> dict[str, Any]:
-    """Scores the test split, else the validation split, else all of the data. Accuracies run from 0 to 1."""
+    """Scores the test split, else the validation split, else all of the data. Accuracies run from 0 to 1.
+
+    With `facts`, a language model is asked for facts that are planted in the text. `seed` chooses them.
+    """
     check_batch_and_threads(batch, threads)
     check_task(task)
     kind, levels = (
         resolve(model, for_inference=True, weights=weights, classes=classes, image_size=image_size, task=task),
         read_pixel_range(pixel_range),
     )
+    of_text: dict[str, Any] = {"context": context, "kv_budget": kv_budget, "phi": phi, "prefill": prefill}
+    of_text |= {"facts": facts or None, "seed": seed, "max_tokens": max_tokens, "tokenizer": tokenizer}
     if kind.takes == "text":
         from tersa.jobs.text.evaluate import evaluate_text  # a saved classifier needs no torch
 
         refuse_options("it is for image models", task=task, pixel_range=pixel_range, **kind.given.changes)
-        return evaluate_text(kind, Path(data), batch, device, threads, context, kv_budget, phi, max_tokens, tokenizer)
-    reason = f"{kind.name} is no language model that Tersa could find"
-    refuse_options(reason, context=context, kv_budget=kv_budget, phi=phi, max_tokens=max_tokens, tokenizer=tokenizer)
+        return evaluate_text(kind, Path(data), batch, device, threads, **of_text)
+    refuse_options(f"{kind.name} is no language model that Tersa could find", **of_text)
     listing = (BoxListing if kind.gives == "boxes" else Listing)(Path(data))  # before a download
     with kind.running(batch, device, threads) as runner:
         meaning = introduced(runner.spec, task, runner.notes)

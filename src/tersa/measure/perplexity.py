@@ -7,8 +7,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from tersa.adapt.compress.model import compression_of
 from tersa.measure.intervals import Estimate, mean_estimate
 from tersa.models.finite import check_finite
+from tersa.models.room import check_room
 from tersa.progress import track
 
 LOGITS_AT_ONCE = 2**26
@@ -28,15 +30,27 @@ def token_losses(model: Any, windows: Sequence[np.ndarray], batch: int, title: s
     losses = list[np.ndarray]()
     for rows in track(batches + [[window] for window in windows[whole:]], title):
         ids, cache, parts = torch.from_numpy(np.stack(rows)).to(model.device, torch.long), None, []
-        step = max(LOGITS_AT_ONCE // (len(ids) * model.config.vocab_size), 64)
-        for inputs, targets in zip(ids[:, :-1].split(step, 1), ids[:, 1:].split(step, 1), strict=True):
-            output = model(inputs, cache=cache, use_cache=ids.shape[1] - 1 > step)
+        cuts = _cuts(model, len(ids), ids.shape[1] - 1, len(windows[0]))
+        for inputs, targets in zip(ids[:, :-1].tensor_split(cuts, 1), ids[:, 1:].tensor_split(cuts, 1), strict=True):
+            output = model(inputs, cache=cache, use_cache=bool(cuts))
             own = F.cross_entropy(output.logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
             check_finite(own)
             parts.append(own.view_as(targets))
             cache = output.cache
         losses.extend(torch.cat(parts, 1).cpu().numpy())
     return losses
+
+
+def _cuts(model: Any, batch: int, length: int, context: int) -> list[int]:
+    """Where one call of the model ends and the next begins."""
+    logits, settings = batch * model.config.vocab_size, compression_of(model)
+    if settings is None or settings.prefill == "streaming":
+        step = max(LOGITS_AT_ONCE // logits, 64)
+        return list(range(step, length, step))
+    # Any one call attends exactly. After the prompt, a block at a time gives what a token at a time would.
+    prompt = max(context // 2, settings.budget)
+    check_room(8 * logits * min(prompt, length), model.device, "A prompt's logits", "Choose a shorter --context.")
+    return list(range(prompt, length, settings.layout.block))
 
 
 def group_means(losses: Sequence[np.ndarray]) -> np.ndarray:

@@ -15,9 +15,8 @@ from tersa.errors import TersaError
 
 SETTINGS, SITES = "tersa_compression", "tersa_sites"  # in the config, and among the modules
 # Others may cap logits, add sinks or bias by position, which rows of many tokens cannot follow.
-FAMILIES = {
-    "GPT-2": ["gpt2"],
-    "Llama, Mistral, Qwen2, Qwen3": ["llama", "mistral", "qwen2", "qwen3"],
+DECODER_FAMILIES = {"GPT-2": ["gpt2"], "Llama, Mistral, Qwen2, Qwen3": ["llama", "mistral", "qwen2", "qwen3"]}
+FAMILIES = DECODER_FAMILIES | {
     "BERT, RoBERTa, DistilBERT": ["bert", "roberta", "xlm-roberta", "distilbert"],
     "ViT, DeiT, TrOCR": ["vit", "deit", "trocr", "vision-encoder-decoder"],
     "BLIP": ["blip", "blip_text_model", "blip_vision_model"],
@@ -27,6 +26,7 @@ FAMILIES = {
 def compress(model: nn.Module, settings: Compression) -> PreTrainedModel:
     """The copy shares the original's weights, and leaves the original as it was."""
     _check(model)
+    check_family(model.config, settings)
     attentions = list(_attentions(model))
     chosen = _chosen([name for name, *_ in attentions], settings.layers)
     sites = [
@@ -34,7 +34,7 @@ def compress(model: nn.Module, settings: Compression) -> PreTrainedModel:
         for number, (name, _, config) in enumerate(attentions)
     ]
     copied = with_sites(model, iter(sites).__next__)
-    setattr(copied.config, SETTINGS, settings.model_dump(mode="json"))
+    setattr(copied.config, SETTINGS, settings.saved())
     return copied
 
 
@@ -55,6 +55,10 @@ def with_sites(model: nn.Module, new_site: Callable[[], Site]) -> PreTrainedMode
     return copied
 
 
+def compression_of(model: Any) -> Compression | None:
+    return Compression(**saved) if (saved := getattr(model.config, SETTINGS, None)) else None
+
+
 def head_sizes(config: Any) -> tuple[int, int, int]:
     """The heads of queries, those of keys, and the width of one."""
     heads = config.num_attention_heads
@@ -62,7 +66,7 @@ def head_sizes(config: Any) -> tuple[int, int, int]:
     return heads, getattr(config, "num_key_value_heads", None) or heads, width
 
 
-def check_family(config: Any) -> None:
+def check_family(config: Any, settings: Compression | None = None) -> None:
     if getattr(config, "sliding_window", None) and any(sliding := DynamicCache(config=config).is_sliding):
         raise TersaError(
             f"In this model, {sum(sliding)} of {len(sliding)} layers attend within a sliding window. Compressed rows "
@@ -71,6 +75,11 @@ def check_family(config: Any) -> None:
     if not any(config.model_type in types for types in FAMILIES.values()):
         raise TersaError(
             f"Attention cannot be compressed in a {config.model_type} model. Supported: {', '.join(FAMILIES)}."
+        )
+    if settings and settings.prefill == "exact" and not any(config.model_type in x for x in DECODER_FAMILIES.values()):
+        raise TersaError(
+            f"An exact prefill is for a language model's prompt, and a {config.model_type} model has none. "
+            "Leave prefill out."
         )
 
 

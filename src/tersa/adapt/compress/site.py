@@ -1,6 +1,6 @@
 """What takes the place of one attention's softmax(QKᵀ)V."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel, Field
@@ -12,16 +12,19 @@ from tersa.nn.csat import DECODERS, PHIS
 from tersa.nn.csat.layer import attend_by_group
 from tersa.nn.csat.memory import Layout, Memory
 from tersa.nn.csat.phi import Moments, Rows, Sizes
+from tersa.nn.csat.scored import ScoredMemory
 from tersa.nn.state import Groups, KeyValues, State
 
 MIN_BUDGET, MAX_BUDGET = 8, 2**20
+COMPRESSION_VERSION = 2
+MOST_ROWS = 512  # after an exact prefill, as merging them takes their square
 FIRST_TOKENS = 4  # on which pretrained models park the attention that they do not need
 
 
 class Compression(BaseModel, frozen=True, extra="forbid"):
     """Saved in config.json, under `tersa_compression`."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 1
     budget: int = Field(ge=MIN_BUDGET, le=MAX_BUDGET)
     layers: tuple[int | str, ...] | None = None
     phi: PhiName = "clusters"
@@ -29,10 +32,20 @@ class Compression(BaseModel, frozen=True, extra="forbid"):
     decoder: DecoderName = "none"
     decoder_steps: int = Field(2, ge=1, le=MAX_DECODER_STEPS)
     seed: int = Field(0, ge=0, lt=2**32)
+    prefill: Literal["streaming", "exact"] = "streaming"
+
+    def saved(self) -> dict[str, Any]:
+        """In the oldest version that can say it. Version 2 added `prefill`."""
+        if self.prefill == "streaming":
+            return self.model_dump(mode="json", exclude={"prefill"}) | {"format_version": 1}
+        return self.model_dump(mode="json") | {"format_version": COMPRESSION_VERSION}
 
     @property
     def layout(self) -> Layout:
         first, block = min(FIRST_TOKENS, self.budget // 4), self.budget // 8
+        if self.prefill == "exact":
+            rows, block, recent = min(self.budget // 3, MOST_ROWS), max(self.budget // 16, 1), max(self.budget // 12, 1)
+            return Layout(first, rows, block, recent, best=self.budget - first - rows - block - recent)
         # `latest` forgets a block at a time, which costs nothing, so a small block keeps its budget full.
         leaving = max(block // 8, 1) if self.phi == "latest" else block
         return Layout(first, rows=self.budget - first - leaving - block, block=leaving, recent=block)
@@ -96,14 +109,15 @@ class CompressedSite(Site):
     def __init__(self, settings: Compression, heads: int, key_heads: int, width: int, number: int) -> None:
         super().__init__()
         self.layout, build = settings.layout, DECODERS[settings.decoder]
+        self.memory_kind = ScoredMemory if settings.prefill == "exact" else Memory
         sizes = Sizes(key_heads, width, settings.budget, settings.learned, seed=1000 * settings.seed + number)
         self.phi = PHIS[settings.phi](sizes)
         self.decoder = build and build(width, settings.decoder_steps, sparsity=0, heads=heads)  # the identity at first
 
     def new_memory(self) -> State:
-        return Memory(self.layout)
+        return self.memory_kind(self.layout)
 
-    def continued(self, memory: Memory, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:  # type: ignore[override]
+    def continued(self, memory: Any, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         mixed, exact = memory.attend(queries, keys, values, self.phi)
         if self.decoder is None or exact == mixed.shape[2]:
             return mixed

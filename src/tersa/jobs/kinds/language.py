@@ -84,11 +84,12 @@ class Language(Kind):
                 f"{self.name} has no pretrained weights. Train it with `tersa train`, and pass that folder."
             )
 
-    def compression(self, budget: int | None, phi: str | None, **more: Any) -> Compression | None:
-        """What --kv-budget and --phi ask for."""
+    def compression(self, budget: int | None, phi: str | None, prefill: str | None, **more: Any) -> Compression | None:
+        """What --kv-budget, --phi and --prefill ask for."""
         if budget is None:
-            if phi is not None:
-                raise TersaError("phi says how a budget is kept. Give --kv-budget too, or leave it out.")
+            if phi is not None or prefill is not None:
+                option = "prefill" if phi is None else "phi"
+                raise TersaError(f"{option} says how a budget is kept. Give --kv-budget too, or leave it out.")
             return None
         if isinstance(self.config, LanguageConfig):
             raise TersaError(
@@ -96,8 +97,9 @@ class Language(Kind):
             )
         if hasattr(self.config, SETTINGS):
             raise TersaError("This model has a budget already. Leave --kv-budget out, or start from the original.")
-        check_family(self.config)
-        return checked(Compression, {"budget": budget, "phi": phi or "clusters"} | more)
+        options = {"budget": budget, "phi": phi or "clusters", "prefill": prefill or "streaming"}
+        check_family(self.config, settings := checked(Compression, options | more))
+        return settings
 
     def context(self, chosen: int | None) -> int:
         config = self.config

@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from tersa.adapt.compress.model import SETTINGS, compress
-from tersa.adapt.compress.site import Compression
+from tersa.adapt.compress.model import compress, compression_of
 from tersa.adapt.source import inference
 from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
@@ -43,6 +42,7 @@ def bench_text(
     context: str | int | Sequence[int | str] | None = None,
     kv_budget: int | None = None,
     phi: str | None = None,
+    prefill: str | None = None,
     output: str | os.PathLike[str] | None = None,
     force: bool = False,
 ) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def bench_text(
         raise TersaError("context takes token counts, as in 1k,8k,32k.")
     for config in configs:
         check_length(config, max(sizes)[0], "Choose a shorter --context.")
-    settings = [kind.compression(kv_budget, phi) for kind in kinds]
+    settings = [kind.compression(kv_budget, phi, prefill) for kind in kinds]
     if output is not None:
         check_picture_path(Path(output), force)
     named = list[tuple[str, Any]]()
@@ -106,7 +106,7 @@ def _cycle(model: Any) -> int:
     """The steps from one slow one to the next. Timing whole cycles counts the slow ones in."""
     if isinstance(model, LanguageModel):
         return model.cycle()
-    return Compression(**settings).layout.block if (settings := getattr(model.config, SETTINGS, None)) else 1
+    return settings.layout.block if (settings := compression_of(model)) else 1
 
 
 def time_models(named: Sequence[tuple[str, Any]], length: int, batch: int, rounds: int) -> list[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tersa.adapt.compress.model import SETTINGS, head_sizes
+from tersa.adapt.compress.model import compression_of, head_sizes
 from tersa.models.language.base import LanguageModel
 from tersa.models.room import check_room
 
@@ -14,8 +14,8 @@ def cache_size(model: Any, tokens: int) -> int:
         return tokens * model.numbers_per_token() * size
     if not hasattr(config, "num_attention_heads"):  # a recurrent model's state does not grow
         return 0
-    settings, (_, key_heads, width) = getattr(config, SETTINGS, None), head_sizes(config)
-    held = min(tokens, settings["budget"]) if settings and settings["layers"] is None else tokens
+    settings, (_, key_heads, width) = compression_of(model), head_sizes(config)
+    held = min(tokens, settings.budget) if settings and settings.layers is None else tokens
     return 2 * held * config.num_hidden_layers * key_heads * width * size
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from transformers import LogitsProcessorList, TextStreamer
 
-from tersa.adapt.compress.model import compress
+from tersa.adapt.compress.model import compress, compression_of
 from tersa.adapt.source import inference
-from tersa.data.text import encoder, read_pieces
+from tersa.data.text import encoder, read_pieces, special_tokens_around
 from tersa.deploy.devices import find_device, torch_threads
 from tersa.errors import TersaError
 from tersa.jobs.kinds import Model
@@ -27,6 +27,10 @@ from tersa.progress import notice
 
 USUAL_NEW_TOKENS = 200
 PROMPT_CHUNK = 2048  # for other people's models; ours cut a prompt themselves, and skip most of it
+STREAMING_FORGETS = (
+    "A prompt is compressed as it is read, which forgets facts that its end asks about. To keep them, "
+    "pass --prefill exact."
+)
 
 
 class _Stream(TextStreamer):
@@ -55,6 +59,7 @@ def generate(
     chat: bool = False,
     kv_budget: int | None = None,
     phi: str | None = None,
+    prefill: str | None = None,
     tokenizer: Any = None,
     device: str = "cpu",
     threads: int | None = None,
@@ -65,7 +70,7 @@ def generate(
     _check(prompt, file, max_new_tokens, temperature, top_p, seed)
     (kind := resolve_language(model)).check_trained()
     config, target = kind.config, find_device(device)
-    settings, tokenizer = kind.compression(kv_budget, phi), kind.tokenizer(tokenizer)
+    settings, tokenizer = kind.compression(kv_budget, phi, prefill), kind.tokenizer(tokenizer)
     ids = _prompt_ids(prompt, file, tokenizer, chat, config)
     wanted = max_new_tokens or max(min(USUAL_NEW_TOKENS, length_limit(config) - len(ids)), 1)
     check_length(config, len(ids) + wanted, "Shorten the prompt, or lower --max-new-tokens.")
@@ -74,26 +79,14 @@ def generate(
     check_cache(opened, len(ids) + wanted)
     options: dict[str, Any] = {"do_sample": True, "temperature": float(temperature), "top_p": top_p, "top_k": 0}
     options = options if temperature else {"do_sample": False}
-    if isinstance(opened, LanguageModel):
-        options["cache"] = opened.new_cache(len(ids) + wanted)
-    elif len(ids) > PROMPT_CHUNK:
-        options["prefill_chunk_size"] = PROMPT_CHUNK
+    if settings and prefill is None and len(ids) > settings.budget:
+        notice(STREAMING_FORGETS, always=True)
     if len(ids) > PROMPT_CHUNK:
         notice(f"Reading {len(ids):,} tokens")
     inputs, devices = torch.tensor([ids], device=opened.device), [opened.device] if opened.device.type == "cuda" else []
     with torch_threads(threads), inference(opened), torch.random.fork_rng(devices):
         torch.manual_seed(seed)
-        output = opened.generate(
-            inputs,
-            attention_mask=torch.ones_like(inputs),
-            max_new_tokens=wanted,
-            num_beams=1,
-            use_cache=True,
-            streamer=stream,
-            logits_processor=LogitsProcessorList([_checked]),
-            return_dict_in_generate=True,
-            **options,
-        )
+        output = opened.generate(inputs, streamer=stream, **options, **generation_options(opened, inputs, wanted))
     start, first, *later = stream.times
     return {
         "text": "".join(stream.pieces),
@@ -103,6 +96,22 @@ def generate(
         "token_ms": 1000 * (later[-1] - first) / len(later) if later else None,
         "cache_mb": cache_bytes(output.cache) / 1e6,
     }
+
+
+def generation_options(model: Any, inputs: torch.Tensor, new_tokens: int) -> dict[str, Any]:
+    """For one prompt."""
+    options: dict[str, Any] = {
+        "attention_mask": torch.ones_like(inputs),
+        "max_new_tokens": new_tokens,
+        "num_beams": 1,
+        "use_cache": True,
+        "logits_processor": LogitsProcessorList([_checked]),
+        "return_dict_in_generate": True,
+    }
+    if isinstance(model, LanguageModel):
+        return options | {"cache": model.new_cache(inputs.shape[1] + new_tokens)}
+    whole = inputs.shape[1] <= PROMPT_CHUNK or getattr(compression_of(model), "prefill", None) == "exact"
+    return options | {"prefill_chunk_size": None if whole else PROMPT_CHUNK}
 
 
 def _checked(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -128,7 +137,7 @@ def _check(prompt: str | None, file: object, new: int | None, temperature: float
 def _prompt_ids(prompt: str | None, file: Any, tokenizer: Any, chat: bool, config: Any) -> list[int]:
     if chat and not tokenizer.chat_template:
         raise TersaError("This model has no chat template. Leave --chat out.")
-    opening, closing = _around(tokenizer, chat)
+    opening, closing = special_tokens_around(tokenizer, chat)
     ids, encode = list[int](), encoder(tokenizer)
     for piece in [prompt] if prompt is not None else read_pieces(Path(file)):
         ids += encode([piece])[0]
@@ -139,15 +148,3 @@ def _prompt_ids(prompt: str | None, file: Any, tokenizer: Any, chat: bool, confi
     if not ids:
         raise TersaError("The prompt is empty. Give a few words to continue.")
     return opening + ids + closing
-
-
-def _around(tokenizer: Any, chat: bool) -> tuple[list[int], list[int]]:
-    """The special tokens before the user's text and after it."""
-    if not chat:
-        first = tokenizer("a").input_ids[:1]
-        return (first if first == [tokenizer.bos_token_id] else []), []
-    marked = tokenizer.apply_chat_template(
-        [{"role": "user", "content": "\0"}], tokenize=False, add_generation_prompt=True
-    )
-    opening, closing = tokenizer(marked.split("\0"), add_special_tokens=False).input_ids
-    return opening, closing

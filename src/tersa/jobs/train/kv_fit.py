@@ -26,7 +26,10 @@ class KvFit(LanguageModelling):
 
     def __init__(self, kind: Language, data: TrainingData, recipe: KvRecipe, cluster: Cluster) -> None:
         decoding = {"learned": True, "decoder": "lista"} | recipe.given(["decoder", "decoder_steps"])
-        context, settings = kind.context(recipe.context), kind.compression(recipe.kv_budget, recipe.phi, **decoding)
+        context, settings = (
+            kind.context(recipe.context),
+            kind.compression(recipe.kv_budget, recipe.phi, None, **decoding),
+        )
         assert settings is not None
         if context - 1 <= settings.budget:
             raise TersaError(

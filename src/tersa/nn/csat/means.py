@@ -12,6 +12,7 @@ from tersa.nn.precision import full_precision, widened
 MERGED_SHARE = 4  # at most one token per this many rows joins at a time; more would chain far keys together
 # How much a row's size, mean logit and the spread of its logit count in its weight. Tuned on distilgpt2 and SmolLM2.
 SIZE_POWER, MEAN_POWER, SPREAD_POWER = 0.7, 0.4, 0.6
+CENTRES_PER_ROW, KEYS_AT_ONCE = 3, 2048  # for a whole prompt
 LIGHTEST = -40  # the logarithm of a weight, below the heaviest
 
 
@@ -97,15 +98,42 @@ class Clusters(Means):
                 rows = self.merged(rows, slots, count, mean)
         return rows
 
+    def at_once(self, old: Rows | None, keys: Tensor, values: Tensor, count: int, queries: Moments | None) -> Rows:
+        """The heaviest keys take in their nearest ones, and Ward's rule merges only those few."""
+        mean, covariance = queries.mean_and_covariance() if queries else (0.0, None)
+        rows = old.extended(keys, values) if old else Rows(keys, values, None, keys.shape[2])
+        while (entries := rows.keys.shape[2]) > count:
+            many = entries > CENTRES_PER_ROW * count
+            left = CENTRES_PER_ROW * count if many else max(entries - max(entries // MERGED_SHARE, 1), count)
+            with torch.no_grad(), full_precision(keys):
+                slots = (_nearest_slots if many else _slots)(widened(rows.keys), _bias(rows), left, mean, covariance)
+            rows = self.merged(rows, slots, left, mean)
+        return rows
 
-def _slots(keys: Tensor, bias: Tensor, count: int, mean: Tensor | float, covariance: Tensor | None) -> Tensor:
-    """Each row finds its cheapest partner among the heavier ones, and the cheapest of those links are made."""
+
+def _weighed(keys: Tensor, bias: Tensor, mean: Tensor | float, covariance: Tensor | None) -> list[Tensor]:
+    """The centred keys k, then Σk, kᵀΣk and the logarithms of their weights."""
     keys = keys - keys.mean(2, keepdim=True)
     seen = keys if covariance is None else keys @ covariance
     norms, weights = (seen * keys).sum(3), bias
     if isinstance(mean, Tensor):
         logits, spreads = (keys * mean[..., None, :]).sum(3), norms.clamp_min(0).sqrt()
         weights = SIZE_POWER * bias + MEAN_POWER * logits + SPREAD_POWER * spreads
+    return [keys, seen, norms, weights]
+
+
+def _nearest_slots(keys: Tensor, bias: Tensor, count: int, mean: Tensor | float, covariance: Tensor | None) -> Tensor:
+    """Each row joins the nearest of the `count` heaviest."""
+    keys, seen, norms, weights = _weighed(keys, bias, mean, covariance)
+    heaviest = weights.topk(count).indices
+    centres, offsets = -2 * keys.take_along_dim(heaviest[..., None], 2).mT, norms.gather(2, heaviest)[:, :, None]
+    slots = torch.cat([(part @ centres).add_(offsets).min(3).indices for part in seen.split(KEYS_AT_ONCE, 2)], 2)
+    return slots.scatter_(2, heaviest, torch.arange(count, device=keys.device).expand_as(heaviest))
+
+
+def _slots(keys: Tensor, bias: Tensor, count: int, mean: Tensor | float, covariance: Tensor | None) -> Tensor:
+    """Each row finds its cheapest partner among the heavier ones, and the cheapest of those links are made."""
+    keys, seen, norms, weights = _weighed(keys, bias, mean, covariance)
     entries, (weights, order) = keys.shape[2], weights.sort(dim=2, descending=True, stable=True)
     keys, seen, norms = (x.take_along_dim(order[..., None], 2) for x in (keys, seen, norms[..., None]))
     lightness = (weights[..., :1] - weights).clamp_max(-LIGHTEST).exp()[..., None]

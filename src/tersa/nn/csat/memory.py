@@ -15,16 +15,17 @@ QUERY_DECAY = 0.99  # the next queries resemble the last hundred, as rotary posi
 
 @dataclass(frozen=True)
 class Layout:
-    """Once all places are taken, the oldest `block` of the latest tokens join the rows."""
+    """Once all places are taken, `block` tokens join the rows."""
 
     first: int
     rows: int
     block: int
     recent: int
+    best: int = 0  # older keys that a `ScoredMemory` keeps exactly
 
     @property
     def budget(self) -> int:
-        return self.first + self.rows + self.block + self.recent
+        return self.first + self.rows + self.block + self.recent + self.best
 
 
 class Memory(KeyValues):

@@ -74,6 +74,10 @@ class Phi(nn.Module):
         """At most `count` rows for the tokens behind `old`, and these after them."""
         raise NotImplementedError
 
+    def at_once(self, old: Rows | None, keys: Tensor, values: Tensor, count: int, queries: Moments | None) -> Rows:
+        """The same for a whole prompt, where a few tokens at a time would be too slow."""
+        return self(old, keys, values, count, queries)
+
 
 class Latest(Phi):
     """The baseline: keeps the latest tokens, and forgets the rest."""
