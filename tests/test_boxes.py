@@ -271,6 +271,15 @@ def test_the_jackknife_is_that_of_the_coco_evaluator(outlined):
     assert whole.pseudo_values() - whole.map50().value == pytest.approx(7 * (left_out.mean() - left_out))
 
 
+def test_each_size_and_class_has_the_coco_evaluators_precision(outlined):
+    whole = AveragePrecision(outlined.test, guesses(outlined.test, 0), 2)
+    parts, table = whole.pseudo_values_by_part("ab"), whole._run.eval["precision"][0, :, :, :, -1]
+    sizes = zip(["Small objects", "Medium objects", "Large objects"], np.moveaxis(table, 2, 0)[1:], strict=True)
+    expected = {name: own[own >= 0].mean() for name, own in sizes if own.max() >= 0}
+    expected |= dict(zip(["Class a", "Class b"], whole.by_class(), strict=True))
+    assert {name: own.mean() for name, own in parts.items()} == pytest.approx(expected) and len(expected) > 2
+
+
 def test_the_threshold_parts_right_from_wrong(outlined):
     found = [
         Found(

@@ -27,6 +27,7 @@ KINDS = {
     "full": ("transformer_tiny", {}),
     "reuse": ("transformer_tiny", {"attention": "reuse"}),
     "performer": ("transformer_tiny", {"attention": "performer", "measurements": 6}),
+    "window": ("transformer_tiny", {"attention": "window", "measurements": 5}),
     "csat": ("transformer_tiny", {"attention": "csat", "measurements": 3}),
     "clusters": ("transformer_tiny", {"attention": "csat", "measurements": 4, "phi": "clusters", "decoder": "ista"}),
 }
@@ -103,6 +104,13 @@ def test_tlinformer_and_its_gradients_follow_the_equations(shape):
     assert_close(*(torch.autograd.grad(logits.square().sum(), weights) for logits in (actual, expected)))
     with torch.no_grad():
         assert_close(model(ids).logits[0], expected)
+
+
+def test_a_sliding_window_is_full_attention_over_its_tokens_alone():
+    sliding, full, ids = model_of("window", num_hidden_layers=1), model_of("full", num_hidden_layers=1), tokens()
+    full.load_state_dict(sliding.state_dict())
+    expected = [full(ids[:, max(end - 5, 0) : end]).logits[:, -1] for end in range(1, 38)]
+    assert_close(sliding(ids).logits, torch.stack(expected, 1))
 
 
 @pytest.mark.parametrize("grad", [False, True])

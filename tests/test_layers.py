@@ -17,7 +17,7 @@ from tersa.measure.operations import gmacs_of
 from tersa.nn import FadeIn, LocalGlobalAttention, ReuseAttention, local_global, reuse
 from tersa.nn.convolutions import Depthwise
 from tersa.nn.multi_head import MultiHeadAttention
-from tersa.nn.reuse import OwnMapsAttention
+from tersa.nn.reuse import OwnMapsAttention, ReuseAblation
 from tersa.nn.shuffle import ShuffleAttention
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -91,6 +91,24 @@ def test_blocks_give_the_gradients_of_one_product(monkeypatch):
     monkeypatch.setattr(reuse, "SHORT", 0)
     monkeypatch.setattr(reuse, "BLOCK", 20)
     assert_close(torch.autograd.grad(layer(x).square().sum(), list(layer.parameters())), whole, **CLOSE)
+
+
+def test_unsharing_the_map_changes_nothing_else(path):
+    shared, x = randomized(ReuseAttention(32, 4)), noise(2, 32, 5, 4)
+    layer, weights = ReuseAblation(32, 4, shared=False).eval(), shared.state_dict() | {"bias": noise(4, 7, 7)}
+    layer.load_state_dict(weights)
+    heads = zip(*(part.flatten(2).chunk(4, 1) for part in shared.project(x)), weights["bias"], strict=True)
+    mixed = [v @ (q.mT @ k / 2**0.5 + offset_bias(bias, 5, 4)).softmax(-1).mT for q, k, v, bias in heads]
+    assert_close(layer(x), shared.output(torch.cat(mixed, 1).view_as(x).relu()), **CLOSE)
+
+
+def test_the_other_ablations_each_take_one_part_away():
+    x, unfiltered = noise(2, 16, 5, 4), randomized(ReuseAblation(16, 4, filtered=False))
+    assert {kernel.shape[2:] for kernel in unfiltered.value_filters.kernels} == {(1, 1)}
+    assert_close(unfiltered(x), slow_reuse(unfiltered, x)[0], **CLOSE)
+    alone = ReuseAblation(16, 4, attending=False).eval()
+    randomized(alone.output)
+    assert_close(alone(x), alone.output(alone.value_filters(x).relu()), **CLOSE)
 
 
 def test_the_multi_head_swap_has_a_map_per_head(path):

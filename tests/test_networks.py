@@ -155,6 +155,20 @@ def test_alpha_is_logged_and_learns_unless_it_is_fixed(colours):
     assert {row[key] for row in fixed for key in ("alpha_local", "alpha_global")} == {0.5}
 
 
+def test_a_gate_starts_where_it_is_told_and_needs_a_block(colours):
+    assert task_of(cnn(), colours, attention="global", gate=0.5).model(0).attention.gate.unique().tolist() == [0.5]
+    with pytest.raises(tersa.TersaError, match="gate does not apply"):
+        task_of(cnn(), colours, gate=1)
+
+
+@pytest.mark.parametrize("name", ["reuse-unshared-unfiltered", "reuse-no-map"])
+def test_an_ablation_of_uniform_keeps_its_name_and_lends_no_weights_to_another(name):
+    network = import_network(lively(tersa.create_model("uniform_t", attention=name, num_classes=2)))
+    fresh = carry_over(network, new_network(network.spec.model_copy(update={"attention": None})))
+    assert network.spec.attention == name and fresh and all(".attention." in weight for weight in fresh)
+    assert any(".query." in weight for weight in fresh)
+
+
 def test_a_frozen_backbone_stays_as_it_was_and_is_computed_once(colours, monkeypatch):
     stored = task_of(cnn(), colours, attention="se", freeze=True)
     network, once = stored.fit(0, None)

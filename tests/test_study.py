@@ -3,6 +3,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import SAVED, write_mnist
 
@@ -24,7 +25,9 @@ precision = "fp32"
 
 [variants.plain]
 [variants."=same | again"]
+control = true
 [variants.idle]
+control = true
 learning_rate = 1e-12
 """
 
@@ -62,10 +65,16 @@ def test_a_study_compares_in_pairs_and_redoes_nothing(cli, checkpoint, colours, 
     assert same["top1_by_seed"] == plain["top1_by_seed"] and same["difference"]["value"] == 0
     assert idle["difference"]["value"] == pytest.approx(idle["top1"]["value"] - plain["top1"]["value"])
     assert min(plain[cost] for cost in ("gmacs", "parameters", "memory_mb")) > 0 < plain["milliseconds"]["value"]
+    assert [note[:26] for note in report["notes"] if "control" in note] == ["The control =same | again "]
+    norms = np.array(plain["gradients"]["norms_by_seed"])
+    assert norms[:, :, 0].tolist() == [[*range(1, norms.shape[1] + 1)]] * 2 and norms.shape[1] >= 4
+    assert plain["gradients"]["median"]["value"] == pytest.approx(np.median(norms[:, :, 1], 1).prod() ** 0.5)
+    assert same["gradients"]["change_ratio"]["value"] == 1 != idle["gradients"]["change_ratio"]["value"]
+    assert "The norm of the gradient by step" in (out / "report.html").read_text()
     rows = list(csv.DictReader((out / "report.csv").read_text().splitlines()))
     assert rows[1]["variant"] == "'=same | again"
     assert float(rows[2]["difference"]) == pytest.approx(idle["difference"]["value"], abs=1e-5)
-    assert "| =same \\| again |" in (out / "report.md").read_text()
+    assert "| =same \\| again (control) |" in (out / "report.md").read_text()
     assert "<b>" not in (out / "report.html").read_text()
     assert str(tmp_path.parent) not in "".join(path.read_text() for path in out.rglob("*") if path.is_file())
 
@@ -122,6 +131,8 @@ def test_data_is_sought_from_one_root(cli, tmp_path):
         ("seeds = [1, 1]\n" + BASE + "[variants.a]", "seeds holds a value twice"),
         ('baseline = "z"\n' + BASE + "[variants.a]", "'z', but there is no such variant"),
         (BASE + "[grid]\nepochs = [1]\n[variants.a]\n[variants.b]\nepochs = 2", "'b' sets an option of the grid"),
+        (BASE + "[variants.a]\ncontrol = true", "a control needs another variant"),
+        (BASE + "[variants.a]\n[variants.b]\ncontrol = 'yes'", "control is true or false"),
         (BASE, "variants: Field required"),
         ("[variants.a]", "needs a model and data"),
         (BASE + "clca = True", "not valid TOML.*line 4"),

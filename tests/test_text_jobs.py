@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import tersa
 from tersa.adapt.language import fetch_tokenizer
-from tersa.data.recall import NAMES, VALUES, VOCABULARY
+from tersa.data.recall import NAMES, VALUES, VOCABULARY, planted_pairs
 from tersa.jobs.study.recall import Recall
 from tersa.jobs.train import loop
 
@@ -178,6 +178,15 @@ def test_a_study_of_recall_goes_by_distance(tmp_path, monkeypatch):
         assert row["recall"]["value"] == pytest.approx(near, abs=0.02)
         assert row["history"][0]["loss"] == pytest.approx(np.log(VOCABULARY), rel=0.1)
     assert "17 to 32 back" in (tmp_path / "out/report.md").read_text()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_pairs_answer_is_the_token_after_its_names_first_place(seed):
+    tokens, answers, distances = planted_pairs(80, [seed])
+    for name in range(VALUES, VALUES + NAMES):
+        key, asked = np.flatnonzero(tokens == name)
+        assert (answers[asked], distances[asked], distances[key + 1]) == (tokens[key + 1], asked - key, 0)
+    assert np.count_nonzero(distances) == NAMES
 
 
 def test_a_study_of_error_finds_none_within_the_budget(gpt, texts, tmp_path):

@@ -87,6 +87,12 @@ def test_the_whole_model_trains_in_half_precision(colours, device, precision):
     assert not torch.equal(vit.embed.weight.cpu(), task.trainable.base.embed.weight)
 
 
+@pytest.mark.parametrize("freeze", [True, False])
+def test_the_register_trains_or_a_note_says_that_it_does_not(colours, freeze):
+    task, model, _ = fit(colours, clca=True, keep_rate=0.5, freeze=freeze, epochs=1)
+    assert torch.equal(model.register, task.model(0).register) == freeze == ("register" in "".join(task.notes))
+
+
 def test_the_best_epoch_is_kept(colours, monkeypatch):
     scores, heads = iter([0.5, 0.9, 0.7]), []
 

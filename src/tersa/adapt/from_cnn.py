@@ -47,7 +47,7 @@ def import_network(module: Any, preprocess: Preprocess | None = None) -> Network
     network = new_network(
         NetworkSpec(
             backbone=config["architecture"],
-            attention="mha" if isinstance(module, UniForm) and module.attention == "mha" else None,
+            attention=module.attention if isinstance(module, UniForm) and module.attention != "reuse" else None,
             preprocess=preprocess or from_timm.preprocessing(resolve_model_data_config(module)).with_channels(3),
             labels=from_timm.labels_of(config, classes) if classes else None,
             task="embedding" if not classes or from_timm.projects(config, classes) else from_timm.task_of(config),

@@ -14,7 +14,7 @@ from rich.table import Column, Table
 
 from tersa.progress import notice, printable
 from tersa.report.rows import csv_lines, json_line
-from tersa.report.tables import budget_text, interval_text, precision_table, share_text, study_table
+from tersa.report.tables import budget_text, interval_text, parts_table, precision_table, share_text, study_table
 
 Result = dict[str, Any]
 
@@ -66,13 +66,16 @@ def training(report: Result, folder: Path) -> None:
 
 def study(report: Result, folder: Path) -> None:
     _say(report["title"], *report["notes"])
-    _table(study_table(report))
+    for table in filter(None, [study_table(report), parts_table(report)]):
+        _table(table)
     _say_saved(folder)
 
 
 def evaluation(result: Result) -> None:
     if "perplexity" in result:
         return _perplexities(result)
+    if "facts_found" in result:
+        return _facts(result)
     for metric in filter(
         result.__contains__, ("map50", "top1", "top5", "knn", "f1", "macro_f1", "auroc", "accuracy", "mae", "rmse")
     ):

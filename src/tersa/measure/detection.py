@@ -17,6 +17,7 @@ from tersa.data.boxes.scene import Scene
 from tersa.measure.intervals import Estimate, seeds_estimate
 
 FIGURES = {"map50": 1, "map50_95": 0, "map75": 2, "ap_small": 3, "ap_medium": 4, "ap_large": 5}  # in COCOeval.stats
+SIZES = "Small objects", "Medium objects", "Large objects"  # COCO's, after its range of all sizes
 MOST_GROUPS = 100
 RECALLS = np.linspace(0, 1, 101)
 
@@ -67,9 +68,19 @@ class AveragePrecision:
 
         They can be paired and averaged like a classifier's hits.
         """
+        return self._pseudo_values(self._matches)
+
+    def pseudo_values_by_part(self, classes: Sequence[str]) -> dict[str, np.ndarray]:
+        """The same for each size, and for each of these first classes, if the data has such objects."""
+        parts = {name: self._matches_of(size) for size, name in enumerate(SIZES, 1)}
+        parts |= {f"Class {name}": [own] for name, own in zip(classes, self._matches, strict=False)}
+        return {name: self._pseudo_values(part) for name, part in parts.items() if any(m.truths.any() for m in part)}
+
+    def _pseudo_values(self, matches: list[_Matches]) -> np.ndarray:
         count = min(self.images, MOST_GROUPS)
-        whole, groups = float(self._run.stats[FIGURES["map50"]]), np.arange(self.images) % count
-        each = np.array([[own.precision(groups != group) for own in self._matches] for group in range(count)])
+        groups = np.arange(self.images) % count
+        every, *each = np.array([[own.precision(groups != group) for own in matches] for group in range(-1, count)])
+        whole = np.nanmean(every) if not np.isnan(every).all() else 0.0
         left_out = np.array([np.nanmean(row) if not np.isnan(row).all() else whole for row in each])
         return whole + (count - 1) * (left_out.mean() - left_out)
 
@@ -86,10 +97,13 @@ class AveragePrecision:
 
     @cached_property
     def _matches(self) -> list[_Matches]:
+        return self._matches_of(0)
+
+    def _matches_of(self, size: int) -> list[_Matches]:
         # The evaluator's results run by class, then by size with all sizes first, then by image.
         results, stride = self._run.evalImgs, self.images * len(self._run.params.areaRng)
         every = []
-        for start in range(0, len(results), stride):
+        for start in range(size * self.images, len(results), stride):
             rows, truths = [np.zeros((3, 0))], np.zeros(self.images, int)
             for image, result in enumerate(results[start : start + self.images]):
                 if result is not None:

@@ -96,3 +96,10 @@ def seeds_estimate(scores: np.ndarray, bounded: bool = True) -> Estimate:
     freedom = total**2 / (squares**2 / freedoms).sum()
     margin = float(scipy.stats.t.isf((1 - CONFIDENCE) / 2, freedom) * np.sqrt(total / scores.size))
     return Estimate(mean, mean - margin, mean + margin)
+
+
+def geometric_estimate(values: np.ndarray) -> Estimate:
+    """The geometric mean of one positive figure per seed, with Student's interval. One seed gives no width."""
+    logs, freedom = np.log(values), max(len(values) - 1, 1)
+    margin = scipy.stats.t.isf((1 - CONFIDENCE) / 2, freedom) * logs.std() / np.sqrt(freedom)
+    return Estimate(logs.mean(), logs.mean() - margin, logs.mean() + margin).exp()

@@ -15,7 +15,7 @@ from tersa.models.sequence.spec import PIXEL_MODEL, Mixing
 from tersa.nn.csat.layer import CompressedSensingAttention
 from tersa.nn.local_global import LocalGlobalAttention
 from tersa.nn.multi_head import MultiHeadAttention
-from tersa.nn.reuse import OwnMapsAttention, ReuseAttention
+from tersa.nn.reuse import OwnMapsAttention, ReuseAblation, ReuseAttention
 from tersa.nn.shuffle import ShuffleAttention
 
 Build = Callable[..., Any]
@@ -57,10 +57,17 @@ ATTENTIONS = {
     "reuse": Attention(
         "Reuse Attention; UniForm's own.", ReuseAttention, uniform=ReuseAttention, sequence=in_sequence.Reuse
     ),
+    "reuse-unshared": Attention("The same, with a map per head.", uniform=partial(ReuseAblation, shared=False)),
+    "reuse-unfiltered": Attention("The same, with no value filters.", uniform=partial(ReuseAblation, filtered=False)),
+    "reuse-unshared-unfiltered": Attention(
+        "Both of those changes.", uniform=partial(ReuseAblation, shared=False, filtered=False)
+    ),
+    "reuse-no-map": Attention("Only its filters and projection.", uniform=partial(ReuseAblation, attending=False)),
     "mha": Attention("Plain multi-head attention.", MultiHeadAttention, _Residual, OwnMapsAttention, in_sequence.Full),
     "csat": Attention("Compressed-sensing attention.", CompressedSensingAttention, sequence=in_sequence.Csat),
     "linformer": Attention("Linformer's learned mixtures of all positions.", sequence=in_sequence.Linformer),
     "performer": Attention("Performer's positive random features.", sequence=in_sequence.Kernelised),
+    "window": Attention("A sliding window of the latest tokens.", sequence=in_sequence.Sliding),
     "local-global": Attention("Local-Global Attention.", block=LocalGlobalAttention),
     "local": Attention("The same, with no global branch.", block=partial(LocalGlobalAttention, global_kernel=None)),
     "global": Attention("The same, with no local branches.", block=partial(LocalGlobalAttention, local_kernels=())),

@@ -1,4 +1,4 @@
-"""Reuse Attention (arXiv 2412.02344), and the multi-head layer that differs from it in nothing else."""
+"""Reuse Attention (arXiv 2412.02344), its ablations, and the multi-head layer that it replaces."""
 
 from functools import partial
 from itertools import cycle, islice
@@ -15,6 +15,7 @@ from tersa.nn.multi_head import attention_weights, mean_weights
 VALUE_KERNELS = 1, 3, 5, 7
 QUERY_KERNEL = 7
 SHORT = 256  # up to this many positions, attention is one plain product
+UNSEEN = -1e4  # a bias that leaves a key no weight, and that half precision can hold
 BLOCK = 1024  # queries at a time, so that without gradients memory grows with N and not N²
 
 
@@ -137,6 +138,32 @@ class ReuseAttention(OffsetAttention):
         if self.prefix >= x.shape[3]:
             return x
         return torch.cat([x[..., : self.prefix], filters(x[..., self.prefix :])], 3) if self.prefix else filters(x)
+
+
+class ReuseAblation(ReuseAttention):
+    """Reuse Attention on maps, with a part taken away and all else kept.
+
+    Not `shared`, each head makes a map from its slice of the same Q and K. Not `filtered`, every value kernel has
+    size 1. Not `attending`, each position sees only itself.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        span: int = 7,
+        shared: bool = True,
+        filtered: bool = True,
+        attending: bool = True,
+    ) -> None:
+        super().__init__(dim, num_heads, span=span)
+        if not shared:
+            check_heads(dim // 4, num_heads)
+            self.maps, self.bias = num_heads, nn.Parameter(torch.zeros(num_heads, span, span))
+        if not filtered:
+            self.value_filters = MixedDepthwise(dim, [1] * num_heads)
+        if not attending:
+            self.bias.requires_grad_(False).fill_(UNSEEN)[:, 0, 0] = 0
 
 
 class OwnMapsAttention(OffsetAttention):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +12,10 @@ from matplotlib.figure import Figure
 
 from tersa.measure.intervals import Estimate
 from tersa.report.frame import BLUE, GREY, ORANGE, Report, as_arrays, render_page
-from tersa.report.tables import AP_NAMES, METRICS, spreadsheet_cell, study_table
+from tersa.report.tables import AP_NAMES, METRICS, gradients_table, parts_table, spreadsheet_cell, study_table
 
 BASELINE, BETTER, WORSE, SAME = "baseline", "better", "worse", "no measurable difference"
+MOST_PANELS = 24
 METHOD = (
     "A score is that of the last epoch, on held-out {unit}, as a mean over the seeds. A difference is paired by both. "
     "Ranges are 95% intervals, and cover both the choice of seeds and the choice of {unit}; they are not corrected "
@@ -23,6 +25,7 @@ COSTS = {
     **dict.fromkeys(["top1", "map50"], "Memory is that of a fresh process that has run the model."),
     **dict.fromkeys(["perplexity", "recall"], "A time is per generated token after a full context, misses included."),
     "error": "They are for one layer: its attention over a window, and its decoder on 32 tokens.",
+    "character_error": "They are for one line after the encoder: compressing its keys, and writing 12 tokens.",
 }
 
 
@@ -39,15 +42,14 @@ def _method(report: Report) -> str:
 
 
 def as_html(report: Report) -> str:
-    headers, *rows = study_table(report)
-    plots = {"plot": _forest(report), "alphas": _alphas(report), "parts": _parts(report)}
+    tables = {"table": study_table(report), "by_part": parts_table(report), "gradients": gradients_table(report)}
+    plots = {"plot": _forest(report), "alphas": _alphas(report), "parts": _parts(report), "norms": _norms(report)}
     texts = {"method": _method(report), "unit": METRICS[report["metric"]].unit}
-    return render_page("study.html", report=report, headers=headers, rows=rows, **texts, **plots)
+    return render_page("study.html", report=report, **tables, **texts, **plots)
 
 
 def as_markdown(report: Report) -> str:
-    headers, *rows = ([_markdown_text(cell) for cell in row] for row in study_table(report))
-    table = [f"| {' | '.join(row)} |" for row in (headers, ["---"] * len(headers), *rows)]
+    tables = filter(None, [study_table(report), parts_table(report), gradients_table(report)])
     machine = report["machine"]
     base = ", ".join(f"{name} = {value}" for name, value in report["base"].items())
     setup = (
@@ -55,7 +57,7 @@ def as_markdown(report: Report) -> str:
         f"Measured on {machine['gpu'] or machine['cpu']}, {machine['threads']} threads."
     )
     paragraphs = map(_markdown_text, [*report["notes"], setup, _method(report)])
-    return "\n\n".join([f"# {_markdown_text(report['title'])}", "\n".join(table), *paragraphs]) + "\n"
+    return "\n\n".join([f"# {_markdown_text(report['title'])}", *map(_markdown_table, tables), *paragraphs]) + "\n"
 
 
 def as_csv(report: Report) -> str:
@@ -81,6 +83,11 @@ def as_csv(report: Report) -> str:
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
+
+
+def _markdown_table(table: list[list[str]]) -> str:
+    headers, *rows = ([_markdown_text(cell) for cell in row] for row in table)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headers, ["---"] * len(headers), *rows))
 
 
 def _markdown_text(text: str) -> str:
@@ -116,8 +123,28 @@ def _alphas(report: Report) -> Figure | None:
     return _with_legend(figure, axes.lines, rows)
 
 
+def _norms(report: Report) -> Figure | None:
+    """The gradient's norm by step: a panel per variant, with a line per seed."""
+    rows = [row for row in report["rows"] if row["gradients"]][:MOST_PANELS]
+    if not rows:
+        return None
+    across = min(len(rows), 4)
+    down = math.ceil(len(rows) / across)
+    figure = Figure(figsize=(8, 0.5 + 1.7 * down), layout="constrained")
+    panels = figure.subplots(down, across, sharey=True, squeeze=False).ravel()
+    for axes, row in zip(panels, rows, strict=False):
+        for logged in row["gradients"]["norms_by_seed"]:
+            axes.semilogy(*np.transpose(logged), linewidth=0.7)
+        axes.set_title(_name(row), fontsize=9, parse_math=False)
+    for axes in panels[len(rows) :]:
+        axes.remove()
+    figure.supxlabel("Step", fontsize=10)
+    figure.supylabel("Gradient norm", fontsize=10)
+    return figure
+
+
 def _parts(report: Report) -> Figure | None:
-    """The score by distance or by entropy."""
+    """The score by size, distance or entropy."""
     rows = [row for row in report["rows"] if row.get("parts")]
     if not rows:
         return None
@@ -128,7 +155,7 @@ def _parts(report: Report) -> Figure | None:
         value, low, high = 100 * as_arrays(row["parts"].values())
         axes.plot(places, value, color=f"C{number}", marker=".", linestyle=["-", "--", ":"][number // 10 % 3])
         axes.fill_between(places, low, high, color=f"C{number}", alpha=0.12)
-    axes.set_xticks(range(len(names)), names)
+    axes.set_xticks(range(len(names)), names, parse_math=False)
     axes.set(ylabel=METRICS[report["metric"]].title, yscale="log" if report["metric"] == "error" else "linear")
     return _with_legend(figure, axes.lines, rows)
 

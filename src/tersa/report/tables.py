@@ -29,6 +29,7 @@ METRICS = {
     "perplexity": Metric("perplexity", "runs of tokens", lower_is_better=True, share=False, bounded=False),
     "recall": Metric("recall", "groups of sequences"),
     "error": Metric("relative error", "windows", lower_is_better=True, bounded=False),
+    "character_error": Metric("character error", "lines", lower_is_better=True, bounded=False),
 }
 AP_NAMES = {
     "map50": "mAP50",
@@ -79,13 +80,12 @@ def study_table(report: dict[str, Any]) -> list[list[str]]:
     rows = [
         {
             "Setting": row["setting"],
-            "Variant": row["variant"],
+            "Variant": row["variant"] + " (control)" * row["control"],
             metric.title: score(row[report["metric"]]),
             "Against": row["baseline"] if row["difference"] else "",
             difference: _points(row["difference"], "+.1f") if row["difference"] else "",
             "Finding": row["finding"],
             **{AP_NAMES[key]: share_text(row.get(key)) for key in ("map50_95", "ap_small") if key in row},
-            **{name: f"{100 * part['value']:.1f}" for name, part in row.get("parts", {}).items()},
             **{header: text(row[key]) for key, (header, text) in COST_COLUMNS.items() if row.get(key) is not None},
         }
         for row in report["rows"]
@@ -95,8 +95,38 @@ def study_table(report: dict[str, Any]) -> list[list[str]]:
     return [headers, *([row.get(header, "") for header in headers] for row in rows)]
 
 
+def parts_table(report: dict[str, Any]) -> list[list[str]]:
+    """The score in each range of size, distance or the like. Empty if the study has none."""
+    rows = [
+        [name, _arm_name(row), _points(part, ".1f"), _points(part["difference"], "+.1f") if part["difference"] else ""]
+        for name in dict.fromkeys(name for row in report["rows"] for name in row["parts"])
+        for row in report["rows"]
+        if (part := row["parts"].get(name))
+    ]
+    return [["Part", "Variant", METRICS[report["metric"]].title, "Difference"], *rows] if rows else []
+
+
+def gradients_table(report: dict[str, Any]) -> list[list[str]]:
+    """Empty if nothing was trained."""
+    rows = [
+        [
+            _arm_name(row),
+            *(range_text(gradients[key], ".3g") for key in ("median", "peak", "change")),
+            range_text(gradients["change_ratio"], ".2f") if gradients["change_ratio"] else "",
+        ]
+        for row in report["rows"]
+        if (gradients := row["gradients"])
+    ]
+    headers = ["Variant", "Median norm", "Largest over median", "Change per step, %", "Over its baseline's"]
+    return [headers, *rows] if rows else []
+
+
+def _arm_name(row: dict[str, Any]) -> str:
+    return ", ".join(filter(None, [row["variant"], row["setting"]]))
+
+
 def _points(figure: dict[str, float], form: str) -> str:
-    return range_text({key: 100 * value for key, value in figure.items()}, form)
+    return range_text({key: 100 * figure[key] for key in ("value", "low", "high")}, form)
 
 
 def range_text(figure: dict[str, float], form: str) -> str:

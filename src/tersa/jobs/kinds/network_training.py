@@ -14,8 +14,9 @@ from tersa.jobs.train.cluster import Cluster, Precision
 from tersa.jobs.train.inputs import Batch, Fields
 from tersa.jobs.train.recipe import CnnRecipe, PixelRecipe
 from tersa.jobs.train.trainable import Sample, Trainable
+from tersa.models.attentions import builders
 from tersa.models.build import new_network
-from tersa.models.networks.base import Network, carry_over, network_attention
+from tersa.models.networks.base import Network, carry_over, network_attention, own_attention
 from tersa.models.networks.spec import MAX_SIDE, NetworkSpec
 from tersa.models.room import check_room
 from tersa.models.sequence.spec import MAX_PIXEL_SIDE
@@ -44,8 +45,11 @@ class TrainableNetwork(Trainable[Network]):
         self, base: Network | NetworkSpec, recipe: CnnRecipe, spec: NetworkSpec, size: int, cluster: Cluster
     ) -> None:
         self.base, self.spec = base if isinstance(base, Network) else None, spec
-        if recipe.freeze and (self.base is None or (self.base.spec.attention == "mha") != (spec.attention == "mha")):
+        if recipe.freeze and (self.base is None or own_attention(self.base.spec) != own_attention(spec)):
             raise TersaError(f"This {spec.backbone} has no trained weights to freeze. Leave freeze out.")
+        if spec.attention not in builders("block"):
+            recipe.refuse(["gate"], "no attention block is added")
+        self.gate = recipe.gate
         self.may_not_export = spec.backbone not in SIZES
         pixels = math.prod(spec.preprocess.crop)
         usual = 8 if spec.detects else min(32, PIXELS_PER_STEP // pixels) if spec.mixing else 32
@@ -65,6 +69,8 @@ class TrainableNetwork(Trainable[Network]):
     def model(self, seed: int) -> tuple[Network, set[str]]:
         network = new_network(self.spec, seed)
         fresh = carry_over(self.base, network) if self.base else set()
+        if self.gate is not None:
+            nn.init.constant_(network.get_parameter("attention.gate"), self.gate)
         if self.freeze:
             for name, weight in network.backbone.named_parameters("backbone"):
                 weight.requires_grad = name.startswith(network.classifier_names())

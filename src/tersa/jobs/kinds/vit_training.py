@@ -37,6 +37,8 @@ class TrainableViT(Trainable[ViT]):
             self.notes += ("The model was trained with token reduction, and now keeps all tokens. See --keep-rate.",)
         self.may_not_export = self.spec.reduction.reducer not in {None, *BUILT_IN}
         self.freeze = cluster.device.type == "cpu" if recipe.freeze is None else recipe.freeze
+        if self.freeze and self.spec.clca and self.spec.clca.register_token:
+            self.notes += ("CLCA's register enters before the frozen blocks, so it does not train. See --no-freeze.",)
         # A large data set gives more steps in all, but in fewer passes.
         self.epochs = self.most_validations = recipe.epochs or min(max(round(400 / len(examples.train) ** 0.5), 3), 50)
 

@@ -1,6 +1,6 @@
 """How far compressed attention is from exact attention, on a pretrained model's own queries, keys and values."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -18,10 +18,11 @@ from tersa.errors import TersaError
 from tersa.jobs.kinds.base import Given
 from tersa.jobs.kinds.language import Language
 from tersa.jobs.study.captured import Window, capture
+from tersa.jobs.study.decoder_fit import DecoderFit, relative_errors, seeded
 from tersa.jobs.train.checkpoint import Checkpoint
 from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.experiment import Experiment, Outcome
-from tersa.jobs.train.loop import Loop, Plan, Progress
+from tersa.jobs.train.experiment import Outcome
+from tersa.jobs.train.loop import Progress
 from tersa.jobs.train.recipe import KvRecipe, Options
 from tersa.jobs.train.text import weights_digest
 from tersa.measure.perplexity import windows_of
@@ -100,17 +101,13 @@ class _Pursuit(nn.Module):
         return coefficients @ dictionary.T, coefficients
 
 
-class ErrorProbe(Experiment):
-    """Only LISTA learns, from the training text. It runs on the CPU."""
-
-    metric, checkpoint_prefix = "error", "decoder"
+class ErrorProbe(DecoderFit):
+    metric = "error"
     recipe: KvRecipe
 
     def __init__(self, activations: Activations, options: Options, cluster: Cluster) -> None:
         recipe = KvRecipe.of(options, "a study of attention's error")
-        if cluster.device.type != "cpu" or cluster.size > 1:
-            raise TersaError("A study of attention's error runs in one process on the CPU. Pass --device cpu.")
-        super().__init__(recipe.with_defaults(batch=128, learning_rate=1e-3, epochs=4, precision="fp32"), cluster)
+        super().__init__(recipe.with_defaults(batch=128, epochs=4), cluster)
         self.activations, self.split = activations, activations.split
         self.settings = checked(Compression, {"budget": recipe.kv_budget or 128, "phi": recipe.phi or "clusters"})
 
@@ -121,29 +118,12 @@ class ErrorProbe(Experiment):
         return build and build(self.activations.sizes[2], self.recipe.decoder_steps or STEPS, SPARSITY, heads)
 
     def fit(self, seed: int, checkpoint: Checkpoint | None, select: bool = True) -> tuple[Any, Progress]:
-        # Only a random Φ depends on the seed, so the others are computed once.
-        settings = self.settings.model_copy(
-            update={"seed": seed * (self.settings.phi not in ("segments", "clusters", "latest"))}
-        )
+        settings = seeded(self.settings, seed)
         decoder = self.decoder(self.activations.windows(True)[0].queries.shape[1])
         if decoder is None or self.recipe.decoder != "lista":
             return (settings, decoder), Progress()
         both = self.activations.mixed(False, settings), self.activations.exact(False)[0]
-        self.pairs = [x.transpose(0, 1).flatten(1, 2)[None] for x in both]
-        self.size = self.pairs[0].shape[2]
-        with self.cluster.own_generators():
-            plan = Plan(self.epochs, self.recipe.batch, self.precision, seed, select=False)
-            return (settings, decoder), Loop(self, decoder, plan, self.cluster, checkpoint).run()
-
-    def batches(self, indices: list[list[int]], epoch: int) -> Iterator[list[Tensor]]:
-        return ([x[:, :, rows] for x in self.pairs] for rows in indices)
-
-    def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
-        return _errors(model(batch[0])[0], batch[1]).mean()
-
-    def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
-        weights = [weight for weight in model.parameters() if weight.requires_grad]
-        return [{"params": weights, "lr": self.recipe.learning_rate, "weight_decay": 0.0}]
+        return (settings, decoder), self.fit_decoder(decoder, *both, seed, checkpoint)
 
     @torch.no_grad()
     def outcome(self, model: Any) -> Outcome:
@@ -152,7 +132,7 @@ class ErrorProbe(Experiment):
         if decoder:
             mixed, coefficients = decoder(mixed)
             used = float((coefficients != 0).float().mean())
-        errors, parts = _errors(mixed, exact).flatten(1), {}
+        errors, parts = relative_errors(mixed, exact).flatten(1), {}
         for low, high in pairwise(ENTROPIES):
             inside = (low <= entropies.flatten(1)) & (entropies.flatten(1) < high)
             if inside.any(1).all():
@@ -166,7 +146,3 @@ class ErrorProbe(Experiment):
     @cached_property
     def sources(self) -> dict[str, Any]:
         return self.activations.digests | {"task": "attention-error"}
-
-
-def _errors(actual: Tensor, exact: Tensor) -> Tensor:
-    return (actual - exact).norm(dim=-1) / exact.norm(dim=-1)

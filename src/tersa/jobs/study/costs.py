@@ -12,6 +12,7 @@ import torch
 from tersa.jobs.bench import bench
 from tersa.jobs.kinds import resolve
 from tersa.jobs.study.attention_error import ErrorProbe, attend
+from tersa.jobs.study.reading import Reading
 from tersa.jobs.text.bench import time_models
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.experiment import Experiment
@@ -68,6 +69,13 @@ def probe_costs(probes: Iterable[ErrorProbe], cluster: Cluster, _: Path) -> dict
     return _costs(costs, timings.rounds, cluster)
 
 
+@torch.no_grad()
+def reading_costs(readings: Iterable[Reading], cluster: Cluster, _: Path) -> dict[str, Any]:
+    runs = {str(number): reading.timed_line() for number, reading in enumerate(readings)}
+    timings = time_interleaved(runs, ROUNDS, warm_ups=1)
+    return _costs([{"milliseconds": asdict(timings.milliseconds(key))} for key in runs], timings.rounds, cluster)
+
+
 def _costs(rows: list[dict[str, Any]], rounds: int, cluster: Cluster) -> dict[str, Any]:
     models = [row | {"runtime": "PyTorch fp32"} for row in rows]
     return {"models": models, "rounds": rounds, "machine": describe_machine(cluster.device, cluster.threads)}
@@ -79,4 +87,5 @@ COSTS: dict[str, Any] = {
     "perplexity": token_costs,
     "recall": token_costs,
     "error": probe_costs,
+    "character_error": reading_costs,
 }

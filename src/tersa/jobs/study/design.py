@@ -18,7 +18,7 @@ STUDY_VERSION = 1
 MAX_RUNS = 10_000
 RUN_KEYS = ["model", "data", *(name for name in Options.model_fields if name != "seed")]
 
-Task = Literal["train", "recall", "attention-error"]
+Task = Literal["train", "recall", "associative-recall", "attention-error", "reading"]
 
 
 class _File(BaseModel, strict=True):
@@ -40,6 +40,7 @@ class Arm:
     variant: str
     setting: str  # that point, in words; empty with no grid
     baseline: str  # the variant to compare with, at the same point
+    control: bool  # it must differ from its baseline, or the study could show no effect
     changes: dict[str, Any]  # what the variant sets
     model: str
     data: Path
@@ -105,7 +106,7 @@ def _arms(file: _File, folder: Path) -> list[Arm]:
         try:
             if {"seed", "seeds"} & table.keys():
                 raise TersaError("The seeds belong above every [table], as in: seeds = [0, 1, 2].")
-            check_keys(table, [*RUN_KEYS, "baseline"] if name.startswith("variants.") else RUN_KEYS)
+            check_keys(table, [*RUN_KEYS, "baseline", "control"] if name.startswith("variants.") else RUN_KEYS)
         except TersaError as error:
             raise TersaError(f"Under [{name}]: {error}") from error
     arms = []
@@ -123,10 +124,13 @@ def _arms(file: _File, folder: Path) -> list[Arm]:
 def _arm(file: _File, variant: str, point: dict[str, Any], folder: Path) -> Arm:
     changes = dict(file.variants[variant])
     baseline = changes.pop("baseline", file.baseline or next(iter(file.variants)))
+    control = changes.pop("control", False)
     options = file.base | point | changes
     model, data = options.pop("model", None), options.pop("data", None)
     try:
-        if file.task == "recall":
+        if not isinstance(control, bool) or (control and baseline == variant):
+            raise TersaError("control is true or false, and a control needs another variant as its baseline.")
+        if file.task.endswith("recall"):
             if data is not None:
                 raise TersaError("A study of recall makes its own data. Leave data out.")
             data = "."
@@ -137,4 +141,4 @@ def _arm(file: _File, variant: str, point: dict[str, Any], folder: Path) -> Arm:
         raise TersaError(f"In the variant {variant!r}: {error}") from error
     setting = ", ".join(f"{key} = {value}" for key, value in point.items())
     model, source = beside(folder, model), path_from(path_from(folder, file.data_root), data)
-    return Arm(variant, setting, str(baseline), changes, model, source, chosen)
+    return Arm(variant, setting, str(baseline), control, changes, model, source, chosen)

@@ -3,9 +3,8 @@
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict, astuple
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -17,23 +16,23 @@ from tersa.deploy.atomic import locked
 from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
 from tersa.jobs.kinds import resolve
-from tersa.jobs.options import check_batch_and_threads, public_name
+from tersa.jobs.options import check_batch_and_threads
 from tersa.jobs.study.attention_error import Activations, ErrorProbe
 from tersa.jobs.study.costs import COSTS
-from tersa.jobs.study.design import Arm, Design, read_design
-from tersa.jobs.study.recall import Recall
+from tersa.jobs.study.design import Arm, Design, Task, read_design
+from tersa.jobs.study.lines import EncodedLines
+from tersa.jobs.study.reading import Reading
+from tersa.jobs.study.recall import AssociativeRecall, Recall
 from tersa.jobs.study.store import Store
+from tersa.jobs.study.summary import Run, summarize
 from tersa.jobs.train.checkpoint import Checkpoint
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.experiment import Experiment
 from tersa.jobs.train.job import choose_task
-from tersa.measure.intervals import Estimate, seeds_estimate
 from tersa.progress import notice, showing_progress
-from tersa.report.frame import REPORT_VERSION, Report
-from tersa.report.study import as_csv, as_html, as_markdown, finding
-from tersa.report.tables import COST_COLUMNS, METRICS
-
-Run = dict[str, Any]
+from tersa.report.frame import Report
+from tersa.report.study import as_csv, as_html, as_markdown
+from tersa.report.tables import METRICS
 
 
 def study(
@@ -59,7 +58,7 @@ def study(
         runs = {arm.name: work.runs(arm) for arm in design.arms}
         if not cluster.leads:
             return {}
-        report = _report(work, runs, costs)
+        report = summarize(design, work.metric, runs, costs, work.held_out, work.notes)
         texts = {"report.json": json.dumps(report, indent=1), "report.html": as_html(report)}
         for name, text in (texts | {"report.md": as_markdown(report), "report.csv": as_csv(report)}).items():
             work.store.write(name, text)
@@ -70,18 +69,13 @@ class _Work:
     def __init__(self, design: Design, store: Store, cluster: Cluster) -> None:
         self.design, self.store, self.cluster = design, store, cluster
         self.model, self.data, self.activations = lru_cache(2)(resolve), cache(TrainingData), lru_cache(1)(Activations)
+        self.lines = lru_cache(1)(EncodedLines)
         self.identities: dict[str, list[dict[str, Any]]] = {}
         self.held_out: dict[str, list[str]] = {}
         self.metric, self.left, self.notes = "", 0, list[str]()
 
     def task(self, arm: Arm) -> Experiment:
-        options = arm.options
-        if self.design.task == "recall":
-            return Recall(self.model(arm.model).language(), options, self.cluster)
-        if self.design.task == "attention-error":
-            activations = self.activations(arm.model, arm.data, options.tokenizer, options.context, options.max_tokens)
-            return ErrorProbe(activations, options, self.cluster)
-        return choose_task(self.model(arm.model), self.data(arm.data), options, self.cluster)
+        return TASKS[self.design.task](self, arm)
 
     def check(self) -> None:
         """Opens every model and data set, so that a mistake shows before the first run."""
@@ -135,6 +129,7 @@ class _Work:
             "others": outcome.others,
             "parts": {name: own.tolist() for name, own in outcome.parts.items()},
             "history": progress.history,
+            "gradient_norms": progress.gradient_norms,
             "seconds": time.monotonic() - started,
         }
 
@@ -149,65 +144,28 @@ class _Work:
         )
 
 
-def _report(work: _Work, runs: dict[str, list[Run]], costs: dict[str, Any]) -> Report:
-    design, metric, notes, rows = work.design, work.metric, work.notes, []
-    scores = {name: np.array([run.get("values") or [*run["hits"]] for run in own], float) for name, own in runs.items()}
-    for arm, cost in zip(design.arms, costs["models"], strict=True):
-        own, baseline = scores[arm.name], design.baseline_of(arm)
-        difference = None if baseline is arm else _difference(own - scores[baseline.name], metric)
-        parts = {
-            name: np.array([run["parts"][name] for run in runs[arm.name]])
-            for name in runs[arm.name][0].get("parts", {})
-        }
-        rows.append(
-            {
-                "variant": arm.variant,
-                "setting": arm.setting,
-                "changes": arm.changes,
-                **_means([run.get("others", {}) for run in runs[arm.name]]),
-                metric: asdict(_score(own, metric)),
-                f"{metric}_by_seed": (own.mean(1) if METRICS[metric].share else np.exp(own.mean(1))).tolist(),
-                "parts": {name: asdict(_score(part, metric)) for name, part in parts.items()},
-                "history": [_means(epoch) for epoch in zip(*(run["history"] for run in runs[arm.name]), strict=True)],
-                "baseline": arm.baseline,
-                "difference": difference and asdict(difference),
-                "finding": finding(difference, METRICS[metric].lower_is_better),
-                "split": runs[arm.name][0]["split"],
-                "images": len(work.held_out[arm.name]) if METRICS[metric].unit == "images" else own.shape[1],
-                **{key: cost[key] for key in ("runtime", *COST_COLUMNS) if key in cost},
-            }
-        )
-    if len(design.seeds) < 3:
-        notes = [*notes, "With fewer than three seeds, little or nothing is known of how much runs vary."]
-    return {
-        "format_version": REPORT_VERSION,
-        "title": design.title,
-        "metric": metric,
-        "seeds": design.seeds,
-        "base": design.base
-        | {key: public_name(getattr(design.arms[0], key)) for key in ("model", "data") if key in design.base},
-        "rows": rows,
-        "notes": notes,
-        "machine": costs["machine"],
-        "timing_rounds": costs["rounds"],
-        "seconds": round(sum(run["seconds"] for own in runs.values() for run in own)),
-    }
+def _training(work: _Work, arm: Arm) -> Experiment:
+    return choose_task(work.model(arm.model), work.data(arm.data), arm.options, work.cluster)
 
 
-def _score(values: np.ndarray, metric: str) -> Estimate:
-    """From (seeds, items). A perplexity is averaged as its logarithm."""
-    estimate = seeds_estimate(values, METRICS[metric].bounded)
-    return estimate.within(0, 1 if METRICS[metric].bounded else np.inf) if METRICS[metric].share else estimate.exp()
+def _recall(kind: type[Recall], work: _Work, arm: Arm) -> Experiment:
+    return kind(work.model(arm.model).language(), arm.options, work.cluster)
 
 
-def _difference(gaps: np.ndarray, metric: str) -> Estimate:
-    """For a perplexity, as a share of the baseline's."""
-    estimate = seeds_estimate(gaps, METRICS[metric].bounded)
-    return estimate if METRICS[metric].share else Estimate(*np.expm1(astuple(estimate)).tolist())
+def _attention_error(work: _Work, arm: Arm) -> Experiment:
+    options = arm.options
+    activations = work.activations(arm.model, arm.data, options.tokenizer, options.context, options.max_tokens)
+    return ErrorProbe(activations, options, work.cluster)
 
 
-def _means(by_seed: Sequence[dict[str, Any]]) -> dict[str, float | None]:
-    return {
-        key: None if first is None else float(np.mean([own[key] for own in by_seed]))
-        for key, first in by_seed[0].items()
-    }
+def _reading(work: _Work, arm: Arm) -> Experiment:
+    return Reading(work.lines(arm.model, arm.data, arm.options.max_images), arm.options, work.cluster)
+
+
+TASKS: dict[Task, Callable[[_Work, Arm], Experiment]] = {
+    "train": _training,
+    "recall": partial(_recall, Recall),
+    "associative-recall": partial(_recall, AssociativeRecall),
+    "attention-error": _attention_error,
+    "reading": _reading,
+}

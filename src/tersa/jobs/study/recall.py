@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tersa.data.recall import NAMES, VOCABULARY, planted
+from tersa.data.recall import NAMES, VOCABULARY, planted, planted_pairs
 from tersa.errors import TersaError
 from tersa.jobs.kinds.language import Language
 from tersa.jobs.train.cluster import Cluster
@@ -21,17 +21,20 @@ GROUPS, SEQUENCES_PER_GROUP = 16, 64  # to test on
 
 class Recall(TokenTask):
     metric, split, size = "recall", "test", SEQUENCES_PER_EPOCH
+    data_name, plant, shortest = "recall", staticmethod(planted), 2 * NAMES
 
     def __init__(self, kind: Language, options: Options, cluster: Cluster) -> None:
         recipe = ShapeRecipe.of(options, "a study of recall")
         context = recipe.context or 64
-        if not kind.untrained or context < 2 * NAMES:
-            raise TersaError(f"Recall needs a language model of ours by name, and a context of {2 * NAMES} or more.")
+        if not kind.untrained or context < self.shortest:
+            raise TersaError(
+                f"Recall needs a language model of ours by name, and a context of {self.shortest} or more."
+            )
         super().__init__(kind, recipe, VOCABULARY, context, cluster, epochs=10)
 
     def sequences(self, indices: list[int], epoch: int) -> tuple[np.ndarray, np.ndarray]:
         tokens, answers, distances = self._planted([[0, epoch, index] for index in indices])
-        return tokens, np.where(distances > 0, answers, IGNORED)
+        return tokens, np.where((distances > 0) | (answers > 0), answers, IGNORED)
 
     @torch.no_grad()
     def outcome(self, model: Any) -> Outcome:
@@ -53,7 +56,11 @@ class Recall(TokenTask):
 
     @cached_property
     def sources(self) -> dict[str, Any]:
-        return {"model": self.kind.given.hub_name, "data": "recall"}
+        return {"model": self.kind.given.hub_name, "data": self.data_name}
 
     def _planted(self, seeds: list[list[int]]) -> np.ndarray:
-        return np.stack([planted(self.context, seed) for seed in seeds], 1)
+        return np.stack([self.plant(self.context, seed) for seed in seeds], 1)
+
+
+class AssociativeRecall(Recall):
+    data_name, plant, shortest = "associative-recall", staticmethod(planted_pairs), 4 * NAMES

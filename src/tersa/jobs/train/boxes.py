@@ -20,6 +20,8 @@ from tersa.jobs.train.recipe import CnnRecipe, Options
 from tersa.measure.detection import AveragePrecision, detection_figures
 from tersa.models.networks.detectors import Detector, Target
 
+CLASSES_APART = 8  # a study scores each class, if there are no more
+
 
 class Detection(ImageTask[Scenes]):
     metric = "map50"
@@ -57,7 +59,8 @@ class Detection(ImageTask[Scenes]):
 
     def outcome(self, model: Detector) -> Outcome:
         precision = self.average_precision(model, self.examples.held_out[1], self.held_out_inputs)
-        return Outcome(precision.pseudo_values(), precision.figures())
+        classes = self.examples.classes if len(self.examples.classes) <= CLASSES_APART else ()
+        return Outcome(precision.pseudo_values(), precision.figures(), precision.pseudo_values_by_part(classes))
 
     def scores(self, model: Detector) -> dict[str, Any]:
         """Also gives the model the score from which to show a detection."""

@@ -21,6 +21,7 @@ from tersa.progress import notice, track
 
 WARM_UP = 0.1  # of the steps
 MAX_GRADIENT_NORM = 1.0
+LOGGED_STEPS = 1000  # a longer run logs its gradient's norm at even intervals
 CHECKPOINT_SECONDS = 300
 
 
@@ -85,6 +86,7 @@ class Progress:
     history: list[dict[str, float]] = field(default_factory=list)
     best_epoch: int = 0
     scaler: dict[str, Any] = field(default_factory=dict)
+    gradient_norms: list[list[float]] = field(default_factory=list)  # a step, and the norm before clipping
     seconds: float = 0.0  # spent so far, if the plan has a time limit
 
 
@@ -151,9 +153,11 @@ class Loop:
         self.check_finite(mean)
         self.scaler.scale(loss).backward()
         self.scaler.unscale_(self.optimizer)
-        norm = nn.utils.clip_grad_norm_(self.trained.values(), MAX_GRADIENT_NORM)
+        norm = float(nn.utils.clip_grad_norm_(self.trained.values(), MAX_GRADIENT_NORM))
         if not self.scaler.is_enabled():  # the scaler expects overflows, and skips their steps
-            self.check_finite(float(norm))
+            self.check_finite(norm)
+        if step % math.ceil(self.steps / LOGGED_STEPS) == 0 and 0 < norm < math.inf:
+            self.progress.gradient_norms.append([step + 1, norm])
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()

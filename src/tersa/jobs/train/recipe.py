@@ -126,6 +126,7 @@ class CnnRecipe(ImageRecipe):
     """A detector's."""
 
     attention: str | None = None
+    gate: float | None = Field(None, ge=0, le=1)
     pretrained: bool = True
 
 
@@ -180,6 +181,11 @@ class KvRecipe(CorpusRecipe, CsatRecipe):
     kv_budget: int | None = None
 
 
+class ReadingRecipe(CsatRecipe):
+    kv_budget: int | None = None
+    max_images: int | None = Field(None, ge=2)
+
+
 class Options(ViTRecipe, PixelRecipe, TextRecipe, KvRecipe):
     """What the user gave, while the task is not yet known. Only `Recipe.of` should read most of it."""
 
@@ -191,7 +197,7 @@ class Options(ViTRecipe, PixelRecipe, TextRecipe, KvRecipe):
         if options.reducer is not None:
             find_reducer(options.reducer)
         if options.attention not in (None, "none"):
-            saved_name(str(options.attention), "block", "sequence")
+            saved_name(str(options.attention), "block", "uniform", "sequence")
         if (clca := options.clca_at(())) and clca.head and options.batch == 1:
             raise TersaError("CLCA's head has BatchNorm, which cannot train on a batch of 1. Choose a larger batch.")
         return options

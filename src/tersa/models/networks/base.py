@@ -29,6 +29,11 @@ def network_attention(name: str | None, backbone: str) -> str | None:
     return None if saved == "reuse" else saved
 
 
+def own_attention(spec: NetworkSpec) -> str | None:
+    """What takes the place of UniForm's own attention, if anything does."""
+    return spec.attention if spec.attention in builders("uniform") else None
+
+
 class Network(nn.Module):
     """`features` is the backbone, and `finish` all that follows it."""
 
@@ -136,6 +141,6 @@ def carry_over(old: Network, new: Network) -> set[str]:
         stale.append("backbone.layers.")
     if old.labels != new.labels:
         stale += new.classifier_names()
-    if (old.spec.attention == "mha") != (new.spec.attention == "mha"):
+    if own_attention(old.spec) != own_attention(new.spec):
         stale += [name for name in new.state_dict() if ".attention." in name]
     return load_matching(new, old.state_dict(), stale)

@@ -108,6 +108,28 @@ class Linformer(Full):
         return attend(queries, self.mixtures[0] @ keys, self.mixtures[1] @ values)
 
 
+class Sliding(Full):
+    """A token sees the latest `measurements` tokens, itself included."""
+
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
+        if place.length is not None:
+            raise TersaError("A sliding window looks only backwards, so it is for language models. Try mha.")
+        self.size = place.mixing.measurements
+
+    def new_state(self, reserve: int) -> State:
+        return KeyValues(self.size)
+
+    def mix(self, queries: Tensor, keys: Tensor, values: Tensor, state: Any, keep: int) -> Tensor:
+        if state.length:
+            keys, values = (torch.cat(pair, 2) for pair in zip(state.held(), (keys, values), strict=True))
+        state.rewind()
+        state.append(keys[:, :, -self.size :], values[:, :, -self.size :])
+        places = torch.arange(keys.shape[2], device=keys.device)
+        behind = last(places[:, None], keep) - places
+        return attend(last(queries, keep), keys, values, (behind >= 0) & (behind < self.size))
+
+
 class Kernelised(Full):
     def __init__(self, place: Place) -> None:
         super().__init__(place)
