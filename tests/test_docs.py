@@ -37,6 +37,7 @@ SHORTER = {
     r"^train (uniform|timm)": "--image-size 64",
     r"^train pixel": "--image-size 16",
     r"^train distilbert": "--max-tokens 2k",
+    r"^eval .*--facts": "--max-tokens 1k",
     r"^bench": "--rounds 1",
     r"^bench .*--context": "--context 8",
     r"^bench .*--lengths": "--lengths 16",

@@ -3,7 +3,7 @@
 import hashlib
 import tempfile
 from collections.abc import Iterable, Sequence
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from tersa.adapt.compress.model import SITES, head_sizes, with_sites
 from tersa.adapt.compress.site import CompressedSite, Compression, Site, Source
 from tersa.adapt.hub import from_pretrained
 from tersa.adapt.language import fetch_config, fetch_pretrained, fetch_tokenizer
-from tersa.data.lines import LONGEST, read_lines, render
+from tersa.data.lines import read_lines, render
 from tersa.data.stream import batched
 from tersa.data.text import Texts
 from tersa.errors import TersaError
@@ -28,7 +28,7 @@ from tersa.progress import track
 
 USUAL_LINES, MOST_LINES = 200, 2000  # trocr-base keeps 28 MB on disk for each
 TRAINING_SHARE = 5  # LISTA learns from a fifth as many
-BATCH = 20
+BATCH, MOST_TOKENS = 20, 16  # a line's capitals take about ten
 
 Keys = Sequence[Rows]  # by layer
 
@@ -80,6 +80,10 @@ class EncodedLines:
         both = torch.stack([torch.stack([own.k_proj(seen), own.v_proj(seen)]) for own in attentions])
         return both.unflatten(3, (self.heads, -1)).transpose(2, 3)
 
+    @cached_property
+    def one_encoded(self) -> Tensor:
+        return self.keys_of(self.lines[False][0])[None].contiguous()
+
     def compress(self, encoded: Tensor, settings: Compression | None) -> Iterable[Rows]:
         """Of (B, layers, ...), with the very Φ that `compress_attention` gives each cross-attention."""
         for layer, both in enumerate(encoded.unbind(1)):
@@ -109,7 +113,7 @@ class EncodedLines:
             source.hold(rows)
         ids, ended = torch.full((batch, 1), config.decoder_start_token_id), torch.zeros(batch, 1, dtype=torch.bool)
         unread = torch.empty(batch, 1, 0)  # it only marks the call as cross-attention, whose keys are cached
-        for _ in range(steps or LONGEST * 2 // 3):
+        for _ in range(steps or MOST_TOKENS):
             logits = self.writer(ids[:, -1:], encoder_hidden_states=unread, cache=cache, use_cache=True).logits
             ids = torch.cat([ids, logits.argmax(-1).masked_fill(ended, config.eos_token_id)], 1)
             if (ended := ids[:, -1:] == config.eos_token_id).all() and not steps:

@@ -65,7 +65,7 @@ class Reading(DecoderFit):
 
     def timed_line(self) -> Callable[[], Tensor]:
         lines, decoders = self.lines, self.decoders()
-        encoded = torch.from_numpy(lines.encoded(False)[:1]).float()
+        encoded = lines.one_encoded
         return lambda: lines.write(list(lines.compress(encoded, self.settings)), decoders, TIMED_TOKENS)
 
     def held_out_names(self) -> list[str]:
