@@ -15,6 +15,8 @@ from tersa.data.lines import render
 from tersa.jobs.study.lines import EncodedLines
 from tersa.measure.edits import character_errors, edit_distance
 
+LISTA = {"budget": 8, "decoder": "lista"}
+
 
 def slow_distance(first, second):
     if not (first and second):
@@ -39,23 +41,27 @@ def trocr(tmp_path_factory):
     writer = hf.TrOCRConfig(vocab_size=256, hidden_size=16, decoder_ffn_dim=8, **sizes)
     config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(eyes, writer)
     processor = hf.ViTImageProcessor(size={"height": 32, "width": 32})
-    for part in randomized(hf.VisionEncoderDecoderModel(config)), processor, fetch_tokenizer("bytes"):
+    (model := randomized(hf.VisionEncoderDecoderModel(config))).encoder.pooler = None  # as in the published files
+    for part in model, processor, fetch_tokenizer("bytes"):
         part.save_pretrained(folder)
     for name, word in ("train", "letters"), ("val", "words"):
         write(folder / f"text/{name}.txt", " . ".join(f"{number} printed {word}" for number in range(40)))
     return folder
 
 
-@pytest.mark.parametrize("options", [None, {"budget": 8}, {"budget": 8, "phi": "gaussian", "seed": 1}])
+@pytest.mark.parametrize("options", [None, {"budget": 8}, {"budget": 8, "phi": "gaussian", "seed": 1}, LISTA])
 def test_cached_keys_read_as_the_compressed_model_does(trocr, options):
     lines = EncodedLines(str(trocr), trocr / "text", 3)
     model = tersa.compress_attention(lines.model, layers=["*decoder*encoder_attn"], **options or {"budget": 99})
+    decoders = [randomized(site.decoder) for site in model.tersa_sites if getattr(site, "decoder", None)]
     pixels = lines.processor([render(line) for line in lines.lines[True]], return_tensors="pt").pixel_values
     written = torch.full((3, 1), 2)
     for _ in range(4):
         written = torch.cat([written, model(pixels, decoder_input_ids=written).logits[:, -1:].argmax(-1)], 1)
     encoded = torch.stack([lines.keys_of(line) for line in lines.lines[True]])
-    assert torch.equal(lines.write(list(lines.compress(encoded, options and Compression(**options))), steps=4), written)
+    keys = list(lines.compress(encoded, options and Compression(**options)))
+    assert torch.equal(lines.write(keys, decoders, steps=4), written)
+    assert torch.equal(lines.write(keys, steps=4), written) == (options != LISTA)
 
 
 def test_a_study_of_reading_fits_lista_and_times_every_variant(trocr, tmp_path):
@@ -68,6 +74,11 @@ def test_a_study_of_reading_fits_lista_and_times_every_variant(trocr, tmp_path):
     assert fitted["history"][-1]["loss"] < fitted["history"][0]["loss"] and fitted["milliseconds"]["value"] > 0
     with pytest.raises(tersa.TersaError, match="there is no kv_budget"):
         tersa.study(write(tmp_path / "s.toml", base + "[variants.a]\nphi = 'latest'"), tmp_path / "out", device="cpu")
+
+
+def test_the_same_model_and_text_give_the_same_runs(trocr):
+    first, second = (EncodedLines(str(trocr), trocr / "text", 3).digests for _ in range(2))
+    assert first == second
 
 
 def test_a_line_is_dark_on_light_and_always_the_same():

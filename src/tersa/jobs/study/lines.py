@@ -36,8 +36,10 @@ Keys = Sequence[Rows]  # by layer
 class _Site(Site):
     """It decodes with one layer's decoder, or keeps the queries that it was asked."""
 
-    decoder: nn.Module | None = None
-    queries: list[Tensor] | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self.decoder: nn.Module | None = None
+        self.queries: list[Tensor] | None = None
 
     def across(self, groups: Any, queries: Tensor, *inputs: Any, **more: Any) -> Tensor:
         if self.queries is not None:
@@ -62,6 +64,7 @@ class EncodedLines:
         if len(held_out) < count or not training:
             raise TersaError(f"{data} needs a train.txt, and a val.txt with enough text for {count} lines.")
         self.model, self.tokenizer = fetch_pretrained(name), fetch_tokenizer(name)
+        self.model.encoder.pooler = None  # unused and not saved, so its random weights would change the digest
         self.processor = from_pretrained(AutoImageProcessor, name, trust_remote_code=False)
         self.writer: Any = with_sites(self.model.decoder, _Site)
         self.sites: list[Any] = list(getattr(self.writer, SITES))[1::2]  # each layer's self-attention comes first
@@ -138,7 +141,9 @@ class EncodedLines:
                 site.queries = []
             real = self.write(list(self.compress(encoded, None)))[:, :-1] != self.writer.config.eos_token_id
             real[:, 0] = True  # TrOCR starts with its end token
-            found.append(([torch.cat(vars(site).pop("queries"), 2) for site in self.sites], real))
+            found.append(([torch.cat(site.queries, 2) for site in self.sites], real))
+        for site in self.sites:
+            site.queries = None
         return found
 
     def _compressed(self, settings: Compression) -> list[Keys]:
