@@ -68,7 +68,7 @@ def test_the_study_page(checkpoint, colours, tmp_path):
     (tmp_path / "s.toml").write_text(f"seeds = [0]\n{base}[variants.'<i>$x^$']\n[variants.head]\nclca_head = true")
     tersa.study(tmp_path / "s.toml", tmp_path / "out")
     with opened(tmp_path / "out") as page:
-        assert page.locator(".dense tbody td:first-child").all_inner_texts() == ["<i>$x^$", "head"]
+        assert page.locator(".dense tbody td:first-child").all_inner_texts() == ["<i>$x^$", "head"] * 2  # two tables
         assert "fewer than three seeds" in page.locator(".note").inner_text()
 
 
