@@ -21,6 +21,7 @@ from tersa.adapt.compress.site import Compression
 from tersa.adapt.language import fetch_tokenizer
 from tersa.data.facts import draw_facts, plant
 from tersa.jobs.text.facts import fact_prompts
+from tersa.jobs.text.generate import generation_options
 from tersa.measure.perplexity import token_losses
 from tersa.nn.csat import PHIS, means, scored
 from tersa.nn.csat.phi import Moments, Sizes
@@ -206,6 +207,12 @@ def test_eval_counts_the_facts_by_depth_beside_the_original(cli, reader, monkeyp
     assert result["facts_found"] == result["facts_kept"] < 1 and "--prefill exact" in result["notes"][-1]
 
 
+def test_only_an_exact_prefill_overrides_the_chunks_that_a_model_asks_for():
+    assert "prefill_chunk_size" not in generation_options(built("gpt2"), tokens(1), 1)
+    exact = tersa.compress_attention(built("gpt2"), 16, prefill="exact")
+    assert generation_options(exact, tokens(1), 1)["prefill_chunk_size"] is None
+
+
 def test_the_commands_take_the_prefill(cli, reader, monkeypatch):
     monkeypatch.setattr("tersa.jobs.text.generate.PROMPT_CHUNK", 20)
     command = ["generate", reader, TEXT[:100], "--temperature", 0, "--max-new-tokens", 1]
@@ -225,6 +232,7 @@ def test_the_commands_take_the_prefill(cli, reader, monkeypatch):
         (lambda _: tersa.compress_attention(built("bert"), 16, prefill="exact"), "a bert model has none"),
         (lambda _: tersa.compress_attention(captioner("vit+trocr"), 16, prefill="exact"), "Leave prefill out"),
         (lambda gpt: tersa.generate(gpt, "a", prefill="exact"), "Give --kv-budget too"),
+        (lambda gpt: tersa.evaluate(gpt, gpt / "text.txt", facts=True, batch=2), "batch does not apply"),
         (lambda gpt: tersa.evaluate(gpt, gpt / "text.txt", seed=1), "seed does not apply"),
         (lambda gpt: tersa.evaluate(gpt, gpt / "text.txt", facts=True, seed=-1), "seed must be"),
         (lambda gpt: tersa.evaluate(gpt, gpt / "text.txt", facts=True, context=64), "no room for a fact"),

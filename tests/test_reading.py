@@ -13,6 +13,7 @@ from tersa.adapt.compress.site import Compression
 from tersa.adapt.language import fetch_tokenizer
 from tersa.data.lines import render
 from tersa.jobs.study.lines import EncodedLines
+from tersa.jobs.study.trocr import TrOcr
 from tersa.measure.edits import character_errors, edit_distance
 
 LISTA = {"budget": 8, "decoder": "lista"}
@@ -51,17 +52,17 @@ def trocr(tmp_path_factory):
 
 @pytest.mark.parametrize("options", [None, {"budget": 8}, {"budget": 8, "phi": "gaussian", "seed": 1}, LISTA])
 def test_cached_keys_read_as_the_compressed_model_does(trocr, options):
-    lines = EncodedLines(str(trocr), trocr / "text", 3)
-    model = tersa.compress_attention(lines.model, layers=["*decoder*encoder_attn"], **options or {"budget": 99})
+    reader, lines = TrOcr(str(trocr)), ["one line", "another", "and a third"]
+    model = tersa.compress_attention(reader.model, layers=["*decoder*encoder_attn"], **options or {"budget": 99})
     decoders = [randomized(site.decoder) for site in model.tersa_sites if getattr(site, "decoder", None)]
-    pixels = lines.processor([render(line) for line in lines.lines[True]], return_tensors="pt").pixel_values
+    pixels = reader.processor([render(line) for line in lines], return_tensors="pt").pixel_values
     written = torch.full((3, 1), 2)
     for _ in range(4):
         written = torch.cat([written, model(pixels, decoder_input_ids=written).logits[:, -1:].argmax(-1)], 1)
-    encoded = torch.stack([lines.keys_of(line) for line in lines.lines[True]])
-    keys = list(lines.compress(encoded, options and Compression(**options)))
-    assert torch.equal(lines.write(keys, decoders, steps=4), written)
-    assert torch.equal(lines.write(keys, steps=4), written) == (options != LISTA)
+    encoded = torch.stack([reader.keys_of(line) for line in lines])
+    keys = list(reader.compress(encoded, options and Compression(**options)))
+    assert torch.equal(reader.write(keys, decoders, steps=4), written)
+    assert torch.equal(reader.write(keys, steps=4), written) == (options != LISTA)
 
 
 def test_a_study_of_reading_fits_lista_and_times_every_variant(trocr, tmp_path):
@@ -79,6 +80,12 @@ def test_a_study_of_reading_fits_lista_and_times_every_variant(trocr, tmp_path):
 def test_the_same_model_and_text_give_the_same_runs(trocr):
     first, second = (EncodedLines(str(trocr), trocr / "text", 3).digests for _ in range(2))
     assert first == second
+
+
+def test_a_pooler_that_was_not_saved_gives_no_output(tmp_path):
+    config = hf.BertConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
+    hf.BertModel(config, add_pooling_layer=False).save_pretrained(tmp_path)
+    assert tersa.compress_attention(tmp_path, 8)(torch.tensor([[1, 2]])).pooler_output is None
 
 
 def test_a_line_is_dark_on_light_and_always_the_same():

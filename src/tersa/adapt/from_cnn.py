@@ -12,7 +12,7 @@ from tersa.adapt.imagenet import default_labels
 from tersa.adapt.source import inference, reproduces
 from tersa.errors import Unsupported
 from tersa.models.build import new_network
-from tersa.models.networks.base import Network
+from tersa.models.networks.base import Network, network_attention
 from tersa.models.networks.spec import NetworkSpec
 from tersa.models.preprocess import Preprocess
 from tersa.models.sequence.spec import PIXEL_MODEL, Mixing
@@ -44,10 +44,11 @@ def import_network(module: Any, preprocess: Preprocess | None = None) -> Network
     """Our network, with its own copy of the weights, once it gives the original's output."""
     module = from_timm.with_plain_head(module)
     config, classes = module.pretrained_cfg, module.num_classes
+    attention = module.attention if isinstance(module, UniForm) else None
     network = new_network(
         NetworkSpec(
             backbone=config["architecture"],
-            attention=module.attention if isinstance(module, UniForm) and module.attention != "reuse" else None,
+            attention=network_attention(attention, config["architecture"]),
             preprocess=preprocess or from_timm.preprocessing(resolve_model_data_config(module)).with_channels(3),
             labels=from_timm.labels_of(config, classes) if classes else None,
             task="embedding" if not classes or from_timm.projects(config, classes) else from_timm.task_of(config),

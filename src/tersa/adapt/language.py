@@ -57,6 +57,9 @@ def fetch_pretrained(name: str) -> Any:
             raise TersaError(
                 f"{name} has no weights for {missing[0]} and {len(missing) - 1} more. Save the whole model."
             )
+        # Files often lack a pooler that their task does not use. Its random weights would give random outputs.
+        for owner in {key.partition("pooler")[0].rstrip(".") for key in loading["missing_keys"]}:
+            model.get_submodule(owner).pooler = None
         if settings:
             model = compress(model, checked(Compression, settings))
             folder = Path(name) if Path(name).is_dir() else download(name, "config.json").parent

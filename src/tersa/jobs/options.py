@@ -23,6 +23,11 @@ def check_batch_and_threads(batch: int | None, threads: int | None) -> None:
             raise TersaError(f"{name} must be a whole number from 1 to {highest}, not {value}.")
 
 
+def check_seed(seed: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise TersaError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
+
+
 def read_lengths(lengths: str | int | Sequence[int | str]) -> list[Size]:
     """As in 256,1k,1m or 40x40, each once."""
     given = str(lengths).split(",") if isinstance(lengths, str | int) else lengths

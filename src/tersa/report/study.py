@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from tersa.measure.intervals import Estimate
 from tersa.report.frame import BLUE, GREY, ORANGE, Report, as_arrays, render_page
-from tersa.report.tables import AP_NAMES, METRICS, gradients_table, parts_table, spreadsheet_cell, study_table
+from tersa.report.tables import AP_NAMES, METRICS, arm_name, gradients_table, parts_table, spreadsheet_cell, study_table
 
 BASELINE, BETTER, WORSE, SAME = "baseline", "better", "worse", "no measurable difference"
 MOST_PANELS = 24
@@ -168,4 +168,4 @@ def _with_legend(figure: Figure, lines: Sequence[Any], rows: list[Report]) -> Fi
 
 
 def _name(row: Report) -> str:
-    return ", ".join(filter(None, [row["variant"][:40], row["setting"][:40]]))
+    return arm_name(row, longest=40)

@@ -98,7 +98,7 @@ def study_table(report: dict[str, Any]) -> list[list[str]]:
 def parts_table(report: dict[str, Any]) -> list[list[str]]:
     """The score in each range of size, distance or the like. Empty if the study has none."""
     rows = [
-        [name, _arm_name(row), _points(part, ".1f"), _points(part["difference"], "+.1f") if part["difference"] else ""]
+        [name, arm_name(row), _points(part, ".1f"), _points(part["difference"], "+.1f") if part["difference"] else ""]
         for name in dict.fromkeys(name for row in report["rows"] for name in row["parts"])
         for row in report["rows"]
         if (part := row["parts"].get(name))
@@ -110,7 +110,7 @@ def gradients_table(report: dict[str, Any]) -> list[list[str]]:
     """Empty if nothing was trained."""
     rows = [
         [
-            _arm_name(row),
+            arm_name(row),
             *(range_text(gradients[key], ".3g") for key in ("median", "peak", "change")),
             range_text(gradients["change_ratio"], ".2f") if gradients["change_ratio"] else "",
         ]
@@ -121,8 +121,8 @@ def gradients_table(report: dict[str, Any]) -> list[list[str]]:
     return [headers, *rows] if rows else []
 
 
-def _arm_name(row: dict[str, Any]) -> str:
-    return ", ".join(filter(None, [row["variant"], row["setting"]]))
+def arm_name(row: dict[str, Any], longest: int | None = None) -> str:
+    return ", ".join(filter(None, [row["variant"][:longest], row["setting"][:longest]]))
 
 
 def _points(figure: dict[str, float], form: str) -> str:

@@ -12,6 +12,7 @@ from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.experiment import Experiment
 from tersa.jobs.train.loop import Loop, Plan, Progress
 from tersa.jobs.train.recipe import Recipe
+from tersa.nn.csat import PHIS
 
 
 class DecoderFit(Experiment):
@@ -45,7 +46,7 @@ class DecoderFit(Experiment):
 
 def seeded(settings: Compression, seed: int) -> Compression:
     """Only a random Φ depends on the seed, so what the others give can be computed once."""
-    return settings.model_copy(update={"seed": seed * (settings.phi not in ("segments", "clusters", "latest"))})
+    return settings.model_copy(update={"seed": seed if PHIS[settings.phi].is_random else 0})
 
 
 def relative_errors(actual: Tensor, exact: Tensor) -> Tensor:

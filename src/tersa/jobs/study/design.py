@@ -19,6 +19,7 @@ MAX_RUNS = 10_000
 RUN_KEYS = ["model", "data", *(name for name in Options.model_fields if name != "seed")]
 
 Task = Literal["train", "recall", "associative-recall", "attention-error", "reading"]
+SYNTHETIC_TASKS: tuple[Task, ...] = "recall", "associative-recall"
 
 
 class _File(BaseModel, strict=True):
@@ -130,7 +131,7 @@ def _arm(file: _File, variant: str, point: dict[str, Any], folder: Path) -> Arm:
     try:
         if not isinstance(control, bool) or (control and baseline == variant):
             raise TersaError("control is true or false, and a control needs another variant as its baseline.")
-        if file.task.endswith("recall"):
+        if file.task in SYNTHETIC_TASKS:
             if data is not None:
                 raise TersaError("A study of recall makes its own data. Leave data out.")
             data = "."

@@ -48,8 +48,9 @@ class Reading(DecoderFit):
         self.settings = None if budget is None else checked(Compression, {"budget": budget} | recipe.given(["phi"]))
 
     def decoders(self) -> Any:
-        build, lines, steps = DECODERS[self.recipe.decoder or "none"], self.lines, self.recipe.decoder_steps or STEPS
-        return _Decoders(build(lines.width, steps, SPARSITY, lines.heads) for _ in lines.sites) if build else ()
+        build, steps = DECODERS[self.recipe.decoder or "none"], self.recipe.decoder_steps or STEPS
+        trocr = self.lines.trocr
+        return _Decoders(build(trocr.width, steps, SPARSITY, trocr.heads) for _ in trocr.sites) if build else ()
 
     def fit(self, seed: int, checkpoint: Checkpoint | None, select: bool = True) -> tuple[Any, Progress]:
         settings, decoders = self.settings and seeded(self.settings, seed), self.decoders()
@@ -64,9 +65,8 @@ class Reading(DecoderFit):
         return Outcome(character_errors(read, self.lines.lines[True]))
 
     def timed_line(self) -> Callable[[], Tensor]:
-        lines, decoders = self.lines, self.decoders()
-        encoded = lines.one_encoded
-        return lambda: lines.write(list(lines.compress(encoded, self.settings)), decoders, TIMED_TOKENS)
+        trocr, encoded, decoders = self.lines.trocr, self.lines.one_encoded, self.decoders()
+        return lambda: trocr.write(list(trocr.compress(encoded, self.settings)), decoders, TIMED_TOKENS)
 
     def held_out_names(self) -> list[str]:
         return self.lines.lines[True]

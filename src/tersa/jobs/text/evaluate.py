@@ -12,7 +12,7 @@ from tersa.data.text import Texts, encoder, read_tokens
 from tersa.deploy.devices import find_device, torch_threads
 from tersa.errors import TersaError
 from tersa.jobs.kinds import Kind
-from tersa.jobs.options import refuse_options
+from tersa.jobs.options import check_seed, refuse_options
 from tersa.jobs.text.cache import check_cache
 from tersa.jobs.text.facts import USUAL_PROMPTS, fact_figures, fact_prompts, found_facts
 from tersa.jobs.text.generate import STREAMING_FORGETS
@@ -40,10 +40,11 @@ def evaluate_text(
     (model := kind.language()).check_trained()
     if max_tokens is not None and max_tokens < 2:
         raise TersaError(f"max_tokens must be 2 or more, not {max_tokens}.")
-    if not facts:
+    if facts:
+        refuse_options("--facts asks one prompt at a time", batch=batch)
+        check_seed(seed or 0)
+    else:
         refuse_options("it chooses the facts that --facts plants", seed=seed)
-    if seed is not None and not 0 <= seed < 2**32:
-        raise TersaError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
     (split, files), target = Texts(data).held_out(), find_device(device)
     context, settings = model.context(context), model.compression(kv_budget, phi, prefill)
     tokenizer, max_tokens = model.tokenizer(tokenizer), max_tokens or (USUAL_PROMPTS * context if facts else None)

@@ -17,7 +17,7 @@ from tersa.deploy.devices import find_device, torch_threads
 from tersa.errors import TersaError
 from tersa.jobs.kinds import Model
 from tersa.jobs.kinds.language import resolve_language
-from tersa.jobs.options import check_batch_and_threads
+from tersa.jobs.options import check_batch_and_threads, check_seed
 from tersa.jobs.text.cache import check_cache
 from tersa.models.finite import check_finite
 from tersa.models.language.base import LanguageModel
@@ -110,8 +110,9 @@ def generation_options(model: Any, inputs: torch.Tensor, new_tokens: int) -> dic
     }
     if isinstance(model, LanguageModel):
         return options | {"cache": model.new_cache(inputs.shape[1] + new_tokens)}
-    whole = inputs.shape[1] <= PROMPT_CHUNK or getattr(compression_of(model), "prefill", None) == "exact"
-    return options | {"prefill_chunk_size": None if whole else PROMPT_CHUNK}
+    if getattr(compression_of(model), "prefill", None) == "exact":
+        return options | {"prefill_chunk_size": None}  # whatever the model's own settings say
+    return options | ({"prefill_chunk_size": PROMPT_CHUNK} if inputs.shape[1] > PROMPT_CHUNK else {})
 
 
 def _checked(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -130,8 +131,7 @@ def _check(prompt: str | None, file: object, new: int | None, temperature: float
         raise TersaError(
             "max-new-tokens must be 1 or more, temperature 0 or from 0.001, and top-p above 0 and at most 1."
         )
-    if not 0 <= seed < 2**32:
-        raise TersaError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
+    check_seed(seed)
 
 
 def _prompt_ids(prompt: str | None, file: Any, tokenizer: Any, chat: bool, config: Any) -> list[int]:

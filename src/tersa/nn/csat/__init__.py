@@ -11,7 +11,7 @@ from tersa.nn.csat.random import Gaussian, Hadamard, Rademacher
 
 Part = TypeVar("Part")
 
-PHIS: dict[str, Callable[..., Phi]] = {
+PHIS: dict[str, type[Phi]] = {
     "gaussian": Gaussian,
     "rademacher": Rademacher,
     "hadamard": Hadamard,

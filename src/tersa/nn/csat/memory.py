@@ -28,13 +28,40 @@ class Layout:
         return self.first + self.rows + self.block + self.recent + self.best
 
 
-class Memory(KeyValues):
+class BoundedMemory(KeyValues):
+    """Exact keys, with compressed rows among them from the place `start`."""
+
+    def __init__(self, layout: Layout, start: int) -> None:
+        super().__init__(layout.budget)
+        self.layout, self.start, self.moments = layout, start, Moments(QUERY_DECAY)
+        self.rows: Rows | None = None  # with no keys or values of its own, as those are in the buffers
+
+    @property
+    def row_count(self) -> int:
+        return self.layout.rows if self.rows else 0
+
+    def bias(self) -> Tensor | None:
+        if self.rows is None or self.rows.bias is None:
+            return None
+        return F.pad(self.rows.bias, (self.start, self.length - self.start - self.row_count))
+
+    def held_rows(self) -> Rows | None:
+        keys, values = (x[:, :, self.start : self.start + self.row_count] for x in self.held())
+        return self.rows and replace(self.rows, keys=keys, values=values)
+
+    def hold(self, rows: Rows, keys: Tensor, values: Tensor) -> None:
+        """These rows and then these exact keys, in place of all that follows `start`."""
+        kept = rows.extended(keys, values)
+        self.rewind(self.start)
+        self.append(kept.keys, kept.values)
+        self.rows = replace(rows, keys=rows.keys[:, :, :0].clone(), values=rows.values[:, :, :0].clone())
+
+
+class Memory(BoundedMemory):
     """Never more than `layout.budget` keys, in the order of the layout."""
 
     def __init__(self, layout: Layout) -> None:
-        super().__init__(layout.budget)
-        self.layout, self.queries = layout, Moments(QUERY_DECAY)
-        self.rows: Rows | None = None  # with no keys or values of its own, as those are in the buffers
+        super().__init__(layout, start=layout.first)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, phi: Phi) -> tuple[Tensor, int]:
         """For more tokens, as (B, heads, N, D). Also returns how many of them saw no compressed row."""
@@ -44,24 +71,14 @@ class Memory(KeyValues):
                 self._squeeze(phi)
             span = slice(start, start := start + self.layout.budget - self.length)
             held = self.append(keys[:, :, span], values[:, :, span])
-            blocks.append(attend_causally(queries[:, :, span], *held, self._bias()))
+            blocks.append(attend_causally(queries[:, :, span], *held, self.bias()))
             exact += 0 if self.rows else blocks[-1].shape[2]
             if phi.reads_queries:
-                self.queries.add(queries[:, :, span], keys.shape[1])
+                self.moments.add(queries[:, :, span], keys.shape[1])
         return torch.cat(blocks, 2), exact
 
-    def _bias(self) -> Tensor | None:
-        if self.rows is None or self.rows.bias is None:
-            return None
-        return F.pad(self.rows.bias, (self.layout.first, self.length - self.layout.first - self.layout.rows))
-
     def _squeeze(self, phi: Phi) -> None:
-        layout, old = self.layout, self.layout.rows if self.rows else 0
-        sizes = [layout.first, old, layout.rows + layout.block - old, layout.recent]
-        _, compressed, finished, recent = zip(*(x.split(sizes, 2) for x in self.held()), strict=True)
-        before = self.rows and replace(self.rows, keys=compressed[0], values=compressed[1])
-        rows = phi(before, *finished, layout.rows, self.queries if phi.reads_queries else None)
-        kept = rows.extended(*recent)
-        self.rewind(layout.first)
-        self.append(kept.keys, kept.values)
-        self.rows = replace(rows, keys=rows.keys[:, :, :0].clone(), values=rows.values[:, :, :0].clone())
+        layout = self.layout
+        edges = [layout.first + self.row_count, layout.budget - layout.recent]
+        _, finished, recent = zip(*(x.tensor_split(edges, 2) for x in self.held()), strict=True)
+        self.hold(phi(self.held_rows(), *finished, layout.rows, self.moments if phi.reads_queries else None), *recent)

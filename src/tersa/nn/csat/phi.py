@@ -64,7 +64,7 @@ class Sizes:
 
 
 class Phi(nn.Module):
-    reads_queries = False
+    reads_queries = is_random = False
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()

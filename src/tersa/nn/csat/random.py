@@ -14,6 +14,8 @@ WORD = 2**32 - 1
 class Random(Phi):
     """Entries have variance 1 / n, so a row of n tokens is as large as one key."""
 
+    is_random = True
+
     def __init__(self, sizes: Sizes) -> None:
         super().__init__(sizes)
         self.matrices = 1 if sizes.tied else 2

@@ -4,17 +4,15 @@ Choosing keys by the last queries is the idea of SnapKV, arXiv 2404.14469, which
 """
 
 import warnings
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tersa.nn.causal import attend_causally
-from tersa.nn.csat.memory import QUERY_DECAY, Layout
-from tersa.nn.csat.phi import Moments, Phi, Rows
+from tersa.nn.csat.memory import BoundedMemory, Layout
+from tersa.nn.csat.phi import Phi
 from tersa.nn.precision import full_precision, widened
-from tersa.nn.state import KeyValues
 
 # These three were tuned on SmolLM2. A key shares its score with more keys after it, as answers are copied forwards.
 SCORING_QUERIES, SHARED_BEFORE, SHARED_AFTER = 32, 4, 8
@@ -26,13 +24,11 @@ IN_PIECES = (
 )
 
 
-class ScoredMemory(KeyValues):
+class ScoredMemory(BoundedMemory):
     """Compressed rows, then exact keys in their order. Between calls there are fewer than `layout.budget`."""
 
     def __init__(self, layout: Layout) -> None:
-        super().__init__(layout.budget)
-        self.layout, self.moments = layout, Moments(QUERY_DECAY)
-        self.rows: Rows | None = None  # with no keys or values of its own, as those are in the buffers
+        super().__init__(layout, start=0)
         self.scores: Tensor | None = None  # of the exact keys that the last compression kept
         self.queries: Tensor | None = None  # the last few since then
         self.after_prompt = False
@@ -42,7 +38,7 @@ class ScoredMemory(KeyValues):
         is_prompt, exact = keys.shape[2] > self.layout.block, 0 if self.rows else queries.shape[2]
         if is_prompt and self.after_prompt:
             warnings.warn(IN_PIECES, stacklevel=1)
-        mixed = attend_causally(queries, *self.append(keys, values), self._bias())
+        mixed = attend_causally(queries, *self.append(keys, values), self.bias())
         queries = queries[:, :, -MOMENT_QUERIES:].detach()
         queries = queries if self.queries is None else torch.cat([self.queries, queries], 2)
         self.after_prompt = is_prompt and self.length >= self.layout.budget
@@ -52,42 +48,30 @@ class ScoredMemory(KeyValues):
             self.queries = queries[:, :, -SCORING_QUERIES:].clone()
         return mixed, exact
 
-    @property
-    def _row_count(self) -> int:
-        return self.layout.rows if self.rows else 0
-
-    def _bias(self) -> Tensor | None:
-        if self.rows is None or self.rows.bias is None:
-            return None
-        return F.pad(self.rows.bias, (0, self.length - self._row_count))
-
     def _compress(self, queries: Tensor, phi: Phi) -> None:
         layout, scores = self.layout, self._scores(queries[:, :, -SCORING_QUERIES:])
         ranks = F.pad(scores[..., layout.first : -layout.recent], (layout.first, layout.recent), value=torch.inf)
         order, staying = ranks.argsort(dim=2, descending=True, stable=True), layout.first + layout.best + layout.recent
         kept, leaving = (part.sort(2).values for part in order.tensor_split([staying], 2))
-        compressed, exact = zip(*(x.tensor_split([self._row_count], 2) for x in self.held()), strict=True)
-        before = self.rows and replace(self.rows, keys=compressed[0], values=compressed[1])
+        exact = [x[:, :, self.row_count :] for x in self.held()]
         moments = self.moments.add(queries, scores.shape[1]) if phi.reads_queries else None
         keys, values = (x.take_along_dim(leaving[..., None], 2) for x in exact)
-        rows = phi.at_once(before, keys, values, layout.rows, moments)
-        held = rows.extended(*(x.take_along_dim(kept[..., None], 2) for x in exact))
-        self.buffers, self.length = [], 0  # the prompt's are freed
-        self.append(held.keys, held.values)
-        self.rows = replace(rows, keys=rows.keys[:, :, :0].clone(), values=rows.values[:, :, :0].clone())
+        rows = phi.at_once(self.held_rows(), keys, values, layout.rows, moments)
+        self.buffers = []  # the prompt's are freed
+        self.hold(rows, *(x.take_along_dim(kept[..., None], 2) for x in exact))
         self.scores, self.queries = scores.gather(2, kept), None
 
     @torch.no_grad()
     def _scores(self, queries: Tensor) -> Tensor:
         """(B, key heads, exact keys): the most attention that each got from afar, shared with its neighbours."""
-        keys, bias, count = widened(self.held()[0]), self._bias(), queries.shape[2]
+        keys, bias, count = widened(self.held()[0]), self.bias(), queries.shape[2]
         with full_precision(keys):
             logits = widened(queries).unflatten(1, (keys.shape[1], -1)).flatten(2, 3) @ keys.mT * keys.shape[3] ** -0.5
         logits = (logits if bias is None else logits + bias[:, :, None]).unflatten(2, (-1, count))
         logits[..., -count:] += logits.new_full((count, count), -torch.inf).triu(1)
         # Every key is heeded by the queries just after it, and the first ones by all. That says nothing of later use.
         weights = logits.softmax(4).tril(self.length - count - self.layout.recent).amax((2, 3))
-        padded = F.pad(weights[..., self._row_count + self.layout.first :], (self.layout.first, 0))
+        padded = F.pad(weights[..., self.row_count + self.layout.first :], (self.layout.first, 0))
         padded, width = F.pad(padded, (SHARED_AFTER, SHARED_BEFORE)), SHARED_AFTER + 1 + SHARED_BEFORE
         scores = F.max_pool1d(padded, width, 1) + F.avg_pool1d(padded, width, 1)
         if self.scores is None:
