@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tersa.errors import TersaError
-from tersa.nn.csat.phi import Moments, Phi, Rows, Sizes
+from tersa.nn.csat.phi import Moments, Phi, Rows, Sizes, rows_at
 from tersa.nn.precision import full_precision, widened
 
 MERGED_SHARE = 4  # at most one token per this many rows joins at a time; more would chain far keys together
@@ -126,7 +126,7 @@ def _nearest_slots(keys: Tensor, bias: Tensor, count: int, mean: Tensor | float,
     """Each row joins the nearest of the `count` heaviest."""
     keys, seen, norms, weights = _weighed(keys, bias, mean, covariance)
     heaviest = weights.topk(count).indices
-    centres, offsets = -2 * keys.take_along_dim(heaviest[..., None], 2).mT, norms.gather(2, heaviest)[:, :, None]
+    centres, offsets = -2 * rows_at(keys, heaviest).mT, norms.gather(2, heaviest)[:, :, None]
     slots = torch.cat([(part @ centres).add_(offsets).min(3).indices for part in seen.split(KEYS_AT_ONCE, 2)], 2)
     return slots.scatter_(2, heaviest, torch.arange(count, device=keys.device).expand_as(heaviest))
 
@@ -135,13 +135,13 @@ def _slots(keys: Tensor, bias: Tensor, count: int, mean: Tensor | float, covaria
     """Each row finds its cheapest partner among the heavier ones, and the cheapest of those links are made."""
     keys, seen, norms, weights = _weighed(keys, bias, mean, covariance)
     entries, (weights, order) = keys.shape[2], weights.sort(dim=2, descending=True, stable=True)
-    keys, seen, norms = (x.take_along_dim(order[..., None], 2) for x in (keys, seen, norms[..., None]))
+    keys, seen, norms = (rows_at(x, order) for x in (keys, seen, norms[..., None]))
     lightness = (weights[..., :1] - weights).clamp_max(-LIGHTEST).exp()[..., None]
     costs = (-2 * seen @ keys.mT).add_(norms).add_(norms.mT).div_(lightness + lightness.mT)
     costs += costs.new_full((entries, entries), torch.inf).triu()
     leaving = costs.amin(3).topk(entries - count, largest=False).indices
     own = torch.arange(entries, device=keys.device).expand_as(order)
-    partners = own.scatter(2, leaving, costs.take_along_dim(leaving[..., None], 2).argmin(3))
+    partners = own.scatter(2, leaving, rows_at(costs, leaving).argmin(3))
     for _ in range((entries - count).bit_length()):  # a partner may be leaving too
         partners = partners.gather(2, partners)
     slots = ((partners == own).cumsum(2) - 1).gather(2, partners)

@@ -27,6 +27,11 @@ class Rows(State):
         return Rows(keys, values, bias, self.tokens + added)
 
 
+def rows_at(x: Tensor, places: Tensor) -> Tensor:
+    """Of (B, heads, N, D), by (B, heads, count). `take_along_dim` gives the same, but is slower on a CPU."""
+    return x.gather(2, places[..., None].expand(-1, -1, -1, x.shape[3]))
+
+
 class Moments(State):
     """The mean and covariance of the queries that share each key head, with older ones fading by `decay` a token."""
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tersa.nn.causal import attend_causally
 from tersa.nn.csat.memory import BoundedMemory, Layout
-from tersa.nn.csat.phi import Phi
+from tersa.nn.csat.phi import Phi, rows_at
 from tersa.nn.precision import full_precision, widened
 
 # These three were tuned on SmolLM2. A key shares its score with more keys after it, as answers are copied forwards.
@@ -55,10 +55,10 @@ class ScoredMemory(BoundedMemory):
         kept, leaving = (part.sort(2).values for part in order.tensor_split([staying], 2))
         exact = [x[:, :, self.row_count :] for x in self.held()]
         moments = self.moments.add(queries, scores.shape[1]) if phi.reads_queries else None
-        keys, values = (x.take_along_dim(leaving[..., None], 2) for x in exact)
+        keys, values = (rows_at(x, leaving) for x in exact)
         rows = phi.at_once(self.held_rows(), keys, values, layout.rows, moments)
         self.buffers = []  # the prompt's are freed
-        self.hold(rows, *(x.take_along_dim(kept[..., None], 2) for x in exact))
+        self.hold(rows, *(rows_at(x, kept) for x in exact))
         self.scores, self.queries = scores.gather(2, kept), None
 
     @torch.no_grad()
