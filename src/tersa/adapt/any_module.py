@@ -14,7 +14,7 @@ from tersa.adapt.source import PROBLEM_TYPES, Original, Usage, inference, reprod
 from tersa.errors import TersaError, first_line
 from tersa.models.networks.base import Network
 from tersa.models.preprocess import Preprocess
-from tersa.models.spec import TaskName
+from tersa.models.task_name import TaskName
 from tersa.models.traced_spec import TracedSpec
 from tersa.models.vit import ViT
 

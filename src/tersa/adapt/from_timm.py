@@ -17,7 +17,7 @@ from tersa.adapt.imagenet import default_labels
 from tersa.adapt.source import PROBLEM_TYPES, Usage, sharing_weights, unsupported
 from tersa.errors import TersaError
 from tersa.models.preprocess import Preprocess
-from tersa.models.spec import TaskName
+from tersa.models.task_name import TaskName
 
 VITS = timm.models.VisionTransformer, timm.models.Eva, timm.models.Beit, timm.models.NaFlexVit
 VIT_MODULES = "vision_transformer", "deit", "eva", "beit", "naflexvit"

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from tersa.errors import Unsupported
 from tersa.models.finite import check_finite
 from tersa.models.preprocess import Preprocess
-from tersa.models.spec import Spec, TaskName
+from tersa.models.spec import Spec
+from tersa.models.task_name import TaskName
 from tersa.models.traced_spec import TracedSpec
 
 FAMILIES = {

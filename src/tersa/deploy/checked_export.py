@@ -9,10 +9,10 @@ import torch
 from tersa.adapt.source import Original
 from tersa.deploy.computation import Computation
 from tersa.deploy.devices import as_run
-from tersa.deploy.export_cascade import draft_computation
+from tersa.deploy.export_draft import DOUBTS, ExportedDraft, Observed
+from tersa.deploy.traced import Traced
 from tersa.errors import TersaError
 from tersa.models.build import AnyModel
-from tersa.models.cascade import Draft
 from tersa.models.spec import Run
 
 CHECKED_BATCH, CHECKED_DETECTIONS = 5, 10
@@ -24,17 +24,19 @@ def check_export(model: AnyModel | Original, exported: Run, pixels: np.ndarray) 
     _compare(exported, pixels, partial(errors, expected=as_run(model)(pixels)))
 
 
-def check_draft_export(draft: Draft, pixels: np.ndarray, compile: Callable[[Computation], Run]) -> None:
+def check_draft_export(draft: ExportedDraft, pixels: np.ndarray, compile: Callable[[Computation], Run]) -> None:
     """Apart from its fallback, as the two in float32 would take gigabytes."""
     with torch.no_grad():
-        logits, features = draft(x := torch.from_numpy(pixels))
-        doubts = draft.doubts(x, logits, features).numpy()
+        logits, features = draft.model(x := torch.from_numpy(pixels))
+        doubts = draft.model.doubts(x, logits, features)[:, :DOUBTS].numpy()
 
-    def errors(actual: np.ndarray) -> np.ndarray:
-        own_logits, own_doubts, _ = np.split(actual, np.cumsum([logits.shape[1], doubts.shape[1]]), axis=1)
-        return np.maximum(_errors(own_logits, logits.numpy()), (abs(own_doubts - doubts) / (1 + abs(doubts))).max(1))
+    def errors(rows: np.ndarray) -> np.ndarray:
+        actual = Observed.of(rows, logits.shape[1])
+        in_doubts = abs(actual.doubts - doubts) / (1 + abs(doubts))
+        return np.maximum(_errors(actual.logits, logits.numpy()), in_doubts.max(1))
 
-    _compare(compile(draft_computation(draft, None, pixels.shape[1:])), pixels, errors)
+    in_float = draft if isinstance(draft.trunk, Traced) else ExportedDraft(draft.model, {})
+    _compare(compile(in_float.observed()), pixels, errors)
 
 
 def _compare(session: Run, pixels: np.ndarray, errors: Callable[[np.ndarray], np.ndarray]) -> None:

@@ -1,10 +1,9 @@
 """What a model computes, apart from any runtime. A target turns it into files."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-from onnx import TensorProto
 
 from tersa.deploy.graph import INPUT, OPSET, Graph
 from tersa.deploy.heap import trim_heap
@@ -14,10 +13,12 @@ from tersa.deploy.session import DRAFTED
 
 @dataclass(frozen=True)
 class Gate:
-    """A draft, which answers an image if its doubt is at most the threshold."""
+    """A stage of a cascade, which answers an image if its doubt is at most the threshold."""
 
     write: Callable[[Graph, str], tuple[str, str]]  # from one image, to its logits and its doubt of shape (1, 1)
     threshold: float
+    opset: int
+    is_draft: bool
 
 
 @dataclass(frozen=True)
@@ -30,42 +31,59 @@ class Computation:
     output_shape: tuple[int, ...]
     one_image: bool = True  # whether `write` takes no larger batch
     opset: int = OPSET
-    draft: Gate | None = None
+    gates: tuple[Gate, ...] = ()  # the stages that come before it
 
-    def routed(self, graph: Graph, pixels: str) -> list[str]:
-        """For one image: its output and, if there is a draft, 1 if that answered or else 0."""
-        if self.draft is None:
+    def behind(self, gates: Sequence[Gate]) -> "Computation":
+        return replace(self, gates=tuple(gates), opset=max([self.opset, *(gate.opset for gate in gates)]))
+
+    def unless_close(self, least_gap: float, multilabel: bool) -> Gate:
+        """As a stage that passes on its close calls."""
+
+        def write(graph: Graph, pixels: str) -> tuple[str, str]:
+            logits = self.write(graph, pixels)
+            return logits, graph.op("Neg", gap(graph, logits, multilabel))
+
+        return Gate(write, -least_gap, self.opset, is_draft=False)
+
+    def routed(self, graph: Graph, pixels: str, stage: int = 0) -> list[str]:
+        """For one image: its output and, in a cascade, 1 if a draft gave that or else 0."""
+
+        def flag(drafted: bool) -> str:
+            return graph.name(np.full((1, 1), drafted, np.float32))
+
+        if not self.gates:
             return [self.write(graph, pixels)]
-        logits, doubt = self.draft.write(graph, pixels)
-        # A doubt that is NaN is not within the threshold, so such an image falls back.
-        sure = graph.op("LessOrEqual", doubt, np.float32(self.draft.threshold))
-        answer = graph.either(graph.op("Reshape", sure, [1]), lambda: logits, lambda: self.write(graph, pixels))
-        return [answer, graph.op("Cast", sure, to=TensorProto.FLOAT)]
+        if stage == len(self.gates):
+            return [self.write(graph, pixels), flag(False)]
+        gate = self.gates[stage]
+        logits, doubt = gate.write(graph, pixels)
+        # A doubt that is NaN is not within the threshold, so such an image is passed on.
+        sure = graph.op("Reshape", graph.op("LessOrEqual", doubt, np.float32(gate.threshold)), [1])
+        return graph.either(sure, lambda: [logits, flag(gate.is_draft)], lambda: self.routed(graph, pixels, stage + 1))
 
     def onnx(self) -> bytes:
         """One file for any batch size, with the newest operators."""
         graph = Graph(self.opset)
-        if self.one_image or self.draft:
+        if self.one_image or self.gates:
             result, *_ = graph.each_image(self.input_shape, lambda x: self.routed(graph, x), len(self.output_shape))
         else:
             result = self.write(graph, INPUT)
-        if self.draft:
+        if self.gates:
             graph.scope.node[-1].output[1] = DRAFTED
         return self._finish(graph, result, "batch")
 
     def plain(self) -> bytes:
-        """Without the draft, in opset 17 and with no control flow."""
+        """Without the gates, in opset 17 and with no control flow."""
         return self._finish(graph := PlainGraph(), self.write(graph, INPUT), 1 if self.one_image else "batch")
 
-    def plain_draft(self) -> bytes:
-        """The draft alone, for one image. Its second output is its doubt."""
-        assert self.draft is not None
-        logits, doubt = self.draft.write(graph := PlainGraph(), INPUT)
+    def plain_gate(self, gate: Gate) -> bytes:
+        """That stage alone, for one image. Its second output is its doubt."""
+        logits, doubt = gate.write(graph := PlainGraph(), INPUT)
         graph.add_output(doubt, "doubt", [1, 1])
         return self._finish(graph, logits, 1)
 
     def for_one_image(self, graph: Graph) -> bytes:
-        """With a draft, the second output is 1 if that answered."""
+        """In a cascade, the second output is 1 if a draft answered."""
         result, *drafted = self.routed(graph, INPUT)
         for flag in drafted:
             graph.add_output(flag, DRAFTED, [1, 1])
@@ -74,3 +92,11 @@ class Computation:
     def _finish(self, graph: Graph, result: str, batch: int | str) -> bytes:
         trim_heap()
         return graph.finish(self.input_shape, result, self.output, self.output_shape, batch)
+
+
+def gap(graph: Graph, logits: str, multilabel: bool) -> str:
+    """(1, 1): the first logit minus the second, in the closest decision."""
+    if multilabel:
+        return graph.op("ReduceMin", graph.op("Abs", logits), [1])
+    best = graph.multi_op("TopK", 2, logits, [2])[0]
+    return graph.op("Sub", graph.slice(best, stop=1), graph.slice(best, 1))

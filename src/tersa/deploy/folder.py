@@ -10,13 +10,14 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 
 from tersa.errors import TersaError, first_line
 from tersa.models.checked import first_problem
-from tersa.models.networks.spec import AnySpec, NetworkSpec
+from tersa.models.networks.spec import NetworkSpec
+from tersa.models.any_spec import AnySpec
 from tersa.models.spec import Spec
 from tersa.models.traced_spec import TracedSpec
 
-# 7 has no target, 6 holds no traced models, 5 states no task, 4 holds no drafts, 3 no sequence models, 2 only ViTs,
-# and 1 also lacks fields that have defaults.
-FORMAT_VERSION = 8
+# 8 holds one draft at most, 7 has no target, 6 holds no traced models, 5 states no task, 4 holds no drafts, 3 no
+# sequence models, 2 only ViTs, and 1 also lacks fields that have defaults.
+FORMAT_VERSION = 9
 MANIFEST, WEIGHTS, ONNX = "tersa.json", "model.safetensors", "model.onnx"
 ONNX_DATA = "model.onnx.data"  # the weights of a model.onnx that would pass 2 GB
 CARD = "README.md"
@@ -57,7 +58,7 @@ def onnx_model(files: Files) -> bytes:
 class Manifest(BaseModel):
     """In the file, the spec's fields stand beside the others."""
 
-    format_version: Literal[1, 2, 3, 4, 5, 6, 7, 8]
+    format_version: Literal[1, 2, 3, 4, 5, 6, 7, 8, 9]
     target: str = DEFAULT_TARGET
     precision: Precision  # of the model that was verified
     batch: PositiveInt  # that it was tuned for
@@ -144,9 +145,20 @@ def read_manifest(folder: Path) -> Manifest:
         raise TersaError(f"{folder} holds a language model, which reads no images. See `tersa generate`.")
     try:
         own = {name: fields.pop(name) for name in Manifest.model_fields.keys() - {"spec"} if name in fields}
-        return Manifest(**own, spec=next((SPECS[key] for key in SPECS if key in fields), Spec).model_validate(fields))
+        kind = next((SPECS[key] for key in SPECS if key in fields), Spec)
+        return Manifest(**own, spec=kind.model_validate(_with_stages(fields)))
     except ValidationError as error:
         raise damaged(folder, f"{MANIFEST}, {first_problem(error)}") from error
+
+
+def _with_stages(fields: dict[str, Any]) -> dict[str, Any]:
+    """Up to format 8, a spec had a `draft`: a flag if it was traced, or else null or the draft's own spec."""
+    draft = fields.pop("draft", None)
+    if isinstance(draft, dict) and isinstance(draft.get("trunk"), dict):
+        draft["trunk"].pop("draft", None)
+    if not draft:
+        return fields
+    return fields | ({"cascade": draft} if "traced" in fields else {"drafts": [draft]})
 
 
 def _fields(folder: Path) -> dict[str, Any]:

@@ -99,13 +99,13 @@ class Graph:
         node.output.extend(self._fresh("Scan") for _ in subgraph.output)
         return list(node.output)
 
-    def either(self, condition: str, then: Callable[[], str], otherwise: Callable[[], str]) -> str:
+    def either(self, condition: str, then: Callable[[], list[str]], otherwise: Callable[[], list[str]]) -> list[str]:
         """Only the branch that is taken runs."""
-        result = self._fresh("If")
-        node = self.scope.node.add(op_type="If", name=result, input=[condition], output=[result])
-        self._subgraph(node, "then_branch", lambda: [self.op("Identity", then())])
-        self._subgraph(node, "else_branch", lambda: [self.op("Identity", otherwise())])
-        return result
+        node = self.scope.node.add(op_type="If", name=self._fresh("If"), input=[condition])
+        taken = self._subgraph(node, "then_branch", lambda: [self.op("Identity", result) for result in then()])
+        self._subgraph(node, "else_branch", lambda: [self.op("Identity", result) for result in otherwise()])
+        node.output.extend(self._fresh("If") for _ in taken.output)
+        return list(node.output)
 
     def finish(
         self, input_shape: Sequence[int], result: str, output: str, shape: Sequence[int], batch: int | str = "batch"

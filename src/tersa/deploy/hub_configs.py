@@ -6,7 +6,7 @@ from typing import Any
 from PIL import Image
 
 from tersa.deploy.folder import CONFIG, EXPORT_KEY, FORMAT_VERSION, PROCESSOR_CONFIG
-from tersa.models.networks.spec import AnySpec
+from tersa.models.any_spec import AnySpec
 
 PROBLEM_TYPES = {"multilabel": "multi_label_classification", "regression": "regression"}
 # Our model.safetensors has other names than a ViT of transformers, which would start at random and only warn.

@@ -21,7 +21,7 @@ from tersa.deploy.modules import DeviceModule, RuntimeModule
 from tersa.deploy.targets import open_folder
 from tersa.errors import TersaError
 from tersa.models.build import from_weights
-from tersa.models.networks.spec import exports
+from tersa.models.any_spec import exports
 from tersa.models.traced_spec import TracedSpec
 
 

@@ -12,7 +12,7 @@ from tersa.deploy.folder import Precision
 from tersa.deploy.session import Runtime
 from tersa.models.build import AnyModel
 from tersa.models.cascade import Cascade
-from tersa.models.networks.spec import AnySpec
+from tersa.models.any_spec import AnySpec
 from tersa.models.spec import Run
 from tersa.models.vit import ViT
 

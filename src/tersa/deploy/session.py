@@ -14,7 +14,7 @@ from tersa.resources import default_threads
 onnxruntime.disable_telemetry_events()
 
 RUNTIME_ERRORS = state.Fail, state.InvalidArgument, state.InvalidGraph, state.NotImplemented, state.RuntimeException
-DRAFTED = "drafted"  # inside a file with a draft: 1 for each image that the draft answered, and 0 for the others
+DRAFTED = "drafted"  # inside a cascade's file: 1 for each image that a draft answered, and 0 for the others
 # A model that has only that output, as bytes, since onnx is slow to import. Protocol buffers merge when joined.
 DRAFTED_OUTPUT = b": b\x1e\n\x07drafted\x12\x13\n\x11\x08\x01\x12\r\n\x07\x12\x05batch\n\x02\x08\x01"
 
@@ -26,7 +26,7 @@ class Runtime:
     singly = False  # whether a batch must run one image at a time
 
     def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
-        """The model's own and, if there is a draft, a column that is true where that answered."""
+        """The model's own and, in a cascade, a column that is true where a draft answered."""
         raise NotImplementedError
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
@@ -48,7 +48,7 @@ class Session(Runtime):
         self,
         model: bytes,
         threads: int | None = None,
-        has_draft: bool = False,
+        cascade: bool = False,
         lanes: int = 1,
         provider: tuple[str, dict[str, Any]] | None = None,
     ) -> None:
@@ -56,7 +56,7 @@ class Session(Runtime):
         options = onnxruntime.SessionOptions()
         if data := onnx_files(model).get(ONNX_DATA):
             options.add_external_initializers_from_files_in_memory([ONNX_DATA], [data], [len(data)])
-        model = model + DRAFTED_OUTPUT if has_draft else model
+        model = model + DRAFTED_OUTPUT if cascade else model
         options.intra_op_num_threads = (threads or default_threads()) // lanes
         options.log_severity_level = 3
         # Threads that spin between calls would take the cores from decoding, or from the model timed next.

@@ -101,7 +101,7 @@ def _bench_models(
         rows.append(
             {
                 "model": str(asked.given.model) if named else asked.name,
-                "runtime": runner.runtime + (", slow case" if runner.spec.draft and not files else ""),
+                "runtime": runner.runtime + (", slow case" if runner.spec.cascade and not files else ""),
                 "milliseconds": asdict(milliseconds),
                 "images_per_second": 1000 * batch / milliseconds.value,
                 "speedup": asdict(timings.speedup(key, over="0")),
@@ -119,14 +119,14 @@ def _bench_models(
 
 
 def _timed(runner: Runner, files: list[Path]) -> Callable[[], object]:
-    """Only a draft's time depends on the image."""
-    if runner.spec.draft and files:
+    """Only a cascade's time depends on the image."""
+    if runner.spec.cascade and files:
         pictures = [picture for _, picture in Stream(files, runner.spec.preprocess)]
         pictures += [pictures[index % len(pictures)] for index in range(-len(pictures) % runner.batch)]
         normalize = runner.spec.preprocess.normalize
         return Sweep(runner.run, [normalize(np.stack(group)) for group in batched(pictures, runner.batch)])
-    if runner.spec.draft:
-        notice("A model with a draft is timed on noise, its slow case. For its mean time, pass --images.", always=True)
+    if runner.spec.cascade:
+        notice("A cascade is timed on noise, which no draft answers. For its mean time, pass --images.", always=True)
     return partial(runner.run, noise(runner))
 
 

@@ -15,7 +15,7 @@ from tersa.deploy.heap import trim_heap
 from tersa.deploy.hub_configs import hub_configs
 from tersa.errors import TersaError
 from tersa.measure.operations import count_parameters
-from tersa.models.networks.spec import AnySpec
+from tersa.models.any_spec import AnySpec
 from tersa.progress import notice
 from tersa.report.frame import Report
 from tersa.resources import total_memory

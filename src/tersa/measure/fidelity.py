@@ -18,18 +18,6 @@ def expected_drop(original: np.ndarray, new: np.ndarray) -> np.ndarray:
     return 100 * (belief.max(-1) - belief[np.arange(len(new)), new.argmax(-1)])
 
 
-def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
-    """The divisor of the logits under which the labels are likeliest.
-
-    It stays within [0.5, 2]: if every answer is right the fit runs to zero, and a drop of any size would look certain.
-    """
-
-    def loss(temperature: float) -> float:
-        return -scipy.special.log_softmax(logits / temperature, -1)[np.arange(len(labels)), labels].mean()
-
-    return float(scipy.optimize.minimize_scalar(loss, bounds=(0.5, 2.0), method="bounded").x)
-
-
 def cosine(original: np.ndarray, new: np.ndarray) -> np.ndarray:
     return (unit(original) * unit(new)).sum(-1)
 

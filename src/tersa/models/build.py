@@ -24,7 +24,7 @@ def new_network(spec: NetworkSpec, seed: int = 0) -> Network:
 
 def from_weights(spec: Spec | NetworkSpec, weights: dict[str, Tensor]) -> AnyModel | Cascade:
     if isinstance(spec, Spec):
-        return (Cascade if spec.draft else ViT).from_weights(spec, weights)
+        return (Cascade if spec.cascade else ViT).from_weights(spec, weights)
     network = new_network(spec)
     network.load_state_dict(weights)
     return network

@@ -6,9 +6,11 @@ from itertools import accumulate
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, Field, InstanceOf, PositiveFloat, model_validator
+from pydantic import BaseModel, Field, FiniteFloat, InstanceOf, NonNegativeInt, PositiveFloat, model_validator
 
+from tersa.models.networks.spec import NetworkSpec
 from tersa.models.preprocess import Preprocess
+from tersa.models.task_name import TaskName
 
 MAX_SIZE, MAX_DEPTH = 2**20, 1024
 
@@ -16,7 +18,6 @@ Size = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 Run = Callable[[np.ndarray], np.ndarray]  # a model in any runtime: a batch of pixels in, its outputs out
 Route = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # likewise, and whether a draft gave each row
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "silu", "relu"]
-TaskName = Literal["classify", "multilabel", "regression", "embedding", "features"]
 # The last two pool nothing: they give the prefix, or all tokens, with each merged one copied back to its patches.
 Pooling = Literal["class", "two_tokens", "mean", "class_and_mean", "attention", "prefix", "tokens"]
 
@@ -151,7 +152,8 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
     task: TaskName | None = None  # None if nothing states what the outputs mean
     clca: Clca | None = None
     fitted: bool = False  # the weights were fitted to this reduction, so no other may take its place
-    draft: "DraftSpec | None" = None  # with one, the other fields describe the fallback
+    drafts: "tuple[DraftSpec, ...]" = ()  # with any, the other fields describe the fallback
+    close_call: FiniteFloat | None = None  # with a smaller gap between its two best logits, the original answers
     wrapper: InstanceOf[Wrapper] | None = Field(None, exclude=True)
 
     @model_validator(mode="after")
@@ -162,7 +164,7 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
             raise ValueError("there must be one label per output")
         if len(self.architecture.head_widths) not in (0, self.architecture.depth):
             raise ValueError("there must be one pair of head widths per block")
-        if self.draft is not None and self.draft.classes != len(self.labels or ()):
+        if any(draft.classes != len(self.labels or ()) for draft in self.drafts):
             raise ValueError("a draft must have the model's classes")
         if self.clca is not None:
             if any(stage >= self.architecture.depth for stage in self.clca.stages):
@@ -172,6 +174,11 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
             if self.clca.head and not self.architecture.outputs:
                 raise ValueError("CLCA's head needs outputs")
         return self
+
+    @property
+    def cascade(self) -> bool:
+        """Whether it has several stages, so that its time depends on the image."""
+        return bool(self.drafts) or self.close_call is not None
 
     @property
     def detects(self) -> bool:
@@ -225,7 +232,7 @@ class Limits(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     margin: float = 0.0  # the second logit minus the first, over the mean square of the features' residual
     unfamiliar: float = 0.0  # the length of the features outside the training images' principal directions
     degraded: float = 0.0  # the highest score for blur, darkness, compression or noise
-    rare: float = 0.0  # the highest logit of a rare class, minus the first; of a rare label, that logit itself
+    rare: float = 0.0  # up to format 8: a rare class's highest logit minus the first, or a rare label's own logit
 
     @property
     def values(self) -> list[float]:
@@ -233,24 +240,27 @@ class Limits(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 
 
 class DraftSpec(BaseModel, frozen=True, extra="forbid"):
-    """A smaller copy of a classifier, and when it may answer."""
+    """A small classifier, and when it may answer."""
 
-    trunk: Spec  # with no labels, a new head reads the taps; with labels, it keeps the model's own head
-    taps: tuple[Annotated[int, Field(ge=0)], ...] = Field(min_length=1)  # the blocks that give the features
+    trunk: Spec | NetworkSpec  # with no labels, a new head reads the taps; with labels, it has a head of its own
+    taps: tuple[NonNegativeInt, ...] | tuple[str, ...]  # a ViT's blocks, or a network's modules, that give features
     classes: Size
     directions: Size = 1  # that the features of the training images mostly lie in
-    rare: tuple[Annotated[int, Field(ge=0)], ...] = ()  # the classes that `limits.rare` watches
+    rare: tuple[NonNegativeInt, ...] = ()  # the classes that `limits.rare` watches
     limits: Limits = Limits()
     multilabel: bool = False  # each output is a decision of its own
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
-        if self.trunk.draft or self.trunk.clca or len(self.trunk.labels or range(self.classes)) != self.classes:
-            raise ValueError("a draft's trunk must be a plain ViT of its classes")
+        trunk = self.trunk
+        if trunk.cascade or trunk.detects or len(trunk.labels or range(self.classes)) != self.classes:
+            raise ValueError("a draft's trunk must be a plain model of its classes")
         if self.classes < 2 and not self.multilabel:
             raise ValueError("a draft needs two classes")
-        if list(self.taps) != sorted(set(self.taps)) or self.taps[-1] >= self.trunk.architecture.depth:
-            raise ValueError("a draft's taps must be its blocks, in order")
+        if isinstance(trunk, Spec):
+            blocks = [block for block in range(trunk.architecture.depth) if block in self.taps]
+            if trunk.clca or not blocks or list(self.taps) != blocks:
+                raise ValueError("a draft's taps must be the blocks of a ViT without CLCA, in order")
         if any(index >= self.classes for index in self.rare):
             raise ValueError("a rare class must be one of the draft's")
         return self
@@ -260,9 +270,9 @@ class DraftSpec(BaseModel, frozen=True, extra="forbid"):
         return self.trunk.labels is None
 
     @property
-    def features(self) -> int:
-        arch = self.trunk.architecture
-        return len(self.taps) * (1 + arch.class_token) * arch.width
+    def size(self) -> tuple[int, int]:
+        """Of the picture that the trunk reads."""
+        return self.trunk.architecture.image_size if isinstance(self.trunk, Spec) else self.trunk.preprocess.crop
 
 
 def output_name(spec: Any) -> str:

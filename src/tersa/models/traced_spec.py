@@ -5,7 +5,8 @@ from typing import Self
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from tersa.models.preprocess import Preprocess
-from tersa.models.spec import Size, TaskName
+from tersa.models.spec import Size
+from tersa.models.task_name import TaskName
 
 
 class TracedSpec(BaseModel, frozen=True, extra="forbid"):
@@ -15,8 +16,8 @@ class TracedSpec(BaseModel, frozen=True, extra="forbid"):
     labels: tuple[str, ...] | None = None
     task: TaskName | None = None  # None if nothing states what the outputs mean
     parameters: NonNegativeInt = 0
-    gmacs: NonNegativeFloat = 0  # with no draft
-    draft: bool = False
+    gmacs: NonNegativeFloat = 0  # of the full model
+    cascade: bool = False  # whether it has several stages
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

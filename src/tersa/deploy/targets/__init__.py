@@ -27,13 +27,13 @@ def read_compiled(folder: Path, manifest: Manifest) -> Files:
     if manifest.target not in TARGETS:
         raise damaged(folder, f"{MANIFEST} names the unknown target {manifest.target!r}")
     target = find_target(manifest.target)
-    needed = target.needs(bool(manifest.spec.draft))
+    needed = target.needs(manifest.spec.cascade)
     return {name: read_file(folder, manifest, name) for name in target.files if name in (*needed, *manifest.sha256)}
 
 
 def open_folder(folder: Path, manifest: Manifest, threads: int | None, lanes: int = 1) -> Runtime:
     """On the CPU."""
     files = read_compiled(folder, manifest)
-    runtime = find_target(manifest.target).open(files, threads, bool(manifest.spec.draft), lanes)
+    runtime = find_target(manifest.target).open(files, threads, manifest.spec.cascade, lanes)
     runtime.singly |= manifest.mixes_batch
     return runtime

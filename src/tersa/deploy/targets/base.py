@@ -16,6 +16,7 @@ class Target:
     files: ClassVar[tuple[str, ...]] = ONNX, ONNX_DATA  # all that it may write
     low_precision: ClassVar[Precision] = "int8"
     static_int8: ClassVar[bool] = True  # whether the ranges of activations must be fixed beforehand
+    branches: ClassVar[bool] = True  # whether a file can hold a cascade of any length, and not only one draft
     device = "cpu"  # that `open` runs on
 
     def prepare(self, device: str) -> str:
@@ -24,17 +25,17 @@ class Target:
             raise TersaError(f"The target {self.name} is made on the CPU, so leave out --device.")
         return device
 
-    def needs(self, has_draft: bool) -> tuple[str, ...]:
+    def needs(self, cascade: bool) -> tuple[str, ...]:
         """The files without which a folder is damaged."""
         return (ONNX,)
 
     def build(self, computation: "Computation", precision: Precision) -> Files:
         raise NotImplementedError
 
-    def open(self, files: Files, threads: int | None, has_draft: bool = False, lanes: int = 1) -> Runtime:
+    def open(self, files: Files, threads: int | None, cascade: bool = False, lanes: int = 1) -> Runtime:
         """The threads are shared among so many calls at a time."""
         raise NotImplementedError
 
-    def recipe(self, folder: str, has_draft: bool) -> str:
+    def recipe(self, folder: str, cascade: bool) -> str:
         """Python that gets `outputs` from the `pixels` of one image, without Tersa."""
         raise NotImplementedError

@@ -53,14 +53,14 @@ class Cuda(Target):
         model = convert_float_to_float16(model, keep_io_types=True, node_block_list=wide)
         return {ONNX: _sorted(model)}
 
-    def open(self, files: Files, threads: int | None, has_draft: bool = False, lanes: int = 1) -> Runtime:
+    def open(self, files: Files, threads: int | None, cascade: bool = False, lanes: int = 1) -> Runtime:
         """A saved folder opens on the CPU, slowly."""
         kind, _, number = self.device.partition(":")
         # TF32 would round the float32 model, which must reproduce the original.
         provider = (PROVIDER, {"device_id": int(number or 0), "use_tf32": 0}) if kind == "cuda" else None
         return Session(onnx_model(files), threads, lanes=lanes, provider=provider)
 
-    def recipe(self, folder: str, has_draft: bool) -> str:
+    def recipe(self, folder: str, cascade: bool) -> str:
         return f"""import onnxruntime
 
 providers = ["TensorrtExecutionProvider", "{PROVIDER}", "CPUExecutionProvider"]

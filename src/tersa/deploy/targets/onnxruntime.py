@@ -19,10 +19,10 @@ class OnnxRuntime(Target):
     def build(self, computation: "Computation", precision: Precision) -> Files:
         return onnx_files(computation.onnx())
 
-    def open(self, files: Files, threads: int | None, has_draft: bool = False, lanes: int = 1) -> Runtime:
-        return Session(onnx_model(files), threads, has_draft, lanes)
+    def open(self, files: Files, threads: int | None, cascade: bool = False, lanes: int = 1) -> Runtime:
+        return Session(onnx_model(files), threads, cascade, lanes)
 
-    def recipe(self, folder: str, has_draft: bool) -> str:
+    def recipe(self, folder: str, cascade: bool) -> str:
         return f"""import onnxruntime
 
 session = onnxruntime.InferenceSession({f"{folder}/{ONNX}"!r})

@@ -1,4 +1,4 @@
-"""OpenVINO on a CPU: its own format, with static int8. A draft is a branch inside the one model."""
+"""OpenVINO on a CPU: its own format, with static int8. A cascade's stages are branches inside the one model."""
 
 import sys
 import tempfile
@@ -40,7 +40,7 @@ class OpenVino(Target):
         _library()
         return super().prepare(device)
 
-    def needs(self, has_draft: bool) -> tuple[str, ...]:
+    def needs(self, cascade: bool) -> tuple[str, ...]:
         return self.files
 
     def build(self, computation: "Computation", precision: Precision) -> Files:
@@ -58,10 +58,10 @@ class OpenVino(Target):
             openvino.save_model(model, Path(scratch, OPENVINO_XML), compress_to_fp16=False)
             return {name: Path(scratch, name).read_bytes() for name in self.files}
 
-    def open(self, files: Files, threads: int | None, has_draft: bool = False, lanes: int = 1) -> Runtime:
+    def open(self, files: Files, threads: int | None, cascade: bool = False, lanes: int = 1) -> Runtime:
         return OpenVinoSession(files, threads or default_threads(), lanes)
 
-    def recipe(self, folder: str, has_draft: bool) -> str:
+    def recipe(self, folder: str, cascade: bool) -> str:
         return f"""import openvino
 
 settings = {SETTINGS}

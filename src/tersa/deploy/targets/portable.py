@@ -17,31 +17,32 @@ DRAFT_ONNX, DRAFT_THRESHOLD = "draft.onnx", "draft.json"
 
 
 class Portable(Target):
-    name, runtime = "portable", "ONNX Runtime"
+    name, runtime, branches = "portable", "ONNX Runtime", False
     files = *Target.files, DRAFT_ONNX, DRAFT_THRESHOLD
 
-    def needs(self, has_draft: bool) -> tuple[str, ...]:
-        return (ONNX, DRAFT_ONNX, DRAFT_THRESHOLD) if has_draft else (ONNX,)
+    def needs(self, cascade: bool) -> tuple[str, ...]:
+        return (ONNX, DRAFT_ONNX, DRAFT_THRESHOLD) if cascade else (ONNX,)
 
     def build(self, computation: "Computation", precision: Precision) -> Files:
         files = onnx_files(computation.plain())
-        if draft := computation.draft:
-            if len(own := onnx_files(computation.plain_draft())) > 1:
+        if computation.gates:
+            [draft] = computation.gates
+            if len(own := onnx_files(computation.plain_gate(draft))) > 1:
                 raise TersaError("A portable draft must be under 2 GB. Add --no-draft.")
             threshold = {"threshold": float(np.float32(draft.threshold))}
             files |= {DRAFT_ONNX: own[ONNX], DRAFT_THRESHOLD: json.dumps(threshold).encode()}
         return files
 
-    def open(self, files: Files, threads: int | None, has_draft: bool = False, lanes: int = 1) -> Runtime:
+    def open(self, files: Files, threads: int | None, cascade: bool = False, lanes: int = 1) -> Runtime:
         model = Session(onnx_model(files), threads, lanes=lanes)
-        if not has_draft:
+        if not cascade:
             return model
         threshold = json.loads(files[DRAFT_THRESHOLD])["threshold"]
         return DraftFirst(Session(files[DRAFT_ONNX], threads, lanes=lanes), threshold, model)
 
-    def recipe(self, folder: str, has_draft: bool) -> str:
+    def recipe(self, folder: str, cascade: bool) -> str:
         model, draft, threshold = (repr(f"{folder}/{name}") for name in (ONNX, DRAFT_ONNX, DRAFT_THRESHOLD))
-        if not has_draft:
+        if not cascade:
             return f"""import cv2
 
 model = cv2.dnn.readNetFromONNX({model})

@@ -22,7 +22,8 @@ from tersa.errors import TersaError, Unsupported
 from tersa.jobs.options import public_name
 from tersa.models.bit_depth import PixelRange
 from tersa.models.finite import check_finite
-from tersa.models.networks.spec import MAX_SIDE, AnySpec
+from tersa.models.networks.spec import MAX_SIDE
+from tersa.models.any_spec import AnySpec
 from tersa.models.picture import picture_name
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Route, Run

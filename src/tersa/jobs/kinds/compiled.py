@@ -10,7 +10,7 @@ from tersa.deploy.targets import open_folder
 from tersa.errors import Unsupported
 from tersa.jobs.kinds.base import Given, Kind, Runner
 from tersa.jobs.options import refuse_options
-from tersa.models.networks.spec import exports
+from tersa.models.any_spec import exports
 from tersa.models.traced_spec import TracedSpec
 
 

@@ -29,7 +29,8 @@ from tersa.measure.coefficients import recorded_coefficients
 from tersa.models.build import new_network
 from tersa.models.finite import check_finite
 from tersa.models.networks.base import Network, carry_over
-from tersa.models.networks.spec import NetworkSpec, exports
+from tersa.models.networks.spec import NetworkSpec
+from tersa.models.any_spec import exports
 from tersa.models.sequence.spec import PIXEL_MODEL
 from tersa.models.uniform import SIZES
 from tersa.progress import notice

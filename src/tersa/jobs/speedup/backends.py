@@ -17,7 +17,7 @@ from tersa.deploy.targets import find_target
 from tersa.deploy.targets.base import Target
 from tersa.jobs.footprint import resident_mb
 from tersa.jobs.speedup.sample import Part
-from tersa.models.networks.spec import AnySpec
+from tersa.models.any_spec import AnySpec
 from tersa.models.spec import Reduction
 
 CALIBRATION_IMAGES = 24

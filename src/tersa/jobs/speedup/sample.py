@@ -19,7 +19,7 @@ from tersa.data.stream import Stream, picture_digest, reading_notes
 from tersa.errors import TersaError
 from tersa.jobs.tasks import find_task
 from tersa.jobs.tasks.base import InferenceTask
-from tersa.models.networks.spec import AnySpec
+from tersa.models.any_spec import AnySpec
 from tersa.models.picture import Picture
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Run

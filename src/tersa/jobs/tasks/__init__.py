@@ -10,7 +10,7 @@ from tersa.jobs.tasks.embedding import Embedding
 from tersa.jobs.tasks.features import Features
 from tersa.jobs.tasks.multilabel import Multilabel
 from tersa.jobs.tasks.regression import Regression
-from tersa.models.networks.spec import AnySpec
+from tersa.models.any_spec import AnySpec
 from tersa.progress import caution, notice
 
 TASKS: dict[str, type[InferenceTask]] = {

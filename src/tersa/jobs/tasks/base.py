@@ -14,17 +14,18 @@ from tersa.data.stream import Stream, reading_notes
 from tersa.errors import TersaError
 from tersa.jobs.kinds.base import Runner
 from tersa.jobs.tasks.maps import refuse_map
+from tersa.measure.certificate import Condition
 from tersa.measure.intervals import Estimate
-from tersa.models.networks.spec import AnySpec
+from tersa.models.any_spec import AnySpec
 from tersa.models.picture import Picture
-from tersa.models.spec import TaskName
+from tersa.models.task_name import TaskName
 from tersa.progress import notice
 from tersa.report.drawing import draw_caption
 
 Row = dict[str, Any]
 Quality = dict[str, Estimate]
 
-EXACT = 1e-4  # room for rounding, where a budget is zero
+EXACT = 1e-4  # stands in for a budget of zero, as a divisor
 
 
 @dataclass(frozen=True)
@@ -49,19 +50,14 @@ class Budget(Protocol):
     def distortion(self, original: np.ndarray, new: np.ndarray) -> float:
         """A figure steady enough to compare two candidates on a few images."""
 
-    def spent(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray | None = None) -> float:
-        """The share of the budget that the search counts as used. Only a candidate at 1 or below goes to the check."""
+    def spent(self, original: np.ndarray, new: np.ndarray) -> float:
+        """About what share of the budget is used. It guides the search, and never decides."""
+
+    def conditions(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> list[Condition]:
+        """What the certificate must show."""
 
     def quality(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> Quality:
-        """The figures to report."""
-
-    def deciding(self, quality: Quality) -> str:
-        """The figure that the verdict quotes."""
-
-    def holds(self, quality: Quality) -> bool: ...
-
-    def broken(self, quality: Quality) -> bool:
-        """Whether the figures are surely beyond the budget, and not only by chance."""
+        """Other figures to report."""
 
     def can_fail(self, original: np.ndarray) -> bool:
         """Whether any outputs at all would break it."""
@@ -71,28 +67,16 @@ class Budget(Protocol):
 
 
 class DecisionBudget(Budget, Protocol):
-    """On decisions, of which a model can be more or less sure. So a draft can answer the images that it is sure of."""
-
-    @property
-    def max_drop(self) -> float: ...
+    """On decisions, of which a model can be more or less sure. So a stage can answer the images that it is sure of."""
 
     @property
     def multilabel(self) -> bool: ...
 
-    def losses(self, original: np.ndarray, new: np.ndarray) -> np.ndarray:
-        """Each image's part. Their mean must be within `max_drop`."""
+    def allowed_changes(self, original: np.ndarray) -> float:
+        """The share of the images whose answer may change."""
 
-    def worst_loss(self, original: np.ndarray) -> float:
-        """What one decision costs that the original was sure of."""
-
-    def doubts(self, logits: np.ndarray) -> np.ndarray:
-        """The second logit minus the first, in each image's closest decision."""
-
-    def divergence(self, original: np.ndarray, new: np.ndarray) -> float:
-        """The mean KL divergence, in nats."""
-
-    def counts(self, logits: np.ndarray) -> np.ndarray:
-        """For each label, the images that have it."""
+    def gaps(self, logits: np.ndarray, answering: np.ndarray) -> np.ndarray:
+        """By how much these logits back each of another model's answers. It is negative where they differ."""
 
 
 class InferenceTask:
@@ -139,7 +123,7 @@ class InferenceTask:
         return {}
 
     def findings(self, budget: Any, quality: Quality, images: int) -> list[str]:
-        """For the report's notes, from the final check."""
+        """For the report's notes, from the calibration set."""
         return []
 
     def rows(self, output: np.ndarray, options: RowOptions, picture: Picture) -> list[Row]:
@@ -163,7 +147,7 @@ class InferenceTask:
     def evaluate(self, runner: Runner, listing: Any) -> Row:
         raise NotImplementedError
 
-    def budget(self, tolerance: Tolerance, outputs: np.ndarray, labels: np.ndarray, notes: list[str]) -> Budget:
+    def budget(self, tolerance: Tolerance, outputs: np.ndarray, notes: list[str]) -> Budget:
         """From the original's outputs on the search's images."""
         raise NotImplementedError
 

@@ -1,5 +1,7 @@
 """One vector per image. The budget is on its direction, and on the nearest neighbours that it finds."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,9 +13,12 @@ from tersa.jobs.tasks.base import EXACT, InferenceTask, Quality, Row, RowOptions
 from tersa.jobs.tasks.maps import refuse_map
 from tersa.jobs.tasks.neighbours import evaluate_neighbours
 from tersa.measure import fidelity
+from tersa.measure.certificate import Condition
 from tersa.measure.intervals import mean_estimate, share_estimate
-from tersa.models.networks.spec import AnySpec
+from tersa.models.any_spec import AnySpec
 from tersa.models.picture import Picture
+
+GALLERY = 384  # images at most among which neighbours are sought, so that more images do not harden the budget
 
 
 class Embedding(InferenceTask):
@@ -40,11 +45,11 @@ class Embedding(InferenceTask):
         cure = "" if found.value >= budget.min_recall else " Build the index again with the new model."
         return [
             f"New queries {verdict} an index that the original built: they find {found.value:.1%} of its ten nearest, "
-            f"in a gallery of {images - 1}. In a larger gallery they find fewer.{cure}"
+            f"in a gallery of {images // _galleries(images) - 1}. In a larger gallery they find fewer.{cure}"
         ]
 
     def budget(
-        self, tolerance: Tolerance, outputs: np.ndarray, labels: np.ndarray, notes: list[str]
+        self, tolerance: Tolerance, outputs: np.ndarray, notes: list[str]
     ) -> "EmbeddingBudget":
         if outputs.shape[1] == 1:
             raise TersaError(
@@ -68,40 +73,42 @@ class EmbeddingBudget:
     def distortion(self, original: np.ndarray, new: np.ndarray) -> float:
         return float(1 - fidelity.cosine(original, new).mean())
 
-    def spent(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray | None = None) -> float:
-        # The margin is the far end of the interval.
-        figures = (
-            fidelity.cosine(original, new),
-            fidelity.neighbour_agreement(original, new),
-            fidelity.recall(original, new, new),
-        )
-        lowest = (mean_estimate(values.astype(float)).low for values in figures)
-        return max((1 - low) / max(1 - least, EXACT) for low, least in zip(lowest, self.least.values(), strict=True))
+    def spent(self, original: np.ndarray, new: np.ndarray) -> float:
+        conditions = self.conditions(original, new, np.empty(0))
+        return max(float(one.losses.mean()) / max(one.limit, EXACT) for one in conditions)
 
-    @property
-    def least(self) -> dict[str, float]:
-        return {"cosine": self.min_cosine, "neighbours": self.min_neighbours, "recall": self.min_recall}
+    def conditions(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> list[Condition]:
+        kept, recalled = _agreement(original, new), _by_gallery(fidelity.recall, original, new, new)
+        return [
+            Condition("cosine", 1 - fidelity.cosine(original, new), 1 - self.min_cosine, worst=1),
+            Condition("neighbours", 1.0 - kept, 1 - self.min_neighbours, worst=1, counted=True),
+            Condition("recall", 1 - recalled, 1 - self.min_recall, worst=1),
+        ]
 
     def quality(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> Quality:
         return {
             "cosine": mean_estimate(fidelity.cosine(original, new)),
-            "neighbours": share_estimate(fidelity.neighbour_agreement(original, new)),
-            "recall": mean_estimate(fidelity.recall(original, new, new)),
-            "index_recall": mean_estimate(fidelity.recall(original, new, original)),
+            "neighbours": share_estimate(_agreement(original, new)),
+            "recall": mean_estimate(_by_gallery(fidelity.recall, original, new, new)),
+            "index_recall": mean_estimate(_by_gallery(fidelity.recall, original, new, original)),
         }
 
-    def deciding(self, quality: Quality) -> str:
-        return "cosine"
-
     def can_fail(self, original: np.ndarray) -> bool:
-        return max(self.least.values()) > 0
-
-    def holds(self, quality: Quality) -> bool:
-        return all(quality[name].value >= least - EXACT for name, least in self.least.items())
-
-    def broken(self, quality: Quality) -> bool:
-        return any(quality[name].high < least - EXACT for name, least in self.least.items())
+        return max(self.min_cosine, self.min_neighbours, self.min_recall) > 0
 
     def changed(self, original: np.ndarray, new: np.ndarray) -> list[int]:
-        agrees = fidelity.neighbour_agreement(original, new)
+        agrees = _agreement(original, new)
         return [int(index) for index in np.argsort(fidelity.cosine(original, new)) if not agrees[index]]
+
+
+def _agreement(original: np.ndarray, new: np.ndarray) -> np.ndarray:
+    return _by_gallery(fidelity.neighbour_agreement, original, new)
+
+
+def _galleries(images: int) -> int:
+    return math.ceil(images / GALLERY)
+
+
+def _by_gallery(figure: Callable[..., np.ndarray], *vectors: np.ndarray) -> np.ndarray:
+    parts = (np.array_split(one, _galleries(len(one))) for one in vectors)
+    return np.concatenate(list(map(figure, *parts)))

@@ -11,8 +11,9 @@ from tersa.jobs.tasks.base import EXACT, InferenceTask, Quality, Row, RowOptions
 from tersa.jobs.tasks.maps import as_vectors, layout_of, sampled
 from tersa.jobs.tasks.neighbours import evaluate_neighbours
 from tersa.measure import fidelity
+from tersa.measure.certificate import Condition
 from tersa.measure.intervals import mean_estimate
-from tersa.models.networks.spec import AnySpec
+from tersa.models.any_spec import AnySpec
 from tersa.models.picture import Picture
 
 FAR = 0.8  # a patch below this cosine counts as changed
@@ -65,7 +66,7 @@ class Features(InferenceTask):
     def evaluate(self, runner: Runner, listing: Listing) -> Row:
         return evaluate_neighbours(runner, listing, lambda output: self.patches(output).mean(0))
 
-    def budget(self, tolerance: Tolerance, outputs: np.ndarray, labels: np.ndarray, notes: list[str]) -> "PatchBudget":
+    def budget(self, tolerance: Tolerance, outputs: np.ndarray, notes: list[str]) -> "PatchBudget":
         if tolerance.max_drop != 1:
             notes.append("This model gives features, so --min-cosine sets its budget, not --max-drop.")
         if self.layout != "tokens":
@@ -82,32 +83,30 @@ class PatchBudget:
     min_cosine: float
 
     def distortion(self, original: np.ndarray, new: np.ndarray) -> float:
-        return float(1 - fidelity.cosine(original, new).mean())
+        return float(1 - _cosines(original, new).mean())
 
-    def spent(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray | None = None) -> float:
-        # The margin is the far end of the interval.
-        return (1 - mean_estimate(fidelity.cosine(original, new).mean(1)).low) / max(1 - self.min_cosine, EXACT)
+    def spent(self, original: np.ndarray, new: np.ndarray) -> float:
+        return self.distortion(original, new) / max(1 - self.min_cosine, EXACT)
+
+    def conditions(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> list[Condition]:
+        return [Condition("patch_cosine", 1 - _cosines(original, new).mean(1), 1 - self.min_cosine, worst=1)]
 
     def quality(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> Quality:
-        cosines = fidelity.cosine(original, new)
+        cosines = _cosines(original, new)
         return {
             "patch_cosine": mean_estimate(cosines.mean(1)),
             "far_patches": mean_estimate((cosines < FAR).mean(1)),
             "same_channel": mean_estimate((original.argmax(-1) == new.argmax(-1)).mean(1)),
         }
 
-    def deciding(self, quality: Quality) -> str:
-        return "patch_cosine"
-
     def can_fail(self, original: np.ndarray) -> bool:
         return self.min_cosine > 0
 
-    def holds(self, quality: Quality) -> bool:
-        return quality["patch_cosine"].value >= self.min_cosine - EXACT
-
-    def broken(self, quality: Quality) -> bool:
-        return quality["patch_cosine"].high < self.min_cosine - EXACT
-
     def changed(self, original: np.ndarray, new: np.ndarray) -> list[int]:
-        cosines = fidelity.cosine(original, new)
+        cosines = _cosines(original, new)
         return [int(index) for index in np.argsort(cosines.mean(1)) if cosines[index].min() < FAR]
+
+
+def _cosines(original: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """An image at a time, as all of them in double precision would take gigabytes."""
+    return np.stack(list(map(fidelity.cosine, original, new)))

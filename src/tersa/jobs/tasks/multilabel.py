@@ -14,6 +14,7 @@ from tersa.data.labelling import Labelling
 from tersa.data.listing import Listing
 from tersa.jobs.kinds.base import Runner
 from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance
+from tersa.measure.certificate import Condition, ratio_losses
 from tersa.measure.intervals import mean_estimate, ratio_estimate, share_estimate, with_interval
 from tersa.models.picture import Picture
 
@@ -43,7 +44,7 @@ class Multilabel(InferenceTask):
         return super().answer(output) | {"label": ", ".join(self.present(output)) or "no label"}
 
     def counts(self, outputs: np.ndarray) -> np.ndarray:
-        return _positives(outputs)
+        return _rarer_side(outputs >= 0).sum(0)
 
     def evaluate(self, runner: Runner, listing: Listing) -> Row:
         whole, targets = self.targets(listing)
@@ -117,7 +118,7 @@ class Multilabel(InferenceTask):
             notes.append(f"Images unlabelled as the model has no label such as {strangers[0]!r}: {len(strangers)}.")
         return labelling, targets if labelling.mostly(lambda cell: indices(cell) is not None) else targets * np.nan
 
-    def budget(self, tolerance: Tolerance, outputs: np.ndarray, labels: np.ndarray, notes: list[str]) -> "FlipBudget":
+    def budget(self, tolerance: Tolerance, outputs: np.ndarray, notes: list[str]) -> "FlipBudget":
         return FlipBudget(tolerance.max_drop)
 
 
@@ -127,28 +128,23 @@ class FlipBudget:
     multilabel: ClassVar[bool] = True
 
     def distortion(self, original: np.ndarray, new: np.ndarray) -> float:
-        """From flattened logits."""
-        return self.divergence(original / 3, new / 3)
-
-    def divergence(self, original: np.ndarray, new: np.ndarray) -> float:
-        before, after = original.astype(np.float64), new.astype(np.float64)
+        """The mean KL divergence, from flattened logits."""
+        before, after = original.astype(np.float64) / 3, new.astype(np.float64) / 3
         return float(
             (np.logaddexp(0, after) - np.logaddexp(0, before) - _sigmoid(before) * (after - before)).sum(1).mean()
         )
 
-    def losses(self, original: np.ndarray, new: np.ndarray) -> np.ndarray:
-        return np.maximum(*_flips(original, new))
+    def conditions(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> list[Condition]:
+        flips, positives = ((original >= 0) != (new >= 0)).sum(1), _positives_by_image(original)
+        return [Condition("flips", ratio_losses(100 * flips, positives), self.max_drop, worst=100 / positives.mean())]
 
-    def worst_loss(self, original: np.ndarray) -> float:
-        return 100 * len(original) / max(_positives(original).sum(), 1)
+    def allowed_changes(self, original: np.ndarray) -> float:
+        return float(self.max_drop / 100 * _positives_by_image(original).mean())
 
-    def doubts(self, logits: np.ndarray) -> np.ndarray:
-        return -abs(logits).min(1)
+    def gaps(self, logits: np.ndarray, answering: np.ndarray) -> np.ndarray:
+        return np.where(answering >= 0, logits, -logits).min(1)
 
-    def counts(self, logits: np.ndarray) -> np.ndarray:
-        return _positives(logits)
-
-    def spent(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray | None = None) -> float:
+    def spent(self, original: np.ndarray, new: np.ndarray) -> float:
         direct, steady = (float(flips.mean()) for flips in _flips(original, new))
         return max((direct + 2 * steady) / 3, steady) / max(self.max_drop, EXACT * 100)
 
@@ -156,15 +152,6 @@ class FlipBudget:
         direct, steady = _flips(original, new)
         same = share_estimate(((original >= 0) == (new >= 0)).all(1))
         return {"flips": mean_estimate(direct), "expected_flips": mean_estimate(steady), "same_answer": same}
-
-    def deciding(self, quality: Quality) -> str:
-        return max("flips", "expected_flips", key=lambda name: quality[name].value)
-
-    def holds(self, quality: Quality) -> bool:
-        return quality[self.deciding(quality)].value <= self.max_drop + EXACT * 100
-
-    def broken(self, quality: Quality) -> bool:
-        return quality[self.deciding(quality)].low > self.max_drop + EXACT * 100
 
     def can_fail(self, original: np.ndarray) -> bool:
         return bool(_flips(original, np.where(original >= 0, -np.inf, np.inf))[0].mean() > self.max_drop)
@@ -184,8 +171,10 @@ def _flips(original: np.ndarray, new: np.ndarray) -> list[np.ndarray]:
     return rates
 
 
-def _positives(logits: np.ndarray) -> np.ndarray:
-    return _rarer_side(logits >= 0).sum(0)
+def _positives_by_image(logits: np.ndarray) -> np.ndarray:
+    """One in all at least, so that flips have a rate."""
+    counts = _rarer_side(logits >= 0).sum(1)
+    return counts if counts.any() else np.full(len(counts), 1 / len(counts))
 
 
 def _rarer_side(positives: np.ndarray) -> np.ndarray:

@@ -11,8 +11,9 @@ from tersa.errors import TersaError
 from tersa.jobs.kinds.base import Runner
 from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance
 from tersa.jobs.tasks.maps import as_vectors, layout_of, sampled
+from tersa.measure.certificate import Condition, ratio_losses
 from tersa.measure.intervals import mean_estimate, with_interval
-from tersa.models.networks.spec import AnySpec
+from tersa.models.any_spec import AnySpec
 from tersa.models.picture import Picture
 
 SHOWN = 3  # values in a caption
@@ -62,7 +63,7 @@ class Regression(InferenceTask):
         rmse = float(np.sqrt((errors**2).mean()))
         return with_interval("mae", mean_estimate(errors.mean(1))) | {"rmse": rmse} | scored.facts()
 
-    def budget(self, tolerance: Tolerance, outputs: np.ndarray, labels: np.ndarray, notes: list[str]) -> "ErrorBudget":
+    def budget(self, tolerance: Tolerance, outputs: np.ndarray, notes: list[str]) -> "ErrorBudget":
         return ErrorBudget(tolerance.max_drop)
 
 
@@ -75,9 +76,14 @@ class ErrorBudget:
     def distortion(self, original: np.ndarray, new: np.ndarray) -> float:
         return float(_squared_errors(original, new).mean())
 
-    def spent(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray | None = None) -> float:
-        # The margin is the far end of the interval.
-        return mean_estimate(100 * _worst(original, new)).high / max(self.max_drop, EXACT)
+    def spent(self, original: np.ndarray, new: np.ndarray) -> float:
+        return float(100 * _worst(original, new).mean() / max(self.max_drop, EXACT))
+
+    def conditions(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> list[Condition]:
+        errors, deviations = _squares(original, new)
+        pairs = zip(100 * errors.T, deviations.T, strict=True)
+        outputs = (Condition("r2_drop", ratio_losses(*pair), self.max_drop, worst=100) for pair in pairs)
+        return [max(outputs, key=lambda condition: condition.bound)]
 
     def quality(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> Quality:
         drop = mean_estimate(100 * _worst(original, new))
@@ -85,15 +91,6 @@ class ErrorBudget:
             "r2_drop": drop,
             "mean_error": mean_estimate(abs(new - original).reshape(len(new), -1).mean(1, dtype=np.float64)),
         }
-
-    def deciding(self, quality: Quality) -> str:
-        return "r2_drop"
-
-    def holds(self, quality: Quality) -> bool:
-        return quality["r2_drop"].value <= self.max_drop + EXACT
-
-    def broken(self, quality: Quality) -> bool:
-        return quality["r2_drop"].low > self.max_drop + EXACT
 
     def can_fail(self, original: np.ndarray) -> bool:
         return True
@@ -103,13 +100,20 @@ class ErrorBudget:
         return [int(index) for index in np.argsort(-errors) if errors[index] > NOTABLE**2]
 
 
-def _squared_errors(original: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Per image and output, over that output's variance. In a map, an output is a channel.
+def _squares(original: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Per image and output: the squared error, and the squared deviation from the mean. A map's outputs are channels.
 
     The floor is for an output that does not vary, so that rounding passes.
     """
     before, after = (x.astype(np.float64).reshape(len(x), -1, x.shape[-1]) for x in (original, new))
-    return ((after - before) ** 2).mean(1) / np.maximum(before.var((0, 1)), 1e-6 * (before**2).mean((0, 1)) + 1e-30)
+    deviations, floor = ((before - before.mean((0, 1))) ** 2).mean(1), 1e-6 * (before**2).mean((0, 1)) + 1e-30
+    return ((after - before) ** 2).mean(1), np.where(deviations.mean(0) < floor, floor, deviations)
+
+
+def _squared_errors(original: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Per image and output, over that output's variance."""
+    errors, deviations = _squares(original, new)
+    return errors / deviations.mean(0)
 
 
 def _worst(original: np.ndarray, new: np.ndarray) -> np.ndarray:

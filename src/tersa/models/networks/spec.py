@@ -6,8 +6,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from tersa.models.preprocess import Preprocess
 from tersa.models.sequence.spec import MAX_PIXEL_SIDE, PIXEL_MODEL, Mixing
-from tersa.models.spec import Spec, TaskName
-from tersa.models.traced_spec import TracedSpec
+from tersa.models.task_name import TaskName
 
 Head = Literal["linear", "fcos", "mask-rcnn"]
 
@@ -46,8 +45,8 @@ class NetworkSpec(BaseModel, frozen=True, extra="forbid"):
         return self
 
     @property
-    def draft(self) -> None:
-        return None
+    def cascade(self) -> bool:
+        return False
 
     @property
     def outputs(self) -> int | None:
@@ -61,11 +60,3 @@ class NetworkSpec(BaseModel, frozen=True, extra="forbid"):
     @property
     def detects(self) -> bool:
         return self.head != "linear"
-
-
-AnySpec = Spec | NetworkSpec | TracedSpec
-
-
-def exports(spec: AnySpec) -> bool:
-    """Whether the model has an ONNX file. Exported, attention over every pixel would hold its whole map."""
-    return not (isinstance(spec, NetworkSpec) and (spec.head == "mask-rcnn" or spec.mixing))

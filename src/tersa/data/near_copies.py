@@ -1,0 +1,77 @@
+"""Finds pictures that repeat an earlier one, as video frames and augmented copies do.
+
+Two pictures are compared by the correlation of their thumbnails' edges, at the best shift, turn, mirroring and zoom.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import scipy
+from PIL import Image
+
+SIDE = 32  # of a thumbnail
+ZOOM = 0.9  # of a picture's side, in its second thumbnail
+FINEST = 0.3  # cycles per pixel; finer detail does not survive a change of scale
+SUSPECTS = 6  # for each picture, the earlier ones that are compared in full
+STRANGERS = 16  # with which each is compared too, as some sets of distinct pictures are all alike
+# A near-copy's distance is below this many times the cube of a stranger's. Among photos, that is a correlation of 0.8.
+NEARNESS = 0.5
+SAME = 1e-3  # a distance below which pictures are copies in any set
+
+
+def near_copies(pictures: Sequence[np.ndarray]) -> np.ndarray:
+    """For each (H, W, layers) uint8 picture, whether it is a near-copy of an earlier one. Their order is random."""
+    thumbnails = np.stack([[_thumbnail(picture, zoom) for zoom in (1, ZOOM)] for picture in pictures])
+    whole, zoomed = (_edges(thumbnails[:, index]) for index in range(2))
+    outlines = _outlines(whole)
+    centre = outlines.mean(0)
+    outlines = _unit(outlines - centre)
+    strangers, copies = whole[-STRANGERS:], np.zeros(len(pictures), bool)
+    for index in range(1, len(pictures)):
+        turned, turned_zoomed = map(_edges, _orientations(thumbnails[index]).swapaxes(0, 1))
+        likeness = (_unit(_outlines(turned) - centre) @ outlines[:index].T).max(0)
+        suspects = np.argsort(-likeness)[:SUSPECTS]
+        pairs = (turned, whole[suspects]), (turned, zoomed[suspects]), (turned_zoomed, whole[suspects])
+        nearest = min(_distances(*pair).min() for pair in pairs)
+        usual = min(np.quantile(_distances(turned, strangers), 0.25), 0.75) if len(pictures) > STRANGERS else 0
+        copies[index] = nearest < max(NEARNESS * usual**3, SAME)
+    return copies
+
+
+def _thumbnail(picture: np.ndarray, zoom: float) -> np.ndarray:
+    """(layers, SIDE, SIDE), of the picture's middle."""
+    height, width = picture.shape[:2]
+    left, top = width * (1 - zoom) / 2, height * (1 - zoom) / 2
+    box = left, top, width - left, height - top
+    layers = (Image.fromarray(layer) for layer in picture.transpose(2, 0, 1)[:3])
+    return np.stack([np.asarray(layer.resize((SIDE, SIDE), Image.Resampling.BOX, box)) for layer in layers])
+
+
+def _orientations(thumbnails: np.ndarray) -> np.ndarray:
+    return np.stack([np.rot90(x, turns, (-2, -1)) for x in (thumbnails, thumbnails[..., ::-1]) for turns in range(4)])
+
+
+def _edges(thumbnails: np.ndarray) -> np.ndarray:
+    """The spectra of (N, layers, SIDE, SIDE) thumbnails, band-passed and scaled to an energy of one."""
+    fading = np.sqrt(np.hanning(SIDE + 2)[1:-1])
+    frequency = np.hypot(np.fft.fftfreq(SIDE)[:, None], np.fft.rfftfreq(SIDE))
+    centred = (thumbnails - thumbnails.mean((2, 3), keepdims=True)) * np.outer(fading, fading)
+    band = (frequency * np.exp(-((frequency / FINEST) ** 2))).astype(np.float32)
+    spectra = scipy.fft.rfft2(centred.astype(np.float32)) * band
+    energy = np.square(scipy.fft.irfft2(spectra)).sum((1, 2, 3), keepdims=True)
+    return spectra / np.sqrt(energy + 1e-6)
+
+
+def _outlines(spectra: np.ndarray) -> np.ndarray:
+    """What no shift changes."""
+    return abs(spectra).sum(1).reshape(len(spectra), -1)
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-12)
+
+
+def _distances(orientations: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """For each of the others, one minus its highest correlation with any orientation at any shift."""
+    products = (orientations[:, None] * others.conj()).sum(2)
+    return 1 - scipy.fft.irfft2(products).max((0, 2, 3))

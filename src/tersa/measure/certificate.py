@@ -1,0 +1,94 @@
+"""Losses in, a verdict out: with 90% confidence, is the mean loss on new images within its limit?"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import scipy
+
+CONFIDENCE = 0.9
+MOST_PROJECTED = 100_000  # images; if more would be needed, more images are not the cure
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A limit on the mean of one loss per image."""
+
+    figure: str  # its name in reports
+    losses: np.ndarray
+    limit: float
+    worst: float  # the loss of an image that is wholly wrong
+    counted: bool = False  # whether each loss is `worst`, zero, or minus `worst` for an image that became right
+
+    @property
+    def bound(self) -> float:
+        """Above the true mean, in 90% of samples."""
+        if not np.isfinite(self.losses).all():
+            return math.inf
+        if not self.counted:
+            return student_bound(np.append(self.losses, self.worst))
+        lost, gained, count = int((self.losses > 0).sum()), int((self.losses < 0).sum()), len(self.losses)
+        return self.worst * (tango_bound(lost, gained, count) if gained else clopper_pearson_bound(lost, count))
+
+    def images_needed(self) -> int | None:
+        """About how many would bring the bound within the limit, if they lose as these do."""
+        count = len(self.losses)
+        while replace(self, losses=np.resize(self.losses, count)).bound > self.limit:
+            if (count := math.ceil(1.05 * count)) > MOST_PROJECTED:
+                return None
+        return count
+
+
+@dataclass(frozen=True)
+class Certificate:
+    conditions: Sequence[Condition]  # all of which must hold
+
+    @property
+    def tightest(self) -> Condition:
+        return max(self.conditions, key=lambda one: one.bound / max(one.limit, np.finfo(float).eps))
+
+    @property
+    def certified(self) -> bool:
+        """A model that breaks any one condition passes that one in 10% of samples at most, so none needs more."""
+        return all(one.bound <= one.limit for one in self.conditions)
+
+    @property
+    def verdict(self) -> Literal["certified", "undecided"]:
+        return "certified" if self.certified else "undecided"
+
+    def images_needed(self) -> int | None:
+        counts = [one.images_needed() for one in self.conditions]
+        return None if None in counts else max(filter(None, counts))
+
+
+def clopper_pearson_bound(lost: int, count: int) -> float:
+    """Exact, for a share."""
+    return float(scipy.special.betaincinv(lost + 1, count - lost, CONFIDENCE)) if lost < count else 1.0
+
+
+def tango_bound(lost: int, gained: int, count: int) -> float:
+    """For the difference of two paired shares, by Tango's score test (1998) with a continuity correction."""
+
+    def excess(difference: float) -> float:
+        # The likeliest share of gains under that difference is the larger root of a quadratic.
+        linear = (2 * count - lost + gained) * difference - lost - gained
+        gains = (math.sqrt(linear**2 + 8 * count * gained * difference * (1 - difference)) - linear) / (4 * count)
+        deviation = math.sqrt(max(count * (2 * gains + difference * (1 - difference)), 0))
+        return count * difference - (lost - gained + 0.5) - scipy.special.ndtri(CONFIDENCE) * deviation
+
+    seen = (lost - gained) / count
+    return float(scipy.optimize.brentq(excess, seen, 1))
+
+
+def student_bound(losses: np.ndarray) -> float:
+    """Approximate. The caller adds one image that is wholly wrong, as a sample may miss rare, large losses."""
+    error = losses.std(ddof=1) / math.sqrt(len(losses))
+    return float(losses.mean() + scipy.special.stdtrit(len(losses) - 1, CONFIDENCE) * error)
+
+
+def ratio_losses(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    """Losses whose mean is sum(above) / sum(below), and whose spread allows for chance in both: the delta method."""
+    ratio = above.sum() / below.sum()
+    return ratio + (above - ratio * below) / below.mean()

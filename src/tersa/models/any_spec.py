@@ -1,0 +1,12 @@
+"""The spec of any image model."""
+
+from tersa.models.networks.spec import NetworkSpec
+from tersa.models.spec import Spec
+from tersa.models.traced_spec import TracedSpec
+
+AnySpec = Spec | NetworkSpec | TracedSpec
+
+
+def exports(spec: AnySpec) -> bool:
+    """Whether the model has an ONNX file. Exported, attention over every pixel would hold its whole map."""
+    return not (isinstance(spec, NetworkSpec) and (spec.head == "mask-rcnn" or spec.mixing))

@@ -1,0 +1,140 @@
+"""A draft: a small classifier, and the doubts that say when it must not answer."""
+
+from typing import Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tersa.models.networks.base import Classifier
+from tersa.models.preprocess import LUMA, Preprocess
+from tersa.models.spec import DraftSpec, Spec
+from tersa.models.vit import ViT
+from tersa.nn.clca import patch_mean
+from tersa.nn.precision import full_precision, widened
+
+FLAT = 1e-5  # keeps logarithms and quotients finite, as for a blank image
+STATISTICS = 12  # numbers that `image_statistics` gives
+DEGRADATIONS = 4  # that the detector scores: blur, darkness, compression and noise
+
+
+class Draft(nn.Module):
+    """Takes the full model's input, which `preprocess` describes. B images, C classes, F features."""
+
+    centre: Tensor
+    scale: Tensor
+    basis: Tensor
+
+    def __init__(self, spec: DraftSpec, preprocess: Preprocess) -> None:
+        super().__init__()
+        self.spec, self.preprocess = spec, preprocess
+        self.trunk: ViT | Classifier
+        if isinstance(spec.trunk, Spec):
+            with torch.device("meta"):
+                self.trunk = ViT(spec.trunk)
+            arch = spec.trunk.architecture
+            self.width = len(spec.taps) * (1 + arch.class_token) * arch.width
+        else:
+            self.trunk = Classifier(spec.trunk)
+            self.trunk.taps = [str(name) for name in spec.taps]
+            self.width = 2 * sum(one.shape[1] for one in self.trunk.blank_maps())
+        self.head = nn.Linear(self.width, spec.classes) if spec.new_head else None
+        self.detector = nn.Linear(STATISTICS + self.width, DEGRADATIONS)
+        # How the training images' features are standardised, and their principal directions.
+        self.register_buffer("centre", torch.zeros(self.width))
+        self.register_buffer("scale", torch.ones(self.width))
+        self.register_buffer("basis", torch.zeros(self.width, spec.directions))
+
+    @classmethod
+    def blank(cls, spec: DraftSpec, preprocess: Preprocess) -> Self:
+        """To load weights into. The caller's random numbers stay as they were."""
+        with torch.random.fork_rng([]):
+            return cls(spec, preprocess).eval()
+
+    def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, C) logits, and (B, F) features."""
+        return self.read(self.resized(pixel_values))
+
+    def resized(self, pixel_values: Tensor) -> Tensor:
+        """What the trunk starts from."""
+        x = self.trunk.unwrapped(pixel_values) if isinstance(self.trunk, ViT) else pixel_values
+        x = F.interpolate(x, self.spec.size, mode="bilinear")
+        if change := colour_change(self.preprocess, self.spec.trunk.preprocess):
+            return F.conv2d(x, *map(x.new_tensor, change))
+        return x
+
+    def read(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """A network's features are each tapped map's means and deviations. A ViT's are its class and mean tokens."""
+        if isinstance(self.trunk, Classifier):
+            maps = self.trunk.features(x)
+            return self.trunk.finish(maps), torch.cat([moment for one in maps for moment in moments(one)], 1)
+        arch, state, taps = self.trunk.spec.architecture, self.trunk.start(x), []
+        for block in range(arch.depth):
+            state = self.trunk.advance(state, block, block + 1)
+            if block in self.spec.taps:
+                taps += [state.x[:, : int(arch.class_token)], patch_mean(state.x, state.sizes, arch.prefix)]
+        features = torch.cat(taps, 1).flatten(1)
+        if self.head is None:
+            return self.trunk.finish(state), features
+        with full_precision(features):
+            return self.head(features.to(self.head.weight.dtype)), features
+
+    def doubts(self, pixel_values: Tensor, logits: Tensor, features: Tensor) -> Tensor:
+        """(B, 4), in the order of `Limits`. The draft answers an image only if none is above its limit."""
+        logits = widened(logits)
+        rare = torch.zeros_like(logits[:, 0])
+        if self.spec.rare:
+            rare = logits[:, list(self.spec.rare)].amax(1) - (0 if self.spec.multilabel else logits.amax(1))
+        standard, basis = (widened(features) - self.centre) * self.scale, widened(self.basis)
+        unfamiliar = (standard - standard @ basis @ basis.T).norm(dim=1)
+        degraded = self.detector(torch.cat([image_statistics(pixel_values).to(features.dtype), features], 1)).amax(1)
+        # The logits' error grows with the features' residual, so a gap between them counts for less there.
+        margin = -gaps(logits, self.spec.multilabel) / (unfamiliar.square() / self.width + FLAT)
+        return torch.stack([margin, unfamiliar, degraded, rare], 1)
+
+
+def moments(maps: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and deviation."""
+    maps = widened(maps)
+    mean, square = (F.adaptive_avg_pool2d(x, 1).flatten(1) for x in (maps, maps * maps))
+    return mean, (F.relu(square - mean * mean) + FLAT).sqrt()
+
+
+def colour_change(source: Preprocess, target: Preprocess) -> tuple[np.ndarray, np.ndarray] | None:
+    """The weight and bias of a 1×1 convolution from one model's normalised pixels to another's, if they differ."""
+    if (source.mean, source.std, source.bgr) == (target.mean, target.std, target.bgr):
+        return None
+    to_rgb = np.ones((3, 1)) if len(source.mean) == 1 else np.eye(3)[:: -1 if source.bgr else 1]
+    from_rgb = LUMA[None] if len(target.mean) == 1 else np.eye(3)[:: -1 if target.bgr else 1]
+    mixing, deviations = from_rgb @ to_rgb, np.array(target.std)
+    weight, bias = mixing * source.std / deviations[:, None], (mixing @ source.mean - target.mean) / deviations
+    return weight[:, :, None, None].astype(np.float32), bias.astype(np.float32)
+
+
+def as_choices(logits: Tensor, multilabel: bool) -> Tensor:
+    """(B, decisions, options): one decision among the classes or, for each label, one between no and yes."""
+    return torch.stack([torch.zeros_like(logits), logits], -1) if multilabel else logits[:, None]
+
+
+def gaps(logits: Tensor, multilabel: bool) -> Tensor:
+    """(B,): the first logit minus the second, in each image's closest decision."""
+    first, second = as_choices(logits, multilabel).topk(2).values.unbind(-1)
+    return (first - second).amin(1)
+
+
+def image_statistics(pixel_values: Tensor) -> Tensor:
+    """(B, 12): per channel, the mean; and the logarithm of the mean difference between rows 1, 2 and 4 apart.
+
+    They see the blur, noise and compression that the draft's smaller input hides from it.
+    """
+    first, *others = (
+        widened(pixel_values[:, :, rows].expand(-1, 3, -1, -1)) for rows in sampled_rows(pixel_values.shape[2])
+    )
+    contrasts = torch.cat([(other - first).abs().mean((2, 3)) for other in others], 1)
+    return torch.cat([first.mean((2, 3)), (contrasts + FLAT).log()], 1)
+
+
+def sampled_rows(height: int) -> list[list[int]]:
+    """Every fifth row, which keeps out of step with JPEG's blocks; and those 1, 2 and 4 below them."""
+    return [[min(row + gap, height - 1) for row in range(0, height, 5)] for gap in (0, 1, 2, 4)]
