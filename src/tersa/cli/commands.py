@@ -79,9 +79,10 @@ def root(
 def speedup(
     model: Model,
     images: Annotated[
-        Path | None, Argument(help="A folder of your images; labels are optional. About 1,000 is good.")
+        Path | None, Argument(help="A folder of your images; labels are optional. About 1,500 is good.")
     ] = None,
     folder: Annotated[Path | None, Option("--output", "-o", help="The folder to save.")] = None,
+    labels: Annotated[Path | None, Option(help="A table of labels for any of the images, such as a review.")] = None,
     check: Annotated[bool, Option("--check", help="Only say which tier and task the model would get.")] = False,
     target: Annotated[str, Option(help="Where it will run: onnxruntime, openvino, portable or cuda.")] = "onnxruntime",
     task: Task = None,
@@ -100,9 +101,13 @@ def speedup(
     ] = None,
     batch: Batch = 1,
     reducer: Annotated[str | None, Option(help="Use only this reducer.", show_default="the best of five")] = None,
-    draft: Annotated[bool, Option(help="A small copy answers easy images. Without, all take the same time.")] = True,
+    draft: Annotated[
+        str | None,
+        Option(help="The small model that answers easy images.", metavar="MODEL", show_default="a MobileNetV3"),
+    ] = None,
+    no_draft: Annotated[bool, Option("--no-draft", help="One stage, so all images take the same time.")] = False,
     recover: Annotated[
-        float | None, Option(help="How long to train the draft.", metavar="MINUTES", show_default="up to 3")
+        float | None, Option(help="How long to train the draft.", metavar="MINUTES", show_default="up to 5")
     ] = None,
     device: Device = "cpu",
     threads: Threads = None,
@@ -113,10 +118,13 @@ def speedup(
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
-    """Make an image model faster, within an accuracy budget."""
+    """Make an image model faster, and certify that it keeps within an accuracy budget."""
     if folder is None and not check:
         raise tersa.TersaError("Name the folder to save, as in --output fast-model.")
-    result = tersa.speedup(model, output=folder, **_given(locals(), "model", "folder"))
+    if draft and no_draft:
+        raise tersa.TersaError("Give --draft or --no-draft, and not both.")
+    given = _given(locals() | {"draft": False if no_draft else draft}, "model", "folder", "no_draft")
+    result = tersa.speedup(model, output=folder, **given)
     output.show(result.report, as_json, output.check if check or not folder else partial(output.speedup, folder=folder))
 
 

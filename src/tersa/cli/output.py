@@ -14,7 +14,8 @@ from rich.table import Column, Table
 
 from tersa.progress import notice, printable
 from tersa.report.rows import csv_lines, json_line
-from tersa.report.tables import budget_text, interval_text, parts_table, precision_table, share_text, study_table
+from tersa.report.tables import interval_text, parts_table, precision_table, share_text, study_table
+from tersa.report.verdict import accuracy_text, advice, speed_text
 
 Result = dict[str, Any]
 
@@ -31,20 +32,22 @@ def show(result: Result, as_json: bool, as_text: Callable[[Result], None]) -> No
 
 
 def speedup(report: Result, folder: Path) -> None:
-    _say(
-        report["verdict"], budget_text(report), f"Tier {report['tier']}. {report['tier_explanation']}", *report["notes"]
-    )
-    if draft := report["draft"]:
-        slow = report["cost"]["slow_milliseconds"]["value"]
-        _say(f"The draft answers {draft['share']['value']:.0%} of the images. One that falls back takes {slow:.1f} ms.")
+    _say(accuracy_text(report), speed_text(report), *report["notes"])
+    if len(report["stages"]) > 1:
+        stages = (
+            [row["description"], f"{row['share']['value']:.1%}", f"{time['value']:.1f}" if time else ""]
+            for row in report["stages"]
+            for time in [row["milliseconds"]]
+        )
+        _table([["Stage", "Answers", "ms"], *stages])
     rows = (
         [row["name"], f"{row['gmacs']:.2f}", f"{row['milliseconds']['value']:.1f}", _ratio(row["speedup"])]
         for row in report["levers"]
     )
     _table([["Lever", "GMAC", "ms", SPEEDUP], *rows])
-    unused = (lever for lever in report["unused_levers"] if lever["why"] not in report["notes"])
-    _say(*(f"Not used: {lever['name']}. {lever['why']}" for lever in unused))
-    _say_saved(folder)
+    _say(*(f"Not used: {lever['name']}. {lever['why']}" for lever in report["unused_levers"]))
+    _say(f"Saved to {folder}. The report, with your pictures, is {folder}.work/report.html.")
+    _say(*advice(report, str(folder)))
 
 
 def check(report: Result) -> None:
@@ -247,7 +250,8 @@ def _say_saved(folder: Path) -> None:
 
 
 def _say(*lines: str) -> None:
-    print(*map(printable, lines), sep="\n")
+    for line in lines:
+        print(printable(line))
 
 
 def _table(rows: Iterable[Sequence[str]]) -> None:

@@ -13,6 +13,7 @@ from tersa.data.labelling import Knows, Labelling, either, from_columns, from_ta
 from tersa.data.mnist import find_mnist, read_mnist
 from tersa.data.rows import READERS
 from tersa.data.splits import KEYWORDS, places
+from tersa.errors import TersaError
 from tersa.models.picture import Picture
 
 TABLE_FOLDERS = "annotations", "labels", "meta", "metadata", "splits", "lists"  # which lie beside the images' folders
@@ -132,3 +133,17 @@ class Listing:
             if len(names := {name for name, counts in zip(level.firsts, counted, strict=True) if counts and name}) > 1:
                 break
         return replace(level, labels=[own if own and own[0] in names else None for own in level.labels])
+
+
+class LabelTable(Listing):
+    """A table of labels for images that lie elsewhere. It is read as if images of these names lay beside it."""
+
+    def __init__(self, path: Path, names: list[str]) -> None:
+        if not path.is_file():
+            raise TersaError(f"{path} is not a file. Pass a table with the columns `file` and `label`.")
+        if path.suffix.lower() not in READERS:
+            raise TersaError(f"{path} is not a table that Tersa reads. Save it as CSV.")
+        images = [path.parent / name for name in names]
+        self.path, self.names, self.pictures, self._digits = path, names, list(images), []
+        self._files = LabelFiles(path.parent, images, [path], path)
+        self._folder_levels = [Labelling("", [None] * len(names))]

@@ -1,5 +1,6 @@
 """A draft as ONNX operators. It follows `models/draft.py` step by step."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -51,7 +52,7 @@ class ExportedDraft:
         def write(graph: Graph, pixels: str) -> tuple[str, str]:
             op, draft = graph.op, _DraftWriter(graph, self, pixels)
             # A doubt that is NaN is not within its limit.
-            within = op("LessOrEqual", graph.slice(draft.doubts, 1), np.float32([limits.unfamiliar, limits.degraded]))
+            within = op("LessOrEqual", graph.slice(draft.doubts, 1), np.array(limits.values[1:DOUBTS], np.float32))
             passed = op("Cast", op("ReduceMin", op("Cast", within, to=TensorProto.FLOAT), [1]), to=TensorProto.BOOL)
             margin = graph.slice(draft.doubts, stop=1)
             return draft.logits, op("Where", passed, margin, np.full((1, 1), GUARDED, np.float32))
@@ -59,13 +60,10 @@ class ExportedDraft:
         limits = self.model.spec.limits
         return Gate(write, limits.margin, self.opset, is_draft=True)
 
-    def alone(self) -> Computation:
-        """It answers every image."""
-
-        def write(graph: Graph, pixels: str) -> str:
-            return _DraftWriter(graph, self, pixels).logits
-
-        return Computation(write, self.model.preprocess.shape, "logits", (self.model.spec.classes,), opset=self.opset)
+    def answering_from(self, margin: float) -> "ExportedDraft":
+        model, spec = copy.copy(self.model), self.model.spec
+        model.spec = spec.model_copy(update={"limits": spec.limits.model_copy(update={"margin": -margin})})
+        return ExportedDraft(model, self.trunk)
 
     def observed(self) -> Computation:
         """A row of its output holds the fields of `Observed`."""

@@ -9,9 +9,9 @@ from typing import Any, Literal, Self, cast
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from tersa.errors import TersaError, first_line
+from tersa.models.any_spec import AnySpec
 from tersa.models.checked import first_problem
 from tersa.models.networks.spec import NetworkSpec
-from tersa.models.any_spec import AnySpec
 from tersa.models.spec import Spec
 from tersa.models.traced_spec import TracedSpec
 

@@ -20,8 +20,8 @@ from tersa.deploy.folder import (
 from tersa.deploy.modules import DeviceModule, RuntimeModule
 from tersa.deploy.targets import open_folder
 from tersa.errors import TersaError
-from tersa.models.build import from_weights
 from tersa.models.any_spec import exports
+from tersa.models.build import from_weights
 from tersa.models.traced_spec import TracedSpec
 
 

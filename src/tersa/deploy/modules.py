@@ -10,9 +10,9 @@ from tersa.adapt.source import Original, inference
 from tersa.deploy.devices import as_run
 from tersa.deploy.folder import Precision
 from tersa.deploy.session import Runtime
+from tersa.models.any_spec import AnySpec
 from tersa.models.build import AnyModel
 from tersa.models.cascade import Cascade
-from tersa.models.any_spec import AnySpec
 from tersa.models.spec import Run
 from tersa.models.vit import ViT
 

@@ -8,7 +8,7 @@ import torch
 from tersa.adapt.importer import import_vit
 from tersa.errors import TersaError
 from tersa.jobs.kinds import Model, resolve
-from tersa.jobs.speedup.schedules import feasible
+from tersa.jobs.speedup.search.schedules import feasible
 from tersa.models.preprocess import Preprocess
 from tersa.models.rebuild import at_image_size, rebuilt
 from tersa.models.spec import Architecture, Clca, Reduction

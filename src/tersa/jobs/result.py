@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import safetensors.torch
 from torch import nn
 
-from tersa.deploy.atomic import check_not_input, locked, write_folder
+from tersa.deploy.atomic import check_destination, check_not_input, locked, write_folder
 from tersa.deploy.folder import CARD, DEFAULT_TARGET, MANIFEST, WEIGHTS, Files, Precision, manifest_bytes, own_files
 from tersa.deploy.heap import trim_heap
 from tersa.deploy.hub_configs import hub_configs
@@ -37,7 +38,6 @@ class Saved:
     precision: Precision
     batch: int
     texts: dict[str, str]  # by file name
-    others: dict[str, bytes] = field(default_factory=dict)
     target: str = DEFAULT_TARGET
     card: str = ""
 
@@ -55,7 +55,7 @@ class Saved:
         texts = self.texts | {name: text for name, text in extras.items() if name not in theirs}
         for name in sorted(theirs & extras.keys()):
             notice(f"{folder / name} is yours, so it is kept. Check that it fits the new model.", always=True)
-        others = self.others | {name: text.encode(errors="replace") for name, text in texts.items()}
+        others = {name: text.encode(errors="replace") for name, text in texts.items()}
         files[MANIFEST] = manifest_bytes(self.model.spec, self.target, self.precision, self.batch, files, others)
         write_folder(folder, files | others, force)
 
@@ -66,6 +66,7 @@ class Result:
     report: Report
     _saved: "Saved | SavedText | None" = field(repr=False)
     _inputs: tuple[Path, ...] = field(default=(), repr=False)
+    _write_private: Callable[[Path], None] = field(default=lambda _: None, repr=False)  # what goes beside the folder
 
     def save(self, folder: str | os.PathLike[str], force: bool = False) -> None:
         """Writes the folder whole or not at all. With `force`, it replaces Tersa's files in an existing one."""
@@ -79,6 +80,8 @@ def write_result(result: Result, folder: Path, force: bool) -> None:
         raise TersaError("A check makes no model, so there is nothing to save. Leave out check=True.")
     check_not_input(folder, result._inputs)
     texts = {"report.json": json.dumps(result.report, indent=1)} | result._saved.texts
+    check_destination(folder, force)
+    result._write_private(folder)
     replace(result._saved, texts=texts).write(folder, force)
 
 

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import scipy
@@ -12,7 +13,7 @@ CONFIDENCE = 0.9
 MOST_PROJECTED = 100_000  # images; if more would be needed, more images are not the cure
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Condition:
     """A limit on the mean of one loss per image."""
 
@@ -21,8 +22,9 @@ class Condition:
     limit: float
     worst: float  # the loss of an image that is wholly wrong
     counted: bool = False  # whether each loss is `worst`, zero, or minus `worst` for an image that became right
+    complement: bool = False  # whether users know it as one minus the loss, as they do a cosine
 
-    @property
+    @cached_property
     def bound(self) -> float:
         """Above the true mean, in 90% of samples."""
         if not np.isfinite(self.losses).all():
@@ -31,6 +33,16 @@ class Condition:
             return student_bound(np.append(self.losses, self.worst))
         lost, gained, count = int((self.losses > 0).sum()), int((self.losses < 0).sum()), len(self.losses)
         return self.worst * (tango_bound(lost, gained, count) if gained else clopper_pearson_bound(lost, count))
+
+    @property
+    def excess(self) -> float:
+        """The bound, as a multiple of the limit."""
+        return self.bound / max(self.limit, np.finfo(float).eps)
+
+    def described(self) -> dict[str, Any]:
+        """For reports, as users know the figure."""
+        figures = {"bound": self.bound, "limit": self.limit, "mean": float(self.losses.mean())}
+        return {"figure": self.figure} | {name: 1 - x if self.complement else x for name, x in figures.items()}
 
     def images_needed(self) -> int | None:
         """About how many would bring the bound within the limit, if they lose as these do."""
@@ -47,16 +59,20 @@ class Certificate:
 
     @property
     def tightest(self) -> Condition:
-        return max(self.conditions, key=lambda one: one.bound / max(one.limit, np.finfo(float).eps))
+        return max(self.conditions, key=lambda one: one.excess)
+
+    @property
+    def excess(self) -> float:
+        return self.tightest.excess
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.excess)
 
     @property
     def certified(self) -> bool:
         """A model that breaks any one condition passes that one in 10% of samples at most, so none needs more."""
         return all(one.bound <= one.limit for one in self.conditions)
-
-    @property
-    def verdict(self) -> Literal["certified", "undecided"]:
-        return "certified" if self.certified else "undecided"
 
     def images_needed(self) -> int | None:
         counts = [one.images_needed() for one in self.conditions]

@@ -61,7 +61,7 @@ class Draft(nn.Module):
         x = self.trunk.unwrapped(pixel_values) if isinstance(self.trunk, ViT) else pixel_values
         x = F.interpolate(x, self.spec.size, mode="bilinear")
         if change := colour_change(self.preprocess, self.spec.trunk.preprocess):
-            return F.conv2d(x, *map(x.new_tensor, change))
+            return F.conv2d(x, x.new_tensor(change[0]), x.new_tensor(change[1]))
         return x
 
     def read(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,17 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterable
 
 from tersa.progress import printable
 from tersa.report.frame import Report
 from tersa.report.speedup import BUDGETS, FIGURES
-from tersa.report.tables import budget_text, range_text
+from tersa.report.tables import range_text
+from tersa.report.verdict import accuracy_text
 
 PIPELINES = {"embedding": "image-feature-extraction", "features": "image-feature-extraction"}
 
 
-def model_card(report: Report, recipe: str, files: Iterable[str]) -> str:
+def model_card(report: Report, recipe: str) -> str:
     name, cost, machine, images = report["model"], report["cost"], report["machine"], report["images"]
     header = {
         "pipeline_tag": PIPELINES.get(report["task"], "image-classification"),
@@ -25,10 +25,11 @@ def model_card(report: Report, recipe: str, files: Iterable[str]) -> str:
     }
     if draft := report["draft"]:
         figures["Images that the draft answers"] = range_text(draft["share"], ".0%")
-        figures["Milliseconds if it does not"] = range_text(cost["slow_milliseconds"], ".1f")
+    if len(report["stages"]) > 1:
+        figures["Milliseconds in the slow case"] = range_text(cost["slow_milliseconds"], ".1f")
     figures |= {FIGURES[key][0]: range_text(one, FIGURES[key][1]) for key, one in report["quality"].items() if one}
     terms = "" if report["min_speedup"] else BUDGETS[report["task"]][0].format(**report["budget"]) + " "
-    checked = f"{len(images['check'])} {'unseen images' if images['own'] else 'sample photos'}"
+    checked = f"{images['counts']['calibration']} {'unseen images' if images['own'] else 'sample photos'}"
     front_matter = "\n".join(f"{key}: {json.dumps(value)}" for key, value in header.items())
     table = "\n".join(f"| {title} | {value} |" for title, value in figures.items())
     return f"""---
@@ -42,7 +43,7 @@ base model's licence applies to it.
 
 ## The budget
 
-{terms}{budget_text(report)}
+{terms}{accuracy_text(report)}
 
 ## What was measured
 
@@ -71,11 +72,7 @@ Without Tersa, prepare `pixels` as `preprocess` in `tersa.json` says, with the s
 
 ## Publishing it
 
-These files name none of the images that the model was made with: {", ".join(map(_code, files))}, `tersa.json`, this
-page and, where they exist, `config.json`, `preprocessor_config.json` and `model.safetensors`.
-
-**Leave out `report.html`, `report.json` and `search.safetensors`.** The reports name those images, the page shows some
-of them, and the search holds the model's outputs for them.
+No file in this folder shows or names an image that the model was made with. Those stay in the `.work` folder beside it.
 """
 
 

@@ -2,30 +2,25 @@
 
 import shlex
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from tersa.report.frame import BLUE, GREY, ORANGE, Report, as_arrays, render_page
-from tersa.report.tables import budget_text
+from tersa.report.frame import BLUE, GREY, ORANGE, Report, render_page
+from tersa.report.verdict import BOUNDS, accuracy_text, advice, speed_text
 
 # Each quality figure's title, number format and meaning.
 FIGURES = {
     "expected_drop": (
         "Expected drop, points",
         ".2f",
-        "What the changed answers cost, by the original's own probabilities. An estimate.",
-    ),
-    "calibrated_drop": (
-        "Calibrated drop, points",
-        ".2f",
-        "The same estimate, with those probabilities scaled by a temperature.",
+        "What the changed answers cost, if the original's own probabilities are right. It decides nothing.",
     ),
     "measured_drop": (
         "Measured drop, points",
         ".1f",
-        "Top-1 before minus top-1 after, on the labels. Direct, but noisy.",
+        "Top-1 before minus top-1 after, on the labels.",
     ),
     "flips": ("Flips per 100 positives", ".2f", "Labels that were gained or lost, at a score of 0.5."),
     "expected_flips": (
@@ -51,24 +46,9 @@ FIGURES = {
     "far_patches": ("Patches that moved far", ".1%", "Those with a cosine below 0.8."),
     "same_channel": ("Same largest channel", ".1%", "If the channels are classes, the patches that keep their class."),
 }
-# How the verdict quotes the figure that decides.
-COSTS = {
-    "expected_drop": "an expected drop of {expected_drop[value]:.2f} points of top-1",
-    "calibrated_drop": "a calibrated expected drop of {calibrated_drop[value]:.2f} points of top-1",
-    "measured_drop": "a measured drop of {measured_drop[value]:.1f} points of top-1",
-    "flips": "{flips[value]:.2f} flipped decisions per 100 positives",
-    "expected_flips": "an expected {expected_flips[value]:.2f} flipped decisions per 100 positives",
-    "r2_drop": "a drop of {r2_drop[value]:.2f} points of R²",
-    "cosine": "a mean cosine of {cosine[value]:.3f} with {neighbours[value]:.1%} of nearest neighbours kept and a "
-    "recall@10 of {recall[value]:.1%} in a gallery of {gallery}",
-    "patch_cosine": "a mean cosine per patch of {patch_cosine[value]:.3f}",
-}
 # By task: its budget in words, and the figures to compare candidates by.
 BUDGETS = {
-    "classification": (
-        "A drop in top-1, in points, of at most {max_drop}. The expected drop is an estimate, not a guarantee.",
-        ("calibrated_drop", "expected_drop", "kl"),
-    ),
+    "classification": ("A drop in top-1, in points, of at most {max_drop}.", ("same_answer", "kl")),
     "multilabel": (
         "At most {max_drop} flipped decisions per 100 of the original's positives.",
         ("expected_flips", "flips"),
@@ -91,74 +71,48 @@ class Pictures:
     hard: list[np.ndarray]  # that fell back
 
 
-def verdict(report: Report) -> str:
-    quality, images, deciding = report["quality"], report["images"], report["deciding"]
-    gain = f"{report['speedup']['value']:.1f}× faster{' on average' if report['draft'] else ''}"
-    opening = f"{report['model']} runs {gain} at batch {report['batch']}"
-    if not images["own"]:
-        return f"{opening}. Its accuracy is unmeasured: no images were given, and sample photos are only indicative."
-    cost = COSTS[deciding].format(**quality, gallery=len(images["check"]) - 1)
-    caution = ", too few to judge accuracy" if report["indicative"] else ""
-    if measured := quality.get("measured_drop"):
-        figure = "" if deciding == "measured_drop" else f"measured: {measured['value']:.1f}, "
-        cost += f" ({figure}95% interval {measured['low']:.1f} to {measured['high']:.1f})"
-    if deciding == "measured_drop":
-        estimate = quality[_steering_figure(report)]["value"]
-        caution += f". The labels contradict the estimate of {estimate:.2f}, so they decide"
-    return f"{opening}, at {cost} on {len(images['check'])} unseen images{caution}."
-
-
-def render(report: Report, pictures: Pictures, folder: str, recipe: str) -> str:
+def render(report: Report, pictures: Pictures | None, folder: str, recipe: str) -> str:
+    """With no pictures, it is the page that may be published."""
     plots = {
-        "frontier": report["images"]["own"] and _frontier(report),
-        "schedule": pictures.tokens and _schedule(report["chosen"]),
+        "candidates": len(report["candidates"]) > 1 and _candidates(report),
+        "schedule": report["chosen"]["schedule"] and _schedule(report["chosen"]),
     }
+    terms, compared = BUDGETS[report["task"]]
     return render_page(
         "speedup.html",
         report=report,
         pictures=pictures,
         plots=plots,
         figures=FIGURES,
-        budget=budget_text(report),
+        bounds=BOUNDS,
+        accuracy=accuracy_text(report),
+        speed=speed_text(report),
+        advice=advice(report, folder),
         folder=shlex.quote(folder),
         recipe=recipe,
-        terms=BUDGETS[report["task"]][0].format(**report["budget"]),
-        steering=_steering_figure(report),
-        second=BUDGETS[report["task"]][1][-1],
+        terms=terms.format(**report["budget"]),
+        compared=compared,
     )
 
 
-def _steering_figure(report: Report) -> str:
-    return next(name for name in BUDGETS[report["task"]][1] if name in report["quality"])
-
-
-def _frontier(report: Report) -> Figure:
-    name, figure = _steering_figure(report), Figure(figsize=(8, 3.8), layout="constrained")
-    axes = figure.subplots()
-
-    def draw(points: list[Report], speeds: list[float], **style: Any) -> None:
-        if points:
-            value, low, high = as_arrays(point["quality"][name] for point in points)
-            axes.errorbar(speeds, value, np.abs([value - low, high - value]), linestyle="none", elinewidth=0.8, **style)
-
-    for within, label, colour in (True, "No draft, within the budget", BLUE), (False, "No draft, turned down", GREY):
-        points = [point for point in report["frontier"] if point["within_budget"] == within]
-        draw(points, [point["speedup"] for point in points], marker="o", color=colour, label=label)
-    chosen = next(point for point in report["frontier"] if point["chosen"])
-    speed, drop = chosen["speedup"], chosen["quality"][name]["value"]
-    label = "The fallback" if report["draft"] else "Chosen"
-    axes.plot(speed, drop, "o", markersize=15, fillstyle="none", color=ORANGE, label=label)
-    if draft := report["draft"]:
-        speeds, drops = ([point[key] for point in draft["curve"]] for key in ("speedup", "drop"))
-        axes.plot(speeds, drops, color=ORANGE, linewidth=1.2, label="With the draft, by threshold")
-    draw([report], [report["speedup"]["value"]], marker="D", color=ORANGE, label="Shipped, on unseen images")
-    axes.plot(1, float("cosine" in name), "s", color="black", label="Original")
-    if report["min_speedup"]:
-        axes.axvline(report["min_speedup"], linestyle="--", color=GREY, label="Asked for")
-    else:
-        limit = report["budget"]["min_cosine" if "cosine" in name else "max_drop"]
-        axes.axhline(limit, linestyle="--", color=GREY, label="Budget")
-    axes.set(xlabel="Times faster than the original", ylabel=FIGURES[name][0])
+def _candidates(report: Report) -> Figure:
+    """The bounds near the budget. Those far beyond it are off the chart."""
+    certificate, rows, figure = report["certificate"], report["candidates"], Figure((8, 3.8), layout="constrained")
+    axes, limit, title = figure.subplots(), certificate["limit"], BOUNDS[certificate["figure"]][0]
+    speeds, bounds, means = (np.array([row[key] for row in rows]) for key in ("speedup", "bound", "mean"))
+    certified, chosen = (np.array([row[key] for row in rows]) for key in ("certified", "chosen"))
+    axes.axhline(limit, linestyle="--", color="black", linewidth=1, label="Budget")
+    axes.plot(speeds, means, color=GREY, linewidth=1, label="As measured")
+    for shown, colour, label in (certified, BLUE, "Bound, certified"), (~certified, GREY, "Bound, not certified"):
+        if shown.any():
+            axes.plot(speeds[shown], bounds[shown], "o", markersize=4, color=colour, label=label)
+    axes.plot(speeds[chosen], bounds[chosen], "o", markersize=13, fillstyle="none", color=ORANGE, label="Shipped")
+    reach = 1.2 * max(abs(limit - means[0]), *abs(bounds[chosen] - limit), 1e-3)
+    low, high = np.clip([min(*means, *bounds), max(*means, *bounds)], limit - 2 * reach, limit + 2 * reach)
+    axes.set_ylim(min(low, limit) - reach / 8, max(high, limit) + reach / 8)
+    axes.set(xscale="log", xlabel="Times as fast as the original", ylabel=title)
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 1.5, 2, 3, 5, 7)), minor_formatter=NullFormatter())
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:.3g}"))
     figure.legend(frameon=False, loc="outside right upper", fontsize=9)
     return figure
 

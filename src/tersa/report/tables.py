@@ -131,17 +131,3 @@ def _points(figure: dict[str, float], form: str) -> str:
 
 def range_text(figure: dict[str, float], form: str) -> str:
     return f"{figure['value']:{form}} ({figure['low']:{form}} to {figure['high']:{form}})"
-
-
-def budget_text(report: dict[str, Any]) -> str:
-    """Whether a model from `speedup` did what was asked, on the unseen images."""
-    if report["min_speedup"]:
-        return f"The speed-up of {report['min_speedup']:g}× was reached. No budget limited the loss of accuracy."
-    if not report["images"]["own"]:
-        return "The budget is NOT confirmed, as no image of yours checked it."
-    if not report["budget_met"]:
-        return (
-            "The budget is NOT confirmed: the drop on the unseen images is above it, though by no more than chance "
-            "allows. More images narrow the interval, and a lower --max-drop adds a margin."
-        )
-    return "The budget was met" + (", but on too few of your images to rely on." if report["indicative"] else ".")

@@ -20,10 +20,10 @@ from tersa.data.stream import Stream, batched
 from tersa.deploy.folder import CONFIG, Manifest, holds_text_model, is_saved, onnx_files, read_manifest
 from tersa.errors import TersaError, Unsupported
 from tersa.jobs.options import public_name
+from tersa.models.any_spec import AnySpec
 from tersa.models.bit_depth import PixelRange
 from tersa.models.finite import check_finite
 from tersa.models.networks.spec import MAX_SIDE
-from tersa.models.any_spec import AnySpec
 from tersa.models.picture import picture_name
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Route, Run
@@ -266,6 +266,10 @@ class Kind:
         raise self.cannot_serve("a PyTorch model")
 
     def classifier(self, options: "Options", examples: "Examples[Any]", cluster: "Cluster") -> "Trainable[Any]":
+        raise self.cannot_serve("a PyTorch model")
+
+    def student(self) -> Any:
+        """A network or a ViT of ours, to make a draft from. It may be the user's live module, so leave it unchanged."""
         raise self.cannot_serve("a PyTorch model")
 
     def backbone(self, pretrained: bool) -> Any:

@@ -26,11 +26,11 @@ from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.recipe import CnnClassRecipe, Options, PixelRecipe
 from tersa.measure import saliency
 from tersa.measure.coefficients import recorded_coefficients
+from tersa.models.any_spec import exports
 from tersa.models.build import new_network
 from tersa.models.finite import check_finite
 from tersa.models.networks.base import Network, carry_over
 from tersa.models.networks.spec import NetworkSpec
-from tersa.models.any_spec import exports
 from tersa.models.sequence.spec import PIXEL_MODEL
 from tersa.models.uniform import SIZES
 from tersa.progress import notice
@@ -108,6 +108,12 @@ class NetworkKind(TracedKind):
         recipe = (PixelRecipe if spec_of(base).mixing else CnnClassRecipe).of(options, spec_of(base).backbone)
         spec = classifier_spec(spec_of(base), recipe, examples.classes)
         return TrainableNetwork(base, recipe, spec, len(examples.train), cluster)
+
+    def student(self) -> Network:
+        if self.gives == "boxes":
+            raise TersaError(f"{self.name} is a detector, which cannot be a draft. Choose a classifier or a backbone.")
+        base = self._start(pretrained=True)
+        return base if isinstance(base, Network) else new_network(base.model_copy(update={"labels": None}))
 
     def backbone(self, pretrained: bool) -> Network | NetworkSpec:
         if spec_of(base := self._start(pretrained)).mixing:

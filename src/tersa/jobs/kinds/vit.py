@@ -82,6 +82,9 @@ class ViTKind(TracedKind):
         recipe = ViTRecipe.of(options, "a vision transformer")
         return TrainableViT(*self._to_train, recipe, examples, cluster)
 
+    def student(self) -> ViT:
+        return self.module()
+
     @property
     def _as_saved(self) -> bool:
         """Whether it is ours, and no option changes it."""

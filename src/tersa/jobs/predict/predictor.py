@@ -18,8 +18,8 @@ from tersa.jobs.options import check_batch_and_threads
 from tersa.jobs.predict.answers import Answering, row_options
 from tersa.jobs.tasks import check_task, introduced
 from tersa.jobs.tasks.base import Row
-from tersa.models.bit_depth import read_pixel_range
 from tersa.models.any_spec import exports
+from tersa.models.bit_depth import read_pixel_range
 from tersa.models.picture import Picture, picture_name
 from tersa.progress import notice
 

@@ -1,22 +1,27 @@
-"""Gathers what a search found into the report's figures and pictures."""
+"""Gathers what the job found into the report's figures and pictures."""
 
+import math
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tersa.data.dataset import UNLABELLED
-from tersa.jobs.speedup.backends import DRAFT, TOKEN_REDUCTION, Plan
-from tersa.jobs.speedup.coverage import Coverage
-from tersa.jobs.speedup.draft.findings import DraftFindings
-from tersa.jobs.speedup.sample import FEWEST_TO_CHECK, Sample
-from tersa.jobs.speedup.search import HARDLY_FASTER, Search, Trial
+from tersa.jobs.speedup.backends.base import TOKEN_REDUCTION, Plan
+from tersa.jobs.speedup.candidates import Candidate
+from tersa.jobs.speedup.cascade.rare import Coverage
+from tersa.jobs.speedup.certify import Outcome, Tested
+from tersa.jobs.speedup.finish import ORIGINAL, SHIPPED, Finished
+from tersa.jobs.speedup.sample import Sample, most_images
+from tersa.jobs.speedup.search.scorer import FASTER, Found, Scorer, Trial
+from tersa.jobs.speedup.splits import Splits, images_to_calibrate
 from tersa.jobs.speedup.tiers import Tier
-from tersa.jobs.speedup.verify import ORIGINAL, SLOW_CASE, Verified, Verifier
 from tersa.jobs.tasks.base import InferenceTask, Quality
+from tersa.measure.certificate import CONFIDENCE
 from tersa.measure.intervals import share_estimate
-from tersa.report.frame import REPORT_VERSION, Report
-from tersa.report.speedup import Pictures, verdict
+from tersa.report.frame import Report
+from tersa.report.speedup import Pictures
 
 TOKEN_PICTURES, CHANGED_PICTURES, PATH_PICTURES = 4, 24, 8
 
@@ -26,64 +31,133 @@ class Findings:
     tier: Tier
     task: InferenceTask
     sample: Sample
-    coverage: Coverage
-    search: Search
-    verifier: Verifier
-    verified: Verified
-    draft: DraftFindings | None
-    no_draft: str  # why none was tried, unless a note says so
+    splits: Splits
+    scorer: Scorer
+    found: Found
+    candidates: list[Candidate]
+    outcome: Outcome
+    finished: Finished
+    min_speedup: float | None
 
-    def report(self, name: str, notes: list[str], machine: dict[str, Any], seed: int, seconds: float) -> Report:
-        verified, sample, levers = self.verified, self.sample, self.levers()
-        budget, min_speedup = self.search.budget, self.verifier.min_speedup
-        notes = [*notes, *(self.draft.notes(min_speedup) if self.draft else [])]
-        notes += self.task.findings(budget, verified.quality, len(sample.check)) if sample.own else []
-        report = {
-            "format_version": REPORT_VERSION,
-            "model": name,
+    @property
+    def drafted(self) -> np.ndarray:
+        """Whether a draft answered each calibration image."""
+        return self.finished.tested.route < len(self.finished.design.drafts)
+
+    @cached_property
+    def changed(self) -> list[int]:
+        return self.scorer.budget.changed(self.splits.calibration.original, self.finished.outputs)
+
+    def figures(self, notes: list[str], no_draft: str, review_file: str) -> Report:
+        """All that names no image."""
+        finished, images, budget, own = (
+            self.finished,
+            self.splits.calibration,
+            self.scorer.budget,
+            bool(self.sample.own),
+        )
+        quality, certificate = budget.quality(images.original, finished.outputs, images.labels), self.certificate()
+        parts = {"search": self.splits.held_back, "training": self.splits.training, "calibration": images}
+        return {
             "library": self.tier.original.library,
-            "target": self.search.backend.target.name,
+            "target": self.scorer.backend.target.name,
             "tier": self.tier.number,
             "tier_explanation": self.tier.explanation,
             "task": self.task.reported,
             "task_assumed": self.task.basis is None,
             "budget": asdict(budget),  # type: ignore[call-overload]
-            "min_speedup": min_speedup,
-            "budget_met": budget.holds(verified.quality) if sample.own and not min_speedup else None,
-            "deciding": budget.deciding(verified.quality),
-            "batch": self.search.batch,
-            "speedup": levers[-1]["speedup"],
+            "min_speedup": self.min_speedup,
+            "budget_met": certificate["verdict"] == "certified" if own and not self.min_speedup else None,
+            "certificate": certificate,
+            "review": self.review(review_file),
+            "batch": self.scorer.batch,
+            "speedup": asdict(finished.speedup),
             "cost": self.cost(),
-            "quality": self.quoted(verified.quality),
-            "indicative": not sample.own or len(sample.check) < FEWEST_TO_CHECK,
-            "chosen": self.plan(verified.trial.plan),
-            "draft": self.draft and self.draft.figures(),
-            "rare_classes": self.coverage.names(self.task.labels or ()),
-            "steps_back": verified.steps_back,
-            "recovery": None,  # programs written for earlier reports read it
-            "notes": notes,
-            "levers": levers,
-            "unused_levers": [{"name": name, "why": why} for name, why in self.unused(notes).items()],
-            "frontier": [self.trial(trial) for trial in self.search.frontier if np.isfinite(trial.spent)],
-            "reducers": [self.trial(trial) for trial in self.search.reducers if np.isfinite(trial.spent)],
+            "quality": self.quoted(quality),
+            "indicative": not own or len(images) < 100,
+            "chosen": self.plan(finished.design.plan),
+            "stages": self.stages(),
+            "draft": self.draft(),
+            "rare_classes": [(self.task.labels or ())[n] for n in Coverage.of(self.task, self.sample.own).rare],
+            "notes": notes + (self.task.findings(budget, quality, len(images)) if own else []),
+            "levers": self.levers(),
+            "unused_levers": [{"name": name, "why": why} for name, why in self.unused(no_draft).items()],
+            "candidates": [self.candidate(one) for one in self.outcome.tested if own and one.certificate.finite],
+            "frontier": [self.trial(trial) for trial in self.found.trials if math.isfinite(trial.spent)],
+            "reducers": [self.trial(trial) for trial in self.found.reducers if math.isfinite(trial.spent)],
             "classes": self.classes(),
-            "changed": [self.change(index) for index in self.changed()],
             "images": {
-                "own": sample.own,
-                "labelled": int((sample.check.labels != UNLABELLED).sum()),
-                "label_source": sample.label_source,
-                "search": sample.search.names,
-                "training": sample.training.names if self.draft else [],
-                "calibration": sample.calibration.names,
-                "check": sample.check.names,
-                "skipped": sample.skipped,
+                "own": own,
+                "labelled": int((images.labels != UNLABELLED).sum()),
+                "counts": {name: len(part) for name, part in parts.items()},
             },
-            "machine": machine,
-            "timing_rounds": verified.timings.rounds,
-            "seed": seed,
-            "seconds": round(seconds),
+            "timing_rounds": finished.timings.rounds,
         }
-        return {"verdict": verdict(report), **report}
+
+    def with_names(self, report: Report, label_source: str) -> Report:
+        splits, sample = self.splits, self.sample
+        parts = {"search": splits.held_back, "training": splits.training, "calibration": splits.calibration}
+        names = {name: part.names.tolist() for name, part in parts.items()}
+        return report | {
+            "notes": sample.notes + report["notes"],
+            "changed": [self.change(index) for index in self.changed],
+            "images": report["images"] | names | {"skipped": sample.skipped, "label_source": label_source},
+        }
+
+    def certificate(self) -> dict[str, Any]:
+        """Sample photos bound nothing, but they still show the speed to be had."""
+        certificate, images, own = self.finished.certificate, self.splits.calibration, bool(self.sample.own)
+        conditions = [
+            one.described() | ({} if own else {"bound": None, "mean": None}) for one in certificate.conditions
+        ]
+        labelled = int((images.labels[self.changed] != UNLABELLED).sum())
+        undecided = not (self.min_speedup or (own and certificate.certified))
+        return {
+            "verdict": None if self.min_speedup else "undecided" if undecided else "certified",
+            **conditions[certificate.conditions.index(certificate.tightest)],
+            "confidence": CONFIDENCE,
+            "evidence": "labels" if labelled else "outputs" if own else "none",
+            "images": len(images) * own,
+            "changed": len(self.changed) if own else None,
+            "changed_labelled": labelled,
+            "conditions": conditions,
+            "more_images": self.more_images() if undecided else None,
+            "wider": self.wider() if undecided else None,
+        }
+
+    def more_images(self) -> int | None:
+        """None if no number up to the limit would decide."""
+        needed, sample = self.finished.certificate.images_needed(), self.sample
+        if needed is None or images_to_calibrate(needed) > most_images(self.task):
+            return None
+        return max(
+            needed - sample.validation if sample.validation else images_to_calibrate(needed) - len(sample.own), 1
+        )
+
+    def wider(self) -> dict[str, Any] | None:
+        """The fastest model that the images support at about their own least bound."""
+        if not self.sample.own:
+            return {"bound": None, "speedup": self.estimated(self.candidates[len(self.candidates) // 2].time)}
+        if len(reached := self.outcome.tested) < 2:
+            return None
+        loosest = max(reached, key=lambda tested: tested.certificate.excess).certificate.tightest.described()
+        return {"figure": loosest["figure"], "bound": loosest["bound"], "speedup": self.estimated(reached[-1].time)}
+
+    def review(self, file: str) -> dict[str, Any] | None:
+        if not self.outcome.review:
+            return None
+        return {
+            "images": len(self.outcome.review),
+            "speedup": self.estimated(self.outcome.beyond[-1].time),
+            "file": file,
+        }
+
+    def review_names(self) -> list[str]:
+        return self.splits.calibration.names[list(self.outcome.review)].tolist()
+
+    def estimated(self, time: float) -> float:
+        """A speed-up over the original, carried over from a time against the shipped model's."""
+        return self.finished.speedup.value * self.finished.tested.time / time
 
     def quoted(self, quality: Quality) -> dict[str, Any]:
         """A drop on sample photos says little of the drop on the user's, so it is null."""
@@ -91,112 +165,139 @@ class Findings:
         return _plain(quality) | dict.fromkeys(hidden)
 
     def cost(self) -> dict[str, Any]:
-        verified, backend, batch = self.verified, self.search.backend, self.search.batch
-        timings, plan, shipped = verified.timings, verified.trial.plan, [*verified.levers][-1]
-        figures = {
-            "milliseconds": timings.milliseconds(shipped),
-            "slow_milliseconds": timings.milliseconds(SLOW_CASE if plan.draft else shipped),
-        }
-        if "int8" in verified.levers:
-            figures["over_int8"] = timings.speedup(shipped, over="int8")
-        memory = backend.memory_mb(verified.model, plan, verified.files, batch)
-        rate = 1000 * batch / figures["milliseconds"].value
+        finished, batch = self.finished, self.scorer.batch
+        timings, mean = finished.timings, finished.timings.milliseconds(SHIPPED)
+        paths = [timings.milliseconds(name) for name in timings.seconds if name.isdecimal()]
+        figures = {"milliseconds": mean, "slow_milliseconds": max([mean, *paths], key=lambda one: one.value)}
+        if "int8" in finished.levers:
+            figures["over_int8"] = timings.speedup(SHIPPED, over="int8")
         sizes = {
-            "images_per_second": rate,
-            "file_mb": sum(map(len, verified.files.values())) / 1e6,
-            "memory_mb": memory,
+            "images_per_second": 1000 * batch / mean.value,
+            "file_mb": sum(map(len, finished.files.values())) / 1e6,
+            "memory_mb": self.scorer.backend.memory_mb(finished.model, finished.design.plan, finished.files, batch),
         }
         return {"over_int8": None} | _plain(figures) | sizes
+
+    def stages(self) -> list[dict[str, Any]]:
+        """Each one's time is that of an image which it answers, the stages before it included."""
+        tested, timings, rows = self.finished.tested, self.finished.timings, []
+        for number, stage in enumerate(tested.candidate.stages):
+            answered, timed = tested.route == number, str(number) if self.finished.design.cascade else SHIPPED
+            rows.append(
+                {
+                    "description": stage.description,
+                    "draft": not isinstance(stage.model, Plan),
+                    "threshold": (*tested.candidate.thresholds, None)[number],
+                    "share": asdict(share_estimate(answered)),
+                    "milliseconds": asdict(timings.milliseconds(timed)) if answered.any() else None,
+                    "gmacs": self.plan(stage.model)["gmacs"] if isinstance(stage.model, Plan) else stage.facts["gmacs"],
+                }
+            )
+        return rows
+
+    def draft(self) -> dict[str, Any] | None:
+        """The first draft. The share is that of all of them."""
+        if not self.finished.design.drafts:
+            return None
+        candidate = self.finished.tested.candidate
+        return candidate.stages[0].facts | {
+            "description": candidate.stages[0].description,
+            "threshold": candidate.thresholds[0],
+            "share": asdict(share_estimate(self.drafted)),
+            "guarded": float(np.isinf(candidate.stages[0].margins(self.splits.calibration)).mean()),
+        }
+
+    def levers(self) -> list[dict[str, Any]]:
+        finished, timings = self.finished, self.finished.timings
+        # The first lever changes only the runtime, so its plan is also the original's.
+        plans = {ORIGINAL: finished.levers[self.scorer.backend.name]} | finished.levers
+        gmacs = {name: self.plan(plan)["gmacs"] for name, plan in plans.items()}
+        if finished.design.cascade:
+            gmacs[SHIPPED] = float(np.cumsum([row["gmacs"] for row in self.stages()])[finished.tested.route].mean())
+        cascade = f"{'Draft' if finished.design.drafts else 'Close calls in fp32'}, mean over images"
+        return [
+            {
+                "name": cascade if name == SHIPPED else name,
+                "gmacs": gmacs[name],
+                "milliseconds": asdict(timings.milliseconds(name)),
+                "gain": asdict(timings.speedup(name, over=previous)),
+                "speedup": asdict(timings.speedup(name, over=ORIGINAL)),
+            }
+            for previous, name in zip([ORIGINAL, *gmacs], gmacs, strict=False)
+        ]
+
+    def unused(self, no_draft: str) -> dict[str, str]:
+        """The levers that the model did not get, each with the reason."""
+        design, backend, rounded = self.finished.design, self.scorer.backend, self.found.rounded
+        needless = (
+            "A model without it was fast enough." if self.min_speedup else "No faster model with it was certified."
+        )
+        reasons = dict[str, str]()
+        if design.plan.precision == "fp32":
+            reasons[backend.low_precision] = needless if rounded else "The model has no layers that it would speed up."
+            if rounded and (share := rounded.time / self.found.trials[0].time) > FASTER:
+                reasons[backend.low_precision] = f"On this machine it took {share:.0%} of float32's time."
+        if not design.plan.reduction.schedule:
+            reasons[TOKEN_REDUCTION] = needless
+        if not design.drafts:
+            reasons["Draft"] = no_draft or needless
+        return reasons | backend.inapplicable()
 
     def classes(self) -> list[dict[str, Any]]:
         """Agreement on each class that the original names, the lowest first."""
         if (labels := self.task.classes) is None:
             return []
-        before, after = self.verifier.original_outputs.argmax(-1), self.verified.outputs.argmax(-1)
+        before, after = self.splits.calibration.original.argmax(-1), self.finished.outputs.argmax(-1)
         rows = [
             {
                 "label": labels[index],
                 "images": int((own := before == index).sum()),
                 "same_answer": asdict(share_estimate(after[own] == index)),
-                "drafted": float(self.verified.drafted[own].mean()),
+                "drafted": float(self.drafted[own].mean()),
             }
             for index in np.unique(before)
         ]
         return sorted(rows, key=lambda row: (row["same_answer"]["value"], -row["images"]))
 
     def pictures(self) -> Pictures:
-        check = self.sample.check
-        tokens = self.search.backend.token_pictures(self.verified.trial.plan, check[:TOKEN_PICTURES])
-        easy, hard = (np.flatnonzero(self.verified.drafted == path)[:PATH_PICTURES] for path in (True, False))
-        chosen = self.changed()[:CHANGED_PICTURES], easy, hard
-        return Pictures(tokens, *([check.pictures[index] for index in indices] for indices in chosen))
-
-    def levers(self) -> list[dict[str, Any]]:
-        timings, rows, previous = self.verified.timings, [], ORIGINAL
-        levers = self.verified.levers
-        # The first lever changes only the runtime, so its plan is also the original's.
-        for name, plan in ({ORIGINAL: levers[self.search.backend.name]} | levers).items():
-            figures = {
-                "milliseconds": timings.milliseconds(name),
-                "gain": timings.speedup(name, over=previous),
-                "speedup": timings.speedup(name, over=ORIGINAL),
-            }
-            rows.append({"name": name, "gmacs": self.plan(plan)["gmacs"]} | _plain(figures))
-            previous = name
-        return rows
-
-    def unused(self, notes: list[str]) -> dict[str, str]:
-        """The levers that the model did not get, each with the reason."""
-        search, plan, reasons = self.search, self.verified.trial.plan, dict[str, str]()
-        if plan.precision == "fp32":
-            rounded, exact = search.rounded, search.frontier[0]
-            if rounded is None:
-                why = "The model has no layers that it would speed up."
-            elif rounded.time > HARDLY_FASTER * exact.time:
-                why = f"On this machine it took {rounded.time / exact.time:.0%} of float32's time."
-            else:
-                why = f"It spent {rounded.spent:.0%} of the budget, and a model without it was the best that passed."
-            reasons[search.backend.low_precision] = why
-        if not plan.reduction.schedule:
-            reasons[TOKEN_REDUCTION] = (
-                "The budget went to the draft." if plan.draft else "No cut that saved time stayed within the budget."
-            )
-        reasons |= search.backend.inapplicable()
-        if not plan.draft:
-            reasons[DRAFT.partition(",")[0]] = next(
-                (note for note in notes if note.startswith("There is no draft")), self.no_draft
-            )
-        return reasons
+        images = self.splits.calibration
+        tokens = self.scorer.backend.token_pictures(self.finished.design.plan, images[:TOKEN_PICTURES])
+        easy, hard = (images[self.drafted == path][:PATH_PICTURES].pictures for path in (True, False))
+        return Pictures(tokens, images[self.changed[:CHANGED_PICTURES]].pictures, easy, hard)
 
     def plan(self, plan: Plan) -> dict[str, Any]:
-        """With a draft, the operations are a mean over the check's images."""
-        own = self.search.backend.described(plan)
-        if plan.draft:
-            own["gmacs"] = plan.draft.gmacs + (1 - float(self.verified.drafted.mean())) * own["gmacs"]
-        return {"precision": plan.precision, **plan.reduction.model_dump(mode="json"), "weights": "original", **own}
+        reduction, own = plan.reduction.model_dump(mode="json"), self.scorer.backend.described(plan)
+        return {"precision": plan.precision, **reduction, "weights": "original", **own}
 
-    def trial(self, trial: Trial) -> dict[str, Any]:
-        """Its speed-up is carried over from its time against the chosen model's."""
-        count, chosen, search = len(trial.outputs), self.verified.trial, self.search
-        return self.plan(trial.plan) | {
-            "speedup": self.verified.speedup.value * chosen.time / trial.time,
-            "budget_spent": trial.spent,
-            "within_budget": search.within(trial),
-            "chosen": trial.plan == chosen.plan.without_draft and count == len(search.images),
-            "images": count,
-            "quality": self.quoted(
-                search.budget.quality(search.original[:count], trial.outputs, search.images.labels[:count])
-            ),
+    def candidate(self, tested: Tested) -> dict[str, Any]:
+        figure = self.finished.certificate.tightest.figure
+        condition = next(one for one in tested.certificate.conditions if one.figure == figure).described()
+        return {
+            "stages": [stage.description for stage in tested.candidate.stages],
+            "speedup": self.estimated(tested.time),
+            "bound": condition["bound"],
+            "mean": condition["mean"],
+            "changed": len(tested.changed),
+            "certified": any(tested is one for one in self.outcome.passed),
+            "chosen": tested is self.finished.tested,
         }
 
-    def changed(self) -> list[int]:
-        return self.search.budget.changed(self.verifier.original_outputs, self.verified.outputs)
+    def trial(self, trial: Trial) -> dict[str, Any]:
+        images = self.splits.held_back[: len(trial.outputs)]
+        return self.plan(trial.plan) | {
+            "speedup": self.estimated(trial.time),
+            "budget_spent": trial.spent,
+            "chosen": trial.plan == self.finished.design.plan and len(images) == len(self.splits.held_back),
+            "images": len(images),
+            "quality": self.quoted(self.scorer.budget.quality(images.original, trial.outputs, images.labels)),
+        }
 
     def change(self, index: int) -> dict[str, Any]:
-        before, after = self.verifier.original_outputs[index], self.verified.outputs[index]
-        classes, label = self.task.classes or (), self.sample.check.labels[index]
+        images, classes = self.splits.calibration, self.task.classes or ()
+        label = images.labels[index]
         known = {"label": None if label == UNLABELLED else classes[label]} if self.task.labels else {}
-        return {"file": self.sample.check.names[index], **known, **self.task.change(before, after)}
+        answers = self.task.change(images.original[index], self.finished.outputs[index])
+        return {"file": images.names[index], **known, **answers}
 
 
 def _plain(figures: Quality) -> dict[str, Any]:

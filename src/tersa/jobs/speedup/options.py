@@ -1,16 +1,22 @@
 """Which of `speedup`'s options go together, and with which models."""
 
+from pathlib import Path
+
 import torch
 
+from tersa.deploy.atomic import check_destination
+from tersa.deploy.folder import MANIFEST, WEIGHTS
+from tersa.deploy.targets.base import Target
 from tersa.errors import TersaError
+from tersa.jobs.kinds import Model
 from tersa.jobs.speedup.sample import Images
 from tersa.jobs.speedup.tiers import Tier
+from tersa.jobs.speedup.work import check_work_folder
 from tersa.jobs.tasks.base import InferenceTask
 from tersa.nn import Site
 from tersa.nn.reducers import find_reducer
 
-MAX_RECOVER_MINUTES = 10_000
-MAX_SPEEDUP = 10_000
+MAX_RECOVER_MINUTES = MAX_SPEEDUP = 10_000
 
 
 def check_ranges(**options: tuple[float, float]) -> None:
@@ -19,13 +25,13 @@ def check_ranges(**options: tuple[float, float]) -> None:
             raise TersaError(f"{name.replace('_', '-')} must be from 0 to {highest}, not {value}.")
 
 
-def check_method(reducer: str | None, draft: bool, recover: float | None, images: Images) -> None:
+def check_method(reducer: str | None, draft: "bool | Model", recover: float | None, images: Images) -> None:
     if reducer is not None and list(find_reducer(reducer)(Site(prefix=1, heads=2, width=64, keep=8)).parameters()):
         raise TersaError(f"The reducer {reducer} has weights to learn, so use it with `tersa train`.")
     check_ranges(recover=(recover or 0, MAX_RECOVER_MINUTES))
-    if recover and images is None:
-        raise TersaError("recover distils on your own images. Pass a folder of them; they need no labels.")
-    if recover and not draft:
+    if (recover or not isinstance(draft, bool)) and images is None:
+        raise TersaError("A draft is made from your own images. Pass a folder of them; they need no labels.")
+    if recover and draft is False:
         raise TersaError("--recover sets the draft's training time, so it does not go with --no-draft.")
 
 
@@ -36,24 +42,29 @@ def check_min_speedup(min_speedup: float | None, has_budget: bool) -> None:
         raise TersaError("--min-speedup takes the place of an accuracy budget. Give one or the other.")
 
 
-def check_tier(tier: Tier, device: torch.device, reducer: str | None, recover: float | None) -> None:
-    if tier.fitted and (reducer or recover):
-        raise TersaError("This model's weights are fitted to its reduction, so leave out --reducer and --recover.")
-    if tier.number == 3 and (reducer or recover):
-        raise TersaError(f"Leave out --reducer and --recover, which are for vision transformers. {tier.explanation}")
+def check_output(output: Path, resume: bool, force: bool, target: Target) -> bool:
+    """Whether the folder may be replaced. To resume the job that made it is to ask for that."""
+    force = (check_work_folder(output) and resume) or force
+    check_destination(output, force, names={MANIFEST, WEIGHTS, "report.json", "report.html", *target.files})
+    return force
+
+
+def check_tier(tier: Tier, device: torch.device, reducer: str | None) -> None:
+    if tier.fitted and reducer:
+        raise TersaError("This model's weights are fitted to its reduction, so leave out --reducer.")
+    if tier.number == 3 and reducer:
+        raise TersaError(f"Leave out --reducer, which is for vision transformers. {tier.explanation}")
     if tier.number > 1 and device.type != "cpu":
         raise TersaError(
             "A model that is traced, in whole or in part, is made only for the CPU. Choose another target or device."
         )
 
 
-def why_no_draft(wanted: bool, tier: Tier, task: InferenceTask, device: torch.device) -> str:
-    """Empty if one can be tried."""
+def why_one_stage(wanted: bool, task: InferenceTask, device: torch.device) -> str:
+    """Empty if a cascade can be tried."""
     reasons = {
         f"A draft must know when it is sure, which the task {task.name} does not show.": not task.drafts,
         "It was turned off, or the budget is zero.": not wanted,
-        "The model keeps what it was trained with.": tier.fitted,
         "Drafts are made only for the CPU.": device.type != "cpu",
-        "Drafts are made only for grey and RGB images.": task.spec.preprocess.in_bands,
     }
     return next(filter(reasons.__getitem__, reasons), "")

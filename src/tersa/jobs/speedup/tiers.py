@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,17 +15,13 @@ from tersa.deploy.traced import trace_module
 from tersa.errors import TersaError, Unsupported
 from tersa.jobs.kinds import Kind
 from tersa.jobs.result import checked_size
-from tersa.jobs.speedup.backends import Backend
-from tersa.jobs.speedup.draft.fallbacks import Drafted
-from tersa.jobs.speedup.draft.job import Drafter, Training
-from tersa.jobs.speedup.draft.probes import Prober
-from tersa.jobs.speedup.draft.resized import resized_draft
-from tersa.jobs.speedup.sample import Part
-from tersa.jobs.speedup.search import Search
-from tersa.jobs.speedup.token_search import TokenSearch
-from tersa.jobs.speedup.traced import LayerSearch, TracedBackend
-from tersa.jobs.speedup.vit_backends import CudaBackend, TargetBackend
-from tersa.jobs.tasks.base import DecisionBudget
+from tersa.jobs.speedup.backends.base import Backend
+from tersa.jobs.speedup.backends.traced import TracedBackend
+from tersa.jobs.speedup.backends.vit import CudaBackend, TargetBackend
+from tersa.jobs.speedup.images import Part
+from tersa.jobs.speedup.search.layers import search_layers
+from tersa.jobs.speedup.search.scorer import Aim, Found, Scorer
+from tersa.jobs.speedup.search.tokens import search_tokens
 from tersa.measure.operations import count_gmacs
 from tersa.models.spec import Reduction, Step, Wrapper
 from tersa.models.traced_spec import TracedSpec
@@ -48,18 +43,16 @@ class Tier:
         """Whether the weights were trained with a reduction."""
         return getattr(self.original.spec, "fitted", False)
 
+    @property
+    def notes(self) -> list[str]:
+        fitted = "The model was trained with its reduction, so that stays, and no other is searched for."
+        return [*self.original.notes, *[fitted] * self.fitted]
+
     def backend(self, images: Part, device: torch.device, threads: int, target: Target) -> Backend:
         return TracedBackend(self.original, images, threads, target)
 
-    @property
-    def search(self) -> type[Search]:
-        return LayerSearch
-
-    def draft(
-        self, search: Search, budget: DecisionBudget, images: Part, original: np.ndarray, training: Training
-    ) -> Drafted | None:
-        assert isinstance(search, LayerSearch)
-        return resized_draft(search, budget, images, original, training.notes)
+    def search(self, scorer: Scorer, aim: Aim, reducer: str | None) -> Found:
+        return search_layers(scorer, aim)
 
 
 @dataclass(frozen=True)
@@ -77,15 +70,8 @@ class ViTTier(Tier):
         traced = whole.model_copy(update={"gmacs": count_gmacs(vit.spec)}) if isinstance(whole, TracedSpec) else None
         return TargetBackend(vit, images, threads, target, traced)
 
-    @property
-    def search(self) -> type[Search]:
-        return TokenSearch
-
-    def draft(
-        self, search: Search, budget: DecisionBudget, images: Part, original: np.ndarray, training: Training
-    ) -> Drafted | None:
-        assert isinstance(search, TokenSearch)
-        return Drafter(Prober(search, budget, images, original, training.reducer, training.cluster), training).run()
+    def search(self, scorer: Scorer, aim: Aim, reducer: str | None) -> Found:
+        return search_tokens(scorer, aim, reducer)
 
 
 def find_tier(kind: Kind) -> Tier:
@@ -102,9 +88,7 @@ def find_tier(kind: Kind) -> Tier:
         reason = "It holds no vision transformer of a family that Tersa can import."
     except Unsupported as error:
         reason = error.cause
-    return Tier(
-        3, f"{reason} So it is traced as a whole, which allows int8 and a draft at a lower resolution.", original
-    )
+    return Tier(3, f"{reason} So it is traced as a whole, which allows int8 and a draft.", original)
 
 
 def _check_stated(split: Split, kind: Kind) -> None:

@@ -48,9 +48,7 @@ class Embedding(InferenceTask):
             f"in a gallery of {images // _galleries(images) - 1}. In a larger gallery they find fewer.{cure}"
         ]
 
-    def budget(
-        self, tolerance: Tolerance, outputs: np.ndarray, notes: list[str]
-    ) -> "EmbeddingBudget":
+    def budget(self, tolerance: Tolerance, outputs: np.ndarray, notes: list[str]) -> "EmbeddingBudget":
         if outputs.shape[1] == 1:
             raise TersaError(
                 "The cosine of one number is only its sign, so that budget could hardly fail. Pass --task regression "
@@ -80,9 +78,9 @@ class EmbeddingBudget:
     def conditions(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> list[Condition]:
         kept, recalled = _agreement(original, new), _by_gallery(fidelity.recall, original, new, new)
         return [
-            Condition("cosine", 1 - fidelity.cosine(original, new), 1 - self.min_cosine, worst=1),
-            Condition("neighbours", 1.0 - kept, 1 - self.min_neighbours, worst=1, counted=True),
-            Condition("recall", 1 - recalled, 1 - self.min_recall, worst=1),
+            Condition("cosine", 1 - fidelity.cosine(original, new), 1 - self.min_cosine, worst=1, complement=True),
+            Condition("neighbours", 1.0 - kept, 1 - self.min_neighbours, worst=1, counted=True, complement=True),
+            Condition("recall", 1 - recalled, 1 - self.min_recall, worst=1, complement=True),
         ]
 
     def quality(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> Quality:

@@ -89,7 +89,8 @@ class PatchBudget:
         return self.distortion(original, new) / max(1 - self.min_cosine, EXACT)
 
     def conditions(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> list[Condition]:
-        return [Condition("patch_cosine", 1 - _cosines(original, new).mean(1), 1 - self.min_cosine, worst=1)]
+        losses = 1 - _cosines(original, new).mean(1)
+        return [Condition("patch_cosine", losses, 1 - self.min_cosine, worst=1, complement=True)]
 
     def quality(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> Quality:
         cosines = _cosines(original, new)

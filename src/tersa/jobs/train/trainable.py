@@ -8,8 +8,8 @@ from torch import Tensor
 from tersa.jobs.train.cluster import Cluster, Precision
 from tersa.jobs.train.inputs import Batch, Fields
 from tersa.jobs.train.recipe import ImageRecipe
-from tersa.models.networks.base import Network
 from tersa.models.any_spec import AnySpec
+from tersa.models.networks.base import Network
 from tersa.models.vit import ViT
 
 Model = TypeVar("Model", ViT, Network)

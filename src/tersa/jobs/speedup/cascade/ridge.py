@@ -1,7 +1,5 @@
 """A linear head in closed form."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,20 +8,14 @@ STRENGTHS = np.geomspace(0.01, 10, 7)  # per feature
 QUIET = 0.1  # of the mean spread: a feature that varies less is mostly rounding noise, so it is not scaled up
 
 
-class Ridge(NamedTuple):
-    weight: Tensor  # (classes, features)
-    bias: Tensor
-    left_out: np.ndarray  # each image's logits, by the head that the other images give
-
-
 def standardization(features: Tensor) -> tuple[Tensor, Tensor]:
     """The centre to subtract, and the scale to multiply by."""
     spread = features.std(0)
     return features.mean(0), 1 / spread.clamp_min(QUIET * float(spread.mean()) + 1e-4)
 
 
-def fit_ridge(features: np.ndarray, logits: np.ndarray, emphasis: Tensor | float = 1.0) -> Ridge:
-    """Ridge regression on standardised features, at the strength with the least leave-one-out error."""
+def fit_ridge(features: np.ndarray, logits: np.ndarray, emphasis: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
+    """A linear layer's weight and bias, by ridge regression at the strength with the least leave-one-out error."""
     x, y = torch.from_numpy(features).double(), torch.from_numpy(logits).double()
     centre, scale = standardization(x)
     scale *= emphasis
@@ -36,7 +28,7 @@ def fit_ridge(features: np.ndarray, logits: np.ndarray, emphasis: Tensor | float
         dual = vectors @ (projected * inverse[:, None])
         # The second term is the intercept's, which is not penalised.
         errors = dual / (vectors.square() @ inverse - 1 / (strength * len(x)))[:, None]
-        fits.append((float(errors.square().mean()), dual, errors))
-    _, dual, errors = min(fits, key=lambda fit: fit[0])
+        fits.append((float(errors.square().mean()), dual))
+    _, dual = min(fits, key=lambda fit: fit[0])
     weight = dual.T @ x * scale
-    return Ridge(weight.float(), (mean - weight @ centre).float(), (y - errors).float().numpy())
+    return weight.float(), (mean - weight @ centre).float()

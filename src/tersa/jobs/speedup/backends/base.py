@@ -1,39 +1,56 @@
-"""Turns a candidate into something that runs. `vit_backends.py` and `traced.py` have one for each kind of model."""
+"""What `speedup` asks of a backend, and how any backend joins stages into one file."""
 
+import hashlib
 import tempfile
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import nn
 
 from tersa.deploy.computation import Computation
-from tersa.deploy.folder import DEFAULT_TARGET, MANIFEST, Files, Precision, manifest_bytes
+from tersa.deploy.export_draft import ExportedDraft
+from tersa.deploy.folder import MANIFEST, Files, Precision, manifest_bytes
 from tersa.deploy.modules import RuntimeModule
 from tersa.deploy.session import Runtime
 from tersa.deploy.targets import find_target
 from tersa.deploy.targets.base import Target
 from tersa.jobs.footprint import resident_mb
-from tersa.jobs.speedup.sample import Part
+from tersa.jobs.speedup.images import Part
 from tersa.models.any_spec import AnySpec
 from tersa.models.spec import Reduction
 
-CALIBRATION_IMAGES = 24
-SHORTCUT, TOKEN_REDUCTION, DRAFT = "Last-block shortcut", "Token reduction", "Draft, mean over images"
+INT8_IMAGES = 24  # that set int8's ranges
+SHORTCUT, TOKEN_REDUCTION = "Last-block shortcut", "Token reduction"
 
 
 @dataclass(frozen=True)
 class Plan:
+    """One form of the whole model."""
+
     precision: Precision
     reduction: Reduction = field(default_factory=Reduction)
-    draft: Any = None  # with a `limit` on its doubt, and its `gmacs`; the other fields then describe the fallback
     layers: frozenset[int] = frozenset()  # of a traced model, those in int8
 
     @property
-    def without_draft(self) -> "Plan":
-        return replace(self, draft=None)
+    def key(self) -> str:
+        reduction = self.reduction
+        return " ".join(map(str, [self.precision, reduction.reducer, *reduction.schedule, *sorted(self.layers)]))
+
+
+@dataclass(frozen=True)
+class Design:
+    """A whole file: the drafts, then the plan, and then the original if the plan's answer is a close call."""
+
+    plan: Plan
+    drafts: Sequence[ExportedDraft] = ()
+    close_call: float | None = None
+
+    @property
+    def cascade(self) -> bool:
+        return bool(self.drafts) or self.close_call is not None
 
 
 class Backend:
@@ -51,26 +68,30 @@ class Backend:
         """That every candidate is timed against."""
         return self.exact
 
-    def key(self, step: str) -> str:
-        """For the store, of a step whose result depends on the target."""
-        return step if self.target.name == DEFAULT_TARGET else f"{self.target.name} {step}"
-
-    def compiled(self, spec: AnySpec, computation: Computation, precision: Precision) -> tuple[RuntimeModule, Files]:
-        files = self.target.build(computation, precision)
-        return RuntimeModule(spec, self.target.open(files, self.threads, bool(computation.draft))), files
-
     def run(self, computation: Computation) -> Runtime:
         """Any float32 in it stays so."""
         return self.target.open(self.target.build(computation, "fp32"), self.threads)
 
     def build(self, plan: Plan) -> nn.Module:
-        return self.ship(plan)[0]
+        return self.ship(Design(plan))[0]
 
-    def ship(self, plan: Plan) -> tuple[nn.Module, Files]:
+    def ship(self, design: Design) -> tuple[nn.Module, Files]:
         """The model as it is served, and its target's files."""
+        spec, last = self.spec(design), self.computation(design.plan)
+        gates = [draft.gate() for draft in design.drafts]
+        if design.close_call is not None:
+            gates.append(last.unless_close(design.close_call, spec.task == "multilabel"))
+            last = self.computation(self.exact)
+        files = self.target.build(last.behind(gates), design.plan.precision)
+        return RuntimeModule(spec, self.target.open(files, self.threads, design.cascade)), files
+
+    def computation(self, plan: Plan) -> Computation:
         raise NotImplementedError
 
-    def to_save(self, plan: Plan, shipped: nn.Module) -> nn.Module:
+    def spec(self, design: Design) -> AnySpec:
+        raise NotImplementedError
+
+    def to_save(self, design: Design, shipped: nn.Module) -> nn.Module:
         """The module whose spec and weights go beside those files."""
         return shipped
 
@@ -78,7 +99,7 @@ class Backend:
         """That the export, in float32, agrees with PyTorch, where that depends on the plan."""
 
     def levers(self, plan: Plan) -> dict[str, Plan]:
-        """With no draft. Each adds to the one before, and the first changes only the runtime."""
+        """Each adds to the one before. The first changes only the runtime, and the last is the plan."""
         raise NotImplementedError
 
     def inapplicable(self) -> dict[str, str]:
@@ -86,7 +107,10 @@ class Backend:
         raise NotImplementedError
 
     def described(self, plan: Plan) -> dict[str, Any]:
-        """For the report. It has the `gmacs` with no draft."""
+        """For the report. It has the `gmacs`."""
+        raise NotImplementedError
+
+    def in_words(self, plan: Plan) -> str:
         raise NotImplementedError
 
     def token_pictures(self, plan: Plan, images: Part) -> list[dict[str, np.ndarray]]:
@@ -106,3 +130,10 @@ class Backend:
             for name, content in (files | {MANIFEST: manifest}).items():
                 Path(folder, name).write_bytes(content)
             return resident_mb(folder, batch, "cpu", self.threads)
+
+
+def digest(parts: Iterable[bytes | np.ndarray]) -> str:
+    whole = hashlib.sha256()
+    for part in parts:
+        whole.update(cast(bytes, part))
+    return whole.hexdigest()

@@ -1,0 +1,64 @@
+"""A candidate is a whole model: a list of stages, each of which answers the images that it is sure of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+
+from tersa.deploy.export_draft import ExportedDraft
+from tersa.jobs.speedup.backends.base import Design, Plan
+from tersa.jobs.speedup.images import Part
+from tersa.jobs.speedup.search.scorer import Scorer, Trial
+from tersa.jobs.tasks.base import DecisionBudget
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    model: Plan | ExportedDraft
+    description: str
+    time: float  # per image, as a multiple of the baseline's
+    outputs: Callable[[Part], np.ndarray]
+    margins: Callable[[Part], np.ndarray]  # how sure it is of each image; minus infinity where a guard stops it
+    facts: dict[str, Any] = field(default_factory=dict)  # of a draft, for the report
+
+
+@dataclass(frozen=True)
+class Candidate:
+    stages: tuple[Stage, ...]  # any drafts, a plan, and perhaps the exact plan
+    thresholds: tuple[float, ...]  # for each stage but the last, the least margin at which it answers
+    time: float  # the mean that the held-back images promise
+
+    def answers(self, images: Part) -> tuple[np.ndarray, np.ndarray]:
+        """The outputs, and the stage that gave each. A stage runs only on the images that reach it."""
+        outputs, route = np.empty_like(images.original), np.zeros(len(images), np.int64)
+        for number, stage in enumerate(self.stages):
+            if len(reached := np.flatnonzero(route == number)):
+                outputs[reached] = stage.outputs(images[reached])
+                if number < len(self.thresholds):
+                    route[reached] += ~(stage.margins(images[reached]) >= self.thresholds[number])
+        return outputs, route
+
+    def mean_time(self, route: np.ndarray) -> float:
+        return float(np.cumsum([stage.time for stage in self.stages])[route].mean())
+
+    def design(self) -> Design:
+        gates = list(zip((stage.model for stage in self.stages), self.thresholds, strict=False))
+        drafts = [model.answering_from(threshold) for model, threshold in gates if isinstance(model, ExportedDraft)]
+        close_call = next((threshold for model, threshold in gates if isinstance(model, Plan)), None)
+        return Design(cast(Plan, self.stages[len(drafts)].model), drafts, close_call)
+
+
+def plan_stage(scorer: Scorer, trial: Trial, in_cascade: bool = False) -> Stage:
+    def margins(images: Part) -> np.ndarray:
+        logits = outputs(images)
+        return cast(DecisionBudget, scorer.budget).gaps(logits, logits)
+
+    outputs = partial(scorer.outputs, trial.plan)
+    time = scorer.plan_time(trial.plan, batch=1) if in_cascade and scorer.batch > 1 else trial.time
+    return Stage(trial.plan, scorer.backend.in_words(trial.plan), time, outputs, margins)
+
+
+def one_stage(scorer: Scorer, ladder: list[Trial]) -> list[Candidate]:
+    return [Candidate((plan_stage(scorer, trial),), (), trial.time) for trial in ladder]

@@ -1,0 +1,1 @@
+"""Drafts, and the cascades that put them before the whole model."""

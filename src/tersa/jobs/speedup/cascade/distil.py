@@ -1,0 +1,115 @@
+"""Trains every weight of a small model to give the original's logits."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tersa.data.augment import turned
+from tersa.jobs.speedup.images import Part
+from tersa.jobs.tasks.base import DecisionBudget
+from tersa.jobs.train.checkpoint import Checkpoint
+from tersa.jobs.train.cluster import Cluster
+from tersa.jobs.train.loop import Loop, Plan, Task, decays
+from tersa.models.draft import Draft, as_choices
+from tersa.models.spec import Run
+from tersa.models.vit import ViT
+
+BATCH = 32
+MOST_VIEWS = 48  # of each image; more would only learn them by heart
+NETWORK_RATE, VIT_RATE = 2e-3, 1e-4
+TEMPERATURE = 2.0
+LOGIT_WEIGHT = 0.25  # of the logits' squared error, which keeps them on the original's scale
+SMALLEST_CROP = 0.8  # of each side
+SAME_ANSWER = 0.85  # the share of images on which the original must keep its answer, for a change of view to be used
+
+Orientation = tuple[bool, int]  # whether a picture is mirrored, and its quarter turns
+
+
+def orientations(original: Run, images: Part, budget: DecisionBudget) -> list[Orientation]:
+    """Those that keep the original's answers. Leaves have no up and down, but digits and streets do."""
+
+    def keeps(mirrored: bool, turns: int) -> bool:
+        views = Part.of([turned(picture, mirrored, turns) for picture in some.pictures], images.preprocess)
+        return bool((budget.gaps(some.original, views.outputs(original, 4, "")) > 0).mean() >= SAME_ANSWER)
+
+    some, (height, width) = images[:BATCH], images.preprocess.crop
+    step = 1 if height == width else 2
+    mirrors, turns = [False, True] if keeps(True, 0) else [False], range(0, 4, step) if keeps(False, step) else [0]
+    return [(mirrored, count) for mirrored in mirrors for count in turns]
+
+
+@dataclass
+class Imitation(Task):
+    """A view keeps the logits of its plain image, so the original runs once an image."""
+
+    images: Part
+    orientations: list[Orientation]
+    seed: int
+
+    def __post_init__(self) -> None:
+        self.size = MOST_VIEWS * len(self.images)
+
+    def batches(self, indices: list[list[int]], epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
+        for batch in indices:
+            images = self.images[np.array(batch) % len(self.images)]
+            views = self.views(images.pictures, np.random.default_rng([self.seed, *batch]))
+            yield torch.from_numpy(images.preprocess.normalize(views)), torch.from_numpy(images.original)
+
+    def views(self, pictures: list[np.ndarray], random: np.random.Generator) -> np.ndarray:
+        """They share one size, from which the draft resizes them."""
+        whole = np.array(self.images.preprocess.crop)
+        size = np.ceil(whole * random.uniform(SMALLEST_CROP, 1)).astype(np.int64)
+        views = []
+        for picture in pictures:
+            top, left = random.integers(whole - size + 1)
+            view = turned(picture, *self.orientations[random.integers(len(self.orientations))])
+            views.append(view[top : top + size[0], left : left + size[1]])
+        return np.stack(views)
+
+    def loss(self, model: Draft, batch: tuple[Tensor, Tensor]) -> Tensor:
+        pixels, targets = batch
+        return distillation_loss(model.trunk(model.resized(pixels)).float(), targets, model.spec.multilabel)
+
+    def parameter_groups(self, model: Draft) -> list[dict[str, Any]]:
+        rate, weights = VIT_RATE if isinstance(model.trunk, ViT) else NETWORK_RATE, [*model.trunk.named_parameters()]
+        return [
+            {"params": [x for name, x in weights if decays(name, x) == decay], "lr": rate, "weight_decay": 0.02 * decay}
+            for decay in (True, False)
+        ]
+
+
+class _TimedLoop(Loop):
+    def title(self, epoch: int) -> str:
+        return "Training the draft"
+
+
+def distil(
+    draft: Draft, task: Imitation, minutes: float, cluster: Cluster, checkpoint: Checkpoint
+) -> tuple[int, float]:
+    """Trains it in place. Returns how many views it saw, and in how many minutes."""
+    started, model = time.monotonic(), _trainable(draft)
+    plan = Plan(1, BATCH, cluster.best_precision(), task.seed, select=False, seconds=60 * minutes)
+    with cluster.own_generators(), torch.enable_grad():
+        progress = _TimedLoop(task, model, plan, cluster, checkpoint).run()
+    draft.requires_grad_(False).to(memory_format=torch.contiguous_format)
+    return progress.step * BATCH, (time.monotonic() - started) / 60
+
+
+def _trainable(draft: Draft) -> nn.Module:
+    draft.requires_grad_(False).trunk.requires_grad_()
+    return draft.to(memory_format=torch.channels_last)
+
+
+def distillation_loss(logits: Tensor, targets: Tensor, multilabel: bool = False) -> Tensor:
+    ours, theirs = (as_choices(values / TEMPERATURE, multilabel).log_softmax(-1) for values in (logits, targets))
+    divergence = F.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+    errors = logits - targets
+    if not multilabel:  # adding one number to all classes changes no answer
+        errors = errors - errors.mean(-1, keepdim=True)
+    return TEMPERATURE**2 * divergence + LOGIT_WEIGHT * errors.square().mean()

@@ -1,0 +1,206 @@
+"""Makes the drafts: a small model that has the classes or learns them, and the original's first blocks."""
+
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tersa.deploy.export_draft import DOUBTS, ExportedDraft, Observed, trace_trunk
+from tersa.deploy.int8 import quantize
+from tersa.errors import TersaError
+from tersa.jobs.kinds import Kind, resolve
+from tersa.jobs.speedup.backends.base import INT8_IMAGES, digest
+from tersa.jobs.speedup.backends.vit import ViTBackend
+from tersa.jobs.speedup.candidates import Stage
+from tersa.jobs.speedup.cascade import shapes
+from tersa.jobs.speedup.cascade.distil import Imitation, distil, orientations
+from tersa.jobs.speedup.cascade.guards import fit_guards, guard_limits, guarded_margins
+from tersa.jobs.speedup.cascade.rare import Coverage
+from tersa.jobs.speedup.cascade.ridge import fit_ridge
+from tersa.jobs.speedup.images import Part
+from tersa.jobs.speedup.sample import Sample
+from tersa.jobs.speedup.search.scorer import Scorer
+from tersa.jobs.speedup.splits import Splits, images_to_train, split
+from tersa.jobs.speedup.work import Arrays
+from tersa.jobs.tasks.base import DecisionBudget, InferenceTask
+from tersa.jobs.train.checkpoint import Checkpoint
+from tersa.jobs.train.cluster import Cluster
+from tersa.measure.operations import count_gmacs
+from tersa.models.draft import Draft
+from tersa.models.networks.base import Network
+from tersa.models.vit import ViT
+from tersa.progress import notice, showing_progress
+
+DEFAULT_DRAFT = "timm/mobilenetv3_large_100.ra_in1k"
+SMALLEST_GMACS = 0.3  # of an original that the default draft could be much faster than
+DEFAULT_MINUTES = 5.0
+IMAGENET_CLASSES = 1000
+
+
+@dataclass(frozen=True)
+class Student:
+    name: str
+    model: Network | ViT
+
+    @classmethod
+    def of(cls, kind: Kind) -> "Student":
+        return cls(kind.name, kind.student())
+
+    @property
+    def key(self) -> str:
+        weights = (weight.contiguous().numpy() for weight in self.model.state_dict().values())
+        return digest([self.model.spec.model_dump_json().encode(), *weights])
+
+
+@dataclass(frozen=True)
+class Drafter:
+    scorer: Scorer
+    task: InferenceTask
+    minutes: float | None
+    seed: int
+    notes: list[str]
+
+    @property
+    def budget(self) -> DecisionBudget:
+        return cast(DecisionBudget, self.scorer.budget)
+
+    def run(self, sample: Sample, coverage: Coverage, student: Student | None) -> tuple[list[Stage], Splits]:
+        """The drafts, and the split that they leave for calibration."""
+        backend, untrained = self.scorer.backend, split(sample)
+        if coverage.overlooked or sample.crops:
+            return [], untrained
+        allowed = self.budget.allowed_changes(untrained.held_back.original)
+        splits = split(sample, allowed)
+        trains = bool(splits.training) and not coverage.rare
+        if not student and ((trains and self.minutes != 0) or self.task.spec.outputs == IMAGENET_CLASSES):
+            student = self.default_student()
+        if student and (ready := self.ready_made(student)):
+            return [ready], untrained
+        if not trains:
+            self.notes.extend([] if coverage.rare else [_too_few(allowed)])
+            return [], untrained
+        stages = [self.distilled(student, splits.training)] if student and self.minutes != 0 else []
+        if isinstance(backend, ViTBackend) and not backend.vit.spec.fitted:
+            stages.append(self.first_blocks(backend.vit, splits.training))
+        drafts = [stage for stage in stages if stage]
+        return drafts, splits if drafts else untrained
+
+    def default_student(self) -> Student | None:
+        backend = self.scorer.backend
+        if backend.described(backend.exact)["gmacs"] < SMALLEST_GMACS:
+            return None
+        notice(f"The draft starts from {DEFAULT_DRAFT}. Tersa downloads it once (22 MB); --draft names another.")
+        try:
+            return Student.of(resolve(DEFAULT_DRAFT))
+        except TersaError:
+            self.notes.append(
+                f"{DEFAULT_DRAFT} could not be downloaded, so it is not the draft. For a faster model, connect and "
+                "add --resume, or pass a folder that holds a small model with --draft."
+            )
+            return None
+
+    def ready_made(self, student: Student) -> Stage | None:
+        """If it gives the original's answers already, and far more often than by always giving the commonest."""
+        if (draft := shapes.as_it_is(student.model, self.task)) is None:
+            return None
+        images = self.scorer.images
+        with torch.no_grad(), showing_progress(False):
+            logits = images.outputs(lambda pixels: draft(torch.from_numpy(pixels))[0].numpy(), 8, "")
+        commonest = max((self.budget.gaps(images.original, row[None]) > 0).mean() for row in images.original)
+        if (self.budget.gaps(images.original, logits) > 0).mean() <= (1 + commonest) / 2:
+            return None
+        notice(f"{student.name} has the model's classes already, so it needs no training")
+        half = len(images) // 2
+        return self.stage(self.exported(draft), f"{student.key} as it is", student.name, images[:half], images[half:])
+
+    def distilled(self, student: Student, training: Part) -> Stage | None:
+        def trained() -> Arrays:
+            notice(f"Training {student.name} as a draft on {len(training):,} images, for up to {minutes:g} minutes")
+            with showing_progress(False):
+                views = orientations(scorer.built(scorer.backend.exact), training, self.budget)
+            scorer.free_memory()
+            checkpoint = Checkpoint(scorer.work.path(key), scorer.work.run)
+            cluster = Cluster("cpu", scorer.backend.threads)
+            seen, spent = distil(draft, Imitation(training, views, self.seed), minutes, cluster, checkpoint)
+            checkpoint.remove()
+            return _arrays(draft.trunk.state_dict()) | {"(views)": np.array(seen), "(minutes)": np.array(spent)}
+
+        scorer, minutes = self.scorer, float(self.minutes or DEFAULT_MINUTES)
+        draft = shapes.with_new_head(student.model, self.task)
+        key = f"{student.key} for {self.task.name} on {len(training)} in {minutes}"
+        try:
+            arrays = scorer.work.once(key, trained)
+        except TersaError as error:
+            self.notes.append(f"{student.name} is not the draft, as its training stopped. {error}")
+            return None
+        facts = {"views": int(arrays.pop("(views)")), "minutes": float(arrays.pop("(minutes)"))}
+        draft.trunk.load_state_dict(_tensors(arrays))
+        return self.stage(self.exported(draft), key, f"{student.name}, distilled", training, scorer.images, facts)
+
+    def first_blocks(self, vit: ViT, training: Part) -> Stage:
+        def head() -> Arrays:
+            notice("Fitting a second kind of draft, from the model's own first blocks")
+            weight, bias = fit_ridge(self.observer(exported)(training).features, training.original)
+            return _arrays({"head.weight": weight, "head.bias": bias})
+
+        exported = self.exported(draft := shapes.first_blocks(vit, self.task))
+        key = f"first blocks for {self.task.name} on {len(training)}"
+        draft.load_state_dict(_tensors(self.scorer.local.once(key, head)), strict=False)
+        return self.stage(exported, key, "the model's first blocks", training, self.scorer.images)
+
+    def exported(self, draft: Draft) -> ExportedDraft:
+        if not isinstance(draft.trunk, ViT):
+            return ExportedDraft(draft, trace_trunk(draft))
+        batches = map(torch.from_numpy, self.scorer.images[:INT8_IMAGES].batches(4, "Preparing int8"))
+        static = self.scorer.backend.target.static_int8
+        return ExportedDraft(draft, quantize(draft.trunk, map(draft.resized, batches), static))
+
+    def observer(self, exported: ExportedDraft) -> Any:
+        """Of the draft as it is now."""
+        run, classes = self.scorer.backend.run(exported.observed()), exported.model.spec.classes
+        return lambda images: Observed.of(images.outputs(run, 8, "Running a draft"), classes)
+
+    def stage(
+        self, exported: ExportedDraft, key: str, name: str, known: Part, unseen: Part, facts: dict | None = None
+    ) -> Stage:
+        """Its guards are fitted to the `known` images, and get their limits from the `unseen` ones."""
+
+        def rows(images: Part) -> list[np.ndarray]:
+            def model() -> Any:
+                return lambda pixels: run()(pixels)[:, : classes + DOUBTS]
+
+            return np.split(work.outputs(f"{key} outputs", images, model, 8, "Running a draft"), [classes], axis=1)
+
+        draft, work, classes = exported.model, self.scorer.local, exported.model.spec.classes
+        guards = _tensors(work.once(f"{key} guards", lambda: _arrays(fit_guards(self.observer(exported), known))))
+        draft.basis = guards["basis"]
+        draft.load_state_dict(guards, strict=False)
+        run = cache(partial(self.scorer.backend.run, exported.observed()))
+        limits = guard_limits(rows(unseen)[1])
+        draft.spec = draft.spec.model_copy(update={"directions": draft.basis.shape[1], "limits": limits})
+
+        description = f"{name} at {'×'.join(map(str, draft.spec.size))}"
+        time = self.scorer.time(key, run, batch=1)
+        notice(f"Tried a draft, {description}: {self.scorer.plan_time(self.scorer.backend.exact) / time:.0f}× as fast")
+        facts = {"views": 0, "minutes": 0.0, "gmacs": count_gmacs(draft.spec.trunk)} | (facts or {})
+        return Stage(
+            exported, description, time, lambda x: rows(x)[0], lambda x: guarded_margins(rows(x)[1], limits), facts
+        )
+
+
+def _too_few(allowed: float) -> str:
+    return (
+        f"No draft is trained, as that needs about {images_to_train(allowed):,} different images at this budget. With "
+        "1,500, which need no labels, a draft can make a model of few classes several times faster still."
+    )
+
+
+def _arrays(weights: dict[str, Tensor]) -> Arrays:
+    return {name: weight.detach().numpy() for name, weight in weights.items()}
+
+
+def _tensors(arrays: Arrays) -> dict[str, Tensor]:
+    return {name: torch.tensor(array) for name, array in arrays.items()}

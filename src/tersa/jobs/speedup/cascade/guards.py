@@ -1,0 +1,56 @@
+"""When a draft must not answer, however sure it is: on an unfamiliar image, or a degraded one."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from tersa.data.degrade import DEGRADATIONS
+from tersa.deploy.export_draft import Observed
+from tersa.jobs.speedup.cascade.ridge import fit_ridge, standardization
+from tersa.jobs.speedup.images import Part
+from tersa.models.draft import STATISTICS
+from tersa.models.spec import Limits
+
+GUARD_IMAGES, DIRECTIONS = 512, 64
+STATISTICS_EMPHASIS = 10  # or thousands of features would drown them
+FAMILIAR = 0.99  # the share of ordinary images that each guard lets through
+
+
+def fit_guards(observe: Callable[[Part], Observed], images: Part) -> dict[str, Tensor]:
+    """The weights of a draft's guards, by name."""
+    clean = observe(images[:GUARD_IMAGES])
+    features = torch.from_numpy(clean.features)
+    centre, scale = standardization(features)
+    directions = max(min(DIRECTIONS, min(features.shape) // 4), 1)
+    basis = torch.linalg.svd((features - centre) * scale, full_matrices=False).Vh[:directions].T.contiguous()
+    return {"centre": centre, "scale": scale, "basis": basis} | _detector(clean, observe, images)
+
+
+def _detector(clean: Observed, observe: Callable[[Part], Observed], images: Part) -> dict[str, Tensor]:
+    """A score for each kind of degradation, from copies of the images that have it."""
+    random, numbers = np.random.default_rng(0), np.arange(GUARD_IMAGES // 2)
+    kinds = (numbers + numbers // len(images)) % len(DEGRADATIONS)
+    pictures = [
+        np.asarray(DEGRADATIONS[kind](Image.fromarray(picture), random))
+        for picture, kind in zip(images[numbers % len(images)].pictures, kinds, strict=True)
+    ]
+    degraded = observe(Part.of(pictures, images.preprocess))
+    inputs = np.concatenate([np.concatenate([seen.statistics, seen.features], 1) for seen in (clean, degraded)])
+    targets = np.concatenate([np.zeros((len(clean.features), len(DEGRADATIONS))), np.eye(len(DEGRADATIONS))[kinds]])
+    emphasis = torch.where(torch.arange(inputs.shape[1]) < STATISTICS, STATISTICS_EMPHASIS, 1)
+    weight, bias = fit_ridge(inputs, targets, emphasis)
+    return {"detector.weight": weight, "detector.bias": bias}
+
+
+def guard_limits(doubts: np.ndarray) -> Limits:
+    """From images that the guards were not fitted to. The limit of the margin is left at zero, which passes all."""
+    unfamiliar, degraded = np.quantile(doubts[:, 1:], FAMILIAR, axis=0).astype(np.float32).tolist()
+    return Limits(unfamiliar=unfamiliar, degraded=degraded)
+
+
+def guarded_margins(doubts: np.ndarray, limits: Limits) -> np.ndarray:
+    passes = (doubts[:, 1:] <= np.array([limits.unfamiliar, limits.degraded], np.float32)).all(1)
+    return np.where(passes, -doubts[:, 0], -np.inf)

@@ -1,0 +1,108 @@
+"""Puts cascades in order, from the mildest to the fastest, by what the held-back images promise.
+
+Each is the best at one price: the time that a changed answer is worth. As the price falls, the stages answer more.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Self, cast
+
+import numpy as np
+
+from tersa.jobs.speedup.candidates import Candidate, Stage, plan_stage
+from tersa.jobs.speedup.images import Part
+from tersa.jobs.speedup.search.scorer import FASTER, Scorer, Trial
+from tersa.jobs.tasks.base import DecisionBudget
+
+PRICES = np.geomspace(1e6, 1e-2, 400)
+RENT = 1.07  # a further stage must save this much time, for the size and the memory that it takes
+FIRST_RISK = 0.02  # of the budget; each milder candidate would be one more chance to stop, and gain little
+BLUR = np.linspace(-1, 1, 32)  # so few images leave gaps among their margins, where a model would seem never to err
+
+
+@dataclass(frozen=True)
+class Odds:
+    """A stage changes an answer with probability exp(−margin / scale) / 2: the original's gap, with Laplace noise."""
+
+    stage: Stage
+    margins: np.ndarray
+    scale: float
+
+    @classmethod
+    def fit(cls, stage: Stage, images: Part, budget: DecisionBudget) -> Self:
+        margins, backing = stage.margins(images), budget.gaps(images.original, stage.outputs(images))
+        if not (passing := np.isfinite(margins)).any():
+            return cls(stage, margins.repeat(len(BLUR)), math.inf)
+        close = passing & (margins <= np.median(margins[passing]))
+        slope = backing[close] @ margins[close] / max(margins[close] @ margins[close], np.finfo(float).tiny)
+        noise = abs(backing[close] - slope * margins[close]).mean()
+        blurred = abs(margins[:, None] + np.quantile(margins[passing], 0.15) * BLUR)
+        blurred[~passing] = -np.inf
+        return cls(stage, blurred.ravel(), float(noise / slope) if slope > 0 else math.inf)
+
+    @property
+    def risks(self) -> np.ndarray:
+        return np.exp(-np.maximum(self.margins, 0) / self.scale) / 2 if self.scale else np.zeros(len(self.margins))
+
+
+@dataclass(frozen=True)
+class Prospect:
+    """A candidate, with the time and the chance of a changed answer for each image."""
+
+    stages: tuple[Stage, ...]
+    thresholds: tuple[float, ...]
+    times: np.ndarray
+    risks: np.ndarray
+
+    @classmethod
+    def alone(cls, odds: Odds) -> Self:
+        return cls((odds.stage,), (), np.full(len(odds.margins), odds.stage.time), odds.risks)
+
+    def behind(self, odds: Odds, price: float) -> "Prospect":
+        """The new stage answers where its risk costs less than going on does."""
+        least = odds.scale * math.log(price / (2 * self.cost(price)))
+        threshold = float(np.float32(np.clip(least, 0, np.finfo(np.float32).max)))
+        answers = odds.margins >= threshold
+        times, risks = odds.stage.time + self.times * ~answers, np.where(answers, odds.risks, self.risks)
+        return Prospect((odds.stage, *self.stages), (threshold, *self.thresholds), times, risks)
+
+    def cost(self, price: float) -> float:
+        return float(self.times.mean() * RENT ** len(self.thresholds) + price * self.risks.mean())
+
+    def candidate(self) -> Candidate:
+        return Candidate(self.stages, self.thresholds, float(self.times.mean()))
+
+
+def cascades(scorer: Scorer, ladder: list[Trial], drafts: list[Stage]) -> list[Candidate]:
+    """The first is the exact plan."""
+    budget, images, branches = cast(DecisionBudget, scorer.budget), scorer.images, scorer.backend.target.branches
+    allowed = budget.allowed_changes(images.original)
+
+    def fitted(stages: list[Stage]) -> list[Odds]:
+        return [Odds.fit(stage, images, budget) for stage in stages]
+
+    alone = [Prospect.alone(odds) for odds in fitted([plan_stage(scorer, trial) for trial in ladder])]
+    plans = fitted([plan_stage(scorer, trial, in_cascade=True) for trial in ladder])
+    last = list(map(Prospect.alone, plans))
+    by_time = fitted(sorted(drafts, key=lambda stage: stage.time))
+    chains = [
+        chain for count in range(1, 1 + (len(drafts) if branches else 1)) for chain in combinations(by_time, count)
+    ]
+
+    order, fallbacks = alone[:1], dict[tuple[Stage, ...], Prospect]()
+    for price in PRICES:
+        checked = [last[0].behind(odds, price) for odds in plans[1:]] if branches else []
+        # The guards send every unusual image to the fallback, so that must be within the budget by itself.
+        fallbacks |= {one.stages: one for one in (*last, *checked) if one.risks.mean() <= allowed}
+        drafted = [_chained(chain, fallback, price) for chain in chains for fallback in fallbacks.values()]
+        best = min([*alone, *checked, *drafted], key=lambda prospect: prospect.cost(price))
+        if best.times.mean() <= FASTER * order[-1].times.mean():
+            order = [*order[: 1 if best.risks.mean() <= FIRST_RISK * allowed else None], best]
+    return [prospect.candidate() for prospect in order]
+
+
+def _chained(drafts: tuple[Odds, ...], fallback: Prospect, price: float) -> Prospect:
+    for odds in reversed(drafts):
+        fallback = fallback.behind(odds, price)
+    return fallback

@@ -1,0 +1,99 @@
+"""Untrained drafts: from another, small model, or from the original's first blocks."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tersa.jobs.tasks.base import InferenceTask
+from tersa.models.build import new_network
+from tersa.models.draft import Draft
+from tersa.models.networks.base import Network, carry_over
+from tersa.models.positions import resampled_places
+from tersa.models.preprocess import Preprocess
+from tersa.models.rebuild import at_image_size, rebuilt
+from tersa.models.spec import DraftSpec, Reduction, Spec
+from tersa.models.vit import ViT
+
+LONGEST_SIDE, SHORTEST_SIDE = 160, 32  # of a draft that is distilled
+TAPS = 3  # of a ViT's blocks, that the guards read
+
+
+def as_it_is(model: Network | ViT, task: InferenceTask) -> Draft | None:
+    """None unless it has as many outputs as the original."""
+    if model.spec.outputs != task.spec.outputs or getattr(model.spec, "clca", None):
+        return None
+    return _around(model, task)
+
+
+def with_new_head(model: Network | ViT, task: InferenceTask) -> Draft:
+    """At a smaller input, with a head of zeros for the original's outputs."""
+    height, width = task.spec.preprocess.crop
+    longest = min(LONGEST_SIDE, max(height, width), max(model.preprocess.crop))
+    if isinstance(model, ViT):
+        patch = max(model.spec.architecture.patch_size)
+        spec = _changed(at_image_size(model.spec, max(longest // patch, 1) * patch), outputs=task.spec.outputs)
+        plain = {"labels": task.labels, "reduction": Reduction(), "clca": None, "fitted": False}
+        with torch.random.fork_rng([]):
+            student: Network | ViT = rebuilt(model, spec.model_copy(update=plain))[0]
+        head: tuple[str, ...] = ("head.",)
+    else:
+        size = [max(round(side * longest / max(height, width)), SHORTEST_SIDE) for side in (height, width)]
+        preprocess = _at_size(model.preprocess, model.preprocess.crop if model.spec.mixing else (size[0], size[1]))
+        student = new_network(model.spec.model_copy(update={"labels": task.labels, "preprocess": preprocess}))
+        carry_over(model, student)
+        head = student.classifier_names()
+    for name, weight in student.named_parameters():
+        if name.startswith(head):
+            weight.detach().zero_()
+    return _around(student, task)
+
+
+def first_blocks(vit: ViT, task: InferenceTask) -> Draft:
+    """The first third of the blocks, on a picture of half the side. The head that reads them is yet to be fitted."""
+    arch = vit.spec.architecture
+    depth, (rows, columns) = max(arch.depth // 3, 1), (max(side // 2, 1) for side in arch.grid)
+    size = rows * arch.patch_size[0], columns * arch.patch_size[1]
+    headless = {"final_norm": "none", "pooling": "mean", "pool_prefix": False, "outputs": None, "projection": None}
+    trunk = _changed(
+        vit.spec, image_size=size, depth=depth, head_widths=arch.head_widths[:depth], cosine_head=False, **headless
+    )
+    wrapper = vit.spec.wrapper and replace(vit.spec.wrapper, after=None)
+    trunk = trunk.model_copy(update={"labels": None, "wrapper": wrapper, "preprocess": _at_size(vit.preprocess, size)})
+
+    weights = vit.state_dict()
+    weights |= resampled_places(weights, arch.grid, (rows, columns))
+    # With the corners kept and no smoothing, the draft is nearest to the original.
+    positions = weights["positions"].mT.unflatten(2, arch.grid)
+    positions = F.interpolate(positions, (rows, columns), mode="bicubic", align_corners=True)
+    weights["positions"] = positions.flatten(2).mT.contiguous()
+    return _draft(trunk, tuple(range(depth)[-TAPS:]), weights, task)
+
+
+def _around(model: Network | ViT, task: InferenceTask) -> Draft:
+    """The guards read early maps or blocks, which see how a picture was taken."""
+    if isinstance(model, ViT):
+        depth = model.spec.architecture.depth
+        reduction = model.spec.reduction.model_copy(update={"shortcut": depth > 1})
+        taps = tuple(range(max(depth // 3, 1))[-TAPS:])
+        return _draft(model.spec.model_copy(update={"reduction": reduction}), taps, model.state_dict(), task)
+    modules = {name for name, _ in model.backbone.named_modules()}
+    levels = dict.fromkeys(level["module"] for level in getattr(model.backbone, "feature_info", []))
+    return _draft(model.spec, tuple(name for name in [*levels][:-1] if name in modules), model.state_dict(), task)
+
+
+def _draft(trunk: Any, taps: tuple[Any, ...], weights: dict[str, Tensor], task: InferenceTask) -> Draft:
+    spec = DraftSpec(trunk=trunk, taps=taps, classes=len(task.labels or ()), multilabel=task.classes is None)
+    draft = Draft.blank(spec, task.spec.preprocess)
+    draft.trunk.load_state_dict({name: weights[name] for name in draft.trunk.state_dict()}, assign=True)
+    return draft.requires_grad_(False)
+
+
+def _changed(spec: Spec, **architecture: Any) -> Spec:
+    return spec.model_copy(update={"architecture": spec.architecture.model_copy(update=architecture)})
+
+
+def _at_size(preprocess: Preprocess, size: tuple[int, int]) -> Preprocess:
+    return preprocess.model_copy(update={"resize": size, "crop": size})

@@ -1,0 +1,99 @@
+"""Learn then Test (arXiv 2110.01052): the candidates are tested in their order, up to the first that fails.
+
+The order was fixed without the calibration set, so the bound holds for whichever of those that passed is shipped.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tersa.data.dataset import UNLABELLED
+from tersa.jobs.speedup.candidates import Candidate
+from tersa.jobs.speedup.images import Part
+from tersa.jobs.tasks.base import Budget
+from tersa.jobs.tasks.classify import TopOneBudget
+from tersa.measure.certificate import Certificate
+from tersa.models.finite import is_finite
+
+WIDER = 1.5  # times the least bound that the images support: the wider budget to suggest
+
+
+@dataclass(frozen=True)
+class Tested:
+    candidate: Candidate
+    certificate: Certificate
+    route: np.ndarray  # the stage that answered each image
+    changed: list[int]
+
+    @property
+    def time(self) -> float:
+        return self.candidate.mean_time(self.route)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    passed: list[Tested]
+    beyond: list[Tested]  # from the first that failed, those that show what labels or a wider budget could give
+    review: Sequence[int] = ()  # the images whose labels could certify them, those needed first at the top
+
+    @property
+    def tested(self) -> list[Tested]:
+        return self.passed + self.beyond
+
+
+def test(candidate: Candidate, images: Part, budget: Budget) -> Tested:
+    outputs, route = candidate.answers(images)
+    return Tested(candidate, certificate_of(outputs, images, budget), route, budget.changed(images.original, outputs))
+
+
+def certificate_of(outputs: np.ndarray, images: Part, budget: Budget) -> Certificate:
+    if is_finite(outputs):
+        return Certificate(budget.conditions(images.original, outputs, images.labels))
+    conditions = budget.conditions(images.original, images.original, images.labels)
+    return Certificate([replace(one, losses=np.full(len(images), math.inf)) for one in conditions])
+
+
+def certify(candidates: Sequence[Candidate], images: Part, budget: Budget) -> Outcome:
+    passed, results = list[Tested](), (test(candidate, images, budget) for candidate in candidates)
+    for tested in results:
+        if tested.certificate.certified:
+            passed.append(tested)
+        elif not passed:
+            return Outcome([], _within_a_wider_budget(tested, results))
+        elif isinstance(budget, TopOneBudget):
+            return Outcome(passed, *_within_a_review(tested, results, images, budget))
+        else:
+            return Outcome(passed, [tested])
+    return Outcome(passed, [])
+
+
+def _within_a_wider_budget(first: Tested, rest: Iterator[Tested]) -> list[Tested]:
+    within = [first]
+    for tested in rest:
+        if tested.certificate.excess > WIDER * first.certificate.excess:
+            break
+        within.append(tested)
+    return within
+
+
+def _within_a_review(
+    failed: Tested, rest: Iterator[Tested], images: Part, budget: TopOneBudget
+) -> tuple[list[Tested], list[int]]:
+    """Those that the best labels would certify. Past so many changes, chance alone would fill the budget."""
+    most = (len(images) * budget.allowed_changes(images.original)) ** 2
+    within, review, tested = list[Tested](), dict[int, None](), failed
+    while True:
+        unknown = sorted(index for index in tested.changed if images.labels[index] == UNLABELLED)
+        outputs, labels = tested.candidate.answers(images)[0], images.labels.copy()
+        labels[unknown] = outputs[unknown].argmax(-1)
+        hoped = certificate_of(outputs, replace(images, labels=labels), budget)
+        if not hoped.certified or len(review.keys() | unknown) > most:
+            break
+        within.append(tested)
+        review |= dict.fromkeys(unknown)
+        if (following := next(rest, None)) is None:
+            break
+        tested = following
+    return within or [failed], list(review)

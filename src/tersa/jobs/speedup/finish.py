@@ -1,0 +1,126 @@
+"""Builds the very file that ships, certifies it once more, and times it against the original."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import nn
+
+from tersa.deploy.checked_export import CHECKED_BATCH, check_draft_export
+from tersa.deploy.devices import as_run
+from tersa.deploy.folder import Files
+from tersa.deploy.heap import trim_heap
+from tersa.errors import TersaError
+from tersa.jobs.speedup.backends.base import Design, Plan
+from tersa.jobs.speedup.candidates import Candidate
+from tersa.jobs.speedup.certify import Outcome, Tested, certificate_of, test
+from tersa.jobs.speedup.images import Part
+from tersa.jobs.speedup.search.scorer import FASTER, Scorer
+from tersa.measure.certificate import Certificate
+from tersa.measure.intervals import Estimate
+from tersa.measure.timer import Sweep, Timings, on_input, time_interleaved
+from tersa.models.finite import is_finite
+from tersa.models.spec import Run
+from tersa.progress import notice
+
+ORIGINAL, SHIPPED = "Original", "Shipped"
+TIMED_IMAGES = 4  # of each stage
+
+
+@dataclass(frozen=True)
+class Finished:
+    tested: Tested
+    design: Design
+    model: nn.Module
+    files: Files
+    outputs: np.ndarray  # on the calibration set
+    certificate: Certificate
+    levers: dict[str, Plan]  # each adds to the one before, up to the design's plan
+    timings: Timings  # of the original, each lever, the shipped model and, in a cascade, each stage by its number
+
+    @property
+    def speedup(self) -> Estimate:
+        return self.timings.speedup(SHIPPED, over=ORIGINAL)
+
+
+@dataclass(frozen=True)
+class Finisher:
+    scorer: Scorer
+    images: Part
+    original: Run
+
+    def fastest(self, outcome: Outcome) -> Finished:
+        """Of the certified candidates, or else the mildest. One of fewer stages may measure faster than it promised."""
+        remaining, original_time = outcome.passed[:] or outcome.beyond[:1], self.original_time()
+        best: Finished | None = None
+        stages = 0
+        while remaining:
+            tested = remaining.pop()
+            if best and (len(tested.candidate.stages) >= stages or tested.time >= original_time / best.speedup.value):
+                continue
+            finished = self.finish(tested)
+            if remaining and not finished.certificate.certified:  # rounding in the whole file has tipped an answer
+                continue
+            stages = len(tested.candidate.stages)
+            best = max(filter(None, [best, finished]), key=lambda one: one.speedup.value)
+        assert best is not None
+        return best
+
+    def fast_enough(self, candidates: Sequence[Candidate], min_speedup: float) -> Finished:
+        """The mildest that is so fast. No loss on the calibration set sways the choice, so its bound holds."""
+        original_time = self.original_time()
+        most, fastest = original_time / min_speedup, original_time / candidates[-1].time
+        for candidate in candidates:
+            if candidate.time <= most or (candidate is candidates[-1] and fastest >= 0.8 * min_speedup):
+                finished = self.finish(test(candidate, self.images, self.scorer.budget))
+                fastest = finished.speedup.value
+                if fastest >= min_speedup and is_finite(finished.outputs):
+                    return finished
+                most = candidate.time * min(fastest / min_speedup, FASTER)
+        raise TersaError(
+            f"No model was {min_speedup:g} times as fast as the original on this machine, so none was made. The "
+            f"fastest reached about {fastest:.1f}. Try a lower --min-speedup, with --resume to reuse this run's work."
+        )
+
+    def original_time(self) -> float:
+        return self.scorer.time("the original", lambda: self.original)
+
+    def finish(self, tested: Tested) -> Finished:
+        notice("Building the file, and testing and timing it as it will be served")
+        scorer, backend, design = self.scorer, self.scorer.backend, tested.candidate.design()
+        scorer.free_memory()
+        backend.check(design.plan, pixels := self.images.batch(CHECKED_BATCH))
+        for draft in design.drafts:
+            check_draft_export(draft, pixels, backend.run)
+        model, files = backend.ship(design)
+        if design.cascade or design.plan == backend.exact:
+            outputs = self.images.outputs(as_run(model), scorer.batch, "Testing the file")
+        else:
+            outputs = scorer.outputs(design.plan, self.images)
+        levers, certificate = backend.levers(design.plan), certificate_of(outputs, self.images, scorer.budget)
+        return Finished(tested, design, model, files, outputs, certificate, levers, self.time(tested, levers, model))
+
+    def time(self, tested: Tested, levers: dict[str, Plan], model: nn.Module) -> Timings:
+        """A cascade's mean weighs each stage's time by the share of the images that it answers."""
+        trim_heap()
+        stages, pixels = len(tested.candidate.stages), self.images.batch(self.scorer.batch)
+        *earlier, last = levers
+        runs = {name: as_run(self.scorer.backend.build(levers[name])) for name in (levers if stages > 1 else earlier)}
+        if stages == 1:
+            calls = on_input({ORIGINAL: self.original, **runs, last: as_run(model)}, pixels)
+            seconds = time_interleaved(calls, time_limit=25).seconds
+            return Timings(seconds | {SHIPPED: seconds[last]})
+        calls = on_input({ORIGINAL: self.original, **runs}, pixels)
+        calls |= {str(stage): self.answered_by(tested.route == stage, as_run(model)) for stage in range(stages)}
+        seconds = time_interleaved(calls, time_limit=25).seconds
+        mean = sum((tested.route == stage).mean() * seconds[str(stage)] for stage in range(stages))
+        return Timings(seconds | {SHIPPED: np.asarray(mean)})
+
+    def answered_by(self, chosen: np.ndarray, run: Run) -> Callable[[], object]:
+        """If no image reached this stage, noise stands in, which no draft is sure of."""
+        batch, images = self.scorer.batch, self.images[chosen]
+        if not images:
+            shape = (batch, *images.preprocess.shape)
+            return Sweep(run, [np.random.default_rng(0).normal(0, 9, shape).astype(np.float32)])
+        count = max(TIMED_IMAGES // batch, 1)
+        return Sweep(run, np.split(images.batch(batch * count), count))

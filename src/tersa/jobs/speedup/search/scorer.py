@@ -1,0 +1,139 @@
+"""Builds, times and scores plans. Every result is kept in the work folder."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from tersa.deploy.devices import as_run
+from tersa.jobs.speedup.backends.base import Backend, Plan
+from tersa.jobs.speedup.images import Part
+from tersa.jobs.speedup.work import Arrays, Work
+from tersa.jobs.tasks.base import Budget
+from tersa.measure.timer import on_input, time_interleaved
+from tersa.models.finite import is_finite
+from tersa.models.spec import Run
+from tersa.progress import notice, showing_progress
+
+PROBE_IMAGES = 56
+FASTER = 0.97  # of another model's time; above it, a model is not worth its error
+RUNGS = np.array([0.3, 0.55, 0.75, 0.9, 1])  # how far along the way to the most severe plan that the search allows
+
+
+@dataclass(frozen=True)
+class Trial:
+    plan: Plan
+    time: float  # as a multiple of the baseline's
+    outputs: np.ndarray  # on the first of the held-back images
+    distortion: float
+    spent: float
+
+
+@dataclass(frozen=True)
+class Aim:
+    """How far the search goes: until a plan spends this share of the budget, and takes no more than this time."""
+
+    spent: float
+    time: float = math.inf
+
+    def allows(self, trial: Trial) -> bool:
+        return trial.spent <= self.spent or (trial.time > self.time and math.isfinite(trial.spent))
+
+
+@dataclass(frozen=True)
+class Found:
+    trials: list[Trial]  # on all of the held-back images; the first is exact
+    rounded: Trial | None = None  # in low precision, with no other change
+    reducers: Sequence[Trial] = ()  # each on the same schedule
+
+    @property
+    def ladder(self) -> list[Trial]:
+        """From the exact plan on, each further from the original than the one before, and faster."""
+        ladder = self.trials[:1]
+        for trial in sorted(self.trials[1:], key=lambda trial: trial.distortion):
+            if trial.time <= FASTER * ladder[-1].time and math.isfinite(trial.distortion):
+                ladder.append(trial)
+        return ladder
+
+
+class Scorer:
+    """`work` serves any target and machine, and `local` only this one."""
+
+    def __init__(self, backend: Backend, budget: Budget, images: Part, batch: int, work: Work, local: Work) -> None:
+        self.backend, self.budget, self.images, self.batch = backend, budget, images, batch
+        self.work, self.local = work, local
+        self.last_built: dict[Plan, Run] = {}
+
+    @cached_property
+    def baseline(self) -> Run:
+        """Every model is timed interleaved with this one, which cancels the machine's drift over the search."""
+        return as_run(self.backend.build(self.backend.baseline))
+
+    def built(self, plan: Plan) -> Run:
+        if plan not in self.last_built:
+            self.last_built.clear()
+            self.last_built[plan] = as_run(self.backend.build(plan))
+        return self.last_built[plan]
+
+    def free_memory(self) -> None:
+        self.last_built.clear()
+        vars(self).pop("baseline", None)
+
+    def outputs(self, plan: Plan, images: Part) -> np.ndarray:
+        if plan == self.backend.exact:
+            return images.original
+        title = f"Running {self.backend.in_words(plan)}"
+        return self.local.outputs(plan.key, images, partial(self.built, plan), self.batch, title)
+
+    def time(self, key: str, model: Callable[[], Run], rounds: int = 12, batch: int | None = None) -> float:
+        """Per image, as a multiple of the baseline's. A stage of a cascade runs at a `batch` of one."""
+
+        def measured() -> Arrays:
+            calls = on_input({"baseline": self.baseline}, self.images.batch(self.batch))
+            calls |= on_input({"model": model()}, self.images.batch(size))
+            with showing_progress(False):
+                gain = time_interleaved(calls, rounds, time_limit=rounds / 2).speedup("model", over="baseline")
+            return {"time": np.array(self.batch / size / gain.value)}
+
+        size = batch or self.batch
+        return float(self.local.once(f"time of {key} at {size} of {self.batch}, {rounds} rounds", measured)["time"])
+
+    def plan_time(self, plan: Plan, rounds: int = 12, batch: int | None = None) -> float:
+        return self.time(plan.key, partial(self.built, plan), rounds, batch)
+
+    def trial(self, plan: Plan) -> Trial:
+        return self._scored(plan, self.images, self.plan_time(plan))
+
+    def probe(self, plan: Plan) -> Trial:
+        """A quick trial."""
+        return self._scored(plan, self.images[:PROBE_IMAGES], self.plan_time(plan, rounds=6))
+
+    def distortion(self, outputs: np.ndarray) -> float:
+        """Infinite if half precision has overflowed."""
+        return self.budget.distortion(self.images.original[: len(outputs)], outputs) if is_finite(outputs) else math.inf
+
+    def edge(self, plans: list[Plan], aim: Aim) -> int:
+        """Of plans from mild to severe, how many the aim allows. For a time, that includes the first to reach it."""
+        low, high = 0, len(plans)
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if aim.allows(self.probe(plans[middle])) else (low, middle)
+        return min(low + 2 * math.isfinite(aim.time), len(plans))
+
+    def rungs(self, plans: list[Plan], aim: Aim) -> list[Trial]:
+        """A few of the plans that the aim allows, closer together towards its edge."""
+        counts = np.unique(np.ceil(RUNGS * self.edge(plans, aim)).astype(np.int64))
+        return [self.announced(self.trial(plans[count - 1])) for count in counts if count]
+
+    def announced(self, trial: Trial) -> Trial:
+        gain = self.plan_time(self.backend.exact) / trial.time
+        notice(f"Tried {self.backend.in_words(trial.plan)}: {gain:.1f}× as fast as in fp32")
+        return trial
+
+    def _scored(self, plan: Plan, images: Part, time: float) -> Trial:
+        with showing_progress(False):
+            outputs = self.outputs(plan, images)
+        spent = self.budget.spent(images.original, outputs) if is_finite(outputs) else math.inf
+        return Trial(plan, time, outputs, self.distortion(outputs), spent)

@@ -1,0 +1,49 @@
+"""Splits the sample once. Whatever is fitted or chosen sees no image of the calibration set."""
+
+import math
+from dataclasses import dataclass
+
+from tersa.jobs.speedup.images import Part
+from tersa.jobs.speedup.sample import FEWEST_TO_SPLIT, SAMPLE_CROPS, Sample
+
+MOST_HELD_BACK = 128
+CALIBRATION_SHARE = 0.55  # at least, where a draft is trained
+EXPECTED_CHANGES = 2.5  # that the budget must allow on the calibration set; with under 2.3, nothing is ever certified
+FEWEST_TO_TRAIN = 75
+
+
+@dataclass(frozen=True)
+class Splits:
+    held_back: Part  # guides the search, and orders the candidates
+    training: Part  # for drafts to learn from
+    calibration: Part  # certifies
+
+
+def split(sample: Sample, allowed_changes: float = 0) -> Splits:
+    """Given the share of answers that may change, it sets images aside for training, if enough can be spared."""
+    images = sample.images
+    start = SAMPLE_CROPS if sample.crops else min(_held_back(len(images)), len(images) - sample.validation)
+    stop = start
+    if allowed_changes and not sample.crops:
+        calibrating = math.ceil(max(CALIBRATION_SHARE * len(images), EXPECTED_CHANGES / allowed_changes))
+        spared = len(images) - (sample.validation or calibrating) - start
+        stop += spared if spared >= FEWEST_TO_TRAIN else 0
+    return Splits(images[:start], images[start:stop], images[-sample.validation or stop :])
+
+
+def images_to_calibrate(count: int) -> int:
+    """How many must be given, for so many to calibrate."""
+    total = count
+    while total >= FEWEST_TO_SPLIT and total - _held_back(total) < count:
+        total += 1
+    return total
+
+
+def images_to_train(allowed_changes: float) -> int:
+    """About how many must be given, for a draft to be trained."""
+    spared = MOST_HELD_BACK + FEWEST_TO_TRAIN
+    return math.ceil(max(spared / (1 - CALIBRATION_SHARE), spared + EXPECTED_CHANGES / allowed_changes))
+
+
+def _held_back(count: int) -> int:
+    return min(max(count // 5, SAMPLE_CROPS // 2), MOST_HELD_BACK)

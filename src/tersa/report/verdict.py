@@ -1,0 +1,71 @@
+"""What `speedup` concluded, in words. The terminal, the page and the model card all say it so."""
+
+import math
+from typing import Any
+
+Report = dict[str, Any]
+
+SPEEDUP_REPORT_VERSION = 2
+# For each figure that a certificate bounds: its title, its claim, its number format, and its option.
+BOUNDS = {
+    "drop": ("Drop in top-1, points", "loses at most {} points of top-1", ".2f", "--max-drop"),
+    "flips": ("Flips per 100 positives", "flips at most {} decisions per 100 positives", ".2f", "--max-drop"),
+    "r2_drop": ("Drop in R², points", "loses at most {} points of R²", ".2f", "--max-drop"),
+    "cosine": ("Mean cosine", "keeps a mean cosine of at least {}", ".3f", "--min-cosine"),
+    "patch_cosine": ("Mean cosine per patch", "keeps a mean cosine per patch of at least {}", ".3f", "--min-cosine"),
+    "neighbours": ("Neighbours kept", "keeps a share of at least {} of nearest neighbours", ".3f", "--min-neighbours"),
+    "recall": ("Recall@10", "keeps a recall@10 of at least {}", ".3f", "--min-recall"),
+}
+CHANGES = {"embedding": "nearest neighbours changed", "features": "images have a patch that moved far"}
+
+
+def verdict(report: Report) -> str:
+    return f"{accuracy_text(report)} {speed_text(report)}"
+
+
+def accuracy_text(report: Report) -> str:
+    certificate = report["certificate"]
+    opening = {"certified": "Certified", "undecided": "Undecided", None: "No budget"}[certificate["verdict"]]
+    if not certificate["images"]:
+        return f"{opening}: no images were given, so the model's accuracy is unmeasured."
+    _, claim, form, _ = BOUNDS[certificate["figure"]]
+    claim = claim.format(f"{certificate['bound']:{form}}")
+    budget = f", against a budget of {certificate['limit']:g}" if certificate["verdict"] else ""
+    changed = (
+        f"{certificate['changed']:,} of {certificate['images']:,} {CHANGES.get(report['task'], 'answers changed')}"
+    )
+    return f"{opening}: with {certificate['confidence']:.0%} confidence, the model {claim}{budget}. {changed}."
+
+
+def speed_text(report: Report) -> str:
+    average = " on average" if len(report["stages"]) > 1 else ""
+    return f"It is {report['speedup']['value']:.1f}× as fast as {report['model']}{average}, at batch {report['batch']}."
+
+
+def advice(report: Report, folder: str) -> list[str]:
+    """What would give a faster model, or a verdict."""
+    certificate, lines = report["certificate"], list[str]()
+    if certificate["verdict"] == "undecided":
+        more = certificate["more_images"]
+        cure = f"About {more:,} {'more ' * bool(certificate['images'])}images would decide; they need no labels."
+        cure = cure if more else "No number of images that Tersa can use would certify this budget."
+        lines.append(f"So only the mildest step was taken: the model is exported, and computes what it did. {cure}")
+    if wider := certificate["wider"]:
+        speed = f"{math.floor(10 * wider['speedup']) / 10:g}"
+        if wider["bound"] is not None:
+            option = f"{BOUNDS[wider['figure']][3]} {_outward(wider['bound'], wider['figure'])}"
+            lines.append(f"With {option}, these images would certify a model about {speed}× as fast as the original.")
+        lines.append(f"With --min-speedup {speed}, Tersa ships a model of that speed, whatever it loses.")
+    if review := report["review"]:
+        lines.append(
+            f"Label {review['images']:,} images, and the model could be up to {review['speedup']:.0f}× as fast as the "
+            f"original. Fill in {folder}.work/{review['file']}, and repeat the command with --resume --labels FILE."
+        )
+    return lines
+
+
+def _outward(bound: float, figure: str) -> str:
+    """Rounded so that the budget allows it."""
+    if BOUNDS[figure][3] == "--max-drop":
+        return f"{math.ceil(10 * bound) / 10:g}"
+    return f"{max(math.floor(100 * bound) / 100, 0):g}"
