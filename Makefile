@@ -5,6 +5,8 @@ MODEL ?= google/vit-base-patch16-224
 DATA ?= ../shared/data
 IMAGES ?= $(wildcard $(DATA)/photos)
 OUT ?= fast-vit
+# 500 photos can certify two points. Sample photos certify nothing, so with those the demo asks for a speed.
+ARGS ?= $(if $(IMAGES),--max-drop 2,--min-speedup 2.5)
 
 BIN := $(VENV)/bin
 
@@ -43,7 +45,7 @@ lint: $(VENV)/.installed
 benchmark: $(VENV)/.installed
 	$(BIN)/pip install --quiet nncf  # a peer only; no dependency of Tersa, as it reports usage unless stopped
 	test -d "$(OUT)" || $(MAKE) demo
-	$(BIN)/python benchmarks/speedup.py "$(MODEL)" "$(OUT)" "$(IMAGES)"
+	$(BIN)/python benchmarks/speedup.py "$(MODEL)" "$(IMAGES)" "$(OUT)"
 	$(BIN)/python benchmarks/operators.py "$(OUT)"
 
 $(VENV)/.installed: pyproject.toml

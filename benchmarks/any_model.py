@@ -6,7 +6,6 @@ FOLDER is made if it does not exist. With --head, MODEL is a backbone, and gets 
 """
 
 import argparse
-import json
 import logging
 import warnings
 from dataclasses import replace
@@ -17,15 +16,14 @@ import torch
 import transformers
 from peers import exported_peers
 from torch import nn
-from unseen import unseen_images
+from unseen import private_report, search_images, unseen_images
 
 import tersa
 from tersa.data.images import find_images
-from tersa.data.listing import Listing
 from tersa.deploy.devices import torch_threads
 from tersa.deploy.modules import original_run
 from tersa.jobs.kinds import resolve
-from tersa.jobs.speedup.sample import draw_sample
+from tersa.jobs.speedup.certify import certificate_of
 from tersa.jobs.tasks import find_task
 from tersa.jobs.tasks.base import Tolerance
 from tersa.measure.intervals import share_estimate
@@ -71,7 +69,7 @@ def main():
     parser.add_argument("model")
     parser.add_argument("images", type=Path)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--unseen", type=Path, help="to judge on, in place of what is left of IMAGES")
+    parser.add_argument("--unseen", type=Path, help="to judge on, in place of the calibration set")
     parser.add_argument("--head", type=Path)
     parser.add_argument("--task")
     parser.add_argument("--min-cosine", type=float, default=0.97)
@@ -93,20 +91,21 @@ def main():
             resume=True,
             **options,
         )
-    report, fast = json.loads((folder / "report.json").read_text()), tersa.load(folder, threads=THREADS)
+    report, fast = private_report(folder), tersa.load(folder, threads=THREADS)
     original, task = resolve(model, **options).original(), find_task(fast.spec)
-    images = unseen_images([arguments.unseen or arguments.images], fast.spec, report)
+    images = unseen_images(arguments.unseen, arguments.images, fast.spec, report)
     images = replace(images, scored=task.scored)
-    search = draw_sample(Listing(arguments.images), fast.spec, report["seed"]).search
-    runs = {"Tersa": fast.session} | exported_peers(original, search[:CALIBRATION_IMAGES], THREADS)
+    search = search_images(arguments.images, fast.spec, report, CALIBRATION_IMAGES)
+    runs = {"Tersa": fast.session} | exported_peers(original, search, THREADS)
 
     expected = images.outputs(runs["ONNX Runtime fp32"], 1, "Original")
     tolerance = Tolerance(1.0, arguments.min_cosine, 0.9, 0.8)
-    budget = replace(task.budget(tolerance, expected, images.labels, []), **report["budget"])
+    budget = replace(task.budget(tolerance, expected, []), **report["budget"])
     runs["PyTorch fp32"] = original_run(original, CPU)
-    batches = [images.batch(1, start) for start in range(min(len(images), TIMED_IMAGES))]
+    batches = list(images[:TIMED_IMAGES].batches(1, ""))
     calls = {
-        name: Sweep(run, batches if name == "Tersa" and fast.spec.draft else batches[:4]) for name, run in runs.items()
+        name: Sweep(run, batches if name == "Tersa" and fast.spec.cascade else batches[:4])
+        for name, run in runs.items()
     }
     if (drafted := np.array([fast.route(pixels)[1][0] for pixels in batches])).any():
         calls["Tersa, an image that falls back"] = Sweep(
@@ -114,13 +113,13 @@ def main():
         )
     timings = time_interleaved(calls, rounds=8, time_limit=50, warm_ups=1)
 
-    def quality_of(name):
-        return budget.quality(expected, images.outputs(runs[name], 1, name), images.labels)
+    def certificate(name):
+        return certificate_of(images.outputs(runs[name], 1, name), replace(images, original=expected), budget)
 
-    qualities = {"Tersa": quality_of("Tersa")}
+    certificates = {"Tersa": certificate("Tersa")}
     for best in sorted(runs.keys() - {"Tersa"}, key=lambda name: timings.milliseconds(name).value):
         # ONNX Runtime's float32 gave the expected outputs, so it keeps any budget.
-        if best == "ONNX Runtime fp32" or budget.holds(qualities.setdefault(best, quality_of(best))):
+        if best == "ONNX Runtime fp32" or certificates.setdefault(best, certificate(best)).certified:
             break
 
     print(
@@ -130,20 +129,16 @@ def main():
         (report["draft"] or {}).get("description"),
         sep="\n",
     )
-    print(
-        f"The draft answers {share_estimate(drafted):.0%} of the timed images. Quality is on {len(images)} unseen ones."
-    )
+    print(f"The draft answers {share_estimate(drafted):.0%} of the timed images. Quality is on {len(images)}.")
     print("\n| | ms | Tersa is faster by | Keeps the budget |\n|---|---|---|---|")
     for name in calls:
         kept = ""
-        if quality := qualities.get(name):
-            figure = budget.deciding(quality)
-            kept = f"{'yes' if budget.holds(quality) else 'no'}: {figure} {quality[figure]:.3f}"
+        if found := certificates.get(name):
+            kept = f"{'yes' if found.certified else 'undecided'}: {found.tightest.described()}"
         print(
             f"| {name} | {timings.milliseconds(name).value:.1f} | {timings.speedup('Tersa', over=name):.2f} | {kept} |"
         )
     print(f"\nTersa has {timings.speedup('Tersa', over=best):.2f} times the speed of {best}.")
-    print({name: f"{estimate:.3f}" for name, estimate in qualities["Tersa"].items()})
 
 
 if __name__ == "__main__":

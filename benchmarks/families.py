@@ -90,8 +90,8 @@ def outcome(files, seed, threads, job):
     name, model, side = (timm_model if library == "timm" else transformers_model)(family)
     try:
         model = enliven(model, side, files)
-        report = tersa.speedup(model, files, image_size=side, threads=threads, progress=False).report
-        result = f"tier {report['tier']}" if report["budget_met"] else "not confirmed"
+        report = tersa.speedup(model, files, 10, image_size=side, threads=threads, progress=False).report
+        result = f"tier {report['tier']}" if report["budget_met"] else "undecided"
     except tersa.TersaError as error:
         result = f"refused: {error}"
     except Exception as error:

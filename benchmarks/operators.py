@@ -87,7 +87,7 @@ def main():
     timings = time_interleaved(runs | {"model": partial(Session(model, arguments.threads), pixels)})
     rate = max(1000 * gmacs / timings.milliseconds(name).value for name, (_, gmacs) in products.items())
     gmacs, taken = (
-        count_gmacs(spec) + (count_gmacs(spec.draft.trunk) if spec.draft else 0),
+        count_gmacs(spec) + sum(count_gmacs(draft.trunk) for draft in spec.drafts),
         timings.milliseconds("model").value,
     )
     limit = 1000 * gmacs / rate

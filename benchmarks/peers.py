@@ -30,9 +30,9 @@ class Reader(CalibrationDataReader):
         return next(self.batches, None)
 
 
-def peers(source, calibration, threads):
+def compiled_peer(source):
     compiled = torch.compile(Callee(source.module, source.forward).eval(), dynamic=False, options={"freezing": True})
-    return {"torch.compile fp32": as_run(compiled)} | exported_peers(source, calibration, threads)
+    return {"torch.compile fp32": as_run(compiled)}
 
 
 def exported_peers(source, calibration, threads):
@@ -89,7 +89,7 @@ def in_onnx_runtime(module, example, calibration, attends, threads):
 def in_openvino(module, example, calibration, attends, threads):
     """At the precision that OpenVINO picks for this CPU, and in static int8 by NNCF's recipe for its kind."""
     model = openvino.convert_model(module, example_input=example, input=[-1, *example.shape[1:]])
-    images = nncf.Dataset([calibration.batch(1, start) for start in range(len(calibration))])
+    images = nncf.Dataset(list(calibration.batches(1, "")))
     quantized = nncf.quantize(model.clone(), images, model_type=nncf.ModelType.TRANSFORMER if attends else None)
     return {"OpenVINO": compiled(model, threads), "OpenVINO int8, NNCF": compiled(quantized, threads)}
 

@@ -9,13 +9,12 @@ import argparse
 from pathlib import Path
 
 import torch
+from unseen import read_images
 
 import tersa
-from tersa.data.listing import Listing
 from tersa.deploy.devices import as_run
-from tersa.jobs.speedup.backends import Plan
-from tersa.jobs.speedup.sample import draw_sample
-from tersa.jobs.speedup.vit_backends import TargetBackend
+from tersa.jobs.speedup.backends.base import Plan
+from tersa.jobs.speedup.backends.vit import TargetBackend
 from tersa.measure import fidelity
 from tersa.measure.intervals import mean_estimate
 from tersa.measure.timer import on_input, time_interleaved
@@ -31,8 +30,8 @@ CALIBRATION_IMAGES = 4
 
 def rows(side, folder, count):
     vit = tersa.reduce_tokens(MODELS[side], keep_rate=1, image_size=side)
-    arch, sample = vit.spec.architecture, draw_sample(Listing(folder), vit.spec, seed=0)
-    images, backend = sample.check[:count], TargetBackend(vit, sample.search[:CALIBRATION_IMAGES], default_threads())
+    arch, sample = vit.spec.architecture, read_images(folder, vit.spec, count=count + CALIBRATION_IMAGES)
+    images, backend = sample[:count], TargetBackend(vit, sample[count:], default_threads())
     original, reductions = images.outputs(as_run(vit), 1, ""), {"whole": Reduction(shortcut=False)}
     for rate in KEEP_RATES:
         counts = (round(arch.patches * rate ** sum(cut <= block for cut in CUTS)) for block in range(1, arch.depth))

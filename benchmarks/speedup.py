@@ -1,13 +1,11 @@
-"""A folder from `tersa speedup` beside its peers, in one run.
+"""Folders from `tersa speedup` beside their peers, in one run.
 
-    python benchmarks/speedup.py MODEL FOLDER IMAGES [MORE_IMAGES...]
+    python benchmarks/speedup.py MODEL IMAGES FOLDER... [--unseen IMAGES]
 
-IMAGES are those that made the folder. Speed and accuracy are measured on the ones that nothing was chosen on, and on
-all of MORE_IMAGES.
+IMAGES are those that made the folders. Without --unseen, speed and accuracy are measured on the calibration set.
 """
 
 import argparse
-import json
 import logging
 import os
 import subprocess
@@ -20,23 +18,20 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import torch
-from peers import peers
-from unseen import unseen_images
+from peers import compiled_peer, exported_peers
+from unseen import private_report, search_images, unseen_images
 
-from tersa.adapt.importer import import_vit
-from tersa.data.listing import Listing
+import tersa
 from tersa.deploy.devices import torch_threads
 from tersa.deploy.export import export
-from tersa.deploy.folder import read_manifest
 from tersa.deploy.modules import original_run
 from tersa.deploy.session import Session
-from tersa.deploy.targets import open_folder
 from tersa.jobs.kinds import resolve
-from tersa.jobs.speedup.job import SEARCHED_REDUCERS
-from tersa.jobs.speedup.sample import draw_sample
-from tersa.jobs.speedup.schedules import feasible
-from tersa.jobs.tasks.classify import TopOneBudget
-from tersa.jobs.tasks.embedding import EmbeddingBudget
+from tersa.jobs.speedup.search.schedules import feasible
+from tersa.jobs.speedup.search.tokens import SEARCHED_REDUCERS
+from tersa.jobs.speedup.tiers import find_tier
+from tersa.jobs.tasks import find_task
+from tersa.jobs.tasks.base import Tolerance
 from tersa.measure import fidelity
 from tersa.measure.intervals import mean_estimate, share_estimate
 from tersa.measure.machine import describe_machine
@@ -46,40 +41,57 @@ from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS
 
 THREADS, CALIBRATION_IMAGES = 2, 48
-TABLES = ["speed", "batch", "accuracy", "predict", "reducers"]
-SLOW = "Tersa, an image that falls back"
+TABLES = ["speed", "batch", "accuracy", "compile", "predict", "reducers"]
 CPU = torch.device("cpu")
 
 
-def speed(runs, images, batch):
-    """Prints the table, and returns the fastest peer's name. Each of Tersa's samples is a mean over the images."""
-    tersa, starts = runs["Tersa"], range(0, len(images) - batch + 1, batch)
-    batches = [images.batch(batch, at) for at in starts]
+def timed(run, pixels):
+    start = time.perf_counter()
+    run(pixels)
+    return time.perf_counter() - start
+
+
+def speed(peers, folders, images, batch):
+    """Prints the table, and returns the fastest int8 peer's name. A sample of a cascade is a mean over all images."""
+    batches = [images[at : at + batch].pixels() for at in range(0, len(images) - batch + 1, batch)]
     # The int8 peers' samples are means too, so that a busy moment costs them as much.
-    calls = {name: Sweep(run, batches[: max(16 // batch, 1) if "int8" in name else 1]) for name, run in runs.items()}
-    calls["Tersa"] = Sweep(tersa, batches)
-    drafted = images.outputs(lambda pixels: tersa.route(pixels)[1], batch, "Routing")
-    if drafted.any():
-        hard = images.subset(np.flatnonzero(~drafted).tolist())
-        calls[SLOW] = Sweep(tersa, [hard.batch(batch, at) for at in range(0, 16, batch)])
-    timings = time_interleaved(calls, rounds=12 if batch == 1 else 6, time_limit=90, warm_ups=2 if batch == 1 else 1)
-    print(f"\n| batch {batch}, {timings.rounds} rounds | ms per image | Tersa is faster by |\n|---|---|---|")
+    calls = {name: Sweep(run, batches[: max(12 // batch, 1) if "int8" in name else 1]) for name, run in peers.items()}
+    for name, model in folders.items():
+        calls[name] = Sweep(model.session, batches if model.spec.cascade else batches[: max(12 // batch, 1)])
+    timings = time_interleaved(calls, rounds=7 if batch == 1 else 3, time_limit=120, warm_ups=1)
+    print(f"\n| batch {batch}, {timings.rounds} rounds | ms per image | {' | '.join(folders)} |")
     for name in calls:
+        leads = " | ".join(f"{timings.speedup(folder, over=name):.2f}" for folder in folders)
+        print(f"| {name} | {timings.milliseconds(name).value / batch:.1f} | {leads} |", flush=True)
+    return min((name for name in peers if "int8" in name), key=lambda name: timings.milliseconds(name).value)
+
+
+def by_image(name, model, report, peer, images):
+    """The slow images, and those that the fallback answers, each timed beside the peer."""
+    pixels, stages = list(images.batches(1, name)), report["stages"]
+    seconds = np.array([timed(model.session, one) for one in pixels])
+    logits, drafted = map(np.concatenate, zip(*map(model.route, pixels), strict=True))
+    cost = report["cost"]
+    print(f"\n{name}: {'; then '.join(stage['description'] for stage in stages)}")
+    print(f"  {cost['file_mb']:.0f} MB on disk, and {cost['memory_mb']:.0f} MB in memory")
+    print(f"  A draft answers {share_estimate(drafted):.1%}. The mean is {1000 * seconds.mean():.1f} ms.")
+    slow = np.argsort(seconds)[int(0.99 * (len(seconds) - 1))]
+    close_call = next((stage["threshold"] or 0 for stage in stages if not stage["draft"]), 0)
+    fallen_back = np.flatnonzero(~drafted & (np.diff(np.sort(logits)[:, -2:])[:, 0] > 2 * close_call))[:8]
+    groups = {"The 99th percentile": [slow]} | ({"The fallback's": fallen_back} if len(fallen_back) else {})
+    calls = {title: Sweep(model.session, [pixels[n] for n in chosen]) for title, chosen in groups.items()}
+    timings = time_interleaved(calls | {"peer": Sweep(peer, pixels[:8])}, rounds=7)
+    for title in groups:
         print(
-            f"| {name} | {timings.milliseconds(name).value / batch:.1f} | {timings.speedup('Tersa', over=name):.2f} |"
+            f"  {title}: {timings.milliseconds(title):.1f} ms, {timings.speedup('peer', over=title):.2f} of the peer's"
         )
-    best = min((name for name in runs if "int8" in name), key=lambda name: timings.milliseconds(name).value)
-    if drafted.any():
-        print(f"\nThe draft answers {share_estimate(drafted):.1%} of {len(images)} images.")
-        print(f"An image that falls back takes {timings.speedup(best, over=SLOW):.2f} times the time of {best}.")
-    return best
 
 
 def accuracy(runs, budget, images, original):
     for name, run in runs.items():
-        print(f"\n{name}, on {len(images)} unseen images")
+        print(f"\n{name}, on {len(images)} images")
         for figure, estimate in budget.quality(original, images.outputs(run, 1, name), images.labels).items():
-            print(f"  {figure}: {estimate:.4f}")
+            print(f"  {figure}: {estimate:.4f}", flush=True)
 
 
 def reducers(vit, schedule, images, original):
@@ -98,7 +110,7 @@ def reducers(vit, schedule, images, original):
 
 def predict_rate(folder, path, run, images):
     """The whole command, start-up included, against bare calls of the model just before and after it."""
-    pixels, shares = [images.batch(1, start) for start in range(120)], []
+    pixels, shares = list(images[:120].batches(1, "")), []
     command = [sys.executable, "-m", "tersa", "predict", folder, path, "--batch", "1", "--threads", str(THREADS)]
 
     def bare_rate():
@@ -120,33 +132,38 @@ def predict_rate(folder, path, run, images):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("images", type=Path, nargs="+")
-    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
+    parser.add_argument("images", type=Path)
+    parser.add_argument("folders", type=Path, nargs="+")
+    parser.add_argument("--unseen", type=Path)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES[:3])
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
 
-    source, report = resolve(arguments.model).source(), json.loads((arguments.folder / "report.json").read_text())
-    images = unseen_images(arguments.images, source.spec, report)
-    calibration = draw_sample(Listing(arguments.images[0]), source.spec, report["seed"]).search[:CALIBRATION_IMAGES]
-    tersa = open_folder(arguments.folder, read_manifest(arguments.folder), THREADS)
-    runs = {"PyTorch fp32": original_run(source, CPU), **peers(source, calibration, THREADS), "Tersa": tersa}
-    print(describe_machine(CPU, THREADS), report["chosen"], sep="\n")
-    wanted = set(arguments.tables)
+    tier, wanted = find_tier(resolve(arguments.model)), set(arguments.tables)
+    folders = {folder.name: tersa.load(folder, threads=THREADS) for folder in arguments.folders}
+    reports = {folder.name: private_report(folder) for folder in arguments.folders}
+    first, report = folders[arguments.folders[0].name], reports[arguments.folders[0].name]
+    images = unseen_images(arguments.unseen, arguments.images, first.spec, report)
+    calibration = search_images(arguments.images, first.spec, report, CALIBRATION_IMAGES)
+    peers = {"PyTorch fp32": original_run(tier.original, CPU), **exported_peers(tier.original, calibration, THREADS)}
+    peers |= compiled_peer(tier.original) if "compile" in wanted else {}
+    print(describe_machine(CPU, THREADS), *(one["verdict"] for one in reports.values()), sep="\n")
     if wanted & {"speed", "accuracy"}:
-        best_peer = speed(runs, images, 1)
+        best = speed(peers, folders, images, 1)
+    for name in folders if "speed" in wanted else ():
+        by_image(name, folders[name], reports[name], peers[best], images)
     if "batch" in wanted:
-        speed(runs, images, 16)
+        speed({name: run for name, run in peers.items() if "int8" in name}, folders, images, 16)
     if "predict" in wanted:
-        predict_rate(arguments.folder, arguments.images[0], tersa, images)
+        predict_rate(arguments.folders[0], arguments.images, first.session, images)
     if wanted & {"accuracy", "reducers"}:
-        original = images.outputs(runs["PyTorch fp32"], 4, "Original")
+        original = images.outputs(peers["ONNX Runtime fp32"], 4, "Original")
     if "accuracy" in wanted:
-        budget = (TopOneBudget if source.spec.labels else EmbeddingBudget)(**report["budget"])
-        accuracy({name: runs[name] for name in (best_peer, "Tersa")}, budget, images, original)
+        budget = find_task(first.spec).budget(Tolerance(1, 0.97, 0.9), original, [])
+        accuracy({best: peers[best]} | {name: one.session for name, one in folders.items()}, budget, images, original)
     if "reducers" in wanted:
-        reducers(import_vit(source), tuple(report["chosen"]["schedule"]), images, original)
+        reducers(tier.vit, tuple(report["chosen"]["schedule"]), images, original)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ search found within the budget is also built for every target, with no draft, so
 """
 
 import argparse
-import json
 import logging
 import warnings
 from pathlib import Path
@@ -15,18 +14,16 @@ from pathlib import Path
 import numpy as np
 import torch
 from peers import in_openvino
-from unseen import unseen_images
+from unseen import private_report, search_images, unseen_images
 
 import tersa
 from tersa.adapt.importer import import_vit
 from tersa.adapt.source import Callee
-from tersa.data.listing import Listing
 from tersa.deploy.devices import torch_threads
 from tersa.deploy.targets import find_target
 from tersa.jobs.kinds import resolve
-from tersa.jobs.speedup.backends import Plan
-from tersa.jobs.speedup.sample import draw_sample
-from tersa.jobs.speedup.vit_backends import TargetBackend
+from tersa.jobs.speedup.backends.base import Plan
+from tersa.jobs.speedup.backends.vit import TargetBackend
 from tersa.measure.intervals import share_estimate
 from tersa.measure.machine import describe_machine
 from tersa.measure.timer import Sweep, time_interleaved
@@ -41,28 +38,28 @@ def main():
     parser.add_argument("model")
     parser.add_argument("images", type=Path)
     parser.add_argument("folders", type=Path, nargs="+")
-    parser.add_argument("--unseen", type=Path, help="to time on, in place of what is left of IMAGES")
+    parser.add_argument("--unseen", type=Path, help="to time on, in place of the calibration set")
     parser.add_argument("--classes", type=Path)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
 
     source = resolve(arguments.model, classes=arguments.classes).source()
-    report = json.loads((arguments.folders[0] / "report.json").read_text())
-    images = unseen_images([arguments.unseen or arguments.images], source.spec, report, TIMED_IMAGES)
-    calibration = draw_sample(Listing(arguments.images), source.spec, report["seed"]).search[:CALIBRATION_IMAGES]
-    batches, example = [images.batch(1, start) for start in range(len(images))], torch.from_numpy(images.batch(2))
+    report = private_report(arguments.folders[0])
+    images = unseen_images(arguments.unseen, arguments.images, source.spec, report, count=TIMED_IMAGES)
+    calibration = search_images(arguments.images, source.spec, report, CALIBRATION_IMAGES)
+    batches, example = list(images.batches(1, "")), torch.from_numpy(images.batch(2))
 
     peers = in_openvino(Callee(source.module, source.forward).eval(), example, calibration, True, THREADS)
     calls = {name: Sweep(run, batches[:3]) for name, run in peers.items()}
     for folder in arguments.folders:
         session = (fast := tersa.load(folder, threads=THREADS)).session
-        calls[folder.name] = Sweep(session, batches if fast.spec.draft else batches[:3])
-        if fast.spec.draft:
+        calls[folder.name] = Sweep(session, batches if fast.spec.cascade else batches[:3])
+        if fast.spec.cascade:
             drafted = np.concatenate([session.route(pixels)[1] for pixels in batches])
             print(f"The draft of {folder.name} answers {share_estimate(drafted):.0%} of {len(batches)} images.")
             calls[f"{folder.name}, an image that falls back"] = Sweep(session, [batches[drafted.argmin()]])
-    fastest = max((one for one in report["frontier"] if one["within_budget"]), key=lambda one: one["speedup"])
+    fastest = max((one for one in report["frontier"] if one["budget_spent"] <= 1), key=lambda one: one["speedup"])
     vit, reduction = import_vit(source), Reduction(reducer=fastest["reducer"], schedule=fastest["schedule"])
     for name in "onnxruntime", "portable", "openvino":
         backend = TargetBackend(vit, calibration[:8], THREADS, find_target(name))

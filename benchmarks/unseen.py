@@ -1,19 +1,36 @@
 """The images on which a saved folder may be judged."""
 
+import json
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 
 from tersa.data.listing import Listing
-from tersa.jobs.speedup.sample import Part
+from tersa.jobs.speedup.images import Part
 from tersa.models.picture import read_image
 
 
-def unseen_images(folders, spec, report, count=None, change=lambda image: image):
-    """Those that neither the search, the draft's training nor its threshold saw, shuffled."""
-    seen = {name for part in ("search", "training", "calibration") for name in report["images"].get(part, [])}
-    datasets = [Listing(folder).matched(spec.labels) for folder in folders]
-    rows = [
-        row for one in datasets for row in zip(one.names, one.pictures, one.labels, strict=True) if row[0] not in seen
-    ]
-    names, files, labels = zip(*(rows[i] for i in np.random.default_rng(0).permutation(len(rows))[:count]), strict=True)
-    pictures = [spec.preprocess.fit(change(read_image(file))) for file in files]
-    return Part(list(names), pictures, np.array(labels), spec.preprocess)
+def private_report(folder):
+    return json.loads(Path(f"{folder}.work/report.json").read_text())
+
+
+def read_images(folder, spec, keep=lambda name: True, count=None, change=lambda image: image):
+    """Shuffled."""
+    listed = Listing(folder).matched(spec.labels)
+    order = [index for index in np.random.default_rng(0).permutation(len(listed)) if keep(listed.names[index])]
+    chosen = listed.subset(order[:count])
+    pictures = [spec.preprocess.fit(change(read_image(file))) for file in chosen.pictures]
+    return replace(Part.of(pictures, spec.preprocess, chosen.names), labels=np.array(chosen.labels))
+
+
+def search_images(folder, spec, report, count):
+    """For a peer to set its int8 ranges on."""
+    return read_images(folder, spec, set(report["images"]["search"]).__contains__, count)
+
+
+def unseen_images(unseen, images, spec, report, **options):
+    """Those of another folder. If there is none, the calibration set, which the choice of the model flatters."""
+    if unseen:
+        return read_images(unseen, spec, **options)
+    return read_images(images, spec, set(report["images"]["calibration"]).__contains__, **options)

@@ -4,8 +4,12 @@ import zlib
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
+from tersa.deploy.traced import Traced
+from tersa.jobs.speedup.backends.traced import TracedBackend
 from tersa.measure.timer import Sweep, Timings
+from tersa.models.draft import gaps
 
 INT8 = 0.4  # of float32's time
 
@@ -17,26 +21,33 @@ def gmacs(spec):
     return (tokens * arch.width * (4 * arch.width + 2 * arch.mlp_width + 2 * tokens)).sum() / 1e9
 
 
-def vit_seconds(backend, plan):
-    """Of the full model, and of the draft."""
+def plan_seconds(backend, plan):
+    if isinstance(backend, TracedBackend):
+        traced = backend.traced
+        return traced.gmacs - (1 - INT8) * sum(traced.macs(backend.layers[n].node) for n in plan.layers) / 1e9
     full = gmacs(backend.vit.spec.model_copy(update={"reduction": plan.reduction}))
-    return full * (INT8 if plan.precision != "fp32" else 1), plan.draft and INT8 * gmacs(plan.draft.model.spec.trunk)
+    return full * (INT8 if plan.precision != "fp32" else 1)
 
 
-def work(model, int8):
-    return model.traced.gmacs - (1 - INT8) * sum(model.traced.macs(model.layers[n].node) for n in int8) / 1e9
+def draft_seconds(draft):
+    """The tests' networks are no smaller than their ViTs, so one counts as free but for its guards."""
+    return 1e-6 if isinstance(draft.trunk, Traced) else INT8 * gmacs(draft.model.spec.trunk)
 
 
-def traced_seconds(backend, plan):
-    return work(backend.model, plan.layers), plan.draft and work(plan.draft.model, plan.draft.int8)
+def design_seconds(backend, design, model, pixels):
+    """A close call is known by the gap in the final answer."""
+    full = plan_seconds(backend, design.plan)
+    if not design.cascade:
+        return len(pixels) * full
+    logits, drafted = model.route(pixels)
+    close = gaps(torch.from_numpy(logits), model.spec.task == "multilabel").numpy() < (design.close_call or 0)
+    rest = ~drafted * (full + close * plan_seconds(backend, backend.exact))
+    return (sum(map(draft_seconds, design.drafts)) + rest).sum()
 
 
 def true_seconds(call):
     run, batches = (call.run, call.batches) if isinstance(call, Sweep) else (call.func, call.args)
-    if (model := getattr(run, "model", None)) is None:  # the original
-        return 1.0
-    full, draft = model.seconds
-    return draft + (1 - model.session.route(np.concatenate(batches))[1].mean()) * full if draft else full
+    return np.mean([getattr(run, "seconds", len)(pixels) for pixels in batches])  # the original takes a second
 
 
 @dataclass
@@ -46,6 +57,7 @@ class NoisyClock:
     seed: int = 0
     noise: float = 0.02
     spikes: float = 0.05
+    routing: float = 1.0  # how much slower a cascade is than the sum of its stages
 
     def time_interleaved(self, runs, rounds=20, time_limit=None):
         true = np.array([true_seconds(call) for call in runs.values()])

@@ -18,6 +18,7 @@ from tersa.jobs.reduce import stages
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.job import choose_task
 from tersa.jobs.train.recipe import Options
+from tersa.measure.certificate import Certificate
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Architecture, Clca, Reduction, Spec
 from tersa.models.vit import ViT
@@ -69,10 +70,22 @@ def training_task(model, data, device="cpu", **options):
 
 
 def quick_draft(patch):
-    """Short training with no trial steps, and no class counts as rare for its share alone, so a head may be new."""
-    patch.setattr("tersa.jobs.speedup.draft.distil.MOST_VIEWS", 4)
-    patch.setattr("tersa.jobs.speedup.draft.distil.RATE_SCALES", [1])
-    patch.setattr("tersa.jobs.speedup.coverage.SCARCE", 0)
+    """Short training, and no class counts as rare for its share alone."""
+    patch.setattr("tersa.jobs.speedup.cascade.distil.MOST_VIEWS", 24)
+    patch.setattr("tersa.jobs.speedup.cascade.rare.ENOUGH_OF_A_CLASS", 20)
+
+
+def private_report(folder):
+    return json.loads(Path(f"{folder}.work/report.json").read_text())
+
+
+def copy_run(folder, copy):
+    shutil.copytree(f"{folder}.work", f"{copy}.work")
+    return shutil.copytree(folder, copy)
+
+
+def certified(budget, original, new, labels=None):
+    return Certificate(budget.conditions(original, new, np.full(len(new), -1) if labels is None else labels)).certified
 
 
 def export_once(patch):

@@ -3,13 +3,12 @@
 import os
 import sys
 from functools import cache
-from types import SimpleNamespace
 
 import onnx
 import pytest
 import torch
 import transformers
-from clock import INT8, NoisyClock, gmacs, traced_seconds, vit_seconds, work
+from clock import NoisyClock, design_seconds, draft_seconds, gmacs
 from helpers import export_once, picture, quick_draft, randomized, write_colours, write_pictures, write_shapes
 from hypothesis import settings
 
@@ -17,10 +16,11 @@ import tersa
 from tersa.cli import main
 from tersa.deploy import devices, trace
 from tersa.deploy.atomic import write_file
-from tersa.jobs.speedup import search, verify
-from tersa.jobs.speedup.draft import probes
-from tersa.jobs.speedup.traced import TracedBackend
-from tersa.jobs.speedup.vit_backends import CudaBackend, TargetBackend
+from tersa.deploy.export_draft import ExportedDraft
+from tersa.jobs.speedup import finish
+from tersa.jobs.speedup.backends.base import Backend, Design
+from tersa.jobs.speedup.backends.vit import CudaBackend
+from tersa.jobs.speedup.search import scorer
 from tersa.models.networks.spec import NetworkSpec
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
@@ -50,10 +50,10 @@ def shared_traces(tmp_path_factory):
 @pytest.fixture
 def quick_costs(monkeypatch):
     """For tests of something else: no CNN is traced, no process measures memory, no search counts operations."""
-    monkeypatch.setattr("tersa.jobs.speedup.vit_backends.count_gmacs", gmacs)
+    monkeypatch.setattr("tersa.jobs.speedup.backends.vit.count_gmacs", gmacs)
     for module in "jobs.kinds.compiled", "jobs.kinds.network", "deploy.loading":
         monkeypatch.setattr(f"tersa.{module}.exports", lambda spec: not isinstance(spec, NetworkSpec))
-    for module in "jobs.bench", "jobs.speedup.backends":
+    for module in "jobs.bench", "jobs.speedup.backends.base":
         monkeypatch.setattr(f"tersa.{module}.resident_mb", lambda *_: 1.0)
 
 
@@ -62,34 +62,38 @@ def clock():
     """Every search reads it in place of the real one."""
     clock = NoisyClock()
 
-    def compile_draft(draft, *_):
-        def never_run(_):
-            raise AssertionError("a draft is compiled here only to be timed")
+    ship, build, run, observed = Backend.ship, CudaBackend.build, Backend.run, ExportedDraft.observed
 
-        never_run.model = SimpleNamespace(seconds=(INT8 * gmacs(draft.model.spec.trunk), 0))
-        return never_run
+    def timed(model, backend, design):
+        def seconds(pixels):
+            return design_seconds(backend, design, model, pixels) * (clock.routing if design.cascade else 1)
 
-    def labelled(build, seconds):
-        def built(backend, plan):
-            result = build(backend, plan)
-            (result[0] if isinstance(result, tuple) else result).seconds = seconds(backend, plan)
-            return result
+        model.seconds = seconds
+        return model
 
-        return built
+    def timed_ship(backend, design):
+        model, files = ship(backend, design)
+        return timed(model, backend, design), files
+
+    def timed_observed(draft):
+        (computation := observed(draft)).write.seconds = lambda pixels: len(pixels) * draft_seconds(draft)
+        return computation
+
+    def timed_run(backend, computation):
+        (runtime := run(backend, computation)).seconds = getattr(computation.write, "seconds", None)
+        return runtime
 
     def as_run(model):
         run = devices.as_run(model)
-        run.model = model
+        run.seconds = model.seconds
         return run
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TargetBackend, "ship", labelled(TargetBackend.ship, vit_seconds))
-        patch.setattr(CudaBackend, "build", labelled(CudaBackend.build, vit_seconds))
-        patch.setattr(TracedBackend, "ship", labelled(TracedBackend.ship, traced_seconds))
-        patch.setattr(TracedBackend, "alone", labelled(TracedBackend.alone, lambda _, d: (work(d.model, d.int8), 0)))
-        patch.setattr("tersa.jobs.speedup.draft.resized.as_run", as_run)
-        patch.setattr(probes, "compile_draft", compile_draft)
-        for module in search, verify:
+        patch.setattr(Backend, "ship", timed_ship)
+        patch.setattr(Backend, "run", timed_run)
+        patch.setattr(CudaBackend, "build", lambda backend, plan: timed(build(backend, plan), backend, Design(plan)))
+        patch.setattr(ExportedDraft, "observed", timed_observed)
+        for module in scorer, finish:
             patch.setattr(module, "time_interleaved", clock.time_interleaved)
             patch.setattr(module, "as_run", as_run)
         yield clock
@@ -134,7 +138,7 @@ def photos(tmp_path_factory, checkpoint):
 
 @pytest.fixture(scope="session")
 def result(checkpoint, photos):
-    return tersa.speedup(checkpoint, photos, max_drop=10)
+    return tersa.speedup(checkpoint, photos, max_drop=10, draft=False)
 
 
 @pytest.fixture(scope="session")

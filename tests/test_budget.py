@@ -1,18 +1,17 @@
-from dataclasses import asdict
+"""What a task's budget makes of two models' outputs."""
 
 import numpy as np
 import pytest
-from helpers import tiny_vit
+from helpers import certified, tiny_vit
 
 from tersa.jobs.tasks import find_task
 from tersa.jobs.tasks.base import Tolerance
 from tersa.jobs.tasks.classify import TopOneBudget
 from tersa.jobs.tasks.embedding import EmbeddingBudget
+from tersa.jobs.tasks.multilabel import FlipBudget
 from tersa.measure import fidelity
-from tersa.report.speedup import verdict
 
 RANDOM = np.random.default_rng(0)
-NO_LABELS = np.full(200, -1)
 
 
 def test_the_expected_drop_tends_to_half_the_kl():
@@ -25,52 +24,49 @@ def test_the_expected_drop_tends_to_half_the_kl():
 def test_the_search_steers_by_kl_even_when_no_answer_changes():
     original, new = np.log([[0.9, 0.1]]), np.log([[0.8, 0.2]])
     kl = fidelity.kl_divergence(original, new)[0]
-    assert TopOneBudget(2.0, temperature=0.5).spent(original / 2, new / 2) == pytest.approx(20 * kl / 2)
-    assert TopOneBudget(2.0).spent(original, new) == pytest.approx(1.35 * 20 * kl / 2)
+    assert TopOneBudget(2.0).spent(original, new) == pytest.approx(20 * kl)
+    assert TopOneBudget(2.0, temperature=0.5).spent(original / 2, new / 2) == pytest.approx(20 * kl)
 
 
-@pytest.mark.parametrize(("flips", "temperature", "holds"), [(9, 1.0, True), (11, 1.0, False), (9, 0.5, False)])
-def test_the_estimates_decide(flips, temperature, holds):
-    original = np.log(np.tile([0.6, 0.4], (200, 1)))
+@pytest.mark.parametrize("confidence", [0.5001, 0.99])
+@pytest.mark.parametrize(("flips", "holds"), [(3, True), (4, False)])
+def test_a_changed_answer_counts_as_lost_whatever_the_confidence(confidence, flips, holds):
+    original = np.log(np.tile([confidence, 1 - confidence], (750, 1)))
     new = np.concatenate([original[:flips, ::-1], original[flips:]])
-    budget = TopOneBudget(1.0, temperature)
-    assert budget.holds(budget.quality(original, new, NO_LABELS)) == holds
-    assert sorted(budget.changed(original, new)) == list(range(flips))
+    assert certified(TopOneBudget(1.0), original, new) == holds
+    assert sorted(TopOneBudget(1.0).changed(original, new)) == list(range(flips))
 
 
-@pytest.mark.parametrize(("flips", "holds"), [(4, True), (20, False)])
-def test_labels_overrule_the_estimate_only_when_they_are_sure(flips, holds):
-    original = np.log(np.tile([0.501, 0.499], (200, 1)))
-    budget = TopOneBudget(1.0)
-    quality = budget.quality(original, np.concatenate([original[:flips, ::-1], original[flips:]]), np.zeros(200, int))
-    assert quality["measured_drop"].value == pytest.approx(flips / 2)
-    assert budget.holds(quality) == holds
+def test_each_case_of_a_label():
+    before, after, labels = [0, 0, 0, 0, 0, 0], [0, 0, 1, 1, 1, 1], np.array([-1, 2, -1, 0, 1, 2])
+    [condition] = TopOneBudget(1).conditions(np.eye(3)[before], np.eye(3)[after], labels)
+    assert condition.losses.tolist() == [0, 0, 100, 100, -100, 0]
+
+
+def test_a_model_that_corrects_the_original_is_certified_once_the_changed_answers_are_labelled():
+    original, labels = np.tile([1.0, 0], (750, 1)), np.full(750, -1)
+    new = np.concatenate([original[:40, ::-1], original[40:]])
+    assert not certified(TopOneBudget(1), original, new, labels)
+    labels[:40] = np.arange(40) < 22
+    assert certified(TopOneBudget(1), original, new, labels)
+    assert TopOneBudget(1).quality(original, new, labels)["measured_drop"].value == pytest.approx(-400 / 750)
+
+
+def test_a_gap_is_negative_where_the_answers_differ():
+    logits, answering = np.array([[3.0, 1, -2], [3, 1, -2]]), np.array([[1.0, 0.5, -1], [-1, 1, -1]])
+    assert TopOneBudget(1).gaps(logits, answering).tolist() == [2, -2]
+    assert FlipBudget(1).gaps(logits, answering).tolist() == [1, -3]
 
 
 @pytest.mark.parametrize(("offset", "noise", "holds"), [(0, 0.1, True), (0, 0.4, False), (30, 2, False)])
 def test_embeddings_need_both_cosine_and_neighbours(offset, noise, holds):
     original = offset + RANDOM.standard_normal((200, 16))
     new, budget = original + noise * RANDOM.standard_normal(original.shape), EmbeddingBudget(0.97, 0.9)
-    assert budget.holds(budget.quality(original, new, NO_LABELS)) == holds == (budget.spent(original, new) <= 1)
+    assert certified(budget, original, new) == holds == (budget.spent(original, new) <= 1)
 
 
-@pytest.mark.parametrize(("max_drop", "holds"), [(8, False), (12, True)])
-def test_labels_that_contradict_the_estimate_decide(max_drop, holds):
-    original, labels = np.log(np.tile([0.6, 0.4], (200, 1))), np.zeros(200, int)
-    new, budget = np.concatenate([original[:20, ::-1], original[20:]]), TopOneBudget(max_drop)
-    quality = budget.quality(original, new, labels)
-    assert quality["expected_drop"].value == pytest.approx(2) and quality["measured_drop"].low < 8
-    assert (budget.holds(quality), budget.broken(quality)) == (holds, not holds)
-    assert budget.spent(original, new) < 0.5 < 10 / max_drop < budget.spent(original, new, labels)
-    facts = {"model": "m", "speedup": {"value": 2}, "draft": None, "batch": 1, "indicative": False}
-    facts |= {"task": "classification", "deciding": budget.deciding(quality), "images": {"own": True, "check": labels}}
-    said = verdict(facts | {"quality": {name: asdict(figure) for name, figure in quality.items()}})
-    assert "a measured drop of 10.0 points" in said and "contradict the estimate of 2.00" in said
-
-
-def test_even_probabilities_are_sharpened_so_that_the_budget_can_fail():
+def test_even_probabilities_are_sharpened_for_the_search():
     original, notes = 0.001 * RANDOM.standard_normal((200, 5)), []
-    budget = find_task(tiny_vit().spec).budget(Tolerance(1, 0, 0), original, NO_LABELS, notes)
-    assert TopOneBudget(1).holds(TopOneBudget(1).quality(original, -original, NO_LABELS))
-    assert not budget.holds(budget.quality(original, -original, NO_LABELS)) and "sharpened" in notes[0]
-    assert budget.can_fail(original) and not TopOneBudget(100).can_fail(1e5 * original)
+    budget = find_task(tiny_vit().spec).budget(Tolerance(1, 0, 0), original, notes)
+    assert TopOneBudget(1).spent(original, -original) < 1 < budget.spent(original, -original) and "even" in notes[0]
+    assert budget.can_fail(original) and not TopOneBudget(100).can_fail(original)

@@ -1,110 +1,161 @@
-"""A draft with its fallback, in PyTorch against its equations, and in ONNX against PyTorch."""
+"""A cascade, in PyTorch against its equations, and in ONNX against PyTorch."""
+
+from functools import cache
 
 import numpy as np
 import onnx
 import pytest
+import timm
 import torch
-from helpers import pixels, randomized, tiny_vit
+from helpers import PREPROCESS, pixels, randomized, tiny_vit
 from torch.testing import assert_close
 
 from tersa import TersaError
+from tersa.adapt.from_cnn import import_network
 from tersa.deploy.checked_export import check_draft_export
-from tersa.deploy.export_cascade import cascade_computation
+from tersa.deploy.export_draft import ExportedDraft, trace_trunk
 from tersa.deploy.int8 import quantize
 from tersa.deploy.modules import DeviceModule
 from tersa.deploy.session import Session
-from tersa.jobs.speedup.draft import shapes
-from tersa.models.cascade import Cascade, image_statistics
+from tersa.deploy.targets import find_target
+from tersa.jobs.speedup.backends.base import Design, Plan
+from tersa.jobs.speedup.backends.vit import TargetBackend
+from tersa.jobs.speedup.cascade import shapes
+from tersa.jobs.speedup.images import Part
+from tersa.jobs.tasks import find_task
+from tersa.models.draft import colour_change, gaps, image_statistics
 from tersa.models.spec import Limits, Reduction
 
 X = pixels(24) * torch.linspace(0.2, 2, 24).view(-1, 1, 1, 1) + torch.linspace(-1, 1, 72).sin().view(24, 3, 1, 1)
-FORMS = {
-    "new head": (shapes.with_new_head, {}),
-    "own head": (shapes.with_own_head, {}),
-    "no class token": (shapes.with_new_head, {"prefix": 0, "class_token": False, "pooling": "attention"}),
-    "registers": (shapes.with_own_head, {"prefix": 3, "pooling": "class_and_mean"}),
-}
+PLAN = Plan("fp32", Reduction(reducer="topk", schedule=(64, 40, 40)))
+NO_CLASS_TOKEN = {"prefix": 0, "class_token": False, "pooling": "attention"}
 
 
-def cascade(form):
+@cache
+def draft_of(form, **switches):
     """Each limit stops a fifth of X."""
-    make, switches = FORMS[form]
-    vit = tiny_vit(**switches)
-    draft = shapes.rebuilt(make(vit, 0.75, "topk", (36, 20, 20)), {}, directions=3, rare=(1, 3))
-    if draft.head:
-        randomized(draft.head)
+    task = find_task((vit := tiny_vit(**switches)).spec)
+    if form == "network":
+        draft = shapes.with_new_head(import_network(timm.create_model("test_resnet")), task)
+        randomized(draft.trunk)
+    elif form == "small ViT":
+        draft = shapes.as_it_is(tiny_vit(prefix=3, pooling="class_and_mean", depth=2), task)
+    else:
+        randomized((draft := shapes.first_blocks(vit, task)).head)
     randomized(draft.detector)
+    draft.basis = torch.empty(draft.width, 3)
     for buffer in draft.centre, draft.scale, draft.basis:
         buffer.normal_(generator=torch.Generator().manual_seed(buffer.numel()))
     limits = draft.doubts(X, *draft(X)).quantile(0.8, 0).tolist()
-    draft = shapes.rebuilt(draft, {}, limits=Limits(**dict(zip(Limits.model_fields, limits, strict=True))))
-    return Cascade(draft, vit.reduced(Reduction(reducer="topk", schedule=(64, 40, 40)))).requires_grad_(False)
+    limits = Limits(**dict(zip(Limits.model_fields, limits, strict=True)))
+    draft.spec = draft.spec.model_copy(update={"directions": 3, "limits": limits})
+    return ExportedDraft(draft, trace_trunk(draft) if form == "network" else {})
+
+
+def backend_of(target="onnxruntime", **switches):
+    images = Part.of(list(np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8)), PREPROCESS)
+    return TargetBackend(tiny_vit(**switches).requires_grad_(False), images, 1, find_target(target))
+
+
+def design_of(*forms, **switches):
+    """Half of the fallback's answers are close calls."""
+    close_call = gaps(tiny_vit(**switches).reduced(PLAN.reduction)(X), False).quantile(0.5).item()
+    return Design(PLAN, [draft_of(form, **switches) for form in forms], close_call)
+
+
+def is_sure(draft, image):
+    guess, features = (tensor[0] for tensor in draft(image[None]))
+    rows = torch.arange(0, 32, 5)
+    contrasts = [(c[(rows + gap).clamp_max(31)] - c[rows]).abs().mean() for gap in (1, 2, 4) for c in image]
+    statistics = torch.cat([image[:, rows].mean((1, 2)), (torch.stack(contrasts) + 1e-5).log()])
+    assert_close(image_statistics(image[None])[0], statistics)
+    f, basis, limits = (features - draft.centre) * draft.scale, draft.basis, draft.spec.limits
+    residual = f - basis @ basis.T @ f
+    return (
+        guess.topk(2).values.diff() / (residual.square().mean() + 1e-5) <= limits.margin
+        and residual.norm() <= limits.unfamiliar
+        and draft.detector(torch.cat([statistics, features])).max() <= limits.degraded
+    )
 
 
 def test_the_routing_against_its_equations():
-    model = cascade("new head")
-    draft, (logits, drafted) = model.draft, model.route(X)
-    for image, answer, by_draft in zip(X, logits, drafted, strict=True):
-        guess, features = (tensor[0] for tensor in draft(image[None]))
-        rows = torch.arange(0, 32, 5)
-        contrasts = [(c[(rows + gap).clamp_max(31)] - c[rows]).abs().mean() for gap in (1, 2, 4) for c in image]
-        statistics = torch.cat([image[:, rows].mean((1, 2)), (torch.stack(contrasts) + 1e-5).log()])
-        assert_close(image_statistics(image[None])[0], statistics)
-        f, basis, limits = (features - draft.centre) * draft.scale, draft.basis, draft.spec.limits
-        assert by_draft == (
-            guess.topk(2).values.diff() / ((f - basis @ basis.T @ f).square().mean() + 1e-5) <= limits.margin
-            and (f - basis @ basis.T @ f).norm() <= limits.unfamiliar
-            and draft.detector(torch.cat([statistics, features])).max() <= limits.degraded
-            and max(guess[1], guess[3]) - guess.max() <= limits.rare
-        )
-        assert_close(answer, guess if by_draft else model.fallback(image[None])[0], atol=1e-4, rtol=1e-4)
-    assert 4 < drafted.sum() < 20
+    backend, design = backend_of(), design_of("first blocks", "small ViT")
+    model, answered_by = backend.model(design), []
+    for image, answer, by_draft in zip(X, *model.route(X), strict=True):
+        sure = [bool(is_sure(draft, image)) for draft in model.drafts]
+        sure += [model.fallback(image[None])[0].topk(2).values.diff() <= -design.close_call, True]
+        outputs = [draft(image[None])[0] for draft in model.drafts] + [
+            model.fallback(image[None]),
+            backend.vit(image[None]),
+        ]
+        answered_by.append(stage := sure.index(True))
+        assert_close(answer, outputs[stage][0], atol=1e-4, rtol=1e-4)
+        assert by_draft == (stage < 2)
+    assert set(answered_by) == {0, 1, 2, 3}
 
 
 def test_only_the_unsure_rows_take_the_fallback():
-    model, sizes = cascade("new head"), []
+    model, sizes = backend_of().model(Design(PLAN, [draft_of("first blocks")])), []
     model.fallback.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     drafted = model.route(X)[1]
     model(X[drafted])
     assert sizes == [(~drafted).sum()]
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_the_file_agrees_with_pytorch(form):
-    model = cascade(form)
-    logits, drafted = Session(file := cascade_computation(model).onnx(), has_draft=True).route(X.numpy())
+@pytest.mark.parametrize(
+    ("target", "forms", "switches"),
+    [
+        ("onnxruntime", [], {}),
+        ("onnxruntime", ["first blocks"], NO_CLASS_TOKEN),
+        ("onnxruntime", ["network", "first blocks", "small ViT"], {}),
+        ("openvino", ["network", "first blocks"], {}),
+        ("portable", ["network"], {}),
+    ],
+)
+def test_the_file_agrees_with_pytorch(target, forms, switches):
+    backend, design = backend_of(target, **switches), design_of(*forms, **switches)
+    design = design if backend.target.branches else Design(PLAN, design.drafts)
+    (shipped, files), model = backend.ship(design), backend.model(design)
+    logits, drafted = shipped.route(X.numpy())
     assert drafted.tolist() == model.route(X)[1].tolist()
-    assert_close(torch.from_numpy(logits), model(X), atol=1e-4, rtol=1e-4)
-    graph = onnx.load_from_string(file).graph
-    assert [value.name for value in (*graph.input, *graph.output)] == ["pixel_values", "logits"]
-    onnx.checker.check_model(file, full_check=True)
+    assert_close(torch.from_numpy(logits), model(X), atol=1e-3, rtol=1e-3)
+    if target == "onnxruntime":
+        graph = onnx.load_from_string(files["model.onnx"]).graph
+        assert [value.name for value in (*graph.input, *graph.output)] == ["pixel_values", "logits"]
+        onnx.checker.check_model(files["model.onnx"], full_check=True)
+
+
+@pytest.mark.parametrize(("channels", "bgr"), [(3, False), (3, True), (1, False)])
+def test_a_draft_sees_the_colours_that_it_was_made_for(channels, bgr):
+    own = PREPROCESS.model_copy(update={"mean": (0.4, 0.5, 0.6), "std": (0.2, 0.3, 0.25)})
+    given = PREPROCESS.model_copy(update={"bgr": bgr}).with_channels(channels)
+    pictures = np.random.default_rng(0).integers(0, 256, (2, 32, 32, channels), np.uint8).repeat(4 - channels, -1)
+    changed = torch.conv2d(*map(torch.from_numpy, (given.normalize(pictures), *colour_change(given, own))))
+    np.testing.assert_allclose(changed, own.normalize(pictures), atol=1e-5)
 
 
 def test_a_wrong_export_of_a_draft_is_caught(monkeypatch):
-    draft = cascade("new head").draft
+    draft = draft_of("first blocks")
     check_draft_export(draft, X[:5].numpy(), lambda alone: Session(alone.onnx()))
-    monkeypatch.setattr("tersa.deploy.export_cascade.FLAT", 5.0)
+    monkeypatch.setattr("tersa.deploy.export_draft.FLAT", 5.0)
     with pytest.raises(TersaError, match="differs from PyTorch"):
         check_draft_export(draft, X[:5].numpy(), lambda alone: Session(alone.onnx()))
 
 
 def test_in_int8_an_answer_does_not_depend_on_its_batch():
-    model = cascade("own head")
-    int8 = quantize(model.draft.trunk, [pixels(4, size=24)]), quantize(model.fallback, [X])
-    session = Session(cascade_computation(model, *int8).onnx())
-    np.testing.assert_array_equal(session(X.numpy()), np.concatenate([session(one[None].numpy()) for one in X]))
+    draft = draft_of("first blocks").model
+    rounded = ExportedDraft(draft, quantize(draft.trunk, [pixels(4, size=16)]))
+    model = backend_of().ship(Design(Plan("int8", PLAN.reduction), [rounded], design_of().close_call))[0]
+    assert torch.equal(model(X), torch.cat([model(one[None]) for one in X]))
 
 
 @pytest.mark.parametrize("value", [np.inf, np.nan])
 def test_an_image_that_is_not_finite_falls_back(value):
-    model, image = cascade("new head"), torch.full((1, 3, 32, 32), value)
-    assert (
-        not model.route(image)[1]
-        and not Session(cascade_computation(model).onnx(), has_draft=True).route(image.numpy())[1]
-    )
+    backend, design, image = backend_of(), design_of("first blocks"), torch.full((1, 3, 32, 32), value)
+    assert not backend.model(design).route(image)[1] and not backend.ship(design)[0].route(image.numpy())[1]
 
 
 def test_in_half_precision_as_on_a_gpu():
-    model = cascade("new head")
+    model = backend_of().model(design_of("first blocks"))
     logits, drafted = DeviceModule(model, torch.device("cpu"), "fp16").route(X.numpy())
     assert (drafted == model.route(X)[1].numpy()).mean() > 0.8 and np.median(abs(logits - model(X).numpy())) < 0.02

@@ -103,9 +103,10 @@ def test_every_command_in_a_block_runs(cli, monkeypatch):
         assert code == 0 and out.strip(), f"{line}\n{err}"
 
 
-def test_the_tutorial_ends_with_the_answer_that_tersa_gives(cli, capfd):
+def test_the_tutorial_ends_with_the_answer_that_tersa_gives(cli, capfd, home):
     saving, serving = blocks("tutorial", "python")
     exec(saving, {})
+    write(home / "reviewed.csv", "file,label\n0.png,1\n")
     for command in commands("".join(blocks("tutorial", "sh"))):
         assert cli(*shortened(shlex.join(command)))[0] == 0
     exec(serving, {})
@@ -159,7 +160,7 @@ def tlinformer_page(model, prompt, written, **_):
     "page", [page for page in PAGES if blocks(page, "python") and page not in ("tutorial", "serving", "local-global")]
 )
 def test_every_python_example_does_what_its_page_says(page, monkeypatch):
-    monkeypatch.setattr("tersa.jobs.speedup.job.SEARCHED_REDUCERS", ["topk"])
+    monkeypatch.setattr("tersa.jobs.speedup.search.tokens.SEARCHED_REDUCERS", ["topk"])
     monkeypatch.setitem(REDUCERS, "longest", REDUCERS["topk"])  # to be removed afterwards
     for earlier in "fast-vit", "leaves", "small-cache":
         shutil.rmtree(earlier, ignore_errors=True)

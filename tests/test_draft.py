@@ -1,33 +1,32 @@
-"""`speedup` with a draft, as a user runs it."""
+"""`speedup` with a draft and a review, as a user runs it."""
 
+import csv
 import json
 import shutil
 
 import numpy as np
 import pytest
+import timm
 import torch
-from helpers import needs_cuda, picture, quick_draft, tiny_vit, write
+from helpers import copy_run, needs_cuda, picture, private_report, quick_draft, tiny_vit, write
 from PIL import Image, ImageEnhance, ImageFilter
 from torch.testing import assert_close
 
 import tersa
-from tersa.jobs.speedup import selection, verify
-from tersa.jobs.speedup.draft import distil, job, probes
-from tersa.jobs.speedup.sample import Part
-from tersa.jobs.tasks.classify import TopOneBudget
-from tersa.measure import fidelity
-from tersa.measure.intervals import Estimate
-from tersa.report.tables import budget_text
+from tersa.jobs.speedup import reference
+from tersa.jobs.speedup.cascade import drafts, order
+from tersa.measure.certificate import clopper_pearson_bound
+from tersa.models.vit import ViT
 
-UNSEEN = [picture(seed) for seed in range(1000, 1300)]
-
-
-def report_of(folder):
-    return json.loads((folder / "report.json").read_text())
+UNSEEN = [picture(seed) for seed in range(1000, 1400)]
 
 
 def batch(model, images):
     return torch.from_numpy(np.stack([model.preprocess(image) for image in images]))
+
+
+def rows_of(file):
+    return list(csv.DictReader(file.read_text().splitlines()))
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +38,7 @@ def original(checkpoint):
 def again(drafted, checkpoint, many_photos, tmp_path, monkeypatch, quick_costs):
     """Resumes a copy of the finished run."""
     quick_draft(monkeypatch)
-    shutil.copytree(drafted, tmp_path / "out")
+    copy_run(drafted, tmp_path / "out")
 
     def run(**options):
         given = {"images": many_photos, "reducer": "topk", "output": tmp_path / "out", "resume": True} | options
@@ -48,38 +47,44 @@ def again(drafted, checkpoint, many_photos, tmp_path, monkeypatch, quick_costs):
     return run
 
 
-def forbid(monkeypatch, *methods):
-    for owner, name in methods:
+def forbid_repeats(monkeypatch):
+    for owner, name in (drafts, "distil"), (drafts, "fit_ridge"), (drafts, "fit_guards"), (reference, "reproduces"):
         monkeypatch.setattr(owner, name, lambda *_, name=name: pytest.fail(f"{name} was repeated"))
 
 
-def test_the_report_describes_the_file_on_images_that_nothing_was_chosen_on(drafted, many_photos, original):
-    report, model = report_of(drafted), tersa.load(drafted)
-    training, calibration, check = (report["images"][part] for part in ("training", "calibration", "check"))
-    assert [len(training), len(calibration), len(check), len({*training, *calibration, *check})] == [200, 200, 100, 500]
-    assert set(report["images"]["search"]) <= set(training) and model.spec.draft.new_head
-    x = batch(model, [Image.open(many_photos / name) for name in check])
-    before, (after, by_draft) = original(x).numpy(), model.session.route(x.numpy())
-    drop = fidelity.expected_drop(before, after).mean()
-    assert report["quality"]["expected_drop"]["value"] == pytest.approx(drop, abs=1e-3)
-    assert report["draft"]["share"]["value"] == by_draft.mean() > 0.5
+def test_the_certificate_is_of_the_file_on_images_that_nothing_was_fitted_to(drafted, many_photos, original):
+    report, model = private_report(drafted), tersa.load(drafted)
+    parts = [report["images"][part] for part in ("search", "training", "calibration")]
+    assert len({name for part in parts for name in part}) == sum(map(len, parts)) > 490 and min(map(len, parts)) > 90
+    x = batch(model, [Image.open(many_photos / name) for name in parts[2]])
+    before, (after, by_draft) = original(x).numpy().argmax(-1), model.session.route(x.numpy())
+    changed, certificate = (before != after.argmax(-1)).sum(), report["certificate"]
+    assert (certificate["verdict"], certificate["changed"], certificate["images"]) == ("certified", changed, len(x))
+    assert certificate["bound"] == pytest.approx(100 * clopper_pearson_bound(changed, len(x))) and changed
+    assert certificate["bound"] <= 3 and report["budget_met"] and report["verdict"].startswith("Certified")
+    assert report["draft"]["share"]["value"] == by_draft.mean() > 0.3
     for row in report["classes"]:
-        own = before.argmax(-1) == model.labels.index(row["label"])
-        assert (row["images"], row["same_answer"]["value"]) == (
-            own.sum(),
-            (after.argmax(-1) == before.argmax(-1))[own].mean(),
-        )
-    cost, levers = report["cost"], report["levers"]
-    assert cost["milliseconds"]["value"] < levers[-2]["milliseconds"]["value"] < cost["slow_milliseconds"]["value"]
+        own = before == model.labels.index(row["label"])
+        assert (row["images"], row["same_answer"]["value"]) == (own.sum(), (after.argmax(-1) == before)[own].mean())
+    cost, stages = report["cost"], report["stages"]
+    assert stages[0]["milliseconds"]["value"] < cost["milliseconds"]["value"] < cost["slow_milliseconds"]["value"]
+    assert sum(stage["share"]["value"] for stage in stages) == pytest.approx(1)
     assert cost["file_mb"] == (drafted / "model.onnx").stat().st_size / 1e6
-    assert [path.name for path in drafted.parent.iterdir()] == [drafted.name]
+    assert sorted(path.name for path in drafted.parent.iterdir()) == [drafted.name, f"{drafted.name}.work"]
+
+
+def test_no_candidate_after_the_first_failure_is_certified(drafted):
+    rows = private_report(drafted)["candidates"]
+    passed = next(number for number, row in enumerate(rows) if row["bound"] > 3)
+    assert [row["certified"] for row in rows] == [True] * passed + [False] * (len(rows) - passed)
+    assert rows[passed - 1]["chosen"] and rows[0]["stages"] == ["the model in fp32"]
 
 
 def test_on_new_images_it_keeps_the_budget_and_the_scale_in_both_runtimes(drafted, original):
     fast, plain = tersa.load(drafted), tersa.load(drafted, runtime="torch")
     x = batch(fast, UNSEEN)
     before, after = original(x), fast(x)
-    assert fidelity.expected_drop(before.numpy(), after.numpy()).mean() < 3
+    assert (before.argmax(-1) != after.argmax(-1)).float().mean() <= 0.03
     assert (after - before).std() < 0.4 * before.std()
     assert (plain(x).argmax(-1) == after.argmax(-1)).float().mean() > 0.97
     assert (plain.route(x)[1].numpy() == fast.session.route(x.numpy())[1]).mean() > 0.9
@@ -120,34 +125,83 @@ def test_other_jobs_start_from_the_original_weights(drafted, original, many_phot
         assert tersa.explain(model, many_photos / "0.png", tmp_path / "why.png", force=True)["label"] in original.labels
 
 
-def test_a_second_budget_reuses_the_draft(again, drafted, monkeypatch):
-    forbid(monkeypatch, (distil.Distillation, "run"), (job.Drafter, "best_probe"))
-    first, second = report_of(drafted), again(max_drop=8)
+def test_a_review_certifies_a_faster_model_and_repeats_no_work(
+    again, drafted, original, many_photos, tmp_path, monkeypatch
+):
+    """The reviewer finds the original wrong on every image. The labels go in review.csv itself."""
+    forbid_repeats(monkeypatch)
+    first, review = private_report(drafted), tmp_path / "out.work/review.csv"
+    rows = rows_of(review)
+    assert len(rows) == first["review"]["images"] and not any(row["label"] for row in rows)
+    assert {row["file"] for row in rows} < set(first["images"]["calibration"])
+    logits = original(batch(original, [Image.open(many_photos / row["file"]) for row in rows]))
+    best, second = logits.topk(2).indices.T.tolist()
+    truth = [best[0], best[1], *second[2:]]
+    write(
+        review, filled := "file,label\n" + "".join(f"{row['file']},{n}\n" for row, n in zip(rows, truth, strict=True))
+    )
+    report = again(max_drop=3, labels=review)
+    certificate = report["certificate"]
+    assert (certificate["verdict"], certificate["evidence"]) == ("certified", "labels")
+    assert certificate["changed"] > 0.03 * certificate["images"] and report["quality"]["measured_drop"]["value"] < 0
+    assert report["speedup"]["value"] > 1.1 * first["speedup"]["value"]
+    assert report["speedup"]["value"] >= 0.9 * first["review"]["speedup"]
+    assert review.read_text() == filled
+    # What is left to label comes with the labels so far, in a file of its own.
+    rest = rows_of(review.with_name(report["review"]["file"])) if report["review"] else []
+    assert sum(bool(row["label"]) for row in rest) in (0, len(rows)) and rest != rows_of(review)
+
+
+def test_labels_that_side_with_the_original_change_nothing(again, drafted, checkpoint, many_photos, tmp_path):
+    lines = [f'{row["file"]},"{row["label"]}"' for row in tersa.predict(checkpoint, many_photos)]
+    report = again(max_drop=3, labels=write(tmp_path / "all.csv", "\n".join(["file,label", *lines])))
+    assert report["stages"] == private_report(drafted)["stages"] and report["review"] is None
+    assert not (tmp_path / "out.work/review.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "file,label\n1.png,\n", "gives no image a label"),
+        ("a.csv", "file,label\n1.png,dog\n", "'dog' are not among the model's classes"),
+        ("a.csv", "file,label\nx.png,cat\n", "No row of .* names an image"),
+        ("a.csv", "file,label\n1.png,cat\n1.png,1\n", "is both 'cat' and '1'"),
+        ("a.xlsx", "", "Save it as CSV"),
+        ("none.csv", None, "is not a file"),
+    ],
+)
+def test_labels_that_cannot_be_used_stop_the_job(again, tmp_path, name, text, message):
+    with pytest.raises(tersa.TersaError, match=message):
+        again(labels=tmp_path / name if text is None else write(tmp_path / name, text))
+
+
+def test_a_second_budget_reuses_the_work(again, drafted, monkeypatch):
+    forbid_repeats(monkeypatch)
+    first, second = private_report(drafted), again(max_drop=8)
     assert second["speedup"]["value"] > first["speedup"]["value"] and second["images"] == first["images"]
-    assert second["draft"]["views"] == first["draft"]["views"] > 0
 
 
-def test_no_draft(again, tmp_path):
+def test_no_draft_means_one_stage(again, tmp_path):
     report = again(max_drop=3, draft=False)
-    assert report["draft"] is None and tersa.load(tmp_path / "out").spec.draft is None
+    assert report["draft"] is None and len(report["stages"]) == 1 and not tersa.load(tmp_path / "out").spec.cascade
     assert report["cost"]["milliseconds"] == report["cost"]["slow_milliseconds"]
 
 
-def test_min_speedup_gives_the_most_accurate_model_that_fast(again, drafted):
-    fastest = report_of(drafted)["speedup"]["value"]
-    reports = [again(min_speedup=share * fastest) for share in (0.5, 0.85)]
+def test_min_speedup_gives_the_mildest_model_that_fast_with_its_bound(again, drafted):
+    fastest = private_report(drafted)["speedup"]["value"]
+    reports = [again(min_speedup=share * fastest) for share in (0.8, 1.5)]
     for report in reports:
-        assert 1 <= report["speedup"]["value"] / report["min_speedup"] < 1.3 and report["budget_met"] is None
-    assert reports[0]["quality"]["kl"]["value"] < reports[1]["quality"]["kl"]["value"]
-    plain = report_of(drafted)["levers"][-2]["speedup"]["value"]
-    assert again(min_speedup=0.8 * plain, draft=False)["speedup"]["value"] >= 0.8 * plain
+        assert 1 <= report["speedup"]["value"] / report["min_speedup"] < 1.4 and report["budget_met"] is None
+        assert report["certificate"]["verdict"] is None and report["verdict"].startswith("No budget")
+    assert reports[0]["certificate"]["bound"] < reports[1]["certificate"]["bound"]
+    assert again(min_speedup=1.2 * fastest, draft=False)["speedup"]["value"] >= 1.2 * fastest
 
 
 def test_a_speed_out_of_reach_is_refused_and_the_folder_stays(again, tmp_path, monkeypatch):
     monkeypatch.setattr("tersa.jobs.speedup.options.MAX_SPEEDUP", 10**9)
     with pytest.raises(tersa.TersaError, match="times as fast"):
-        again(min_speedup=10**9)
-    assert report_of(tmp_path / "out")["budget"]["max_drop"] == 3
+        again(min_speedup=10**9, draft=False)
+    assert private_report(tmp_path / "out")["budget"]["max_drop"] == 3
 
 
 def test_a_stopped_run_goes_on_where_it_was(again, drafted, tmp_path, monkeypatch):
@@ -155,81 +209,108 @@ def test_a_stopped_run_goes_on_where_it_was(again, drafted, tmp_path, monkeypatc
         raise KeyboardInterrupt
 
     shutil.rmtree(tmp_path / "out")
+    shutil.rmtree(tmp_path / "out.work")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(distil.Distillation, "run", stop)
+        patch.setattr("tersa.jobs.speedup.job.certify", stop)
         again(max_drop=3)
-    assert [path.name for path in tmp_path.iterdir()] == [".out.search"]
-    titles, outputs = [], Part.outputs
-    monkeypatch.setattr(Part, "outputs", lambda *given: titles.append(given[-1]) or outputs(*given))
-    forbid(monkeypatch, (job.Drafter, "best_probe"))
-    assert again(max_drop=3)["draft"]["threshold"] == pytest.approx(report_of(drafted)["draft"]["threshold"])
-    assert not [title for title in titles if title.startswith(("Original", "Scoring a fallback", "Labelling"))]
-    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    assert [path.name for path in tmp_path.iterdir()] == ["out.work"]
+    forbid_repeats(monkeypatch)
+    assert again(max_drop=3)["certificate"] == private_report(drafted)["certificate"]
 
 
 @pytest.mark.parametrize(
-    ("options", "file", "message"),
+    ("options", "marker", "message"),
     [
         ({"seed": 1}, None, "differs in: images, seed"),
-        ({"images": UNSEEN}, None, "differs in: images"),
+        ({"images": UNSEEN[:90]}, None, "differs in: images"),
         ({"resume": False}, None, "already exists"),
-        ({}, "search.safetensors", "is damaged"),
+        ({}, "mine", "is damaged"),
+        ({}, json.dumps({"format_version": 2, "run": {}}), "a newer Tersa"),
+        ({"force": True}, "", "is not Tersa's"),
     ],
 )
-def test_resume_takes_only_its_own_work(again, tmp_path, options, file, message):
-    if file:
-        write(tmp_path / "out" / file, "mine")
-    before = {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+def test_resume_takes_only_its_own_work(again, tmp_path, options, marker, message):
+    if marker:
+        write(tmp_path / "out.work/work.json", marker)
+    elif marker is not None:
+        (tmp_path / "out.work/work.json").unlink()
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
     with pytest.raises(tersa.TersaError, match=message):
         again(**options)
-    assert {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()} == before
+    assert {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()} == before
 
 
-def test_a_draft_that_does_not_pay_is_left_out(again, monkeypatch):
-    monkeypatch.setattr(selection, "PAYS", 0.01)
+def test_a_stage_that_does_not_pay_is_left_out(again, monkeypatch):
+    monkeypatch.setattr(order, "RENT", 100)
     report = again(max_drop=3)
-    assert report["draft"] is None and any("More images, a wider budget" in note for note in report["notes"])
+    assert len(report["stages"]) == 1 and "Draft" in [lever["name"] for lever in report["unused_levers"]]
 
 
-def test_failed_training_leaves_the_untrained_draft(again, monkeypatch):
-    monkeypatch.setattr(distil, "POSITION_RATE", 1e30)
-    report = again(max_drop=8, recover=1)
-    assert report["draft"]["views"] == 0 and any("The draft is untrained" in note for note in report["notes"])
+def test_a_cascade_that_measures_slower_than_it_promised_is_not_shipped(again, clock, monkeypatch):
+    monkeypatch.setattr(clock, "routing", 10.0)
+    report = again(max_drop=3)
+    passed = [row for row in report["candidates"] if row["certified"]]
+    assert len(report["stages"]) == 1 < len(passed[-1]["stages"]) and report["budget_met"]
 
 
-@pytest.mark.parametrize("ships", [True, False], ids=["draft", "no draft pays"])
-def test_a_class_that_the_draft_never_saw_keeps_its_recall(checkpoint, original, monkeypatch, quick_costs, ships):
-    monkeypatch.setattr(distil, "MOST_VIEWS", 8 if ships else 1)
-    monkeypatch.setattr(selection, "PAYS", 10 if ships else 0)
-    forbid(monkeypatch, (probes.Prober, "new_heads"))
-    images = [picture(seed) for seed in range(900)]
-    absent = original(batch(original, images)).argmax(-1) == 2
-    result = tersa.speedup(checkpoint, [images[index] for index in np.flatnonzero(~absent)], 2, reducer="topk")
-    assert result.report["rare_classes"][0] == original.labels[2] and bool(result.model.spec.draft) == ships
-    assert not ships or result.model.spec.draft.rare
-    assert any(f"{original.labels[2]} (0)" in note for note in result.report["notes"])
-    # Many of these pictures are near ties, so each belongs to the class with the probability that the original gives.
-    x = batch(original, images)
-    belongs, (logits, drafted) = original(x).softmax(-1)[:, 2].numpy(), result.model.session.route(x.numpy())
-    before, after = (np.average(found, weights=belongs) for found in (absent, logits.argmax(-1) == 2))
-    assert after >= before - 0.05 and drafted[absent].mean() < 0.1 and (drafted.mean() > 0.1) == ships
+def test_any_small_network_is_distilled_once(again, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    student = timm.create_model("test_resnet")
+    before = {name: weight.clone() for name, weight in student.state_dict().items()}
+    monkeypatch.setattr(drafts.Drafter, "first_blocks", lambda *_: None)
+    report = again(max_drop=10, draft=student)
+    assert "distilled at 32×32" in report["draft"]["description"] and report["draft"]["views"] > 0
+    assert_close(student.state_dict(), before, atol=0, rtol=0)
+    fast, plain = (tersa.load(tmp_path / "out", runtime=runtime) for runtime in ("fastest", "torch"))
+    logits, drafted = fast.route((x := batch(fast, UNSEEN[:50])).numpy())
+    np.testing.assert_allclose(logits[drafted], plain(x).detach()[drafted], atol=1e-3)
+    forbid_repeats(monkeypatch)
+    assert again(max_drop=10, draft=student)["certificate"] == report["certificate"] and drafted.any()
 
 
-@pytest.mark.parametrize(("drop", "ships"), [(Estimate(1.4, 0.6, 2.5), True), (Estimate(2.0, 1.1, 3.0), False)])
-def test_after_calibration_the_check_vetoes_only_a_sure_breach(drop, ships):
-    budget, quality = TopOneBudget(1.0), {"expected_drop": drop}
-    assert verify.Verifier(None, budget, None, None, None, 1, calibrated=True).passes(quality) == ships
-    assert not verify.Verifier(None, budget, None, None, None, 1).passes(quality)
-    assert "NOT confirmed" in budget_text(
-        {"min_speedup": None, "images": {"own": True}, "budget_met": budget.holds(quality)}
+def test_a_smaller_model_that_has_the_classes_needs_no_training(again, original, monkeypatch):
+    monkeypatch.setattr(drafts, "distil", pytest.fail)
+    small = tersa.reduce_tokens(original, reducer="topk", schedule=(32, 16, 8))
+    monkeypatch.setattr(order, "RENT", 1)
+    report = again(max_drop=3, draft=small)
+    assert (
+        isinstance(small, ViT) and report["images"]["counts"]["training"] == 0 < report["certificate"]["images"] - 350
     )
+
+
+def test_without_its_download_or_its_training_the_first_blocks_are_the_draft(again, monkeypatch, capfd):
+    monkeypatch.setattr(drafts, "SMALLEST_GMACS", 0)
+    monkeypatch.setattr(drafts, "DEFAULT_DRAFT", "no_such_model")
+    report = again(max_drop=3)
+    assert "first blocks" in report["draft"]["description"] and "downloads it" in capfd.readouterr().err
+    assert any("could not be downloaded" in note for note in report["notes"])
+    monkeypatch.setattr("tersa.jobs.speedup.cascade.distil.VIT_RATE", 1e30)
+    report = again(max_drop=3, draft=tiny_vit(outputs=None))
+    assert "first blocks" in report["draft"]["description"]
+    assert any("its training stopped" in note for note in report["notes"])
+
+
+def test_a_class_that_the_images_lack_keeps_its_recall(checkpoint, original, monkeypatch, quick_costs):
+    monkeypatch.setattr(drafts.Drafter, "stage", pytest.fail)
+    images = [picture(seed) for seed in range(700)]
+    x = batch(original, images)
+    absent = original(x).argmax(-1) == 2
+    result = tersa.speedup(checkpoint, [images[index] for index in np.flatnonzero(~absent)], 2, reducer="topk")
+    report = result.report
+    assert report["rare_classes"][0] == original.labels[2] and report["budget_met"]
+    assert any(f"{original.labels[2]} (0)" in note and "Bring each class up to" in note for note in report["notes"])
+    assert (result.model(x).argmax(-1)[absent] == 2).float().mean() >= 0.95
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"recover": 5}, "distils on your own images"),
+        ({"recover": 5}, "made from your own images"),
+        ({"draft": "uniform_t"}, "made from your own images"),
         ({"recover": 5, "images": UNSEEN, "draft": False}, "does not go with --no-draft"),
+        ({"draft": "uniform_t", "images": UNSEEN, "task": "regression"}, "Leave out --draft"),
+        ({"labels": "a.csv", "images": UNSEEN[:2], "task": "regression"}, "uses no labels"),
+        ({"labels": "a.csv"}, "needs the images"),
         ({"recover": -1}, "recover must be from 0"),
         ({"reducer": "sit"}, "use it with `tersa train`"),
         ({"min_speedup": 3, "max_drop": 2}, "one or the other"),

@@ -1,113 +1,130 @@
-"""How a draft is made: the head, pruning, distillation and the guards."""
+"""How a draft is made, and how cascades are put in order."""
+
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import timm
 import torch
-from helpers import picture, pixels, randomized, tiny_vit
+from helpers import PREPROCESS, picture, pixels, tiny_vit
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from tersa.adapt.from_cnn import import_network
 from tersa.deploy.devices import as_run
-from tersa.jobs.speedup.coverage import Coverage
-from tersa.jobs.speedup.draft import distil, ridge, shapes
-from tersa.jobs.speedup.draft.prune import pruned
-from tersa.jobs.speedup.sample import draw_sample
+from tersa.jobs.kinds import resolve
+from tersa.jobs.speedup.cascade import distil, ridge, shapes
+from tersa.jobs.speedup.cascade.order import Odds, Prospect
+from tersa.jobs.speedup.cascade.rare import Coverage
+from tersa.jobs.speedup.images import Part
+from tersa.jobs.tasks import find_task
+from tersa.jobs.tasks.classify import TopOneBudget
 from tersa.jobs.train import loop
 from tersa.jobs.train.checkpoint import Checkpoint
 from tersa.jobs.train.cluster import Cluster
 from tersa.measure.fidelity import kl_divergence
 
-FLOAT32 = torch.autocast("cpu", enabled=False)
+
+def answered(run, count):
+    images = Part.of([PREPROCESS.read(picture(seed)) for seed in range(count)], PREPROCESS)
+    return replace(images, original=images.outputs(run, 20, ""))
 
 
-def test_a_draft_of_full_size_is_the_model():
-    vit = tiny_vit()
-    assert_close(shapes.with_own_head(vit, 1.0, "peaks", (64, 64, 64))(pixels())[0], vit(pixels()))
+def test_a_model_that_has_the_classes_is_a_draft_as_it_is():
+    task = find_task((vit := tiny_vit()).spec)
+    assert_close(shapes.as_it_is(vit, task)(pixels())[0], vit(pixels()))
+    assert shapes.as_it_is(tiny_vit(outputs=None), task) is None
 
 
-def test_ridge_and_its_left_out_logits_against_refitting(monkeypatch):
+@pytest.mark.parametrize("model", ["uniform_t", "pixel_transformer", tiny_vit(clca={}), tiny_vit(outputs=None)])
+def test_whatever_trains_can_be_a_draft_that_starts_from_a_head_of_zeros(model):
+    logits, features = shapes.with_new_head(resolve(model).student(), find_task(tiny_vit().spec))(pixels())
+    assert logits.shape == (2, 5) and not logits.any() and features.std() > 0
+
+
+def test_ridge_against_the_normal_equations(monkeypatch):
     monkeypatch.setattr(ridge, "STRENGTHS", np.array([0.3]))
     random = np.random.default_rng(0)
     x, y = 3 + random.normal(size=(12, 20)) * random.uniform(1, 3, 20), 5 + random.normal(size=(12, 3))
     design = np.c_[(x - x.mean(0)) / x.std(0, ddof=1), np.ones(12)]
-
-    def refitted(rows):
-        penalty = np.diag([0.3 * 20] * 20 + [0])
-        return design @ np.linalg.solve(design[rows].T @ design[rows] + penalty, design[rows].T @ y[rows])
-
-    fit = ridge.fit_ridge(x, y)
-    np.testing.assert_allclose(x @ fit.weight.numpy().T + fit.bias.numpy(), refitted(np.arange(12)), atol=1e-4)
-    np.testing.assert_allclose(fit.left_out, [refitted(np.arange(12) != row)[row] for row in range(12)], atol=1e-4)
+    expected = design @ np.linalg.solve(design.T @ design + np.diag([0.3 * 20] * 20 + [0]), design.T @ y)
+    weight, bias = ridge.fit_ridge(x, y)
+    np.testing.assert_allclose(x @ weight.numpy().T + bias.numpy(), expected, atol=1e-4)
 
 
 def test_ridge_is_strong_on_noise_and_weak_on_a_clean_signal():
     random = np.random.default_rng(0)
     x, noise = random.normal(size=(200, 10)), random.normal(size=(200, 2))
-    assert abs(ridge.fit_ridge(x, x[:, :2]).weight[0, 0] - 1) < 0.01
-    assert ridge.fit_ridge(x, noise).weight.norm() < 0.8 * np.linalg.norm(np.linalg.lstsq(x, noise, rcond=None)[0])
+    assert abs(ridge.fit_ridge(x, x[:, :2])[0][0, 0] - 1) < 0.01
+    assert ridge.fit_ridge(x, noise)[0].norm() < 0.8 * np.linalg.norm(np.linalg.lstsq(x, noise, rcond=None)[0])
 
 
-@pytest.mark.parametrize("gated", [False, True])
-def test_pruning_drops_the_channels_that_carry_nothing(gated):
-    vit = tiny_vit(gated_mlp=gated)
-    with torch.no_grad():
-        for block in vit.blocks:
-            block.mlp.down.weight[:, 0::4] = 0  # unread
-            for layer in filter(None, [block.mlp.up, block.mlp.gate]):
-                layer.weight[1::4] = 0  # constant
-    draft = shapes.with_new_head(vit, 0.5, "peaks", (16, 16))
-    randomized(draft.head)
-    half, less = (pruned(draft, width, [pixels(32, seed=1)], FLOAT32) for width in (32, 16))
-    assert half.trunk.blocks[0].mlp.up.out_features == 32
-    assert_close(half(pixels())[0], draft(pixels())[0], atol=1e-3, rtol=1e-3)
-    assert (less(pixels())[0] - draft(pixels())[0]).abs().max() > 0.01
-    assert all(weight.requires_grad and weight.grad is None for weight in vit.parameters())
-
-
-def test_adapters_merge_into_their_layers():
-    layer, x = torch.nn.Linear(6, 4), 2 + 3 * torch.randn(5, 6)
-    lora, head = distil.LoRA(layer, torch.float32), distil.HeadChange(x, 4)
-    assert_close(lora(x), layer(x))
-    assert not head(x).any()
-    for adapter, adapted in (lora, lora), (head, lambda x: layer(x) + head(x)):
-        change = randomized(adapter).changes()
-        assert_close(adapted(x), x @ (layer.weight + change["weight"]).T + layer.bias + change["bias"])
-
-
-@pytest.mark.parametrize("make", [shapes.with_own_head, shapes.with_new_head])
-def test_distillation_helps_on_unseen_images_and_leaves_the_teacher_alone(make, monkeypatch):
+@pytest.mark.parametrize("kind", ["network", "vit"])
+def test_distillation_helps_on_unseen_images_and_leaves_its_start_alone(kind, monkeypatch, tmp_path):
     monkeypatch.setattr(distil, "MOST_VIEWS", 16)
-    monkeypatch.setattr(distil, "HEAD_RATE", 3e-4)  # as this head starts at zero
+    monkeypatch.setattr(distil, "VIT_RATE", 3e-3)
     teacher = tiny_vit()
-    before = {name: weight.clone() for name, weight in teacher.state_dict().items()}
-    drawn, run = draw_sample([picture(seed) for seed in range(120)], teacher.spec, seed=0), as_run(teacher)
-    draft = make(teacher, 0.5, "topk", (8, 8, 8))
-    features = drawn.search.outputs(as_run(lambda x: draft(x)[1]), 20, "")
-    job = distil.Distillation(run, drawn.search, drawn.search.outputs(run, 20, ""), Cluster("cpu"), seed=0)
-    trained, views = job.run(draft, features, seconds=1e9, checkpoint=None)
-    original, plain, new = (
-        drawn.check.outputs(as_run(model), 20, "")
-        for model in (teacher, lambda x: draft(x)[0], lambda x: trained(x)[0])
-    )
-    assert views == 1024 and kl_divergence(original, new).mean() < 0.7 * kl_divergence(original, plain).mean()
-    assert_close(teacher.state_dict(), before, atol=0, rtol=0)
-
-
-def test_rates_that_do_harm_at_once_are_found_out():
-    teacher = tiny_vit()
-    images, run = draw_sample([picture(seed) for seed in range(60)], teacher.spec, seed=0).search, as_run(teacher)
-    job, draft = (
-        distil.Distillation(run, images, np.empty(0), Cluster("cpu"), 0),
-        shapes.with_own_head(teacher, 1, "topk", (60,) * 3),
-    )
-    assert [job.task(draft, np.empty(0), scale).is_stable() for scale in (0.01, 300)] == [True, False]
+    start = tiny_vit(depth=2) if kind == "vit" else import_network(timm.create_model("test_resnet"))
+    before = {name: weight.clone() for name, weight in start.state_dict().items()}
+    images, draft = answered(as_run(teacher), 120), shapes.with_new_head(start, find_task(teacher.spec))
+    task = distil.Imitation(images[:80], [(False, 0)], seed=0)
+    views, _ = distil.distil(draft, task, 1e9, Cluster("cpu"), Checkpoint(tmp_path, {}))
+    original, new = images[80:].original, images[80:].outputs(as_run(lambda x: draft(x)[0]), 20, "")
+    assert views == 16 * 80 and kl_divergence(original, new).mean() < 0.5 * kl_divergence(original, 0 * new).mean()
+    assert_close(start.state_dict(), before, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
-    ("counts", "rare"),
-    [([70, 70, 70], []), ([9, 9, 9], []), ([99, 99, 3], [2]), ([0, 99, 99], [0]), ([99, 99, 30], [2]), ([999, 40], [])],
+    ("read", "count"),
+    [
+        (lambda x: x.mean((2, 3)), 8),
+        (lambda x: x[:, :, :16].mean((2, 3)) - x[:, :, 16:].mean((2, 3)), 2),
+        (lambda x: x[:, :, :8, :8].mean((2, 3)) - x.mean((2, 3)), 1),
+    ],
+    ids=["colour", "up and down", "one corner"],
 )
-def test_a_class_is_rare_by_its_count_and_its_share(counts, rare):
-    assert Coverage(np.array(counts)).rare == rare
+def test_only_the_views_that_keep_the_originals_answers_are_used(read, count):
+    assert len(distil.orientations(read, answered(read, 32), TopOneBudget(1))) == count
+
+
+def test_a_stages_odds_tell_how_often_it_changes_an_answer():
+    random = np.random.default_rng(0)
+    ours = random.uniform(0, 10, 20_000)
+    theirs = 2 * ours + random.laplace(0, 1.5, len(ours))
+    stage = SimpleNamespace(time=0.1, margins=lambda _: ours, outputs=lambda _: np.c_[ours, 0 * ours])
+    odds = Odds.fit(stage, SimpleNamespace(original=np.c_[theirs, 0 * ours]), TopOneBudget(1))
+    assert odds.scale == pytest.approx(0.75, rel=0.05)
+    assert odds.risks.mean() == pytest.approx((theirs < 0).mean(), rel=0.1)
+    # Its threshold is the cheapest at the price.
+    cascade = Prospect((None,), (), np.ones(len(odds.margins)), np.zeros(len(odds.margins))).behind(odds, price=50)
+    thresholds = np.linspace(0, 6, 61)
+    costs = [np.where(odds.margins >= least, 50 * odds.risks, 1).mean() for least in thresholds]
+    assert cascade.thresholds[0] == pytest.approx(thresholds[np.argmin(costs)], abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("counts", "rare", "overlooked"),
+    [
+        ([70, 70, 70], [], False),
+        ([9, 9, 9], [0, 1, 2], False),
+        ([99, 99, 3], [2], True),
+        ([0, 99, 99], [0], True),
+        ([99, 99, 30], [2], True),
+        ([2000, 100], [], False),
+    ],
+)
+def test_a_class_is_rare_by_its_count_and_its_share(counts, rare, overlooked):
+    assert ((coverage := Coverage(np.array(counts))).rare, coverage.overlooked) == (rare, overlooked)
+
+
+@given(st.lists(st.integers(0, 400), min_size=2, max_size=12))
+def test_the_images_that_are_asked_for_leave_no_class_rare(counts):
+    if notes := Coverage(np.array(counts)).notes("abcdefghijkl", 10_000):
+        wanted = int(notes[0].partition("up to ")[2].split()[0])
+        assert not Coverage(topped := np.maximum(counts, wanted)).rare
+        assert f"{topped.sum() - sum(counts):,} more" in notes[0]
 
 
 class Line(loop.Task):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import PREPROCESS, SAVED, picture, pixels
+from helpers import PREPROCESS, SAVED, certified, picture, pixels
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -39,7 +39,7 @@ def test_recall_can_fail_alone_and_a_turned_space_needs_a_new_index():
     random, labels = np.random.default_rng(0), np.full(100, -1)
     original, budget, task = random.normal(size=(100, 16)), EmbeddingBudget(0.97, 0, 0.8), task_for(16)
     shuffled = budget.quality(original + 9, original[::-1] + 9, labels)
-    assert shuffled["cosine"].value > 0.97 and not budget.holds(shuffled) and budget.broken(shuffled)
+    assert shuffled["cosine"].value > 0.97 and not certified(budget, original + 9, original[::-1] + 9)
     turned = budget.quality(original, original[:, ::-1], labels)
     findings = type(find_task(task.spec, "embedding")).findings
     assert turned["recall"].value == 1 and "do NOT work" in findings(task, budget, turned, 100)[0]
@@ -77,8 +77,8 @@ def test_every_map_has_a_budget_that_can_fail(shape, name, scored):
     original, near, far = (task.scored(x, outputs + size * noise) for size in (0, 0.01, 1))
     assert (task.name, task.basis, original.shape) == (name, None, (3, *scored))
     np.testing.assert_array_equal(task.scored(x[2:], outputs[2:]), original[2:])
-    budget, labels = task.budget(Tolerance(1, 0.97, 0.9), original, np.full(3, -1), []), np.full(3, -1)
-    assert [budget.holds(budget.quality(original, new, labels)) for new in (near, far)] == [True, False]
+    budget, many = task.budget(Tolerance(1, 0.97, 0.9), original, []), np.arange(300) % 3
+    assert [certified(budget, original[many], new[many]) for new in (near, far)] == [True, False]
     assert budget.spent(original, near) < 1 < budget.spent(original, far)
     for wrong in "classify", "embedding":
         with pytest.raises(tersa.TersaError, match="not one vector"):

@@ -14,15 +14,16 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from helpers import SAVED, picture, pixels, tiny_vit, write, write_pictures
+from helpers import SAVED, picture, pixels, private_report, tiny_vit, write, write_pictures
 from torch.testing import assert_close
 
 import tersa
 from tersa.deploy.atomic import locked, write_folder
 from tersa.deploy.folder import CONFIG, PROCESSOR_CONFIG
-from tersa.jobs.speedup.store import OUR_FILES, Store
+from tersa.jobs.speedup.work import Work
 
 OLD = {"tersa.json": b"old", "model.onnx": b"old"}
+REPORTS = "report.json", "report.html"
 NEW = {"tersa.json": b"new", "model.onnx": b"new"}
 
 
@@ -31,8 +32,8 @@ def contents(folder):
 
 
 def test_the_folder_loads_as_the_model_that_was_verified(result, saved):
-    assert set(contents(saved)) == OUR_FILES | {"model.onnx", "README.md", CONFIG, PROCESSOR_CONFIG}
-    assert json.loads((saved / "report.json").read_text()) == result.report
+    assert set(contents(saved)) == {*OLD, "model.safetensors", "README.md", CONFIG, PROCESSOR_CONFIG, *REPORTS}
+    assert private_report(saved) == result.report
     fast, plain = tersa.load(saved), tersa.load(saved, runtime="torch")
     assert not fast.training and not plain.training
     assert_close(fast(pixels()), result.model(pixels()))
@@ -83,10 +84,22 @@ def test_drafts_and_recovered_models_keep_opening(kind, tmp_path):
     assert tersa.load(tmp_path / kind).session.route(x)[1].tolist() == expected["drafted"]
 
 
-def test_a_search_of_version_1_keeps_resuming(tmp_path):
-    shutil.unpack_archive(SAVED / "format-5.tar.xz", tmp_path, filter="data")
-    found = Store(tmp_path / "search-1", {"seed": 0}, resume=True).once("trial int8 None on 2", pytest.fail)
-    assert found["time"] == 0.5 and found["outputs"].tolist() == [[1, 0], [0, 1]]
+@pytest.mark.parametrize("kind", ["vit", "traced"])
+def test_cascades_of_format_9_keep_opening(kind, tmp_path):
+    """Never regenerate the archive. Each has a network and a ViT as drafts, and passes on close calls."""
+    shutil.unpack_archive(SAVED / "format-9.tar.xz", tmp_path, filter="data")
+    expected, x = json.loads((tmp_path / f"{kind}.json").read_text()), np.load(tmp_path / "pixels.npy")
+    logits, drafted = tersa.load(tmp_path / kind).route(x)
+    np.testing.assert_allclose(logits, expected["logits"], atol=1e-3)
+    assert drafted.tolist() == expected["drafted"]
+    if kind == "vit":
+        in_torch = tersa.load(tmp_path / kind, runtime="torch")(torch.from_numpy(x)).detach()
+        np.testing.assert_allclose(in_torch, expected["logits"], atol=1e-3)
+
+
+def test_work_of_version_1_keeps_resuming(tmp_path):
+    shutil.unpack_archive(SAVED / "format-9.tar.xz", tmp_path, filter="data")
+    assert Work({"seed": 0}, tmp_path / "vit", resume=True).within("here").once("time", pytest.fail) == {"time": 0.5}
 
 
 def edit(**changes):

@@ -3,7 +3,6 @@ from dataclasses import astuple
 
 import numpy as np
 import pytest
-from scipy.special import softmax
 
 from tersa.measure import fidelity, intervals, timer
 
@@ -12,13 +11,6 @@ def test_kl_and_expected_drop_by_hand():
     original, new = np.log([[0.6, 0.3, 0.1], [0.6, 0.3, 0.1]]), np.log([[0.2, 0.7, 0.1], [0.6, 0.3, 0.1]]) + 5
     assert fidelity.kl_divergence(original, new) == pytest.approx([0.6 * math.log(3) + 0.3 * math.log(3 / 7), 0])
     assert fidelity.expected_drop(original, new) == pytest.approx([30, 0])
-
-
-def test_the_temperature_of_the_labels_is_recovered():
-    random = np.random.default_rng(0)
-    logits = 2 * random.standard_normal((4000, 5))
-    labels = np.array([random.choice(5, p=p) for p in softmax(logits / 0.7, -1)])
-    assert fidelity.fit_temperature(logits, labels) == pytest.approx(0.7, abs=0.04)
 
 
 def test_neighbours_ignore_a_rotation_but_not_a_shuffle():

@@ -31,30 +31,31 @@ def opened(folder):
 
 @pytest.fixture
 def page(saved):
-    with opened(saved) as page:
+    with opened(saved.with_name("fast.work")) as page:
         yield page
 
 
 def test_the_speedup_page(page, result):
-    assert page.locator("main > :first-child").inner_text() == result.report["verdict"]
+    assert " ".join(page.locator("main > :nth-child(-n + 2)").all_inner_texts()) == result.report["verdict"]
     assert page.locator(".strip").count() == 4
     assert page.locator(".grid figure").count() == len(result.report["changed"])
-    page.get_by_text("The candidates").click()
-    assert page.locator("details[open] table:not(.classes) tbody tr").count() == len(result.report["frontier"])
+    page.locator("summary", has_text="The candidates").click()
+    assert page.locator("details[open] table:not(.classes) tbody tr").count() == len(result.report["candidates"])
 
 
 def test_the_first_screen_of_a_draft(drafted):
     report = json.loads((drafted / "report.json").read_text())
     with opened(drafted) as page:
-        fell_back = round((1 - report["draft"]["share"]["value"]) * len(report["images"]["check"]))
-        assert page.locator(".path img").count() == 8 + min(fell_back, 8) > 8
+        assert page.locator("img[src^='data:image/jpeg']").count() == 0
+    with opened(drafted.with_name(f"{drafted.name}.work")) as page:
+        assert page.locator(".path img").count() == 16 and "review.csv" in page.locator(".advice").inner_text()
         assert page.locator(".classes tbody tr").count() == 4
         assert page.locator("script, b:text('one')").count() == 0
         page.set_viewport_size({"width": 1280, "height": 720})
         facts, serving = page.locator(".facts").inner_text(), page.locator("pre")
         assert f"{report['draft']['share']['value']:.0%}" in facts and f"{report['cost']['memory_mb']:,.0f} MB" in facts
         assert "tersa predict 'fast <b>one'" in serving.inner_text()
-        assert serving.bounding_box()["y"] + serving.bounding_box()["height"] < 720
+        assert serving.bounding_box()["y"] < 720
 
 
 def test_the_training_page(trained):

@@ -15,16 +15,22 @@ import tersa
 from tersa.data.listing import Listing
 from tersa.deploy.devices import as_run
 from tersa.deploy.export import vit_computation
-from tersa.jobs.speedup import sample, verify
-from tersa.jobs.speedup.backends import Plan
-from tersa.jobs.speedup.search import Trial
-from tersa.jobs.speedup.token_search import TokenSearch
-from tersa.jobs.speedup.vit_backends import CudaBackend, TargetBackend
+from tersa.jobs.speedup.backends.base import Plan
+from tersa.jobs.speedup.backends.vit import CudaBackend, TargetBackend
+from tersa.jobs.speedup.candidates import one_stage
+from tersa.jobs.speedup.certify import certify
+from tersa.jobs.speedup.finish import Finisher
+from tersa.jobs.speedup.review import review_table, write_review
+from tersa.jobs.speedup.sample import draw_sample
+from tersa.jobs.speedup.search.scorer import Aim, Scorer
+from tersa.jobs.speedup.search.tokens import search_tokens
+from tersa.jobs.speedup.splits import images_to_calibrate, images_to_train, split
+from tersa.jobs.speedup.work import Work
+from tersa.jobs.tasks import find_task
 from tersa.jobs.tasks.classify import TopOneBudget
 from tersa.jobs.tasks.embedding import EmbeddingBudget
 from tersa.measure import fidelity
 from tersa.measure.operations import count_gmacs
-from tersa.measure.timer import Timings
 from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS
 from tersa.resources import default_threads
@@ -32,66 +38,85 @@ from tersa.resources import default_threads
 PICTURES = [picture(seed) for seed in range(60)]
 
 
+TASK = find_task(tiny_vit().spec)
+
+
+def scorer_of(backend=TargetBackend, min_cosine=0.97):
+    images = draw_sample(PICTURES, find_task((vit := tiny_vit(outputs=None)).spec), seed=0).own
+    images = replace(images, original=images.outputs(as_run(vit), 4, ""))
+    built = backend(vit, images, 1) if backend is TargetBackend else backend(vit, torch.device("cpu"))
+    return Scorer(built, EmbeddingBudget(min_cosine, 0), images, 8, work := Work({}), work)
+
+
+def finished(scorer, ladder):
+    outcome = certify(one_stage(scorer, ladder), scorer.images, scorer.budget)
+    return Finisher(scorer, scorer.images, as_run(scorer.backend.vit)).fastest(outcome)
+
+
 def test_the_report_describes_the_file_that_was_saved(result, saved, checkpoint, photos):
     report, model = result.report, tersa.load(saved)
-    search, check = report["images"]["search"], report["images"]["check"]
-    assert len(search) == len(check) == 110 and not set(search) & set(check)
+    search, check = report["images"]["search"], report["images"]["calibration"]
+    assert len(check) > 170 and not set(search) & set(check)
     x = torch.from_numpy(np.stack([model.preprocess(Image.open(photos / name)) for name in check]))
-    original, new = (
-        as_run(tersa.reduce_tokens(checkpoint, keep_rate=1))(x.numpy()),
-        torch.cat([model(one[None]) for one in x]).numpy(),
-    )
-    labels = np.array([int(name[0]) for name in check])
+    original = as_run(tersa.reduce_tokens(checkpoint, keep_rate=1))(x.numpy())
+    new, labels = torch.cat([model(one[None]) for one in x]).numpy(), np.array([int(name[0]) for name in check])
     quality = {name: figure["value"] for name, figure in report["quality"].items()}
     assert quality["kl"] == pytest.approx(fidelity.kl_divergence(original, new).mean(), rel=1e-2)
     assert quality["top1"] == (new.argmax(-1) == labels).mean()
-    assert max(quality["expected_drop"], quality["calibrated_drop"]) <= 10
-    assert {change["file"] for change in report["changed"]} == set(
-        np.array(check)[original.argmax(-1) != new.argmax(-1)]
-    )
-    assert not report["indicative"] and report["budget_met"]
-    assert report["draft"] is None and any("at least 300 different images" in note for note in report["notes"])
+    certificate, changed = report["certificate"], np.array(check)[original.argmax(-1) != new.argmax(-1)]
+    drop = 100 * ((original.argmax(-1) == labels).mean() - quality["top1"])
+    assert certificate["mean"] == pytest.approx(drop) and drop < certificate["bound"] <= 10
+    assert (certificate["evidence"], report["budget_met"], report["review"]) == ("labels", True, None)
+    assert {change["file"] for change in report["changed"]} == set(changed)
     assert torch.equal(model(x[:16]), torch.from_numpy(new[:16]))  # whatever the batch
 
 
-def test_the_fastest_candidate_within_the_budget_is_chosen(result):
-    within = [trial for trial in result.report["frontier"] if trial["budget_spent"] <= 1]
-    assert result.report["steps_back"] == 0
-    assert max(within, key=lambda trial: trial["speedup"])["chosen"]
-    assert result.report["chosen"]["schedule"][-1] < 64
+def test_the_fastest_certified_candidate_is_chosen(result):
+    passed = [row for row in result.report["candidates"] if row["certified"]]
+    assert max(passed, key=lambda row: row["speedup"])["chosen"] and result.report["chosen"]["schedule"][-1] < 64
     assert {trial["reducer"] for trial in result.report["reducers"]} == {"peaks", "ward", "tome", "evit", "topk"}
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_on_a_very_noisy_machine_the_choice_is_still_near_the_fastest(verifier, clock, monkeypatch, seed):
+def test_on_a_very_noisy_machine_the_search_still_ends_near_the_fastest(clock, monkeypatch, seed):
     def operations(seed, noise, spikes):
         for name, value in {"seed": seed, "noise": noise, "spikes": spikes}.items():
             monkeypatch.setattr(clock, name, value)
-        search = TokenSearch(verifier.backend, EmbeddingBudget(0.97, 0), verifier.images, verifier.original_outputs, 8)
-        search.explore(["topk"])
-        chosen = next(search.candidates())
-        assert chosen.plan.precision == "int8" and chosen.spent <= 1
-        return count_gmacs(verifier.backend.model(chosen.plan).spec)
+        ladder = search_tokens(scorer_of(), Aim(1), "topk").ladder
+        assert ladder[0].plan == Plan("fp32") and ladder[-1].plan.precision == "int8"
+        assert all(a.distortion < b.distortion and a.time > b.time for a, b in pairwise(ladder))
+        return count_gmacs(tiny_vit(outputs=None).reduced(ladder[-1].plan.reduction).spec)
 
-    assert operations(seed, 0.08, 0.15) < 1.15 * operations(0, 0, 0) < count_gmacs(verifier.backend.vit.spec)
+    assert operations(seed, 0.08, 0.15) < 1.15 * operations(0, 0, 0) < count_gmacs(tiny_vit().spec)
 
 
-def test_a_budget_of_zero_ships_an_exact_model(checkpoint, quick_costs):
-    result = tersa.speedup(checkpoint, PICTURES, max_drop=0, reducer="topk", progress=False)
-    assert_close(result.model(pixels()), tersa.reduce_tokens(checkpoint, keep_rate=1)(pixels()), atol=1e-4, rtol=1e-4)
-    assert "too few to judge" in result.report["verdict"]
+@pytest.mark.parametrize("max_drop", [0, 1])
+def test_with_too_few_images_only_the_mildest_step_ships(checkpoint, quick_costs, cli, tmp_path, max_drop):
+    folder = write_pictures(tmp_path / "in", [f"{number}.png" for number in range(60)])
+    arguments = "speedup", checkpoint, folder, "--reducer", "topk", "-o", tmp_path / "out", "--resume"
+    code, out, _ = cli(*arguments, "--max-drop", max_drop)
+    assert code == 0 and out.startswith("Undecided: with 90% confidence, the model loses at most 3.76 points")
+    exact = tersa.reduce_tokens(checkpoint, keep_rate=1)(pixels())
+    assert_close(tersa.load(tmp_path / "out")(pixels()), exact, atol=1e-4, rtol=1e-4)
+    if not max_drop:
+        assert "No number of images" in out
+        return
+    more = int(out.partition("About ")[2].split()[0])
+    assert 230 <= len(split(draw_sample([picture(n) for n in range(60 + more)], TASK, 0)).calibration) < 250
+    wider = out.partition("With --max-drop ")[2].split(",")[0]
+    assert "With --min-speedup" in out and cli(*arguments, "--max-drop", wider)[1].startswith("Certified")
 
 
 def test_an_embedding_model_with_no_images(tmp_path, quick_costs):
     report = tersa.speedup(tiny_vit(outputs=None), batch=4, reducer="ward", output=tmp_path / "out").report
-    assert report["quality"]["cosine"]["value"] >= 0.97 and report["quality"]["neighbours"]["value"] >= 0.9
-    assert report["indicative"] and "only indicative" in report["verdict"]
+    assert report["chosen"]["precision"] == "fp32" and report["certificate"]["bound"] is report["budget_met"] is None
+    assert report["indicative"] and report["verdict"].startswith("Undecided: no images")
     [row] = tersa.predict(tmp_path / "out", write_pictures(tmp_path / "in", ["a.png"]))
     assert len(row["embedding"]) == 32
 
 
-def test_an_int8_embedding_does_not_depend_on_its_batch(verifier):
-    model, x = verifier.backend.build(Plan("int8", Reduction())), pixels(4) * torch.arange(1, 5)[:, None, None, None]
+def test_an_int8_embedding_does_not_depend_on_its_batch():
+    model, x = scorer_of().backend.build(Plan("int8")), pixels(4) * torch.arange(1, 5)[:, None, None, None]
     assert torch.equal(model(x), torch.cat([model(one[None]) for one in x]))
 
 
@@ -99,114 +124,119 @@ def test_a_missing_class_is_named_and_limits_the_cut_with_no_draft(checkpoint, p
     files = [row["file"] for row in tersa.predict(checkpoint, photos) if row["label"] != "cat"]
     report = tersa.speedup(checkpoint, files, max_drop=10, reducer="topk", draft=False).report
     assert report["rare_classes"][0] == "cat" and any("cat (0)" in note for note in report["notes"])
-    [chosen] = (trial for trial in report["frontier"] if trial["chosen"])
-    assert chosen["budget_spent"] <= 0.1 < min(t["budget_spent"] for t in report["frontier"] if not t["within_budget"])
+    assert 0.03 < max(trial["budget_spent"] for trial in report["frontier"]) <= 0.1
 
 
-def test_labels_that_the_model_never_gives_are_dropped(checkpoint, photos, tmp_path, quick_costs):
-    labels = tersa.reduce_tokens(checkpoint).labels
-    for row in list(tersa.predict(checkpoint, photos, top=4))[::4]:
-        folder = tmp_path / str(labels.index(row["label_4"]))
+@pytest.mark.parametrize("right", [0, 0.2])
+def test_labels_of_other_classes_are_dropped(checkpoint, photos, tmp_path, quick_costs, right):
+    labels, rows = tersa.reduce_tokens(checkpoint).labels, list(tersa.predict(checkpoint, photos, top=4))[::4]
+    for number, row in enumerate(rows):
+        folder = tmp_path / str(labels.index(row["label" if number < right * len(rows) else "label_4"]))
         folder.mkdir(exist_ok=True)
         shutil.copy(row["file"], folder)
     report = tersa.speedup(checkpoint, tmp_path, reducer="topk").report
-    assert "measured_drop" not in report["quality"]
-    assert any("seem not to be its classes" in note for note in report["notes"])
+    assert report["images"]["labelled"] == 0 and any("seem not to be its classes" in note for note in report["notes"])
 
 
 def test_the_sample_is_bounded_and_holds_no_copies(monkeypatch):
-    monkeypatch.setattr(sample, "MAX_SEARCH", 20)
-    monkeypatch.setattr(sample, "MAX_CHECK", 30)
-    drawn = sample.draw_sample(PICTURES * 100, tiny_vit(outputs=None).spec, seed=0)
-    assert len(drawn.search) == 20 and 20 < len(drawn.check) <= 30
-    pictures = [*drawn.search.pictures, *drawn.check.pictures]
-    assert len({one.tobytes() for one in pictures}) == len(pictures)
+    monkeypatch.setattr("tersa.jobs.speedup.sample.MOST_FOR_DECISIONS", 50)
+    assert len(draw_sample(PICTURES, TASK, seed=0).own) == 50
+    monkeypatch.undo()
+    mirrored = [one.transpose(Image.Transpose.FLIP_LEFT_RIGHT) for one in PICTURES]
+    drawn = draw_sample(PICTURES * 3 + mirrored, TASK, seed=0)
+    assert len(drawn.own) == 60 and "near-copies of others: 180" in drawn.notes[0]
 
 
-def test_a_training_split_only_trains_the_draft(tmp_path):
-    write_pictures(tmp_path, [f"{'val' if number < 300 else 'train'}/{number}.png" for number in range(350)])
-    shutil.copytree(tmp_path / "val", tmp_path / "train/copies")
-    drawn = sample.draw_sample(Listing(tmp_path), (spec := tiny_vit().spec), seed=0)
-    parts = drawn.training, drawn.calibration, drawn.check
-    assert [len(part) for part in parts] == [80 + 50, 120, 100]
-    assert all(name.startswith("val/") for name in drawn.calibration.names + drawn.check.names)
-    assert len({one.tobytes() for part in parts for one in part.pictures}) == 350
+def test_a_training_split_only_guides_and_trains(tmp_path):
+    write_pictures(tmp_path, [f"{'val' if number < 220 else 'train'}/{number}.png" for number in range(420)])
+    for number in range(10):
+        shutil.copy(tmp_path / f"val/{number}.png", tmp_path / f"train/copy{number}.png")
+    splits = split(draw_sample(Listing(tmp_path), TASK, seed=0), allowed_changes=0.01)
+    parts = splits.held_back, splits.training, splits.calibration
+    assert [{name.split("/")[0] for name in part.names} for part in parts] == [{"train"}, {"train"}, {"val"}]
+    assert 200 < len(splits.calibration) <= 210
+    assert len({one.tobytes() for part in parts for one in part.pictures}) == sum(map(len, parts)) > 410
     for part in parts:
-        assert (part.pictures[-1] == spec.preprocess.fit(Image.open(tmp_path / part.names[-1]))).all()
+        assert (part.pictures[-1] == TASK.spec.preprocess.fit(Image.open(tmp_path / part.names[-1]))).all()
 
 
-def test_a_handful_of_images_all_go_to_the_check():
-    drawn = sample.draw_sample(PICTURES[:3], tiny_vit().spec, seed=0)
-    assert len(drawn.check) == 3 and "crop" in drawn.search.names[0]
-    assert "Too few images to judge" in drawn.notes[-1]
+def test_a_handful_of_images_all_calibrate():
+    splits = split(draw_sample(PICTURES[:3], TASK, seed=0), allowed_changes=0.5)
+    assert (len(splits.calibration), len(splits.training)) == (3, 0) and "crop" in splits.held_back.names[0]
 
 
-@pytest.fixture
-def verifier():
-    vit = tiny_vit(outputs=None)
-    images = sample.draw_sample(PICTURES, vit.spec, seed=0).check
-    original = as_run(vit)
-    backend = TargetBackend(vit, images, threads=1)
-    return verify.Verifier(backend, EmbeddingBudget(0.999, 0), images, original, images.outputs(original, 4, ""), 1)
+@pytest.mark.parametrize("allowed", [0.002, 0.01, 0.1])
+def test_the_numbers_of_images_that_are_asked_for_suffice(allowed):
+    def splits(count, allowed):
+        sample = draw_sample(PICTURES[:1], TASK, seed=0)
+        return split(replace(sample, images=sample.images[np.zeros(count, int)], crops=0), allowed)
+
+    assert splits(images_to_train(allowed), allowed).training
+    assert len(splits(images_to_calibrate(needed := round(9 / allowed)), 0).calibration) == needed
 
 
-def trial(schedule, spent):
-    return Trial(Plan("fp32", Reduction(reducer="topk", schedule=schedule)), 1, np.empty(0), 0, spent)
+def test_a_review_stays_text_and_never_replaces_labels(tmp_path):
+    table = review_table(["=1.png", 'a, "b".png'], None, "ab")
+    assert table == b'file,label\n./=1.png,\n"a, ""b"".png",\n'
+    for content in table, (other := review_table(["c.png"], None, "ab")):
+        write_review(tmp_path, content)
+        assert [path.read_bytes() for path in tmp_path.iterdir()] == [content]
+    (tmp_path / "review.csv").write_bytes(filled := other.replace(b",\n", b",a\n"))
+    for content in b"", table:
+        write_review(tmp_path, content)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {
+        "review.csv": filled,
+        "review-2.csv": table,
+    }
 
 
-def test_verification_steps_back_from_a_broken_budget(verifier):
-    verified = verifier.first_to_pass([trial((4, 2, 1), 0.9), trial((), 0)])
-    assert (verified.trial.plan.reduction.schedule, verified.steps_back) == ((), 1)
+def test_work_runs_a_model_once_on_each_image_and_redoes_a_damaged_step():
+    images, work, seen = scorer_of().images, Work({}), []
+
+    def outputs(part):
+        return work.outputs("mean", part, lambda: lambda x: seen.append(len(x)) or x.mean((2, 3)), 8, "")
+
+    outputs(images[::3])
+    np.testing.assert_array_equal(outputs(images[::-1]), images.pixels().mean((2, 3))[::-1])
+    assert sum(seen) == len(images)
+    next(work.folder.rglob("*.safetensors")).write_bytes(b"cut")
+    np.testing.assert_array_equal(outputs(images[:2]), images[:2].pixels().mean((2, 3)))
 
 
-def test_each_step_back_is_milder_and_the_last_is_exact(verifier):
-    search = TokenSearch(verifier.backend, EmbeddingBudget(0.99, 0), verifier.images, verifier.original_outputs, 8)
-    search.explore(["ward"])
-    candidates = search.candidates()
-    steps, scored = [next(candidates)], len(search.frontier)
-    steps += candidates
-    assert all(a.distortion > b.distortion for a, b in pairwise(steps))
-    assert steps[-1].plan == Plan("fp32", Reduction())
-    assert len(search.frontier) > scored  # it filled gaps that the bisection left
-
-
-def test_a_slower_model_is_never_shipped(verifier, monkeypatch):
-    def original_wins(runs, *_, **__):
-        return Timings({name: np.full(5, 1.0 if name == verify.ORIGINAL else 1.1) for name in runs})
-
-    monkeypatch.setattr(verify, "time_interleaved", original_wins)
-    with pytest.raises(tersa.TersaError, match="faster than the original"):
-        verifier.first_to_pass([trial((), 0)])
-
-
-def test_a_wrong_export_is_never_shipped(verifier, monkeypatch):
+def test_a_wrong_export_is_never_shipped(monkeypatch):
+    scorer = scorer_of(min_cosine=-1)
     monkeypatch.setattr(
-        "tersa.jobs.speedup.vit_backends.vit_computation",
+        "tersa.jobs.speedup.backends.vit.vit_computation",
         lambda vit, int8=None: vit_computation(vit.reduced(Reduction(reducer="topk", schedule=(9, 9, 9)))),
     )
     with pytest.raises(tersa.TersaError, match="differs from PyTorch"):
-        replace(verifier, budget=EmbeddingBudget(-1, 0)).first_to_pass([trial((), 0)])
+        finished(scorer, [scorer.trial(Plan("fp32"))])
 
 
-def test_a_better_reducer_takes_over_from_the_first(verifier, monkeypatch):
+def test_outputs_that_are_not_finite_are_never_certified(monkeypatch):
+    scorer = scorer_of(min_cosine=-1)
+    ladder, outputs = [scorer.trial(Plan(precision)) for precision in ("fp32", "int8")], scorer.outputs
+    assert finished(scorer, ladder).design.plan.precision == "int8"
+    monkeypatch.setattr(scorer, "outputs", lambda plan, images: outputs(plan, images) / (plan.precision == "fp32"))
+    with np.errstate(all="ignore"):
+        assert finished(scorer, ladder).design.plan.precision == "fp32"
+
+
+def test_a_better_reducer_takes_over_from_the_first(monkeypatch):
     class Vandal(REDUCERS["topk"]):
         def forward(self, tokens, remove):
             return super().forward(tokens._replace(values=-tokens.values), remove)
 
     monkeypatch.setitem(REDUCERS, "vandal", Vandal)
-    search = TokenSearch(verifier.backend, EmbeddingBudget(0.97, 0), verifier.images, verifier.original_outputs, 8)
-    search.explore(["vandal", "ward"])
-    assert next(search.candidates()).plan.reduction.reducer == "ward"
+    monkeypatch.setattr("tersa.jobs.speedup.search.tokens.SEARCHED_REDUCERS", ["vandal", "ward"])
+    assert search_tokens(scorer_of(), Aim(1), None).ladder[-1].plan.reduction.reducer == "ward"
 
 
-def test_the_gpu_backend_searches_half_precision(verifier):
+def test_the_gpu_backend_searches_half_precision():
     """On the CPU, which runs everything but the CUDA graph."""
-    backend = CudaBackend(verifier.backend.vit, torch.device("cpu"))
-    search = TokenSearch(backend, EmbeddingBudget(0.97, 0), verifier.images, verifier.original_outputs, 8)
-    search.explore(["ward"])
-    trials = search.candidates()
-    verified = replace(verifier, backend=backend, budget=EmbeddingBudget(0.97, 0)).first_to_pass(trials)
-    assert verified.trial.plan.precision == "fp16" and verified.trial.plan.reduction.schedule
+    scorer = scorer_of(CudaBackend, min_cosine=0.9)
+    plan = finished(scorer, search_tokens(scorer, Aim(1), "ward").ladder).design.plan
+    assert plan.precision == "fp16" and plan.reduction.schedule
 
 
 @needs_cuda
@@ -220,8 +250,8 @@ def test_on_cuda(checkpoint, photos, tmp_path):
 def test_real_weights_on_real_photos():
     """ViT-B/16: the labels match, int8 costs little, and our reducers beat ToMe on one schedule."""
     vit = tersa.reduce_tokens("google/vit-base-patch16-224", keep_rate=1)
-    drawn = sample.draw_sample(Listing(PHOTOS), vit.spec, seed=0)
-    images, backend = drawn.check[:8], TargetBackend(vit, drawn.search[:4], default_threads())
+    drawn = draw_sample(Listing(PHOTOS), find_task(vit.spec), seed=0).images
+    images, backend = drawn[250:258], TargetBackend(vit, drawn[:4], default_threads())
     original = images.outputs(as_run(vit), 4, "")
     assert (original.argmax(-1) == images.labels).mean() > 0.8
 
@@ -234,11 +264,3 @@ def test_real_weights_on_real_photos():
     )
     assert distortion(backend.build(Plan("int8", Reduction()))) < 0.0006
     assert max(peaks, ward) < 0.9 * tome
-
-
-def test_a_fitted_models_own_schedule_is_no_cut(verifier):
-    vit = tiny_vit("topk", (9, 9, 9), outputs=None)
-    vit.spec = vit.spec.model_copy(update={"fitted": True})
-    search = TokenSearch(TargetBackend(vit, verifier.images, 1), verifier.budget, verifier.images, np.empty(0), 1)
-    search.spendable = 0.25
-    assert search.within(trial((9, 9, 9), 0.9)) and not search.within(trial((9, 9, 4), 0.9))

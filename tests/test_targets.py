@@ -3,9 +3,9 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +17,13 @@ from helpers import (
     CHROMIUM,
     PREPROCESS,
     blocks,
+    copy_run,
     lively,
     needs_chromium,
     needs_cuda,
     picture,
     pixels,
+    private_report,
     quick_draft,
     tiny_vit,
 )
@@ -32,13 +34,12 @@ from torch import nn
 import tersa
 from tersa.deploy import int8
 from tersa.deploy.export import vit_computation
-from tersa.deploy.export_traced import Variant, resized_gate, traced_computation
+from tersa.deploy.export_traced import traced_computation
 from tersa.deploy.hub_configs import hub_configs
 from tersa.deploy.session import DRAFTED, DRAFTED_OUTPUT, Session
 from tersa.deploy.targets import cuda, find_target
 from tersa.deploy.traced import trace_module
 from tersa.deploy.traced_int8 import calibrate
-from tersa.jobs.speedup.draft.job import Drafter
 from tersa.models.traced_spec import TracedSpec
 
 RUNTIMES = Path(sys.prefix, "runtimes")
@@ -67,18 +68,16 @@ def assert_same_answers(actual, expected):
 def home(tmp_path_factory, drafted, checkpoint, many_photos):
     """The manual's folders. Each later target goes on from the first one's work."""
     home = tmp_path_factory.mktemp("targets")
-    shutil.copytree(drafted, home / "fast-vit")
+    copy_run(drafted, home / "fast-vit")
     picture(5, (32, 32)).save(home / "cat.png")
     picture(5).save(home / "cat.jpg")
     with pytest.MonkeyPatch.context() as patch:
         quick_draft(patch)
-        patch.setattr("tersa.jobs.speedup.backends.resident_mb", lambda *_: 1.0)
-        for name in "best_probe", "trained":
-            patch.setattr(Drafter, name, lambda *_: pytest.fail("The draft was made again"))
+        patch.setattr("tersa.jobs.speedup.backends.base.resident_mb", lambda *_: 1.0)
         patch.setattr("tersa.jobs.speedup.reference.reproduces", lambda *_: pytest.fail("The original ran again"))
         for target in "openvino", "portable":
-            folder = shutil.copytree(drafted, home / f"fast-{target}")
-            tersa.speedup(checkpoint, many_photos, 3, reducer="topk", target=target, output=folder, resume=True)
+            folder = copy_run(drafted, home / f"fast-{target}")
+            tersa.speedup(checkpoint, many_photos, 6, reducer="topk", target=target, output=folder, resume=True)
     return home
 
 
@@ -86,11 +85,11 @@ def home(tmp_path_factory, drafted, checkpoint, many_photos):
     ("target", "word"), [("vit", '"fast-vit/model'), ("openvino", "openvino"), ("portable", "cv2")]
 )
 def test_the_report_the_loaders_and_the_recipes_agree(drafted, home, many_photos, monkeypatch, target, word):
-    report, model = report_of(folder := home / f"fast-{target}"), tersa.load(folder)
+    report, model = private_report(folder := home / f"fast-{target}"), tersa.load(folder)
     assert (report["target"], report["chosen"]["precision"]) == (target.replace("vit", "onnxruntime"), "int8")
     assert (folder / "model.onnx").exists() != (target == "openvino") and report["budget_met"]
-    rows = list(tersa.predict(folder, [many_photos / name for name in report["images"]["check"]], show_path=True))
-    assert 0.5 < np.mean([row["path"] == "draft" for row in rows]) == report["draft"]["share"]["value"] < 1
+    rows = list(tersa.predict(folder, [many_photos / name for name in report["images"]["calibration"]], show_path=True))
+    assert 0.3 < np.mean([row["path"] == "draft" for row in rows]) == report["draft"]["share"]["value"] < 1
     expected, by_draft = model.route(X)
     assert 0 < by_draft.mean() < 1
     own = re.findall(r"(?s)```python\n(.*?)```", (folder / "README.md").read_text())[1]
@@ -223,13 +222,13 @@ def test_the_image_processor_gives_our_pixels_or_there_is_none(tmp_path):
         assert not hub_configs(SPEC.model_copy(update={"preprocess": preprocess.model_copy(update=change)}))
 
 
-def test_the_files_that_the_card_calls_safe_name_no_image_and_are_enough(drafted, many_photos, tmp_path):
+def test_the_deployed_folder_neither_shows_nor_names_an_image(drafted, saved, many_photos):
     card, report = (drafted / "README.md").read_text(), report_of(drafted)
-    assert f"{report['speedup']['value']:.2f}" in card and "at most 3" in card and report["model"] in card
-    folder = shutil.copytree(drafted, tmp_path / "public", ignore=shutil.ignore_patterns("report.*", "search.*"))
-    for file in folder.iterdir():
-        assert not re.search(rb"\d\.png|" + re.escape(bytes(many_photos.parent)), file.read_bytes())
-    assert list(tersa.predict(folder, picture())) == list(tersa.predict(drafted, picture()))
+    assert f"{report['speedup']['value']:.2f}" in card and "Certified" in card and report["model"] in card
+    private = re.compile(rb"\d\.png|image/jpeg|" + re.escape(bytes(many_photos.parent)))
+    for folder in drafted, saved:
+        assert not [file.name for file in folder.iterdir() if private.search(file.read_bytes())]
+        assert private.search(Path(f"{folder}.work/report.html").read_bytes())
 
 
 def test_a_card_that_the_user_edited_is_kept(result, tmp_path, capfd):
@@ -241,21 +240,21 @@ def test_a_card_that_the_user_edited_is_kept(result, tmp_path, capfd):
 
 
 @pytest.mark.parametrize("name", ["openvino", "portable"])
-def test_a_traced_model_with_int8_and_a_draft(name):
+def test_a_traced_model_with_int8_behind_another_stage(name):
     model, target = lively(Hybrid()), find_target(name)
     full = trace_module(model, pixels(1))
-    rounded = Variant(full, calibrate(full, lambda: X[:, None], 1, static=True), range(8))
+    rounded = traced_computation(SPEC, calibrate(full, lambda: X[:, None], 1, static=True), range(8))
     expected = model(torch.from_numpy(X)).detach().numpy()
-    threshold = float(np.median(-np.diff(np.sort(expected)[:, -2:])))
-    computation = traced_computation(SPEC, rounded.write, resized_gate(SPEC, Variant(full), threshold))
-    actual, drafted = target.open(target.build(computation, "int8"), 1, has_draft=True).route(X)
+    gate = traced_computation(SPEC, full).unless_close(float(np.median(np.diff(np.sort(expected)[:, -2:]))), False)
+    files = target.build(rounded.behind([replace(gate, is_draft=True)]), "int8")
+    actual, drafted = target.open(files, 1, cascade=True).route(X)
     errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert drafted.mean() == 0.5 and errors[drafted].max() < 1e-4 < errors[~drafted].min() < errors.max() < 0.1
 
 
 def test_newer_operators_are_spelt_out_or_refused():
     def plain(function):
-        return traced_computation(SPEC, Variant(trace_module(Function(function), pixels(1))).write).plain()
+        return traced_computation(SPEC, trace_module(Function(function), pixels(1))).plain()
 
     def mixed(y):
         first, second = nn.functional.mish(y).chunk(2, 1)

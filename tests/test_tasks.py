@@ -179,13 +179,15 @@ def test_the_budgets_follow_their_definitions(seed, outputs, noise, shift):
 @pytest.mark.parametrize(("task", "labels", "drop"), [(None, ["sick"], 5), ("regression", "ab", 2)])
 def test_speedup_keeps_a_budget_that_can_fail(task, labels, drop, tmp_path, quick_costs, capfd):
     model = centred(labels)
-    report = tersa.speedup(model, PICTURES, drop, task=task, reducer="topk", output=tmp_path / "out").report
+    report = tersa.speedup(
+        model, [picture(seed) for seed in range(400, 700)], drop, task=task, reducer="topk", output=tmp_path / "out"
+    ).report
     assert capfd.readouterr().err.startswith(f"Task: {task or 'multilabel is assumed'}")
-    assert report["budget_met"] and not all(trial["within_budget"] for trial in report["frontier"])
+    assert report["budget_met"] and not report["candidates"][0]["chosen"]
     unseen = [picture(seed) for seed in range(100, 400)]
     before, after = outputs_of(model, unseen), outputs_of(tersa.load(tmp_path / "out"), unseen)
     if task:
-        assert (((after - before) ** 2).mean(0) / before.var(0)).max() < 0.04
+        assert (((after - before) ** 2).mean(0) / before.var(0)).max() < 0.02
     else:
         assert ((before > 0) != (after > 0)).mean() < 0.05
     assert ("values" if task else "labels") in next(tersa.predict(tmp_path / "out", picture()))

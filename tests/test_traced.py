@@ -1,7 +1,6 @@
 """Models that are traced, in whole or in part."""
 
 import json
-from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -9,7 +8,7 @@ import onnxruntime
 import pytest
 import torch
 import transformers as hf
-from helpers import PREPROCESS, lively, picture, pixels, quick_draft, randomized
+from helpers import PREPROCESS, lively, picture, pixels, quick_draft, randomized, tiny_vit
 from test_import import VISION, timm_model, transformers_model
 from torch import nn
 from torch.testing import assert_close
@@ -20,11 +19,10 @@ from tersa.adapt.source import Usage
 from tersa.adapt.wrapped import split_around_backbone
 from tersa.deploy import graph
 from tersa.deploy.conv_int8 import DAMPING, compensated
-from tersa.deploy.export_traced import Variant, traced_computation
+from tersa.deploy.export_traced import traced_computation
 from tersa.deploy.session import Session
 from tersa.deploy.traced import trace_module
 from tersa.deploy.traced_int8 import calibrate, layers
-from tersa.jobs.speedup.draft import resized
 from tersa.measure.saliency import by_occlusion
 from tersa.models.spec import Wrapper
 from tersa.models.traced_spec import TracedSpec
@@ -60,8 +58,8 @@ class Hybrid(nn.Module):
         return self.head(self.mlp((x + self.residual(x)).relu().flatten(2).mT).mean(1))
 
 
-def export_traced(spec, variant):
-    return traced_computation(spec, variant.write).onnx()
+def export_traced(*arguments):
+    return traced_computation(*arguments).onnx()
 
 
 def decisive(model, last, gain=3):
@@ -82,10 +80,12 @@ def hybrid():
 def fast_hybrid(hybrid, many_photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("traced") / "fast"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tersa.jobs.speedup.draft.resized.SCALES", [0.5])
-        patch.setattr("tersa.jobs.speedup.traced.ROOMY", 0.001)
-        patch.setattr("tersa.jobs.speedup.backends.resident_mb", lambda *_: 1.0)
-        options = {"preprocess": PREPROCESS, "classes": list("abcd")}
+        quick_draft(patch)
+        patch.setattr("tersa.jobs.speedup.cascade.distil.VIT_RATE", 3e-3)
+        patch.setattr("tersa.jobs.speedup.job.DECISION_AIM", 0.05)
+        patch.setattr("tersa.jobs.speedup.backends.base.resident_mb", lambda *_: 1.0)
+        draft = tiny_vit(outputs=None, depth=1, patch_size=(8, 8))
+        options = {"preprocess": PREPROCESS, "classes": list("abcd"), "draft": draft}
         return folder, tersa.speedup(hybrid.train(), many_photos, max_drop=3, output=folder, **options)
 
 
@@ -112,24 +112,24 @@ def test_any_layers_can_be_int8_and_equalising_changes_nothing(hybrid):
     spec = TracedSpec(traced="Hybrid", preprocess=PREPROCESS, output_shape=(4,))
     assert [layer.is_conv for layer in layers(traced)] == [True] * 5 + [False] * 3
     assert any(not np.allclose(calibrated.traced.constants[name], old) for name, old in traced.constants.items())
-    np.testing.assert_allclose(Session(export_traced(spec, Variant(calibrated.traced)))(x[24:]), expected, atol=1e-3)
+    np.testing.assert_allclose(Session(export_traced(spec, calibrated.traced))(x[24:]), expected, atol=1e-3)
     for chosen in range(8), *([index] for index in range(8)), [0, 2, 4, 6]:
-        onnx.checker.check_model(content := export_traced(spec, Variant(traced, calibrated, chosen)))
+        onnx.checker.check_model(content := export_traced(spec, calibrated, chosen))
         actual = (session := Session(content))(x[24:])
         assert 0 < np.linalg.norm(actual - expected) < 0.1 * np.linalg.norm(expected)
         np.testing.assert_array_equal(session(x[-1:]), actual[-1:])
 
 
-def test_any_module_comes_back_verified_with_int8_and_a_smaller_picture_first(fast_hybrid, hybrid):
+def test_any_module_comes_back_certified_with_int8_and_a_draft(fast_hybrid, hybrid):
     folder, result = fast_hybrid
     report, x = result.report, torch.from_numpy(np.stack([PREPROCESS(picture(seed)) for seed in range(900, 1000)]))
     assert (report["tier"], report["budget_met"], report["chosen"]["precision"]) == (3, True, "int8")
-    assert "at 16×16" in report["draft"]["description"] and 0 < report["draft"]["share"]["value"] < 1
+    assert "distilled" in report["draft"]["description"] and 0 < report["draft"]["share"]["value"] < 1
     assert [lever["name"] for lever in report["unused_levers"]] == ["Token reduction", "Last-block shortcut"]
     assert len({trial["int8_layers"] for trial in report["frontier"]}) > 2
     assert "Layers in int8" in (folder / "report.html").read_text()
     assert_close(outputs := tersa.load(folder)(x), result.model(x))
-    assert (outputs.argmax(1) == hybrid.eval()(x).argmax(1)).float().mean() > 0.85
+    assert (outputs.argmax(1) == hybrid.eval()(x).argmax(1)).float().mean() > 0.95
 
 
 def test_a_traced_folder_serves_every_job_that_only_runs_it(fast_hybrid, cli, tmp_path):
@@ -206,11 +206,10 @@ def test_a_backbone_between_the_users_own_steps_gets_every_lever(many_photos, tm
         return head(backbone(nn.functional.interpolate(2 * x - 0.1, 48, mode="bilinear")).last_hidden_state.mean(1))
 
     quick_draft(monkeypatch)
-    monkeypatch.setattr("tersa.jobs.speedup.selection.PAYS", 10)
     model = decisive(model := Around(dinov2(), forward, outputs=3), model.head[-1], gain=6)
     with pytest.raises(tersa.TersaError, match="changes its input before its Dinov2Model"):
         tersa.speedup(model, check=True)
-    options = {"preprocess": PREPROCESS, "task": "multilabel", "reducer": "peaks", "recover": 0.01}
+    options = {"preprocess": PREPROCESS, "task": "multilabel", "reducer": "peaks"}
     report = tersa.speedup(model.train(), many_photos, max_drop=15, output=tmp_path / "fast", **options).report
     assert (report["tier"], report["task"]) == (2, "multilabel") and report["draft"]["share"]["value"] > 0
     assert any(trial["schedule"] for trial in report["frontier"])
@@ -265,7 +264,7 @@ LOW, HIGH = torch.tensor(-0.1), torch.tensor(0.1)
 def test_what_the_exporter_alone_gets_wrong_still_exports(function):
     model = Function(function)
     spec = TracedSpec(traced="Function", preprocess=PREPROCESS, output_shape=(4,))
-    actual = Session(export_traced(spec, Variant(trace_module(model, pixels(1)))))(pixels().numpy())
+    actual = Session(export_traced(spec, trace_module(model, pixels(1))))(pixels().numpy())
     np.testing.assert_allclose(actual, model(pixels()).detach(), atol=1e-5)
 
 
@@ -298,17 +297,10 @@ def test_weights_too_large_for_one_file_go_beside_it(checkpoint, tmp_path, monke
         tersa.load(folder)
 
 
-def test_a_search_is_resumed_only_with_the_images_split_as_they_were(many_photos, tmp_path, quick_costs):
+def test_the_work_serves_another_task(many_photos, tmp_path, quick_costs, monkeypatch):
     model = randomized(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2)))
     options = {"preprocess": PREPROCESS, "output": tmp_path / "fast", "resume": True}
-    first, second = (tersa.speedup(model, many_photos, task=task, **options) for task in ("regression", "multilabel"))
-    assert first.report["images"] == second.report["images"] and "no layers" in first.report["unused_levers"][0]["why"]
-    with pytest.raises(tersa.TersaError, match="earlier run"):
-        tersa.speedup(model, many_photos, task="classify", **options)
-
-
-def test_a_draft_that_does_not_export_is_not_blamed_on_its_size(monkeypatch):
-    original = describe_module(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()), Usage(PREPROCESS))
-    monkeypatch.setattr(resized, "TracedModel", Mock(side_effect=tersa.TersaError("No operator.")))
-    models, failure = resized._smaller(Mock(size=(32, 32), original=original))
-    assert (models, failure) == ([], "the export at 24×24 failed. No operator.")
+    first = tersa.speedup(model, many_photos, task="regression", **options).report
+    monkeypatch.setattr("tersa.jobs.speedup.reference.reproduces", pytest.fail)
+    second = tersa.speedup(model, many_photos, task="multilabel", **options).report
+    assert first["images"] == second["images"] and "no layers" in first["unused_levers"][0]["why"]

@@ -11,7 +11,7 @@ from tersa.errors import TersaError
 from tersa.jobs.kinds import Model
 from tersa.jobs.speedup.sample import Images
 from tersa.jobs.speedup.tiers import Tier
-from tersa.jobs.speedup.work import check_work_folder
+from tersa.jobs.speedup.work import check_work_folder, work_folder
 from tersa.jobs.tasks.base import InferenceTask
 from tersa.nn import Site
 from tersa.nn.reducers import find_reducer
@@ -44,7 +44,10 @@ def check_min_speedup(min_speedup: float | None, has_budget: bool) -> None:
 
 def check_output(output: Path, resume: bool, force: bool, target: Target) -> bool:
     """Whether the folder may be replaced. To resume the job that made it is to ask for that."""
-    force = (check_work_folder(output) and resume) or force
+    has_work = check_work_folder(output)
+    if resume and not (has_work or force) and (output / MANIFEST).exists():
+        raise TersaError(f"{output} has no {work_folder(output)} to resume from. Restore that, or add --force.")
+    force = force or resume
     check_destination(output, force, names={MANIFEST, WEIGHTS, "report.json", "report.html", *target.files})
     return force
 

@@ -114,7 +114,7 @@ class Loop:
             indices = self.order(epoch)[self.progress.step % self.steps_per_epoch :]
             batches = self.task.batches([list(self.cluster.share(batch)) for batch in indices], epoch)
             model.train()
-            for left in track(range(len(indices))[::-1], self.title(epoch + 1)):
+            for left in self.countdown(len(indices), epoch + 1):
                 self.step(model, next(batches))
                 if left and self.position() >= self.steps:
                     break
@@ -132,9 +132,11 @@ class Loop:
         return max(self.progress.step, int(self.steps * (time.monotonic() - self.started) / self.plan.seconds))
 
     def title(self, epoch: int) -> str:
-        if math.isinf(self.plan.seconds):
-            return f"Epoch {epoch} of {self.plan.epochs}"
-        return f"Epoch {epoch}, {max(self.started + self.plan.seconds - time.monotonic(), 0) / 60:.0f} min left"
+        return f"Epoch {epoch} of {self.plan.epochs}"
+
+    def countdown(self, steps: int, epoch: int) -> Iterator[int]:
+        """The steps that are left in the epoch, with a progress bar."""
+        return track(range(steps)[::-1], self.title(epoch))
 
     def order(self, epoch: int) -> list[list[int]]:
         """The last batch is filled from the first, so BatchNorm never meets a batch of one and all shares are equal."""

@@ -19,6 +19,7 @@ from tersa.jobs.train.loop import Loop, Plan, Task, decays
 from tersa.models.draft import Draft, as_choices
 from tersa.models.spec import Run
 from tersa.models.vit import ViT
+from tersa.progress import track
 
 BATCH = 32
 MOST_VIEWS = 48  # of each image; more would only learn them by heart
@@ -87,6 +88,12 @@ class Imitation(Task):
 class _TimedLoop(Loop):
     def title(self, epoch: int) -> str:
         return "Training the draft"
+
+    def countdown(self, steps: int, epoch: int) -> Iterator[int]:
+        """The bar follows the schedule, which the clock may cut short."""
+        for percent in track(range(1, 101), self.title(epoch)):
+            while steps and 100 * self.position() < percent * self.steps:
+                yield (steps := steps - 1)
 
 
 def distil(
