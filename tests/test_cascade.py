@@ -58,9 +58,10 @@ def backend_of(target="onnxruntime", **switches):
 
 
 def design_of(*forms, **switches):
-    """Half of the fallback's answers are close calls."""
-    close_call = gaps(tiny_vit(**switches).reduced(PLAN.reduction)(X), False).quantile(0.5).item()
-    return Design(PLAN, [draft_of(form, **switches) for form in forms], close_call)
+    """Half of the images that reach the fallback are close calls."""
+    backend, drafts = backend_of(**switches), [draft_of(form, **switches) for form in forms]
+    logits, drafted = backend.model(Design(PLAN, drafts, close_call=0)).route(X)
+    return Design(PLAN, drafts, gaps(logits[~drafted], False).quantile(0.49).item())
 
 
 def is_sure(draft, image):
@@ -156,6 +157,6 @@ def test_an_image_that_is_not_finite_falls_back(value):
 
 
 def test_in_half_precision_as_on_a_gpu():
-    model = backend_of().model(design_of("first blocks"))
+    model = backend_of().model(design_of("first blocks")).requires_grad_(False)
     logits, drafted = DeviceModule(model, torch.device("cpu"), "fp16").route(X.numpy())
     assert (drafted == model.route(X)[1].numpy()).mean() > 0.8 and np.median(abs(logits - model(X).numpy())) < 0.02

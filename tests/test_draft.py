@@ -128,7 +128,7 @@ def test_other_jobs_start_from_the_original_weights(drafted, original, many_phot
 def test_a_review_certifies_a_faster_model_and_repeats_no_work(
     again, drafted, original, many_photos, tmp_path, monkeypatch
 ):
-    """The reviewer finds the original wrong on every image. The labels go in review.csv itself."""
+    """The reviewer finds the original wrong on most images. The labels go in review.csv itself."""
     forbid_repeats(monkeypatch)
     first, review = private_report(drafted), tmp_path / "out.work/review.csv"
     rows = rows_of(review)
@@ -136,7 +136,7 @@ def test_a_review_certifies_a_faster_model_and_repeats_no_work(
     assert {row["file"] for row in rows} < set(first["images"]["calibration"])
     logits = original(batch(original, [Image.open(many_photos / row["file"]) for row in rows]))
     best, second = logits.topk(2).indices.T.tolist()
-    truth = [best[0], best[1], *second[2:]]
+    truth = [*best[:4], *second[4:]]
     write(
         review, filled := "file,label\n" + "".join(f"{row['file']},{n}\n" for row, n in zip(rows, truth, strict=True))
     )
@@ -155,7 +155,8 @@ def test_a_review_certifies_a_faster_model_and_repeats_no_work(
 def test_labels_that_side_with_the_original_change_nothing(again, drafted, checkpoint, many_photos, tmp_path):
     lines = [f'{row["file"]},"{row["label"]}"' for row in tersa.predict(checkpoint, many_photos)]
     report = again(max_drop=3, labels=write(tmp_path / "all.csv", "\n".join(["file,label", *lines])))
-    assert report["stages"] == private_report(drafted)["stages"] and report["review"] is None
+    assert report["certificate"]["bound"] == private_report(drafted)["certificate"]["bound"]
+    assert report["review"] is None
     assert not (tmp_path / "out.work/review.csv").exists()
 
 

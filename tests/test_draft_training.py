@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import PREPROCESS, picture, pixels, tiny_vit
+from helpers import PREPROCESS, picture, pixels, randomized, tiny_vit
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -69,11 +69,24 @@ def test_distillation_helps_on_unseen_images_and_leaves_its_start_alone(kind, mo
     start = tiny_vit(depth=2) if kind == "vit" else import_network(timm.create_model("test_resnet"))
     before = {name: weight.clone() for name, weight in start.state_dict().items()}
     images, draft = answered(as_run(teacher), 120), shapes.with_new_head(start, find_task(teacher.spec))
-    task = distil.Imitation(images[:80], [(False, 0)], seed=0)
+    task = distil.Imitation(images[:80], [(False, 0)], distil.early_layers(draft), seed=0)
     views, _ = distil.distil(draft, task, 1e9, Cluster("cpu"), Checkpoint(tmp_path, {}))
     original, new = images[80:].original, images[80:].outputs(as_run(lambda x: draft(x)[0]), 20, "")
     assert views == 16 * 80 and kl_divergence(original, new).mean() < 0.5 * kl_divergence(original, 0 * new).mean()
     assert_close(start.state_dict(), before, atol=0, rtol=0)
+
+
+def test_only_a_pretrained_networks_early_layers_stay_as_they_are(monkeypatch, tmp_path):
+    monkeypatch.setattr(distil, "MOST_VIEWS", 2)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    start, task = import_network(timm.create_model("test_resnet")), find_task(tiny_vit().spec)
+    assert not distil.early_layers(shapes.with_new_head(start, task))
+    draft = shapes.with_new_head(randomized(start), task)
+    imitation = distil.Imitation(answered(as_run(tiny_vit()), 64), [(False, 0)], distil.early_layers(draft), seed=0)
+    distil.distil(draft, imitation, 1e9, Cluster("cpu"), Checkpoint(tmp_path, {}))
+    before, after = start.backbone.state_dict(), draft.trunk.backbone.state_dict()
+    changed = {name.partition(".")[0] for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {"layer3", "layer4", "fc"}
 
 
 @pytest.mark.parametrize(

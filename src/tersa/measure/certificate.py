@@ -30,7 +30,7 @@ class Condition:
         if not np.isfinite(self.losses).all():
             return math.inf
         if not self.counted:
-            return student_bound(np.append(self.losses, self.worst))
+            return student_bound(np.append(self.losses, max(self.worst, self.losses.max())))
         lost, gained, count = int((self.losses > 0).sum()), int((self.losses < 0).sum()), len(self.losses)
         return self.worst * (tango_bound(lost, gained, count) if gained else clopper_pearson_bound(lost, count))
 

@@ -46,9 +46,9 @@ def advice(report: Report, folder: str) -> list[str]:
     """What would give a faster model, or a verdict."""
     certificate, lines = report["certificate"], list[str]()
     if certificate["verdict"] == "undecided":
-        more = certificate["more_images"]
-        cure = f"About {more:,} {'more ' * bool(certificate['images'])}images would decide; they need no labels."
-        cure = cure if more else "No number of images that Tersa can use would certify this budget."
+        cure = "No number of images that Tersa can use would certify this budget."
+        if more := certificate["more_images"]:
+            cure = f"About {more:,} {'more ' * bool(certificate['images'])}images would decide; they need no labels."
         lines.append(f"So only the mildest step was taken: the model is exported, and computes what it did. {cure}")
     if wider := certificate["wider"]:
         speed = f"{math.floor(10 * wider['speedup']) / 10:g}"

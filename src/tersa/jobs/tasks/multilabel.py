@@ -136,7 +136,8 @@ class FlipBudget:
 
     def conditions(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> list[Condition]:
         flips, positives = ((original >= 0) != (new >= 0)).sum(1), _positives_by_image(original)
-        return [Condition("flips", ratio_losses(100 * flips, positives), self.max_drop, worst=100 / positives.mean())]
+        worst = 100 * np.ceil(positives.mean()) / positives.mean()  # an ordinary image that loses all of its labels
+        return [Condition("flips", ratio_losses(100 * flips, positives), self.max_drop, float(worst))]
 
     def allowed_changes(self, original: np.ndarray) -> float:
         return float(self.max_drop / 100 * _positives_by_image(original).mean())

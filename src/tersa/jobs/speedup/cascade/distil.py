@@ -1,4 +1,4 @@
-"""Trains every weight of a small model to give the original's logits."""
+"""Trains a small model to give the original's logits."""
 
 import time
 from collections.abc import Iterator
@@ -51,6 +51,7 @@ class Imitation(Task):
 
     images: Part
     orientations: list[Orientation]
+    frozen: list[nn.Module]
     seed: int
 
     def __post_init__(self) -> None:
@@ -75,6 +76,8 @@ class Imitation(Task):
 
     def loss(self, model: Draft, batch: tuple[Tensor, Tensor]) -> Tensor:
         pixels, targets = batch
+        for layer in self.frozen:
+            layer.eval()
         return distillation_loss(model.trunk(model.resized(pixels)).float(), targets, model.spec.multilabel)
 
     def parameter_groups(self, model: Draft) -> list[dict[str, Any]]:
@@ -100,17 +103,26 @@ def distil(
     draft: Draft, task: Imitation, minutes: float, cluster: Cluster, checkpoint: Checkpoint
 ) -> tuple[int, float]:
     """Trains it in place. Returns how many views it saw, and in how many minutes."""
-    started, model = time.monotonic(), _trainable(draft)
-    plan = Plan(1, BATCH, cluster.best_precision(), task.seed, select=False, seconds=60 * minutes)
+    started = time.monotonic()
+    draft.trunk.requires_grad_()
+    for layer in task.frozen:
+        layer.requires_grad_(False)
+    plan = Plan(1, BATCH, "fp32", task.seed, select=False, seconds=60 * minutes)
     with cluster.own_generators(), torch.enable_grad():
-        progress = _TimedLoop(task, model, plan, cluster, checkpoint).run()
-    draft.requires_grad_(False).to(memory_format=torch.contiguous_format)
+        progress = _TimedLoop(task, draft, plan, cluster, checkpoint).run()
+    draft.requires_grad_(False)
     return progress.step * BATCH, (time.monotonic() - started) / 60
 
 
-def _trainable(draft: Draft) -> nn.Module:
-    draft.requires_grad_(False).trunk.requires_grad_()
-    return draft.to(memory_format=torch.channels_last)
+def early_layers(draft: Draft) -> list[nn.Module]:
+    """A pretrained network's layers of large maps. They would take most of a step's time, and have least to learn."""
+    if isinstance(draft.trunk, ViT) or len(draft.spec.taps) < 2:
+        return []
+    modules = list(draft.trunk.backbone.modules())
+    *_, last = draft.trunk.backbone.get_submodule(draft.spec.taps[-2]).modules()
+    layers = [module for module in modules[: modules.index(last) + 1] if [*module.parameters(recurse=False)]]
+    untrained = any((layer.running_var == 1).all() for layer in layers if isinstance(layer, nn.BatchNorm2d))
+    return [] if untrained else layers
 
 
 def distillation_loss(logits: Tensor, targets: Tensor, multilabel: bool = False) -> Tensor:

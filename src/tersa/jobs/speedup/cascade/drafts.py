@@ -16,7 +16,7 @@ from tersa.jobs.speedup.backends.base import INT8_IMAGES, digest
 from tersa.jobs.speedup.backends.vit import ViTBackend
 from tersa.jobs.speedup.candidates import Stage
 from tersa.jobs.speedup.cascade import shapes
-from tersa.jobs.speedup.cascade.distil import Imitation, distil, orientations
+from tersa.jobs.speedup.cascade.distil import Imitation, distil, early_layers, orientations
 from tersa.jobs.speedup.cascade.guards import fit_guards, guard_limits, guarded_margins
 from tersa.jobs.speedup.cascade.rare import Coverage
 from tersa.jobs.speedup.cascade.ridge import fit_ridge
@@ -109,7 +109,10 @@ class Drafter:
         images = self.scorer.images
         with torch.no_grad(), showing_progress(False):
             logits = images.outputs(lambda pixels: draft(torch.from_numpy(pixels))[0].numpy(), 8, "")
-        commonest = max((self.budget.gaps(images.original, row[None]) > 0).mean() for row in images.original)
+        commonest = max(
+            (self.budget.gaps(images.original, np.broadcast_to(row, logits.shape)) > 0).mean()
+            for row in images.original
+        )
         if (self.budget.gaps(images.original, logits) > 0).mean() <= (1 + commonest) / 2:
             return None
         notice(f"{student.name} has the model's classes already, so it needs no training")
@@ -124,7 +127,8 @@ class Drafter:
             scorer.free_memory()
             checkpoint = Checkpoint(scorer.work.path(key), scorer.work.run)
             cluster = Cluster("cpu", scorer.backend.threads)
-            seen, spent = distil(draft, Imitation(training, views, self.seed), minutes, cluster, checkpoint)
+            task = Imitation(training, views, early_layers(draft), self.seed)
+            seen, spent = distil(draft, task, minutes, cluster, checkpoint)
             checkpoint.remove()
             return _arrays(draft.trunk.state_dict()) | {"(views)": np.array(seen), "(minutes)": np.array(spent)}
 

@@ -38,9 +38,10 @@ def search_tokens(scorer: Scorer, aim: Aim, reducer: str | None) -> Found:
     for precision in precisions:
         notice(f"Searching for how many tokens each block needs in {precision}")
         plans = _plans(planner, precision, reducers[0])
-        if len(reducers) > 1 and (edge := scorer.edge(plans, aim)):
+        if plans and len(reducers) > 1:
             # Which reducer is best depends on how deep the cut is, so they meet at the edge.
-            compared += (rivals := _compared(scorer, plans[edge - 1], arch.patches, reducers))
+            edge = plans[max(scorer.edge(plans, aim) - 1, 0)]
+            compared += (rivals := _compared(scorer, edge, arch.patches, reducers))
             # Their times differ by a few per cent, as timings do by chance, so time gets no more weight than this.
             best = min(rivals, key=lambda trial: trial.distortion * trial.time)
             plans = _plans(planner, precision, str(best.plan.reduction.reducer))
