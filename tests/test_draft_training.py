@@ -106,7 +106,7 @@ def test_a_stages_odds_tell_how_often_it_changes_an_answer():
     random = np.random.default_rng(0)
     ours = random.uniform(0, 10, 20_000)
     theirs = 2 * ours + random.laplace(0, 1.5, len(ours))
-    stage = SimpleNamespace(time=0.1, margins=lambda _: ours, outputs=lambda _: np.c_[ours, 0 * ours])
+    stage = SimpleNamespace(model=None, time=0.1, margins=lambda _: ours, outputs=lambda _: np.c_[ours, 0 * ours])
     odds = Odds.fit(stage, SimpleNamespace(original=np.c_[theirs, 0 * ours]), TopOneBudget(1))
     assert odds.scale == pytest.approx(0.75, rel=0.05)
     assert odds.risks.mean() == pytest.approx((theirs < 0).mean(), rel=0.1)

@@ -116,8 +116,10 @@ class _DraftWriter:
         op, draft = self.op, self.draft
         standard = op("Mul", op("Sub", self.features, draft.centre), draft.scale)
         residual = op("Sub", standard, op("MatMul", op("MatMul", standard, draft.basis), draft.basis.T))
-        spread = op("Add", op("ReduceMean", op("Mul", residual, residual), [1]), np.float32(FLAT))
-        margin = op("Neg", op("Div", gap(self.graph, self.logits, draft.spec.multilabel), spread))
+        margin = op("Neg", gap(self.graph, self.logits, draft.spec.multilabel))
+        if isinstance(draft.trunk, ViT):
+            spread = op("Add", op("ReduceMean", op("Mul", residual, residual), [1]), np.float32(FLAT))
+            margin = op("Div", margin, spread)
         inputs = op("Concat", self.statistics, self.features, axis=1)
         scores = op("Gemm", inputs, *draft.detector.parameters(), transB=1)
         return op("Concat", margin, op("ReduceL2", residual, [1]), op("ReduceMax", scores, [1]), axis=1)

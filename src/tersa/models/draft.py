@@ -89,8 +89,9 @@ class Draft(nn.Module):
         standard, basis = (widened(features) - self.centre) * self.scale, widened(self.basis)
         unfamiliar = (standard - standard @ basis @ basis.T).norm(dim=1)
         degraded = self.detector(torch.cat([image_statistics(pixel_values).to(features.dtype), features], 1)).amax(1)
-        # The logits' error grows with the features' residual, so a gap between them counts for less there.
-        margin = -gaps(logits, self.spec.multilabel) / (unfamiliar.square() / self.width + FLAT)
+        margin = -gaps(logits, self.spec.multilabel)
+        if isinstance(self.trunk, ViT):  # its logits' error grows with the residual, so a gap counts for less there
+            margin = margin / (unfamiliar.square() / self.width + FLAT)
         return torch.stack([margin, unfamiliar, degraded, rare], 1)
 
 

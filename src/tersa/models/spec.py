@@ -229,7 +229,7 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
 class Limits(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """The most of each kind of doubt with which a draft still answers."""
 
-    margin: float = 0.0  # the second logit minus the first, over the mean square of the features' residual
+    margin: float = 0.0  # the second logit minus the first; for a ViT, over the features' mean squared residual
     unfamiliar: float = 0.0  # the length of the features outside the training images' principal directions
     degraded: float = 0.0  # the highest score for blur, darkness, compression or noise
     rare: float = 0.0  # up to format 8: a rare class's highest logit minus the first, or a rare label's own logit

@@ -30,6 +30,7 @@ def model_card(report: Report, recipe: str) -> str:
     figures |= {FIGURES[key][0]: range_text(one, FIGURES[key][1]) for key, one in report["quality"].items() if one}
     terms = "" if report["min_speedup"] else BUDGETS[report["task"]][0].format(**report["budget"]) + " "
     checked = f"{images['counts']['calibration']} {'unseen images' if images['own'] else 'sample photos'}"
+    drafts = "".join(f" It holds a draft: {_code(one['description'])}." for one in report["stages"] if one["draft"])
     front_matter = "\n".join(f"{key}: {json.dumps(value)}" for key, value in header.items())
     table = "\n".join(f"| {title} | {value} |" for title, value in figures.items())
     return f"""---
@@ -39,7 +40,7 @@ def model_card(report: Report, recipe: str) -> str:
 # A faster {_code(name)}
 
 Tersa made this model from {_code(name)}, for the target `{report["target"]}`, in {report["chosen"]["precision"]}. The
-base model's licence applies to it.
+base model's licence applies to it.{drafts}
 
 ## The budget
 

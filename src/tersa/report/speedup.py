@@ -110,9 +110,11 @@ def _candidates(report: Report) -> Figure:
     reach = 1.2 * max(abs(limit - means[0]), *abs(bounds[chosen] - limit), 1e-3)
     low, high = np.clip([min(*means, *bounds), max(*means, *bounds)], limit - 2 * reach, limit + 2 * reach)
     axes.set_ylim(min(low, limit) - reach / 8, max(high, limit) + reach / 8)
-    axes.set(xscale="log", xlabel="Times as fast as the original", ylabel=title)
-    axes.xaxis.set(major_locator=LogLocator(subs=(1, 1.5, 2, 3, 5, 7)), minor_formatter=NullFormatter())
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:.3g}"))
+    axes.set(xlabel="Times as fast as the original", ylabel=title)
+    if speeds.max() > 4 * speeds.min():
+        axes.set_xscale("log")
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 3, 5)), minor_formatter=NullFormatter())
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     figure.legend(frameon=False, loc="outside right upper", fontsize=9)
     return figure
 

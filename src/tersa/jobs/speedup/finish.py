@@ -1,7 +1,8 @@
 """Builds the very file that ships, certifies it once more, and times it against the original."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from torch import nn
@@ -18,13 +19,12 @@ from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.search.scorer import FASTER, Scorer
 from tersa.measure.certificate import Certificate
 from tersa.measure.intervals import Estimate
-from tersa.measure.timer import Sweep, Timings, on_input, time_interleaved
+from tersa.measure.timer import Timings, on_input, time_interleaved
 from tersa.models.finite import is_finite
 from tersa.models.spec import Run
 from tersa.progress import notice
 
 ORIGINAL, SHIPPED = "Original", "Shipped"
-TIMED_IMAGES = 4  # of each stage
 
 
 @dataclass(frozen=True)
@@ -111,16 +111,16 @@ class Finisher:
             seconds = time_interleaved(calls, time_limit=25).seconds
             return Timings(seconds | {SHIPPED: seconds[last]})
         calls = on_input({ORIGINAL: self.original, **runs}, pixels)
-        calls |= {str(stage): self.answered_by(tested.route == stage, as_run(model)) for stage in range(stages)}
+        calls |= {
+            str(stage): partial(as_run(model), self.answered_by(tested.route == stage)) for stage in range(stages)
+        }
         seconds = time_interleaved(calls, time_limit=25).seconds
         mean = sum((tested.route == stage).mean() * seconds[str(stage)] for stage in range(stages))
         return Timings(seconds | {SHIPPED: np.asarray(mean)})
 
-    def answered_by(self, chosen: np.ndarray, run: Run) -> Callable[[], object]:
-        """If no image reached this stage, noise stands in, which no draft is sure of."""
+    def answered_by(self, chosen: np.ndarray) -> np.ndarray:
+        """One batch. If no image reached this stage, noise stands in, which no draft is sure of."""
         batch, images = self.scorer.batch, self.images[chosen]
-        if not images:
-            shape = (batch, *images.preprocess.shape)
-            return Sweep(run, [np.random.default_rng(0).normal(0, 9, shape).astype(np.float32)])
-        count = max(TIMED_IMAGES // batch, 1)
-        return Sweep(run, np.split(images.batch(batch * count), count))
+        if images:
+            return images.batch(batch)
+        return np.random.default_rng(0).normal(0, 9, (batch, *images.preprocess.shape)).astype(np.float32)

@@ -94,7 +94,7 @@ def _pools(listed: Dataset, notes: list[str]) -> list[Dataset]:
     training, validation = listed.split("train"), listed.split("validation")
     if len(validation) >= FEWEST_VALIDATION:
         notes.append("The certificate is from the validation split only: a model is surer of what it was trained on.")
-        return [training, validation] if training else [validation]
+        return [training, validation] if len(training) >= FEWEST_TO_SPLIT else [validation]
     if training:
         notes.append("Training images were used. If the model was trained on them, it may lose more on new ones.")
     return [listed] if listed else []

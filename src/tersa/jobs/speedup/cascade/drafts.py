@@ -1,8 +1,9 @@
 """Makes the drafts: a small model that has the classes or learns them, and the original's first blocks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ from tersa.jobs.train.cluster import Cluster
 from tersa.measure.operations import count_gmacs
 from tersa.models.draft import Draft
 from tersa.models.networks.base import Network
+from tersa.models.spec import Run
 from tersa.models.vit import ViT
 from tersa.progress import notice, showing_progress
 
@@ -83,7 +85,7 @@ class Drafter:
             self.notes.extend([] if coverage.rare else [_too_few(allowed)])
             return [], untrained
         stages = [self.distilled(student, splits.training)] if student and self.minutes != 0 else []
-        if isinstance(backend, ViTBackend) and not backend.vit.spec.fitted:
+        if isinstance(backend, ViTBackend) and not (backend.vit.spec.fitted or backend.vit.spec.clca):
             stages.append(self.first_blocks(backend.vit, splits.training))
         drafts = [stage for stage in stages if stage]
         return drafts, splits if drafts else untrained
@@ -138,7 +140,8 @@ class Drafter:
         try:
             arrays = scorer.work.once(key, trained)
         except TersaError as error:
-            self.notes.append(f"{student.name} is not the draft, as its training stopped. {error}")
+            notice(str(error), always=True)
+            self.notes.append(f"{student.name} is not the draft, as its training stopped.")
             return None
         facts = {"views": int(arrays.pop("(views)")), "minutes": float(arrays.pop("(minutes)"))}
         draft.trunk.load_state_dict(_tensors(arrays))
@@ -146,7 +149,7 @@ class Drafter:
 
     def first_blocks(self, vit: ViT, training: Part) -> Stage:
         def head() -> Arrays:
-            notice("Fitting a second kind of draft, from the model's own first blocks")
+            notice("Fitting a draft from the model's own first blocks")
             weight, bias = fit_ridge(self.observer(exported)(training).features, training.original)
             return _arrays({"head.weight": weight, "head.bias": bias})
 
@@ -162,7 +165,7 @@ class Drafter:
         static = self.scorer.backend.target.static_int8
         return ExportedDraft(draft, quantize(draft.trunk, map(draft.resized, batches), static))
 
-    def observer(self, exported: ExportedDraft) -> Any:
+    def observer(self, exported: ExportedDraft) -> Callable[[Part], Observed]:
         """Of the draft as it is now."""
         run, classes = self.scorer.backend.run(exported.observed()), exported.model.spec.classes
         return lambda images: Observed.of(images.outputs(run, 8, "Running a draft"), classes)
@@ -173,10 +176,10 @@ class Drafter:
         """Its guards are fitted to the `known` images, and get their limits from the `unseen` ones."""
 
         def rows(images: Part) -> list[np.ndarray]:
-            def model() -> Any:
+            def model() -> Run:
                 return lambda pixels: run()(pixels)[:, : classes + DOUBTS]
 
-            return np.split(work.outputs(f"{key} outputs", images, model, 8, "Running a draft"), [classes], axis=1)
+            return np.split(work.outputs(f"{key} answers", images, model, 8, "Running a draft"), [classes], axis=1)
 
         draft, work, classes = exported.model, self.scorer.local, exported.model.spec.classes
         guards = _tensors(work.once(f"{key} guards", lambda: _arrays(fit_guards(self.observer(exported), known))))
@@ -188,7 +191,7 @@ class Drafter:
 
         description = f"{name} at {'×'.join(map(str, draft.spec.size))}"
         time = self.scorer.time(key, run, batch=1)
-        notice(f"Tried a draft, {description}: {self.scorer.plan_time(self.scorer.backend.exact) / time:.0f}× as fast")
+        self.scorer.announce(f"a draft, {description}", time)
         facts = {"views": 0, "minutes": 0.0, "gmacs": count_gmacs(draft.spec.trunk)} | (facts or {})
         return Stage(
             exported, description, time, lambda x: rows(x)[0], lambda x: guarded_margins(rows(x)[1], limits), facts

@@ -16,7 +16,7 @@ from tersa.models.spec import Limits
 
 GUARD_IMAGES, DIRECTIONS = 512, 64
 STATISTICS_EMPHASIS = 10  # or thousands of features would drown them
-FAMILIAR = 0.99  # the share of ordinary images that each guard lets through
+FAMILIAR = 0.995  # the share of ordinary images that each guard lets through
 
 
 def fit_guards(observe: Callable[[Part], Observed], images: Part) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from typing import Self, cast
 
 import numpy as np
 
+from tersa.jobs.speedup.backends.base import Plan
 from tersa.jobs.speedup.candidates import Candidate, Stage, plan_stage
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.search.scorer import FASTER, Scorer, Trial
@@ -18,6 +19,7 @@ from tersa.jobs.tasks.base import DecisionBudget
 PRICES = np.geomspace(1e6, 1e-2, 400)
 RENT = 1.07  # a further stage must save this much time, for the size and the memory that it takes
 FIRST_RISK = 0.02  # of the budget; each milder candidate would be one more chance to stop, and gain little
+HEAVY_TAILS = 1.5  # rounding and merging move a few logits much further than their mean error tells
 BLUR = np.linspace(-1, 1, 32)  # so few images leave gaps among their margins, where a model would seem never to err
 
 
@@ -34,10 +36,10 @@ class Odds:
         margins, backing = stage.margins(images), budget.gaps(images.original, stage.outputs(images))
         if not (passing := np.isfinite(margins)).any():
             return cls(stage, margins.repeat(len(BLUR)), math.inf)
-        close = passing & (margins <= np.median(margins[passing]))
-        slope = backing[close] @ margins[close] / max(margins[close] @ margins[close], np.finfo(float).tiny)
-        noise = abs(backing[close] - slope * margins[close]).mean()
-        blurred = abs(margins[:, None] + np.quantile(margins[passing], 0.15) * BLUR)
+        ours, theirs = margins[passing], backing[passing]
+        slope = ours @ theirs / max(ours @ ours, np.finfo(float).tiny)
+        noise = abs(theirs - slope * ours).mean() * (HEAVY_TAILS if isinstance(stage.model, Plan) else 1)
+        blurred = abs(margins[:, None] + np.quantile(ours, 0.15) * BLUR)
         blurred[~passing] = -np.inf
         return cls(stage, blurred.ravel(), float(noise / slope) if slope > 0 else math.inf)
 

@@ -22,7 +22,7 @@ def search_layers(scorer: Scorer, aim: Aim) -> Found:
     every = frozenset(range(len(backend.layers)))
     if not (choices := [Plan("int8", layers=chosen) for chosen in dict.fromkeys([linear, every]) if chosen]):
         return Found([exact])
-    rounded = scorer.announced(scorer.trial(min(choices, key=scorer.plan_time)))
+    rounded = scorer.trial(min(choices, key=scorer.plan_time))
     if rounded.time > FASTER * exact.time or rounded.spent <= aim.spent / 10:
         return Found([exact, rounded], rounded)
     return Found([exact, rounded, *scorer.rungs(_by_harm(scorer, backend, rounded.plan), aim)], rounded)

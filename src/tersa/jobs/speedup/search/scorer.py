@@ -104,7 +104,10 @@ class Scorer:
         return self.time(plan.key, partial(self.built, plan), rounds, batch)
 
     def trial(self, plan: Plan) -> Trial:
-        return self._scored(plan, self.images, self.plan_time(plan))
+        trial = self._scored(plan, self.images, self.plan_time(plan))
+        if plan != self.backend.exact:
+            self.announce(self.backend.in_words(plan), trial.time)
+        return trial
 
     def probe(self, plan: Plan) -> Trial:
         """A quick trial."""
@@ -125,12 +128,10 @@ class Scorer:
     def rungs(self, plans: list[Plan], aim: Aim) -> list[Trial]:
         """A few of the plans that the aim allows, closer together towards its edge."""
         counts = np.unique(np.ceil(RUNGS * self.edge(plans, aim)).astype(np.int64))
-        return [self.announced(self.trial(plans[count - 1])) for count in counts if count]
+        return [self.trial(plans[count - 1]) for count in counts if count]
 
-    def announced(self, trial: Trial) -> Trial:
-        gain = self.plan_time(self.backend.exact) / trial.time
-        notice(f"Tried {self.backend.in_words(trial.plan)}: {gain:.1f}× as fast as in fp32")
-        return trial
+    def announce(self, model: str, time: float) -> None:
+        notice(f"Tried {model}: {self.plan_time(self.backend.exact) / time:.1f}× as fast as the model in fp32")
 
     def _scored(self, plan: Plan, images: Part, time: float) -> Trial:
         with showing_progress(False):

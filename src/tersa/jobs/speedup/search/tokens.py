@@ -22,7 +22,7 @@ MAX_ROUNDING_DISTORTION = 0.01  # a distortion from rounding that would hide the
 def search_tokens(scorer: Scorer, aim: Aim, reducer: str | None) -> Found:
     backend, reducers = scorer.backend, [reducer] if reducer else SEARCHED_REDUCERS
     assert isinstance(backend, ViTBackend)
-    exact, rounded = scorer.trial(backend.exact), scorer.announced(scorer.trial(backend.baseline))
+    exact, rounded = scorer.trial(backend.exact), scorer.trial(backend.baseline)
     trials, compared = [exact, rounded], list[Trial]()
     if TOKEN_REDUCTION in backend.inapplicable():
         return Found(trials, rounded)
