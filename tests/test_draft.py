@@ -258,7 +258,6 @@ def test_any_small_network_is_distilled_once(again, tmp_path, monkeypatch):
     torch.manual_seed(0)
     student = timm.create_model("test_resnet")
     before = {name: weight.clone() for name, weight in student.state_dict().items()}
-    monkeypatch.setattr(drafts.Drafter, "first_blocks", lambda *_: None)
     report = again(max_drop=10, draft=student)
     assert "distilled at 32×32" in report["draft"]["description"] and report["draft"]["views"] > 0
     assert_close(student.state_dict(), before, atol=0, rtol=0)

@@ -44,6 +44,18 @@ def test_whatever_trains_can_be_a_draft_that_starts_from_a_head_of_zeros(model):
     assert logits.shape == (2, 5) and not logits.any() and features.std() > 0
 
 
+@pytest.mark.parametrize("kind", ["network", "vit"])
+def test_a_smaller_draft_starts_from_a_copy_of_the_trained_weights(kind):
+    task = find_task(tiny_vit().spec.model_copy(update={"preprocess": PREPROCESS.at_size(96)}))
+    start = tiny_vit() if kind == "vit" else import_network(timm.create_model("test_resnet"))
+    randomized((draft := shapes.with_new_head(start, task)).trunk)
+    smaller = shapes.smaller(draft, task)
+    assert (draft.spec.size[0], smaller.spec.size[0]) == {"vit": (32, 20), "network": (96, 67)}[kind]
+    for name, weight in smaller.trunk.named_parameters():
+        before = draft.trunk.get_parameter(name)
+        assert name == "positions" or (torch.equal(weight, before) and weight.data_ptr() != before.data_ptr())
+
+
 def test_ridge_against_the_normal_equations(monkeypatch):
     monkeypatch.setattr(ridge, "STRENGTHS", np.array([0.3]))
     random = np.random.default_rng(0)

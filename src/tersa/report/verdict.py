@@ -29,12 +29,15 @@ def accuracy_text(report: Report) -> str:
     if not certificate["images"]:
         return f"{opening}: no images were given, so the model's accuracy is unmeasured."
     _, claim, form, _ = BOUNDS[certificate["figure"]]
-    claim = claim.format(f"{certificate['bound']:{form}}")
-    budget = f", against a budget of {certificate['limit']:g}" if certificate["verdict"] else ""
-    changed = (
-        f"{certificate['changed']:,} of {certificate['images']:,} {CHANGES.get(report['task'], 'answers changed')}"
+    bound, limit = f"{certificate['bound']:{form}}", f"{certificate['limit']:g}"
+    opening += f": with {certificate['confidence']:.0%} confidence, the model"
+    what = CHANGES.get(report["task"], "answers changed")
+    changed = f"{certificate['changed']:,} of {certificate['images']:,} {what}"
+    if certificate["verdict"] == "certified":  # the choice among candidates keeps this claim, and no tighter one
+        return f"{opening} {claim.format(limit)}. The bound is {bound}, and {changed}.".replace(" 1 points", " 1 point")
+    return (
+        f"{opening} {claim.format(bound)}{f', against a budget of {limit}' * bool(certificate['verdict'])}. {changed}."
     )
-    return f"{opening}: with {certificate['confidence']:.0%} confidence, the model {claim}{budget}. {changed}."
 
 
 def speed_text(report: Report) -> str:

@@ -25,6 +25,7 @@ from tersa.models.spec import Run
 from tersa.progress import notice
 
 ORIGINAL, SHIPPED = "Original", "Shipped"
+NOISE = 0.85  # an estimated speed and a measured one differ by about this factor
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class Finisher:
         stages = 0
         while remaining:
             tested = remaining.pop()
-            if best and (len(tested.candidate.stages) >= stages or tested.time >= original_time / best.speedup.value):
+            promised = NOISE * original_time / tested.time
+            if best and (len(tested.candidate.stages) >= stages or promised <= best.speedup.value):
                 continue
             finished = self.finish(tested)
             if remaining and not finished.certificate.certified:  # rounding in the whole file has tipped an answer
@@ -71,7 +73,7 @@ class Finisher:
         original_time = self.original_time()
         most, fastest = original_time / min_speedup, original_time / candidates[-1].time
         for candidate in candidates:
-            if candidate.time <= most or (candidate is candidates[-1] and fastest >= 0.8 * min_speedup):
+            if candidate.time <= most or (candidate is candidates[-1] and fastest >= NOISE * min_speedup):
                 finished = self.finish(test(candidate, self.images, self.scorer.budget))
                 fastest = finished.speedup.value
                 if fastest >= min_speedup and is_finite(finished.outputs):

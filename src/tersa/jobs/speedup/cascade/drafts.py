@@ -1,8 +1,8 @@
-"""Makes the drafts: a small model that has the classes or learns them, and the original's first blocks."""
+"""Makes the drafts: a small model that has the classes or learns them, or else the original's first blocks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import cast
 
 import numpy as np
@@ -17,7 +17,7 @@ from tersa.jobs.speedup.backends.base import INT8_IMAGES, digest
 from tersa.jobs.speedup.backends.vit import ViTBackend
 from tersa.jobs.speedup.candidates import Stage
 from tersa.jobs.speedup.cascade import shapes
-from tersa.jobs.speedup.cascade.distil import Imitation, distil, early_layers, orientations
+from tersa.jobs.speedup.cascade.distil import Imitation, Orientation, distil, early_layers, orientations
 from tersa.jobs.speedup.cascade.guards import fit_guards, guard_limits, guarded_margins
 from tersa.jobs.speedup.cascade.rare import Coverage
 from tersa.jobs.speedup.cascade.ridge import fit_ridge
@@ -38,7 +38,7 @@ from tersa.progress import notice, showing_progress
 
 DEFAULT_DRAFT = "timm/mobilenetv3_large_100.ra_in1k"
 SMALLEST_GMACS = 0.3  # of an original that the default draft could be much faster than
-DEFAULT_MINUTES = 5.0
+DEFAULT_MINUTES, SMALLER_SHARE = 5.0, 0.2  # of training, and the share of them for the smaller copy
 IMAGENET_CLASSES = 1000
 
 
@@ -84,10 +84,9 @@ class Drafter:
         if not trains:
             self.notes.extend([] if coverage.rare else [_too_few(allowed)])
             return [], untrained
-        stages = [self.distilled(student, splits.training)] if student and self.minutes != 0 else []
-        if isinstance(backend, ViTBackend) and not (backend.vit.spec.fitted or backend.vit.spec.clca):
-            stages.append(self.first_blocks(backend.vit, splits.training))
-        drafts = [stage for stage in stages if stage]
+        drafts = self.distilled(student, splits.training) if student and self.minutes != 0 else []
+        if not drafts and isinstance(backend, ViTBackend) and not (backend.vit.spec.fitted or backend.vit.spec.clca):
+            drafts = [self.first_blocks(backend.vit, splits.training)]
         return drafts, splits if drafts else untrained
 
     def default_student(self) -> Student | None:
@@ -121,31 +120,40 @@ class Drafter:
         half = len(images) // 2
         return self.stage(self.exported(draft), f"{student.key} as it is", student.name, images[:half], images[half:])
 
-    def distilled(self, student: Student, training: Part) -> Stage | None:
-        def trained() -> Arrays:
-            notice(f"Training {student.name} as a draft on {len(training):,} images, for up to {minutes:g} minutes")
-            with showing_progress(False):
-                views = orientations(scorer.built(scorer.backend.exact), training, self.budget)
-            scorer.free_memory()
-            checkpoint = Checkpoint(scorer.work.path(key), scorer.work.run)
-            cluster = Cluster("cpu", scorer.backend.threads)
-            task = Imitation(training, views, early_layers(draft), self.seed)
-            seen, spent = distil(draft, task, minutes, cluster, checkpoint)
+    def distilled(self, student: Student, training: Part) -> list[Stage]:
+        """The draft, and a copy that goes on to learn a smaller picture. That is faster, but changes more answers."""
+        minutes, stages = float(self.minutes or DEFAULT_MINUTES), list[Stage]()
+        key = f"{student.key} for {self.task.name} on {len(training)} in {minutes}"
+        try:
+            draft = shapes.with_new_head(student.model, self.task)
+            stages.append(self.trained(draft, key, student.name, training, minutes * (1 - SMALLER_SHARE)))
+            if smaller := shapes.smaller(draft, self.task):
+                stages.append(self.trained(smaller, f"{key} smaller", student.name, training, minutes * SMALLER_SHARE))
+        except TersaError as error:
+            notice(str(error), always=True)
+            self.notes.append(f"A draft from {student.name} is left out, as its training stopped.")
+        return stages
+
+    def trained(self, draft: Draft, key: str, name: str, training: Part, minutes: float) -> Stage:
+        def train() -> Arrays:
+            side = max(draft.spec.size)
+            notice(f"Training {name} at {side} px on {len(training):,} images, for up to {minutes:.2g} min")
+            task = Imitation(training, self.views, early_layers(draft), self.seed)
+            checkpoint = Checkpoint(work.path(key), work.run)
+            seen, spent = distil(draft, task, minutes, Cluster("cpu", self.scorer.backend.threads), checkpoint)
             checkpoint.remove()
             return _arrays(draft.trunk.state_dict()) | {"(views)": np.array(seen), "(minutes)": np.array(spent)}
 
-        scorer, minutes = self.scorer, float(self.minutes or DEFAULT_MINUTES)
-        draft = shapes.with_new_head(student.model, self.task)
-        key = f"{student.key} for {self.task.name} on {len(training)} in {minutes}"
-        try:
-            arrays = scorer.work.once(key, trained)
-        except TersaError as error:
-            notice(str(error), always=True)
-            self.notes.append(f"{student.name} is not the draft, as its training stopped.")
-            return None
+        work = self.scorer.work
+        arrays = work.once(key, train)
         facts = {"views": int(arrays.pop("(views)")), "minutes": float(arrays.pop("(minutes)"))}
         draft.trunk.load_state_dict(_tensors(arrays))
-        return self.stage(self.exported(draft), key, f"{student.name}, distilled", training, scorer.images, facts)
+        return self.stage(self.exported(draft), key, f"{name}, distilled", training, self.scorer.images, facts)
+
+    @cached_property
+    def views(self) -> list[Orientation]:
+        with showing_progress(False):
+            return orientations(self.scorer.built(self.scorer.backend.exact), self.scorer.images, self.budget)
 
     def first_blocks(self, vit: ViT, training: Part) -> Stage:
         def head() -> Arrays:

@@ -30,25 +30,33 @@ def as_it_is(model: Network | ViT, task: InferenceTask) -> Draft | None:
 
 def with_new_head(model: Network | ViT, task: InferenceTask) -> Draft:
     """At a smaller input, with a head of zeros for the original's outputs."""
-    height, width = task.spec.preprocess.crop
-    longest = min(LONGEST_SIDE, max(height, width), max(model.preprocess.crop))
+    student = _resized(model, task, min(LONGEST_SIDE, max(task.spec.preprocess.crop), max(model.preprocess.crop)))
+    for name, weight in student.named_parameters():
+        if name.startswith(("head.",) if isinstance(student, ViT) else student.classifier_names()):
+            weight.detach().zero_()
+    return _around(student, task)
+
+
+def smaller(draft: Draft, task: InferenceTask) -> Draft | None:
+    """A copy for about half as many pixels, if it takes such a size."""
+    copy = _around(_resized(draft.trunk, task, round(0.7 * max(draft.spec.size))), task)
+    return None if copy.spec.size == draft.spec.size else copy
+
+
+def _resized(model: Network | ViT, task: InferenceTask, longest: int) -> Network | ViT:
+    """A copy with the original's outputs."""
     if isinstance(model, ViT):
         patch = max(model.spec.architecture.patch_size)
         spec = _changed(at_image_size(model.spec, max(longest // patch, 1) * patch), outputs=task.spec.outputs)
         plain = {"labels": task.labels, "reduction": Reduction(), "clca": None, "fitted": False}
         with torch.random.fork_rng([]):
-            student: Network | ViT = rebuilt(model, spec.model_copy(update=plain))[0]
-        head: tuple[str, ...] = ("head.",)
-    else:
-        size = [max(round(side * longest / max(height, width)), SHORTEST_SIDE) for side in (height, width)]
-        preprocess = _at_size(model.preprocess, model.preprocess.crop if model.spec.mixing else (size[0], size[1]))
-        student = new_network(model.spec.model_copy(update={"labels": task.labels, "preprocess": preprocess}))
-        carry_over(model, student)
-        head = student.classifier_names()
-    for name, weight in student.named_parameters():
-        if name.startswith(head):
-            weight.detach().zero_()
-    return _around(student, task)
+            return rebuilt(model, spec.model_copy(update=plain))[0]
+    crop = task.spec.preprocess.crop
+    height, width = (max(round(side * longest / max(crop)), SHORTEST_SIDE) for side in crop)
+    preprocess = model.preprocess if model.spec.mixing else _at_size(model.preprocess, (height, width))
+    network = new_network(model.spec.model_copy(update={"labels": task.labels, "preprocess": preprocess}))
+    carry_over(model, network)
+    return network
 
 
 def first_blocks(vit: ViT, task: InferenceTask) -> Draft:
