@@ -70,7 +70,8 @@ def training_task(model, data, device="cpu", **options):
 
 
 def quick_draft(patch):
-    """Short training, and no class counts as rare for its share alone."""
+    """Short training and mild cuts, so that a poor draft pays. No class counts as rare for its share alone."""
+    patch.setattr("tersa.jobs.speedup.job.DECISION_AIM", 0.05)
     patch.setattr("tersa.jobs.speedup.cascade.distil.MOST_VIEWS", 24)
     patch.setattr("tersa.jobs.speedup.cascade.rare.ENOUGH_OF_A_CLASS", 20)
 

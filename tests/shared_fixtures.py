@@ -8,7 +8,7 @@ import onnx
 import pytest
 import torch
 import transformers
-from clock import NoisyClock, design_seconds, draft_seconds, gmacs
+from clock import DRAFT, NoisyClock, design_seconds, gmacs
 from helpers import export_once, picture, quick_draft, randomized, write_colours, write_pictures, write_shapes
 from hypothesis import settings
 
@@ -16,7 +16,7 @@ import tersa
 from tersa.cli import main
 from tersa.deploy import devices, trace
 from tersa.deploy.atomic import write_file
-from tersa.deploy.export_draft import ExportedDraft
+from tersa.deploy.session import Runtime
 from tersa.jobs.speedup import finish
 from tersa.jobs.speedup.backends.base import Backend, Design
 from tersa.jobs.speedup.backends.vit import CudaBackend
@@ -62,7 +62,7 @@ def clock():
     """Every search reads it in place of the real one."""
     clock = NoisyClock()
 
-    ship, build, run, observed = Backend.ship, CudaBackend.build, Backend.run, ExportedDraft.observed
+    ship, build = Backend.ship, CudaBackend.build
 
     def timed(model, backend, design):
         def seconds(pixels):
@@ -75,14 +75,6 @@ def clock():
         model, files = ship(backend, design)
         return timed(model, backend, design), files
 
-    def timed_observed(draft):
-        (computation := observed(draft)).write.seconds = lambda pixels: len(pixels) * draft_seconds(draft)
-        return computation
-
-    def timed_run(backend, computation):
-        (runtime := run(backend, computation)).seconds = getattr(computation.write, "seconds", None)
-        return runtime
-
     def as_run(model):
         run = devices.as_run(model)
         run.seconds = model.seconds
@@ -90,9 +82,8 @@ def clock():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Backend, "ship", timed_ship)
-        patch.setattr(Backend, "run", timed_run)
         patch.setattr(CudaBackend, "build", lambda backend, plan: timed(build(backend, plan), backend, Design(plan)))
-        patch.setattr(ExportedDraft, "observed", timed_observed)
+        patch.setattr(Runtime, "seconds", lambda _, pixels: len(pixels) * DRAFT, raising=False)  # only drafts run bare
         for module in scorer, finish:
             patch.setattr(module, "time_interleaved", clock.time_interleaved)
             patch.setattr(module, "as_run", as_run)

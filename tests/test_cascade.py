@@ -33,7 +33,7 @@ NO_CLASS_TOKEN = {"prefix": 0, "class_token": False, "pooling": "attention"}
 
 @cache
 def draft_of(form, **switches):
-    """Each limit stops a fifth of X."""
+    """The margin's limit stops half of X, and each of the others a fifth."""
     task = find_task((vit := tiny_vit(**switches)).spec)
     if form == "network":
         draft = shapes.with_new_head(import_network(timm.create_model("test_resnet")), task)
@@ -46,7 +46,7 @@ def draft_of(form, **switches):
     draft.basis = torch.empty(draft.width, 3)
     for buffer in draft.centre, draft.scale, draft.basis:
         buffer.normal_(generator=torch.Generator().manual_seed(buffer.numel()))
-    limits = draft.doubts(X, *draft(X)).quantile(0.8, 0).tolist()
+    limits = draft.doubts(X, *draft(X)).quantile(torch.tensor([0.5, 0.8, 0.8, 0.8]), 0).diag().tolist()
     limits = Limits(**dict(zip(Limits.model_fields, limits, strict=True)))
     draft.spec = draft.spec.model_copy(update={"directions": 3, "limits": limits})
     return ExportedDraft(draft, trace_trunk(draft) if form == "network" else {})

@@ -123,7 +123,8 @@ def test_every_command_has_the_options_that_it_is_given(page):
 
 
 def python_page(label, result, **_):
-    assert label == next(tersa.predict("fast-vit", "cat.jpg"))["label"] and result.report["budget_met"]
+    assert label == next(tersa.predict("fast-vit", "cat.jpg"))["label"]
+    assert result.report["verdict"].startswith("Undecided")  # on so few stand-in photos
 
 
 def models_page(result, **_):

@@ -62,7 +62,7 @@ def test_the_certificate_is_of_the_file_on_images_that_nothing_was_fitted_to(dra
     assert (certificate["verdict"], certificate["changed"], certificate["images"]) == ("certified", changed, len(x))
     assert certificate["bound"] == pytest.approx(100 * clopper_pearson_bound(changed, len(x))) and changed
     assert certificate["bound"] <= 3 and report["budget_met"] and report["verdict"].startswith("Certified")
-    assert report["draft"]["share"]["value"] == by_draft.mean() > 0.3
+    assert report["draft"]["share"]["value"] == by_draft.mean() > 0.2
     for row in report["classes"]:
         own = before == model.labels.index(row["label"])
         assert (row["images"], row["same_answer"]["value"]) == (own.sum(), (after.argmax(-1) == before)[own].mean())

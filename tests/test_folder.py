@@ -116,7 +116,7 @@ def edit(**changes):
         ("tersa.json", edit(labels=["a"]), "one label per output"),
         ("tersa.json", edit(architecture={}), "architecture.image_size"),
         ("tersa.json", lambda content: content.replace(b'"depth": 4', b'"depth": 9999999999'), "architecture.depth"),
-        ("tersa.json", edit(format_version=9, unknown=1), "format version 9, newer"),
+        ("tersa.json", edit(format_version=10, unknown=1), "format version 10, newer"),
         ("tersa.json", lambda content: content.replace(b"0.5", b"NaN", 1), "preprocess.mean.0"),
         ("tersa.json", edit(target="tflite"), "unknown target"),
         ("model.onnx", None, "model.onnx is missing"),
@@ -207,7 +207,7 @@ def test_force_replaces_only_what_tersa_wrote(result, saved, tmp_path):
     assert (out / "report.html").read_text() != "old" and tersa.load(out).labels == result.model.labels
     with pytest.raises(tersa.TersaError, match=r"metrics\.jsonl is not Tersa's"):
         write_folder(out, NEW | {"metrics.jsonl": b""}, force=True)
-    assert list(tmp_path.iterdir()) == [out]
+    assert sorted(tmp_path.iterdir()) == [out, tmp_path / "out.work"]
 
 
 @pytest.mark.parametrize("call", range(1, 11))

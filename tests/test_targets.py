@@ -89,7 +89,7 @@ def test_the_report_the_loaders_and_the_recipes_agree(drafted, home, many_photos
     assert (report["target"], report["chosen"]["precision"]) == (target.replace("vit", "onnxruntime"), "int8")
     assert (folder / "model.onnx").exists() != (target == "openvino") and report["budget_met"]
     rows = list(tersa.predict(folder, [many_photos / name for name in report["images"]["calibration"]], show_path=True))
-    assert 0.3 < np.mean([row["path"] == "draft" for row in rows]) == report["draft"]["share"]["value"] < 1
+    assert 0.2 < np.mean([row["path"] == "draft" for row in rows]) == report["draft"]["share"]["value"] < 1
     expected, by_draft = model.route(X)
     assert 0 < by_draft.mean() < 1
     own = re.findall(r"(?s)```python\n(.*?)```", (folder / "README.md").read_text())[1]

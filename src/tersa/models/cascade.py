@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import chain
 from typing import Self
 
 import torch
@@ -58,6 +59,7 @@ class Cascade(nn.Module):
         close = ~(gaps(logits, self.spec.task == "multilabel") >= self.spec.close_call)
         if not close.any():
             return logits
-        whole = self.fallback.spec.model_copy(update={"reduction": Reduction()})
-        original = ViT.from_weights(whole, self.fallback.state_dict(keep_vars=True))
-        return logits.index_put((close,), original(pixel_values[close]))
+        with torch.device("meta"):
+            whole = ViT(self.fallback.spec.model_copy(update={"reduction": Reduction()})).eval()
+        weights = dict(chain(self.fallback.named_parameters(), self.fallback.named_buffers()))
+        return logits.index_put((close,), torch.func.functional_call(whole, weights, pixel_values[close]))
