@@ -29,8 +29,9 @@ def model_card(report: Report, recipe: str) -> str:
         figures["Milliseconds in the slow case"] = range_text(cost["slow_milliseconds"], ".1f")
     figures |= {FIGURES[key][0]: range_text(one, FIGURES[key][1]) for key, one in report["quality"].items() if one}
     terms = "" if report["min_speedup"] else BUDGETS[report["task"]][0].format(**report["budget"]) + " "
-    checked = f"{images['counts']['calibration']} {'unseen images' if images['own'] else 'sample photos'}"
-    drafts = "".join(f" It holds a draft: {_code(one['description'])}." for one in report["stages"] if one["draft"])
+    checked = f"{images['counts']['calibration']} {'calibration images' if images['own'] else 'sample photos'}"
+    drafts = " and ".join(_code(stage["description"]) for stage in report["stages"] if stage["draft"])
+    also = f" So does the licence of what its drafts come from: {drafts}." if drafts else ""
     front_matter = "\n".join(f"{key}: {json.dumps(value)}" for key, value in header.items())
     table = "\n".join(f"| {title} | {value} |" for title, value in figures.items())
     return f"""---
@@ -40,7 +41,7 @@ def model_card(report: Report, recipe: str) -> str:
 # A faster {_code(name)}
 
 Tersa made this model from {_code(name)}, for the target `{report["target"]}`, in {report["chosen"]["precision"]}. The
-base model's licence applies to it.{drafts}
+base model's licence applies to it.{also}
 
 ## The budget
 

@@ -159,7 +159,10 @@ def speedup(
         found, drafts = tier.search(scorer, aim, reducer), list[Stage]()
         if not no_draft:
             drafts, splits = Drafter(scorer, meaning, recover, seed, notes).run(sample, coverage, student)
-        candidates = one_stage(scorer, found.ladder) if one_stage_only else cascades(scorer, found.ladder, drafts)
+        if one_stage_only:
+            candidates = one_stage(scorer, found.ladder)
+        else:
+            candidates = cascades(scorer, found.ladder, drafts, any_speed=bool(min_speedup))
 
         finisher = Finisher(scorer, splits.calibration, original)
         if min_speedup:

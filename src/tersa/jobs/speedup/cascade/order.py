@@ -6,7 +6,7 @@ Each is the best at one price: the time that a changed answer is worth. As the p
 import math
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Self, cast
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 
@@ -48,6 +48,11 @@ class Odds:
         return np.exp(-np.maximum(self.margins, 0) / self.scale) / 2 if self.scale else np.zeros(len(self.margins))
 
 
+class Option(NamedTuple):
+    risk: float
+    candidate: Candidate
+
+
 @dataclass(frozen=True)
 class Prospect:
     """A candidate, with the time and the chance of a changed answer for each image."""
@@ -72,12 +77,12 @@ class Prospect:
     def cost(self, price: float) -> float:
         return float(self.times.mean() * RENT ** len(self.thresholds) + price * self.risks.mean())
 
-    def candidate(self) -> Candidate:
-        return Candidate(self.stages, self.thresholds, float(self.times.mean()))
+    def option(self) -> Option:
+        return Option(float(self.risks.mean()), Candidate(self.stages, self.thresholds, float(self.times.mean())))
 
 
-def cascades(scorer: Scorer, ladder: list[Trial], drafts: list[Stage]) -> list[Candidate]:
-    """The first is the exact plan."""
+def cascades(scorer: Scorer, ladder: list[Trial], drafts: list[Stage], any_speed: bool) -> list[Candidate]:
+    """The first is the exact plan. No price favours some speeds, so with `any_speed` the runners-up fill those gaps."""
     budget, images, branches = cast(DecisionBudget, scorer.budget), scorer.images, scorer.backend.target.branches
     allowed = budget.allowed_changes(images.original)
 
@@ -92,16 +97,20 @@ def cascades(scorer: Scorer, ladder: list[Trial], drafts: list[Stage]) -> list[C
         chain for count in range(1, 1 + (len(drafts) if branches else 1)) for chain in combinations(by_time, count)
     ]
 
-    order, fallbacks = alone[:1], dict[tuple[Stage, ...], Prospect]()
+    options, fallbacks = list[Option](), dict[tuple[Stage, ...], Prospect]()
     for price in PRICES:
         checked = [last[0].behind(odds, price) for odds in plans[1:]] if branches else []
         # The guards send every unusual image to the fallback, so that must be within the budget by itself.
         fallbacks |= {one.stages: one for one in (*last, *checked) if one.risks.mean() <= allowed}
         drafted = [_chained(chain, fallback, price) for chain in chains for fallback in fallbacks.values()]
-        best = min([*alone, *checked, *drafted], key=lambda prospect: prospect.cost(price))
-        if best.times.mean() <= FASTER * order[-1].times.mean():
-            order = [*order[: 1 if best.risks.mean() <= FIRST_RISK * allowed else None], best]
-    return [prospect.candidate() for prospect in order]
+        every = [*alone, *checked, *drafted]
+        options += map(Prospect.option, every if any_speed else [min(every, key=lambda one: one.cost(price))])
+
+    order = [alone[0].option().candidate]
+    for risk, candidate in sorted(options, key=lambda option: option.risk) if any_speed else options:
+        if candidate.time <= FASTER * order[-1].time:
+            order = [*order[: 1 if risk <= FIRST_RISK * allowed else None], candidate]
+    return order
 
 
 def _chained(drafts: tuple[Odds, ...], fallback: Prospect, price: float) -> Prospect:

@@ -44,7 +44,7 @@ class Coverage:
     def notes(self, labels: Sequence[str], most_images: int) -> list[str]:
         if not (rare := self.rare):
             return []
-        shown = rare if len(rare) <= NAMED_CLASSES else rare[:3]
+        shown = rare if len(rare) <= NAMED_CLASSES else rare[:2]
         names = "; ".join(f"{labels[index]} ({self.counts[index]})" for index in shown)
         more = f"; and {len(rare) - len(shown)} more, which report.json lists" if shown != rare else ""
         effect = "there is no draft, and few tokens are dropped" if self.overlooked else "no draft is trained"
