@@ -121,7 +121,8 @@ def early_layers(draft: Draft) -> list[nn.Module]:
     modules = list(draft.trunk.backbone.modules())
     *_, last = draft.trunk.backbone.get_submodule(draft.spec.taps[-2]).modules()
     layers = [module for module in modules[: modules.index(last) + 1] if [*module.parameters(recurse=False)]]
-    untrained = any((layer.running_var == 1).all() for layer in layers if isinstance(layer, nn.BatchNorm2d))
+    variances = (layer.get_buffer("running_var") for layer in layers if isinstance(layer, nn.BatchNorm2d))
+    untrained = any((variance == 1).all() for variance in variances)
     return [] if untrained else layers
 
 
