@@ -50,7 +50,8 @@ def scorer_of(backend=TargetBackend, min_cosine=0.97):
 
 def finished(scorer, ladder):
     outcome = certify(one_stage(scorer, ladder), scorer.images, scorer.budget)
-    return Finisher(scorer, scorer.images, as_run(scorer.backend.vit)).fastest(outcome)
+    original = as_run(scorer.backend.vit)
+    return Finisher(scorer, scorer.images, original, scorer.time("original", lambda: original)).fastest(outcome)
 
 
 def test_the_report_describes_the_file_that_was_saved(result, saved, checkpoint, photos):

@@ -1,7 +1,6 @@
 """Any module from a batch of images to one tensor: how to call it, what it takes, and what it gives."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import transformers
@@ -64,20 +63,6 @@ def describe_module(module: nn.Module, usage: Usage) -> Original:
     )
     checked_preprocessing(original)
     return original
-
-
-def at_size(original: Original, size: tuple[int, int]) -> Original | None:
-    """The same model for another input, or None if it takes only its own size."""
-    preprocess = original.spec.preprocess.model_copy(update={"resize": size, "crop": size})
-    try:
-        module = (
-            from_timm.at_size(original.module, size) if hasattr(original.module, "pretrained_cfg") else original.module
-        )
-        resized = replace(original.stated(preprocess=preprocess), module=module)
-        output = resized(probe_pixels(preprocess))
-    except Exception:  # the model's own code says no, in a way of its own
-        return None
-    return resized if output.shape[1:] == original.spec.output_shape else None
 
 
 def _tried(module: nn.Module, call: Callable[[nn.Module, Tensor], Any], pixels: Tensor) -> Any:

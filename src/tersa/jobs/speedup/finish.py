@@ -49,15 +49,16 @@ class Finisher:
     scorer: Scorer
     images: Part
     original: Run
+    original_time: float  # as a multiple of the baseline's
 
     def fastest(self, outcome: Outcome) -> Finished:
         """Of the certified candidates, or else the mildest. One of fewer stages may measure faster than it promised."""
-        remaining, original_time = outcome.passed[:] or outcome.beyond[:1], self.original_time()
+        remaining = outcome.passed[:] or outcome.beyond[:1]
         best: Finished | None = None
         stages = 0
         while remaining:
             tested = remaining.pop()
-            promised = NOISE * original_time / tested.time
+            promised = NOISE * self.original_time / tested.time
             if best and (len(tested.candidate.stages) >= stages or promised <= best.speedup.value):
                 continue
             finished = self.finish(tested)
@@ -70,8 +71,7 @@ class Finisher:
 
     def fast_enough(self, candidates: Sequence[Candidate], min_speedup: float) -> Finished:
         """The mildest that is so fast. No loss on the calibration set sways the choice, so its bound holds."""
-        original_time = self.original_time()
-        most, fastest = original_time / min_speedup, original_time / candidates[-1].time
+        most, fastest = self.original_time / min_speedup, self.original_time / candidates[-1].time
         for candidate in candidates:
             if candidate.time <= most or (candidate is candidates[-1] and fastest >= NOISE * min_speedup):
                 finished = self.finish(test(candidate, self.images, self.scorer.budget))
@@ -83,9 +83,6 @@ class Finisher:
             f"No model was {min_speedup:g} times as fast as the original on this machine, so none was made. The "
             f"fastest reached about {fastest:.1f}. Try a lower --min-speedup, with --resume to reuse this run's work."
         )
-
-    def original_time(self) -> float:
-        return self.scorer.time("the original", lambda: self.original)
 
     def finish(self, tested: Tested) -> Finished:
         notice("Building the file, and testing and timing it as it will be served")

@@ -27,7 +27,7 @@ from tersa.jobs.speedup.cascade.order import cascades
 from tersa.jobs.speedup.cascade.rare import Coverage
 from tersa.jobs.speedup.certify import Outcome, certify, test
 from tersa.jobs.speedup.findings import Findings
-from tersa.jobs.speedup.finish import Finisher
+from tersa.jobs.speedup.finish import NOISE, Finisher
 from tersa.jobs.speedup.labels import read_labels, with_labels
 from tersa.jobs.speedup.reference import with_original
 from tersa.jobs.speedup.result import checked_result, finished_result
@@ -155,7 +155,8 @@ def speedup(
 
         scorer = Scorer(backend, budget, splits.held_back, batch, work, work.within(json.dumps([target, machine])))
         spent = RARE_CLASS_AIM if coverage.overlooked else DECISION_AIM if meaning.drafts else 1
-        aim = Aim(spent, scorer.time("the original", lambda: original) / min_speedup if min_speedup else math.inf)
+        original_time = scorer.time("the original", lambda: original)
+        aim = Aim(spent, NOISE * original_time / min_speedup if min_speedup else math.inf)
         found, drafts = tier.search(scorer, aim, reducer), list[Stage]()
         if not no_draft:
             drafts, splits = Drafter(scorer, meaning, recover, seed, notes).run(sample, coverage, student)
@@ -164,7 +165,7 @@ def speedup(
         else:
             candidates = cascades(scorer, found.ladder, drafts, any_speed=bool(min_speedup))
 
-        finisher = Finisher(scorer, splits.calibration, original)
+        finisher = Finisher(scorer, splits.calibration, original, original_time)
         if min_speedup:
             finished = finisher.fast_enough(candidates, min_speedup)
             outcome = Outcome([], [finished.tested])

@@ -123,7 +123,7 @@ class Scorer:
         while low < high:
             middle = (low + high) // 2
             low, high = (middle + 1, high) if aim.allows(self.probe(plans[middle])) else (low, middle)
-        return min(low + 2 * math.isfinite(aim.time), len(plans))
+        return min(low + math.isfinite(aim.time), len(plans))
 
     def rungs(self, plans: list[Plan], aim: Aim) -> list[Trial]:
         """A few of the plans that the aim allows, closer together towards its edge."""
