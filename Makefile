@@ -6,7 +6,7 @@ DATA ?= ../shared/data
 IMAGES ?= $(wildcard $(DATA)/photos)
 OUT ?= fast-vit
 # 500 photos can certify two points. Sample photos certify nothing, so with those the demo asks for a speed.
-ARGS ?= $(if $(IMAGES),--max-drop 2,--min-speedup 2.5)
+ARGS ?= $(if $(IMAGES),--max-drop 2,--min-speedup 2.5 --no-draft)
 
 BIN := $(VENV)/bin
 
