@@ -114,7 +114,7 @@ def test_predict_and_bench_know_the_paths(drafted, saved, many_photos, cli):
     in_torch = [row["path"] for row in tersa.predict(tersa.load(drafted, runtime="torch"), files, show_path=True)]
     assert (in_torch == expected).mean() > 0.8
     assert next(tersa.predict(saved, files, show_path=True))["path"] == "fallback"
-    assert tersa.bench([model], rounds=1)["models"][0]["runtime"] == "ONNX Runtime, slow case"
+    assert tersa.bench([model], rounds=1)["models"][0]["runtime"] == "ONNX Runtime, on noise"
     assert tersa.bench([model], rounds=1, batch=3, images=many_photos)["models"][0]["runtime"] == "ONNX Runtime"
 
 

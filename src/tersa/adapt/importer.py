@@ -37,7 +37,7 @@ def _ours(vit: ViT, usage: Usage) -> Source:
     if spec.architecture != vit.spec.architecture:
         vit = rebuilt(vit, spec)[0]
     parts = dict(vit.named_modules())
-    return Source(library="tersa", module=vit, spec=spec, weights=lambda: copy.deepcopy(vit.state_dict()), parts=parts)
+    return Source(library="tersa", module=vit, spec=spec, weights=vit.state_dict, parts=parts)
 
 
 IMPORTERS = {
@@ -106,11 +106,11 @@ def probe_pixels(preprocess: Preprocess) -> torch.Tensor:
     return torch.stack([pixels, pixels.flip(1, 2)])
 
 
-def import_vit(source: Source) -> ViT:
-    """Our ViT, with its own copy of the weights."""
+def import_vit(source: Source, copied: bool = True) -> ViT:
+    """Our ViT. Unless they are `copied`, it shares the source's weights, which nobody may then change."""
     pixels = checked_preprocessing(source)
     with _known(source.module), torch.no_grad():
-        vit = ViT.from_weights(source.spec, _fitted_weights(source))
+        vit = ViT.from_weights(source.spec, _fitted_weights(source, copied))
         expected, actual = source(pixels), vit(pixels)
     if not reproduces(expected, actual):
         raise Unsupported(
@@ -121,7 +121,7 @@ def import_vit(source: Source) -> ViT:
     return vit
 
 
-def _fitted_weights(source: Source) -> dict[str, torch.Tensor]:
+def _fitted_weights(source: Source, copied: bool) -> dict[str, torch.Tensor]:
     """The source's weights in our shapes. Whatever is left over must not matter, which the output check proves."""
     found = source.weights()
     with torch.device("meta"):
@@ -131,5 +131,5 @@ def _fitted_weights(source: Source) -> dict[str, torch.Tensor]:
         tensor = found.get(name, torch.zeros(like.shape) if name.endswith(".bias") else None)
         if tensor is None or tensor.numel() != like.numel():
             raise unsupported(f"This form of {type(source.module).__name__}, which has no ordinary {name},")
-        weights[name] = tensor.reshape(like.shape).contiguous()
+        weights[name] = tensor.to(copy=copied).reshape(like.shape).contiguous()
     return weights

@@ -25,11 +25,8 @@ NORMS = {  # the switches of an architecture, and the layer that each stands for
 
 
 def renamed(module: nn.Module, renames: Mapping[str, str]) -> Weights:
-    """Float32 copies of a module's weights, with each pattern in their names replaced in turn."""
-    return {
-        _rename(name, renames): tensor.to("cpu", torch.float32, copy=True)
-        for name, tensor in module.state_dict().items()
-    }
+    """A module's own weights, with each pattern in their names replaced in turn. Leave them unchanged."""
+    return {_rename(name, renames): tensor.to("cpu", torch.float32) for name, tensor in module.state_dict().items()}
 
 
 def renamed_parts(module: nn.Module, renames: Mapping[str, str]) -> Parts:
@@ -77,16 +74,16 @@ def unfuse(weights: Weights, fused: str, parts: tuple[str, ...]) -> None:
     """Splits each linear layer named `fused` into equal `parts`."""
     for name in [name for name in weights if f".{fused}." in name]:
         for part, tensor in zip(parts, weights.pop(name).chunk(len(parts)), strict=True):
-            weights[name.replace(f".{fused}.", f".{part}.")] = tensor.clone()
+            weights[name.replace(f".{fused}.", f".{part}.")] = tensor
 
 
 def fold_layer_scales(weights: Weights) -> None:
     """Multiplies each `<layer>.scale` into the linear layer that it follows."""
     for name in [name for name in weights if name.endswith(".scale")]:
         layer, scale = name.removesuffix(".scale"), weights.pop(name)
-        weights[f"{layer}.weight"] *= scale[:, None]
+        weights[f"{layer}.weight"] = weights[f"{layer}.weight"] * scale[:, None]
         if f"{layer}.bias" in weights:
-            weights[f"{layer}.bias"] *= scale
+            weights[f"{layer}.bias"] = weights[f"{layer}.bias"] * scale
 
 
 def average_two_heads(weights: Weights) -> None:

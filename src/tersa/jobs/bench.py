@@ -101,7 +101,7 @@ def _bench_models(
         rows.append(
             {
                 "model": str(asked.given.model) if named else asked.name,
-                "runtime": runner.runtime + (", slow case" if runner.spec.cascade and not files else ""),
+                "runtime": runner.runtime + (", on noise" if runner.spec.cascade and not files else ""),
                 "milliseconds": asdict(milliseconds),
                 "images_per_second": 1000 * batch / milliseconds.value,
                 "speedup": asdict(timings.speedup(key, over="0")),

@@ -6,6 +6,7 @@ The order was fixed without the calibration set, so the bound holds for whicheve
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
@@ -83,8 +84,8 @@ def _within_a_review(
 ) -> tuple[list[Tested], list[int]]:
     """Those that the best labels would certify. Past so many changes, chance alone would fill the budget."""
     most = (len(images) * budget.allowed_changes(images.original)) ** 2
-    within, review, tested = list[Tested](), dict[int, None](), failed
-    while True:
+    within, review = list[Tested](), dict[int, None]()
+    for tested in chain([failed], rest):
         unknown = sorted(index for index in tested.changed if images.labels[index] == UNLABELLED)
         outputs, labels = tested.candidate.answers(images)[0], images.labels.copy()
         labels[unknown] = outputs[unknown].argmax(-1)
@@ -93,7 +94,4 @@ def _within_a_review(
             break
         within.append(tested)
         review |= dict.fromkeys(unknown)
-        if (following := next(rest, None)) is None:
-            break
-        tested = following
     return within or [failed], list(review)

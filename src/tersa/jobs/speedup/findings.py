@@ -50,14 +50,9 @@ class Findings:
 
     def figures(self, notes: list[str], no_draft: str, review_file: str) -> Report:
         """All that names no image."""
-        finished, images, budget, own = (
-            self.finished,
-            self.splits.calibration,
-            self.scorer.budget,
-            bool(self.sample.own),
-        )
+        finished, images, budget = self.finished, self.splits.calibration, self.scorer.budget
+        own = bool(self.sample.own)
         quality, certificate = budget.quality(images.original, finished.outputs, images.labels), self.certificate()
-        parts = {"search": self.splits.held_back, "training": self.splits.training, "calibration": images}
         return {
             "library": self.tier.original.library,
             "target": self.scorer.backend.target.name,
@@ -76,7 +71,7 @@ class Findings:
             "quality": self.quoted(quality),
             "indicative": not own or len(images) < 100,
             "chosen": self.plan(finished.design.plan),
-            "stages": self.stages(),
+            "stages": self.stages,
             "draft": self.draft(),
             "rare_classes": [(self.task.labels or ())[n] for n in Coverage.of(self.task, self.sample.own).rare],
             "notes": notes + (self.task.findings(budget, quality, len(images)) if own else []),
@@ -89,15 +84,13 @@ class Findings:
             "images": {
                 "own": own,
                 "labelled": int((images.labels != UNLABELLED).sum()),
-                "counts": {name: len(part) for name, part in parts.items()},
+                "counts": {name: len(part) for name, part in self.splits.by_name.items()},
             },
             "timing_rounds": finished.timings.rounds,
         }
 
     def with_names(self, report: Report, label_source: str) -> Report:
-        splits, sample = self.splits, self.sample
-        parts = {"search": splits.held_back, "training": splits.training, "calibration": splits.calibration}
-        names = {name: part.names.tolist() for name, part in parts.items()}
+        sample, names = self.sample, {name: part.names.tolist() for name, part in self.splits.by_name.items()}
         return report | {
             "notes": sample.notes + report["notes"],
             "changed": [self.change(index) for index in self.changed],
@@ -178,6 +171,7 @@ class Findings:
         }
         return {"over_int8": None} | _plain(figures) | sizes
 
+    @cached_property
     def stages(self) -> list[dict[str, Any]]:
         """Each one's time is that of an image which it answers, the stages before it included."""
         tested, timings, rows = self.finished.tested, self.finished.timings, []
@@ -213,7 +207,7 @@ class Findings:
         plans = {ORIGINAL: finished.levers[self.scorer.backend.name]} | finished.levers
         gmacs = {name: self.plan(plan)["gmacs"] for name, plan in plans.items()}
         if finished.design.cascade:
-            gmacs[SHIPPED] = float(np.cumsum([row["gmacs"] for row in self.stages()])[finished.tested.route].mean())
+            gmacs[SHIPPED] = float(np.cumsum([row["gmacs"] for row in self.stages])[finished.tested.route].mean())
         cascade = f"{'Draft' if finished.design.drafts else 'Close calls in fp32'}, mean over images"
         return [
             {

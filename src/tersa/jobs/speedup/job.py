@@ -160,10 +160,7 @@ def speedup(
         found, drafts = tier.search(scorer, aim, reducer), list[Stage]()
         if not no_draft:
             drafts, splits = Drafter(scorer, meaning, recover, seed, notes).run(sample, coverage, student)
-        if one_stage_only:
-            candidates = one_stage(scorer, found.ladder)
-        else:
-            candidates = cascades(scorer, found.ladder, drafts, any_speed=bool(min_speedup))
+        candidates = one_stage(scorer, found.ladder) if one_stage_only else cascades(scorer, found.ladder, drafts)
 
         finisher = Finisher(scorer, splits.calibration, original, original_time)
         if min_speedup:

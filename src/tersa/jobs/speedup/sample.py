@@ -57,7 +57,7 @@ def draw_sample(images: Images | Listing, task: InferenceTask, seed: int) -> Sam
     preprocess, listed = task.spec.preprocess, _listed(images, task.classes)
     spool, notes, skipped, warnings = Spool(preprocess.crop, preprocess.layers), list(listed.notes), [], []
     names, labels, ends = list[str](), list[int](), list[int]()
-    pools = _pools(listed, notes)
+    pools = _pools(listed)
     for pool in pools:
         most = most_images(task) // len(pools)
         drawn = pool.subset(np.random.default_rng(seed).permutation(len(pool)))
@@ -77,6 +77,10 @@ def draw_sample(images: Images | Listing, task: InferenceTask, seed: int) -> Sam
     validation = int((kept >= ends[0]).sum()) if len(pools) > 1 else 0
     if min(validation, len(kept) - validation) < SAMPLE_CROPS:  # too few of one split were readable and distinct
         validation = 0
+    if validation or (len(pools) == 1 and pools[0] is not listed):
+        notes.append("The certificate is from the validation split only: a model is surer of what it was trained on.")
+    elif listed.split("train"):
+        notes.append("Training images were used. If the model was trained on them, it may lose more on new ones.")
 
     crops = sample_crops(2 * SAMPLE_CROPS) if len(kept) < FEWEST_TO_SPLIT else {}
     for name, crop in islice(crops.items(), SAMPLE_CROPS if names else None):
@@ -89,14 +93,11 @@ def draw_sample(images: Images | Listing, task: InferenceTask, seed: int) -> Sam
     return Sample(whole[np.concatenate([first, kept])], len(first), validation, listed, notes, skipped)
 
 
-def _pools(listed: Dataset, notes: list[str]) -> list[Dataset]:
+def _pools(listed: Dataset) -> list[Dataset]:
     """What to draw from: all of the images, or else a training split and then a validation split."""
     training, validation = listed.split("train"), listed.split("validation")
     if len(validation) >= FEWEST_VALIDATION:
-        notes.append("The certificate is from the validation split only: a model is surer of what it was trained on.")
         return [training, validation] if len(training) >= FEWEST_TO_SPLIT else [validation]
-    if training:
-        notes.append("Training images were used. If the model was trained on them, it may lose more on new ones.")
     return [listed] if listed else []
 
 

@@ -18,6 +18,11 @@ class Splits:
     training: Part  # for drafts to learn from
     calibration: Part  # certifies
 
+    @property
+    def by_name(self) -> dict[str, Part]:
+        """As the report calls them."""
+        return {"search": self.held_back, "training": self.training, "calibration": self.calibration}
+
 
 def split(sample: Sample, allowed_changes: float = 0) -> Splits:
     """Given the share of answers that may change, it sets images aside for training, if enough can be spared."""

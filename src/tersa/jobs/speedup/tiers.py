@@ -77,7 +77,8 @@ class ViTTier(Tier):
 def find_tier(kind: Kind) -> Tier:
     try:
         checked_size((source := kind.source()).spec)
-        return ViTTier(1, "It is imported as Tersa's own ViT, so every lever can apply.", source, import_vit(source))
+        vit = import_vit(source, copied=not kind.given.named)  # a user may go on training a live module
+        return ViTTier(1, "It is imported as Tersa's own ViT, so every lever can apply.", source, vit)
     except Unsupported:
         checked_size((original := kind.original()).spec)
     try:

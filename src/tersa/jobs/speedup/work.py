@@ -18,6 +18,7 @@ from safetensors import SafetensorError
 
 from tersa.deploy.atomic import write_file
 from tersa.errors import TersaError
+from tersa.jobs.resume import checked_record
 from tersa.jobs.speedup.images import Part
 from tersa.models.spec import Run
 from tersa.progress import notice, track
@@ -53,7 +54,7 @@ class Work:
         if output is None:
             weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
         if resume and (self.folder / MARKER).is_file():
-            self._check_same_run()
+            checked_record(self.folder / MARKER, Path.read_bytes, WORK_VERSION, run)
             notice(f"Resuming from {self.folder}")
             return
         if resume:
@@ -100,18 +101,6 @@ class Work:
     def _start(self, folder: Path) -> None:
         shutil.rmtree(folder / STEPS, ignore_errors=True)
         write_file(folder / MARKER, json.dumps({"format_version": WORK_VERSION, "run": self.run}, indent=1).encode())
-
-    def _check_same_run(self) -> None:
-        path, afresh = self.folder / MARKER, "or start afresh with --force instead of --resume"
-        try:
-            about = json.loads(path.read_bytes())
-            version, earlier = int(about["format_version"]), dict(about["run"])
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise TersaError(f"{path} is damaged. Restore it, {afresh}.") from error
-        if version > WORK_VERSION:
-            raise TersaError(f"{path} was written by a newer Tersa. Upgrade, {afresh}.")
-        if changed := [name for name in self.run | earlier if self.run.get(name) != earlier.get(name)]:
-            raise TersaError(f"{path} is from a run that differs in: {', '.join(changed)}. Repeat that run, {afresh}.")
 
     def _read(self, key: str) -> Arrays | None:
         """A damaged step is done again."""

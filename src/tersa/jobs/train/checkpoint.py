@@ -11,7 +11,7 @@ import safetensors.torch
 from torch import Tensor
 
 from tersa.deploy.atomic import remove_file, write_file
-from tersa.errors import TersaError, first_line
+from tersa.jobs.resume import checked_record
 
 CHECKPOINT_VERSION = 1
 BYTES_PER_PARAMETER = 32  # two checkpoints while one replaces the other, each with the best weights and Adam's moments
@@ -34,8 +34,7 @@ class Checkpoint:
         write_file(self.folder / LOG, log_text(history).encode())
 
     def progress(self) -> dict[str, Any]:
-        afresh = "or start afresh with --force instead of --resume"
-        return checked_metadata(self.folder / STATE, CHECKPOINT_VERSION, self.run, afresh)["progress"]
+        return checked_record(self.folder / STATE, _metadata, CHECKPOINT_VERSION, self.run)["progress"]
 
     def tensors(self) -> dict[str, Tensor]:
         return safetensors.torch.load((self.folder / STATE).read_bytes())
@@ -47,19 +46,9 @@ class Checkpoint:
             self.folder.rmdir()
 
 
-def checked_metadata(path: Path, newest: int, run: dict[str, Any], afresh: str) -> dict[str, Any]:
-    """Of a file of saved work. It is refused if it is damaged, of a newer format, or from another run."""
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            about = json.loads(file.metadata()["tersa"])
-        version, earlier = int(about["format_version"]), dict(about["run"])
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
-        raise TersaError(f"{path} is damaged ({first_line(error)}). Restore it, {afresh}.") from error
-    if version > newest:
-        raise TersaError(f"{path} was written by a newer Tersa. Upgrade, {afresh}.")
-    if changed := [name for name in run | earlier if run.get(name) != earlier.get(name)]:
-        raise TersaError(f"{path} is from a run that differs in: {', '.join(changed)}. Repeat that run, {afresh}.")
-    return about
+def _metadata(path: Path) -> str:
+    with safetensors.safe_open(path, "np") as file:
+        return file.metadata()["tersa"]
 
 
 def log_text(history: list[dict[str, float]]) -> str:

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from tersa.data.degrade import DEGRADATIONS
-from tersa.deploy.export_draft import Observed
+from tersa.deploy.export_draft import DOUBTS, Observed
 from tersa.jobs.speedup.cascade.ridge import fit_ridge, standardization
 from tersa.jobs.speedup.images import Part
 from tersa.models.draft import STATISTICS
@@ -52,5 +52,5 @@ def guard_limits(doubts: np.ndarray) -> Limits:
 
 
 def guarded_margins(doubts: np.ndarray, limits: Limits) -> np.ndarray:
-    passes = (doubts[:, 1:] <= np.array([limits.unfamiliar, limits.degraded], np.float32)).all(1)
+    passes = (doubts[:, 1:] <= np.array(limits.values[1:DOUBTS], np.float32)).all(1)
     return np.where(passes, -doubts[:, 0], -np.inf)

@@ -1,9 +1,10 @@
 """Puts cascades in order, from the mildest to the fastest, by what the held-back images promise.
 
-Each is the best at one price: the time that a changed answer is worth. As the price falls, the stages answer more.
+A price, the time that a changed answer is worth, sets all of the thresholds. As it falls, the stages answer more.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import combinations
 from typing import NamedTuple, Self, cast
@@ -50,6 +51,7 @@ class Odds:
 
 class Option(NamedTuple):
     risk: float
+    time: float  # with the rent of its stages
     candidate: Candidate
 
 
@@ -74,43 +76,52 @@ class Prospect:
         times, risks = odds.stage.time + self.times * ~answers, np.where(answers, odds.risks, self.risks)
         return Prospect((odds.stage, *self.stages), (threshold, *self.thresholds), times, risks)
 
+    @property
+    def rented_time(self) -> float:
+        return float(self.times.mean() * RENT ** len(self.thresholds))
+
     def cost(self, price: float) -> float:
-        return float(self.times.mean() * RENT ** len(self.thresholds) + price * self.risks.mean())
+        return self.rented_time + price * float(self.risks.mean())
 
     def option(self) -> Option:
-        return Option(float(self.risks.mean()), Candidate(self.stages, self.thresholds, float(self.times.mean())))
+        candidate = Candidate(self.stages, self.thresholds, float(self.times.mean()))
+        return Option(float(self.risks.mean()), self.rented_time, candidate)
 
 
-def cascades(scorer: Scorer, ladder: list[Trial], drafts: list[Stage], any_speed: bool) -> list[Candidate]:
-    """The first is the exact plan. No price favours some speeds, so with `any_speed` the runners-up fill those gaps."""
+def cascades(scorer: Scorer, ladder: list[Trial], drafts: list[Stage]) -> list[Candidate]:
+    """The first is the exact plan. Each of the others is the safest that is clearly faster than the one before."""
     budget, images, branches = cast(DecisionBudget, scorer.budget), scorer.images, scorer.backend.target.branches
     allowed = budget.allowed_changes(images.original)
 
-    def fitted(stages: list[Stage]) -> list[Odds]:
+    def fitted(stages: Iterable[Stage]) -> list[Odds]:
         return [Odds.fit(stage, images, budget) for stage in stages]
 
-    alone = [Prospect.alone(odds) for odds in fitted([plan_stage(scorer, trial) for trial in ladder])]
-    plans = fitted([plan_stage(scorer, trial, in_cascade=True) for trial in ladder])
+    options = [Prospect.alone(odds).option() for odds in fitted(plan_stage(scorer, trial) for trial in ladder)]
+    plans = fitted(plan_stage(scorer, trial, in_cascade=True) for trial in ladder)
     last = list(map(Prospect.alone, plans))
     by_time = fitted(sorted(drafts, key=lambda stage: stage.time))
     chains = [
         chain for count in range(1, 1 + (len(drafts) if branches else 1)) for chain in combinations(by_time, count)
     ]
 
-    options, fallbacks = list[Option](), dict[tuple[Stage, ...], Prospect]()
+    # The guards send every unusual image to the fallback, so that must be within the budget by itself.
+    fallbacks = {one.stages: one for one, trial in zip(last, ladder, strict=True) if _only_rounds(trial, ladder[0])}
     for price in PRICES:
         checked = [last[0].behind(odds, price) for odds in plans[1:]] if branches else []
-        # The guards send every unusual image to the fallback, so that must be within the budget by itself.
         fallbacks |= {one.stages: one for one in (*last, *checked) if one.risks.mean() <= allowed}
         drafted = [_chained(chain, fallback, price) for chain in chains for fallback in fallbacks.values()]
-        every = [*alone, *checked, *drafted]
-        options += map(Prospect.option, every if any_speed else [min(every, key=lambda one: one.cost(price))])
+        options += map(Prospect.option, [*checked, *drafted])
 
-    order = [alone[0].option().candidate]
-    for risk, candidate in sorted(options, key=lambda option: option.risk) if any_speed else options:
-        if candidate.time <= FASTER * order[-1].time:
-            order = [*order[: 1 if risk <= FIRST_RISK * allowed else None], candidate]
-    return order
+    order = options[:1]
+    for option in sorted(options, key=lambda option: (option.risk, option.time)):
+        if option.time <= FASTER * order[-1].time:
+            order = [*order[: 1 if option.risk <= FIRST_RISK * allowed else None], option]
+    return [option.candidate for option in order]
+
+
+def _only_rounds(trial: Trial, exact: Trial) -> bool:
+    """Slight rounding tips close calls both ways, so it loses far fewer answers than it changes."""
+    return trial.plan.reduction == exact.plan.reduction and trial.spent <= 1
 
 
 def _chained(drafts: tuple[Odds, ...], fallback: Prospect, price: float) -> Prospect:

@@ -62,7 +62,8 @@ def _resized(model: Network | ViT, task: InferenceTask, longest: int) -> Network
 def first_blocks(vit: ViT, task: InferenceTask) -> Draft:
     """The first third of the blocks, on a picture of half the side. The head that reads them is yet to be fitted."""
     arch = vit.spec.architecture
-    depth, (rows, columns) = max(arch.depth // 3, 1), (max(side // 2, 1) for side in arch.grid)
+    taps = _early_blocks(vit)
+    depth, (rows, columns) = taps[-1] + 1, (max(side // 2, 1) for side in arch.grid)
     size = rows * arch.patch_size[0], columns * arch.patch_size[1]
     headless = {"final_norm": "none", "pooling": "mean", "pool_prefix": False, "outputs": None, "projection": None}
     trunk = _changed(
@@ -77,7 +78,7 @@ def first_blocks(vit: ViT, task: InferenceTask) -> Draft:
     positions = weights["positions"].mT.unflatten(2, arch.grid)
     positions = F.interpolate(positions, (rows, columns), mode="bicubic", align_corners=True)
     weights["positions"] = positions.flatten(2).mT.contiguous()
-    return _draft(trunk, tuple(range(depth)[-TAPS:]), weights, task)
+    return _draft(trunk, taps, weights, task)
 
 
 def _around(model: Network | ViT, task: InferenceTask) -> Draft:
@@ -85,11 +86,16 @@ def _around(model: Network | ViT, task: InferenceTask) -> Draft:
     if isinstance(model, ViT):
         depth = model.spec.architecture.depth
         reduction = model.spec.reduction.model_copy(update={"shortcut": depth > 1})
-        taps = tuple(range(max(depth // 3, 1))[-TAPS:])
-        return _draft(model.spec.model_copy(update={"reduction": reduction}), taps, model.state_dict(), task)
+        trunk = model.spec.model_copy(update={"reduction": reduction})
+        return _draft(trunk, _early_blocks(model), model.state_dict(), task)
     modules = {name for name, _ in model.backbone.named_modules()}
     levels = dict.fromkeys(level["module"] for level in getattr(model.backbone, "feature_info", []))
     return _draft(model.spec, tuple(name for name in [*levels][:-1] if name in modules), model.state_dict(), task)
+
+
+def _early_blocks(vit: ViT) -> tuple[int, ...]:
+    """The last few of its first third."""
+    return tuple(range(max(vit.spec.architecture.depth // 3, 1))[-TAPS:])
 
 
 def _draft(trunk: Any, taps: tuple[Any, ...], weights: dict[str, Tensor], task: InferenceTask) -> Draft:
