@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import timm
 import torch
@@ -160,3 +161,24 @@ def test_in_half_precision_as_on_a_gpu():
     model = backend_of().model(design_of("first blocks")).requires_grad_(False)
     logits, drafted = DeviceModule(model, torch.device("cpu"), "fp16").route(X.numpy())
     assert (drafted == model.route(X)[1].numpy()).mean() > 0.8 and np.median(abs(logits - model(X).numpy())) < 0.02
+
+
+def test_the_runtime_finds_a_later_stages_int8_weights_in_its_own_branch(tmp_path, monkeypatch):
+    """It would not pack those that lie further out, and a convolution would take four times as long."""
+
+    def inner(graph, name):
+        return next(one.g for node in graph.node for one in node.attribute if one.name == name)
+
+    monkeypatch.setattr("tersa.deploy.graph.LARGE_CONSTANT", 1000)
+    _, files = backend_of().ship(Design(Plan("int8"), [draft_of("first blocks")]))
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "a.onnx"), 3
+    onnxruntime.InferenceSession(files["model.onnx"], options)
+    branch = inner(inner(onnx.load(tmp_path / "a.onnx").graph, "body"), "else_branch")
+    weights = {
+        name
+        for node in branch.node
+        if "Quantize" in node.op_type or "Integer" in node.op_type
+        for name in node.input[1:2]
+    }
+    assert len(weights) > 10 and weights <= {one.name for one in branch.initializer}

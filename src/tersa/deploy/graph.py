@@ -27,6 +27,7 @@ Operand = str | Tensor | np.ndarray | np.generic | Sequence[int] | int
 class Graph:
     takes_empty = True  # whether its runtimes cope with a tensor of no elements
     weights_by_row = False  # whether static int8 weights are stored as (out, in)
+    packs_int8 = True  # whether its runtime rearranges int8 weights, but only those within one level of their use
 
     def __init__(self, opset: int = OPSET) -> None:
         self.model = helper.make_model(
@@ -36,6 +37,7 @@ class Graph:
             producer_name="tersa",
         )
         self.scope = self.model.graph  # the graph or subgraph that is being written
+        self.depth = 0  # of that subgraph
         self._numbers = count()
         self.constants: dict[str, np.ndarray] = {}
 
@@ -133,6 +135,17 @@ class Graph:
         array = operand.detach().numpy() if isinstance(operand, Tensor) else np.asarray(operand)
         if isinstance(operand, int | Sequence) and array.dtype.kind == "i":  # 32 bits in NumPy 1 on Windows
             array = array.astype(np.int64)
+        if self.packs_int8 and self.depth > 1 and array.dtype == np.int8 and array.ndim > 1:
+            return self.local(array)
+        return self._constant(array)
+
+    def local(self, array: np.ndarray) -> str:
+        """Weights that ONNX Runtime must find in this subgraph, to use its fast kernel. It folds the Reshape."""
+        if array.nbytes <= LARGE_CONSTANT:
+            return self._constant(array)
+        return self.op("Reshape", array.ravel(), array.shape)
+
+    def _constant(self, array: np.ndarray) -> str:
         self.constants[name := self._fresh("constant")] = array
         # A runtime copies a subgraph at each level of nesting, so weights stay outside. Shapes must be found inside.
         if array.nbytes <= LARGE_CONSTANT:
@@ -142,9 +155,9 @@ class Graph:
     def _subgraph(self, node: onnx.NodeProto, name: str, write: Callable[[], list[str]]) -> GraphProto:
         """No constant is shared with another graph: a runtime would hold it twice."""
         outer, inner = self.scope, node.attribute.add(name=name, type=AttributeProto.GRAPH).g
-        self.scope, inner.name = inner, name
+        self.scope, self.depth, inner.name = inner, self.depth + 1, name
         inner.output.extend(helper.make_tensor_value_info(result, TensorProto.FLOAT, None) for result in write())
-        self.scope = outer
+        self.scope, self.depth = outer, self.depth - 1
         return inner
 
     def _fresh(self, stem: str) -> str:

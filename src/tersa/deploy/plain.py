@@ -19,6 +19,7 @@ SAMPLING_MODES = {b"linear": "bilinear", b"cubic": "bicubic", b"nearest": "neare
 
 class PlainGraph(Graph):
     takes_empty = False  # OpenVINO and OpenCV fail on them, or crash
+    packs_int8 = False
 
     def __init__(self) -> None:
         super().__init__(PLAIN_OPSET)

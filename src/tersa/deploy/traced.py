@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tersa.adapt.source import Callee, inference
-from tersa.deploy.graph import LARGE_CONSTANT, Graph, Operand
+from tersa.deploy.graph import Graph, Operand
 from tersa.deploy.trace import traced
 from tersa.errors import TersaError, first_line
 
@@ -90,12 +90,7 @@ class Copier:
     def value(self, name: str) -> str:
         if name not in self.values:
             constant = self.traced.constants[name]
-            # ONNX Runtime lays out a convolution for its fast kernel only if the weights are in the same subgraph.
-            # A Reshape, which it folds, puts them there.
-            large = constant.ndim == 4 and constant.nbytes > LARGE_CONSTANT
-            self.values[name] = (
-                self.graph.op("Reshape", constant.ravel(), constant.shape) if large else self.graph.name(constant)
-            )
+            self.values[name] = self.graph.local(constant) if constant.ndim == 4 else self.graph.name(constant)
         return self.values[name]
 
 
