@@ -1,16 +1,19 @@
 """A picture as people really save it gives what the clean picture gives."""
 
+import errno
 import io
+import itertools
 import struct
 import time
 import zlib
+from contextlib import suppress
 
 import numpy as np
 import pytest
 import tifffile
 import torch
-from helpers import PREPROCESS, picture, tiny_vit, write, write_pictures
-from PIL import Image
+from helpers import PREPROCESS, SAVED, picture, tiny_vit, write, write_pictures
+from PIL import Image, ImageCms, PngImagePlugin
 
 import tersa
 from tersa import Preprocess, TersaError
@@ -197,7 +200,7 @@ def test_every_door_gives_the_same_pixels(tmp_path, monkeypatch):
         assert np.abs(model.preprocess(opened) - pixels).mean() < (0.01 if file.suffix == ".jpg" else 1e-9)
         assert opened.size == size
         with monkeypatch.context() as patch:
-            patch.setattr(decoding, "STRIP_PIXELS", 500)
+            patch.setattr("tersa.models.bit_depth.STRIP_PIXELS", 500)
             assert np.array_equal(model.preprocess(file), pixels)
     assert [row["file"] for row in tersa.predict(model, [CLEAN, np.asarray(CLEAN)])] == ["image 0", "image 1"]
     assert [row["file"] for row in tersa.predict(model, np.array([str(file)]))] == [str(file)]
@@ -225,3 +228,80 @@ def test_decoding_keeps_within_its_memory(tmp_path, monkeypatch):
     stream = Stream(files, PREPROCESS)
     assert len(list(stream)) == 11 and max(held) <= 200_000 and not decoding._reserved
     assert "0.png is too large for the memory" in stream.skipped[0]
+
+
+@pytest.mark.parametrize("kind", ["AVIF", "WEBP", "TIFF", "GIF", "PNG", "JPEG"])
+@pytest.mark.filterwarnings("ignore")
+def test_no_damage_can_end_a_job(kind):
+    picture(size=(16, 16)).save(file := io.BytesIO(), kind)
+    whole = file.getvalue()
+    damaged = [whole[:at] + bytes([whole[at] ^ 0x0F]) + whole[at + 1 :] for at in range(0, len(whole), 5)]
+    stream = Stream([whole, *damaged], PREPROCESS)
+    assert len(list(stream)) + len(stream.skipped) == 1 + len(damaged) and stream.skipped
+
+
+JUNK = b"Exif\0\0garbagegarbage"
+(LONG_HISTORY := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", "x" * 3_000_000, zip=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "metadata"),
+    [
+        ("a.jpg", "RGB", {"exif": JUNK, "dpi": (72, 72)}),
+        ("a.png", "RGB", {"exif": JUNK}),
+        ("a.png", "RGB", {"pnginfo": LONG_HISTORY}),
+        ("a.webp", "RGB", {"exif": JUNK, "lossless": True}),
+        ("a.jpg", "CMYK", {"icc_profile": ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()}),
+        ("a.jpg", "CMYK", {"icc_profile": b"junk"}),
+    ],
+)
+def test_good_pixels_are_read_whatever_their_metadata(tmp_path, name, mode, metadata):
+    CLEAN.convert(mode).save(tmp_path / name, **metadata)
+    assert difference(tmp_path / name, CLEAN) < 2
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("layout", [{}, {"tile": (32, 32)}, {"extratags": [(0x0112, "H", 1, 6)]}])
+def test_a_deep_tiff_is_the_picture_in_any_layout_or_is_named(tmp_path, order, compression, layout):
+    turns, read = "extratags" in layout, set()
+    colour, grey = (np.rot90(np.asarray(one), turns).astype(np.uint16) * 257 for one in (CLEAN, GREY))
+    for name, (clean, levels, options) in {
+        "planes": (CLEAN, np.moveaxis(colour, -1, 0), {"photometric": "rgb", "planarconfig": "separate"}),
+        "interleaved": (CLEAN, colour, {}),
+        "inverted": (GREY, 65535 - grey, {"photometric": "miniswhite"}),
+        "float": (GREY, grey / np.float32(65535), {}),
+        "inverted float": (GREY, 1 - grey / np.float32(65535), {"photometric": "miniswhite"}),
+        "signed": (GREY, grey.astype(np.int32), {}),
+    }.items():
+        tifffile.imwrite(tmp_path / "a.tif", levels, byteorder=order, compression=compression, **options | layout)
+        with suppress(UnreadableImage):
+            assert difference(tmp_path / "a.tif", clean) == 0, name
+            read.add(name)
+    assert read >= {"planes", "interleaved", "float", "inverted float", "signed"}
+
+
+def test_a_phones_largest_photo_is_decoded_smaller(tmp_path):
+    Image.new("L", (16320, 12240), 120).save(path := tmp_path / "a.jpg")
+    assert (PREPROCESS.read(path) == 120).all() and read_image(path).size == (8160, 6120)
+
+
+@pytest.mark.parametrize(("rule", "level"), [("white", 255), ("black", 0), ("ignored", 9)])
+def test_transparency_follows_the_models_rule(rule, level):
+    clear, preprocess = Image.new("RGBA", (8, 8), (9, 9, 9, 0)), PREPROCESS.model_copy(update={"transparency": rule})
+    assert (preprocess.read(clear) == level).all() and (preprocess.to_train(None).read(clear) == 255).all()
+    assert (tersa.load(SAVED / "format-1").preprocess.read(clear) == 255).all()
+
+
+@pytest.mark.parametrize(("failures", "skipped"), [(2, 0), (3, 1)])
+def test_a_passing_fault_of_the_storage_is_tried_again(tmp_path, monkeypatch, failures, skipped):
+    def flaky(*given):
+        if next(calls) < failures:
+            raise OSError(errno.EIO, "Input/output error")
+        return opened(*given)
+
+    calls, opened = itertools.count(), decoding._opened
+    monkeypatch.setattr(decoding, "_opened", flaky)
+    monkeypatch.setattr("tersa.data.stream.PAUSE_SECONDS", 0)
+    stream = Stream([write(tmp_path / "a.png", CLEAN)], PREPROCESS, all_may_fail=True)
+    assert (len(list(stream)), len(stream.skipped)) == (1 - skipped, skipped)

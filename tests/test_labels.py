@@ -1,3 +1,6 @@
+import json
+
+import pyarrow.parquet
 import pytest
 from helpers import write_pictures
 
@@ -108,3 +111,52 @@ def test_rows_for_missing_files_are_counted_wherever_they_stand(tmp_path):
     (tmp_path / "labels.csv").write_bytes("file,label\ngone.png,0\na\u00a01.png,1\nlost.png,2".encode())
     dataset = open_dataset(tmp_path, CLASSES)
     assert (dataset.labels, dataset.notes) == ([1], ["Rows of labels.csv that name no image in its folder: 2."])
+
+
+def labelled(folder, names, text):
+    write_pictures(folder, names)
+    (folder / "labels.csv").write_text(text)
+    return open_dataset(folder, ["a", "b;c|d"])
+
+
+@pytest.mark.parametrize("closing", ["ok", 'wide 3"', '"small'])
+def test_a_stray_quote_is_named_with_its_line(tmp_path, closing):
+    with pytest.raises(TersaError, match="line 3: a quote opens here"):
+        labelled(tmp_path, ["1.png", "2.png", "3.png"], f'file,label,note\n1.png,a,\n2.png,a,"big\n3.png,a,{closing}\n')
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "001.png,a\n010.png,b;c|d",
+        "1,a\n10,b;c|d",
+        "id,label\n1.0,a\n10.0,b;c|d",
+        'file,label,note\n001.png,a,"x;y\nz;w\nsee\t010.png"\n010.png,b;c|d,',
+        f"file,label,note\n001.png,a,{'x/' * 100_000}\n010.png,b;c|d,",
+    ],
+    ids=lambda text: text[:30],
+)
+def test_cells_may_hold_separators_and_numbers_may_lose_their_zeros(tmp_path, text):
+    dataset = labelled(tmp_path, ["001.png", "010.png"], text)
+    assert (dataset.labels, dataset.notes) == ([0, 1], [])
+
+
+@pytest.mark.parametrize("header", ["", "id,label\n", "bild,art\n", "My labels\nbild,art\n"])
+def test_rows_above_the_first_that_is_found_are_counted(tmp_path, header):
+    dataset = labelled(tmp_path, ["x.png"], f"{header}u,a\nv,b;c|d\nx,a\n,a")
+    assert (dataset.labels, dataset.notes) == ([0], ["Rows of labels.csv that name no image in its folder: 3."])
+
+
+@pytest.mark.parametrize(("heading", "message"), [("id", "in column 'id'"), ("bild", "could number the rows")])
+def test_row_numbers_do_not_stand_in_for_files_that_are_gone(tmp_path, heading, message):
+    with pytest.raises(TersaError, match=message):
+        labelled(tmp_path, ["1.png", "2.png"], f'"","{heading}","class"\n"1",17,"a"\n"2",18,"a"')
+
+
+@pytest.mark.parametrize("names", [None, ["café", "Great Dane"]])
+def test_parquet_is_read_with_the_names_of_its_class_numbers(tmp_path, names):
+    table = pyarrow.table({"file_name": ["a.png", "b.png"], "label": [1, 0], "thumbnail": [b"\xff", None]})
+    features = {"label": {"names": names, "_type": "ClassLabel"}} if names else {}
+    table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+    pyarrow.parquet.write_table(table, write_pictures(tmp_path, ["a.png", "b.png"]) / "metadata.parquet")
+    assert open_dataset(tmp_path, CLASSES).labels == [1, 2 if names else 0]

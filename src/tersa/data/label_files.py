@@ -13,7 +13,7 @@ from tersa.data.table import ONE_HOT_TABLE, Table, TwoReadings, in_split
 from tersa.errors import TersaError
 
 SPREADSHEETS = ".xlsx", ".xls", ".ods"
-TABLE_SUFFIXES = {*READERS, *SPREADSHEETS, ".parquet", ".json", ".mat"}
+TABLE_SUFFIXES = {*READERS, *SPREADSHEETS, ".json", ".mat"}
 OWN_TABLE = "labels.csv"
 LABEL_WORDS = {"label", "labels", "metadata", "annotations", "ground", "truth", "gt"}
 OTHER_WORDS = {"list", "set", "data", "image", "images"}

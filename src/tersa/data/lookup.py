@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from tersa.data.images import without_unreadable_twins
+from tersa.data.images import MAX_DEPTH, without_unreadable_twins
 
+NUMBER = re.compile(r"0{0,30}(\d{1,30})(?:\.0)?")
 NAMESAKES = 8  # that are returned at most, as a cell is looked up for every row
 
 
@@ -16,9 +17,12 @@ class Lookup:
 
     def __init__(self, root: Path, files: Sequence[Path]) -> None:
         self.by_name: dict[str, list[tuple[tuple[str, ...], Path]]] = defaultdict(list)
+        self.by_number: dict[str, list[Path]] = defaultdict(list)  # a spreadsheet saves the id 007 as 7, or as 7.0
         own_stem = set(without_unreadable_twins(files))
         for file in files:
             relative = file.relative_to(root)
+            if file in own_stem and (number := NUMBER.fullmatch(file.stem)):
+                self.by_number[number[1]].append(file)
             for parts in {
                 _parts(str(relative)),
                 _parts(str(relative.with_suffix("") if file in own_stem else relative)),
@@ -27,9 +31,9 @@ class Lookup:
                     self.by_name["/".join(parts[start:])].append((parts, file))
 
     def find(self, cell: str) -> list[Path]:
-        if re.fullmatch(r"\d+\.0", cell):  # a spreadsheet's way to save the id 7
-            return self._find(cell) or self._find(cell[:-2])
-        return self._find(cell)
+        if (found := self._find(cell)) or not (number := NUMBER.fullmatch(cell)):
+            return found
+        return self._find(cell.removesuffix(".0")) or self.by_number.get(number[1], [])[:NAMESAKES]
 
     def _find(self, cell: str) -> list[Path]:
         parts = _parts(cell)
@@ -39,7 +43,7 @@ class Lookup:
                 file for _, file in candidates[:NAMESAKES]
             ]
         # A path from another machine ends in the whole of ours.
-        for start in range(1, len(parts)):
+        for start in range(max(len(parts) - MAX_DEPTH - 1, 1), len(parts)):
             if found := [
                 file for whole, file in self.by_name.get("/".join(parts[start:]), []) if whole == parts[start:]
             ]:

@@ -1,6 +1,8 @@
 """Decodes pictures a few at a time, so that memory does not grow with the folder."""
 
+import errno
 import hashlib
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +22,8 @@ Item = TypeVar("Item")
 CHUNK = 32
 MOST_DECODERS = 4
 WARNINGS_SHOWN = 10
+PASSING_ERRORS = errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ECONNRESET  # as network storage gives
+READ_ATTEMPTS, PAUSE_SECONDS = 3, 0.5
 
 
 class Stream:
@@ -63,11 +67,14 @@ class Stream:
             count = len(self.skipped)
             raise TersaError(self.skipped[0] + (f" None of the {count} images can be read." if count > 1 else ""))
 
-    def _decode(self, picture: Picture) -> tuple[np.ndarray | UnreadableImage, list[str]]:
+    def _decode(self, picture: Picture, attempt: int = 1) -> tuple[np.ndarray | UnreadableImage, list[str]]:
         try:
             return self.preprocess.read(picture, (warnings := list[str]()).append), warnings
         except UnreadableImage as error:
-            return UnreadableImage(str(error)), []  # its traceback would keep the decoded picture in memory
+            if attempt == READ_ATTEMPTS or getattr(error.__cause__, "errno", None) not in PASSING_ERRORS:
+                return UnreadableImage(str(error)), []  # its traceback would keep the decoded picture in memory
+        time.sleep(attempt * PAUSE_SECONDS)
+        return self._decode(picture, attempt + 1)
 
 
 def reading_notes(skipped: Sequence[str], warnings: Sequence[str]) -> list[str]:

@@ -46,16 +46,14 @@ class Entry(NamedTuple):
 class Table:
     def __init__(self, path: Path, lookup: Lookup) -> None:
         self.path, self.lookup = path, lookup
-        rows = read_rows(path)
+        rows = read_rows(path, lookup.find)
         first = self._first_entry(rows)
-        titles = [row for _, row in rows[:first] if not any(map(_has_suffix, row))]
-        self.header = max(reversed(titles), key=lambda row: (_known(row), sum(map(bool, row))), default=[])
+        self.header, self.absent = _opening(rows, first)  # the count is of the rows that name no image
         body = [(line, row) for line, row in rows[first:] if row != self.header]
         if self._lacks_first_heading(body):
             self.header = ["", *self.header]
         self.file_column = self._file_column(body)
         self.split_column = self._split_column(body)
-        self.absent = first - len(titles)  # rows that name no image
         self.entries = list(self._entries(body))
 
     def name_of(self, column: int) -> str:
@@ -137,6 +135,8 @@ class Table:
         if not whole_names and (headed := self._headed(FILE_HEADERS, columns)) is not None:
             return headed
         plain = [c for c in naming if not (self.header and (self._numbers_rows(c) or self._is(LABEL_HEADERS, c)))]
+        if not (whole_names or plain) and (stated := self._names_of_absent_files(preview)) is not None:
+            return stated
         candidates = whole_names or [c for c in naming if self._is(ID_HEADERS, c)] or plain or naming
         if len(candidates) == 1:
             return candidates[0]
@@ -149,6 +149,21 @@ class Table:
                 f"{self.name_of(max(best, other))}. Head the right one `file`, and the labels `label`."
             )
         return best
+
+    def _names_of_absent_files(self, preview: list[list[str]]) -> int | None:
+        """Where only row numbers or labels pass for files: another column that the header gives to them."""
+        columns = [column for column in range(len(self.header)) if not self._numbers_rows(column)]
+        if (headed := self._headed(ID_HEADERS, columns)) is not None:
+            return headed
+        others = [c for c in columns if not self._is((*LABEL_HEADERS, *SPLIT_HEADERS, *NOT_LABELS), c)]
+        distinct = [c for c in others if len({_cell(row, c) for row in preview}) == len(preview) > 1]
+        counting = [row[0] for row in preview] in ([str(n + start) for n in range(len(preview))] for start in (0, 1))
+        if distinct and counting and len(columns) > 1:
+            raise TwoReadings(
+                f"{self.path}: column 1 could number the rows or name the files, and column "
+                f"{self.name_of(distinct[0])} could name files that are not here. Head the right one `file`."
+            )
+        return None
 
     def _files_in(self, body: Rows, column: int) -> set[str]:
         return set(filter(self.lookup.find, {_cell(row, column) for _, row in body}))
@@ -169,7 +184,7 @@ class Table:
                 raise TwoReadings(
                     f"{self.path}, line {line}: {name!r} could be {found[0]} or {found[1]}. Give its whole path."
                 )
-            self.absent += bool(name and not found)
+            self.absent += not found
             named = named or bool(found)
             yield from (Entry(line, file, row, split) for file in found)
         if not named:
@@ -190,6 +205,30 @@ class Table:
 
 def in_split(file: Path, folder: Path, split: str) -> bool:
     return split in map(split_within, file.parts[len(folder.parts) : -1])
+
+
+def _opening(rows: Rows, first: int) -> tuple[list[str], int]:
+    """Of the rows above the first that names an image: the header, and how many are neither that nor a title."""
+    below = [row for _, row in rows[first : first + PREVIEW_ROWS]]
+    values = {pair for row in below for pair in enumerate(row) if pair[1]}
+
+    def is_entry(index: int) -> bool:
+        row = rows[index][1]
+        if any(map(_has_suffix, row)):
+            return True
+        is_header = row in below or _is_header(row, rows[first : first + PREVIEW_ROWS])
+        return not (is_header or values.isdisjoint(enumerate(row)))
+
+    def rank(index: int) -> tuple[int, ...]:
+        row = rows[index][1]
+        return _known(row), sum(map(bool, row)), not any(map(str.isdecimal, row))
+
+    above = range(min(first, PREVIEW_ROWS))
+    start = next(filter(is_entry, above), first)
+    others = [index for index in above if index < start or (_known(rows[index][1]) and not is_entry(index))]
+    if (header := max(others, key=rank, default=None)) is None:
+        return [], first
+    return rows[header][1], first - sum(index <= header for index in others)
 
 
 def _is_header(row: list[str], below: Rows) -> bool:

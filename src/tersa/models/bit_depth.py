@@ -3,9 +3,9 @@
 import io
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -15,6 +15,8 @@ from tersa.errors import TersaError, UnreadableImage
 PixelRange = tuple[float, float]  # the values of black and of white
 Box = tuple[int, int, int, int]
 
+STRIP_PIXELS = 2**22
+WHITE_IS_ZERO, IN_PLANES = 0, 2  # values of TIFF's tags
 OVERSHOOT = 0.05  # past black or white, as resampling leaves in a float image
 DIMMEST = 0.25  # a picture that is nowhere brighter may as well have two bits fewer
 DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")  # Pillow's raw modes that keep only the high byte
@@ -36,36 +38,78 @@ def read_pixel_range(given: str | float | Sequence[float] | None) -> PixelRange 
     return black, white
 
 
-def eight_bit_strips(
-    image: Image.Image, boxes: list[Box], name: str, stated: PixelRange | None
-) -> Iterator[Image.Image] | None:
+class Strips(NamedTuple):
+    """A picture that is converted a few rows at a time, so that only its decoded form and the result are held whole."""
+
+    size: tuple[int, int]
+    read: Callable[[Box], Any]
+
+
+def strip_boxes(size: tuple[int, int]) -> list[Box]:
+    (width, height), rows = size, max(STRIP_PIXELS // size[0], 1)
+    return [(0, top, width, min(top + rows, height)) for top in range(0, height, rows)]
+
+
+def eight_bit_strips(image: Image.Image, name: str, stated: PixelRange | None) -> Strips | None:
     """None for a picture that has 8 bits already. Call it before the picture is loaded."""
-    if image.mode.startswith(("I", "F")):
-        levels, colours = lambda box: np.asarray(image.crop(box), np.float32), slice(None)
-    elif low_bytes := _low_bytes(image):
-        levels, colours = _joined(image, low_bytes), slice(3)
-    else:
+    if (levels := _levels(image)) is None:
         return None
-    extremes = np.array([(strip.min(), strip.max()) for strip in (levels(box)[..., colours] for box in boxes)])
+    has_alpha, boxes = image.mode == "RGBA", strip_boxes(levels.size)
+
+    def colours(box: Box) -> np.ndarray:
+        return levels.read(box)[..., : 3 if has_alpha else None]
+
+    extremes = np.array([(strip.min(), strip.max()) for strip in map(colours, boxes)])
     if not np.isfinite(extremes).all():
         raise UnreadableImage(f"{name} has pixels that are NaN or infinite. Replace them with numbers.")
     black, white = stated or _assumed_range(image, float(extremes.min()), float(extremes.max()), name)
-    if stated and np.mean([(levels(box)[..., colours] > white).mean() for box in boxes]) > 0.5:
+    if stated and np.mean([(colours(box) > white).mean() for box in boxes]) > 0.5:
         raise UnreadableImage(f"Most of {name} is brighter than {white:g}, which is white. Check --pixel-range.")
+    if _tag(image, ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO:  # Pillow inverts only 8 bits
+        black, white = white, black
+    mode = image.mode if image.mode in ("RGB", "RGBA", "CMYK") else "L"
 
     def converted(box: Box) -> Image.Image:
-        values = levels(box)
+        values = levels.read(box)
         scaled = (values - black) * (255 / (white - black))
-        if values.ndim == 3:
-            scaled[..., 3:] = values[..., 3:] / 257  # opacity always has the full range
-        return Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
+        if has_alpha:
+            scaled[..., 3] = values[..., 3] / 257  # opacity always has the full range
+        return Image.frombytes(mode, values.shape[1::-1], scaled.round().clip(0, 255).astype(np.uint8).tobytes())
 
-    return map(converted, boxes)
+    return Strips(levels.size, converted)
+
+
+def _levels(image: Any) -> Strips | None:
+    """In float32."""
+    if _misread_by_pillow(image):
+        import tifffile  # a server needs it only for such files
+
+        image.fp.seek(0)
+        page = tifffile.TiffFile(image.fp).pages.first
+        samples = np.moveaxis(page.asarray(maxworkers=1).reshape(page.shaped)[:, 0], 0, -1)
+        samples = samples.reshape(*samples.shape[:2], -1)[..., : len(image.getbands())]
+        return Strips(samples.shape[1::-1], lambda box: samples[box[1] : box[3]].astype(np.float32))
+    if image.mode.startswith(("I", "F")):
+        return Strips(image.size, lambda box: np.asarray(image.crop(box), np.float32))
+    return Strips(image.size, _joined(image, low_bytes)) if (low_bytes := _low_bytes(image)) else None
+
+
+def _misread_by_pillow(image: Any) -> bool:
+    """A deep TIFF that is stored in planes, or whose signed or float samples are big-endian and compressed."""
+    if not getattr(image, "tile", None) or max(_tag(image, ExifTags.Base.BitsPerSample) or [8]) <= 8:
+        return False
+    swapped = image.mode in ("I", "F") and image.tag_v2.prefix == b"MM" and image.info["compression"] != "raw"
+    return swapped or _tag(image, ExifTags.Base.PlanarConfiguration) == IN_PLANES
+
+
+def _tag(image: Image.Image, number: int) -> Any:
+    """Of a TIFF."""
+    return getattr(image, "tag_v2", {}).get(number)
 
 
 def _assumed_range(image: Image.Image, darkest: float, brightest: float, name: str) -> PixelRange:
     whites = {"F": [1, 255, 65535], "I": [1, 255, 65535]}.get(image.mode, [65535])
-    if getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,):
+    if _tag(image, ExifTags.Base.BitsPerSample) == (12,):
         return 0, 4095
     white = next((white for white in whites if brightest <= white * (1 + OVERSHOOT)), None)
     found = f"{name} has values from {darkest:g} to {brightest:g}"

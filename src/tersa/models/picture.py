@@ -4,31 +4,35 @@ import io
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps, ImageSequence
+from PIL import Image, ImageCms, ImageFile, ImageSequence, JpegImagePlugin, PngImagePlugin
 
 from tersa.errors import TersaError, UnreadableImage, first_line
-from tersa.models.bit_depth import PixelRange, eight_bit_strips
+from tersa.models.bit_depth import PixelRange, Strips, eight_bit_strips, strip_boxes
+from tersa.models.orientation import orientation_of, upright
 from tersa.resources import free_memory
 
 Picture = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 Warn = Callable[[str], object]
+Transparency = Literal["white", "black", "ignored"]  # the colour to lay a picture on, or none
 
 FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF"]
 # Most are TIFF files inside, of which Pillow would read the small preview.
 CAMERA_RAW = {".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".rw2", ".raf", ".pef", ".srw"}
 MAX_PIXELS = 160_000_000
 DRAFT_MARGIN = 3  # a large JPEG is decoded at a fraction of its size, but never under this many times the model's
-STRIP_PIXELS = 2**22  # converted at a time, so that only the decoded picture and the result are held whole
 DECODING_BYTES = 800_000_000  # over all threads; a picture that needs more is decoded alone
 SMALL_BYTES = 50_000_000  # up to here the free memory is not looked up
 # Pillow holds 4 bytes a pixel, and a conversion makes a second copy. These decoders hold two more of their own.
 BYTES_PER_PIXEL, HUNGRY_FORMATS = 8, ("WEBP", "AVIF")
+
+# Editors write megabytes of history into one chunk, for which Pillow would refuse the file. Its total limit stays.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 _room, _reserved = threading.Condition(), list[int]()
 _reading = threading.Lock()
@@ -36,32 +40,34 @@ _reading = threading.Lock()
 
 @contextmanager
 def decoded(
-    picture: Picture, needed_side: int | None = None, pixel_range: PixelRange | None = None, warn: Warn = lambda _: None
+    picture: Picture,
+    needed_side: int | None = None,
+    pixel_range: PixelRange | None = None,
+    transparency: Transparency = "white",
+    warn: Warn = lambda _: None,
 ) -> Iterator[Image.Image]:
     """The picture counts against the memory bound until the block ends. A caller's own image is left unchanged."""
     name = picture_name(picture, "The picture")
     if not isinstance(picture, str | os.PathLike | bytes | Image.Image | np.ndarray):
         raise TersaError(f"A picture must be a path, bytes, a PIL image or an array, not {type(picture).__name__}.")
-    with _explained(name), ExitStack() as stack:
-        image = _opened(picture, stack)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        if not image.width * image.height:
-            raise ValueError("it has no pixels")
-        if needed_side and image is not picture:
-            image.draft(None, (DRAFT_MARGIN * needed_side,) * 2)
-        # A phone's JPEG may hold a depth map or a preview as a second frame.
-        if getattr(image, "is_animated", False) and image.format != "MPO" and image.tell() == 0:
-            warn(f"{name} has several pages or frames, and only the first was read.")
-        stack.enter_context(_memory(image))
-        rgb = _rgb(image, name, pixel_range)
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)  # Pillow has turned a TIFF by now
-        if rgb is not image and image is not picture:
-            image.close()
-        if orientation != 1:
-            rgb = rgb.copy() if rgb is picture else rgb
-            rgb.getexif()[ExifTags.Base.Orientation] = orientation
-            ImageOps.exif_transpose(rgb, in_place=True)
+    with ExitStack() as stack:
+        with _explained(name):
+            image = _opened(picture, stack)
+            if not (whole := image.width * image.height):
+                raise ValueError("it has no pixels")
+            if image is not picture and (needed_side or whole > MAX_PIXELS):
+                image.draft(None, (DRAFT_MARGIN * needed_side if needed_side else min(image.size) // 2,) * 2)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            # A phone's JPEG may hold a depth map or a preview as a second frame.
+            if getattr(image, "is_animated", False) and image.format != "MPO" and image.tell() == 0:
+                warn(f"{name} has several pages or frames, and only the first was read.")
+            stack.enter_context(_memory(image, whole))
+            rgb = _rgb(image, name, pixel_range, transparency)
+            orientation = orientation_of(image)  # Pillow has turned a TIFF that it has loaded
+            if rgb is not image and image is not picture:
+                image.close()
+            rgb = upright(rgb, orientation)
         yield rgb
 
 
@@ -80,7 +86,8 @@ def bands(picture: Picture, count: int) -> list[Image.Image]:
             for page in islice(ImageSequence.Iterator(_opened(picture, stack)), count + 1):
                 if page.width * page.height * count > MAX_PIXELS:
                     raise Image.DecompressionBombError
-                found += ImageOps.exif_transpose(page).split()
+                page.load()
+                found += upright(page, orientation_of(page)).split()
         if len(found) != count or any(band.mode != "L" or band.size != found[0].size for band in found):
             raise ValueError(
                 f"the model takes {count} bands of 8 bits and one size, and it has {len(found)} of mode {found[0].mode}"
@@ -103,7 +110,7 @@ def upright_size(picture: Picture) -> tuple[tuple[int, int], int]:
     """A readable picture's (width, height) as a viewer shows it, and the EXIF orientation that makes it so."""
     with ExitStack() as stack:
         image = _opened(picture, stack)
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        orientation = orientation_of(image)
         turned = orientation in (5, 6, 7, 8) and image.format != "TIFF"  # Pillow states a TIFF's size upright
         return (image.height, image.width) if turned else image.size, orientation
 
@@ -124,13 +131,21 @@ def _opened(picture: Any, stack: ExitStack) -> Image.Image:
             file.seek(0)
             picture = file.read()
     file = io.BytesIO(picture) if isinstance(picture, bytes) else stack.enter_context(Path(picture).open("rb"))  # noqa: SIM115
-    return Image.open(file, formats=FORMATS)
+    try:
+        return Image.open(file, formats=FORMATS)
+    except Image.DecompressionBombError as error:  # Pillow counts all of a JPEG's pixels, though we decode fewer
+        file.seek(0)
+        with suppress(SyntaxError):
+            return JpegImagePlugin.JpegImageFile(file)
+        raise error
 
 
 @contextmanager
-def _memory(image: Image.Image) -> Iterator[None]:
+def _memory(image: Image.Image, whole_pixels: int) -> Iterator[None]:
     """Linux grants memory that it lacks, and kills the process once that is used, so this asks first."""
     needed = BYTES_PER_PIXEL * image.width * image.height * (2 if image.format in HUNGRY_FORMATS else 1)
+    if image.info.get("progressive"):  # at any scale, such a JPEG holds every coefficient, in two bytes
+        needed += 2 * len(image.getbands()) * whole_pixels
 
     def fits() -> bool:
         return needed <= SMALL_BYTES or sum(_reserved) + needed <= free_memory()
@@ -148,20 +163,22 @@ def _memory(image: Image.Image) -> Iterator[None]:
             _room.notify_all()
 
 
-def _rgb(image: Image.Image, name: str, pixel_range: PixelRange | None) -> Image.Image:
-    rows = max(STRIP_PIXELS // image.width, 1)
-    boxes = [(0, top, image.width, min(top + rows, image.height)) for top in range(0, image.height, rows)]
-    strips = eight_bit_strips(image, boxes, name, pixel_range)
-    image.load()
-    if strips is None and image.mode == "RGB" and not image.has_transparency_data:
-        return image
-    rgb = Image.new("RGB", image.size)
-    for box, strip in zip(boxes, strips or map(image.crop, boxes), strict=True):
-        if strip.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-            standard = ImageCms.createProfile("sRGB")
-            strip = ImageCms.profileToProfile(strip, io.BytesIO(profile), standard, outputMode="RGB") or strip
+def _rgb(image: Image.Image, name: str, pixel_range: PixelRange | None, transparency: Transparency) -> Image.Image:
+    if (strips := eight_bit_strips(image, name, pixel_range)) is None:
+        image.load()
+        if image.mode == "RGB" and not image.has_transparency_data:
+            return image
+        strips = Strips(image.size, image.crop)
+    rgb = Image.new("RGB", strips.size)
+    for box in strip_boxes(strips.size):
+        if (strip := strips.read(box)).mode == "CMYK" and (profile := image.info.get("icc_profile")):
+            with suppress(ImageCms.PyCMSError, OSError):  # a damaged profile, or one left over from RGB
+                standard = ImageCms.createProfile("sRGB")
+                strip = ImageCms.profileToProfile(strip, io.BytesIO(profile), standard, outputMode="RGB") or strip
         elif strip.has_transparency_data:
-            strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
+            strip = strip.convert("RGBA")
+            if transparency != "ignored":
+                strip = Image.alpha_composite(Image.new("RGBA", strip.size, transparency), strip)
         rgb.paste(strip.convert("RGB"), box)
     return rgb
 
@@ -178,5 +195,5 @@ def _explained(name: str) -> Iterator[None]:
         raise UnreadableImage(f"{name} has more than {MAX_PIXELS:,} pixels. Scale it down first.") from error
     except Image.UnidentifiedImageError as error:
         raise UnreadableImage(f"{name} is not a readable {', '.join(FORMATS)} image.") from error
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError, ImageCms.PyCMSError) as error:
+    except Exception as error:  # each decoder has errors of its own
         raise UnreadableImage(f"{name} cannot be read: {first_line(error)}.") from error

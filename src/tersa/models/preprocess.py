@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, field_validat
 
 from tersa.errors import TersaError
 from tersa.models.bit_depth import PixelRange, read_pixel_range
-from tersa.models.picture import Picture, Warn, bands, decoded
+from tersa.models.picture import Picture, Transparency, Warn, bands, decoded
 from tersa.progress import notice
 
 MAX_CHANNELS = 256
@@ -33,6 +33,8 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     crop_rounding: Literal["down", "nearest"] = "down"
     pixel_range: PixelRange | None = None  # black and white, in pictures of more than 8 bits
     bgr: bool = False  # the channels are reversed before they are normalised
+    transparency: Transparency = "white"
+    keep_shape: bool = False  # with a `resize` of two sides, the picture is scaled to cover them, and not stretched
 
     _read_range = field_validator("pixel_range", mode="before")(read_pixel_range)
 
@@ -71,7 +73,7 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     def decoded(self, picture: Picture, warn: Warn = lambda _: None) -> AbstractContextManager[Image.Image]:
         if self.in_bands:
             raise TersaError(f"This job reads only grey and RGB pictures, and the model takes {len(self.mean)} bands.")
-        return decoded(picture, self.longest_side, self.pixel_range, warn)
+        return decoded(picture, self.longest_side, self.pixel_range, self.transparency, warn)
 
     def fit(self, image: Image.Image) -> np.ndarray:
         """(H, W, 3) uint8: an RGB picture, resized and cropped."""
@@ -120,6 +122,17 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     def with_range(self, pixel_range: PixelRange | None) -> Self:
         return self.model_copy(update={"pixel_range": pixel_range or self.pixel_range})
 
+    def to_train(self, pixel_range: PixelRange | None) -> Self:
+        """A new model sees pictures as a viewer does. Without its transparency, a black drawing could be all black."""
+        return self.with_range(pixel_range).model_copy(update={"transparency": "white"})
+
+    def with_statistics(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> Self:
+        """Each is one value, or one per channel."""
+        given, channels = {"mean": mean or self.mean, "std": std or self.std}, len(self.mean)
+        if {len(values) for values in given.values()} - {1, channels}:
+            raise TersaError(f"The model takes {channels} channels, so --mean and --std need that many values, or one.")
+        return self.model_copy(update={name: tuple(x) * (channels // len(x)) for name, x in given.items()})
+
     def check_batch(self, shape: Sequence[int]) -> None:
         if tuple(shape[1:]) != self.shape:
             raise TersaError(
@@ -132,7 +145,10 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         return self.resize if isinstance(self.resize, int) else max(self.resize)
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
-        if not isinstance(self.resize, int):
+        if isinstance(self.resize, int):
+            shorter = min(height, width)
+            return height * self.resize // shorter, width * self.resize // shorter
+        if not self.keep_shape:
             return self.resize
-        shorter = min(height, width)
-        return height * self.resize // shorter, width * self.resize // shorter
+        shrinking = min(height / self.resize[0], width / self.resize[1])
+        return round(height / shrinking), round(width / shrinking)
