@@ -26,9 +26,9 @@ test-oldest: .venv-oldest/.installed
 	$(MAKE) test VENV=.venv-oldest
 
 # Other runtimes, for the tests of saved folders. Their versions conflict with ours, so each has a folder of its own.
-runtimes: $(VENV)/runtimes/.installed
+runtimes: $(VENV)/.installed $(VENV)/runtimes/.installed
 
-$(VENV)/runtimes/.installed: Makefile | $(VENV)/.installed
+$(VENV)/runtimes/.installed: Makefile | $(BIN)/pip
 	rm -rf $(@D)
 	$(BIN)/pip install --quiet --no-compile --no-deps --target $(@D)/old onnxruntime==1.17.3 numpy==1.26.4
 	$(BIN)/pip install --quiet --no-compile --no-deps --target $(@D)/optimum \
@@ -48,8 +48,10 @@ benchmark: $(VENV)/.installed
 	$(BIN)/python benchmarks/speedup.py "$(MODEL)" "$(IMAGES)" "$(OUT)"
 	$(BIN)/python benchmarks/operators.py "$(OUT)"
 
-$(VENV)/.installed: pyproject.toml
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@
 
