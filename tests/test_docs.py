@@ -1,5 +1,6 @@
 """The manual's examples, run as they are written. Tiny models and data stand in, in folders of the same names."""
 
+import inspect
 import re
 import shlex
 import shutil
@@ -191,3 +192,13 @@ def test_every_public_name_is_documented():
     page = PAGES["python"].read_text()
     names = [name for name in tersa.__all__ if name != "nn"] + [f"nn.{name}" for name in tersa.nn.__all__]
     assert [name for name in names if f"`{name}" not in page] == []
+
+
+def test_each_signature_can_be_called_as_it_is_shown():
+    shown = re.findall(r"`(\w+)\(([^`]+)\)`", PAGES["python"].read_text().partition("## The public names")[2])
+    assert len(shown) > 12
+    for name, listed in shown:
+        positional, _, keywords = (re.findall(r"(?:^|, )(\w+)", part) for part in listed.partition("*"))
+        signature = inspect.signature(getattr(tersa, name))
+        assert list(signature.bind_partial(*positional).arguments) == positional, name
+        assert set(keywords) <= signature.parameters.keys(), name

@@ -216,6 +216,8 @@ def test_a_stopped_run_goes_on_where_it_was(again, drafted, tmp_path, monkeypatc
         again(max_drop=3)
     assert [path.name for path in tmp_path.iterdir()] == ["out.work"]
     forbid_repeats(monkeypatch)
+    with pytest.raises(tersa.TersaError, match="with --resume, or discard it with --force"):
+        again(max_drop=3, resume=False)
     assert again(max_drop=3)["certificate"] == private_report(drafted)["certificate"]
 
 

@@ -242,3 +242,25 @@ def test_the_commands_take_the_prefill(cli, reader, monkeypatch):
 def test_mistakes_are_named(reader, call, message):
     with pytest.raises(tersa.TersaError, match=message):
         call(reader)
+
+
+MODES = {"inference": torch.inference_mode, "no_grad": torch.no_grad, "grad": torch.enable_grad}
+
+
+@pytest.mark.parametrize("later", ["no_grad", "grad"])
+@pytest.mark.parametrize("kind", ["exact", "streaming", "tlinformer_tiny"])
+def test_a_cache_that_was_filled_in_inference_mode_goes_on_in_any(kind, later):
+    config = hf.LlamaConfig(
+        vocab_size=99, hidden_size=16, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+    )
+    if kind == "tlinformer_tiny":
+        model = tersa.create_model(kind).eval()
+    else:
+        model = tersa.compress_attention(randomized(hf.LlamaForCausalLM(config)), 32, prefill=kind)
+    ids, results = torch.arange(90)[None], []
+    for first in "inference", "no_grad":
+        with MODES[first]():
+            cache = model(ids[:, :70], use_cache=True).past_key_values
+        with MODES[later]():
+            results.append([model(ids[:, n : n + 1], past_key_values=cache).logits for n in range(70, 90)])
+    assert_close(*results)

@@ -86,6 +86,10 @@ def test_a_pooler_that_was_not_saved_gives_no_output(tmp_path):
     config = hf.BertConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
     hf.BertModel(config, add_pooling_layer=False).save_pretrained(tmp_path)
     assert tersa.compress_attention(tmp_path, 8)(torch.tensor([[1, 2]])).pooler_output is None
+    (classifier := hf.BertForSequenceClassification(config)).bert.pooler = None
+    classifier.save_pretrained(tmp_path)
+    with pytest.raises(tersa.TersaError, match=r"no weights for bert\.pooler"):
+        tersa.compress_attention(tmp_path, 8)
 
 
 def test_a_line_is_dark_on_light_and_always_the_same():

@@ -12,15 +12,18 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
 import psutil
 import pytest
-from helpers import PAGES, SAVED, blocks, picture, write_pictures
+import torch
+from helpers import PAGES, SAVED, blocks, needs_cuda, picture, pixels, write_pictures
 
 import tersa
+from tersa.deploy import cuda_graphs
 from tersa.jobs.predict import journal, lanes, shards
 from tersa.measure.timer import Timings
 
@@ -232,3 +235,82 @@ def test_a_worker_without_the_shared_storage_says_so(tmp_path):
 def test_without_ray_the_extra_is_named(cli, images, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray.data", None)
     assert "tersa[ray]" in cli("predict", MODEL, images, "--ray", "local", "-o", tmp_path / "out.csv")[2]
+
+
+def test_a_stopped_job_is_not_lost_to_a_second_run(images, tmp_path):
+    stopped = tersa.predict(MODEL, images, output=(file := tmp_path / "out.csv"))
+    list(islice(stopped, 5))
+    stopped.close()
+    before = (tmp_path / "out.csv.partial").read_bytes()
+    with pytest.raises(tersa.TersaError, match=r"with --resume, or discard it with --force"):
+        written(file, images)
+    assert (tmp_path / "out.csv.partial").read_bytes() == before and len(written(file, images, force=True)[0]) == 37
+
+
+def test_ray_gives_up_on_a_shard_that_kills_its_worker_and_keeps_the_rest(cluster, images, tmp_path, monkeypatch):
+    class Dying(shards.Worker):
+        def write(self, *_):
+            os._exit(1)
+
+    options = {"output": tmp_path / "out.csv", "ray": "auto"}
+    monkeypatch.setattr(shards, "Worker", Dying)
+    with pytest.raises(tersa.TersaError, match=r"from \S+00\.png to \S+z\.png failed 3 times, as its worker died"):
+        list(tersa.predict(MODEL, images, **options))
+    with pytest.raises(tersa.TersaError, match="Lower --threads"):
+        list(tersa.predict(MODEL, images, threads=999, **options))
+    (tmp_path / "out.csv.partial/part-00000.csv").write_text("finished")
+    with pytest.raises(tersa.TersaError, match="discard it with --force"):
+        list(tersa.predict(MODEL, images, **options))
+
+
+def test_a_carriage_return_in_a_name_stays_in_its_row(tmp_path):
+    content = written(tmp_path / "out.csv", write_pictures(tmp_path, ["a\rb.png"]))[1].decode()
+    assert [row["file"] for row in csv.DictReader(io.StringIO(content, newline=""))] == [str(tmp_path / "a\rb.png")]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_class_whose_name_is_not_utf_8_can_be_saved(tmp_path, suffix):
+    manifest = shutil.copytree(MODEL, tmp_path / "model") / "tersa.json"
+    fields = json.loads(manifest.read_text())
+    manifest.write_text(
+        json.dumps(fields | {"labels": [os.fsdecode(b"caf\xe9%d" % n) for n in range(len(fields["labels"]))]})
+    )
+    file = write_pictures(tmp_path, ["a.png"]) / "a.png"
+    [row] = tersa.predict(manifest.parent, file, output=tmp_path / f"out{suffix}", draw=tmp_path / "drawn")
+    assert os.fsencode(row["label"]).startswith(b"caf\xe9")
+
+
+def test_threads_share_a_few_cuda_graphs_and_each_gets_its_own_answer(monkeypatch):
+    def recorded(model, inputs):
+        def replay(pixels):
+            inputs.copy_(pixels)
+            time.sleep(0.001)
+            return model(inputs)
+
+        return replay
+
+    monkeypatch.setattr(cuda_graphs, "recorded", recorded)
+    graphs, batches = cuda_graphs.CudaGraphs(torch.neg), [torch.full((1 + n // 6,), n) for n in range(72)]
+    with ThreadPoolExecutor(6) as pool:
+        assert all(map(torch.equal, pool.map(graphs, batches), map(torch.neg, batches)))
+    assert len(graphs.replays) == cuda_graphs.MOST_GRAPHS
+
+
+@needs_cuda
+def test_threads_share_a_model_on_cuda():
+    model, batches = tersa.load(MODEL, device="cuda"), [pixels(1 + n % 12, seed=n).cuda() for n in range(48)]
+    with ThreadPoolExecutor(6) as pool:
+        assert all(map(torch.equal, list(pool.map(model, batches)), map(model, batches)))
+
+
+def test_a_worker_tries_again_after_an_error_of_the_storage(images, tmp_path, monkeypatch):
+    def write_file(path, content):
+        if errors:
+            raise errors.pop()
+        path.write_bytes(content)
+
+    errors, _ = [OSError("Stale file handle")], (tmp_path / shards.RUN).touch()
+    monkeypatch.setattr(shards, "write_file", write_file)
+    shard = json.dumps([str(tmp_path / "part-00000.csv"), str(images), ["00.png"]])
+    assert json.loads(shards.Worker(str(MODEL), {})({"shard": shard})["done"])["images"] == 1
+    assert not errors and len(list(tmp_path.iterdir())) == 2

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from helpers import PHOTOS, needs_cuda, needs_photos, picture, pixels, tiny_vit, write_pictures
+from helpers import PHOTOS, needs_cuda, needs_photos, picture, pixels, tiny_vit, write, write_pictures
 from PIL import Image
 from torch.testing import assert_close
 
@@ -51,7 +51,7 @@ def scorer_of(backend=TargetBackend, min_cosine=0.97):
 def finished(scorer, ladder):
     outcome = certify(one_stage(scorer, ladder), scorer.images, scorer.budget)
     original = as_run(scorer.backend.vit)
-    return Finisher(scorer, scorer.images, original, scorer.time("original", lambda: original)).fastest(outcome)
+    return Finisher(scorer, scorer.images, original, scorer.time("original", lambda: original), None).fastest(outcome)
 
 
 def test_the_report_describes_the_file_that_was_saved(result, saved, checkpoint, photos):
@@ -161,6 +161,15 @@ def test_a_training_split_only_guides_and_trains(tmp_path):
         assert (part.pictures[-1] == TASK.spec.preprocess.fit(Image.open(tmp_path / part.names[-1]))).all()
 
 
+@pytest.mark.parametrize("distinct", [200, 20])
+def test_the_note_on_the_validation_split_says_what_was_done(tmp_path, distinct):
+    write_pictures(tmp_path, [f"train/{number}.png" for number in range(90)])
+    for number in range(200):
+        write(tmp_path / f"val/{number}.png", picture(100 + number % distinct))
+    drawn = draw_sample(Listing(tmp_path), TASK, seed=0)
+    assert bool(drawn.validation) == any("validation split only" in note for note in drawn.notes) == (distinct > 64)
+
+
 def test_a_handful_of_images_all_calibrate():
     splits = split(draw_sample(PICTURES[:3], TASK, seed=0), allowed_changes=0.5)
     assert (len(splits.calibration), len(splits.training)) == (3, 0) and "crop" in splits.held_back.names[0]
@@ -265,3 +274,12 @@ def test_real_weights_on_real_photos():
     )
     assert distortion(backend.build(Plan("int8", Reduction()))) < 0.0006
     assert max(peaks, ward) < 0.9 * tome
+
+
+def test_a_resized_original_is_named_and_predict_takes_the_flag(saved, photos, tmp_path, quick_costs):
+    options = {"image_size": 16, "reducer": "topk", "draft": False}
+    report = tersa.speedup(saved, sorted(photos.rglob("*.png"))[:4], output=tmp_path / "out", **options).report
+    for text in report["verdict"], *((tmp_path / "out" / name).read_text() for name in ("README.md", "report.html")):
+        assert "against the original at 16×16 px" in text
+    [ours], [resized] = tersa.predict(tmp_path / "out", picture()), tersa.predict(saved, picture(), image_size=16)
+    assert ours["score"] == pytest.approx(resized["score"], abs=1e-4)

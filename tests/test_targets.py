@@ -94,6 +94,7 @@ def test_the_report_the_loaders_and_the_recipes_agree(drafted, home, many_photos
     assert 0 < by_draft.mean() < 1
     own = re.findall(r"(?s)```python\n(.*?)```", (folder / "README.md").read_text())[1]
     for place, lines in (home, recipe(word)), (folder, own):
+        assert word == "cv2" or 0 < lines.lower().index("telemetry") < lines.index(f"import {report['target']}")
         monkeypatch.chdir(place)
         for number in by_draft.argmax(), by_draft.argmin():
             exec(lines, names := {"pixels": X[number][None]})
@@ -218,7 +219,8 @@ def test_the_image_processor_gives_our_pixels_or_there_is_none(tmp_path):
         (tmp_path / name).write_text(text)
     theirs = transformers.AutoImageProcessor.from_pretrained(tmp_path)(picture(), return_tensors="pt")["pixel_values"]
     np.testing.assert_allclose(theirs[0], preprocess(picture()), atol=2 / 127)
-    for change in {"bgr": True}, {"mean": (0.5,), "std": (0.5,)}:
+    assert not hub_configs(SPEC.model_copy(update={"task": "regression"}))
+    for change in {"bgr": True}, {"mean": (0.5,), "std": (0.5,)}, {"pixel_range": (0, 4095)}, {"keep_shape": True}:
         assert not hub_configs(SPEC.model_copy(update={"preprocess": preprocess.model_copy(update=change)}))
 
 

@@ -206,7 +206,7 @@ def test_a_backbone_between_the_users_own_steps_gets_every_lever(many_photos, tm
 
     quick_draft(monkeypatch)
     model = decisive(model := Around(dinov2(), forward, outputs=3), model.head[-1], gain=6)
-    with pytest.raises(tersa.TersaError, match="changes its input before its Dinov2Model"):
+    with pytest.raises(tersa.TersaError, match="before its Dinov2Model gets"):
         tersa.speedup(model, check=True)
     options = {"preprocess": PREPROCESS, "task": "multilabel", "reducer": "peaks"}
     report = tersa.speedup(model.train(), many_photos, max_drop=15, output=tmp_path / "fast", **options).report

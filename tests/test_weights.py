@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+from contextlib import nullcontext
 
 import peft
 import pytest
@@ -151,7 +152,9 @@ def test_zero_shot_gives_the_models_own_logits_and_reads_the_text_once(kind, tmp
     inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     inner.post_processor = tokenizers.processors.TemplateProcessing(single="$A end", special_tokens=[("end", 9)])
     hf.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="pad").save_pretrained(tmp_path)
-    (file := tmp_path / "classes.txt").write_bytes("\ufeffcat\r\n\r\nhot_dog \r\n=bar\tcafé\r\n".encode())
+    (file := tmp_path / "classes.txt").write_bytes(
+        "\ufeffcat\r\n\r\nhot_dog \r\n=bar\t{}\r\n".format("Café" if "Siglip" in kind else "café").encode()
+    )
     ids = torch.tensor([[1, 2, 3, 1, 4, 8, 9, 0], [1, 2, 3, 1, 5, 6, 8, 9], [7, 9, 0, 0, 0, 0, 0, 0]])
     expected, found = model(input_ids=ids, pixel_values=pixels()).logits_per_image, resolve(tmp_path, classes=file)
     source, traced = found.source(), found.original()
@@ -183,3 +186,24 @@ def test_a_list_of_classes_that_is_unclear_is_refused(content, message, checkpoi
 def test_classes_may_be_json(tmp_path):
     (tmp_path / "classes.json").write_text('["cat", "dog"]')
     assert read_classes(tmp_path / "classes.json") == read_classes(["cat", "dog"])
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "harmless"),
+    [
+        ("criterion.weight", torch.ones(3), True),
+        ("loss_fn.centres", torch.ones(3, 8), True),
+        ("class_weights", torch.ones(3), True),
+        ("n_averaged", torch.tensor(7), True),
+        ("best_val_acc", torch.tensor(0.9), True),
+        ("temperature", torch.tensor(2.0), False),
+        ("mean", torch.ones(3), False),
+        ("score.weight", torch.ones(3, 8), False),
+    ],
+)
+def test_only_what_serves_training_is_left_out_of_a_checkpoint(name, tensor, harmless, checkpoint, tmp_path):
+    cnn, vit = timm.create_model("test_resnet"), hf.AutoModelForImageClassification.from_pretrained(checkpoint)
+    for given, model in ("test_resnet", cnn), (checkpoint, vit):
+        torch.save({"state_dict": prefixed("model.", model.state_dict()) | {name: tensor}}, file := tmp_path / "a.ckpt")
+        with nullcontext() if harmless else pytest.raises(tersa.TersaError, match=f"has {name}, which the model has"):
+            assert f"left out: {name}." in " ".join(from_file(given, file, image_size=32).notes)

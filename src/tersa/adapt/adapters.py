@@ -1,6 +1,7 @@
 """PEFT adapters, merged into their base model."""
 
 import copy
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -39,15 +40,22 @@ def with_adapter(name: str, folder: Path, fetch_base: Callable[[Any, Weights], t
             f"Neither {name} nor its base model has weights for {lacking[0]}. Train the adapter with that layer in "
             "modules_to_save, or save the merged model."
         )
-    if (renamed := _in_todays_names(saved, base)).keys() != saved.keys():
-        adapted = {name.removeprefix(PREFIX).partition(".lora_")[0] for name in renamed if ".lora_" in name}
-        saved, config.target_modules = renamed, adapted
+    names = _todays_names(saved, base)
+    layers = {_layer(old): _layer(new) for old, new in names.items() if ".lora_" in old}
+    if any(old != new for old, new in layers.items()):
+        config.target_modules, config.layers_to_transform, config.layers_pattern = set(layers.values()), None, None
+        config.rank_pattern, config.alpha_pattern = (
+            _by_layer(x, layers) for x in (config.rank_pattern, config.alpha_pattern)
+        )
+    saved = {names[name]: weight for name, weight in saved.items()}
     config.task_type = None  # the wrappers for tasks are for text
     model = peft.get_peft_model(base, config)
     loading: Any = peft.set_peft_model_state_dict(model, saved)
     trained = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     unloaded = [key for key in loading.missing_keys if key.replace(".default", "") in trained]
-    if wrong := [*loading.unexpected_keys, *unloaded]:
+    # With bias="all", PEFT saves a head's bias a second time, under a name that it never loads.
+    unused = [key for key in loading.unexpected_keys if ".modules_to_save." not in key]
+    if wrong := [*unused, *unloaded]:
         raise TersaError(
             f"{name} does not fit its base model at {wrong[0].removeprefix(PREFIX).replace('.default', '')}. Merge it "
             "with the versions of peft and transformers that trained it, and pass the saved folder."
@@ -55,15 +63,27 @@ def with_adapter(name: str, folder: Path, fetch_base: Callable[[Any, Weights], t
     return model.merge_and_unload().eval()
 
 
-def _in_todays_names(saved: Weights, base: Any) -> Weights:
+def _layer(name: str) -> str:
+    return name.removeprefix(PREFIX).partition(".lora_")[0]
+
+
+def _by_layer(pattern: dict[str, Any], layers: dict[str, str]) -> dict[str, Any]:
+    """A pattern that was written for the layers' old names, for their new ones."""
+    from peft.utils.other import get_pattern_key
+
+    keys = {new: get_pattern_key(list(pattern), old) for old, new in layers.items()}
+    return {re.escape(new): pattern[key] for new, key in keys.items() if key in pattern}
+
+
+def _todays_names(saved: Weights, base: Any) -> dict[str, str]:
     """transformers 5 renamed many layers, and PEFT looks for its targets under their old names."""
     rules = [rule for rule in get_model_conversion_mapping(base) if isinstance(rule, WeightRenaming)]
     layers = {name for name, _ in base.named_modules()}
 
     def renamed(name: str) -> str:
         name = name.removeprefix(PREFIX)
-        for rule in () if name.partition(".lora_")[0] in layers else rules:
+        for rule in () if _layer(name) in layers else rules:
             name = rule.rename_source_key(name)[0]
         return PREFIX + name
 
-    return {renamed(name): weight for name, weight in saved.items()}
+    return {name: renamed(name) for name in saved}

@@ -6,30 +6,38 @@ from typing import Any
 import transformers
 from torch import Tensor, nn
 
-from tersa.adapt import from_timm, from_transformers, processors
-from tersa.adapt.imagenet import default_labels, usual_preprocessing
+from tersa.adapt import from_open_clip, from_timm, from_transformers
+from tersa.adapt.imagenet import default_labels
 from tersa.adapt.importer import checked_preprocessing, probe_pixels, unwrapped
+from tersa.adapt.preprocessing import preprocessing_of
+from tersa.adapt.probabilities import final_activation
 from tersa.adapt.source import PROBLEM_TYPES, Original, Usage, inference, reproduces
 from tersa.errors import TersaError, first_line
 from tersa.models.networks.base import Network
-from tersa.models.preprocess import Preprocess
 from tersa.models.task_name import TaskName
 from tersa.models.traced_spec import TracedSpec
 from tersa.models.vit import ViT
 
 # The one that is meant, where a model gives several outputs by name. `out` is that of torchvision's segmenters.
 MAIN_OUTPUTS = "logits", "out", "predicted_depth", "image_embeds", "pooler_output", "last_hidden_state"
+INNER_OUTPUTS = "last_hidden_state", "hidden_states", "attentions", "reshaped_hidden_states", "loss"  # of no head
 EMBEDDINGS = "image_embeds", "pooler_output"
+OWN_CODE = "its own code"
 MAX_AXES = 3  # of the output for one image
 
 
 def describe_module(module: nn.Module, usage: Usage) -> Original:
     module = unwrapped(module)
-    preprocess, transform, notes = _preprocessing(module, usage)
+    preprocess, transform, notes = preprocessing_of(module, usage)
     if hasattr(module, "pretrained_cfg"):
         module = from_timm.at_size(module, preprocess.crop)
     call, pixels = _call(module, usage.features), probe_pixels(preprocess)
-    key, output = _main_output(_tried(module, call, pixels))
+    key, output = _main_output(whole := _tried(module, call, pixels))
+    if others := [name for name in _named(whole) if key and name not in (key, *INNER_OUTPUTS)]:
+        notes += (
+            f"The model also gives {', '.join(others[:6])}, which Tersa leaves out: it takes only {key}. For another, "
+            "wrap the model in a module that returns it.",
+        )
 
     def forward(module: nn.Module, pixels: Tensor) -> Tensor:
         found = _main_output(call(module, pixels))[1].float()
@@ -42,13 +50,14 @@ def describe_module(module: nn.Module, usage: Usage) -> Original:
             f"For 2 images, {type(module).__name__} gives {tuple(output.shape)} values of {output.dtype}. Tersa needs "
             f"scores or features with a row per image, and {MAX_AXES} more axes at most. Leave out any final argmax."
         )
-    shape = tuple((both := _tried(module, forward, pixels)).shape[1:])
-    if not reproduces(both[1:], _tried(module, forward, pixels[1:])):
+    both, activation = final_activation(lambda: _tried(module, forward, pixels))
+    # In a batch of the same size, whose kernels round alike.
+    if not reproduces(both[1:], _tried(module, forward, pixels[[1, 1]])[1:]):
         raise TersaError(
             f"The output of {type(module).__name__} for an image changes from call to call, or with the rest of its "
             "batch, so nothing could be checked against it. Turn off its random steps and its batch statistics."
         )
-    labels, task = _meaning(module, key, shape)
+    labels, task = _meaning(module, key, shape := tuple(both.shape[1:]))
     parameters = sum(weight.numel() for weight in module.parameters())
     spec = TracedSpec(
         traced=type(module).__name__,
@@ -56,10 +65,11 @@ def describe_module(module: nn.Module, usage: Usage) -> Original:
         output_shape=shape,
         labels=labels,
         task=task,
+        activation=activation,
         parameters=parameters,
     )
     original = Original(
-        library=_library(module), module=module, spec=spec, forward=forward, transform=transform, notes=notes
+        library=library_of(module), module=module, spec=spec, forward=forward, transform=transform, notes=notes
     )
     checked_preprocessing(original)
     return original
@@ -82,6 +92,8 @@ def _tried(module: nn.Module, call: Callable[[nn.Module, Tensor], Any], pixels: 
 
 def _call(module: Any, features: bool) -> Callable[[Any, Tensor], Any]:
     if not isinstance(module, transformers.PreTrainedModel):
+        if from_open_clip.is_pair(module):
+            return lambda module, pixels: module.encode_image(pixels)
         if features and isinstance(module, Network):
             return lambda module, pixels: module.features(pixels)[-1]
         return from_timm.features if features and hasattr(module, "forward_features") else from_timm.outputs
@@ -92,13 +104,18 @@ def _call(module: Any, features: bool) -> Callable[[Any, Tensor], Any]:
     return lambda module, pixels: from_transformers.call(module, module, pixels)
 
 
-def _main_output(output: Any) -> tuple[str | None, Tensor]:
-    if isinstance(output, Tensor):
-        return None, output
+def _named(output: Any) -> dict[str, Any]:
+    output = output._asdict() if hasattr(output, "_asdict") else output
     entries = (
         output.items() if isinstance(output, Mapping) else enumerate(output if isinstance(output, tuple | list) else [])
     )
-    named = {str(name): value for name, value in entries if value is not None}
+    return {str(name): value for name, value in entries if value is not None}
+
+
+def _main_output(output: Any) -> tuple[str | None, Tensor]:
+    if isinstance(output, Tensor):
+        return None, output
+    named = _named(output)
     main = None if "pred_boxes" in named else next(filter(named.__contains__, MAIN_OUTPUTS), None)
     if main or len(named) == 1:
         return main, _main_output(named[main or next(iter(named))])[1]
@@ -109,58 +126,14 @@ def _main_output(output: Any) -> tuple[str | None, Tensor]:
     )
 
 
-def _inner_models(module: nn.Module) -> list[Any]:
-    """The outermost parts that say how their input is prepared."""
-    if isinstance(module, transformers.PreTrainedModel | Network | ViT) or hasattr(module, "pretrained_cfg"):
-        return [module]
-    return [model for child in module.children() for model in _inner_models(child)]
-
-
-def _preprocessing(module: nn.Module, usage: Usage) -> tuple[Preprocess, Any, tuple[str, ...]]:
-    if usage.preprocess:
-        return usage.sized(usage.preprocess), None, ()
-    cure = "For another, pass preprocess=tersa.Preprocess(...) in Python."
-    if not (models := _inner_models(module)):
-        side = usage.image_size or getattr(module, "image_size", 224)
-        preprocess = usual_preprocessing(side if isinstance(side, int) else 224, from_timm.input_channels(module))
-        height, width = preprocess.crop
-        return (
-            preprocess,
-            None,
-            (
-                "The model does not state its preprocessing, so ImageNet's usual one is assumed, at "
-                f"{height}×{width}. {cure}",
-            ),
-        )
-    found = [_own_preprocessing(unwrapped(model), usage) for model in models]
-    if len({preprocess for preprocess, *_ in found}) > 1:
-        names = " and ".join(type(model).__name__ for model in models[:2])
-        raise TersaError(
-            f"The module holds {names}, whose preprocessing differs. State its own with "
-            "preprocess=tersa.Preprocess(...)."
-        )
-    preprocess, transform, notes = found[0]
-    if models[0] is not module:
-        notes += (
-            f"The module is assumed to take the same preprocessing as the {type(models[0]).__name__} in it. {cure}",
-        )
-    return preprocess, transform, notes
-
-
-def _own_preprocessing(model: Any, usage: Usage) -> tuple[Preprocess, Any, tuple[str, ...]]:
-    if isinstance(model, Network | ViT):
-        return usage.sized(model.preprocess), None, ()
-    if hasattr(model, "pretrained_cfg"):
-        return from_timm.own_preprocessing(model, usage)
-    return processors.own_preprocessing(model.config, usage)
-
-
 def _meaning(module: Any, key: str | None, shape: tuple[int, ...]) -> tuple[tuple[str, ...] | None, TaskName | None]:
     """The labels, and the task if the model states it."""
     if len(shape) > 1:
         return None, "regression" if key == "predicted_depth" else None
     if isinstance(module, Network | ViT):
         return module.labels, module.spec.task or (None if module.labels else "embedding")
+    if from_open_clip.is_pair(module) or from_open_clip.is_tower(module):
+        return None, "embedding"
     if isinstance(module, transformers.PreTrainedModel) and key:
         if key in EMBEDDINGS:
             return None, "embedding"
@@ -175,6 +148,6 @@ def _meaning(module: Any, key: str | None, shape: tuple[int, ...]) -> tuple[tupl
     return from_timm.labels_of(config, shape[0]), from_timm.task_of(config)
 
 
-def _library(module: nn.Module) -> str:
+def library_of(module: nn.Module) -> str:
     package = type(module).__module__.partition(".")[0]
-    return package if package in ("transformers", "timm", "torchvision") else "its own code"
+    return package if package in ("transformers", "timm", "torchvision", "open_clip") else OWN_CODE

@@ -91,13 +91,17 @@ def _text_head(module: Any, prompts: list[str]) -> tuple[Tensor, Tensor]:
         ) from error
     # SigLIP reads the last position, so its texts are padded to the length that it was trained with.
     length = module.config.text_config.max_position_embeddings
+    if is_siglip := module.config.model_type.startswith("siglip"):
+        prompts = [
+            prompt.lower() for prompt in prompts
+        ]  # as it was trained, though SigLIP 2's tokenizer keeps capitals
     tokens = tokenizer(prompts, padding="max_length", truncation=True, max_length=length, return_tensors="pt")
     if len(tokens["input_ids"].unique(dim=0)) < len(prompts):
         raise TersaError(
             "Two of the classes read the same to the model's tokenizer. Reword them, and check that the tokenizer is "
             "saved in the model's folder."
         )
-    if module.config.model_type.startswith("siglip"):  # trained with no mask
+    if is_siglip:  # trained with no mask
         tokens.pop("attention_mask", None)
     with inference(module):
         starts = track(range(0, len(prompts), TEXT_BATCH), "Reading the classes")

@@ -13,6 +13,7 @@ from torch import nn
 
 from tersa.adapt import architectures, from_timm, from_transformers
 from tersa.adapt.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, with_adapter
+from tersa.adapt.checkpoints import Checkpoint
 from tersa.adapt.hub import download, quietly, refuse_checkpoints, without_prefix
 from tersa.adapt.source import Weights
 from tersa.errors import TersaError, first_line
@@ -33,18 +34,18 @@ def fetch_model(name: str) -> nn.Module:
         return from_transformers.fetch(name, config)
 
 
-def build_model(name: str, weights: Weights, image_size: int | None) -> nn.Module:
+def build_model(name: str, checkpoint: Checkpoint, image_size: int | None) -> nn.Module:
     """Only the architecture comes from the name."""
     if not Path(name := without_prefix(name)).is_dir():
         if name.startswith(architectures.TORCHVISION):
-            return architectures.of_torchvision(name.removeprefix(architectures.TORCHVISION), weights)
+            return architectures.of_torchvision(name.removeprefix(architectures.TORCHVISION), checkpoint, image_size)
         if "/" not in (short := name.removeprefix("timm/")) and timm.is_model(short):
-            return architectures.of_timm(short, weights, image_size, {})
+            return architectures.of_timm(short, checkpoint, image_size, {})
     with _loading(name):
         if _is_timm(config := _config(name)):
-            return architectures.of_timm(config["architecture"], weights, image_size, config)
+            return architectures.of_timm(config["architecture"], checkpoint, image_size, config)
         with quietly():
-            return architectures.of_transformers(name, config, weights)
+            return architectures.of_transformers(name, config, checkpoint)
 
 
 def is_adapter(name: str) -> bool:

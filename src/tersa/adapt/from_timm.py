@@ -13,7 +13,7 @@ from timm.data import create_transform, resolve_model_data_config
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from tersa.adapt.imagenet import default_labels
+from tersa.adapt.imagenet import default_labels, in_order
 from tersa.adapt.source import PROBLEM_TYPES, Usage, sharing_weights, unsupported
 from tersa.errors import TersaError
 from tersa.models.preprocess import Preprocess
@@ -67,7 +67,7 @@ def _own_labels(config: dict[str, Any], outputs: int) -> tuple[str, ...]:
     """timm takes a list of names, or a table of them by index."""
     names = config.get("label_names") or []
     if isinstance(names, dict):
-        names = [name for index in range(outputs) if (name := names.get(str(index), names.get(index))) is not None]
+        names = in_order(names)
     return tuple(map(str, names)) if len(names) == outputs and names[0] != "LABEL_0" else ()
 
 
@@ -148,7 +148,7 @@ def own_preprocessing(
     if np.size(data["mean"]) != channels:
         notes.append(
             f"The model takes {channels} channels, but states no mean and deviation for them, so those of RGB are "
-            "averaged. If it was trained with others, pass preprocess=tersa.Preprocess(...)."
+            "averaged. If it was trained with others, pass --mean and --std."
         )
     transform = create_transform(**data) if np.size(data["mean"]) == channels == 3 else None
     return preprocessing(data).with_channels(channels), transform, tuple(notes)
@@ -157,16 +157,19 @@ def own_preprocessing(
 def preprocessing(data: dict[str, Any]) -> Preprocess:
     crop = tuple(data["input_size"][1:])
     height, width = (math.floor(side / data["crop_pct"]) for side in crop)
-    if data["crop_mode"] != "squash" and (data["crop_mode"] != "center" or height != width):
+    if data["crop_mode"] not in ("squash", "center"):
         raise TersaError(
             f"Tersa cannot reproduce timm's {data['crop_mode']!r} crop to {crop}. In Python, pass "
             "preprocess=tersa.Preprocess(...)."
         )
+    squashes = data["crop_mode"] == "squash"
     return Preprocess(
-        resize=(height, width) if data["crop_mode"] == "squash" else height,
+        resize=(height, width) if squashes or height != width else height,
+        keep_shape=not squashes and height != width,
         crop=crop,
         interpolation=data["interpolation"],
         mean=data["mean"],
         std=data["std"],
         crop_rounding="nearest",
+        transparency="ignored",
     )

@@ -1,14 +1,19 @@
-"""torchvision's VisionTransformer."""
+"""torchvision's classifiers: how each prepares its input, and how its VisionTransformer is imported."""
 
 from dataclasses import replace
-from typing import Any
+from functools import cache
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor, nn
+from torchvision import models
 
+from tersa.adapt.from_timm import input_channels
 from tersa.adapt.imagenet import default_labels, usual_preprocessing
 from tersa.adapt.mapping import block_switches, observed_places, renamed, renamed_parts, unfuse, unpooled
-from tersa.adapt.source import Source, Usage, Weights, unsupported
+from tersa.adapt.source import STATE_IT, UNSTATED, Source, Usage, Weights, unsupported
+from tersa.models.checked import checked
+from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Architecture, Spec
 
 RENAMES = {
@@ -22,10 +27,40 @@ RENAMES = {
     r"\.mlp\.0\.": ".mlp.up.",
     r"\.mlp\.3\.": ".mlp.down.",
 }
-ASSUMED = (
-    "A torchvision model does not carry its preprocessing, so that of ViT_B_16_Weights.IMAGENET1K_V1 is assumed. For "
-    "another, pass preprocess=tersa.Preprocess(...)."
-)
+
+
+def architectures_of(module: nn.Module) -> list[str]:
+    """The names under which torchvision builds a classifier of this class."""
+    return [name for name, kind in _classes().items() if isinstance(module, kind)]
+
+
+@cache
+def _classes() -> dict[str, type]:
+    return {name: get_type_hints(models.get_model_builder(name))["return"] for name in models.list_models(models)}
+
+
+def own_preprocessing(module: Any, usage: Usage) -> tuple[Preprocess, None, tuple[str, ...]]:
+    """A module does not carry it, but its architecture's first published weights do."""
+    channels = input_channels(module)
+    if stated := usage.preprocess or getattr(module, "stated_preprocess", None):
+        return usage.sized(stated if usage.preprocess else stated.with_channels(channels)), None, ()
+    body = [weight for part in [*module.children()][:-1] for weight in part.parameters()]
+    width, side = next(len(x) for x in reversed(body) if x.ndim == 1), getattr(module, "image_size", None)
+    with_imagenet_head = sum(weight.numel() for weight in body) + 1000 * (width + 1)
+    published = [list(models.get_model_weights(name)) for name in architectures_of(module)]
+    own = min(published, key=lambda every: min(abs(one.meta["num_params"] - with_imagenet_head) for one in every))
+    weights = next((one for one in own if one.transforms().crop_size == [side]), own[0])
+    preset = weights.transforms()
+    preprocess = preprocessing(preset.resize_size[0], preset.crop_size[0], preset.interpolation.value)
+    preprocess = preprocess.with_statistics(preset.mean, preset.std).with_channels(channels)
+    note = f"A torchvision model {UNSTATED}, so that of {weights} is assumed. {STATE_IT}"
+    return usage.sized(preprocess.at_size(side) if side else preprocess), None, (note,)
+
+
+def preprocessing(resize: int, crop: int, interpolation: str) -> Preprocess:
+    return checked(
+        Preprocess, usual_preprocessing(crop).model_dump() | {"resize": resize, "interpolation": interpolation}
+    )
 
 
 def describe(module: Any, usage: Usage) -> Source:
@@ -43,14 +78,13 @@ def describe(module: Any, usage: Usage) -> Source:
     }
     outputs = heads[0].out_features if heads and not usage.features else None
     arch = Architecture(**(unpooled(fields) if usage.features else fields | {"outputs": outputs}))
-    preprocess = usage.sized(usage.preprocess or usual_preprocessing(size, arch.channels))
+    preprocess, _, notes = own_preprocessing(module, usage)
     spec = Spec(architecture=arch, preprocess=preprocess, labels=default_labels(outputs) if outputs else None)
 
     def weights() -> Weights:
         unfuse(weights := renamed(module, RENAMES), "qkv", ("query", "key", "value"))
         return weights | observed_places(source, parts, arch)
 
-    notes = () if usage.preprocess else (ASSUMED,)
     source = Source(library="torchvision", module=module, spec=spec, weights=weights, parts=parts, notes=notes)
     return replace(source, forward=_tokens) if usage.features else source
 

@@ -12,7 +12,7 @@ from transformers.models.auto import modeling_auto
 
 from tersa.adapt.checkpoints import rows_of
 from tersa.adapt.hub import from_pretrained
-from tersa.adapt.imagenet import default_labels
+from tersa.adapt.imagenet import default_labels, in_order
 from tersa.adapt.processors import pair
 from tersa.adapt.source import Weights
 from tersa.errors import TersaError
@@ -109,5 +109,5 @@ def features(module: Any, pixels: Tensor) -> Tensor:
 
 
 def labels_of(config: Any, outputs: int) -> tuple[str, ...]:
-    labels = tuple(str(config.id2label[index]) for index in range(config.num_labels))
+    labels = in_order(config.id2label)
     return labels if len(labels) == outputs and labels[0] != "LABEL_0" else default_labels(outputs)

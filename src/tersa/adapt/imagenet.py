@@ -1,6 +1,8 @@
 """ImageNet's usual preprocessing, and its class names from the tables that timm ships."""
 
+from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
 from tersa.models.preprocess import Preprocess
 
@@ -19,6 +21,12 @@ def default_labels(classes: int) -> tuple[str, ...]:
     return tuple(imagenet_classes().values() if classes == 1000 else map(str, range(classes)))
 
 
+def in_order(names: Mapping[Any, object]) -> tuple[str, ...]:
+    """Of a table of classes by number. Some people count from 1."""
+    numbers = sorted((key for key in names if str(key).isdecimal()), key=int)
+    return tuple(str(names[number]) for number in numbers)
+
+
 def usual_preprocessing(side: int = 224, channels: int = 3) -> Preprocess:
     """That of torchvision's ImageNet models."""
     return Preprocess(
@@ -28,4 +36,5 @@ def usual_preprocessing(side: int = 224, channels: int = 3) -> Preprocess:
         mean=(0.485, 0.456, 0.406),
         std=(0.229, 0.224, 0.225),
         crop_rounding="nearest",
+        transparency="ignored",
     ).with_channels(channels)

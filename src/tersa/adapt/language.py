@@ -21,6 +21,7 @@ from tersa.models.room import check_room
 
 BYTES = "bytes"
 TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt"
+READ_THE_POOLER = "SequenceClassification", "MultipleChoice", "NextSentencePrediction", "PreTraining"
 
 
 def fetch_config(name: str) -> Any:
@@ -53,7 +54,8 @@ def fetch_pretrained(name: str) -> Any:
         options = {"use_safetensors": True, "dtype": torch.float32, "trust_remote_code": False}
         with _without_warnings():  # it would list the weights of Φ and the decoder as unexpected
             model, loading = from_pretrained(kind, name, config=config, output_loading_info=True, **options)
-        if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
+        pools = type(model).__name__.endswith(READ_THE_POOLER)
+        if missing := sorted(key for key in loading["missing_keys"] if pools or "pooler" not in key):
             raise TersaError(
                 f"{name} has no weights for {missing[0]} and {len(missing) - 1} more. Save the whole model."
             )

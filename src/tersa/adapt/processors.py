@@ -44,10 +44,10 @@ def own_preprocessing(config: Any, usage: Usage) -> tuple[Preprocess, Transform 
     """Also the processor that it was checked against, and what was assumed."""
     if usage.preprocess:
         return usage.sized(usage.preprocess), None, ()
-    vision, origin = getattr(config, "vision_config", config), config.name_or_path
+    vision, origin = getattr(config, "vision_config", config), _processor_home(config.name_or_path)
     family = vision.model_type.removesuffix("_vision_model").removesuffix("_with_registers")
     channels, notes = getattr(vision, "num_channels", 3), list[str]()
-    if origin and (not Path(origin).is_dir() or any(Path(origin).glob("*processor_config.json"))):
+    if origin:
         processor = _saved_processor(origin)
     else:
         processor = _usual_processor(family, vision)
@@ -84,6 +84,15 @@ def pair(size: Any) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
+def _processor_home(origin: str) -> str | None:
+    """A hub id, or a folder that holds one. A Trainer's may lie beside its checkpoints."""
+    if not origin or not Path(origin).is_dir():
+        return origin
+    folder = Path(origin).resolve()
+    folders = [folder, folder.parent] if folder.name.startswith("checkpoint-") else [folder]
+    return next((str(one) for one in folders if any(one.glob("*processor_config.json"))), None)
+
+
 def _saved_processor(origin: str) -> Any:
     try:
         return from_pretrained(transformers.AutoImageProcessor, origin, trust_remote_code=False)
@@ -116,7 +125,7 @@ def _usual_processor(family: str, config: Any) -> Any:
 
 
 def _squashed(side: int, processor: Any) -> Preprocess:
-    half = {"interpolation": "bilinear", "mean": (0.5,) * 3, "std": (0.5,) * 3}
+    half = {"interpolation": "bilinear", "mean": (0.5,) * 3, "std": (0.5,) * 3, "transparency": "ignored"}
     colours = _colours(processor, 3) if processor else half
     return Preprocess.model_validate({"resize": (side, side), "crop": (side, side)} | colours)
 
@@ -151,4 +160,5 @@ def _colours(processor: Any, channels: int) -> dict[str, Any]:
         "mean": (mean / unit).tolist(),
         "std": (std / unit).tolist(),
         "bgr": bool(getattr(processor, "do_flip_channel_order", False)),
+        "transparency": "ignored",  # as its pipelines load a file
     }

@@ -26,6 +26,8 @@ FAMILIES = {
 }
 SUPPORTED = "Tersa supports " + "; ".join(f"from {library}, {models}" for library, models in FAMILIES.items())
 SUPPORTED += ". `speedup`, `predict` and `eval` take any other image model too, and `train` takes timm's CNNs."
+UNSTATED = "does not state its preprocessing"
+STATE_IT = "For another, pass --image-size, --mean and --std or, in Python, preprocess=tersa.Preprocess(...)."
 OUTPUT_TOLERANCE = 1e-3  # of an import, relative; rounding gives about 1e-6
 
 PROBLEM_TYPES: dict[str | None, TaskName] = {  # how a config of transformers states what the outputs mean
@@ -49,6 +51,7 @@ class Usage:
     preprocess: Preprocess | None = None
     image_size: int | None = None
     features: bool = False  # it gives its tokens or its last map, and its head goes unused
+    has_statistics: bool = False  # the user gives the mean or the deviation
 
     def sized(self, preprocess: Preprocess) -> Preprocess:
         return preprocess.at_size(self.image_size) if self.image_size else preprocess

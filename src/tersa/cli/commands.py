@@ -39,6 +39,9 @@ Classes = Annotated[
     Path | None, Option(help="A file with a class on each line: for CLIP or SigLIP, or to name a head's outputs.")
 ]
 ImageSize = Annotated[int | None, Option(help="The side of the model's input, in pixels.", show_default="the model's")]
+_channels = partial(Option, metavar="R,G,B", show_default="the model's")
+Mean = Annotated[str | None, _channels(help="What is subtracted from pixels that run from 0 to 1.")]
+Std = Annotated[str | None, _channels(help="What they are then divided by.")]
 PixelRange = Annotated[
     str | None, Option(help="In images of more than 8 bits, the value of white, as in 4095.", metavar="[BLACK,]WHITE")
 ]
@@ -89,6 +92,8 @@ def speedup(
     weights: Weights = None,
     classes: Classes = None,
     image_size: ImageSize = None,
+    mean: Mean = None,
+    std: Std = None,
     pixel_range: PixelRange = None,
     max_drop: Annotated[float, Option(help="The budget: points of top-1 or R², or flips per 100 positives.")] = 1.0,
     min_cosine: Annotated[float, Option(help="For embeddings or features: the mean cosine to the original.")] = 0.97,
@@ -231,6 +236,8 @@ def predict(
     weights: Weights = None,
     classes: Classes = None,
     image_size: ImageSize = None,
+    mean: Mean = None,
+    std: Std = None,
     pixel_range: PixelRange = None,
     batch: TunedBatch = None,
     device: Device = "cpu",
@@ -273,6 +280,8 @@ def explain(
     weights: Weights = None,
     classes: Classes = None,
     image_size: ImageSize = None,
+    mean: Mean = None,
+    std: Std = None,
     pixel_range: PixelRange = None,
     threads: Threads = None,
     force: Annotated[bool, Option("--force", help="Replace that file.")] = False,
@@ -291,6 +300,8 @@ def evaluate(
     weights: Weights = None,
     classes: Classes = None,
     image_size: ImageSize = None,
+    mean: Mean = None,
+    std: Std = None,
     pixel_range: PixelRange = None,
     batch: TunedBatch = None,
     device: Device = "cpu",

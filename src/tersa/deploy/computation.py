@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +10,14 @@ from tersa.deploy.graph import INPUT, OPSET, Graph
 from tersa.deploy.heap import trim_heap
 from tersa.deploy.plain import PlainGraph
 from tersa.deploy.session import DRAFTED
+from tersa.models.activation import OutputActivation
+
+ACTIVATIONS: dict[OutputActivation, tuple[str, ...]] = {
+    "softmax": ("Softmax",),
+    "sigmoid": ("Sigmoid",),
+    "log_softmax": ("LogSoftmax",),
+    "log_sigmoid": ("Neg", "Softplus", "Neg"),
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,21 @@ class Computation:
 
     def behind(self, gates: Sequence[Gate]) -> "Computation":
         return replace(self, gates=tuple(gates), opset=max([self.opset, *(gate.opset for gate in gates)]))
+
+    def ending_in(self, activation: OutputActivation) -> "Computation":
+        """Whichever stage answers."""
+
+        def activated(graph: Graph, x: str) -> str:
+            for operator in ACTIVATIONS[activation]:
+                x = graph.op(operator, x)
+            return x
+
+        def write_gate(gate: Gate, graph: Graph, pixels: str) -> tuple[str, str]:
+            logits, doubt = gate.write(graph, pixels)
+            return activated(graph, logits), doubt
+
+        gates = tuple(replace(gate, write=partial(write_gate, gate)) for gate in self.gates)
+        return replace(self, write=lambda graph, pixels: activated(graph, self.write(graph, pixels)), gates=gates)
 
     def unless_close(self, least_gap: float, multilabel: bool) -> Gate:
         """As a stage that passes on its close calls."""

@@ -8,15 +8,15 @@ from PIL import Image
 from tersa.deploy.folder import CONFIG, EXPORT_KEY, FORMAT_VERSION, PROCESSOR_CONFIG
 from tersa.models.any_spec import AnySpec
 
-PROBLEM_TYPES = {"multilabel": "multi_label_classification", "regression": "regression"}
 # Our model.safetensors has other names than a ViT of transformers, which would start at random and only warn.
 NO_WEIGHTS = "open-this-folder-with-optimum-or-tersa.safetensors"
 
 
 def hub_configs(spec: AnySpec) -> dict[str, str]:
-    """None of them if their image processor would give other pixels than the model needs."""
+    """None of them if a pipeline would read other pixels than the model needs, or misread its outputs."""
     preprocess = spec.preprocess
-    if spec.detects or len(preprocess.mean) != 3 or preprocess.bgr:
+    other_pixels = len(preprocess.mean) != 3 or preprocess.bgr or preprocess.pixel_range or preprocess.keep_shape
+    if other_pixels or spec.detects or spec.activation or (spec.labels and spec.task == "regression"):
         return {}
     # To these libraries, a `vit` is any graph from pixel_values to logits.
     config: dict[str, Any] = {"model_type": "vit", "image_size": max(preprocess.crop), EXPORT_KEY: FORMAT_VERSION}
@@ -24,7 +24,7 @@ def hub_configs(spec: AnySpec) -> dict[str, str]:
     if spec.labels:
         config |= {
             "architectures": ["ViTForImageClassification"],
-            "problem_type": PROBLEM_TYPES.get(spec.task or ""),
+            "problem_type": "multi_label_classification" if spec.task == "multilabel" else None,
             "id2label": dict(enumerate(spec.labels)),
             "label2id": {label: index for index, label in enumerate(spec.labels)},
         }

@@ -24,7 +24,7 @@ class SavedText:
         # Users edit these two, as the library's docs tell them to.
         fixed = {name: content for name, content in files.items() if not name.endswith("_config.json")}
         files[MANIFEST] = text_manifest_bytes(fixed, [*files, *self.texts])
-        write_folder(folder, files | {name: text.encode() for name, text in self.texts.items()}, force)
+        write_folder(folder, files | {name: text.encode(errors="replace") for name, text in self.texts.items()}, force)
 
 
 def load_transformers(folder: Path) -> Any:

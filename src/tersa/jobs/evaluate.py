@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tersa.data.boxes.listing import BoxListing
 from tersa.data.listing import Listing
 from tersa.jobs.kinds import Model, resolve
-from tersa.jobs.options import check_batch_and_threads, refuse_options
+from tersa.jobs.options import Statistics, check_batch_and_threads, refuse_options
 from tersa.jobs.tasks import check_task, introduced
 from tersa.models.bit_depth import read_pixel_range
 
@@ -25,6 +25,8 @@ def evaluate(
     weights: str | os.PathLike[str] | None = None,
     classes: "Classes | None" = None,
     image_size: int | None = None,
+    mean: Statistics = None,
+    std: Statistics = None,
     pixel_range: str | float | Sequence[float] | None = None,
     batch: int | None = None,
     device: str = "cpu",
@@ -45,7 +47,16 @@ def evaluate(
     check_batch_and_threads(batch, threads)
     check_task(task)
     kind, levels = (
-        resolve(model, for_inference=True, weights=weights, classes=classes, image_size=image_size, task=task),
+        resolve(
+            model,
+            for_inference=True,
+            weights=weights,
+            classes=classes,
+            image_size=image_size,
+            mean=mean,
+            std=std,
+            task=task,
+        ),
         read_pixel_range(pixel_range),
     )
     of_text: dict[str, Any] = {"context": context, "kv_budget": kv_budget, "phi": phi, "prefill": prefill}

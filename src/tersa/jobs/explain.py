@@ -15,7 +15,7 @@ from tersa.data.classes import ClassNames
 from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
 from tersa.jobs.kinds import Kind, Model, resolve
-from tersa.jobs.options import check_batch_and_threads, refuse_options
+from tersa.jobs.options import Statistics, check_batch_and_threads, refuse_options
 from tersa.jobs.tasks import check_task, introduced
 from tersa.jobs.tasks.base import InferenceTask
 from tersa.measure import saliency
@@ -40,6 +40,8 @@ def explain(
     weights: str | os.PathLike[str] | None = None,
     classes: Classes | None = None,
     image_size: int | None = None,
+    mean: Statistics = None,
+    std: Statistics = None,
     pixel_range: str | float | Sequence[float] | None = None,
     threads: int | None = None,
     force: bool = False,
@@ -49,7 +51,7 @@ def explain(
     _check_paths(Path(image), target := Path(output), force)
     check_task(task)
     kind, levels = (
-        resolve(model, weights=weights, classes=classes, image_size=image_size, task=task),
+        resolve(model, weights=weights, classes=classes, image_size=image_size, mean=mean, std=std, task=task),
         read_pixel_range(pixel_range),
     )
     if kind.takes == "text":

@@ -3,9 +3,12 @@
 import os
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tersa.errors import TersaError, first_line
 
@@ -15,6 +18,7 @@ MAX_TOML_BYTES = 1_000_000
 MAX_LENGTHS = 32
 
 Size = tuple[int, ...]  # (tokens,) or (height, width)
+Statistics = str | float | Sequence[float] | None  # one value, or one per channel, as in 0.5 or "0.485,0.456,0.406"
 
 
 def check_batch_and_threads(batch: int | None, threads: int | None) -> None:
@@ -26,6 +30,24 @@ def check_batch_and_threads(batch: int | None, threads: int | None) -> None:
 def check_seed(seed: int) -> None:
     if not 0 <= seed < 2**32:
         raise TersaError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
+
+
+def read_statistics(mean: Statistics, std: Statistics) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Each is empty if it was not given."""
+
+    def read(name: str, given: Statistics, fits: Callable[[float], bool]) -> tuple[float, ...]:
+        if given is None:
+            return ()
+        with suppress(ValueError, TypeError):
+            parts = re.split(r"[,\s]+", given.strip("()[] ")) if isinstance(given, str) else np.ravel(given)
+            if (values := tuple(map(float, parts))) and all(map(fits, values)):
+                return values
+        raise TersaError(
+            f"{name} is for pixels that run from 0 to 1, as in --{name} 0.5,0.5,0.5; not {given}. Divide values that "
+            "are for 0 to 255 by 255."
+        )
+
+    return read("mean", mean, lambda value: 0 <= value <= 1), read("std", std, lambda value: 0 < value <= 1)
 
 
 def read_lengths(lengths: str | int | Sequence[int | str]) -> list[Size]:

@@ -66,7 +66,7 @@ class Result:
     report: Report
     _saved: "Saved | SavedText | None" = field(repr=False)
     _inputs: tuple[Path, ...] = field(default=(), repr=False)
-    _write_private: Callable[[Path], None] = field(default=lambda _: None, repr=False)  # what goes beside the folder
+    _write_private: Callable[[Path, bool], None] = field(default=lambda *_: None, repr=False)  # beside the folder
 
     def save(self, folder: str | os.PathLike[str], force: bool = False) -> None:
         """Writes the folder whole or not at all. With `force`, it replaces Tersa's files in an existing one."""
@@ -81,7 +81,7 @@ def write_result(result: Result, folder: Path, force: bool) -> None:
     check_not_input(folder, result._inputs)
     texts = {"report.json": json.dumps(result.report, indent=1)} | result._saved.texts
     check_destination(folder, force)
-    result._write_private(folder)
+    result._write_private(folder, force)
     replace(result._saved, texts=texts).write(folder, force)
 
 

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
 from tersa.errors import TersaError, first_line
 
 AFRESH = "or start afresh with --force instead of --resume"
+
+
+def stopped_work(place: Path) -> TersaError:
+    return TersaError(f"{place} holds the work of a stopped run. Go on with --resume, or discard it with --force.")
 
 
 def checked_record(path: Path, read: Callable[[Path], str | bytes], newest: int, run: dict[str, Any]) -> dict[str, Any]:
@@ -17,10 +19,11 @@ def checked_record(path: Path, read: Callable[[Path], str | bytes], newest: int,
     try:
         record = json.loads(read(path))
         version, earlier = int(record["format_version"]), dict(record["run"])
-    except (SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise TersaError(f"{path} is damaged ({first_line(error)}). Restore it, {AFRESH}.") from error
     if version > newest:
         raise TersaError(f"{path} was written by a newer Tersa. Upgrade, {AFRESH}.")
+    run = json.loads(json.dumps(run))  # as it would be saved
     if changed := [name for name in run | earlier if run.get(name) != earlier.get(name)]:
         raise TersaError(f"{path} is from a run that differs in: {', '.join(changed)}. Repeat that run, {AFRESH}.")
     return record

@@ -185,6 +185,10 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
         return False
 
     @property
+    def activation(self) -> None:
+        """It gives logits."""
+
+    @property
     def outputs(self) -> int | None:
         """The width of the head, if there is one."""
         if self.wrapper and self.wrapper.after:

@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
+from tersa.models.activation import OutputActivation
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Size
 from tersa.models.task_name import TaskName
@@ -15,6 +16,7 @@ class TracedSpec(BaseModel, frozen=True, extra="forbid"):
     output_shape: tuple[Size, ...] = Field(min_length=1, max_length=3)  # for one image
     labels: tuple[str, ...] | None = None
     task: TaskName | None = None  # None if nothing states what the outputs mean
+    activation: OutputActivation | None = None  # that it ends in
     parameters: NonNegativeInt = 0
     gmacs: NonNegativeFloat = 0  # of the full model
     cascade: bool = False  # whether it has several stages

@@ -41,17 +41,23 @@ class KeyValues(State):
         self.buffers: list[Tensor] = []
 
     def held(self) -> tuple[Tensor, Tensor]:
-        keys, values = (buffer[:, :, : self.length] for buffer in self.buffers)
+        keys, values = (buffer[:, :, : self.length] for buffer in self._usable())
         return keys, values
 
     def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        buffers = self.buffers or [keys[:, :, :0], values[:, :, :0]]
+        buffers = self._usable() or [keys[:, :, :0], values[:, :, :0]]
         self.buffers = [self._extended(*pair) for pair in zip(buffers, (keys, values), strict=True)]
         self.length += keys.shape[2]
         return self.held()
 
     def rewind(self, length: int = 0) -> None:
         self.length = min(self.length, length)
+
+    def _usable(self) -> list[Tensor]:
+        """Outside inference mode, what was made in it can be neither changed nor differentiated through."""
+        if not (torch.compiler.is_compiling() or torch.is_inference_mode_enabled()):
+            self.buffers = [buffer.clone() if buffer.is_inference() else buffer for buffer in self.buffers]
+        return self.buffers
 
     def _extended(self, buffer: Tensor, new: Tensor) -> Tensor:
         kept, end = buffer[:, :, : self.length], self.length + new.shape[2]

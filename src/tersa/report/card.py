@@ -7,7 +7,7 @@ from tersa.progress import printable
 from tersa.report.frame import Report
 from tersa.report.speedup import BUDGETS, FIGURES
 from tersa.report.tables import range_text
-from tersa.report.verdict import accuracy_text
+from tersa.report.verdict import accuracy_text, original_text
 
 PIPELINES = {"embedding": "image-feature-extraction", "features": "image-feature-extraction"}
 
@@ -20,7 +20,7 @@ def model_card(report: Report, recipe: str) -> str:
     }
     header |= {"base_model": name} if re.fullmatch(r"[\w.-]+/[\w.-]+", name) else {}
     figures = {
-        "Times faster than the original": range_text(report["speedup"], ".2f"),
+        f"Times faster than {original_text(report)}": range_text(report["speedup"], ".2f"),
         f"Milliseconds for a batch of {report['batch']}": range_text(cost["milliseconds"], ".1f"),
     }
     if draft := report["draft"]:

@@ -10,8 +10,14 @@ from tersa.errors import TersaError
 from tersa.report.tables import spreadsheet_cell
 
 
+def csv_line(cells: Iterable[object]) -> str:
+    """The writer quotes a carriage return only if its own lines end in one."""
+    csv.writer(text := io.StringIO()).writerow(cells)
+    return text.getvalue().removesuffix("\r\n") + "\n"
+
+
 def csv_lines(rows: Iterable[dict[str, Any]], with_header: bool) -> str:
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    lines = list[str]()
     for row in map(dict, rows):
         if "features" in row:
             raise TersaError("This model gives a vector per patch, too many for CSV. Save them with -o FILE.npy.")
@@ -19,10 +25,10 @@ def csv_lines(rows: Iterable[dict[str, Any]], with_header: bool) -> str:
             row |= {f"{key[0]}{index}": value for index, value in enumerate(row.pop(key, []))}
         row |= {"labels": "|".join(row["labels"])} if "labels" in row else {}
         row.pop("mask", None)
-        if with_header and not text.tell():
-            writer.writerow(row)
-        writer.writerow(map(spreadsheet_cell, row.values()))
-    return text.getvalue()
+        if with_header and not lines:
+            lines.append(csv_line(row))
+        lines.append(csv_line(map(spreadsheet_cell, row.values())))
+    return "".join(lines)
 
 
 def json_line(row: dict[str, Any]) -> str:

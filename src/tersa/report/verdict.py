@@ -24,6 +24,19 @@ def verdict(report: Report) -> str:
 
 
 def accuracy_text(report: Report) -> str:
+    if not report["resized"]:
+        return _certificate_text(report)
+    return (
+        f"{_certificate_text(report)} That is against {original_text(report)}. If it was trained at another size, "
+        "what the resizing costs is not counted."
+    )
+
+
+def original_text(report: Report, name: str = "the original") -> str:
+    return f"{name} at {'×'.join(map(str, report['resized']))} px" if report["resized"] else name
+
+
+def _certificate_text(report: Report) -> str:
     certificate = report["certificate"]
     opening = {"certified": "Certified", "undecided": "Undecided", None: "No budget"}[certificate["verdict"]]
     if not certificate["images"]:
@@ -42,7 +55,8 @@ def accuracy_text(report: Report) -> str:
 
 def speed_text(report: Report) -> str:
     average = " on average" if len(report["stages"]) > 1 else ""
-    return f"It is {report['speedup']['value']:.1f}× as fast as {report['model']}{average}, at batch {report['batch']}."
+    original = original_text(report, report["model"])
+    return f"It is {report['speedup']['value']:.1f}× as fast as {original}{average}, at batch {report['batch']}."
 
 
 def advice(report: Report, folder: str) -> list[str]:

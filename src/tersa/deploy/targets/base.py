@@ -9,6 +9,13 @@ from tersa.errors import TersaError
 if TYPE_CHECKING:
     from tersa.deploy.computation import Computation
 
+IMPORT_ONNX_RUNTIME = """import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or it reports usage
+import onnxruntime
+
+onnxruntime.disable_telemetry_events()"""
+
 
 class Target:
     name: ClassVar[str]  # for --target

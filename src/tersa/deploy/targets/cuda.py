@@ -6,7 +6,7 @@ import onnxruntime
 
 from tersa.deploy.folder import ONNX, ONNX_DATA, Files, Precision, onnx_files, onnx_model
 from tersa.deploy.session import Runtime, Session
-from tersa.deploy.targets.base import Target
+from tersa.deploy.targets.base import IMPORT_ONNX_RUNTIME, Target
 from tersa.errors import TersaError
 
 if TYPE_CHECKING:
@@ -61,8 +61,7 @@ class Cuda(Target):
         return Session(onnx_model(files), threads, lanes=lanes, provider=provider)
 
     def recipe(self, folder: str, cascade: bool) -> str:
-        return f"""import onnxruntime
-
+        return f"""{IMPORT_ONNX_RUNTIME}
 providers = ["TensorrtExecutionProvider", "{PROVIDER}", "CPUExecutionProvider"]
 session = onnxruntime.InferenceSession({f"{folder}/{ONNX}"!r}, providers=providers)
 outputs = session.run(None, {{"pixel_values": pixels}})[0]"""

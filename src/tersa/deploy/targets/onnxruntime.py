@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from tersa.deploy.folder import ONNX, Files, Precision, onnx_files, onnx_model
 from tersa.deploy.session import Runtime, Session
-from tersa.deploy.targets.base import Target
+from tersa.deploy.targets.base import IMPORT_ONNX_RUNTIME, Target
 
 if TYPE_CHECKING:
     from tersa.deploy.computation import Computation
@@ -23,7 +23,6 @@ class OnnxRuntime(Target):
         return Session(onnx_model(files), threads, cascade, lanes)
 
     def recipe(self, folder: str, cascade: bool) -> str:
-        return f"""import onnxruntime
-
+        return f"""{IMPORT_ONNX_RUNTIME}
 session = onnxruntime.InferenceSession({f"{folder}/{ONNX}"!r})
 outputs = session.run(None, {{"pixel_values": pixels}})[0]"""

@@ -62,7 +62,10 @@ class OpenVino(Target):
         return OpenVinoSession(files, threads or default_threads(), lanes)
 
     def recipe(self, folder: str, cascade: bool) -> str:
-        return f"""import openvino
+        return f"""import sys
+
+sys.modules["openvino_telemetry"] = None  # or it reports usage
+import openvino
 
 settings = {SETTINGS}
 model = openvino.compile_model({f"{folder}/{OPENVINO_XML}"!r}, "CPU", settings)

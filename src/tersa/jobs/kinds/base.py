@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -19,7 +19,7 @@ from tersa.adapt.hub import download
 from tersa.data.stream import Stream, batched
 from tersa.deploy.folder import CONFIG, Manifest, holds_text_model, is_saved, onnx_files, read_manifest
 from tersa.errors import TersaError, Unsupported
-from tersa.jobs.options import public_name
+from tersa.jobs.options import Statistics, public_name, read_statistics
 from tersa.models.any_spec import AnySpec
 from tersa.models.bit_depth import PixelRange
 from tersa.models.finite import check_finite
@@ -64,37 +64,50 @@ class Given:
     classes: "Classes | None" = None
     image_size: int | None = None
     task: str | None = None
+    mean: Statistics = None
+    std: Statistics = None
+    loading_notes: list[str] = field(default_factory=list, init=False)  # what `load` left out or assumed
 
     def __post_init__(self) -> None:
         if self.image_size is not None and not (isinstance(self.image_size, int) and 1 <= self.image_size <= MAX_SIDE):
             raise TersaError(f"image-size must be a whole number from 1 to {MAX_SIDE}, not {self.image_size}.")
+        read_statistics(self.mean, self.std)
 
     @property
     def changes(self) -> dict[str, Any]:
         """The options that make it another model than the one that was saved."""
-        return {"weights": self.weights, "classes": self.classes, "image_size": self.image_size}
+        return {name: getattr(self, name) for name in ("weights", "classes", "image_size", "mean", "std")}
+
+    @property
+    def has_statistics(self) -> bool:
+        return self.mean is not None or self.std is not None
 
     @property
     def usage(self) -> "Usage":
         from tersa.adapt.source import Usage
 
-        return Usage(self.preprocess, self.image_size, self.task == "features")
+        return Usage(self.preprocess, self.image_size, self.task == "features", self.has_statistics)
 
     @property
     def notes(self) -> tuple[str, ...]:
-        if self.weights is None or self.preprocess or not self.named:
-            return ()
-        return (
-            "A checkpoint does not say how its images were prepared, so the preprocessing of "
-            f"{public_name(self.model)} is assumed. For another, pass preprocess=tersa.Preprocess(...) in Python.",
-        )
+        """Once it is loaded."""
+        return self._still_assumed(self.loading_notes)
 
     def completed(self, original: Described) -> Described:
-        """With the user's classes, and what was assumed of the user's weights."""
+        """With the user's classes and statistics, and what was assumed of the user's weights."""
         from tersa.adapt.classes import read_classes, with_classes
 
-        original = original.noting(*self.notes)
+        original = replace(original, notes=self._still_assumed([*original.notes, *self.loading_notes]))
+        if self.has_statistics:
+            preprocess = original.spec.preprocess.with_statistics(*read_statistics(self.mean, self.std))
+            original = replace(original.stated(preprocess=preprocess), transform=None)
         return original if self.classes is None else with_classes(original, read_classes(self.classes))
+
+    def _still_assumed(self, notes: list[str]) -> tuple[str, ...]:
+        from tersa.adapt.source import STATE_IT
+
+        ending = "Your --mean or --std takes the place of its own." if self.has_statistics else STATE_IT
+        return tuple(note.replace(STATE_IT, ending) for note in notes if not (self.preprocess and STATE_IT in note))
 
     @property
     def named(self) -> bool:
@@ -147,18 +160,23 @@ class Given:
     def load(self) -> "nn.Module":
         from torch import nn
 
-        from tersa.adapt.checkpoints import loaded, read_weights
+        from tersa.adapt.checkpoints import loaded, read_checkpoint
         from tersa.adapt.fetch import build_model, fetch_model
         from tersa.deploy.loading import load
 
-        weights = None if self.weights is None else read_weights(self.weights)
+        checkpoint = None if self.weights is None else read_checkpoint(self.weights)
         if self.named and not self.saved:
             name = os.fspath(self.model)
-            return fetch_model(name) if weights is None else build_model(name, weights, self.image_size)
-        module = load(self.model, runtime="torch") if self.named else self.model
-        if not isinstance(module, nn.Module):
-            raise TersaError(f"A model must be a name, a folder or an nn.Module, not {type(module).__name__}.")
-        return module if weights is None else loaded(module, weights)
+            module = build_model(name, checkpoint, self.image_size) if checkpoint else fetch_model(name)
+        else:
+            module = load(self.model, runtime="torch") if self.named else self.model
+            if not isinstance(module, nn.Module):
+                raise TersaError(f"A model must be a name, a folder or an nn.Module, not {type(module).__name__}.")
+            module = loaded(module, checkpoint) if checkpoint else module
+        self.loading_notes[:] = checkpoint.notes if checkpoint else []
+        if self.saved and self.for_inference:
+            self.loading_notes.append("At another size, the folder's float32 weights run in PyTorch, in one stage.")
+        return module
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,8 @@ class Compiled(Kind):
     @classmethod
     def claims(cls, given: Given) -> bool:
         if given.named:
-            return given.manifest is not None and (given.for_inference or isinstance(given.spec, TracedSpec))
+            as_saved = given.for_inference and not given.image_size  # only its weights can take another size
+            return given.manifest is not None and (as_saved or isinstance(given.spec, TracedSpec))
         from tersa.deploy.modules import DeviceModule, RuntimeModule  # a folder must not import torch
 
         return isinstance(given.model, RuntimeModule | DeviceModule)

@@ -57,7 +57,7 @@ class NetworkKind(TracedKind):
     @cached_property
     def _network(self) -> Network:
         network, preprocess = self.loaded, self.given.preprocess
-        if self.given.usage.features or self.given.image_size or self.given.classes is not None:
+        if self.given.usage.features or self.given.image_size or self.given.has_statistics or self.given.classes:
             raise Unsupported("This job takes a network only as it was trained.")
         if not isinstance(network, Network):
             return import_network(network, preprocess)

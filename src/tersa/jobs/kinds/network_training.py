@@ -135,7 +135,7 @@ class TrainableNetwork(Trainable[Network]):
 def classifier_spec(base: NetworkSpec, recipe: CnnRecipe, classes: tuple[str, ...]) -> NetworkSpec:
     preprocess = base.preprocess.at_size(_side(recipe.image_size)) if recipe.image_size else base.preprocess
     common: dict[str, Any] = {
-        "preprocess": preprocess.with_range(recipe.pixel_range),
+        "preprocess": preprocess.to_train(recipe.pixel_range),
         "labels": classes,
         "task": "classify",
     }
@@ -156,13 +156,15 @@ def detector_spec(
     longer, aspect = _side(recipe.image_size or usual), float(np.median([width / height for width, height in sizes]))
     shorter = min(max(round(longer * min(aspect, 1 / aspect) / DETECTOR_MULTIPLE), 1) * DETECTOR_MULTIPLE, longer)
     crop = (longer, longer) if aspect == 1 else (shorter, longer) if aspect > 1 else (longer, shorter)
-    preprocess = base.preprocess.with_range(recipe.pixel_range)
+    preprocess = base.preprocess.to_train(recipe.pixel_range)
     return NetworkSpec(
         backbone=base.backbone,
         attention=_attention(base, recipe),
         head=recipe.head or "fcos",
         masks=masks,
-        preprocess=preprocess.model_copy(update={"resize": crop, "crop": crop, "interpolation": "bilinear"}),
+        preprocess=preprocess.model_copy(
+            update={"resize": crop, "crop": crop, "interpolation": "bilinear", "keep_shape": False}
+        ),
         labels=classes,
     )
 

@@ -1,11 +1,13 @@
 """A vision transformer: ours, or one that an importer can turn into ours."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
+from tersa.adapt.any_module import OWN_CODE, library_of
 from tersa.adapt.importer import checked_preprocessing, describe, import_vit
 from tersa.adapt.source import Source, unsupported
 from tersa.adapt.transformers_vit import FAMILIES
@@ -46,7 +48,12 @@ class ViTKind(TracedKind):
         model = self.loaded
         if isinstance(model, ViT) and not model.spec.fitted:
             model = model.reduced(Reduction(shortcut=False))
-        return self.given.completed(describe(model, self.given.usage))
+        source = self.given.completed(describe(model, self.given.usage))
+        if isinstance(model, ViT) or library_of(model) != OWN_CODE:
+            return source
+        if activation := self.original().spec.activation:  # a subclass may add anything to the forward pass
+            raise unsupported(f"A ViT that ends in a {activation}")
+        return replace(source, notes=tuple(dict.fromkeys(source.notes + self.original().notes)))
 
     def module(self) -> ViT:
         """Ours keeps its reduction, but not its draft."""

@@ -11,7 +11,7 @@ from tersa.data.stream import Stream
 from tersa.errors import TersaError
 from tersa.jobs.kinds import Model, resolve
 from tersa.jobs.kinds.base import Given
-from tersa.jobs.options import check_batch_and_threads, refuse_options
+from tersa.jobs.options import Statistics, check_batch_and_threads, refuse_options
 from tersa.jobs.predict.answers import Answering, row_options
 from tersa.jobs.predict.drawings import plan_drawings, save_drawing
 from tersa.jobs.predict.formats import find_format
@@ -37,6 +37,8 @@ def predict(
     weights: str | os.PathLike[str] | None = None,
     classes: "Classes | None" = None,
     image_size: int | None = None,
+    mean: Statistics = None,
+    std: Statistics = None,
     pixel_range: str | float | Sequence[float] | None = None,
     batch: int | None = None,
     device: str = "cpu",
@@ -68,7 +70,16 @@ def predict(
         from tersa.jobs.predict.shards import find_ray, predict_in_shards
 
         find_ray()
-    kind = resolve(model, for_inference=True, weights=weights, classes=classes, image_size=image_size, task=task)
+    kind = resolve(
+        model,
+        for_inference=True,
+        weights=weights,
+        classes=classes,
+        image_size=image_size,
+        mean=mean,
+        std=std,
+        task=task,
+    )
     options, levels = row_options(top, min_score, kind.gives == "boxes"), read_pixel_range(pixel_range)
     listed = listed_pictures(images)
     pictures = [picture for picture, _ in listed]
@@ -84,13 +95,14 @@ def predict(
             refuse_options("--ray writes rows, on CPUs", draw=draw, device=None if device == "cpu" else device)
             if not kind.given.manifest:
                 raise TersaError("--ray needs a folder that `tersa speedup` or `tersa train` saved.")
+            refuse_options("--ray runs a saved model as it was saved", **kind.given.changes)
             introduced(kind.given.spec, task)
             arguments = settings | {"batch": batch, "threads": threads}
-            yield from predict_in_shards(ray, Path(kind.given.model), files, output, arguments, run, resume)
+            yield from predict_in_shards(ray, Path(kind.given.model), files, output, arguments, run, resume, force)
             return
         if output.is_dir():
             raise TersaError(f"{output} is a folder. Choose another name.")
-        writing = growing_file(output, form, run, resume)
+        writing = growing_file(output, form, run, resume, force)
     drawings = None if draw is None else plan_drawings(listed, Path(draw), force or resume)
 
     with writing or nullcontext() as file, kind.running(batch, device, threads) as runner:
@@ -125,7 +137,7 @@ def _files(pictures: Sequence[object], given: Given) -> list[Path]:
 
 def _identity(given: Given) -> str:
     if given.manifest:
-        return digest([given.manifest.model_dump_json()])
+        return digest([given.manifest.model_dump(), given.image_size])
     named = [Path(one) for one in (given.weights, given.classes) if isinstance(one, str | os.PathLike)]
     files = sorted([*named, *(file for folder in given.folders for file in folder.glob("*.safetensors"))])
     times = [file.stat().st_mtime_ns for file in files if file.exists()]

@@ -16,6 +16,7 @@ from tersa.deploy.atomic import locked
 from tersa.errors import TersaError
 from tersa.jobs.predict.answers import Answer
 from tersa.jobs.predict.formats import Format
+from tersa.jobs.resume import checked_record, stopped_work
 
 JOURNAL_VERSION = 1
 SYNC_SECONDS = 2.0
@@ -39,18 +40,9 @@ def run_line(run: dict[str, Any]) -> bytes:
     return json.dumps({"format_version": JOURNAL_VERSION, "run": run}).encode() + b"\n"
 
 
-def check_run(line: bytes, run: dict[str, Any], partial: Path) -> None:
+def check_run(journal: Path, run: dict[str, Any]) -> None:
     """That a stopped job is the one that is to go on."""
-    afresh = "or start afresh without --resume"
-    try:
-        about = json.loads(line)
-        version, earlier = int(about["format_version"]), dict(about["run"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise TersaError(f"The journal of {partial} is damaged. Start afresh, without --resume.") from error
-    if version > JOURNAL_VERSION:
-        raise TersaError(f"{partial} was written by a newer Tersa. Upgrade, {afresh}.")
-    if changed := [name for name in run if json.loads(json.dumps(run[name])) != earlier.get(name)]:
-        raise TersaError(f"{partial} is from a run that differs in: {', '.join(changed)}. Repeat that run, {afresh}.")
+    checked_record(journal, lambda path: path.read_bytes().partition(b"\n")[0], JOURNAL_VERSION, run)
 
 
 def check_output(output: Path, resume: bool, force: bool) -> None:
@@ -89,12 +81,16 @@ class GrowingFile:
 
 
 @contextmanager
-def growing_file(output: Path, form: Format, run: dict[str, Any] | None, resume: bool) -> Iterator[GrowingFile]:
+def growing_file(
+    output: Path, form: Format, run: dict[str, Any] | None, resume: bool, force: bool
+) -> Iterator[GrowingFile]:
     """It gets its name when the block ends well. Otherwise it stays for --resume, if there is a `run` to compare."""
     partial, journal_path = partial_name(output), output.with_name(f".{output.name}.journal")
     with locked(output), ExitStack() as stack:
         if os.path.lexists(partial) and not (journal_path.exists() and partial.is_file()):
             raise TersaError(f"{partial} is in the way, and is not an unfinished file of Tersa's. Move it.")
+        if partial.exists() and partial.stat().st_size and not (resume or force):
+            raise stopped_work(partial)
         entries = _entries(journal_path, partial, run or {}) if resume and partial.exists() else []
         journal = stack.enter_context(journal_path.open("ab"))
         opening = run_line(run or {})
@@ -121,8 +117,8 @@ def growing_file(output: Path, form: Format, run: dict[str, Any] | None, resume:
 
 def _entries(journal: Path, partial: Path, run: dict[str, Any]) -> list[Entry]:
     """All but the last, which is done again: so a job that goes on always has a picture left that can be read."""
-    first, *lines = journal.read_bytes().split(b"\n")
-    check_run(first, run, partial)
+    check_run(journal, run)
+    _, *lines = journal.read_bytes().split(b"\n")
     entries, size = list[Entry](), partial.stat().st_size
     for line in lines[:-1]:  # a kill may have cut the last one short
         numbers = line.split()

@@ -11,6 +11,7 @@ import re
 import shutil
 import site
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -18,18 +19,19 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from tersa.data.stream import Stream
+from tersa.data.stream import PAUSE_SECONDS, Stream
 from tersa.deploy.atomic import locked, write_file
 from tersa.errors import TersaError, first_line
 from tersa.jobs.predict.formats import FORMATS, find_format
 from tersa.jobs.predict.journal import check_run, partial_name, run_line
 from tersa.jobs.predict.predictor import Predictor
+from tersa.jobs.resume import stopped_work
 from tersa.jobs.tasks.base import Row
 from tersa.progress import notice, track
 from tersa.resources import default_threads
 
-SHARD_IMAGES = 256
-RUN = ".run.json"
+SHARD_IMAGES, SHARD_ATTEMPTS = 256, 3
+RUN, ATTEMPTS = ".run.json", ".attempts"
 OUR_NAMES = re.compile(rf"\.?part-\d+\.(csv|jsonl|npy).*|{re.escape(RUN)}")
 SHARED = "Every machine must see the model, the images and the output under the same paths."
 
@@ -44,13 +46,13 @@ def find_ray() -> Any:
 
 
 def predict_in_shards(
-    address: str, folder: Path, files: list[Path], output: Path, options: Row, run: Row, resume: bool
+    address: str, folder: Path, files: list[Path], output: Path, options: Row, run: Row, resume: bool, force: bool
 ) -> Iterator[Row]:
     """Yields the `file` of each shard, with its `images` and those `skipped`. `options` are the Predictor's."""
     ray, partial, suffix = find_ray(), partial_name(output), output.suffix.lower()
     with locked(output):
         _check_ours(output)
-        _start(partial, run, resume)
+        _start(partial, run, resume, force)
         shards = {
             partial.absolute() / f"part-{start // SHARD_IMAGES:05}{suffix}": files[start : start + SHARD_IMAGES]
             for start in range(0, len(files), SHARD_IMAGES)
@@ -61,6 +63,8 @@ def predict_in_shards(
             for path, own in shards.items()
             if not path.exists()
         ]
+        for attempts in partial.glob(f"*{ATTEMPTS}"):
+            attempts.unlink()
         if left:
             yield from _on_cluster(ray, address, left, folder.absolute(), options)
         if missing := next((path for path in shards if not path.exists()), None):
@@ -81,10 +85,12 @@ def _check_ours(folder: Path) -> None:
         raise TersaError(f"{folder} is not a folder of Tersa's shards, so it is kept. Choose another name.")
 
 
-def _start(partial: Path, run: Row, resume: bool) -> None:
+def _start(partial: Path, run: Row, resume: bool, force: bool) -> None:
     _check_ours(partial)
     if resume and (partial / RUN).exists():
-        check_run((partial / RUN).read_bytes(), run, partial)
+        check_run(partial / RUN, run)
+    elif any(partial.glob("part-*")) and not force:
+        raise stopped_work(partial)
     else:
         shutil.rmtree(partial, ignore_errors=True)
         write_file(partial / RUN, run_line(run))
@@ -93,19 +99,19 @@ def _start(partial: Path, run: Row, resume: bool) -> None:
 def _on_cluster(ray: Any, address: str, shards: list[Row], folder: Path, options: Row) -> Iterator[Row]:
     with connected(ray, address):
         threads = options["threads"] or 1
-        if threads > max(node["Resources"].get("CPU", 0) for node in ray.nodes()) and address == "local":
-            raise TersaError(f"This machine has fewer than {threads} cores for a worker. Lower --threads.")
+        cores = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        if threads > max(*cores, 1):
+            raise TersaError(f"No machine of the cluster has {threads} cores for a worker. Lower --threads.")
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
-        workers = int(min(max(ray.cluster_resources().get("CPU", 1) // threads, 1), len(shards)))
+        workers = min(max(sum(count // threads for count in cores), 1), len(shards))
         results = ray.data.from_items(shards, override_num_blocks=len(shards)).map(
             Worker,
             fn_constructor_args=(str(folder), options | {"threads": threads}),
             compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=1),
             num_cpus=threads,
         )
-        rows = results.iter_rows()
-        for _, row in zip(track(shards, "Predicting, in shards"), rows, strict=True):
+        for _, row in zip(track(shards, "Predicting, in shards"), results.iter_rows(), strict=True):
             if "error" in (done := json.loads(row["done"])):
                 raise TersaError(done["error"])
             for note in done.pop("notes"):
@@ -148,15 +154,33 @@ class Worker:
     def __call__(self, item: Row) -> Row:
         path, directory, names = json.loads(item["shard"])
         try:
-            return {"done": json.dumps(self.write(Path(path), Path(directory), names))}
-        except TersaError as error:
+            return {"done": json.dumps(self.attempt(Path(path), Path(directory), names))}
+        except (TersaError, OSError) as error:
             return {"done": json.dumps({"error": f"On a worker: {error}"})}
 
-    def write(self, path: Path, directory: Path, names: list[str]) -> Row:
-        files = [directory / name for name in names]
+    def attempt(self, path: Path, directory: Path, names: list[str]) -> Row:
+        """Ray hands on a dead worker's shard without end, so a file beside it counts the attempts, a byte for each."""
+        files, attempts = [directory / name for name in names], path.with_name(f".{path.name}{ATTEMPTS}")
         for needed in Path(self.folder), path.parent / RUN, files[0].parent:
             if not needed.exists():
                 raise TersaError(f"{needed} does not exist. {SHARED}")
+        cause = "its worker died"
+        while (made := attempts.stat().st_size if attempts.exists() else 0) < SHARD_ATTEMPTS:
+            attempts.write_bytes(bytes(made + 1))
+            try:
+                done = self.write(path, files, names)
+            except OSError as error:
+                cause = first_line(error)
+                time.sleep(PAUSE_SECONDS)
+            else:
+                attempts.unlink()
+                return done
+        raise TersaError(
+            f"The shard from {names[0]} to {names[-1]} failed {made} times, as {cause}. Check those images, the "
+            "storage and the workers' memory, and then add --resume."
+        )
+
+    def write(self, path: Path, files: list[Path], names: list[str]) -> Row:
         self.predictor = predictor = self.predictor or Predictor(self.folder, **self.options)
         stream, answers = Stream(files, predictor._preprocess, all_may_fail=True), []
         for position, output, drafted in predictor._runner.outputs(stream):

@@ -1,7 +1,7 @@
 """Builds the very file that ships, certifies it once more, and times it against the original."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -20,6 +20,7 @@ from tersa.jobs.speedup.search.scorer import FASTER, Scorer
 from tersa.measure.certificate import Certificate
 from tersa.measure.intervals import Estimate
 from tersa.measure.timer import Timings, on_input, time_interleaved
+from tersa.models.activation import OutputActivation, as_logits
 from tersa.models.finite import is_finite
 from tersa.models.spec import Run
 from tersa.progress import notice
@@ -50,6 +51,7 @@ class Finisher:
     images: Part
     original: Run
     original_time: float  # as a multiple of the baseline's
+    activation: OutputActivation | None
 
     def fastest(self, outcome: Outcome) -> Finished:
         """Of the certified candidates, or else the mildest. One of fewer stages may measure faster than it promised."""
@@ -86,14 +88,15 @@ class Finisher:
 
     def finish(self, tested: Tested) -> Finished:
         notice("Building the file, and testing and timing it as it will be served")
-        scorer, backend, design = self.scorer, self.scorer.backend, tested.candidate.design()
+        scorer, backend = self.scorer, self.scorer.backend
+        design = replace(tested.candidate.design(), activation=self.activation)
         scorer.free_memory()
         backend.check(design.plan, pixels := self.images.batch(CHECKED_BATCH))
         for draft in design.drafts:
             check_draft_export(draft, pixels, backend.run)
         model, files = backend.ship(design)
-        if design.cascade or design.plan == backend.exact:
-            outputs = self.images.outputs(as_run(model), scorer.batch, "Testing the file")
+        if design.cascade or design.activation or design.plan == backend.exact:
+            outputs = as_logits(self.images.outputs(as_run(model), scorer.batch, "Testing the file"), design.activation)
         else:
             outputs = scorer.outputs(design.plan, self.images)
         levers, certificate = backend.levers(design.plan), certificate_of(outputs, self.images, scorer.budget)

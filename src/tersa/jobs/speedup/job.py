@@ -17,7 +17,7 @@ from tersa.deploy.modules import original_run
 from tersa.deploy.targets import find_target
 from tersa.errors import TersaError
 from tersa.jobs.kinds import Model, resolve
-from tersa.jobs.options import check_batch_and_threads
+from tersa.jobs.options import Statistics, check_batch_and_threads
 from tersa.jobs.result import Result, write_result
 from tersa.jobs.speedup import options
 from tersa.jobs.speedup.backends.base import digest
@@ -61,6 +61,8 @@ def speedup(
     weights: str | os.PathLike[str] | None = None,
     classes: Classes | None = None,
     image_size: int | None = None,
+    mean: Statistics = None,
+    std: Statistics = None,
     check: bool = False,
     target: str = DEFAULT_TARGET,
     pixel_range: str | float | Sequence[float] | None = None,
@@ -109,13 +111,22 @@ def speedup(
 
     with locked(folder) if folder else nullcontext(), showing_progress(progress), torch_threads(threads):
         listed = Listing(Path(images)) if isinstance(images, str | os.PathLike) else images  # before a download
-        kind = resolve(model_or_name, preprocess, weights=weights, classes=classes, image_size=image_size, task=task)
+        kind = resolve(
+            model_or_name,
+            preprocess,
+            weights=weights,
+            classes=classes,
+            image_size=image_size,
+            mean=mean,
+            std=std,
+            task=task,
+        )
         draft_kind = None if isinstance(draft, bool) else resolve(draft)
         inputs = kind.given.folders + (draft_kind.given.folders if draft_kind else ())
         if folder:
             check_not_input(folder, inputs)
             force = options.check_output(folder, resume, force, runtime)
-        meaning = introduced((tier := find_tier(kind)).original.spec, task)
+        meaning = introduced((tier := find_tier(kind)).spec, task)
         notice(f"Tier {tier.number}. {tier.explanation}")
         if check:
             return checked_result(kind.name, tier, meaning)
@@ -162,7 +173,7 @@ def speedup(
             drafts, splits = Drafter(scorer, meaning, recover, seed, notes).run(sample, coverage, student)
         candidates = one_stage(scorer, found.ladder) if one_stage_only else cascades(scorer, found.ladder, drafts)
 
-        finisher = Finisher(scorer, splits.calibration, original, original_time)
+        finisher = Finisher(scorer, splits.calibration, original, original_time, tier.activation)
         if min_speedup:
             finished = finisher.fast_enough(candidates, min_speedup)
             outcome = Outcome([], [finished.tested])
@@ -177,6 +188,7 @@ def speedup(
                 tier, meaning, sample, splits, scorer, found, candidates, outcome, finished, min_speedup
             )
             facts = {"model": kind.name, "machine": machine, "seed": seed, "seconds": round(time.monotonic() - started)}
+            facts["resized"] = list(meaning.spec.preprocess.crop) if image_size else None
             result = finished_result(findings, facts, notes, no_draft, table, folder, inputs)
             if folder:
                 write_result(result, folder, force)

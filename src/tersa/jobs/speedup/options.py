@@ -44,12 +44,11 @@ def check_min_speedup(min_speedup: float | None, has_budget: bool) -> None:
 
 def check_output(output: Path, resume: bool, force: bool, target: Target) -> bool:
     """Whether the folder may be replaced. To resume the job that made it is to ask for that."""
-    has_work = check_work_folder(output)
+    check_destination(output, force or resume, names={MANIFEST, WEIGHTS, "report.json", "report.html", *target.files})
+    has_work = check_work_folder(output, force or resume)
     if resume and not (has_work or force) and (output / MANIFEST).exists():
         raise TersaError(f"{output} has no {work_folder(output)} to resume from. Restore that, or add --force.")
-    force = force or resume
-    check_destination(output, force, names={MANIFEST, WEIGHTS, "report.json", "report.html", *target.files})
-    return force
+    return force or resume
 
 
 def check_tier(tier: Tier, device: torch.device, reducer: str | None) -> None:

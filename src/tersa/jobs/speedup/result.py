@@ -26,11 +26,11 @@ def finished_result(
     folder: Path | None,
     inputs: tuple[Path, ...],
 ) -> Result:
-    def write_private(output: Path) -> None:
-        place = work.copy_to(output)
+    def write_private(output: Path, force: bool) -> None:
+        place = work.copy_to(output, force)
         write_review(place, review)
         write_file(place / "report.json", json.dumps(private, indent=1).encode())
-        write_file(place / "report.html", page.encode())
+        write_file(place / "report.html", page.encode(errors="replace"))
 
     finished, backend, work = findings.finished, findings.scorer.backend, findings.scorer.work
     review = review_table(findings.review_names(), labels, findings.task.classes or ())

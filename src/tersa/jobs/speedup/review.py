@@ -1,7 +1,5 @@
 """review.csv: the images whose labels could certify a faster model."""
 
-import csv
-import io
 import re
 from collections.abc import Sequence
 from itertools import chain, count
@@ -9,6 +7,7 @@ from pathlib import Path
 
 from tersa.data.dataset import UNLABELLED, Dataset
 from tersa.deploy.atomic import write_file
+from tersa.report.rows import csv_line
 from tersa.report.tables import spreadsheet_cell
 
 REVIEW = "review.csv"
@@ -22,10 +21,8 @@ def review_table(names: Sequence[str], given: Dataset | None, classes: Sequence[
     rows = dict.fromkeys(names, "") | {
         name: _class(classes, n) for name, n in known if n != UNLABELLED and name not in names
     }
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(["file", "label"])
-    writer.writerows((name if spreadsheet_cell(name) == name else f"./{name}", label) for name, label in rows.items())
-    return text.getvalue().encode(errors="replace")
+    cells = [(name if spreadsheet_cell(name) == name else f"./{name}", label) for name, label in rows.items()]
+    return "".join(map(csv_line, [("file", "label"), *cells])).encode(errors="replace")
 
 
 def review_path(folder: Path, table: bytes) -> Path:

@@ -1,6 +1,6 @@
 """How much of a model Tersa can rebuild. That decides which levers it gets."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tersa.adapt.importer import import_vit
+from tersa.adapt.probabilities import in_logits
 from tersa.adapt.source import Callee, Original
 from tersa.adapt.wrapped import Split, split_around_backbone
 from tersa.deploy.targets.base import Target
@@ -22,7 +23,10 @@ from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.search.layers import search_layers
 from tersa.jobs.speedup.search.scorer import Aim, Found, Scorer
 from tersa.jobs.speedup.search.tokens import search_tokens
+from tersa.jobs.tasks import find_task
 from tersa.measure.operations import count_gmacs
+from tersa.models.activation import OutputActivation
+from tersa.models.any_spec import AnySpec
 from tersa.models.spec import Reduction, Step, Wrapper
 from tersa.models.traced_spec import TracedSpec
 from tersa.models.vit import ViT
@@ -32,11 +36,17 @@ from tersa.models.vit import ViT
 class Tier:
     number: int
     explanation: str
-    original: Original
+    original: Original  # a classifier's gives logits
+    activation: OutputActivation | None = field(default=None, kw_only=True)  # that the user's model ends in
 
     def stated(self, **fields: object) -> Self:
         """With these fields in its spec."""
         return replace(self, original=self.original.stated(**fields))
+
+    @property
+    def spec(self) -> AnySpec:
+        """Of the user's model."""
+        return (self.original.stated(activation=self.activation) if self.activation else self.original).spec
 
     @property
     def fitted(self) -> bool:
@@ -81,19 +91,25 @@ def find_tier(kind: Kind) -> Tier:
         return ViTTier(1, "It is imported as Tersa's own ViT, so every lever can apply.", source, vit)
     except Unsupported:
         checked_size((original := kind.original()).spec)
+    task = find_task(original.spec, kind.given.task)
+    if activation := original.spec.activation if task.drafts else None:
+        if activation.endswith("softmax") and task.classes is None:
+            raise TersaError("The model ends in a softmax, which gives each image one class. Leave out --task.")
+        original = in_logits(original)
     try:
         if split := split_around_backbone(original):
             _check_stated(split, kind)
             explanation = f"The {split.backbone} in it is imported, so every lever can apply. The rest is traced."
-            return ViTTier(2, explanation, original, _wrapped(split, original))
+            return ViTTier(2, explanation, original, _wrapped(split, original), activation=activation)
         reason = "It holds no vision transformer of a family that Tersa can import."
     except Unsupported as error:
         reason = error.cause
-    return Tier(3, f"{reason} So it is traced as a whole, which allows int8 and a draft.", original)
+    explanation = f"{reason} So it is traced as a whole, which allows int8 and a draft."
+    return Tier(3, explanation, original, activation=activation)
 
 
 def _check_stated(split: Split, kind: Kind) -> None:
-    if split.before and kind.given.preprocess is None:
+    if split.before and not (kind.given.preprocess or kind.given.has_statistics):
         raise TersaError(
             f"The module changes its input before its {split.backbone} gets it. So it could expect that backbone's "
             "usual preprocessing, or do a part of it itself. State its input with preprocess=tersa.Preprocess(...)."

@@ -18,13 +18,13 @@ from safetensors import SafetensorError
 
 from tersa.deploy.atomic import write_file
 from tersa.errors import TersaError
-from tersa.jobs.resume import checked_record
+from tersa.jobs.resume import checked_record, stopped_work
 from tersa.jobs.speedup.images import Part
 from tersa.models.spec import Run
 from tersa.progress import notice, track
 
 WORK_VERSION = 1
-MARKER, STEPS = "work.json", "steps"
+MARKER, STEPS, FINISHED = "work.json", "steps", "steps/finished"
 SAVE_SECONDS = 60
 
 Arrays = dict[str, np.ndarray]
@@ -35,10 +35,12 @@ def work_folder(output: Path) -> Path:
     return whole.with_name(f"{whole.name}.work")
 
 
-def check_work_folder(output: Path) -> bool:
-    """Whether there is one already."""
+def check_work_folder(output: Path, force: bool) -> bool:
+    """Whether there is one already. Only with `force` may it be that of a stopped run."""
     folder = work_folder(output)
     if (folder / MARKER).is_file():
+        if any((folder / STEPS).glob("*")) and not (force or (folder / FINISHED).exists()):
+            raise stopped_work(folder)
         return True
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise TersaError(f"{folder} exists and is not Tersa's, but the work would go there. Choose another name.")
@@ -89,13 +91,14 @@ class Work:
                     saved_at = time.monotonic()
         return np.stack([rows[number] for number in images.numbers])
 
-    def copy_to(self, output: Path) -> Path:
-        """Makes it the work of that output, and returns its folder."""
+    def copy_to(self, output: Path, force: bool) -> Path:
+        """Makes it the finished work of that output, and returns its folder."""
         if (folder := work_folder(output)).resolve() != self.folder.resolve():
-            check_work_folder(output)
+            check_work_folder(output, force)
             self._start(folder)
             for step in (self.folder / STEPS).glob("*.safetensors"):
                 write_file(folder / STEPS / step.name, step.read_bytes())
+        write_file(folder / FINISHED, b"")
         return folder
 
     def _start(self, folder: Path) -> None:

@@ -36,7 +36,9 @@ def find_task(spec: AnySpec, chosen: str | None = None) -> InferenceTask:
         return (Regression if one_per_pixel else Features)(spec, None)
     if spec.task or not spec.outputs:
         return TASKS[spec.task or Embedding.name](spec, ", as the model states" if spec.task else "")
-    likeliest = Embedding if spec.labels is None else Multilabel if spec.outputs == 1 else Classify
+    if spec.activation in ("softmax", "log_softmax"):
+        return Classify(spec, ", as the model ends in a softmax")
+    likeliest = Embedding if spec.labels is None else Multilabel if spec.outputs == 1 or spec.activation else Classify
     return likeliest(spec, None)
 
 

@@ -14,6 +14,7 @@ from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, R
 from tersa.measure import fidelity
 from tersa.measure.certificate import Condition
 from tersa.measure.intervals import difference_estimate, mean_estimate, share_estimate, with_interval
+from tersa.models.activation import probabilities
 from tersa.models.any_spec import AnySpec
 from tersa.models.picture import Picture
 
@@ -24,7 +25,7 @@ FLATTEST = 10.0  # points that the worst answers must cost by a model's own prob
 
 class Classify(InferenceTask):
     name, reported = "classify", "classification"
-    meaning = "The outputs are the logits of classes, of which each image has one"
+    meaning = "The outputs are for classes, of which each image has one"
     drafts = True
 
     def __init__(self, spec: AnySpec, basis: str | None) -> None:
@@ -40,6 +41,8 @@ class Classify(InferenceTask):
         return self.labels
 
     def scores(self, output: np.ndarray) -> np.ndarray:
+        if self.spec.activation:
+            return probabilities(output, self.spec.activation)
         return (scores := np.exp(output - output.max())) / scores.sum()
 
     def rows(self, output: np.ndarray, options: RowOptions, picture: Picture) -> list[Row]:

@@ -16,6 +16,7 @@ from tersa.jobs.kinds.base import Runner
 from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance
 from tersa.measure.certificate import Condition, ratio_losses
 from tersa.measure.intervals import mean_estimate, ratio_estimate, share_estimate, with_interval
+from tersa.models.activation import probabilities
 from tersa.models.picture import Picture
 
 YES_OR_NO = {
@@ -28,17 +29,21 @@ THRESHOLDS = 0.2, 0.8  # few decisions flip at 0.5 alone, so the steadier figure
 
 class Multilabel(InferenceTask):
     name = reported = "multilabel"
-    meaning = "Each output is the logit of one label, which an image has if its sigmoid score is 0.5 or more"
+    meaning = "Each output is for one label, which an image has if its sigmoid score is 0.5 or more"
     drafts = True
 
     def scores(self, output: np.ndarray) -> np.ndarray:
-        return _sigmoid(output)
+        return probabilities(output, self.spec.activation) if self.spec.activation else _sigmoid(output)
 
     def rows(self, output: np.ndarray, options: RowOptions, picture: Picture) -> list[Row]:
         return [self.ranked(output, options.top) | {"labels": self.present(output)}]
 
     def present(self, output: np.ndarray) -> list[str]:
-        return [(self.labels or ())[index] for index in np.argsort(-output, kind="stable") if output[index] >= 0]
+        said = self.decisions(output)
+        return [(self.labels or ())[index] for index in np.argsort(-output, kind="stable") if said[index]]
+
+    def decisions(self, outputs: np.ndarray) -> np.ndarray:
+        return self.scores(outputs) >= 0.5 if self.spec.activation else outputs >= 0
 
     def answer(self, output: np.ndarray) -> Row:
         return super().answer(output) | {"label": ", ".join(self.present(output)) or "no label"}
@@ -50,7 +55,7 @@ class Multilabel(InferenceTask):
         whole, targets = self.targets(listing)
         cure = "List them in a labels.csv, with a column of 0 and 1 under the name of each output."
         truth, logits = (scored := HeldOut(runner, listing, whole, cure)).against(targets)
-        known, right, said = ~np.isnan(truth), truth == 1, logits >= 0
+        known, right, said = ~np.isnan(truth), truth == 1, self.decisions(logits)
         hits, mentions = 2 * (said & right), (said & known).astype(np.int64) + right
         used = np.flatnonzero(mentions.any(0))
         areas = [_auroc(logits[own, label], right[own, label]) for label, own in enumerate(known.T)]

@@ -47,8 +47,11 @@ class Checkpoint:
 
 
 def _metadata(path: Path) -> str:
-    with safetensors.safe_open(path, "np") as file:
-        return file.metadata()["tersa"]
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            return file.metadata()["tersa"]
+    except safetensors.SafetensorError as error:
+        raise ValueError(error) from error
 
 
 def log_text(history: list[dict[str, float]]) -> str:

@@ -34,8 +34,8 @@ MAY_CHANGE = {"learning_rate", "precision"}  # on resuming, as they are the cure
 def train(
     model_or_name: Model,
     data: str | os.PathLike[str],
-    *,
     output: str | os.PathLike[str] | None = None,
+    *,
     recipe: str | os.PathLike[str] | None = None,
     resume: bool = False,
     force: bool = False,

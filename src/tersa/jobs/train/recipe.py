@@ -114,7 +114,7 @@ class ViTRecipe(ClassRecipe):
         return Spec(
             architecture=arch,
             reduction=reduction,
-            preprocess=base.preprocess.with_range(self.pixel_range),
+            preprocess=base.preprocess.to_train(self.pixel_range),
             labels=classes,
             task="classify",
             clca=self.clca_at(stages(arch.depth)),

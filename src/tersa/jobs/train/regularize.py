@@ -16,6 +16,7 @@ from tersa.errors import TersaError
 from tersa.jobs.kinds import resolve
 from tersa.jobs.tasks import find_task
 from tersa.jobs.train.cluster import Cluster
+from tersa.models.activation import as_logits
 from tersa.models.finite import check_finite
 from tersa.models.preprocess import Preprocess
 
@@ -70,6 +71,7 @@ class Teacher:
             pixels.new_tensor(values)[:, None, None] for values in (preprocess.mean, preprocess.std, own.mean, own.std)
         )
         pixels = F.interpolate((pixels * std + mean - own_mean) / own_std, own.crop, mode="bilinear", antialias=True)
-        logits = torch.from_numpy(self.runner.run(pixels.contiguous().cpu().numpy())[:, self.outputs])
+        outputs = self.runner.run(pixels.contiguous().cpu().numpy())
+        logits = torch.from_numpy(as_logits(outputs, self.runner.spec.activation)[:, self.outputs])
         check_finite(logits, "The teacher's output")
         return torch.lerp(labels, logits.to(labels).softmax(-1), TEACHER_SHARE)

@@ -58,5 +58,9 @@ class NetworkSpec(BaseModel, frozen=True, extra="forbid"):
         return (DETECTIONS, 0) if self.detects else (self.outputs or 0,)
 
     @property
+    def activation(self) -> None:
+        """It gives logits."""
+
+    @property
     def detects(self) -> bool:
         return self.head != "linear"

@@ -19,6 +19,7 @@ from tersa.deploy.targets import find_target
 from tersa.deploy.targets.base import Target
 from tersa.jobs.footprint import resident_mb
 from tersa.jobs.speedup.images import Part
+from tersa.models.activation import OutputActivation
 from tersa.models.any_spec import AnySpec
 from tersa.models.spec import Reduction
 
@@ -47,6 +48,7 @@ class Design:
     plan: Plan
     drafts: Sequence[ExportedDraft] = ()
     close_call: float | None = None
+    activation: OutputActivation | None = None  # of each stage's logits
 
     @property
     def cascade(self) -> bool:
@@ -82,7 +84,10 @@ class Backend:
         if design.close_call is not None:
             gates.append(last.unless_close(design.close_call, spec.task == "multilabel"))
             last = self.computation(self.exact)
-        files = self.target.build(last.behind(gates), design.plan.precision)
+        whole = last.behind(gates)
+        if design.activation:
+            whole, spec = whole.ending_in(design.activation), spec.model_copy(update={"activation": design.activation})
+        files = self.target.build(whole, design.plan.precision)
         return RuntimeModule(spec, self.target.open(files, self.threads, design.cascade)), files
 
     def computation(self, plan: Plan) -> Computation:

@@ -103,8 +103,8 @@ class ViTBackend(Backend):
     def identity(self) -> Iterator[bytes | np.ndarray]:
         """No task changes raw outputs, and the pixel range shows in the images' digest."""
         spec = self.vit.spec
-        yield spec.model_dump_json(
-            exclude={"task": True, "preprocess": {"pixel_range"}}, exclude_defaults=True
+        yield repr(
+            spec.model_dump(exclude={"task": True, "preprocess": {"pixel_range"}}, exclude_defaults=True)
         ).encode()
         yield from (weight.contiguous().numpy() for weight in self.vit.state_dict().values())
         for step in filter(None, [spec.wrapper.before, spec.wrapper.after] if spec.wrapper else []):

@@ -54,7 +54,7 @@ class Student:
     @property
     def key(self) -> str:
         weights = (weight.contiguous().numpy() for weight in self.model.state_dict().values())
-        return digest([self.model.spec.model_dump_json().encode(), *weights])
+        return digest([repr(self.model.spec.model_dump()).encode(), *weights])
 
 
 @dataclass(frozen=True)
