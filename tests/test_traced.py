@@ -206,15 +206,16 @@ def test_a_backbone_between_the_users_own_steps_gets_every_lever(many_photos, tm
 
     quick_draft(monkeypatch)
     model = decisive(model := Around(dinov2(), forward, outputs=3), model.head[-1], gain=6)
+    model.head.append(nn.Sigmoid())
     with pytest.raises(tersa.TersaError, match="before its Dinov2Model gets"):
         tersa.speedup(model, check=True)
-    options = {"preprocess": PREPROCESS, "task": "multilabel", "reducer": "peaks"}
+    options = {"preprocess": PREPROCESS, "reducer": "peaks"}
     report = tersa.speedup(model.train(), many_photos, max_drop=15, output=tmp_path / "fast", **options).report
     assert (report["tier"], report["task"]) == (2, "multilabel") and report["draft"]["share"]["value"] > 0
     assert any(trial["schedule"] for trial in report["frontier"])
     assert model.training and all(weight.grad is None for weight in model.parameters())
     x = torch.from_numpy(np.stack([PREPROCESS(picture(seed)) for seed in range(900, 1000)]))
-    assert ((tersa.load(tmp_path / "fast")(x) >= 0) == (model.eval()(x) >= 0)).float().mean() > 0.85
+    assert ((tersa.load(tmp_path / "fast")(x) >= 0.5) == (model.eval()(x) >= 0.5)).float().mean() > 0.85
 
 
 class Function(nn.Module):

@@ -102,7 +102,7 @@ def _candidates(report: Report) -> Figure:
     speeds, bounds, means = (np.array([row[key] for row in rows]) for key in ("speedup", "bound", "mean"))
     certified, chosen = (np.array([row[key] for row in rows]) for key in ("certified", "chosen"))
     axes.axhline(limit, linestyle="--", color="black", linewidth=1, label="Budget")
-    axes.plot(speeds, means, color=GREY, linewidth=1, label="As measured")
+    axes.plot(np.sort(speeds), means[speeds.argsort()], color=GREY, linewidth=1, label="As measured")
     for shown, colour, label in (certified, BLUE, "Bound, certified"), (~certified, GREY, "Bound, not certified"):
         if shown.any():
             axes.plot(speeds[shown], bounds[shown], "o", markersize=4, color=colour, label=label)

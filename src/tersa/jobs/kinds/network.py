@@ -57,7 +57,8 @@ class NetworkKind(TracedKind):
     @cached_property
     def _network(self) -> Network:
         network, preprocess = self.loaded, self.given.preprocess
-        if self.given.usage.features or self.given.image_size or self.given.has_statistics or self.given.classes:
+        changes = (value for name, value in self.given.changes.items() if name != "weights")
+        if self.given.usage.features or any(value is not None for value in changes):
             raise Unsupported("This job takes a network only as it was trained.")
         if not isinstance(network, Network):
             return import_network(network, preprocess)

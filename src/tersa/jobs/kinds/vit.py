@@ -95,7 +95,7 @@ class ViTKind(TracedKind):
     @property
     def _as_saved(self) -> bool:
         """Whether it is ours, and no option changes it."""
-        return self.claims(self.given) and not any(self.given.changes.values())
+        return self.claims(self.given) and all(change is None for change in self.given.changes.values())
 
     @cached_property
     def _to_train(self) -> tuple[ViT, tuple[str, ...]]:
