@@ -14,7 +14,7 @@ from unseen import read_images
 import tersa
 from tersa.deploy.devices import as_run
 from tersa.jobs.speedup.backends.base import Plan
-from tersa.jobs.speedup.backends.vit import TargetBackend
+from tersa.jobs.speedup.backends.vit import ViTBackend
 from tersa.measure import fidelity
 from tersa.measure.intervals import mean_estimate
 from tersa.measure.timer import on_input, time_interleaved
@@ -31,12 +31,12 @@ CALIBRATION_IMAGES = 4
 def rows(side, folder, count):
     vit = tersa.reduce_tokens(MODELS[side], keep_rate=1, image_size=side)
     arch, sample = vit.spec.architecture, read_images(folder, vit.spec, count=count + CALIBRATION_IMAGES)
-    images, backend = sample[:count], TargetBackend(vit, sample[count:], default_threads())
+    images, backend = sample[:count], ViTBackend(vit, sample[count:], default_threads())
     original, reductions = images.outputs(as_run(vit), 1, ""), {"whole": Reduction(shortcut=False)}
     for rate in KEEP_RATES:
         counts = (round(arch.patches * rate ** sum(cut <= block for cut in CUTS)) for block in range(1, arch.depth))
         reductions[str(rate)] = Reduction(reducer="peaks", schedule=tuple(counts))
-    runs = {name: as_run(backend.build(Plan("int8", reduction))) for name, reduction in reductions.items()}
+    runs = {name: backend.build(Plan("int8", reduction)) for name, reduction in reductions.items()}
     timings = time_interleaved(on_input(runs, images.batch(1)), rounds=8)
     for name in map(str, KEEP_RATES):
         kl = mean_estimate(fidelity.kl_divergence(original, images.outputs(runs[name], 1, "")))

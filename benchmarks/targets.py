@@ -23,7 +23,7 @@ from tersa.deploy.devices import torch_threads
 from tersa.deploy.targets import find_target
 from tersa.jobs.kinds import resolve
 from tersa.jobs.speedup.backends.base import Plan
-from tersa.jobs.speedup.backends.vit import TargetBackend
+from tersa.jobs.speedup.backends.vit import ViTBackend
 from tersa.measure.intervals import share_estimate
 from tersa.measure.machine import describe_machine
 from tersa.measure.timer import Sweep, time_interleaved
@@ -62,9 +62,9 @@ def main():
     fastest = max((one for one in report["frontier"] if one["budget_spent"] <= 1), key=lambda one: one["speedup"])
     vit, reduction = import_vit(source), Reduction(reducer=fastest["reducer"], schedule=fastest["schedule"])
     for name in "onnxruntime", "portable", "openvino":
-        backend = TargetBackend(vit, calibration[:8], THREADS, find_target(name))
+        backend = ViTBackend(vit, calibration[:8], THREADS, find_target(name))
         for precision in "fp32", "int8":
-            calls[f"{name} {precision}"] = Sweep(backend.build(Plan(precision, reduction)).session, batches[:3])
+            calls[f"{name} {precision}"] = Sweep(backend.build(Plan(precision, reduction)), batches[:3])
     timings = time_interleaved(calls, rounds=8, time_limit=110, warm_ups=1)
 
     print(describe_machine(torch.device("cpu"), THREADS), reduction, sep="\n")

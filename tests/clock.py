@@ -33,7 +33,7 @@ def design_seconds(backend, design, model, pixels):
     """A close call is known by the gap in the final answer."""
     full = plan_seconds(backend, design.plan)
     if not design.cascade:
-        return len(pixels) * full
+        return len(pixels) * (DRAFT if design.alone else full)
     logits, drafted = model.route(pixels)
     close = gaps(torch.from_numpy(logits), model.spec.task == "multilabel").numpy() < (design.close_call or 0)
     rest = ~drafted * (full + close * plan_seconds(backend, backend.exact))

@@ -1,20 +1,25 @@
 """Small models and images for the tests."""
 
+import csv
 import gzip
 import html
 import json
 import re
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
+from playwright.sync_api import sync_playwright
 
 from tersa.data.training import TrainingData
 from tersa.jobs.kinds import resolve
 from tersa.jobs.reduce import stages
+from tersa.jobs.speedup import reference
+from tersa.jobs.speedup.cascade import drafts
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.job import choose_task
 from tersa.jobs.train.recipe import Options
@@ -37,6 +42,24 @@ PREPROCESS = Preprocess(resize=(32, 32), crop=(32, 32), interpolation="bilinear"
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.M | re.S)
+
+
+@contextmanager
+def opened(file):
+    """Also checks that the page is whole, offline, and fits a phone."""
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM)
+        page, urls, complaints = browser.new_page(viewport={"width": 390, "height": 800}), [], []
+        page.on("request", lambda request: urls.append(request.url))
+        page.on("console", lambda message: complaints.append(message.text))
+        page.on("pageerror", complaints.append)
+        page.goto(file.as_uri())
+        assert page.evaluate("document.images.length && [...document.images].every(image => image.naturalWidth > 0)")
+        assert [url for url in urls if not url.startswith("data:")] == [file.as_uri()]
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+        yield page
+        assert complaints == []
+        browser.close()
 
 
 def randomized(module, seed=0):
@@ -85,8 +108,21 @@ def copy_run(folder, copy):
     return shutil.copytree(folder, copy)
 
 
+def batch(model, images):
+    return torch.from_numpy(np.stack([model.preprocess(image) for image in images]))
+
+
+def rows_of(file):
+    return list(csv.DictReader(file.read_text("utf-8-sig").splitlines()))
+
+
+def forbid_repeats(monkeypatch):
+    for owner, name in (drafts, "distil"), (drafts, "fit_ridge"), (drafts, "fit_guards"), (reference, "reproduces"):
+        monkeypatch.setattr(owner, name, lambda *_, name=name: pytest.fail(f"{name} was repeated"))
+
+
 def certified(budget, original, new, labels=None):
-    return Certificate(budget.conditions(original, new, np.full(len(new), -1) if labels is None else labels)).certified
+    return Certificate(budget.conditions(original, new, np.array(-1) if labels is None else labels)).certified
 
 
 def export_once(patch):

@@ -9,17 +9,16 @@ import pytest
 import torch
 import transformers
 from clock import DRAFT, NoisyClock, design_seconds, gmacs
-from helpers import export_once, picture, quick_draft, randomized, write_colours, write_pictures, write_shapes
+from helpers import copy_run, export_once, picture, quick_draft, randomized, write_colours, write_pictures, write_shapes
 from hypothesis import settings
 
 import tersa
 from tersa.cli import main
-from tersa.deploy import devices, trace
+from tersa.deploy import trace
 from tersa.deploy.atomic import write_file
 from tersa.deploy.session import Runtime
 from tersa.jobs.speedup import finish
-from tersa.jobs.speedup.backends.base import Backend, Design
-from tersa.jobs.speedup.backends.vit import CudaBackend
+from tersa.jobs.speedup.backends.base import Backend
 from tersa.jobs.speedup.search import scorer
 from tersa.models.networks.spec import NetworkSpec
 
@@ -62,31 +61,21 @@ def clock():
     """Every search reads it in place of the real one."""
     clock = NoisyClock()
 
-    ship, build = Backend.ship, CudaBackend.build
+    ship = Backend.ship
 
-    def timed(model, backend, design):
+    def timed_ship(backend, design):
         def seconds(pixels):
             return design_seconds(backend, design, model, pixels) * (clock.routing if design.cascade else 1)
 
-        model.seconds = seconds
-        return model
-
-    def timed_ship(backend, design):
         model, files = ship(backend, design)
-        return timed(model, backend, design), files
-
-    def as_run(model):
-        run = devices.as_run(model)
-        run.seconds = model.seconds
-        return run
+        model.session.seconds = seconds
+        return model, files
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Backend, "ship", timed_ship)
-        patch.setattr(CudaBackend, "build", lambda backend, plan: timed(build(backend, plan), backend, Design(plan)))
         patch.setattr(Runtime, "seconds", lambda _, pixels: len(pixels) * DRAFT, raising=False)  # only drafts run bare
         for module in scorer, finish:
             patch.setattr(module, "time_interleaved", clock.time_interleaved)
-            patch.setattr(module, "as_run", as_run)
         yield clock
 
 
@@ -153,6 +142,24 @@ def drafted(tmp_path_factory, checkpoint, many_photos):
         quick_draft(patch)
         tersa.speedup(checkpoint, many_photos, max_drop=3, reducer="topk", output=folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def original(checkpoint):
+    return tersa.reduce_tokens(checkpoint, keep_rate=1).requires_grad_(False)
+
+
+@pytest.fixture
+def again(drafted, checkpoint, many_photos, tmp_path, monkeypatch, quick_costs):
+    """Resumes a copy of the finished run."""
+    quick_draft(monkeypatch)
+    copy_run(drafted, tmp_path / "out")
+
+    def run(**options):
+        given = {"images": many_photos, "reducer": "topk", "output": tmp_path / "out", "resume": True} | options
+        return tersa.speedup(checkpoint, **given).report
+
+    return run
 
 
 @pytest.fixture(scope="session")

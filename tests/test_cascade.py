@@ -20,7 +20,7 @@ from tersa.deploy.modules import DeviceModule
 from tersa.deploy.session import Session
 from tersa.deploy.targets import find_target
 from tersa.jobs.speedup.backends.base import Design, Plan
-from tersa.jobs.speedup.backends.vit import TargetBackend
+from tersa.jobs.speedup.backends.vit import ViTBackend
 from tersa.jobs.speedup.cascade import shapes
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.tasks import find_task
@@ -55,7 +55,7 @@ def draft_of(form, **switches):
 
 def backend_of(target="onnxruntime", **switches):
     images = Part.of(list(np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8)), PREPROCESS)
-    return TargetBackend(tiny_vit(**switches).requires_grad_(False), images, 1, find_target(target))
+    return ViTBackend(tiny_vit(**switches).requires_grad_(False), images, 1, find_target(target))
 
 
 def design_of(*forms, **switches):
@@ -182,3 +182,21 @@ def test_the_runtime_finds_a_later_stages_int8_weights_in_its_own_branch(tmp_pat
         for name in node.input[1:2]
     }
     assert len(weights) > 10 and weights <= {one.name for one in branch.initializer}
+
+
+@pytest.mark.parametrize("form", ["network", "first blocks"])
+@pytest.mark.parametrize("target", ["onnxruntime", "openvino", "portable", "cuda"])
+def test_a_draft_alone_answers_every_image_and_marks_those_that_its_guards_stop(form, target):
+    draft = draft_of(form).answering_from(0)
+    model, files = backend_of(target).ship(Design(Plan("fp32"), [draft], activation="softmax", alone=True))
+    logits, features = draft.model(X)
+    limits = draft.model.spec.limits
+    known = (draft.model.doubts(X, logits, features)[:, 1:3] <= torch.tensor(limits.values[1:3])).all(1)
+    scores, familiar = model.route(X.numpy())
+    np.testing.assert_allclose(scores, logits.softmax(1).detach(), atol=1e-4)
+    assert familiar.tolist() == known.tolist() and 0 < familiar.mean() < 1 and len(files) == 1 + (target == "openvino")
+    if target != "openvino":
+        graph = onnx.load_from_string(files["model.onnx"]).graph
+        assert [output.name for output in graph.output] == ["logits", "familiar"] and b"then_branch" not in files[
+            "model.onnx"
+        ]

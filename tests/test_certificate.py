@@ -37,7 +37,15 @@ def flips(random, count, mean, limit):
     """Each of five labels is positive in three images of ten, and an image's flips come in pairs."""
     original = np.where(random.random((count, 5)) < 0.3, 1.0, -1.0)
     flipped = (random.random((count, 1)) < mean * 1.5 / 2) & (np.arange(5) < 2)
-    return FlipBudget(100 * limit).conditions(original, np.where(flipped, -original, original), None)
+    return FlipBudget(100 * limit).conditions(original, np.where(flipped, -original, original), -1)
+
+
+def labelled_flips(random, count, mean, limit):
+    """Every flip has a label, and those that become right are as many as the budget."""
+    original, draw = np.where(random.random((count, 5)) < 0.3, 1.0, -1.0), random.random((count, 1))
+    gained, lost = draw < limit * 1.5 / 2, 1 - draw < (mean + limit) * 1.5 / 2
+    new = np.where((gained | lost) & (np.arange(5) < 2), -original, original)
+    return FlipBudget(100 * limit).conditions(original, new, (np.where(gained, new, original) > 0) * 1)
 
 
 def errors(random, count, mean, limit):
@@ -55,6 +63,7 @@ LOSSES = {
     "skewed": dense(lambda random, count, mean: random.gamma(0.3, mean / 0.3, count)),
     "rare and large": dense(lambda random, count, mean: 0.8 * (random.random(count) < mean / 0.8)),
     "flips": flips,
+    "flips, with labels": labelled_flips,
     "R²": errors,
 }
 
@@ -76,6 +85,16 @@ def test_a_model_well_within_the_budget_is_mostly_certified(kind):
     assert certified_runs(kind, 300, 0.002, 0.05, runs=100) >= 60
 
 
+@pytest.mark.parametrize("kind", LOSSES)
+@pytest.mark.parametrize(("count", "limit"), [(100, 0.05), (800, 0.01)])
+def test_a_model_is_called_broken_only_if_it_is(kind, count, limit):
+    def broken_runs(mean, runs):
+        return sum(bool(Certificate(LOSSES[kind](random, count, mean, limit)).breach()) for _ in range(runs))
+
+    random = np.random.default_rng(count)
+    assert broken_runs(0.999 * limit, RUNS) <= AT_MOST and broken_runs(5 * limit, 50) >= 45
+
+
 @pytest.mark.parametrize("labelled", [0, 0.5, 1])
 def test_the_whole_procedure_keeps_its_confidence(labelled):
     """Thirty candidates, each of which changes the answers of the one before and a few more."""
@@ -86,12 +105,14 @@ def test_the_whole_procedure_keeps_its_confidence(labelled):
 
     def candidate(share, hardness):
         outputs = np.where(hardness[:, None] < share, [0.0, 1, 0], original)
-        return SimpleNamespace(answers=lambda _: (outputs, np.zeros(count, int)))
+        return SimpleNamespace(answers=lambda _: (outputs, np.zeros(count, int)), has_fallback=True)
 
     for _ in range(runs := 150):
         hardness, truth = random.random(count), random.choice(3, count, p=[0.6, 0.3, 0.1])
         labels = np.where(random.random(count) < labelled, truth, -1)
-        images = Part([], np.arange(count), np.arange(count), labels, original, None)
+        images = Part(
+            [], np.arange(count), np.arange(count), labels, original, None, np.arange(count), np.arange(count)
+        )
         shipped.append(len(certify([candidate(share, hardness) for share in shares], images, budget).passed) - 1)
     assert (drops[shipped] > 2).sum() <= scipy.stats.binom.ppf(0.99, runs, 0.1)
     assert np.median(shipped) >= 1 + 2 * labelled

@@ -1,6 +1,5 @@
 """`speedup` with a draft and a review, as a user runs it."""
 
-import csv
 import json
 import shutil
 
@@ -8,48 +7,25 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import copy_run, needs_cuda, picture, private_report, quick_draft, tiny_vit, write
+from helpers import (
+    batch,
+    forbid_repeats,
+    needs_cuda,
+    picture,
+    private_report,
+    rows_of,
+    tiny_vit,
+    write,
+)
 from PIL import Image, ImageEnhance, ImageFilter
 from torch.testing import assert_close
 
 import tersa
-from tersa.jobs.speedup import reference
 from tersa.jobs.speedup.cascade import drafts, order
 from tersa.measure.certificate import clopper_pearson_bound
 from tersa.models.vit import ViT
 
 UNSEEN = [picture(seed) for seed in range(1000, 1400)]
-
-
-def batch(model, images):
-    return torch.from_numpy(np.stack([model.preprocess(image) for image in images]))
-
-
-def rows_of(file):
-    return list(csv.DictReader(file.read_text().splitlines()))
-
-
-@pytest.fixture(scope="module")
-def original(checkpoint):
-    return tersa.reduce_tokens(checkpoint, keep_rate=1).requires_grad_(False)
-
-
-@pytest.fixture
-def again(drafted, checkpoint, many_photos, tmp_path, monkeypatch, quick_costs):
-    """Resumes a copy of the finished run."""
-    quick_draft(monkeypatch)
-    copy_run(drafted, tmp_path / "out")
-
-    def run(**options):
-        given = {"images": many_photos, "reducer": "topk", "output": tmp_path / "out", "resume": True} | options
-        return tersa.speedup(checkpoint, **given).report
-
-    return run
-
-
-def forbid_repeats(monkeypatch):
-    for owner, name in (drafts, "distil"), (drafts, "fit_ridge"), (drafts, "fit_guards"), (reference, "reproduces"):
-        monkeypatch.setattr(owner, name, lambda *_, name=name: pytest.fail(f"{name} was repeated"))
 
 
 def test_the_certificate_is_of_the_file_on_images_that_nothing_was_fitted_to(drafted, many_photos, original):
@@ -77,7 +53,7 @@ def test_no_candidate_after_the_first_failure_is_certified(drafted):
     rows = private_report(drafted)["candidates"]
     passed = next(number for number, row in enumerate(rows) if row["bound"] > 3)
     assert [row["certified"] for row in rows] == [True] * passed + [False] * (len(rows) - passed)
-    assert rows[passed - 1]["chosen"] and rows[0]["stages"] == ["the model in fp32"]
+    assert any(row["chosen"] for row in rows[1:passed]) and rows[0]["stages"] == ["the model in fp32"]
 
 
 def test_on_new_images_it_keeps_the_budget_and_the_scale_in_both_runtimes(drafted, original):
@@ -224,11 +200,10 @@ def test_a_stopped_run_goes_on_where_it_was(again, drafted, tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("options", "marker", "message"),
     [
-        ({"seed": 1}, None, "differs in: images, seed"),
-        ({"images": UNSEEN[:90]}, None, "differs in: images"),
+        ({"mean": 0.4}, None, "is from another model"),
         ({"resume": False}, None, "already exists"),
         ({}, "mine", "is damaged"),
-        ({}, json.dumps({"format_version": 2, "run": {}}), "a newer Tersa"),
+        ({}, json.dumps({"format_version": 3, "run": {}}), "a newer Tersa"),
         ({"force": True}, "", "is not Tersa's"),
     ],
 )
@@ -313,6 +288,10 @@ def test_a_class_that_the_images_lack_keeps_its_recall(checkpoint, original, mon
         ({"draft": "uniform_t", "images": UNSEEN, "task": "regression"}, "Leave out --draft"),
         ({"labels": "a.csv", "images": UNSEEN[:2], "task": "regression"}, "uses no labels"),
         ({"labels": "a.csv"}, "needs the images"),
+        ({"fallback": False}, "made from your own images"),
+        ({"fallback": False, "images": UNSEEN, "draft": False}, "leave out --no-draft"),
+        ({"fallback": False, "images": UNSEEN, "task": "regression"}, "Leave out --no-fallback"),
+        ({"fallback": False, "images": UNSEEN[:9]}, "No draft could be made"),
         ({"recover": -1}, "recover must be from 0"),
         ({"reducer": "sit"}, "use it with `tersa train`"),
         ({"min_speedup": 3, "max_drop": 2}, "one or the other"),

@@ -19,7 +19,7 @@ from torch.testing import assert_close
 
 import tersa
 from tersa.deploy.atomic import locked, write_folder
-from tersa.deploy.folder import CONFIG, PROCESSOR_CONFIG
+from tersa.deploy.folder import CONFIG, PROCESSOR_CONFIG, read_manifest
 from tersa.jobs.speedup.work import Work
 
 OLD = {"tersa.json": b"old", "model.onnx": b"old"}
@@ -97,9 +97,17 @@ def test_cascades_of_format_9_keep_opening(kind, tmp_path):
         np.testing.assert_allclose(in_torch, expected["logits"], atol=1e-3)
 
 
-def test_work_of_version_1_keeps_resuming(tmp_path):
-    shutil.unpack_archive(SAVED / "format-9.tar.xz", tmp_path, filter="data")
-    assert Work({"seed": 0}, tmp_path / "vit", resume=True).within("here").once("time", pytest.fail) == {"time": 0.5}
+def test_a_lone_draft_of_format_10_keeps_opening_and_knowing_its_original(tmp_path):
+    """Never regenerate the archive."""
+    shutil.unpack_archive(SAVED / "format-10.tar.xz", tmp_path, filter="data")
+    expected, x = json.loads((tmp_path / "expected.json").read_text()), np.load(tmp_path / "pixels.npy")
+    logits, familiar = tersa.load(tmp_path / "alone").route(x)
+    np.testing.assert_allclose(logits, expected["logits"], atol=1e-3)
+    assert familiar.tolist() == expected["familiar"]
+    report = tersa.verify(tmp_path / "alone", [picture(seed) for seed in (0, 1, 900, 901, 902)])
+    assert (report["images"]["repeated"], report["certificate"]["images"]) == (2, 3)
+    probe = read_manifest(tmp_path / "alone").original.probe
+    assert len(Work(probe, tmp_path / "alone", resume=True).known("original")) > 200
 
 
 def edit(**changes):
@@ -116,7 +124,7 @@ def edit(**changes):
         ("tersa.json", edit(labels=["a"]), "one label per output"),
         ("tersa.json", edit(architecture={}), "architecture.image_size"),
         ("tersa.json", lambda content: content.replace(b'"depth": 4', b'"depth": 9999999999'), "architecture.depth"),
-        ("tersa.json", edit(format_version=10, unknown=1), "format version 10, newer"),
+        ("tersa.json", edit(format_version=11, unknown=1), "format version 11, newer"),
         ("tersa.json", lambda content: content.replace(b"0.5", b"NaN", 1), "preprocess.mean.0"),
         ("tersa.json", edit(target="tflite"), "unknown target"),
         ("model.onnx", None, "model.onnx is missing"),

@@ -3,7 +3,7 @@ import pytest
 from helpers import PHOTOS, needs_photos, picture
 from PIL import Image, ImageEnhance
 
-from tersa.data.near_copies import near_copies
+from tersa.data.near_copies import earlier_copies, thumbnails_of
 
 CHANGES = {
     "the same": lambda image: image,
@@ -13,6 +13,10 @@ CHANGES = {
     "brighter": lambda image: ImageEnhance.Brightness(image).enhance(1.2),
     "zoomed": lambda image: image.crop((6, 6, image.width - 6, image.height - 6)),
 }
+
+
+def near_copies(pictures):
+    return earlier_copies(np.stack(list(map(thumbnails_of, pictures)))) != np.arange(len(pictures))
 
 
 def arrays(images):

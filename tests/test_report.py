@@ -1,37 +1,18 @@
 """The pages, in a real browser."""
 
 import json
-from contextlib import contextmanager
 
 import pytest
-from helpers import CHROMIUM, needs_chromium
-from playwright.sync_api import sync_playwright
+from helpers import needs_chromium, opened
 
 import tersa
 
 pytestmark = needs_chromium
 
 
-@contextmanager
-def opened(folder):
-    """Also checks that the page is whole, offline, and fits a phone."""
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        page, urls, complaints = browser.new_page(viewport={"width": 390, "height": 800}), [], []
-        page.on("request", lambda request: urls.append(request.url))
-        page.on("console", lambda message: complaints.append(message.text))
-        page.goto((folder / "report.html").as_uri())
-        assert page.evaluate("document.images.length && [...document.images].every(image => image.naturalWidth > 0)")
-        assert [url for url in urls if not url.startswith("data:")] == [(folder / "report.html").as_uri()]
-        assert complaints == []
-        assert page.evaluate("document.documentElement.scrollWidth") == 390
-        yield page
-        browser.close()
-
-
 @pytest.fixture
 def page(saved):
-    with opened(saved.with_name("fast.work")) as page:
+    with opened(saved.with_name("fast.work") / "report.html") as page:
         yield page
 
 
@@ -45,9 +26,9 @@ def test_the_speedup_page(page, result):
 
 def test_the_first_screen_of_a_draft(drafted):
     report = json.loads((drafted / "report.json").read_text())
-    with opened(drafted) as page:
+    with opened(drafted / "report.html") as page:
         assert page.locator("img[src^='data:image/jpeg']").count() == 0
-    with opened(drafted.with_name(f"{drafted.name}.work")) as page:
+    with opened(drafted.with_name(f"{drafted.name}.work") / "report.html") as page:
         assert page.locator(".path img").count() == 16 and "review.csv" in page.locator(".advice").inner_text()
         assert page.locator(".classes tbody tr").count() == 4
         assert page.locator("script, b:text('one')").count() == 0
@@ -59,7 +40,7 @@ def test_the_first_screen_of_a_draft(drafted):
 
 
 def test_the_training_page(trained):
-    with opened(trained) as page:
+    with opened(trained / "report.html") as page:
         rows = [row.split("\t") for row in page.locator(".matrix tbody tr").all_inner_texts()]
     assert rows[0] == ["0 <b>red", "5", "", "", "100%"] and rows[2] == ["2 blue $x^", "", "", "5", "100%"]
 
@@ -68,11 +49,11 @@ def test_the_study_page(checkpoint, colours, tmp_path):
     base = f"[base]\nmodel = '{checkpoint}'\ndata = '{colours}'\nepochs = 1\n"
     (tmp_path / "s.toml").write_text(f"seeds = [0]\n{base}[variants.'<i>$x^$']\n[variants.head]\nclca_head = true")
     tersa.study(tmp_path / "s.toml", tmp_path / "out")
-    with opened(tmp_path / "out") as page:
+    with opened(tmp_path / "out/report.html") as page:
         assert page.locator(".dense tbody td:first-child").all_inner_texts() == ["<i>$x^$", "head"] * 2  # two tables
         assert "fewer than three seeds" in page.locator(".note").inner_text()
 
 
 def test_names_stay_text(page, result):
-    assert result.report["changed"][0]["file"] in page.locator(".grid").inner_text()
+    assert result.report["changed"][0]["file"] in page.locator(".grid").text_content()
     assert page.locator("script, img[src=x]").count() == 0

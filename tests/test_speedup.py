@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from helpers import PHOTOS, needs_cuda, needs_photos, picture, pixels, tiny_vit, write, write_pictures
+from helpers import PHOTOS, needs_cuda, needs_photos, picture, pixels, quick_draft, tiny_vit, write, write_pictures
 from PIL import Image
 from torch.testing import assert_close
 
@@ -16,12 +16,11 @@ from tersa.data.listing import Listing
 from tersa.deploy.devices import as_run
 from tersa.deploy.export import vit_computation
 from tersa.jobs.speedup.backends.base import Plan
-from tersa.jobs.speedup.backends.vit import CudaBackend, TargetBackend
+from tersa.jobs.speedup.backends.vit import ViTBackend
 from tersa.jobs.speedup.candidates import one_stage
 from tersa.jobs.speedup.certify import certify
 from tersa.jobs.speedup.finish import Finisher
-from tersa.jobs.speedup.review import review_table, write_review
-from tersa.jobs.speedup.sample import draw_sample
+from tersa.jobs.speedup.sample import draw_sample, with_sample_photos
 from tersa.jobs.speedup.search.scorer import Aim, Scorer
 from tersa.jobs.speedup.search.tokens import search_tokens
 from tersa.jobs.speedup.splits import images_to_calibrate, images_to_train, split
@@ -41,11 +40,10 @@ PICTURES = [picture(seed) for seed in range(60)]
 TASK = find_task(tiny_vit().spec)
 
 
-def scorer_of(backend=TargetBackend, min_cosine=0.97):
+def scorer_of(min_cosine=0.97):
     images = draw_sample(PICTURES, find_task((vit := tiny_vit(outputs=None)).spec), seed=0).own
     images = replace(images, original=images.outputs(as_run(vit), 4, ""))
-    built = backend(vit, images, 1) if backend is TargetBackend else backend(vit, torch.device("cpu"))
-    return Scorer(built, EmbeddingBudget(min_cosine, 0), images, 8, work := Work({}), work)
+    return Scorer(ViTBackend(vit, images, 1), EmbeddingBudget(min_cosine, 0), images, 8, Work([]), "")
 
 
 def finished(scorer, ladder):
@@ -117,8 +115,8 @@ def test_an_embedding_model_with_no_images(tmp_path, quick_costs):
 
 
 def test_an_int8_embedding_does_not_depend_on_its_batch():
-    model, x = scorer_of().backend.build(Plan("int8")), pixels(4) * torch.arange(1, 5)[:, None, None, None]
-    assert torch.equal(model(x), torch.cat([model(one[None]) for one in x]))
+    run, x = scorer_of().backend.build(Plan("int8")), (pixels(4) * torch.arange(1, 5)[:, None, None, None]).numpy()
+    assert np.array_equal(run(x), np.concatenate([run(one[None]) for one in x]))
 
 
 def test_a_missing_class_is_named_and_limits_the_cut_with_no_draft(checkpoint, photos, quick_costs):
@@ -171,7 +169,7 @@ def test_the_note_on_the_validation_split_says_what_was_done(tmp_path, distinct)
 
 
 def test_a_handful_of_images_all_calibrate():
-    splits = split(draw_sample(PICTURES[:3], TASK, seed=0), allowed_changes=0.5)
+    splits = split(with_sample_photos(draw_sample(PICTURES[:3], TASK, seed=0), TASK), allowed_changes=0.5)
     assert (len(splits.calibration), len(splits.training)) == (3, 0) and "crop" in splits.held_back.names[0]
 
 
@@ -185,23 +183,8 @@ def test_the_numbers_of_images_that_are_asked_for_suffice(allowed):
     assert len(splits(images_to_calibrate(needed := round(9 / allowed)), 0).calibration) == needed
 
 
-def test_a_review_stays_text_and_never_replaces_labels(tmp_path):
-    table = review_table(["=1.png", 'a, "b".png'], None, "ab")
-    assert table == b'file,label\n./=1.png,\n"a, ""b"".png",\n'
-    for content in table, (other := review_table(["c.png"], None, "ab")):
-        write_review(tmp_path, content)
-        assert [path.read_bytes() for path in tmp_path.iterdir()] == [content]
-    (tmp_path / "review.csv").write_bytes(filled := other.replace(b",\n", b",a\n"))
-    for content in b"", table:
-        write_review(tmp_path, content)
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {
-        "review.csv": filled,
-        "review-2.csv": table,
-    }
-
-
 def test_work_runs_a_model_once_on_each_image_and_redoes_a_damaged_step():
-    images, work, seen = scorer_of().images, Work({}), []
+    images, work, seen = scorer_of().images, Work([]), []
 
     def outputs(part):
         return work.outputs("mean", part, lambda: lambda x: seen.append(len(x)) or x.mean((2, 3)), 8, "")
@@ -242,18 +225,13 @@ def test_a_better_reducer_takes_over_from_the_first(monkeypatch):
     assert search_tokens(scorer_of(), Aim(1), None).ladder[-1].plan.reduction.reducer == "ward"
 
 
-def test_the_gpu_backend_searches_half_precision():
-    """On the CPU, which runs everything but the CUDA graph."""
-    scorer = scorer_of(CudaBackend, min_cosine=0.9)
-    plan = finished(scorer, search_tokens(scorer, Aim(1), "ward").ladder).design.plan
-    assert plan.precision == "fp16" and plan.reduction.schedule
-
-
 @needs_cuda
-def test_on_cuda(checkpoint, photos, tmp_path):
-    result = tersa.speedup(checkpoint, photos, max_drop=10, device="cuda", output=tmp_path / "out")
-    assert_close(tersa.load(tmp_path / "out", device="cuda")(pixels()), result.model(pixels()))
-    assert tersa.load(tmp_path / "out")(pixels()).shape == (2, 4)
+@pytest.mark.parametrize("target", ["onnxruntime", "portable"])
+def test_work_on_a_gpu_ships_a_model_for_the_cpu(checkpoint, many_photos, target, monkeypatch):
+    quick_draft(monkeypatch)
+    options = {"draft": tiny_vit(outputs=None), "reducer": "topk", "target": target}
+    report = tersa.speedup(checkpoint, many_photos, 10, device="cuda", **options).report
+    assert report["budget_met"] and report["draft"]["views"] and report["machine"]["gpu"] is None
 
 
 @needs_photos
@@ -261,16 +239,17 @@ def test_real_weights_on_real_photos():
     """ViT-B/16: the labels match, int8 costs little, and our reducers beat ToMe on one schedule."""
     vit = tersa.reduce_tokens("google/vit-base-patch16-224", keep_rate=1)
     drawn = draw_sample(Listing(PHOTOS), find_task(vit.spec), seed=0).images
-    images, backend = drawn[250:258], TargetBackend(vit, drawn[:4], default_threads())
+    images, backend = drawn[250:258], ViTBackend(vit, drawn[:4], default_threads())
     original = images.outputs(as_run(vit), 4, "")
     assert (original.argmax(-1) == images.labels).mean() > 0.8
 
-    def distortion(model):
-        return TopOneBudget(1).distortion(original, images.outputs(as_run(model), 4, ""))
+    def distortion(run):
+        return TopOneBudget(1).distortion(original, images.outputs(run, 4, ""))
 
     schedule = (196, 196, 150, 150, 150, 96, 96, 96, 48, 48, 48)
     peaks, ward, tome = (
-        distortion(vit.reduced(Reduction(reducer=name, schedule=schedule))) for name in ("peaks", "ward", "tome")
+        distortion(as_run(vit.reduced(Reduction(reducer=name, schedule=schedule))))
+        for name in ("peaks", "ward", "tome")
     )
     assert distortion(backend.build(Plan("int8", Reduction()))) < 0.0006
     assert max(peaks, ward) < 0.9 * tome

@@ -32,14 +32,17 @@ from test_traced import Function, Hybrid
 from torch import nn
 
 import tersa
+from tersa.adapt.importer import describe
 from tersa.deploy import int8
 from tersa.deploy.export import vit_computation
 from tersa.deploy.export_traced import traced_computation
 from tersa.deploy.hub_configs import hub_configs
+from tersa.deploy.modules import CompiledOriginal
 from tersa.deploy.session import DRAFTED, DRAFTED_OUTPUT, Session
 from tersa.deploy.targets import cuda, find_target
 from tersa.deploy.traced import trace_module
 from tersa.deploy.traced_int8 import calibrate
+from tersa.measure.timer import on_input
 from tersa.models.traced_spec import TracedSpec
 
 RUNTIMES = Path(sys.prefix, "runtimes")
@@ -299,9 +302,27 @@ def test_a_search_for_cuda(checkpoint, photos, tmp_path, monkeypatch, quick_cost
     monkeypatch.chdir(tmp_path)
     result = tersa.speedup(checkpoint, photos, 10, target="cuda", reducer="topk", batch=4, output="fast-cuda")
     assert (result.report["chosen"]["precision"], result.report["budget_met"]) == ("fp16", True)
-    exec(recipe("Tensorrt"), names := {"pixels": X})
+    exec(recipe("CUDAExecution"), names := {"pixels": X})
     for outputs in names["outputs"], tersa.load("fast-cuda", device=device)(torch.from_numpy(X)).numpy():
         assert_same_answers(outputs, result.model.route(X)[0])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_a_gpu_is_timed_with_its_input_in_place(device, monkeypatch):
+    """On the CPU, the same calls bind its own memory, and nothing is compiled."""
+    provider = cuda.PROVIDER if device == "cuda" else "CPUExecutionProvider"
+    if provider not in cuda.onnxruntime.get_available_providers():
+        pytest.skip("needs onnxruntime-gpu")
+    if device == "cpu":
+        monkeypatch.setattr(torch, "compile", lambda module, **_: module)
+    vit = tiny_vit()
+    session = cuda.DeviceSession(vit_computation(vit).plain(), 1, (provider, {}), device, 0)
+    baseline = CompiledOriginal(describe(vit), torch.device(device))
+    calls, expected = on_input({"file": session, "original": baseline}, X), vit(torch.from_numpy(X)).detach().numpy()
+    [ours], theirs = calls["file"](), calls["original"]()
+    assert (ours.device_name(), theirs.device.type, theirs.dtype) == (device, device, torch.float16)
+    for outputs in ours.numpy(), baseline(X):
+        np.testing.assert_allclose(outputs, expected, atol=0.05)
 
 
 @pytest.mark.parametrize(
@@ -310,7 +331,6 @@ def test_a_search_for_cuda(checkpoint, photos, tmp_path, monkeypatch, quick_cost
         ("--target openvino", "tersa[openvino]"),
         ("--target cuda", "tersa[cuda]"),
         ("--target tflite", "Choose from: onnxruntime, openvino, portable, cuda"),
-        ("--target portable --device cuda", "leave out --device"),
     ],
 )
 def test_a_missing_runtime_is_named_before_any_work(cli, monkeypatch, tmp_path, arguments, message):

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tersa.jobs.study.job import study
     from tersa.jobs.text.generate import generate
     from tersa.jobs.train.job import train
+    from tersa.jobs.verify.job import verify
     from tersa.models.preprocess import Preprocess
     from tersa.nn.reducers import register_reducer
 
@@ -43,6 +44,7 @@ __all__ = [
     "speedup",
     "study",
     "train",
+    "verify",
 ]
 
 # Both report usage unless these are set before they are imported.
@@ -71,6 +73,7 @@ _HOMES = {
     "speedup": "jobs.speedup.job",
     "study": "jobs.study.job",
     "train": "jobs.train.job",
+    "verify": "jobs.verify.job",
 }
 
 

@@ -15,6 +15,8 @@ from tersa.jobs.options import read_count
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
+EXIT_CODES = {"certified": 0, "broken": 1, "undecided": 3}  # of `verify`; 2 is for a mistake
+
 Model = Annotated[str, Argument(help="A Hugging Face id, a timm name, a name from `tersa list`, or a folder.")]
 Data = Annotated[
     Path, Argument(help="Class folders, a table of labels, MNIST files, VOC, COCO or YOLO boxes, or text.")
@@ -38,6 +40,7 @@ Weights = Annotated[
 Classes = Annotated[
     Path | None, Option(help="A file with a class on each line: for CLIP or SigLIP, or to name a head's outputs.")
 ]
+Labels = Annotated[Path | None, Option(help="A table of labels for any of the images, such as a review.")]
 ImageSize = Annotated[int | None, Option(help="The side of the model's input, in pixels.", show_default="the model's")]
 _channels = partial(Option, metavar="R,G,B", show_default="the model's")
 Mean = Annotated[str | None, _channels(help="What is subtracted from pixels that run from 0 to 1.")]
@@ -85,7 +88,7 @@ def speedup(
         Path | None, Argument(help="A folder of your images; labels are optional. About 1,500 is good.")
     ] = None,
     folder: Annotated[Path | None, Option("--output", "-o", help="The folder to save.")] = None,
-    labels: Annotated[Path | None, Option(help="A table of labels for any of the images, such as a review.")] = None,
+    labels: Labels = None,
     check: Annotated[bool, Option("--check", help="Only say which tier and task the model would get.")] = False,
     target: Annotated[str, Option(help="Where it will run: onnxruntime, openvino, portable or cuda.")] = "onnxruntime",
     task: Task = None,
@@ -111,14 +114,17 @@ def speedup(
         Option(help="The small model that answers easy images.", metavar="MODEL", show_default="a MobileNetV3"),
     ] = None,
     no_draft: Annotated[bool, Option("--no-draft", help="One stage, so all images take the same time.")] = False,
+    no_fallback: Annotated[bool, Option("--no-fallback", help="Ship the draft alone, if it is certified.")] = False,
     recover: Annotated[
         float | None, Option(help="How long to train the draft.", metavar="MINUTES", show_default="up to 5")
     ] = None,
-    device: Device = "cpu",
+    device: Annotated[
+        str | None, Option(help="Where the original runs and the draft trains.", show_default="the target's")
+    ] = None,
     threads: Threads = None,
     seed: Annotated[int, Option(help="Chooses and splits the images.")] = 0,
     resume: Annotated[
-        bool, Option("--resume", help="Reuse the work of a stopped or finished run to this folder.")
+        bool, Option("--resume", help="Keep what still holds of a stopped or finished run to this folder.")
     ] = False,
     force: Force = False,
     as_json: AsJson = False,
@@ -128,9 +134,40 @@ def speedup(
         raise tersa.TersaError("Name the folder to save, as in --output fast-model.")
     if draft and no_draft:
         raise tersa.TersaError("Give --draft or --no-draft, and not both.")
-    given = _given(locals() | {"draft": False if no_draft else draft}, "model", "folder", "no_draft")
-    result = tersa.speedup(model, output=folder, **given)
+    given = _given(locals() | {"draft": False if no_draft else draft}, "model", "folder", "no_draft", "no_fallback")
+    result = tersa.speedup(model, output=folder, fallback=not no_fallback, **given)
     output.show(result.report, as_json, output.check if check or not folder else partial(output.speedup, folder=folder))
+
+
+_limit = partial(Option, show_default="the folder's")
+
+
+@app.command()
+def verify(
+    folder: Annotated[Path, Argument(help="A folder that `tersa speedup` saved.", metavar="DIR")],
+    images: Annotated[Path, Argument(help="A folder of new images; labels are optional.")],
+    original: Annotated[
+        str | None, Option(help="The model that it was made from, if that cannot be found.", metavar="MODEL")
+    ] = None,
+    weights: Weights = None,
+    classes: Classes = None,
+    labels: Labels = None,
+    max_drop: Annotated[float | None, _limit(help="Another budget: points of top-1 or R², or flips.")] = None,
+    min_cosine: Annotated[float | None, _limit(help="Another budget for embeddings or features.")] = None,
+    min_neighbours: Annotated[float | None, _limit(help="And for an embedding's nearest neighbour.")] = None,
+    min_recall: Annotated[float | None, _limit(help="And for its ten nearest.")] = None,
+    reports: Annotated[
+        Path | None, Option("--output", "-o", help="For the report and the review.", show_default="DIR.verify")
+    ] = None,
+    device: Device = "cpu",
+    threads: Threads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check a saved model on new images. It exits with 0 if certified, 1 if broken and 3 if undecided."""
+    reports = reports or Path(f"{folder if folder.name not in ('', '..') else folder.resolve()}.verify")
+    report = tersa.verify(output=reports, **_given(locals(), "reports"))
+    output.show(report, as_json, partial(output.verification, folder=reports))
+    raise typer.Exit(EXIT_CODES[report["certificate"]["verdict"]])
 
 
 def _in_panel(panel: str, help: str, default: str | bool = False) -> OptionInfo:

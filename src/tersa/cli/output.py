@@ -50,6 +50,13 @@ def speedup(report: Result, folder: Path) -> None:
     _say(*advice(report, str(folder)))
 
 
+def verification(report: Result, folder: Path) -> None:
+    from tersa.report import verify  # it imports matplotlib
+
+    _say(report["verdict"], *verify.drift_lines(report), verify.latency_text(report), *report["notes"])
+    _say(f"The report is {folder / 'report.html'}.", *verify.advice(report, str(folder)))
+
+
 def check(report: Result) -> None:
     takes, gives = ("×".join(map(str, report[key])) for key in ("input_shape", "output_shape"))
     _say(

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tersa.adapt.imagenet import imagenet_classes
 
 WHOLE_NUMBER = re.compile(r"(\d{1,9})([.,]0+)?")  # a spreadsheet may save 2 as 2.0
+POSITION = re.compile(r"#(\d{1,9})( .*)?", re.DOTALL)  # as in "#3 007", for a name that a spreadsheet would change
 
 
 class ClassNames:
@@ -15,6 +16,7 @@ class ClassNames:
 
     def __init__(self, labels: Sequence[str]) -> None:
         synonyms = [(part, index) for index, label in enumerate(labels) for part in label.split(",")]
+        self.labels = labels
         # Most exact first. A name that two classes share, such as ImageNet's "crane", matches neither.
         self.exact = _unique([(label, index) for index, label in enumerate(labels)])
         self.loose = (
@@ -32,6 +34,8 @@ class ClassNames:
     def index(self, name: str) -> int | None:
         if name in self.exact:
             return self.exact[name]
+        if (position := POSITION.fullmatch(name.strip())) and int(position[1]) < len(self.labels):
+            return int(position[1])
         if number := WHOLE_NUMBER.fullmatch(name.strip()):
             return int(number[1]) if int(number[1]) < self.indices else self.exact.get(str(int(number[1])))
         wordnet_id = re.match(r"n\d{8}\b", _plain(name))

@@ -3,11 +3,11 @@
 Two pictures are compared by the correlation of their thumbnails' edges, at the best shift, turn, mirroring and zoom.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 import scipy
 from PIL import Image
+
+from tersa.models.picture import in_three_colours
 
 SIDE = 32  # of a thumbnail
 ZOOM = 0.9  # of a picture's side, in its second thumbnail
@@ -19,23 +19,30 @@ NEARNESS = 0.5
 SAME = 1e-3  # a distance below which pictures are copies in any set
 
 
-def near_copies(pictures: Sequence[np.ndarray]) -> np.ndarray:
-    """For each (H, W, layers) uint8 picture, whether it is a near-copy of an earlier one. Their order is random."""
-    thumbnails = np.stack([[_thumbnail(picture, zoom) for zoom in (1, ZOOM)] for picture in pictures])
-    whole, zoomed = (_edges(thumbnails[:, index]) for index in range(2))
-    outlines = _outlines(whole)
+def thumbnails_of(picture: np.ndarray) -> np.ndarray:
+    """(2, 3, SIDE, SIDE), from an (H, W, layers) uint8 picture."""
+    return np.stack([_thumbnail(in_three_colours(picture), zoom) for zoom in (1, ZOOM)])
+
+
+def earlier_copies(thumbnails: np.ndarray, start: int = 0) -> np.ndarray:
+    """For each picture from `start` on, the earlier one that it is a near-copy of, or itself. Their order is random."""
+    found = np.arange(start, len(thumbnails))
+    if not len(found):
+        return found
+    outlines = np.concatenate([_outlines(_edges(one[:1])) for one in thumbnails])
     centre = outlines.mean(0)
-    outlines = _unit(outlines - centre)
-    strangers, copies = whole[-STRANGERS:], np.zeros(len(pictures), bool)
-    for index in range(1, len(pictures)):
+    outlines, strangers = _unit(outlines - centre), _edges(thumbnails[-STRANGERS:, 0])
+    for index in range(max(start, 1), len(thumbnails)):
         turned, turned_zoomed = map(_edges, _orientations(thumbnails[index]).swapaxes(0, 1))
         likeness = (_unit(_outlines(turned) - centre) @ outlines[:index].T).max(0)
         suspects = np.argsort(-likeness)[:SUSPECTS]
-        pairs = (turned, whole[suspects]), (turned, zoomed[suspects]), (turned_zoomed, whole[suspects])
-        nearest = min(_distances(*pair).min() for pair in pairs)
-        usual = min(np.quantile(_distances(turned, strangers), 0.25), 0.75) if len(pictures) > STRANGERS else 0
-        copies[index] = nearest < max(NEARNESS * usual**3, SAME)
-    return copies
+        whole, zoomed = map(_edges, thumbnails[suspects].swapaxes(0, 1))
+        pairs = (turned, whole), (turned, zoomed), (turned_zoomed, whole)
+        distances = np.min([_distances(*pair) for pair in pairs], 0)
+        usual = min(np.quantile(_distances(turned, strangers), 0.25), 0.75) if len(thumbnails) > STRANGERS else 0
+        if distances.min() < max(NEARNESS * usual**3, SAME):
+            found[index - start] = suspects[distances.argmin()]
+    return found
 
 
 def _thumbnail(picture: np.ndarray, zoom: float) -> np.ndarray:
@@ -43,7 +50,7 @@ def _thumbnail(picture: np.ndarray, zoom: float) -> np.ndarray:
     height, width = picture.shape[:2]
     left, top = width * (1 - zoom) / 2, height * (1 - zoom) / 2
     box = left, top, width - left, height - top
-    layers = (Image.fromarray(layer) for layer in picture.transpose(2, 0, 1)[:3])
+    layers = (Image.fromarray(layer) for layer in picture.transpose(2, 0, 1))
     return np.stack([np.asarray(layer.resize((SIDE, SIDE), Image.Resampling.BOX, box)) for layer in layers])
 
 

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import ClassVar, Self
 
 import numpy as np
+from onnx import TensorProto
 
 from tersa.deploy.graph import INPUT, OPSET, Graph
 from tersa.deploy.heap import trim_heap
@@ -29,6 +31,10 @@ class Gate:
     opset: int
     is_draft: bool
 
+    def accepts(self, graph: Graph, doubt: str) -> str:
+        """A doubt that is NaN is not within the threshold, so such an image is passed on."""
+        return graph.op("LessOrEqual", doubt, np.float32(self.threshold))
+
 
 @dataclass(frozen=True)
 class Computation:
@@ -41,11 +47,16 @@ class Computation:
     one_image: bool = True  # whether `write` takes no larger batch
     opset: int = OPSET
     gates: tuple[Gate, ...] = ()  # the stages that come before it
+    flag: ClassVar[str] = DRAFTED  # the name of the second result, if there are gates
 
-    def behind(self, gates: Sequence[Gate]) -> "Computation":
+    def behind(self, gates: Sequence[Gate]) -> Self:
         return replace(self, gates=tuple(gates), opset=max([self.opset, *(gate.opset for gate in gates)]))
 
-    def ending_in(self, activation: OutputActivation) -> "Computation":
+    @property
+    def cascade(self) -> bool:
+        return bool(self.gates)
+
+    def ending_in(self, activation: OutputActivation) -> Self:
         """Whichever stage answers."""
 
         def activated(graph: Graph, x: str) -> str:
@@ -81,8 +92,7 @@ class Computation:
             return [self.write(graph, pixels), flag(False)]
         gate = self.gates[stage]
         logits, doubt = gate.write(graph, pixels)
-        # A doubt that is NaN is not within the threshold, so such an image is passed on.
-        sure = graph.op("Reshape", graph.op("LessOrEqual", doubt, np.float32(gate.threshold)), [1])
+        sure = graph.op("Reshape", gate.accepts(graph, doubt), [1])
         return graph.either(sure, lambda: [logits, flag(gate.is_draft)], lambda: self.routed(graph, pixels, stage + 1))
 
     def onnx(self) -> bytes:
@@ -93,8 +103,12 @@ class Computation:
         else:
             result = self.write(graph, INPUT)
         if self.gates:
-            graph.scope.node[-1].output[1] = DRAFTED
+            self._name_flags(graph)
         return self._finish(graph, result, "batch")
+
+    def _name_flags(self, graph: Graph) -> None:
+        """They are no output, so that the file can take the original's place. `Session` makes them one."""
+        graph.scope.node[-1].output[1] = self.flag
 
     def plain(self) -> bytes:
         """Without the gates, in opset 17 and with no control flow."""
@@ -110,12 +124,39 @@ class Computation:
         """In a cascade, the second output is 1 if a draft answered."""
         result, *drafted = self.routed(graph, INPUT)
         for flag in drafted:
-            graph.add_output(flag, DRAFTED, [1, 1])
+            graph.add_output(flag, self.flag, [1, 1])
         return self._finish(graph, result, 1)
 
     def _finish(self, graph: Graph, result: str, batch: int | str) -> bytes:
         trim_heap()
         return graph.finish(self.input_shape, result, self.output, self.output_shape, batch)
+
+
+class Unbacked(Computation):
+    """One gate, with nothing behind it. It answers every image, and its second output is 1 for those it accepts."""
+
+    flag = "familiar"
+
+    @classmethod
+    def of(cls, gate: Gate, input_shape: tuple[int, ...], classes: int) -> Self:
+        return cls(
+            lambda graph, x: gate.write(graph, x)[0], input_shape, "logits", (classes,), True, gate.opset, (gate,)
+        )
+
+    @property
+    def cascade(self) -> bool:
+        return False
+
+    def routed(self, graph: Graph, pixels: str, stage: int = 0) -> list[str]:
+        [gate] = self.gates
+        logits, doubt = gate.write(graph, pixels)
+        return [logits, graph.op("Cast", gate.accepts(graph, doubt), to=TensorProto.FLOAT)]
+
+    def plain(self) -> bytes:
+        return self.for_one_image(PlainGraph())
+
+    def _name_flags(self, graph: Graph) -> None:
+        graph.add_output(graph.scope.node[-1].output[1], self.flag, ["batch", 1])
 
 
 def gap(graph: Graph, logits: str, multilabel: bool) -> str:

@@ -15,9 +15,9 @@ from tersa.models.networks.spec import NetworkSpec
 from tersa.models.spec import Spec
 from tersa.models.traced_spec import TracedSpec
 
-# 8 holds one draft at most, 7 has no target, 6 holds no traced models, 5 states no task, 4 holds no drafts, 3 no
-# sequence models, 2 only ViTs, and 1 also lacks fields that have defaults.
-FORMAT_VERSION = 9
+# 9 does not describe its original, 8 holds one draft at most, 7 has no target, 6 holds no traced models, 5 states no
+# task, 4 holds no drafts, 3 no sequence models, 2 only ViTs, and 1 also lacks fields that have defaults.
+FORMAT_VERSION = 10
 MANIFEST, WEIGHTS, ONNX = "tersa.json", "model.safetensors", "model.onnx"
 ONNX_DATA = "model.onnx.data"  # the weights of a model.onnx that would pass 2 GB
 CARD = "README.md"
@@ -55,16 +55,29 @@ def onnx_model(files: Files) -> bytes:
     return WithExternalData(files[ONNX], files[ONNX_DATA]) if ONNX_DATA in files else files[ONNX]
 
 
+class Origin(BaseModel, frozen=True):
+    """The model that `speedup` was given. The folder may be published, so it has names and no paths."""
+
+    name: str
+    place: Literal["hub", "folder", "memory"]
+    weights: str | None = None  # the name of the user's checkpoint
+    classes: bool = False  # whether the user gave them
+    image_size: PositiveInt | None = None
+    sha256: str  # of its weights
+    probe: list[float]  # sums of its outputs on fixed pixels
+
+
 class Manifest(BaseModel):
     """In the file, the spec's fields stand beside the others."""
 
-    format_version: Literal[1, 2, 3, 4, 5, 6, 7, 8, 9]
+    format_version: Literal[1, 2, 3, 4, 5, 6, 7, 8, 9, 10]
     target: str = DEFAULT_TARGET
     precision: Precision  # of the model that was verified
     batch: PositiveInt  # that it was tuned for
     sha256: dict[str, str]
     files: list[str] = []
     editable: dict[str, str] = {}
+    original: Origin | None = None
     spec: AnySpec
 
     @property
@@ -107,11 +120,18 @@ def _sha256(content: bytes) -> str:
 
 
 def manifest_bytes(
-    spec: AnySpec, target: str, precision: Precision, batch: int, files: Files, others: Files | None = None
+    spec: AnySpec,
+    target: str,
+    precision: Precision,
+    batch: int,
+    files: Files,
+    others: Files | None = None,
+    original: Origin | None = None,
 ) -> bytes:
     """`files` get a checksum that must match, and `others` are only listed."""
     editable = {name: _sha256(content) for name, content in (others or {}).items() if name in EDITABLE}
-    first = {"target": target, "precision": precision, "batch": batch, "editable": editable}
+    first: dict[str, Any] = {"target": target, "precision": precision, "batch": batch, "editable": editable}
+    first |= {"original": original.model_dump()} if original else {}
     return _manifest(first, files, others or (), spec.model_dump())
 
 

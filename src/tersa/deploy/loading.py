@@ -34,7 +34,7 @@ def load(
 ) -> nn.Module:
     """A saved model, in eval mode, with `.preprocess` and `.labels`.
 
-    By default it is the fast model: its target's files on the CPU or, for a ViT on a GPU, a CUDA graph. With
+    By default it is the fast model: its target's files or, on a GPU that it was not made for, a CUDA graph. With
     `runtime="torch"` it is an ordinary float32 module with the same token schedule and draft, which can be trained.
 
     A language model, or any whose attention was compressed, comes back as a transformers model.
@@ -47,13 +47,12 @@ def load(
 
         return load_transformers(path).to(target)
     manifest = read_manifest(path)
-    if runtime == "fastest" and target.type == "cpu" and exports(manifest.spec):
-        return RuntimeModule(manifest.spec, open_folder(path, manifest, threads))
+    if runtime == "fastest" and target.type in ("cpu", manifest.target) and exports(manifest.spec):
+        return RuntimeModule(manifest.spec, open_folder(path, manifest, threads, device=device))
     if isinstance(manifest.spec, TracedSpec):
         raise TersaError(
             f"{path} holds a traced {manifest.spec.traced}, which exists only as model.onnx or its like. Load it on "
-            "the "
-            "CPU, with the default runtime."
+            "the CPU, with the default runtime."
         )
     weights = safetensors.torch.load(read_file(path, manifest, WEIGHTS))
     try:

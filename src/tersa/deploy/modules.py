@@ -1,12 +1,14 @@
 """Deployed models as torch modules: pixels in, one float32 tensor out."""
 
 import copy
+from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tersa.adapt.source import Original, inference
+from tersa.adapt.source import Callee, Original, inference
 from tersa.deploy.cuda_graphs import CudaGraphs
 from tersa.deploy.devices import as_run
 from tersa.deploy.folder import Precision
@@ -61,11 +63,35 @@ class DeviceModule(nn.Module):
 
 
 def original_run(source: Original, device: torch.device) -> Run:
-    """The model as its own library runs it."""
+    """The model as its own library runs it, in all of float32's bits."""
     module = source.module if device.type == "cpu" else copy.deepcopy(source.module).to(device)
 
     def forward(pixels: Tensor) -> Tensor:
-        with inference(module):
+        exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if pixels.is_cuda else nullcontext()
+        with inference(module), exact:
             return source.forward(module, pixels)
 
     return as_run(forward, device)
+
+
+class CompiledOriginal:
+    """What a model for a GPU has to beat: the original under `torch.compile`, in half precision."""
+
+    def __init__(self, source: Original, device: torch.device) -> None:
+        module = Callee(copy.deepcopy(source.module), source.forward).eval().to(device, torch.float16)
+        self.model, self.device = torch.compile(module, mode="reduce-overhead", dynamic=False), device
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        return self.with_input(pixels)().float().cpu().numpy()
+
+    def with_input(self, pixels: np.ndarray) -> Callable[[], Tensor]:
+        @torch.no_grad()
+        def run() -> Tensor:
+            outputs = self.model(resident)
+            torch.get_device_module(self.device).synchronize(self.device)
+            return outputs
+
+        resident = torch.from_numpy(pixels).to(self.device, torch.float16)
+        for _ in range(3):  # it compiles, warms up and records its graph
+            run()
+        return run

@@ -26,14 +26,14 @@ class Runtime:
     singly = False  # whether a batch must run one image at a time
 
     def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
-        """The model's own and, in a cascade, a column that is true where a draft answered."""
+        """The model's own and, if it has a draft, a column that is true where the draft accepted the image."""
         raise NotImplementedError
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         return self.route(pixels)[0]
 
     def route(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The outputs, and whether a draft gave each row."""
+        """The outputs, and whether a draft accepted each image."""
         if self.singly and len(pixels) > 1:
             rows, drafted = zip(*(self.route(one[None]) for one in pixels), strict=True)
             return np.concatenate(rows), np.concatenate(drafted)

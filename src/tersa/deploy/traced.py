@@ -59,10 +59,6 @@ class Traced:
         x, weight, y = (self.shapes[name] for name in (*node.input[:2], node.output[0]))
         return math.prod(y) * (math.prod(weight[1:]) if node.op_type == "Conv" else x[-1])
 
-    def identity(self) -> Iterator[bytes | np.ndarray]:
-        yield from (node.SerializeToString() for node in self.nodes)
-        yield from map(np.ascontiguousarray, self.constants.values())
-
     @cached_property
     def gmacs(self) -> float:
         return sum(map(self.macs, self.nodes)) / 1e9

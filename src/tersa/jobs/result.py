@@ -11,7 +11,17 @@ import safetensors.torch
 from torch import nn
 
 from tersa.deploy.atomic import check_destination, check_not_input, locked, write_folder
-from tersa.deploy.folder import CARD, DEFAULT_TARGET, MANIFEST, WEIGHTS, Files, Precision, manifest_bytes, own_files
+from tersa.deploy.folder import (
+    CARD,
+    DEFAULT_TARGET,
+    MANIFEST,
+    WEIGHTS,
+    Files,
+    Origin,
+    Precision,
+    manifest_bytes,
+    own_files,
+)
 from tersa.deploy.heap import trim_heap
 from tersa.deploy.hub_configs import hub_configs
 from tersa.errors import TersaError
@@ -40,6 +50,7 @@ class Saved:
     texts: dict[str, str]  # by file name
     target: str = DEFAULT_TARGET
     card: str = ""
+    original: Origin | None = None
 
     def write(self, folder: Path, force: bool = False) -> None:
         trim_heap()
@@ -56,7 +67,9 @@ class Saved:
         for name in sorted(theirs & extras.keys()):
             notice(f"{folder / name} is yours, so it is kept. Check that it fits the new model.", always=True)
         others = {name: text.encode(errors="replace") for name, text in texts.items()}
-        files[MANIFEST] = manifest_bytes(self.model.spec, self.target, self.precision, self.batch, files, others)
+        files[MANIFEST] = manifest_bytes(
+            self.model.spec, self.target, self.precision, self.batch, files, others, self.original
+        )
         write_folder(folder, files | others, force)
 
 

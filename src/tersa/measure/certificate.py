@@ -34,6 +34,13 @@ class Condition:
         lost, gained, count = int((self.losses > 0).sum()), int((self.losses < 0).sum()), len(self.losses)
         return self.worst * (tango_bound(lost, gained, count) if gained else clopper_pearson_bound(lost, count))
 
+    def lower_bound(self, confidence: float = CONFIDENCE) -> float:
+        """Below the true mean, in that share of samples."""
+        if not self.counted:
+            return -student_bound(np.append(-self.losses, 0), confidence)
+        lost, gained, count = int((self.losses > 0).sum()), int((self.losses < 0).sum()), len(self.losses)
+        return -self.worst * tango_bound(gained, lost, count, confidence) if gained < count else -self.worst
+
     @property
     def excess(self) -> float:
         """The bound, as a multiple of the limit."""
@@ -42,7 +49,10 @@ class Condition:
     def described(self) -> dict[str, Any]:
         """For reports, as users know the figure."""
         figures = {"bound": self.bound, "limit": self.limit, "mean": float(self.losses.mean())}
-        return {"figure": self.figure} | {name: 1 - x if self.complement else x for name, x in figures.items()}
+        return {"figure": self.figure} | {name: self.shown(loss) for name, loss in figures.items()}
+
+    def shown(self, loss: float) -> float:
+        return 1 - loss if self.complement else loss
 
     def images_needed(self) -> int | None:
         """About how many would bring the bound within the limit, if they lose as these do."""
@@ -74,6 +84,17 @@ class Certificate:
         """A model that breaks any one condition passes that one in 10% of samples at most, so none needs more."""
         return all(one.bound <= one.limit for one in self.conditions)
 
+    def breach(self) -> tuple[Condition, float] | None:
+        """A condition that is surely broken, with its lower bound. Each is a chance to err, so they share the 10%."""
+        confidence = 1 - (1 - CONFIDENCE) / len(self.conditions)
+        bounds = ((one, one.lower_bound(confidence)) for one in self.conditions)
+        return next(((one, bound) for one, bound in bounds if bound > one.limit), None)
+
+    def described(self) -> dict[str, Any]:
+        """For reports."""
+        conditions = [one.described() for one in self.conditions]
+        return self.tightest.described() | {"confidence": CONFIDENCE, "conditions": conditions}
+
     def images_needed(self) -> int | None:
         counts = [one.images_needed() for one in self.conditions]
         return None if None in counts else max(filter(None, counts))
@@ -84,24 +105,25 @@ def clopper_pearson_bound(lost: int, count: int) -> float:
     return float(scipy.special.betaincinv(lost + 1, count - lost, CONFIDENCE)) if lost < count else 1.0
 
 
-def tango_bound(lost: int, gained: int, count: int) -> float:
+def tango_bound(lost: int, gained: int, count: int, confidence: float = CONFIDENCE) -> float:
     """For the difference of two paired shares, by Tango's score test (1998) with a continuity correction."""
 
     def excess(difference: float) -> float:
         # The likeliest share of gains under that difference is the larger root of a quadratic.
         linear = (2 * count - lost + gained) * difference - lost - gained
-        gains = (math.sqrt(linear**2 + 8 * count * gained * difference * (1 - difference)) - linear) / (4 * count)
+        square = linear**2 + 8 * count * gained * difference * (1 - difference)
+        gains = (math.sqrt(max(square, 0)) - linear) / (4 * count)
         deviation = math.sqrt(max(count * (2 * gains + difference * (1 - difference)), 0))
-        return count * difference - (lost - gained + 0.5) - scipy.special.ndtri(CONFIDENCE) * deviation
+        return count * difference - (lost - gained + 0.5) - scipy.special.ndtri(confidence) * deviation
 
     seen = (lost - gained) / count
     return float(scipy.optimize.brentq(excess, seen, 1))
 
 
-def student_bound(losses: np.ndarray) -> float:
+def student_bound(losses: np.ndarray, confidence: float = CONFIDENCE) -> float:
     """Approximate. The caller adds one image that is wholly wrong, as a sample may miss rare, large losses."""
     error = losses.std(ddof=1) / math.sqrt(len(losses))
-    return float(losses.mean() + scipy.special.stdtrit(len(losses) - 1, CONFIDENCE) * error)
+    return float(losses.mean() + scipy.special.stdtrit(len(losses) - 1, confidence) * error)
 
 
 def ratio_losses(above: np.ndarray, below: np.ndarray) -> np.ndarray:

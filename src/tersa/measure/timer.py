@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -46,6 +47,14 @@ class Sweep:
             self.run(pixels)
 
 
+@runtime_checkable
+class OnDevice(Protocol):
+    """A model on a GPU, where copying a batch could take longer than running it."""
+
+    def with_input(self, pixels: np.ndarray) -> Callable[[], object]:
+        """Copies the pixels there once. Each call waits for the outputs, and leaves them there."""
+
+
 def time_interleaved(
     runs: Mapping[str, Callable[[], object]],
     rounds: int = 20,
@@ -71,7 +80,10 @@ def time_interleaved(
 
 
 def on_input(runs: Mapping[str, Run], pixels: np.ndarray) -> dict[str, Callable[[], object]]:
-    return {name: partial(run, pixels) for name, run in runs.items()}
+    return {
+        name: run.with_input(pixels) if isinstance(run, OnDevice) else partial(run, pixels)
+        for name, run in runs.items()
+    }
 
 
 def _sample(run: Callable[[], object], prepare: Callable[[], object]) -> float:

@@ -20,6 +20,7 @@ class TracedSpec(BaseModel, frozen=True, extra="forbid"):
     parameters: NonNegativeInt = 0
     gmacs: NonNegativeFloat = 0  # of the full model
     cascade: bool = False  # whether it has several stages
+    draft_alone: bool = False  # whether it is a draft, whose second output says if its guards know the image
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

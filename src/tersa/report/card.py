@@ -32,6 +32,7 @@ def model_card(report: Report, recipe: str) -> str:
     checked = f"{images['counts']['calibration']} {'calibration images' if images['own'] else 'sample photos'}"
     drafts = " and ".join(_code(stage["description"]) for stage in report["stages"] if stage["draft"])
     also = f" So does the licence of what its drafts come from: {drafts}." if drafts else ""
+    form = f"in {report['chosen']['precision']}" if report["chosen"] else "as a draft with no fallback"
     front_matter = "\n".join(f"{key}: {json.dumps(value)}" for key, value in header.items())
     table = "\n".join(f"| {title} | {value} |" for title, value in figures.items())
     return f"""---
@@ -40,7 +41,7 @@ def model_card(report: Report, recipe: str) -> str:
 
 # A faster {_code(name)}
 
-Tersa made this model from {_code(name)}, for the target `{report["target"]}`, in {report["chosen"]["precision"]}. The
+Tersa made this model from {_code(name)}, for the target `{report["target"]}`, {form}. The
 base model's licence applies to it.{also}
 
 ## The budget

@@ -1,4 +1,4 @@
-"""The one report frame: a single HTML file that needs no network and runs no script."""
+"""The one report frame: a single HTML file that needs no network. Only the review runs a script."""
 
 import base64
 import io
@@ -24,7 +24,7 @@ def render_page(template: str, **values: Any) -> str:
     environment = Environment(
         loader=PackageLoader("tersa.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    environment.filters |= {"photo": _photo_url, "plot": _plot_url}
+    environment.filters |= {"photo": photo_url, "plot": _plot_url}
     # A file name that is not valid Unicode holds surrogates, which UTF-8 cannot carry.
     return environment.get_template(template).render(values).encode(errors="replace").decode()
 
@@ -44,10 +44,10 @@ def figure_bytes(figure: Figure, form: str) -> bytes:
     return file.getvalue()
 
 
-def _photo_url(picture: np.ndarray) -> str:
-    image, file = Image.fromarray(in_three_colours(picture)), io.BytesIO()
-    image.thumbnail((320, 320))
-    image.save(file, "JPEG", quality=88)
+def photo_url(picture: np.ndarray | Image.Image, side: int = 320) -> str:
+    image = Image.fromarray(in_three_colours(picture)) if isinstance(picture, np.ndarray) else picture.convert("RGB")
+    image.thumbnail((side, side))
+    image.save(file := io.BytesIO(), "JPEG", quality=88)
     return _data_url("image/jpeg", file)
 
 

@@ -16,6 +16,11 @@ def csv_line(cells: Iterable[object]) -> str:
     return text.getvalue().removesuffix("\r\n") + "\n"
 
 
+def spreadsheet_file(text: str) -> bytes:
+    """Excel reads UTF-8 only after a byte-order mark, which other programs are spared where they can be."""
+    return text.encode("ascii" if text.isascii() else "utf-8-sig", errors="replace")
+
+
 def csv_lines(rows: Iterable[dict[str, Any]], with_header: bool) -> str:
     lines = list[str]()
     for row in map(dict, rows):

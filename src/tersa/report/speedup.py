@@ -75,7 +75,7 @@ def render(report: Report, pictures: Pictures | None, folder: str, recipe: str) 
     """With no pictures, it is the page that may be published."""
     plots = {
         "candidates": len(report["candidates"]) > 1 and _candidates(report),
-        "schedule": report["chosen"]["schedule"] and _schedule(report["chosen"]),
+        "schedule": report["chosen"] and report["chosen"]["schedule"] and _schedule(report["chosen"]),
     }
     terms, compared = BUDGETS[report["task"]]
     return render_page(

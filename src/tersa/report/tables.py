@@ -1,5 +1,6 @@
 """Tables as text, for the terminal and for the reports. Nothing heavy is imported."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +24,9 @@ class Metric:
 
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+RETYPED = re.compile(
+    r"(?=.*\d)([\W\d]|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*+|[ap]m|e)+", re.IGNORECASE
+)
 METRICS = {
     "top1": Metric("top-1", "images"),
     "map50": Metric("mAP50", "images"),
@@ -54,6 +58,13 @@ def spreadsheet_cell(value: str | float | None) -> str | None:
         return f"{value:.6g}" if isinstance(value, float) else str(value)
     # A spreadsheet would run such a name as a formula; the apostrophe keeps it text.
     return f"'{value}" if value and value.lstrip(" ").startswith(FORMULA_STARTS) else value
+
+
+def survives_spreadsheet(text: str) -> bool:
+    """Whether it stays as it is, and is not taken for a formula, a number, a date or a time."""
+    if text.isascii() and text.isdecimal():
+        return len(text) < 10 and text == str(int(text))
+    return bool(text) and spreadsheet_cell(text) == text.strip() and not RETYPED.fullmatch(text)
 
 
 def precision_table(figures: dict[str, Any]) -> list[list[str]]:

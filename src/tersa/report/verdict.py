@@ -9,7 +9,7 @@ SPEEDUP_REPORT_VERSION = 2
 # For each figure that a certificate bounds: its title, its claim, its number format, and its option.
 BOUNDS = {
     "drop": ("Drop in top-1, points", "loses at most {} points of top-1", ".2f", "--max-drop"),
-    "flips": ("Flips per 100 positives", "flips at most {} decisions per 100 positives", ".2f", "--max-drop"),
+    "flips": ("Flips per 100 positives", "loses at most {} decisions per 100 positives", ".2f", "--max-drop"),
     "r2_drop": ("Drop in R², points", "loses at most {} points of R²", ".2f", "--max-drop"),
     "cosine": ("Mean cosine", "keeps a mean cosine of at least {}", ".3f", "--min-cosine"),
     "patch_cosine": ("Mean cosine per patch", "keeps a mean cosine per patch of at least {}", ".3f", "--min-cosine"),
@@ -25,9 +25,9 @@ def verdict(report: Report) -> str:
 
 def accuracy_text(report: Report) -> str:
     if not report["resized"]:
-        return _certificate_text(report)
+        return certificate_text(report)
     return (
-        f"{_certificate_text(report)} That is against {original_text(report)}. If it was trained at another size, "
+        f"{certificate_text(report)} That is against {original_text(report)}. If it was trained at another size, "
         "what the resizing costs is not counted."
     )
 
@@ -36,13 +36,16 @@ def original_text(report: Report, name: str = "the original") -> str:
     return f"{name} at {'×'.join(map(str, report['resized']))} px" if report["resized"] else name
 
 
-def _certificate_text(report: Report) -> str:
+def certificate_text(report: Report) -> str:
     certificate = report["certificate"]
-    opening = {"certified": "Certified", "undecided": "Undecided", None: "No budget"}[certificate["verdict"]]
+    opening = (certificate["verdict"] or "no budget").capitalize()
     if not certificate["images"]:
         return f"{opening}: no images were given, so the model's accuracy is unmeasured."
     _, claim, form, _ = BOUNDS[certificate["figure"]]
     bound, limit = f"{certificate['bound']:{form}}", f"{certificate['limit']:g}"
+    if certificate["verdict"] == "broken":
+        claim = claim.replace("most", "least") if "most" in claim else claim.replace("least", "most")
+        bound = f"{certificate['breach']:{form}}"
     opening += f": with {certificate['confidence']:.0%} confidence, the model"
     what = CHANGES.get(report["task"], "answers changed")
     changed = f"{certificate['changed']:,} of {certificate['images']:,} {what}"
@@ -76,7 +79,8 @@ def advice(report: Report, folder: str) -> list[str]:
     if review := report["review"]:
         lines.append(
             f"Label {review['images']:,} images, and the model could be up to {review['speedup']:.0f}× as fast as the "
-            f"original. Fill in {folder}.work/{review['file']}, and repeat the command with --resume --labels FILE."
+            f"original. Open {folder}.work/review.html, or fill in {review['file']} beside it. Then repeat the command "
+            "with --resume --labels FILE."
         )
     return lines
 

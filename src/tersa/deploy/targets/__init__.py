@@ -31,9 +31,11 @@ def read_compiled(folder: Path, manifest: Manifest) -> Files:
     return {name: read_file(folder, manifest, name) for name in target.files if name in (*needed, *manifest.sha256)}
 
 
-def open_folder(folder: Path, manifest: Manifest, threads: int | None, lanes: int = 1) -> Runtime:
-    """On the CPU."""
-    files = read_compiled(folder, manifest)
-    runtime = find_target(manifest.target).open(files, threads, manifest.spec.cascade, lanes)
+def open_folder(folder: Path, manifest: Manifest, threads: int | None, lanes: int = 1, device: str = "cpu") -> Runtime:
+    """Only the target cuda has another device."""
+    files, target = read_compiled(folder, manifest), find_target(manifest.target)
+    if device != "cpu":
+        target.prepare(device)
+    runtime = target.open(files, threads, manifest.spec.cascade, lanes)
     runtime.singly |= manifest.mixes_batch
     return runtime

@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING, ClassVar
 
+import onnxruntime
+
 from tersa.deploy.folder import ONNX, ONNX_DATA, Files, Precision
 from tersa.deploy.session import Runtime
-from tersa.errors import TersaError
 
 if TYPE_CHECKING:
     from tersa.deploy.computation import Computation
@@ -24,13 +25,16 @@ class Target:
     low_precision: ClassVar[Precision] = "int8"
     static_int8: ClassVar[bool] = True  # whether the ranges of activations must be fixed beforehand
     branches: ClassVar[bool] = True  # whether a file can hold a cascade of any length, and not only one draft
+    cascades: ClassVar[bool] = True  # whether it serves one image at a time well enough for a cascade to pay
     device = "cpu"  # that `open` runs on
 
-    def prepare(self, device: str) -> str:
-        """Raises unless the runtime is here. From the user's --device, it returns the one to search on."""
-        if device != "cpu":
-            raise TersaError(f"The target {self.name} is made on the CPU, so leave out --device.")
-        return device
+    def prepare(self, device: str | None) -> str:
+        """Raises unless the runtime is here. From the user's --device, it returns where PyTorch works."""
+        return device or self.device
+
+    def version(self) -> str:
+        """Of the runtime."""
+        return onnxruntime.__version__
 
     def needs(self, cascade: bool) -> tuple[str, ...]:
         """The files without which a folder is damaged."""

@@ -1,7 +1,9 @@
-"""NVIDIA GPUs: float16, with only operators that both TensorRT and ONNX Runtime's CUDA provider have."""
+"""NVIDIA GPUs: float16, in ONNX Runtime's CUDA provider."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import onnxruntime
 
 from tersa.deploy.folder import ONNX, ONNX_DATA, Files, Precision, onnx_files, onnx_model
@@ -13,27 +15,30 @@ if TYPE_CHECKING:
     from tersa.deploy.computation import Computation
 
 PROVIDER = "CUDAExecutionProvider"
-# Each is in onnx-tensorrt's docs/operators.md for TensorRT 9.2, and has a kernel in the CUDA provider.
+# TF32 would round the float32 model, which must reproduce the original.
+SETTINGS = {"use_tf32": 0}
+# Each has a kernel in the CUDA provider. Any other would run on the CPU, between two copies.
 OPERATORS = frozenset(
-    """Abs Add And ArgMax ArgMin BatchNormalization Cast Clip Concat Constant ConstantOfShape Cos CumSum Div Equal Erf
-    Exp Expand Flatten Floor Gather GatherElements GatherND Gemm Greater GreaterOrEqual Identity LayerNormalization Less
-    LessOrEqual Log MatMul Max Min Mul Neg Not Or Pad Pow Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin
-    ReduceSum Relu Reshape Round ScatterElements ScatterND Shape Sigmoid Sin Slice Softmax Split Sqrt Squeeze Sub Tanh
-    Tile TopK Transpose Unsqueeze Where""".split()  # noqa: SIM905
+    """Abs Add And ArgMax ArgMin AveragePool BatchNormalization Cast Clip Concat Constant ConstantOfShape Conv Cos
+    CumSum Div Equal Erf Exp Expand Flatten Floor Gather GatherElements GatherND Gemm GlobalAveragePool Greater
+    GreaterOrEqual HardSigmoid HardSwish Identity LayerNormalization Less LessOrEqual Log LogSoftmax MatMul Max MaxPool
+    Min Mul Neg Not Or Pad Pow Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum Relu Reshape Resize
+    Round ScatterElements ScatterND Shape Sigmoid Sin Slice Softmax Softplus Split Sqrt Squeeze Sub Tanh Tile TopK
+    Transpose Unsqueeze Where""".split()  # noqa: SIM905
 )
 
 
 class Cuda(Target):
-    name, runtime, low_precision = "cuda", "ONNX Runtime", "fp16"
+    name, runtime, low_precision, cascades = "cuda", "ONNX Runtime", "fp16", False
 
-    def prepare(self, device: str) -> str:
+    def prepare(self, device: str | None) -> str:
         if PROVIDER not in onnxruntime.get_available_providers():
             raise TersaError(
                 "The target cuda needs ONNX Runtime's build for GPUs, in place of the usual one. Run: pip install "
                 "'tersa[cuda]' && pip install --force-reinstall --no-deps onnxruntime-gpu"
             )
-        self.device = "cuda" if device == "cpu" else device
-        return self.device
+        self.device = device if device and device != "cpu" else "cuda"
+        return super().prepare(device)
 
     def build(self, computation: "Computation", precision: Precision) -> Files:
         import onnx
@@ -42,10 +47,12 @@ class Cuda(Target):
         from tersa.deploy.graph import INLINED
 
         if ONNX_DATA in (files := onnx_files(computation.plain())):
-            raise TersaError("The target cuda takes models of up to 2 GB in float32. Use --device cuda alone.")
+            raise TersaError("The target cuda takes models of up to 2 GB in float32. Choose another target.")
         model = onnx.load_from_string(files[ONNX])
         if unlisted := sorted({node.op_type for node in model.graph.node} - OPERATORS):
-            raise TersaError(f"This model needs {unlisted[0]}, which the target cuda lacks. Try another --reducer.")
+            raise TersaError(
+                f"This model needs {unlisted[0]}, which the target cuda lacks. Try another --reducer or --draft."
+            )
         if precision == "fp32":
             return files
         # A reducer's costs and ranks, and the places of merged tokens, need float32's range.
@@ -55,16 +62,42 @@ class Cuda(Target):
 
     def open(self, files: Files, threads: int | None, cascade: bool = False, lanes: int = 1) -> Runtime:
         """A saved folder opens on the CPU, slowly."""
-        kind, _, number = self.device.partition(":")
-        # TF32 would round the float32 model, which must reproduce the original.
-        provider = (PROVIDER, {"device_id": int(number or 0), "use_tf32": 0}) if kind == "cuda" else None
-        return Session(onnx_model(files), threads, lanes=lanes, provider=provider)
+        if self.device == "cpu":
+            return Session(onnx_model(files), threads, lanes=lanes)
+        number = int(self.device.partition(":")[2] or 0)
+        return DeviceSession(onnx_model(files), threads, (PROVIDER, SETTINGS | {"device_id": number}), "cuda", number)
 
     def recipe(self, folder: str, cascade: bool) -> str:
         return f"""{IMPORT_ONNX_RUNTIME}
-providers = ["TensorrtExecutionProvider", "{PROVIDER}", "CPUExecutionProvider"]
+providers = [("{PROVIDER}", {SETTINGS})]
 session = onnxruntime.InferenceSession({f"{folder}/{ONNX}"!r}, providers=providers)
 outputs = session.run(None, {{"pixel_values": pixels}})[0]"""
+
+
+class DeviceSession(Session):
+    """It is timed with its input and its outputs on the device."""
+
+    def __init__(self, model: bytes, threads: int | None, provider: tuple[str, Any], kind: str, number: int) -> None:
+        super().__init__(model, threads, provider=provider)
+        self.place = kind, number
+
+    def with_input(self, pixels: np.ndarray) -> Callable[[], object]:
+        def run() -> list[onnxruntime.OrtValue]:
+            for binding in bindings:
+                self._session.run_with_iobinding(binding)
+                binding.synchronize_outputs()
+            return [binding.get_outputs()[0] for binding in bindings]
+
+        inputs = [onnxruntime.OrtValue.ortvalue_from_numpy(x, *self.place) for x in self._calls(pixels)]
+        bindings = [self._session.io_binding() for _ in inputs]
+        for binding, value in zip(bindings, inputs, strict=True):
+            binding.bind_ortvalue_input(self._input, value)
+            for output in self._session.get_outputs():
+                binding.bind_output(output.name, *self.place)
+        return run
+
+    def _calls(self, pixels: np.ndarray) -> list[np.ndarray]:
+        return [one[None] for one in pixels] if self.singly else [pixels]
 
 
 def _sorted(model: Any) -> bytes:

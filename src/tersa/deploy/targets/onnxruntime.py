@@ -13,9 +13,6 @@ if TYPE_CHECKING:
 class OnnxRuntime(Target):
     name, runtime, static_int8 = "onnxruntime", "ONNX Runtime", False
 
-    def prepare(self, device: str) -> str:
-        return device
-
     def build(self, computation: "Computation", precision: Precision) -> Files:
         return onnx_files(computation.onnx())
 

@@ -36,9 +36,12 @@ class OpenVino(Target):
     name, runtime = "openvino", "OpenVINO"
     files = OPENVINO_XML, OPENVINO_BIN
 
-    def prepare(self, device: str) -> str:
+    def prepare(self, device: str | None) -> str:
         _library()
         return super().prepare(device)
+
+    def version(self) -> str:
+        return _library().get_version()
 
     def needs(self, cascade: bool) -> tuple[str, ...]:
         return self.files

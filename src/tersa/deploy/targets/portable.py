@@ -25,7 +25,7 @@ class Portable(Target):
 
     def build(self, computation: "Computation", precision: Precision) -> Files:
         files = onnx_files(computation.plain())
-        if computation.gates:
+        if computation.cascade:
             [draft] = computation.gates
             if len(own := onnx_files(computation.plain_gate(draft))) > 1:
                 raise TersaError("A portable draft must be under 2 GB. Add --no-draft.")

@@ -35,6 +35,8 @@ class Answering:
 
     def __call__(self, picture: Picture, position: int, output: np.ndarray, drafted: bool) -> Answer:
         name = {"file": picture_name(picture, f"image {position}")}
-        path = {"path": "draft" if drafted else "fallback"} if self.show_path else {}
-        rows = [name | row | path for row in self.task.rows(output, self.options, picture)]
+        alone = getattr(self.task.spec, "draft_alone", False)
+        marks: Row = {"unfamiliar": not drafted} if alone else {}
+        marks |= {"path": "draft" if drafted or alone else "fallback"} if self.show_path else {}
+        rows = [name | row | marks for row in self.task.rows(output, self.options, picture)]
         return Answer(position, output, drafted, rows)

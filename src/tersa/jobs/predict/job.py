@@ -57,6 +57,7 @@ def predict(
     `values`, with None for the label and the score. A detector yields a row per object, with its box, or one row of
     None where it finds nothing. Drawings are written as the rows are taken.
     With `show_path`, a row's `path` is "draft" or "fallback"; a model with no draft has only the fallback.
+    A draft with no fallback marks each row as `unfamiliar` or not.
     `features` are an array in the model's own shape.
     `output` is a .csv or .jsonl file for the rows, or a .npy file for the raw outputs. It gets its name once the last
     row has been taken, and `resume` goes on with one that did not.

@@ -26,9 +26,13 @@ class Stage:
 
 @dataclass(frozen=True)
 class Candidate:
-    stages: tuple[Stage, ...]  # any drafts, a plan, and perhaps the exact plan
+    stages: tuple[Stage, ...]  # any drafts, a plan, and perhaps the exact plan; or one draft alone
     thresholds: tuple[float, ...]  # for each stage but the last, the least margin at which it answers
     time: float  # the mean that the held-back images promise
+
+    @property
+    def has_fallback(self) -> bool:
+        return isinstance(self.stages[-1].model, Plan)
 
     def answers(self, images: Part) -> tuple[np.ndarray, np.ndarray]:
         """The outputs, and the stage that gave each. A stage runs only on the images that reach it."""
@@ -43,7 +47,9 @@ class Candidate:
     def mean_time(self, route: np.ndarray) -> float:
         return float(np.cumsum([stage.time for stage in self.stages])[route].mean())
 
-    def design(self) -> Design:
+    def design(self, exact: Plan) -> Design:
+        if isinstance(only := self.stages[-1].model, ExportedDraft):
+            return Design(exact, [only], alone=True)
         gates = list(zip((stage.model for stage in self.stages), self.thresholds, strict=False))
         drafts = [model.answering_from(threshold) for model, threshold in gates if isinstance(model, ExportedDraft)]
         close_call = next((threshold for model, threshold in gates if isinstance(model, Plan)), None)
@@ -62,3 +68,9 @@ def plan_stage(scorer: Scorer, trial: Trial, in_cascade: bool = False) -> Stage:
 
 def one_stage(scorer: Scorer, ladder: list[Trial]) -> list[Candidate]:
     return [Candidate((plan_stage(scorer, trial),), (), trial.time) for trial in ladder]
+
+
+def drafts_alone(scorer: Scorer, drafts: list[Stage]) -> list[Candidate]:
+    """The nearest to the original comes first."""
+    ordered = sorted(drafts, key=lambda stage: scorer.distortion(stage.outputs(scorer.images)))
+    return [Candidate((stage,), (), stage.time) for stage in ordered]

@@ -5,20 +5,23 @@ The order was fixed without the calibration set, so the bound holds for whicheve
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from tersa.data.dataset import UNLABELLED
 from tersa.jobs.speedup.candidates import Candidate
 from tersa.jobs.speedup.images import Part
-from tersa.jobs.tasks.base import Budget
-from tersa.jobs.tasks.classify import TopOneBudget
+from tersa.jobs.speedup.labels import labelled
+from tersa.jobs.tasks.base import Budget, DecisionBudget
 from tersa.measure.certificate import Certificate
 from tersa.models.finite import is_finite
 
 WIDER = 1.5  # times the least bound that the images support: the wider budget to suggest
+
+Disputes = dict[int, np.ndarray]  # by image: for each output, whether a label must decide it
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Tested:
 class Outcome:
     passed: list[Tested]
     beyond: list[Tested]  # from the first that failed, those that show what labels or a wider budget could give
-    review: Sequence[int] = ()  # the images whose labels could certify them, those needed first at the top
+    review: Disputes = field(default_factory=dict)  # whose labels could certify them, those needed first at the top
 
     @property
     def tested(self) -> list[Tested]:
@@ -56,14 +59,32 @@ def certificate_of(outputs: np.ndarray, images: Part, budget: Budget) -> Certifi
     return Certificate([replace(one, losses=np.full(len(images), math.inf)) for one in conditions])
 
 
+def at_best(outputs: np.ndarray, images: Part, budget: DecisionBudget) -> Certificate:
+    """If every missing label sided with these outputs."""
+    labels = np.where(images.labels == UNLABELLED, budget.decisions(outputs), images.labels)
+    return certificate_of(outputs, replace(images, labels=labels), budget)
+
+
+def disputes(outputs: np.ndarray, images: Part, budget: DecisionBudget) -> Disputes:
+    disputed = budget.disputed(images.original, outputs, images.labels)
+    return {int(index): disputed[index] for index in np.flatnonzero(disputed.any(1))}
+
+
+def evidence(certificate: Certificate, images: Part, changed: list[int]) -> dict[str, Any]:
+    """For a report, but for the verdict."""
+    count = int(labelled(images.labels[changed]).sum())
+    counts = {"images": len(images), "changed": len(changed), "changed_labelled": count}
+    return certificate.described() | {"evidence": "labels" if count else "outputs"} | counts
+
+
 def certify(candidates: Sequence[Candidate], images: Part, budget: Budget) -> Outcome:
     passed, results = list[Tested](), (test(candidate, images, budget) for candidate in candidates)
     for tested in results:
         if tested.certificate.certified:
             passed.append(tested)
-        elif not passed:
+        elif not (passed or tested.changed):
             return Outcome([], _within_a_wider_budget(tested, results))
-        elif isinstance(budget, TopOneBudget):
+        elif isinstance(budget, DecisionBudget):
             return Outcome(passed, *_within_a_review(tested, results, images, budget))
         else:
             return Outcome(passed, [tested])
@@ -80,18 +101,15 @@ def _within_a_wider_budget(first: Tested, rest: Iterator[Tested]) -> list[Tested
 
 
 def _within_a_review(
-    failed: Tested, rest: Iterator[Tested], images: Part, budget: TopOneBudget
-) -> tuple[list[Tested], list[int]]:
+    failed: Tested, rest: Iterator[Tested], images: Part, budget: DecisionBudget
+) -> tuple[list[Tested], Disputes]:
     """Those that the best labels would certify. Past so many changes, chance alone would fill the budget."""
-    most = (len(images) * budget.allowed_changes(images.original)) ** 2
-    within, review = list[Tested](), dict[int, None]()
+    most = (len(images) * budget.allowed_changes(images.original)) ** 2 if failed.candidate.has_fallback else math.inf
+    within, review = list[Tested](), Disputes()
     for tested in chain([failed], rest):
-        unknown = sorted(index for index in tested.changed if images.labels[index] == UNLABELLED)
-        outputs, labels = tested.candidate.answers(images)[0], images.labels.copy()
-        labels[unknown] = outputs[unknown].argmax(-1)
-        hoped = certificate_of(outputs, replace(images, labels=labels), budget)
-        if not hoped.certified or len(review.keys() | unknown) > most:
+        own = disputes(outputs := tested.candidate.answers(images)[0], images, budget)
+        if not at_best(outputs, images, budget).certified or len(review | own) > most:
             break
         within.append(tested)
-        review |= dict.fromkeys(unknown)
-    return within or [failed], list(review)
+        review |= {index: disputed | review.get(index, False) for index, disputed in own.items()}
+    return within or [failed], review

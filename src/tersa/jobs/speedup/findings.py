@@ -9,16 +9,18 @@ import numpy as np
 
 from tersa.data.dataset import UNLABELLED
 from tersa.jobs.speedup.backends.base import TOKEN_REDUCTION, Plan
+from tersa.jobs.speedup.baseline import baseline
 from tersa.jobs.speedup.candidates import Candidate
 from tersa.jobs.speedup.cascade.rare import Coverage
-from tersa.jobs.speedup.certify import Outcome, Tested
+from tersa.jobs.speedup.certify import Outcome, Tested, evidence
 from tersa.jobs.speedup.finish import ORIGINAL, SHIPPED, Finished
+from tersa.jobs.speedup.images import Part
+from tersa.jobs.speedup.labels import labelled
 from tersa.jobs.speedup.sample import Sample, most_images
 from tersa.jobs.speedup.search.scorer import FASTER, Found, Scorer, Trial
 from tersa.jobs.speedup.splits import Splits, images_to_calibrate
 from tersa.jobs.speedup.tiers import Tier
 from tersa.jobs.tasks.base import InferenceTask, Quality
-from tersa.measure.certificate import CONFIDENCE
 from tersa.measure.intervals import share_estimate
 from tersa.report.frame import Report
 from tersa.report.speedup import Pictures
@@ -70,7 +72,7 @@ class Findings:
             "cost": self.cost(),
             "quality": self.quoted(quality),
             "indicative": not own or len(images) < 100,
-            "chosen": self.plan(finished.design.plan),
+            "chosen": None if finished.design.alone else self.plan(finished.design.plan),
             "stages": self.stages,
             "draft": self.draft(),
             "rare_classes": [(self.task.labels or ())[n] for n in Coverage.of(self.task, self.sample.own).rare],
@@ -83,9 +85,11 @@ class Findings:
             "classes": self.classes(),
             "images": {
                 "own": own,
-                "labelled": int((images.labels != UNLABELLED).sum()),
+                "labelled": int(labelled(images.labels).sum()),
                 "counts": {name: len(part) for name, part in self.splits.by_name.items()},
             },
+            "baseline": baseline(images, self.task) if own else None,
+            "kept": self.scorer.work.kept,
             "timing_rounds": finished.timings.rounds,
         }
 
@@ -93,27 +97,22 @@ class Findings:
         sample, names = self.sample, {name: part.names.tolist() for name, part in self.splits.by_name.items()}
         return report | {
             "notes": sample.notes + report["notes"],
-            "changed": [self.change(index) for index in self.changed],
+            "changed": changes(self.splits.calibration, self.finished.outputs, self.changed, self.task),
             "images": report["images"] | names | {"skipped": sample.skipped, "label_source": label_source},
         }
 
     def certificate(self) -> dict[str, Any]:
         """Sample photos bound nothing, but they still show the speed to be had."""
-        certificate, images, own = self.finished.certificate, self.splits.calibration, bool(self.sample.own)
-        conditions = [
-            one.described() | ({} if own else {"bound": None, "mean": None}) for one in certificate.conditions
-        ]
-        labelled = int((images.labels[self.changed] != UNLABELLED).sum())
+        certificate, own = self.finished.certificate, bool(self.sample.own)
+        found = evidence(certificate, self.splits.calibration, self.changed)
+        if not own:
+            blank = {"bound": None, "mean": None}
+            found |= blank | {"conditions": [one | blank for one in found["conditions"]]}
+            found |= {"evidence": "none", "images": 0, "changed": None}
         undecided = not (self.min_speedup or (own and certificate.certified))
         return {
             "verdict": None if self.min_speedup else "undecided" if undecided else "certified",
-            **conditions[certificate.conditions.index(certificate.tightest)],
-            "confidence": CONFIDENCE,
-            "evidence": "labels" if labelled else "outputs" if own else "none",
-            "images": len(images) * own,
-            "changed": len(self.changed) if own else None,
-            "changed_labelled": labelled,
-            "conditions": conditions,
+            **found,
             "more_images": self.more_images() if undecided else None,
             "wider": self.wider() if undecided else None,
         }
@@ -144,9 +143,6 @@ class Findings:
             "speedup": self.estimated(self.outcome.beyond[-1].time),
             "file": file,
         }
-
-    def review_names(self) -> list[str]:
-        return self.splits.calibration.names[list(self.outcome.review)].tolist()
 
     def estimated(self, time: float) -> float:
         """A speed-up over the original, carried over from a time against the shipped model's."""
@@ -196,7 +192,7 @@ class Findings:
         candidate = self.finished.tested.candidate
         return candidate.stages[0].facts | {
             "description": candidate.stages[0].description,
-            "threshold": candidate.thresholds[0],
+            "threshold": (*candidate.thresholds, None)[0],
             "share": asdict(share_estimate(self.drafted)),
             "guarded": float(np.isinf(candidate.stages[0].margins(self.splits.calibration)).mean()),
         }
@@ -206,9 +202,10 @@ class Findings:
         # The first lever changes only the runtime, so its plan is also the original's.
         plans = {ORIGINAL: finished.levers[self.scorer.backend.name]} | finished.levers
         gmacs = {name: self.plan(plan)["gmacs"] for name, plan in plans.items()}
-        if finished.design.cascade:
+        if finished.design.cascade or finished.design.alone:
             gmacs[SHIPPED] = float(np.cumsum([row["gmacs"] for row in self.stages])[finished.tested.route].mean())
         cascade = f"{'Draft' if finished.design.drafts else 'Close calls in fp32'}, mean over images"
+        cascade = "The draft alone" if finished.design.alone else cascade
         return [
             {
                 "name": cascade if name == SHIPPED else name,
@@ -223,6 +220,8 @@ class Findings:
     def unused(self, no_draft: str) -> dict[str, str]:
         """The levers that the model did not get, each with the reason."""
         design, backend, rounded = self.finished.design, self.scorer.backend, self.found.rounded
+        if design.alone:
+            return {}
         needless = (
             "A model without it was fast enough." if self.min_speedup else "No faster model with it was certified."
         )
@@ -286,12 +285,17 @@ class Findings:
             "quality": self.quoted(self.scorer.budget.quality(images.original, trial.outputs, images.labels)),
         }
 
-    def change(self, index: int) -> dict[str, Any]:
-        images, classes = self.splits.calibration, self.task.classes or ()
-        label = images.labels[index]
-        known = {"label": None if label == UNLABELLED else classes[label]} if self.task.labels else {}
-        answers = self.task.change(images.original[index], self.finished.outputs[index])
-        return {"file": images.names[index], **known, **answers}
+
+def changes(images: Part, outputs: np.ndarray, changed: list[int], task: InferenceTask) -> list[dict[str, Any]]:
+    def label(index: int) -> str | None:
+        return task.classes[images.labels[index]] if task.classes and images.labels[index] != UNLABELLED else None
+
+    return [
+        {"file": images.names[index]}
+        | ({"label": label(index)} if task.labels else {})
+        | task.change(images.original[index], outputs[index])
+        for index in changed
+    ]
 
 
 def _plain(figures: Quality) -> dict[str, Any]:

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
-from torch import nn
 
 from tersa.deploy.checked_export import CHECKED_BATCH, check_draft_export
-from tersa.deploy.devices import as_run
 from tersa.deploy.folder import Files
 from tersa.deploy.heap import trim_heap
+from tersa.deploy.modules import RuntimeModule
 from tersa.errors import TersaError
 from tersa.jobs.speedup.backends.base import Design, Plan
 from tersa.jobs.speedup.candidates import Candidate
@@ -33,7 +31,7 @@ NOISE = 0.85  # an estimated speed and a measured one differ by about this facto
 class Finished:
     tested: Tested
     design: Design
-    model: nn.Module
+    model: RuntimeModule
     files: Files
     outputs: np.ndarray  # on the calibration set
     certificate: Certificate
@@ -55,7 +53,7 @@ class Finisher:
 
     def fastest(self, outcome: Outcome) -> Finished:
         """Of the certified candidates, or else the mildest. One of fewer stages may measure faster than it promised."""
-        remaining = outcome.passed[:] or outcome.beyond[:1]
+        remaining = sorted(outcome.passed, key=lambda tested: -tested.time) or outcome.beyond[:1]
         best: Finished | None = None
         stages = 0
         while remaining:
@@ -89,33 +87,32 @@ class Finisher:
     def finish(self, tested: Tested) -> Finished:
         notice("Building the file, and testing and timing it as it will be served")
         scorer, backend = self.scorer, self.scorer.backend
-        design = replace(tested.candidate.design(), activation=self.activation)
+        design = replace(tested.candidate.design(backend.exact), activation=self.activation)
         scorer.free_memory()
         backend.check(design.plan, pixels := self.images.batch(CHECKED_BATCH))
         for draft in design.drafts:
             check_draft_export(draft, pixels, backend.run)
         model, files = backend.ship(design)
-        if design.cascade or design.activation or design.plan == backend.exact:
-            outputs = as_logits(self.images.outputs(as_run(model), scorer.batch, "Testing the file"), design.activation)
+        if design.drafts or design.cascade or design.activation or design.plan == backend.exact:
+            outputs = as_logits(self.images.outputs(model.session, scorer.batch, "Testing the file"), design.activation)
         else:
             outputs = scorer.outputs(design.plan, self.images)
         levers, certificate = backend.levers(design.plan), certificate_of(outputs, self.images, scorer.budget)
         return Finished(tested, design, model, files, outputs, certificate, levers, self.time(tested, levers, model))
 
-    def time(self, tested: Tested, levers: dict[str, Plan], model: nn.Module) -> Timings:
+    def time(self, tested: Tested, levers: dict[str, Plan], model: RuntimeModule) -> Timings:
         """A cascade's mean weighs each stage's time by the share of the images that it answers."""
         trim_heap()
         stages, pixels = len(tested.candidate.stages), self.images.batch(self.scorer.batch)
         *earlier, last = levers
-        runs = {name: as_run(self.scorer.backend.build(levers[name])) for name in (levers if stages > 1 else earlier)}
-        if stages == 1:
-            calls = on_input({ORIGINAL: self.original, **runs, last: as_run(model)}, pixels)
-            seconds = time_interleaved(calls, time_limit=25).seconds
+        is_plan, build = stages == 1 and tested.candidate.has_fallback, self.scorer.backend.build
+        runs = {ORIGINAL: self.original} | {name: build(levers[name]) for name in (earlier if is_plan else levers)}
+        if is_plan:
+            seconds = time_interleaved(on_input(runs | {last: model.session}, pixels), time_limit=25).seconds
             return Timings(seconds | {SHIPPED: seconds[last]})
-        calls = on_input({ORIGINAL: self.original, **runs}, pixels)
-        calls |= {
-            str(stage): partial(as_run(model), self.answered_by(tested.route == stage)) for stage in range(stages)
-        }
+        calls = on_input(runs, pixels)
+        for stage in range(stages):
+            calls |= on_input({str(stage): model.session}, self.answered_by(tested.route == stage))
         seconds = time_interleaved(calls, time_limit=25).seconds
         mean = sum((tested.route == stage).mean() * seconds[str(stage)] for stage in range(stages))
         return Timings(seconds | {SHIPPED: np.asarray(mean)})

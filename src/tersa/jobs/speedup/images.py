@@ -1,12 +1,14 @@
 """Some of a job's images, with what is known of each."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from tersa.data.dataset import UNLABELLED
+from tersa.data.seen import short_digest
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Run
 from tersa.progress import track
@@ -22,20 +24,28 @@ class Part:
     labels: np.ndarray
     original: np.ndarray  # the original's outputs, which are empty until it has run
     preprocess: Preprocess
+    digests: np.ndarray
+    groups: np.ndarray  # the same for near-copies, in any run
     scored: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda _, outputs: outputs  # as `InferenceTask.scored`
 
     @classmethod
     def of(cls, pictures: Sequence[np.ndarray], preprocess: Preprocess, names: Sequence[str] = ()) -> Self:
         count = len(pictures)
-        named = np.array(names or [""] * count, object)
-        return cls(pictures, np.arange(count), named, np.full(count, UNLABELLED), np.empty((count, 0)), preprocess)
+        named, labels = np.array(names or [""] * count, object), np.full(count, UNLABELLED)
+        digests = np.array(list(map(short_digest, pictures)), np.uint64)
+        return cls(pictures, np.arange(count), named, labels, np.empty((count, 0)), preprocess, digests, digests)
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def __getitem__(self, rows: slice | np.ndarray | list[int]) -> Self:
-        arrays = {name: getattr(self, name)[rows] for name in ("numbers", "names", "labels", "original")}
+        arrays: dict[str, Any] = {name: one[rows] for name, one in vars(self).items() if isinstance(one, np.ndarray)}
         return replace(self, **arrays)
+
+    @property
+    def key(self) -> str:
+        """For a step that depends on these images."""
+        return hashlib.sha256(self.digests.tobytes()).hexdigest()
 
     @property
     def pictures(self) -> list[np.ndarray]:

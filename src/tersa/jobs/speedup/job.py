@@ -13,15 +13,14 @@ from tersa.data.listing import Listing
 from tersa.deploy.atomic import check_destination, check_not_input, keeping_work, locked
 from tersa.deploy.devices import find_device, torch_threads
 from tersa.deploy.folder import DEFAULT_TARGET
-from tersa.deploy.modules import original_run
+from tersa.deploy.modules import CompiledOriginal, original_run
 from tersa.deploy.targets import find_target
 from tersa.errors import TersaError
 from tersa.jobs.kinds import Model, resolve
 from tersa.jobs.options import Statistics, check_batch_and_threads
 from tersa.jobs.result import Result, write_result
 from tersa.jobs.speedup import options
-from tersa.jobs.speedup.backends.base import digest
-from tersa.jobs.speedup.candidates import Stage, one_stage
+from tersa.jobs.speedup.candidates import Stage, drafts_alone, one_stage
 from tersa.jobs.speedup.cascade.drafts import Drafter, Student
 from tersa.jobs.speedup.cascade.order import cascades
 from tersa.jobs.speedup.cascade.rare import Coverage
@@ -29,11 +28,13 @@ from tersa.jobs.speedup.certify import Outcome, certify, test
 from tersa.jobs.speedup.findings import Findings
 from tersa.jobs.speedup.finish import NOISE, Finisher
 from tersa.jobs.speedup.labels import read_labels, with_labels
+from tersa.jobs.speedup.origin import origin_of
 from tersa.jobs.speedup.reference import with_original
-from tersa.jobs.speedup.result import checked_result, finished_result
-from tersa.jobs.speedup.sample import Images, draw_sample, most_images
-from tersa.jobs.speedup.search.scorer import Aim, Scorer
-from tersa.jobs.speedup.splits import split
+from tersa.jobs.speedup.result import checked_result, finished_result, not_alone
+from tersa.jobs.speedup.review import Review
+from tersa.jobs.speedup.sample import Images, draw_sample, most_images, with_sample_photos
+from tersa.jobs.speedup.search.scorer import Aim, Found, Scorer
+from tersa.jobs.speedup.splits import arranged, split
 from tersa.jobs.speedup.tiers import find_tier
 from tersa.jobs.speedup.work import Work
 from tersa.jobs.tasks import check_task, introduced
@@ -73,8 +74,9 @@ def speedup(
     batch: int = 1,
     reducer: str | None = None,
     draft: "bool | Model" = True,
+    fallback: bool = True,
     recover: float | None = None,
-    device: str = "cpu",
+    device: str | None = None,
     threads: int | None = None,
     seed: int = 0,
     preprocess: Preprocess | None = None,
@@ -93,12 +95,14 @@ def speedup(
     `target` is the runtime that the model is made for, and timed and certified in.
     With `check`, nothing is searched, and the report has only the model's tier and task.
     `draft` is a small model to answer the easy images, which trains for `recover` minutes. False gives one stage.
-    With `output`, the folder is checked before the search and saved after it, and `resume` reuses its finished work.
+    With no `fallback`, the draft ships alone if it is certified, and otherwise nothing does.
+    `device` is where the original runs and the draft trains. By default it is the target's.
+    With `output`, the folder is checked before the search and saved after it, and `resume` keeps what still holds.
     """
-    started = time.monotonic()
+    arguments, started = dict(locals()), time.monotonic()
     options.check_ranges(max_drop=(max_drop, 100), min_cosine=(min_cosine, 1), min_neighbours=(min_neighbours, 1))
     options.check_ranges(min_recall=(min_recall or 0, 1), seed=(seed, math.inf))
-    options.check_method(reducer, draft, recover, images)
+    options.check_method(reducer, draft, fallback, recover, images)
     options.check_min_speedup(min_speedup, (max_drop, min_cosine, min_neighbours, min_recall) != (1, 0.97, 0.9, None))
     check_batch_and_threads(batch, threads)
     check_task(task)
@@ -134,26 +138,31 @@ def speedup(
         stated = {"task": meaning.name, "labels": meaning.labels}
         tier = tier.stated(**stated, preprocess=meaning.spec.preprocess.with_range(levels))
         meaning = type(meaning)(tier.original.spec, meaning.basis)
-        options.check_tier(tier, place, reducer)
+        options.check_tier(tier, runtime, reducer, fallback)
         if folder:
             check_destination(folder, force, BYTES_PER_PARAMETER * count_parameters(meaning.spec))
-        one_stage_only = options.why_one_stage(draft is not False and max_drop > 0, meaning, place)
+        one_stage_only = options.why_one_stage(
+            draft is not False and max_drop > 0, meaning, runtime.cascades or not fallback
+        )
         no_draft = one_stage_only or "Drafts are made only for grey and RGB images." * meaning.spec.preprocess.in_bands
-        if draft_kind and no_draft:
-            raise TersaError(f"Leave out --draft. {no_draft}")
+        if no_draft and (draft_kind or not fallback):
+            raise TersaError(f"Leave out {'--draft' if draft_kind else '--no-fallback'}. {no_draft}")
         student = Student.of(draft_kind) if draft_kind else None
 
-        sample = draw_sample(listed, meaning, seed)
+        work = Work((origin := origin_of(kind, tier.original)).probe, folder, resume)
+        work = work.within(meaning.name) if len(meaning.spec.output_shape) > 1 else work  # which samples its maps
+        sample = with_sample_photos(draw_sample(listed, meaning, seed, (history := work.history()).seen), meaning)
+        sample, history = arranged(sample, history, seed)
         table = None if labels is None else read_labels(Path(labels), sample, meaning)
         notes = [*tier.notes, *[f"There is no draft. {no_draft}"] * bool(no_draft and recover)]
-        for note in filter(None, [(table or sample.listed).source, *sample.notes, *notes]):
+        for note in filter(None, [(table.table if table else sample.listed).source, *sample.notes, *notes]):
             notice(note)
-        backend, machine = tier.backend(sample.images, place, threads, runtime), describe_machine(place, threads)
-        run = {"model": digest(backend.identity()), "images": sample.digest, "seed": seed}
-        work = Work(run | ({"task": meaning.name} if len(meaning.spec.output_shape) > 1 else {}), folder, resume)
+        backend, served = tier.backend(sample.images, threads, runtime), find_device(runtime.device)
+        machine = describe_machine(served, threads)
+        work.start(history)
 
-        original = original_run(tier.original, place)
-        sample = with_labels(with_original(sample, original, backend, work), table)
+        sample = with_original(sample, original_run(tier.original, place), place, backend, work)
+        sample = with_labels(sample, table)
         splits = split(sample)
         budget = meaning.budget(
             Tolerance(max_drop, min_cosine, min_neighbours, recall), splits.held_back.original, notes
@@ -164,14 +173,19 @@ def speedup(
         coverage = Coverage.of(meaning, sample.own)
         notes += coverage.notes(meaning.labels or (), most_images(meaning))
 
-        scorer = Scorer(backend, budget, splits.held_back, batch, work, work.within(json.dumps([target, machine])))
+        scorer = Scorer(backend, budget, splits.held_back, batch, work, json.dumps(machine))
+        scorer.say_whether_times_hold()
         spent = RARE_CLASS_AIM if coverage.overlooked else DECISION_AIM if meaning.drafts else 1
+        original = (original_run if served.type == "cpu" else CompiledOriginal)(tier.original, served)
         original_time = scorer.time("the original", lambda: original)
         aim = Aim(spent, NOISE * original_time / min_speedup if min_speedup else math.inf)
-        found, drafts = tier.search(scorer, aim, reducer), list[Stage]()
+        found, drafts = tier.search(scorer, aim, reducer) if fallback else Found([]), list[Stage]()
         if not no_draft:
-            drafts, splits = Drafter(scorer, meaning, recover, seed, notes).run(sample, coverage, student)
-        candidates = one_stage(scorer, found.ladder) if one_stage_only else cascades(scorer, found.ladder, drafts)
+            drafts, splits = Drafter(scorer, meaning, recover, seed, notes, place).run(sample, coverage, student)
+        if fallback:
+            candidates = one_stage(scorer, found.ladder) if one_stage_only else cascades(scorer, found.ladder, drafts)
+        elif not (candidates := drafts_alone(scorer, drafts)):
+            raise TersaError(" ".join(["No draft could be made, so leave out --no-fallback.", *notes]))
 
         finisher = Finisher(scorer, splits.calibration, original, original_time, tier.activation)
         if min_speedup:
@@ -182,6 +196,9 @@ def speedup(
             finished = finisher.fastest(outcome := certify(candidates, splits.calibration, budget))
         else:
             finished = finisher.fastest(outcome := Outcome([], [test(candidates[0], splits.calibration, budget)]))
+        review = Review(meaning, sample, splits.calibration, outcome.review, table)
+        if not (fallback or min_speedup or (outcome.passed and finished.certificate.certified)):
+            raise not_alone(finished, review, arguments)
 
         with keeping_work(work.folder if folder else None):
             findings = Findings(
@@ -189,7 +206,7 @@ def speedup(
             )
             facts = {"model": kind.name, "machine": machine, "seed": seed, "seconds": round(time.monotonic() - started)}
             facts["resized"] = list(meaning.spec.preprocess.crop) if image_size else None
-            result = finished_result(findings, facts, notes, no_draft, table, folder, inputs)
+            result = finished_result(findings, facts, notes, no_draft, review, origin, arguments, inputs)
             if folder:
                 write_result(result, folder, force)
     return result

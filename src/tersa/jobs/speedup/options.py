@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch
-
 from tersa.deploy.atomic import check_destination
 from tersa.deploy.folder import MANIFEST, WEIGHTS
 from tersa.deploy.targets.base import Target
@@ -25,11 +23,17 @@ def check_ranges(**options: tuple[float, float]) -> None:
             raise TersaError(f"{name.replace('_', '-')} must be from 0 to {highest}, not {value}.")
 
 
-def check_method(reducer: str | None, draft: "bool | Model", recover: float | None, images: Images) -> None:
+def check_method(
+    reducer: str | None, draft: "bool | Model", fallback: bool, recover: float | None, images: Images
+) -> None:
+    if not fallback and (draft is False or reducer):
+        raise TersaError(
+            f"--no-fallback ships only the draft, so leave out {'--reducer' if reducer else '--no-draft'}."
+        )
     if reducer is not None and list(find_reducer(reducer)(Site(prefix=1, heads=2, width=64, keep=8)).parameters()):
         raise TersaError(f"The reducer {reducer} has weights to learn, so use it with `tersa train`.")
     check_ranges(recover=(recover or 0, MAX_RECOVER_MINUTES))
-    if (recover or not isinstance(draft, bool)) and images is None:
+    if (recover or not fallback or not isinstance(draft, bool)) and images is None:
         raise TersaError("A draft is made from your own images. Pass a folder of them; they need no labels.")
     if recover and draft is False:
         raise TersaError("--recover sets the draft's training time, so it does not go with --no-draft.")
@@ -51,22 +55,22 @@ def check_output(output: Path, resume: bool, force: bool, target: Target) -> boo
     return force or resume
 
 
-def check_tier(tier: Tier, device: torch.device, reducer: str | None) -> None:
+def check_tier(tier: Tier, target: Target, reducer: str | None, fallback: bool) -> None:
     if tier.fitted and reducer:
         raise TersaError("This model's weights are fitted to its reduction, so leave out --reducer.")
     if tier.number == 3 and reducer:
         raise TersaError(f"Leave out --reducer, which is for vision transformers. {tier.explanation}")
-    if tier.number > 1 and device.type != "cpu":
+    if tier.number > 1 and fallback and target.low_precision != "int8":
         raise TersaError(
-            "A model that is traced, in whole or in part, is made only for the CPU. Choose another target or device."
+            "A model that is traced, in whole or in part, is made only for the CPU. Choose another target."
         )
 
 
-def why_one_stage(wanted: bool, task: InferenceTask, device: torch.device) -> str:
+def why_one_stage(wanted: bool, task: InferenceTask, servable: bool) -> str:
     """Empty if a cascade can be tried."""
     reasons = {
         f"A draft must know when it is sure, which the task {task.name} does not show.": not task.drafts,
         "It was turned off, or the budget is zero.": not wanted,
-        "Drafts are made only for the CPU.": device.type != "cpu",
+        "On a GPU, a draft ships only with --no-fallback.": not servable,
     }
     return next(filter(reasons.__getitem__, reasons), "")

@@ -6,32 +6,44 @@ import numpy as np
 import torch
 
 from tersa.adapt.source import reproduces
-from tersa.deploy.devices import as_run
 from tersa.errors import TersaError
 from tersa.jobs.speedup.backends.base import Backend
+from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.sample import Sample
 from tersa.jobs.speedup.work import Work
 from tersa.models.finite import check_finite
 from tersa.models.spec import Run
 from tersa.progress import notice
 
-BATCH = 4
+BATCH, GPU_BATCH = 4, 32
 
 
-def with_original(sample: Sample, original: Run, backend: Backend, work: Work) -> Sample:
+def with_original(sample: Sample, original: Run, device: torch.device, backend: Backend, work: Work) -> Sample:
     def exact() -> Run:
-        """The float32 export can be twice as fast as PyTorch. It stands in if it gives the same outputs."""
-        notice(f"Running the original on {len(images):,} images, to compare faster models with")
-        run, pixels = as_run(backend.build(backend.exact)), images.batch(BATCH)
+        """On a CPU, the float32 export can be twice as fast as PyTorch. It stands in if it gives the same outputs."""
+        notice(f"Running the original on {len(images) - known:,} images, to compare faster models with")
+        if device.type != "cpu":
+            return original
+        run, pixels = backend.build(backend.exact), images.batch(BATCH)
         return run if reproduces(torch.from_numpy(original(pixels)), torch.from_numpy(run(pixels))) else original
 
     images = sample.images
-    outputs = work.outputs("original", images, exact, BATCH, "Running the original")
-    for name, output in zip(images.names, outputs, strict=True):
-        check_finite(output, f"The model's own output for {name}")
+    if known := len(work.known("original").keys() & images.digests):
+        work.keeping(f"the original's outputs for {known:,} of the {len(images):,} images")
+    outputs = check_outputs(images, work.outputs("original", images, exact, batch_for(device), "Running the original"))
     if np.allclose(outputs, outputs[0], rtol=1e-5, atol=0):
         raise TersaError(
             "The model gives the same output for every image, so no budget could fail. Check that its head is "
             "trained, and that the images differ."
         )
     return replace(sample, images=replace(images, original=outputs))
+
+
+def batch_for(device: torch.device) -> int:
+    return BATCH if device.type == "cpu" else GPU_BATCH
+
+
+def check_outputs(images: Part, outputs: np.ndarray, whose: str = "The model's own") -> np.ndarray:
+    for name, output in zip(images.names, outputs, strict=True):
+        check_finite(output, f"{whose} output for {name}")
+    return outputs

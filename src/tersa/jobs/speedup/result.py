@@ -4,15 +4,19 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tersa.data.dataset import Dataset
 from tersa.deploy.atomic import write_file
+from tersa.deploy.folder import Origin
+from tersa.errors import TersaError
+from tersa.jobs.calls import repeated_call
 from tersa.jobs.result import Result, Saved
 from tersa.jobs.speedup.findings import Findings
-from tersa.jobs.speedup.review import REVIEW, review_path, review_table, write_review
+from tersa.jobs.speedup.finish import Finished
+from tersa.jobs.speedup.review import PAGE, REVIEW, Review
 from tersa.jobs.speedup.tiers import Tier
 from tersa.jobs.speedup.work import work_folder
 from tersa.jobs.tasks.base import InferenceTask
 from tersa.report.card import model_card
+from tersa.report.review import SAVED_AS
 from tersa.report.speedup import render
 from tersa.report.verdict import SPEEDUP_REPORT_VERSION, verdict
 
@@ -22,22 +26,26 @@ def finished_result(
     facts: dict[str, Any],
     notes: list[str],
     no_draft: str,
-    labels: Dataset | None,
-    folder: Path | None,
+    review: Review,
+    origin: Origin,
+    arguments: dict[str, Any],
     inputs: tuple[Path, ...],
 ) -> Result:
+    """`arguments` are the job's own."""
+
     def write_private(output: Path, force: bool) -> None:
         place = work.copy_to(output, force)
-        write_review(place, review)
+        review.write(place, after_review(arguments, output))
         write_file(place / "report.json", json.dumps(private, indent=1).encode())
         write_file(place / "report.html", page.encode(errors="replace"))
 
     finished, backend, work = findings.finished, findings.scorer.backend, findings.scorer.work
-    review = review_table(findings.review_names(), labels, findings.task.classes or ())
-    file = review_path(work_folder(folder), review).name if folder else REVIEW
+    folder = None if arguments["output"] is None else Path(arguments["output"])
+    file = review.file(work_folder(folder)).name if folder else REVIEW
     public = {"format_version": SPEEDUP_REPORT_VERSION} | facts | findings.figures(notes, no_draft, file)
     public = {"verdict": verdict(public)} | public
-    private = findings.with_names(public, (labels or findings.sample.listed).source)
+    private = findings.with_names(public, (review.given.table if review.given else findings.sample.listed).source)
+    private["original_folder"] = str(inputs[0]) if origin.place == "folder" else None
 
     name, cascade = folder.name if folder else "FOLDER", finished.design.cascade
     page = render(private, findings.pictures(), name, backend.target.recipe(name, cascade))
@@ -53,8 +61,29 @@ def finished_result(
         texts,
         backend.target.name,
         model_card(public, backend.target.recipe(".", cascade)),
+        origin,
     )
     return Result(finished.model, private, saved, inputs, write_private)
+
+
+def after_review(arguments: dict[str, Any], output: Path) -> str:
+    changes = {"output": output, "resume": True, "labels": SAVED_AS, "force": False, "progress": True}
+    return repeated_call("speedup", arguments | changes)
+
+
+def not_alone(failed: Finished, review: Review, arguments: dict[str, Any]) -> TersaError:
+    """For --no-fallback, where no draft is certified. It writes the review that could change that."""
+    tightest, changed, images = failed.certificate.tightest, len(failed.tested.changed), len(review.images)
+    cure = "Give more images, widen --max-drop, or leave out --no-fallback."
+    if review.disputes and arguments["output"] is not None:
+        review.write(place := work_folder(output := Path(arguments["output"])), after_review(arguments, output))
+        cure = f"Label {len(review.disputes):,} images in {place / PAGE}, and repeat with --resume --labels FILE."
+    elif review.disputes:
+        cure = "With an `output`, Tersa lists the images whose labels could certify it."
+    return TersaError(
+        f"The draft alone is not certified, so no model was saved. It changes {changed:,} of {images:,} answers, "
+        f"which gives a bound of {tightest.bound:.2f} against a budget of {tightest.limit:g}. {cure}"
+    )
 
 
 def checked_result(name: str, tier: Tier, task: InferenceTask) -> Result:

@@ -1,48 +1,144 @@
-"""review.csv: the images whose labels could certify a faster model."""
+"""The images whose labels could decide: as a table to fill in, and as a page that fills it in."""
 
 import re
-from collections.abc import Sequence
-from itertools import chain, count
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, count, islice
 from pathlib import Path
+from typing import Any
 
-from tersa.data.dataset import UNLABELLED, Dataset
+import numpy as np
+import scipy
+from PIL import Image
+
+from tersa.data.classes import ClassNames
+from tersa.data.dataset import UNLABELLED
 from tersa.deploy.atomic import write_file
-from tersa.report.rows import csv_line
-from tersa.report.tables import spreadsheet_cell
+from tersa.jobs.speedup.certify import Disputes
+from tersa.jobs.speedup.images import Part
+from tersa.jobs.speedup.labels import GivenLabels
+from tersa.jobs.speedup.sample import Sample
+from tersa.jobs.tasks.base import InferenceTask
+from tersa.models.picture import read_image
+from tersa.report.review import LARGE, Answer, Question, render_review
+from tersa.report.rows import csv_line, spreadsheet_file
+from tersa.report.tables import spreadsheet_cell, survives_spreadsheet
 
-REVIEW = "review.csv"
-
-
-def review_table(names: Sequence[str], given: Dataset | None, classes: Sequence[str]) -> bytes:
-    """The rows to fill in come first. Those of --labels follow, so that one file holds all of the labels."""
-    if not names:
-        return b""
-    known = zip(given.names, given.labels, strict=True) if given else []
-    rows = dict.fromkeys(names, "") | {
-        name: _class(classes, n) for name, n in known if n != UNLABELLED and name not in names
-    }
-    cells = [(name if spreadsheet_cell(name) == name else f"./{name}", label) for name, label in rows.items()]
-    return "".join(map(csv_line, [("file", "label"), *cells])).encode(errors="replace")
+REVIEW, PAGE = "review.csv", "review.html"
+MOST_SHOWN = 500  # images on the page; a later one has the rest
+EXAMPLES, SURE = 3, 0.8  # for each answer, and the original's least probability for them
+FEW_CLASSES = 30  # with no more, those behind "another class" get examples too
 
 
-def review_path(folder: Path, table: bytes) -> Path:
-    """Never a file that someone has written labels in."""
-    paths = (folder / name for name in chain([REVIEW], (f"review-{number}.csv" for number in count(2))))
-    return next(path for path in paths if not path.exists() or _is_blank(path) or path.read_bytes() == table)
+@dataclass(frozen=True)
+class Review:
+    task: InferenceTask
+    sample: Sample
+    images: Part
+    disputes: Disputes
+    given: GivenLabels | None
 
+    def file(self, folder: Path) -> Path:
+        """Never one that someone has written labels in."""
+        paths = (folder / name for name in chain([REVIEW], (f"review-{number}.csv" for number in count(2))))
+        return next(path for path in paths if not path.exists() or _is_blank(path) or path.read_bytes() == self.table)
 
-def write_review(folder: Path, table: bytes) -> None:
-    path = review_path(folder, table)
-    if table:
-        write_file(path, table)
-    elif path.exists() and _is_blank(path):  # an earlier run's
-        path.unlink()
+    def write(self, folder: Path, command: str) -> None:
+        path = self.file(folder)
+        if self.disputes:
+            write_file(path, self.table)
+            write_file(folder / PAGE, self.page(command).encode())
+            return
+        (folder / PAGE).unlink(missing_ok=True)  # an earlier run's
+        if path.exists() and _is_blank(path):
+            path.unlink()
+
+    @cached_property
+    def cells(self) -> list[str]:
+        """For each class, its name or, if a spreadsheet would change that or two share it, its position too."""
+        known = ClassNames(labels := self.task.labels or ())
+        return [
+            name if survives_spreadsheet(name) and known.index(name) == index else f"#{index} {name}".strip()
+            for index, name in enumerate(labels)
+        ]
+
+    @cached_property
+    def rows(self) -> list[list[str]]:
+        """After the header come the rows to fill in. Those of --labels follow, so that one file holds all labels."""
+
+        def cells(labels: np.ndarray) -> list[str]:
+            names = self.cells if self.task.classes else ["0", "1"]
+            return ["" if label == UNLABELLED else names[label] for label in np.atleast_1d(labels)]
+
+        wanted = dict.fromkeys(self.images.names[list(self.disputes)], self.task.unlabelled(1)[0])
+        labels = wanted | (self.given.by_name if self.given else {})
+        body = ([name if spreadsheet_cell(name) == name else f"./{name}", *cells(own)] for name, own in labels.items())
+        return [["file", *(["label"] if self.task.classes else self.cells)], *body]
+
+    @cached_property
+    def table(self) -> bytes:
+        return spreadsheet_file("".join(map(csv_line, self.rows))) if self.disputes else b""
+
+    def page(self, command: str) -> str:
+        shown = dict(islice(self.disputes.items(), MOST_SHOWN))
+        sources = dict(zip(self.sample.listed.names, self.sample.listed.pictures, strict=True))
+        pictures = (self._large(index, sources) for index in shown)
+        if self.task.classes:
+            questions, answers, others = self._which_class(shown)
+        else:
+            questions, answers, others = self._yes_or_no(shown)
+        return render_review(self.rows, pictures, questions, answers, others, command)
+
+    def _which_class(self, shown: Disputes) -> tuple[list[Question], dict[str, Answer], list[str]]:
+        """The order of the answers comes from the image alone, so it does not tell which model gave which."""
+        questions, labels = list[Question](), self.task.classes or ()
+        for picture, (index, disputed) in enumerate(shown.items()):
+            order = np.random.default_rng(self.images.digests[index]).permutation(np.flatnonzero(disputed))
+            questions.append(Question(picture, 1, "Which class is it?", list(map(str, order))))
+        illustrated = np.any(list(shown.values()), 0) | (len(labels) <= FEW_CLASSES)
+        answers = {
+            str(index): Answer(name, self.cells[index], self._examples(index, True) if illustrated[index] else [])
+            for index, name in enumerate(labels)
+        }
+        return questions, answers, list(answers)
+
+    def _yes_or_no(self, shown: Disputes) -> tuple[list[Question], dict[str, Answer], list[str]]:
+        labels = self.task.labels or ()
+        questions = [
+            Question(picture, 1 + int(index), f"Does “{labels[index]}” apply?", [f"{index} 1", f"{index} 0"])
+            for picture, disputed in enumerate(shown.values())
+            for index in np.flatnonzero(disputed)
+        ]
+        answers = {
+            f"{index} {cell}": Answer(name, cell, self._examples(int(index), cell == "1"))
+            for index in np.flatnonzero(np.any(list(shown.values()), 0))
+            for name, cell in (("Yes", "1"), ("No", "0"))
+        }
+        return questions, answers, []
+
+    @cached_property
+    def _undisputed(self) -> tuple[Part, np.ndarray]:
+        """The other images, and the original's probabilities for them."""
+        own = self.sample.own
+        others = own[~np.isin(own.digests, self.images.digests[list(self.disputes)])]
+        logits = others.original
+        return others, scipy.special.softmax(logits, -1) if self.task.classes else scipy.special.expit(logits)
+
+    def _examples(self, output: int, present: bool) -> list[np.ndarray]:
+        """Those that the original is surest of, unless a label contradicts it."""
+        images, scores = self._undisputed
+        labels, wanted = (images.labels, output) if self.task.classes else (images.labels[:, output], int(present))
+        sureness = (scores[:, output] if present else 1 - scores[:, output]) * np.isin(labels, (wanted, UNLABELLED))
+        return images[[int(row) for row in np.argsort(-sureness)[:EXAMPLES] if sureness[row] >= SURE]].pictures
+
+    def _large(self, index: int, sources: dict[str, Any]) -> Image.Image | np.ndarray:
+        """From the file itself, which may hold more detail than the model gets."""
+        preprocess = self.images.preprocess
+        if preprocess.in_bands:
+            return self.images[[index]].pictures[0]
+        return read_image(sources[self.images.names[index]], LARGE, preprocess.pixel_range)
 
 
 def _is_blank(path: Path) -> bool:
-    return bool(re.fullmatch(rb'file,label\n((?:[^",\n]*|"(?:[^"]|"")*"),\n)*', path.read_bytes()))
-
-
-def _class(classes: Sequence[str], index: int) -> str:
-    """By its number, if a spreadsheet would take its name for a formula."""
-    return classes[index] if spreadsheet_cell(classes[index]) == classes[index] else str(index)
+    cell = rb'(?:[^",\n]*|"(?:[^"]|"")*")'
+    return bool(re.fullmatch(rb"(?:\xef\xbb\xbf)?file(?:,%b)+\n(?:%b,+\n)*" % (cell, cell), path.read_bytes()))

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -12,10 +11,10 @@ import numpy as np
 from tersa.data.dataset import UNLABELLED, Dataset
 from tersa.data.images import Pictures, find_images, given_pictures
 from tersa.data.listing import Listing
-from tersa.data.near_copies import near_copies
 from tersa.data.samples import sample_crops
+from tersa.data.seen import Seen, short_digest
 from tersa.data.spool import Spool, Spooled
-from tersa.data.stream import Stream, picture_digest, reading_notes
+from tersa.data.stream import Stream, reading_notes
 from tersa.errors import TersaError
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.tasks.base import InferenceTask
@@ -37,42 +36,49 @@ class Sample:
     listed: Dataset  # all that the user gave
     notes: list[str]  # which may name the user's files
     skipped: list[str]
+    seen: Seen  # in this run and in earlier ones
+    repeated: int = 0  # images that were left out, as an earlier run had used them
 
     @property
     def own(self) -> Part:
         return self.images[self.crops :]
-
-    @property
-    def digest(self) -> str:
-        own = self.own
-        digests = (picture_digest(own.source[number]) for number in own.numbers)
-        return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
 
 def most_images(task: InferenceTask) -> int:
     return MOST_FOR_DECISIONS if task.drafts else MOST_FOR_OTHERS
 
 
-def draw_sample(images: Images | Listing, task: InferenceTask, seed: int) -> Sample:
-    preprocess, listed = task.spec.preprocess, _listed(images, task.classes)
+def draw_sample(
+    images: Images | Listing, task: InferenceTask, seed: int, earlier: Seen | None = None, only_new: bool = False
+) -> Sample:
+    """Of near-copies it keeps one. With `only_new`, it keeps none of those that were seen `earlier`."""
+    preprocess, (listed, labels), earlier = task.spec.preprocess, _listed(images, task), earlier or Seen()
     spool, notes, skipped, warnings = Spool(preprocess.crop, preprocess.layers), list(listed.notes), [], []
-    names, labels, ends = list[str](), list[int](), list[int]()
-    pools = _pools(listed)
-    for pool in pools:
+    names, ends, unwanted, repeated = list[str](), list[int](), set(earlier.digests.tolist() if only_new else ()), 0
+    for pool in (pools := _pools(listed)):
         most = most_images(task) // len(pools)
-        drawn = pool.subset(np.random.default_rng(seed).permutation(len(pool)))
+        drawn, full = pool.subset(_random_order(pool.names, most, seed)), len(names) + most
         stream = Stream(drawn.pictures, preprocess, all_may_fail=pool is not pools[-1])
-        for position, picture in islice(stream, most):
+        for position, picture in stream:
+            if unwanted and short_digest(picture) in unwanted:
+                repeated += 1
+                continue
             names.append(drawn.names[position])
-            labels.append(drawn.labels[position])
             spool.append(picture)
+            if len(names) == full:
+                break
         skipped += stream.skipped
         warnings += stream.warnings
         ends.append(len(names))
     notes += reading_notes(skipped, warnings)
 
-    kept = np.flatnonzero(~near_copies(Spooled(spool, range(len(names))))) if names else np.arange(0)
-    if copies := len(names) - len(kept):
+    rows = dict(zip(listed.names, range(len(listed)), strict=True))
+    whole = replace(Part.of(Spooled(spool, range(len(names))), preprocess, names), scored=task.scored)
+    seen = earlier.adding(whole.source, whole.digests)
+    whole = replace(whole, labels=labels[[rows[name] for name in names]], groups=seen.groups_of(whole.digests))
+    new = np.flatnonzero(~np.isin(whole.groups, earlier.groups if only_new else earlier.groups[:0]))
+    kept = new[_one_of_each_group(whole[new])]
+    if copies := len(new) - len(kept):
         notes.append(f"Images left out as copies or near-copies of others: {copies}.")
     validation = int((kept >= ends[0]).sum()) if len(pools) > 1 else 0
     if min(validation, len(kept) - validation) < SAMPLE_CROPS:  # too few of one split were readable and distinct
@@ -81,16 +87,31 @@ def draw_sample(images: Images | Listing, task: InferenceTask, seed: int) -> Sam
         notes.append("The certificate is from the validation split only: a model is surer of what it was trained on.")
     elif listed.split("train"):
         notes.append("Training images were used. If the model was trained on them, it may lose more on new ones.")
+    return Sample(whole[kept], 0, validation, listed, notes, skipped, seen, repeated + len(whole) - len(new))
 
-    crops = sample_crops(2 * SAMPLE_CROPS) if len(kept) < FEWEST_TO_SPLIT else {}
-    for name, crop in islice(crops.items(), SAMPLE_CROPS if names else None):
-        names.append(name)
-        labels.append(UNLABELLED)
-        spool.append(preprocess.from_rgb(crop))
-    whole = Part.of(Spooled(spool, range(len(names))), preprocess, names)
-    whole = replace(whole, labels=np.array(labels), scored=task.scored)
-    first = np.arange(len(kept) + copies, len(names))
-    return Sample(whole[np.concatenate([first, kept])], len(first), validation, listed, notes, skipped)
+
+def with_sample_photos(sample: Sample, task: InferenceTask) -> Sample:
+    """If the user's images are too few to spare any for the search."""
+    if len(own := sample.own) >= FEWEST_TO_SPLIT:
+        return sample
+    crops = dict(islice(sample_crops(2 * SAMPLE_CROPS).items(), SAMPLE_CROPS if own else None))
+    pictures = [*map(own.preprocess.from_rgb, crops.values()), *own.pictures]
+    labels = np.concatenate([task.unlabelled(len(crops)), own.labels])
+    images = replace(Part.of(pictures, own.preprocess, [*crops, *own.names]), labels=labels, scored=task.scored)
+    return replace(sample, images=images, crops=len(crops))
+
+
+def _random_order(names: list[str], most: int, seed: int) -> np.ndarray:
+    """Where only some are drawn, each name decides its own place, so that adding images displaces few."""
+    if len(names) <= most:
+        return np.random.default_rng(seed).permutation(len(names))
+    return np.argsort([hashlib.sha256(os.fsencode(f"{seed} {name}")).hexdigest() for name in names])
+
+
+def _one_of_each_group(images: Part) -> np.ndarray:
+    """Their positions. The first that was ever seen stands for its near-copies, if it is here."""
+    preferred = np.argsort(images.digests != images.groups, kind="stable")
+    return np.sort(preferred[np.unique(images.groups[preferred], return_index=True)[1]])
 
 
 def _pools(listed: Dataset) -> list[Dataset]:
@@ -101,15 +122,16 @@ def _pools(listed: Dataset) -> list[Dataset]:
     return [listed] if listed else []
 
 
-def _listed(images: Images | Listing, classes: Sequence[str] | None) -> Dataset:
+def _listed(images: Images | Listing, task: InferenceTask) -> tuple[Dataset, np.ndarray]:
     if isinstance(images, Listing):
-        return images.matched(classes)
+        return task.known_labels(images)
     pictures = list[Picture]()
     for image in [] if images is None else given_pictures(images):
         pictures += find_images(image) if isinstance(image, Path) else [image]
     if images is not None and not pictures:
         raise TersaError("The list of images is empty. Pass some, or None to use sample photos.")
-    return Dataset(_names(pictures), pictures, [None] * len(pictures), [UNLABELLED] * len(pictures), [])
+    count = len(pictures)
+    return Dataset(_names(pictures), pictures, [None] * count, [UNLABELLED] * count, []), task.unlabelled(count)
 
 
 def _names(pictures: list[Picture]) -> list[str]:

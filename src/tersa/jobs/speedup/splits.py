@@ -1,8 +1,10 @@
 """Splits the sample once. Whatever is fitted or chosen sees no image of the calibration set."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
+from tersa.jobs.speedup.history import History
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.sample import FEWEST_TO_SPLIT, SAMPLE_CROPS, Sample
 
@@ -22,6 +24,22 @@ class Splits:
     def by_name(self) -> dict[str, Part]:
         """As the report calls them."""
         return {"search": self.held_back, "training": self.training, "calibration": self.calibration}
+
+
+def arranged(sample: Sample, history: History, seed: int) -> tuple[Sample, History]:
+    """The last run's images keep their order, and so their parts. New ones join each part, as far as it grows."""
+    own, before = sample.own, history.order if history.seed == seed and not sample.crops else history.order[:0]
+    count, ranks = len(own) - sample.validation, {group: rank for rank, group in enumerate(before)}
+    new = [index for index in range(count) if own.groups[index] not in ranks]
+    old = sorted((ranks[own.groups[index]], index) for index in range(count) if own.groups[index] in ranks)
+    ends = 0, _held_back(len(before)), len(before) - math.ceil(CALIBRATION_SHARE * len(before)), len(before)
+    held_back, training, calibration = (
+        [index for rank, index in old if start <= rank < stop] for start, stop in pairwise(accumulate(ends, max))
+    )
+    wanted = max(_held_back(len(own)) - len(held_back), 0)
+    order = [*held_back, *new[:wanted], *training, *new[wanted:], *calibration, *range(count, len(own))]
+    images = sample.images[[*range(sample.crops), *(sample.crops + index for index in order)]]
+    return replace(sample, images=images), History(sample.seen, images.groups[sample.crops :], seed)
 
 
 def split(sample: Sample, allowed_changes: float = 0) -> Splits:

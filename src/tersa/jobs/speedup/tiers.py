@@ -18,7 +18,7 @@ from tersa.jobs.kinds import Kind
 from tersa.jobs.result import checked_size
 from tersa.jobs.speedup.backends.base import Backend
 from tersa.jobs.speedup.backends.traced import TracedBackend
-from tersa.jobs.speedup.backends.vit import CudaBackend, TargetBackend
+from tersa.jobs.speedup.backends.vit import ViTBackend
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.search.layers import search_layers
 from tersa.jobs.speedup.search.scorer import Aim, Found, Scorer
@@ -58,7 +58,7 @@ class Tier:
         fitted = "The model was trained with its reduction, so that stays, and no other is searched for."
         return [*self.original.notes, *[fitted] * self.fitted]
 
-    def backend(self, images: Part, device: torch.device, threads: int, target: Target) -> Backend:
+    def backend(self, images: Part, threads: int, target: Target) -> Backend:
         return TracedBackend(self.original, images, threads, target)
 
     def search(self, scorer: Scorer, aim: Aim, reducer: str | None) -> Found:
@@ -73,12 +73,10 @@ class ViTTier(Tier):
         vit = ViT.from_weights(self.vit.spec.model_copy(update=fields), self.vit.state_dict())
         return replace(self, original=self.original.stated(**fields), vit=vit)
 
-    def backend(self, images: Part, device: torch.device, threads: int, target: Target) -> Backend:
+    def backend(self, images: Part, threads: int, target: Target) -> Backend:
         vit, whole = self.vit if self.fitted else self.vit.reduced(Reduction()), self.original.spec
-        if device.type != "cpu" and target.device == "cpu":
-            return CudaBackend(vit, device)
         traced = whole.model_copy(update={"gmacs": count_gmacs(vit.spec)}) if isinstance(whole, TracedSpec) else None
-        return TargetBackend(vit, images, threads, target, traced)
+        return ViTBackend(vit, images, threads, target, traced)
 
     def search(self, scorer: Scorer, aim: Aim, reducer: str | None) -> Found:
         return search_tokens(scorer, aim, reducer)

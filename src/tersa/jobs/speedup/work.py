@@ -18,13 +18,15 @@ from safetensors import SafetensorError
 
 from tersa.deploy.atomic import write_file
 from tersa.errors import TersaError
-from tersa.jobs.resume import checked_record, stopped_work
+from tersa.jobs.resume import AFRESH, checked_record, stopped_work
+from tersa.jobs.speedup.history import History
 from tersa.jobs.speedup.images import Part
+from tersa.jobs.speedup.origin import same_outputs
 from tersa.models.spec import Run
 from tersa.progress import notice, track
 
-WORK_VERSION = 1
-MARKER, STEPS, FINISHED = "work.json", "steps", "steps/finished"
+WORK_VERSION = 2
+MARKER, STEPS, FINISHED, HISTORY = "work.json", "steps", "steps/finished", "steps/images.safetensors"
 SAVE_SECONDS = 60
 
 Arrays = dict[str, np.ndarray]
@@ -47,21 +49,51 @@ def check_work_folder(output: Path, force: bool) -> bool:
     return False
 
 
-class Work:
-    """`run` is all that every step depends on. With no output, the steps are in a temporary folder."""
+def read_history(folder: Path) -> History:
+    """Of a work folder. It is empty if there is none."""
+    try:
+        return History.of(safetensors.numpy.load((folder / HISTORY).read_bytes()))
+    except FileNotFoundError:
+        return History()
+    except (SafetensorError, KeyError) as error:
+        raise TersaError(
+            f"{folder / HISTORY} is damaged, so the images that were used are unknown. Restore it, or remove {folder}."
+        ) from error
 
-    def __init__(self, run: dict[str, Any], output: Path | None = None, resume: bool = False) -> None:
-        self.run, self.scope = run, ""
+
+class Work:
+    """Every step depends on the model, which its `probe` stands for. With no output, the folder is temporary."""
+
+    def __init__(self, probe: list[float], output: Path | None = None, resume: bool = False) -> None:
+        """It changes nothing until `start`."""
+        self.probe, self.scope, self.kept = probe, "", list[str]()
         self.folder = work_folder(output) if output else Path(tempfile.mkdtemp(prefix="tersa-"))
         if output is None:
             weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
-        if resume and (self.folder / MARKER).is_file():
-            checked_record(self.folder / MARKER, Path.read_bytes, WORK_VERSION, run)
+        self.resumed = resume and (self.folder / MARKER).is_file()
+        if self.resumed:
+            record = checked_record(self.folder / MARKER, Path.read_bytes, WORK_VERSION, {})
+            if not same_outputs(probe, record.get("probe", [])):
+                raise TersaError(
+                    f"{self.folder} is from another model, or from other preprocessing. Give that model, {AFRESH}."
+                )
             notice(f"Resuming from {self.folder}")
-            return
-        if resume:
+        elif resume:
             notice(f"There is no work to resume in {self.folder}, so the job starts afresh", always=True)
-        self._start(self.folder)
+
+    def history(self) -> History:
+        return read_history(self.folder) if self.resumed else History()
+
+    def start(self, history: History) -> None:
+        if not self.resumed:
+            self._empty(self.folder)
+        write_file(self.folder / HISTORY, safetensors.numpy.save(history.arrays()))
+
+    def keeping(self, what: str) -> None:
+        """Tells the user of a step that is not repeated."""
+        if what not in self.kept:
+            self.kept.append(what)
+            notice(f"Keeping {what}")
 
     def within(self, scope: str) -> Self:
         """For steps that also depend on this."""
@@ -73,44 +105,56 @@ class Work:
         return self.folder / STEPS / hashlib.sha256(f"{self.scope}{key}".encode()).hexdigest()[:24]
 
     def once(self, key: str, compute: Callable[[], Arrays]) -> Arrays:
-        if (arrays := self._read(key)) is None:
-            self._write(key, arrays := compute())
+        if (arrays := self.read(key)) is None:
+            self.write(key, arrays := compute())
         return arrays
+
+    def listed(self, key: str, compute: Callable[[], Any]) -> Any:
+        """A step whose result is JSON."""
+        arrays = self.once(key, lambda: {"json": np.frombuffer(json.dumps(compute()).encode(), np.uint8)})
+        return json.loads(arrays["json"].tobytes())
+
+    def has(self, key: str) -> bool:
+        return self.path(key).with_suffix(".safetensors").exists()
+
+    def known(self, key: str) -> dict[np.uint64, np.ndarray]:
+        """A model's outputs so far, by each image's digest."""
+        return dict(zip(saved["digests"], saved["outputs"], strict=True)) if (saved := self.read(key)) else {}
 
     def outputs(self, key: str, images: Part, model: Callable[[], Run], batch: int, title: str) -> np.ndarray:
         """Of a model that is built only if there is an image that it has not run on."""
-        saved = self._read(key)
-        rows = dict(zip(saved["numbers"], saved["outputs"], strict=True)) if saved else {}
-        if missing := images[~np.isin(images.numbers, list(rows))]:
+        rows = self.known(key)
+        if missing := images[[index for index, digest in enumerate(images.digests) if digest not in rows]]:
             run, saved_at = model(), time.monotonic()
             for start in track(range(0, len(missing), batch), title):
                 pixels = (some := missing[start : start + batch]).pixels()
-                rows.update(zip(some.numbers, images.scored(pixels, run(pixels)), strict=True))
+                rows.update(zip(some.digests, images.scored(pixels, run(pixels)), strict=True))
                 if start + batch >= len(missing) or time.monotonic() - saved_at > SAVE_SECONDS:
-                    self._write(key, {"numbers": np.array(list(rows)), "outputs": np.stack(list(rows.values()))})
+                    self.write(key, {"digests": np.array(list(rows)), "outputs": np.stack(list(rows.values()))})
                     saved_at = time.monotonic()
-        return np.stack([rows[number] for number in images.numbers])
+        return np.stack([rows[digest] for digest in images.digests])
 
     def copy_to(self, output: Path, force: bool) -> Path:
         """Makes it the finished work of that output, and returns its folder."""
         if (folder := work_folder(output)).resolve() != self.folder.resolve():
             check_work_folder(output, force)
-            self._start(folder)
+            self._empty(folder)
             for step in (self.folder / STEPS).glob("*.safetensors"):
                 write_file(folder / STEPS / step.name, step.read_bytes())
         write_file(folder / FINISHED, b"")
         return folder
 
-    def _start(self, folder: Path) -> None:
+    def _empty(self, folder: Path) -> None:
         shutil.rmtree(folder / STEPS, ignore_errors=True)
-        write_file(folder / MARKER, json.dumps({"format_version": WORK_VERSION, "run": self.run}, indent=1).encode())
+        record = {"format_version": WORK_VERSION, "run": {}, "probe": self.probe}
+        write_file(folder / MARKER, json.dumps(record).encode())
 
-    def _read(self, key: str) -> Arrays | None:
+    def read(self, key: str) -> Arrays | None:
         """A damaged step is done again."""
         with contextlib.suppress(FileNotFoundError, SafetensorError):
             return safetensors.numpy.load(self.path(key).with_suffix(".safetensors").read_bytes())
         return None
 
-    def _write(self, key: str, arrays: Arrays) -> None:
+    def write(self, key: str, arrays: Arrays) -> None:
         content = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()})
         write_file(self.path(key).with_suffix(".safetensors"), content)

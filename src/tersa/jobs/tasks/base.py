@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, get_args
+from typing import Any, ClassVar, Protocol, get_args, runtime_checkable
 
 import numpy as np
 from PIL import Image
 
 from tersa.adapt.imagenet import default_labels
-from tersa.data.dataset import Dataset
+from tersa.data.dataset import UNLABELLED, Dataset
 from tersa.data.listing import Listing
 from tersa.data.stream import Stream, reading_notes
 from tersa.errors import TersaError
@@ -66,6 +66,7 @@ class Budget(Protocol):
         """The images whose answer changed, worst first."""
 
 
+@runtime_checkable
 class DecisionBudget(Budget, Protocol):
     """On decisions, of which a model can be more or less sure. So a stage can answer the images that it is sure of."""
 
@@ -78,12 +79,24 @@ class DecisionBudget(Budget, Protocol):
     def gaps(self, logits: np.ndarray, answering: np.ndarray) -> np.ndarray:
         """By how much these logits back each of another model's answers. It is negative where they differ."""
 
+    def decisions(self, logits: np.ndarray) -> np.ndarray:
+        """In the form of labels."""
+
+    def disputed(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """For each image and output, whether the two models differ on it, with no label to say which is right."""
+
+
+def decision_losses(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """A changed decision counts as lost, until a label says otherwise."""
+    return np.where(labels == UNLABELLED, before != after, (before == labels) * 1 - (after == labels))
+
 
 class InferenceTask:
     name: ClassVar[str]  # for --task
     reported: ClassVar[str]  # in reports
     meaning: ClassVar[str]
     has_names = True  # whether each output has one, and so a Grad-CAM
+    limits: ClassVar[tuple[str, ...]] = ("max_drop",)  # the fields of `Tolerance` that its budget reads
     drafts = False  # whether its budget is a DecisionBudget
 
     def __init__(self, spec: AnySpec, basis: str | None) -> None:
@@ -143,6 +156,17 @@ class InferenceTask:
     def counts(self, outputs: np.ndarray) -> np.ndarray:
         """For each label, the images that have it. Empty if the outputs are no labels."""
         return np.zeros(0, np.int64)
+
+    def mix(self, outputs: np.ndarray) -> np.ndarray:
+        """For each image, the figures whose means show the mix of answers."""
+        return outputs.reshape(len(outputs), -1, outputs.shape[-1]).mean(1)
+
+    def unlabelled(self, images: int) -> np.ndarray:
+        return np.full(images, UNLABELLED)
+
+    def known_labels(self, listing: Listing) -> tuple[Dataset, np.ndarray]:
+        """The images, and those of their labels that the budget can use."""
+        return (listed := listing.matched(self.classes)), np.array(listed.labels, np.int64)
 
     def evaluate(self, runner: Runner, listing: Any) -> Row:
         raise NotImplementedError

@@ -10,7 +10,7 @@ from tersa.data.dataset import UNLABELLED
 from tersa.data.listing import Listing
 from tersa.errors import TersaError
 from tersa.jobs.kinds.base import Runner
-from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance
+from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance, decision_losses
 from tersa.measure import fidelity
 from tersa.measure.certificate import Condition
 from tersa.measure.intervals import difference_estimate, mean_estimate, share_estimate, with_interval
@@ -51,6 +51,9 @@ class Classify(InferenceTask):
     def counts(self, outputs: np.ndarray) -> np.ndarray:
         return np.bincount(outputs.argmax(-1), minlength=outputs.shape[1])
 
+    def mix(self, outputs: np.ndarray) -> np.ndarray:
+        return _chosen(outputs)
+
     def evaluate(self, runner: Runner, listing: Listing) -> Row:
         cure = "Keep the images in one folder per class, or list them in a labels.csv."
         scored = HeldOut(runner, listing, listing.matched(self.labels), cure)
@@ -78,9 +81,7 @@ class TopOneBudget:
         return float(POINTS_PER_NAT * divergence / max(self.max_drop, EXACT))
 
     def conditions(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> list[Condition]:
-        """A changed answer counts as lost, until a label says otherwise."""
-        before, after = original.argmax(-1), new.argmax(-1)
-        losses = np.where(labels == UNLABELLED, before != after, (before == labels) * 1 - (after == labels))
+        losses = decision_losses(self.decisions(original), self.decisions(new), labels)
         return [Condition("drop", 100.0 * losses, self.max_drop, worst=100, counted=True)]
 
     def quality(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> Quality:
@@ -104,9 +105,19 @@ class TopOneBudget:
         return self.max_drop / 100
 
     def gaps(self, logits: np.ndarray, answering: np.ndarray) -> np.ndarray:
-        answers = np.arange(logits.shape[1]) == answering.argmax(-1)[:, None]
+        answers = _chosen(answering)
         return logits[answers] - np.where(answers, -np.inf, logits).max(1)
+
+    def decisions(self, logits: np.ndarray) -> np.ndarray:
+        return logits.argmax(-1)
+
+    def disputed(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return (_chosen(original) != _chosen(new)) & (labels == UNLABELLED)[:, None]
 
     def changed(self, original: np.ndarray, new: np.ndarray) -> list[int]:
         differs = original.argmax(-1) != new.argmax(-1)
         return [int(index) for index in np.argsort(-fidelity.expected_drop(original, new)) if differs[index]]
+
+
+def _chosen(logits: np.ndarray) -> np.ndarray:
+    return np.arange(logits.shape[1]) == logits.argmax(-1)[:, None]

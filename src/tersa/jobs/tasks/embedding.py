@@ -25,6 +25,7 @@ class Embedding(InferenceTask):
     name = reported = "embedding"
     meaning = "The outputs are one vector per image"
     has_names = False
+    limits = "min_cosine", "min_neighbours", "min_recall"
 
     def __init__(self, spec: AnySpec, basis: str | None) -> None:
         refuse_map(self.name, spec.output_shape)

@@ -23,6 +23,7 @@ class Features(InferenceTask):
     name = reported = "features"
     meaning = "The outputs are one vector per patch"
     has_names = False
+    limits = ("min_cosine",)
 
     def __init__(self, spec: AnySpec, basis: str | None) -> None:
         super().__init__(spec, basis)

@@ -13,7 +13,7 @@ from tersa.data.dataset import UNLABELLED, Dataset
 from tersa.data.labelling import Labelling
 from tersa.data.listing import Listing
 from tersa.jobs.kinds.base import Runner
-from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance
+from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance, decision_losses
 from tersa.measure.certificate import Condition, ratio_losses
 from tersa.measure.intervals import mean_estimate, ratio_estimate, share_estimate, with_interval
 from tersa.models.activation import probabilities
@@ -51,6 +51,19 @@ class Multilabel(InferenceTask):
     def counts(self, outputs: np.ndarray) -> np.ndarray:
         return _rarer_side(outputs >= 0).sum(0)
 
+    def mix(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs >= 0
+
+    def unlabelled(self, images: int) -> np.ndarray:
+        return np.full((images, len(self.labels or ())), UNLABELLED, np.int8)
+
+    def known_labels(self, listing: Listing) -> tuple[Dataset, np.ndarray]:
+        """An empty list of labels could be a row that was skipped, so it says nothing."""
+        listed, targets = self.targets(listing)
+        if targets.shape[1] > 1 and not listing.columns(self.labels or ()):
+            targets[~(targets == 1).any(1)] = np.nan
+        return listed, np.nan_to_num(targets, nan=UNLABELLED).astype(np.int8)
+
     def evaluate(self, runner: Runner, listing: Listing) -> Row:
         whole, targets = self.targets(listing)
         cure = "List them in a labels.csv, with a column of 0 and 1 under the name of each output."
@@ -73,7 +86,10 @@ class Multilabel(InferenceTask):
         if labelling := listing.columns(labels):
             cells = (own or [""] * len(labels) for own in labelling.labels)
             targets = np.array([[YES_OR_NO.get(cell.casefold(), np.nan) for cell in own] for own in cells])
-            if unclear := sum(own is not None for own in labelling.labels) * len(labels) - np.isfinite(targets).sum():
+            if (
+                unclear := sum(bool(cell) for own in labelling.labels for cell in own or ())
+                - np.isfinite(targets).sum()
+            ):
                 notes.append(f"Cells left out as they are neither 0 nor 1: {unclear}.")
         else:
             labelling, targets = (self._yes_or_no if len(labels) == 1 else self._named)(listing, notes)
@@ -140,7 +156,8 @@ class FlipBudget:
         )
 
     def conditions(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> list[Condition]:
-        flips, positives = ((original >= 0) != (new >= 0)).sum(1), _positives_by_image(original)
+        flips = decision_losses(self.decisions(original), self.decisions(new), labels).sum(1)
+        positives = _positives_by_image(original)
         worst = 100 * np.ceil(positives.mean()) / positives.mean()  # an ordinary image that loses all of its labels
         return [Condition("flips", ratio_losses(100 * flips, positives), self.max_drop, float(worst))]
 
@@ -149,6 +166,12 @@ class FlipBudget:
 
     def gaps(self, logits: np.ndarray, answering: np.ndarray) -> np.ndarray:
         return np.where(answering >= 0, logits, -logits).min(1)
+
+    def decisions(self, logits: np.ndarray) -> np.ndarray:
+        return (logits >= 0).astype(np.int8)
+
+    def disputed(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return (self.decisions(original) != self.decisions(new)) & (labels == UNLABELLED)
 
     def spent(self, original: np.ndarray, new: np.ndarray) -> float:
         direct, steady = (float(flips.mean()) for flips in _flips(original, new))

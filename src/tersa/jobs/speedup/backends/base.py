@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 from torch import nn
 
-from tersa.deploy.computation import Computation
+from tersa.deploy.computation import Computation, Unbacked
 from tersa.deploy.export_draft import ExportedDraft
 from tersa.deploy.folder import MANIFEST, Files, Precision, manifest_bytes
 from tersa.deploy.modules import RuntimeModule
@@ -19,9 +19,11 @@ from tersa.deploy.targets import find_target
 from tersa.deploy.targets.base import Target
 from tersa.jobs.footprint import resident_mb
 from tersa.jobs.speedup.images import Part
+from tersa.measure.operations import count_gmacs
 from tersa.models.activation import OutputActivation
 from tersa.models.any_spec import AnySpec
 from tersa.models.spec import Reduction
+from tersa.models.traced_spec import TracedSpec
 
 INT8_IMAGES = 24  # that set int8's ranges
 SHORTCUT, TOKEN_REDUCTION = "Last-block shortcut", "Token reduction"
@@ -49,14 +51,15 @@ class Design:
     drafts: Sequence[ExportedDraft] = ()
     close_call: float | None = None
     activation: OutputActivation | None = None  # of each stage's logits
+    alone: bool = False  # whether its one draft answers every image, so that the plan is left out
 
     @property
     def cascade(self) -> bool:
-        return bool(self.drafts) or self.close_call is not None
+        return (bool(self.drafts) and not self.alone) or self.close_call is not None
 
 
 class Backend:
-    def __init__(self, threads: int | None, target: Target | None = None) -> None:
+    def __init__(self, threads: int, target: Target | None = None) -> None:
         self.threads, self.target = threads, target or find_target()
         self.name, self.low_precision = self.target.runtime, self.target.low_precision
 
@@ -74,21 +77,37 @@ class Backend:
         """Any float32 in it stays so."""
         return self.target.open(self.target.build(computation, "fp32"), self.threads)
 
-    def build(self, plan: Plan) -> nn.Module:
-        return self.ship(Design(plan))[0]
+    def build(self, plan: Plan) -> Runtime:
+        return self.ship(Design(plan))[0].session
 
-    def ship(self, design: Design) -> tuple[nn.Module, Files]:
+    def ship(self, design: Design) -> tuple[RuntimeModule, Files]:
         """The model as it is served, and its target's files."""
-        spec, last = self.spec(design), self.computation(design.plan)
-        gates = [draft.gate() for draft in design.drafts]
-        if design.close_call is not None:
-            gates.append(last.unless_close(design.close_call, spec.task == "multilabel"))
-            last = self.computation(self.exact)
-        whole = last.behind(gates)
+        spec, whole = self._unbacked(design.drafts[0]) if design.alone else (self.spec(design), self._routed(design))
         if design.activation:
             whole, spec = whole.ending_in(design.activation), spec.model_copy(update={"activation": design.activation})
         files = self.target.build(whole, design.plan.precision)
         return RuntimeModule(spec, self.target.open(files, self.threads, design.cascade)), files
+
+    def _routed(self, design: Design) -> Computation:
+        last, gates = self.computation(design.plan), [draft.gate() for draft in design.drafts]
+        if design.close_call is not None:
+            gates.append(last.unless_close(design.close_call, self.spec(Design(self.exact)).task == "multilabel"))
+            last = self.computation(self.exact)
+        return last.behind(gates)
+
+    def _unbacked(self, draft: ExportedDraft) -> tuple[AnySpec, Computation]:
+        whole, own = self.spec(Design(self.exact)), draft.model.spec
+        spec = TracedSpec(
+            traced="draft",
+            preprocess=whole.preprocess,
+            output_shape=(own.classes,),
+            labels=whole.labels,
+            task=whole.task,
+            parameters=sum(weight.numel() for weight in draft.model.parameters()),
+            gmacs=count_gmacs(own.trunk),
+            draft_alone=True,
+        )
+        return spec, Unbacked.of(draft.gate(), whole.preprocess.shape, own.classes)
 
     def computation(self, plan: Plan) -> Computation:
         raise NotImplementedError
@@ -122,13 +141,9 @@ class Backend:
         """Per image, by caption."""
         return []
 
-    def identity(self) -> Iterable[bytes | np.ndarray]:
-        """All that the model's raw outputs depend on."""
-        raise NotImplementedError
-
     def memory_mb(self, shipped: Any, plan: Plan, files: Files, batch: int) -> float | None:
         """What a process that serves the model holds, where that can be measured."""
-        if self.threads is None or self.target.device != "cpu":
+        if self.target.device != "cpu":
             return None
         with tempfile.TemporaryDirectory() as folder:
             manifest = manifest_bytes(shipped.spec, self.target.name, plan.precision, batch, files)

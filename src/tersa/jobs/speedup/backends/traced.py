@@ -1,10 +1,8 @@
 """The plans of a traced model, each with some of its layers in int8."""
 
-from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from tersa.adapt.source import Callee, Original
@@ -68,7 +66,3 @@ class TracedBackend(Backend):
         if not plan.layers:
             return "the model in fp32"
         return f"the model with {len(plan.layers)} of its {len(self.layers)} layers in int8"
-
-    def identity(self) -> Iterator[bytes | np.ndarray]:
-        yield self.whole.preprocess.model_dump_json(exclude={"pixel_range"}).encode()
-        yield from self.traced.identity()

@@ -1,6 +1,5 @@
-"""The plans of our ViT, on the CPU or on a GPU."""
+"""The plans of our ViT, each with a precision and a token schedule."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,10 +10,8 @@ from torch import nn
 
 from tersa.deploy.checked_export import check_export
 from tersa.deploy.computation import Computation
-from tersa.deploy.export import export, vit_computation
-from tersa.deploy.folder import Files, onnx_files
+from tersa.deploy.export import vit_computation
 from tersa.deploy.int8 import Int8Linear, quantize
-from tersa.deploy.modules import DeviceModule
 from tersa.deploy.targets.base import Target
 from tersa.jobs.speedup.backends.base import INT8_IMAGES, SHORTCUT, TOKEN_REDUCTION, Backend, Design, Plan
 from tersa.jobs.speedup.images import Part
@@ -30,9 +27,17 @@ FEWEST_PATCHES = 4  # with fewer, there is nothing worth reducing
 
 
 class ViTBackend(Backend):
-    def __init__(self, vit: ViT, threads: int | None, target: Target | None = None) -> None:
+    def __init__(
+        self, vit: ViT, images: Part, threads: int, target: Target | None = None, whole: TracedSpec | None = None
+    ) -> None:
+        """`whole` describes the user's module, if the ViT is a part of one."""
         super().__init__(threads, target)
-        self.vit = vit
+        self.vit, self.images, self.whole = vit, images[:INT8_IMAGES], whole
+
+    @cached_property
+    def int8(self) -> dict[str, Int8Linear]:
+        batches = (self.vit.unwrapped(torch.from_numpy(x)) for x in self.images.batches(2, "Preparing int8"))
+        return quantize(self.vit, batches, self.target.static_int8)
 
     @property
     def exact(self) -> Plan:
@@ -48,8 +53,14 @@ class ViTBackend(Backend):
         vit = self.vit.reduced(design.plan.reduction)
         return Cascade([draft.model for draft in design.drafts], vit, design.close_call) if design.cascade else vit
 
+    def computation(self, plan: Plan) -> Computation:
+        return vit_computation(self.vit.reduced(plan.reduction), self.int8 if plan.precision == "int8" else None)
+
+    def spec(self, design: Design) -> AnySpec:
+        return self.whole.model_copy(update={"cascade": design.cascade}) if self.whole else self.model(design).spec
+
     def to_save(self, design: Design, shipped: nn.Module) -> nn.Module:
-        return shipped if self.vit.spec.wrapper else self.model(design)
+        return shipped if self.vit.spec.wrapper or design.alone else self.model(design)
 
     def check(self, plan: Plan, pixels: np.ndarray) -> None:
         vit = self.vit.reduced(plan.reduction)
@@ -99,47 +110,3 @@ class ViTBackend(Backend):
             | {caption: token_picture(picture, stages[n][index], arch) for caption, n in captions.items()}
             for index, picture in enumerate(images.pictures)
         ]
-
-    def identity(self) -> Iterator[bytes | np.ndarray]:
-        """No task changes raw outputs, and the pixel range shows in the images' digest."""
-        spec = self.vit.spec
-        yield repr(
-            spec.model_dump(exclude={"task": True, "preprocess": {"pixel_range"}}, exclude_defaults=True)
-        ).encode()
-        yield from (weight.contiguous().numpy() for weight in self.vit.state_dict().values())
-        for step in filter(None, [spec.wrapper.before, spec.wrapper.after] if spec.wrapper else []):
-            yield from step.traced.identity()
-
-
-class TargetBackend(ViTBackend):
-    def __init__(
-        self, vit: ViT, images: Part, threads: int, target: Target | None = None, whole: TracedSpec | None = None
-    ) -> None:
-        """`whole` describes the user's module, if the ViT is a part of one."""
-        super().__init__(vit, threads, target)
-        self.images, self.whole = images[:INT8_IMAGES], whole
-
-    @cached_property
-    def int8(self) -> dict[str, Int8Linear]:
-        batches = (self.vit.unwrapped(torch.from_numpy(x)) for x in self.images.batches(2, "Preparing int8"))
-        return quantize(self.vit, batches, self.target.static_int8)
-
-    def computation(self, plan: Plan) -> Computation:
-        return vit_computation(self.vit.reduced(plan.reduction), self.int8 if plan.precision == "int8" else None)
-
-    def spec(self, design: Design) -> AnySpec:
-        return self.whole.model_copy(update={"cascade": design.cascade}) if self.whole else self.model(design).spec
-
-
-class CudaBackend(ViTBackend):
-    """PyTorch's own kernels, replayed as a graph."""
-
-    def __init__(self, vit: ViT, device: torch.device) -> None:
-        super().__init__(vit, None)
-        self.name, self.low_precision, self.device = "CUDA graph", "fp16", device
-
-    def build(self, plan: Plan) -> nn.Module:
-        return DeviceModule(self.vit.reduced(plan.reduction), self.device, plan.precision)
-
-    def ship(self, design: Design) -> tuple[nn.Module, Files]:
-        return self.build(design.plan), onnx_files(export(self.vit.reduced(design.plan.reduction)))

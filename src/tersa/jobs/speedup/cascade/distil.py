@@ -53,6 +53,7 @@ class Imitation(Task):
     orientations: list[Orientation]
     frozen: list[nn.Module]
     seed: int
+    device: torch.device | str = "cpu"
 
     def __post_init__(self) -> None:
         self.size = MOST_VIEWS * len(self.images)
@@ -61,7 +62,8 @@ class Imitation(Task):
         for batch in indices:
             images = self.images[np.array(batch) % len(self.images)]
             views = self.views(images.pictures, np.random.default_rng([self.seed, *batch]))
-            yield torch.from_numpy(images.preprocess.normalize(views)), torch.from_numpy(images.original)
+            pixels = torch.from_numpy(images.preprocess.normalize(views))
+            yield pixels.to(self.device), torch.from_numpy(images.original).to(self.device)
 
     def views(self, pictures: list[np.ndarray], random: np.random.Generator) -> np.ndarray:
         """They share one size, from which the draft resizes them."""
@@ -104,13 +106,13 @@ def distil(
 ) -> tuple[int, float]:
     """Trains it in place. Returns how many views it saw, and in how many minutes."""
     started = time.monotonic()
-    draft.trunk.requires_grad_()
+    draft.to(cluster.device).trunk.requires_grad_()
     for layer in task.frozen:
         layer.requires_grad_(False)
     plan = Plan(1, BATCH, "fp32", task.seed, select=False, seconds=60 * minutes)
     with cluster.own_generators(), torch.enable_grad():
         progress = _TimedLoop(task, draft, plan, cluster, checkpoint).run()
-    draft.requires_grad_(False)
+    draft.cpu().requires_grad_(False)
     return progress.step * BATCH, (time.monotonic() - started) / 60
 
 

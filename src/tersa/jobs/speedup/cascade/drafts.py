@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -39,6 +39,7 @@ from tersa.progress import notice, showing_progress
 DEFAULT_DRAFT = "timm/mobilenetv3_large_100.ra_in1k"
 SMALLEST_GMACS = 0.3  # of an original that the default draft could be much faster than
 DEFAULT_MINUTES, SMALLER_SHARE = 5.0, 0.2  # of training, and the share of them for the smaller copy
+LEAST_MORE = 0.25  # of those minutes, for a draft that goes on to learn added images
 IMAGENET_CLASSES = 1000
 
 
@@ -54,7 +55,7 @@ class Student:
     @property
     def key(self) -> str:
         weights = (weight.contiguous().numpy() for weight in self.model.state_dict().values())
-        return digest([repr(self.model.spec.model_dump()).encode(), *weights])
+        return digest([repr(self.model.spec.model_dump(exclude_defaults=True)).encode(), *weights])
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Drafter:
     minutes: float | None
     seed: int
     notes: list[str]
+    device: torch.device
 
     @property
     def budget(self) -> DecisionBudget:
@@ -84,7 +86,7 @@ class Drafter:
         if not trains:
             self.notes.extend([] if coverage.rare else [_too_few(allowed)])
             return [], untrained
-        drafts = self.distilled(student, splits.training) if student and self.minutes != 0 else []
+        drafts = self.distilled(student, splits) if student and self.minutes != 0 else []
         if not drafts and isinstance(backend, ViTBackend) and not (backend.vit.spec.fitted or backend.vit.spec.clca):
             drafts = [self.first_blocks(backend.vit, splits.training)]
         return drafts, splits if drafts else untrained
@@ -120,35 +122,51 @@ class Drafter:
         half = len(images) // 2
         return self.stage(self.exported(draft), f"{student.key} as it is", student.name, images[:half], images[half:])
 
-    def distilled(self, student: Student, training: Part) -> list[Stage]:
+    def distilled(self, student: Student, splits: Splits) -> list[Stage]:
         """The draft, and a copy that goes on to learn a smaller picture. That is faster, but changes more answers."""
         minutes, stages = float(self.minutes or DEFAULT_MINUTES), list[Stage]()
-        key = f"{student.key} for {self.task.name} on {len(training)} in {minutes}"
+        key = f"{student.key} for {self.task.name} in {minutes}"
         try:
-            draft = shapes.with_new_head(student.model, self.task)
-            stages.append(self.trained(draft, key, student.name, training, minutes * (1 - SMALLER_SHARE)))
-            if smaller := shapes.smaller(draft, self.task):
-                stages.append(self.trained(smaller, f"{key} smaller", student.name, training, minutes * SMALLER_SHARE))
+            draft, learnt = shapes.with_new_head(student.model, self.task), splits.training.groups[:0]
+            for share in 1 - SMALLER_SHARE, SMALLER_SHARE:
+                learnt, facts = self.train(draft, learnt, f"{key} at {share}", student.name, splits, share * minutes)
+                trained = digest(_arrays(draft.trunk.state_dict()).values())
+                name, exported = f"{student.name}, distilled", self.exported(draft)
+                stages.append(self.stage(exported, trained, name, splits.training, splits.held_back, facts))
+                if not (smaller := shapes.smaller(draft, self.task)):
+                    break
+                draft = smaller
         except TersaError as error:
             notice(str(error), always=True)
             self.notes.append(f"A draft from {student.name} is left out, as its training stopped.")
         return stages
 
-    def trained(self, draft: Draft, key: str, name: str, training: Part, minutes: float) -> Stage:
-        def train() -> Arrays:
-            side = max(draft.spec.size)
-            notice(f"Training {name} at {side} px on {len(training):,} images, for up to {minutes:.2g} min")
-            task = Imitation(training, self.views, early_layers(draft), self.seed)
-            checkpoint = Checkpoint(work.path(key), work.run)
-            seen, spent = distil(draft, task, minutes, Cluster("cpu", self.scorer.backend.threads), checkpoint)
-            checkpoint.remove()
-            return _arrays(draft.trunk.state_dict()) | {"(views)": np.array(seen), "(minutes)": np.array(spent)}
+    def train(
+        self, draft: Draft, learnt: np.ndarray, key: str, name: str, splits: Splits, minutes: float
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        """In place, from an earlier run's weights if those learnt no image that now certifies.
 
-        work = self.scorer.work
-        arrays = work.once(key, train)
-        facts = {"views": int(arrays.pop("(views)")), "minutes": float(arrays.pop("(minutes)"))}
-        draft.trunk.load_state_dict(_tensors(arrays))
-        return self.stage(self.exported(draft), key, f"{name}, distilled", training, self.scorer.images, facts)
+        It takes and returns the groups of all images that the weights have learnt. The facts are for the report.
+        """
+        work, training, side = self.scorer.work, splits.training, max(draft.spec.size)
+        kept, views, spent = work.read(key), 0, 0.0
+        if kept and not np.isin(kept["(learnt)"], splits.calibration.groups).any():
+            learnt, views, spent = kept.pop("(learnt)"), int(kept.pop("(views)")), float(kept.pop("(minutes)"))
+            draft.trunk.load_state_dict(_tensors(kept))
+            work.keeping(f"the draft at {side} px")
+            if not (added := ~np.isin(training.groups, learnt)).any():
+                return learnt, {"views": views, "minutes": spent}
+            minutes *= max(added.mean(), LEAST_MORE)
+        further = " further" if views else ""
+        notice(f"Training {name}{further} at {side} px on {len(training):,} images, for up to {minutes:.2g} min")
+        task = Imitation(training, self.views, early_layers(draft), self.seed, self.device)
+        checkpoint = Checkpoint(work.path(f"{key} {training.key} after {views}"), {})
+        more = distil(draft, task, minutes, Cluster(str(self.device), self.scorer.backend.threads), checkpoint)
+        learnt, facts = np.union1d(learnt, training.groups), {"views": views + more[0], "minutes": spent + more[1]}
+        about = {f"({fact})": np.array(value) for fact, value in (facts | {"learnt": learnt}).items()}
+        work.write(key, _arrays(draft.trunk.state_dict()) | about)
+        checkpoint.remove()
+        return learnt, facts
 
     @cached_property
     def views(self) -> list[Orientation]:
@@ -162,8 +180,8 @@ class Drafter:
             return _arrays({"head.weight": weight, "head.bias": bias})
 
         exported = self.exported(draft := shapes.first_blocks(vit, self.task))
-        key = f"first blocks for {self.task.name} on {len(training)}"
-        draft.load_state_dict(_tensors(self.scorer.local.once(key, head)), strict=False)
+        key = f"first blocks for {self.task.name}"
+        draft.load_state_dict(_tensors(self.scorer.local.within(training.key).once(key, head)), strict=False)
         return self.stage(exported, key, "the model's first blocks", training, self.scorer.images)
 
     def exported(self, draft: Draft) -> ExportedDraft:
@@ -189,7 +207,7 @@ class Drafter:
 
             return np.split(work.outputs(f"{key} answers", images, model, 8, "Running a draft"), [classes], axis=1)
 
-        draft, work, classes = exported.model, self.scorer.local, exported.model.spec.classes
+        draft, work, classes = exported.model, self.scorer.local.within(known.key), exported.model.spec.classes
         guards = _tensors(work.once(f"{key} guards", lambda: _arrays(fit_guards(self.observer(exported), known))))
         draft.basis = guards["basis"]
         draft.load_state_dict(guards, strict=False)
@@ -214,7 +232,7 @@ def _too_few(allowed: float) -> str:
 
 
 def _arrays(weights: dict[str, Tensor]) -> Arrays:
-    return {name: weight.detach().numpy() for name, weight in weights.items()}
+    return {name: weight.detach().contiguous().numpy() for name, weight in weights.items()}
 
 
 def _tensors(arrays: Arrays) -> dict[str, Tensor]:

@@ -7,7 +7,6 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from tersa.deploy.devices import as_run
 from tersa.jobs.speedup.backends.base import Backend, Plan
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.work import Arrays, Work
@@ -59,23 +58,33 @@ class Found:
 
 
 class Scorer:
-    """`work` serves any target and machine, and `local` only this one."""
+    """`work` serves any target and machine, `guiding` this target on any machine, and `local` only this one."""
 
-    def __init__(self, backend: Backend, budget: Budget, images: Part, batch: int, work: Work, local: Work) -> None:
+    def __init__(self, backend: Backend, budget: Budget, images: Part, batch: int, work: Work, machine: str) -> None:
         self.backend, self.budget, self.images, self.batch = backend, budget, images, batch
-        self.work, self.local = work, local
+        self.work, self.guiding = work, work.within(f"{backend.target.name} {images.key}")
+        self.local = self.guiding.within(f"{machine} {backend.target.version()}")
         self.last_built: dict[Plan, Run] = {}
 
     @cached_property
     def baseline(self) -> Run:
         """Every model is timed interleaved with this one, which cancels the machine's drift over the search."""
-        return as_run(self.backend.build(self.backend.baseline))
+        return self.backend.build(self.backend.baseline)
 
     def built(self, plan: Plan) -> Run:
+        if plan == self.backend.baseline:
+            return self.baseline
         if plan not in self.last_built:
             self.last_built.clear()
-            self.last_built[plan] = as_run(self.backend.build(plan))
+            self.last_built[plan] = self.backend.build(plan)
         return self.last_built[plan]
+
+    def say_whether_times_hold(self) -> None:
+        if self.local.has("started"):
+            self.work.keeping("the timings, as the machine, the libraries and the target are the same")
+        elif self.work.resumed:
+            notice("The machine, a library, the target or the images differ, so all is timed and certified again")
+        self.local.listed("started", lambda: True)
 
     def free_memory(self) -> None:
         self.last_built.clear()
@@ -85,7 +94,9 @@ class Scorer:
         if plan == self.backend.exact:
             return images.original
         title = f"Running {self.backend.in_words(plan)}"
-        return self.local.outputs(plan.key, images, partial(self.built, plan), self.batch, title)
+        # Another CPU may round a little otherwise, which matters only on the images that certify.
+        work = self.guiding if np.isin(images.digests, self.images.digests).all() else self.local
+        return work.outputs(plan.key, images, partial(self.built, plan), self.batch, title)
 
     def time(self, key: str, model: Callable[[], Run], rounds: int = 12, batch: int | None = None) -> float:
         """Per image, as a multiple of the baseline's. A stage of a cascade runs at a `batch` of one."""
@@ -104,14 +115,14 @@ class Scorer:
         return self.time(plan.key, partial(self.built, plan), rounds, batch)
 
     def trial(self, plan: Plan) -> Trial:
-        trial = self._scored(plan, self.images, self.plan_time(plan))
+        trial = self.scored(plan, self.images, self.plan_time(plan))
         if plan != self.backend.exact:
             self.announce(self.backend.in_words(plan), trial.time)
         return trial
 
     def probe(self, plan: Plan) -> Trial:
         """A quick trial."""
-        return self._scored(plan, self.images[:PROBE_IMAGES], self.plan_time(plan, rounds=6))
+        return self.scored(plan, self.images[:PROBE_IMAGES], self.plan_time(plan, rounds=6))
 
     def distortion(self, outputs: np.ndarray) -> float:
         """Infinite if half precision has overflowed."""
@@ -125,15 +136,15 @@ class Scorer:
             low, high = (middle + 1, high) if aim.allows(self.probe(plans[middle])) else (low, middle)
         return min(low + math.isfinite(aim.time), len(plans))
 
-    def rungs(self, plans: list[Plan], aim: Aim) -> list[Trial]:
+    def rungs(self, plans: list[Plan], aim: Aim) -> list[Plan]:
         """A few of the plans that the aim allows, closer together towards its edge."""
         counts = np.unique(np.ceil(RUNGS * self.edge(plans, aim)).astype(np.int64))
-        return [self.trial(plans[count - 1]) for count in counts if count]
+        return [plans[count - 1] for count in counts if count]
 
     def announce(self, model: str, time: float) -> None:
         notice(f"Tried {model}: {self.plan_time(self.backend.exact) / time:.1f}× as fast as the model in fp32")
 
-    def _scored(self, plan: Plan, images: Part, time: float) -> Trial:
+    def scored(self, plan: Plan, images: Part, time: float) -> Trial:
         with showing_progress(False):
             outputs = self.outputs(plan, images)
         spent = self.budget.spent(images.original, outputs) if is_finite(outputs) else math.inf

@@ -2,8 +2,10 @@
 
 import math
 import statistics
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 from tersa.deploy.folder import Precision
 from tersa.jobs.speedup.backends.base import TOKEN_REDUCTION, Plan
@@ -34,19 +36,37 @@ def search_tokens(scorer: Scorer, aim: Aim, reducer: str | None) -> Found:
     # Harm is measured where it is cheapest, unless that precision's rounding hides it.
     probed = rounded if faster and rounded.distortion < MAX_ROUNDING_DISTORTION else exact
     arch = backend.vit.spec.architecture
-    planner = _fit_planner(scorer, arch.patches, arch.depth - 1, reducers[0], probed.plan.precision)
+    planner = cache(partial(_fit_planner, scorer, arch.patches, arch.depth - 1, reducers[0], probed.plan.precision))
     for precision in precisions:
-        notice(f"Searching for how many tokens each block needs in {precision}")
-        plans = _plans(planner, precision, reducers[0])
-        if plans and len(reducers) > 1:
-            # Which reducer is best depends on how deep the cut is, so they meet at the edge.
-            edge = plans[max(scorer.edge(plans, aim) - 1, 0)]
-            compared += (rivals := _compared(scorer, edge, arch.patches, reducers))
-            # Their times differ by a few per cent, as timings do by chance, so time gets no more weight than this.
-            best = min(rivals, key=lambda trial: trial.distortion * trial.time)
-            plans = _plans(planner, precision, str(best.plan.reduction.reducer))
-        trials += _steadied(scorer.rungs(plans, aim), planner)
+        key = f"schedules in {precision} of {reducers} at {scorer.batch} for {scorer.budget} and {aim}"
+        if scorer.guiding.has(key):
+            scorer.work.keeping(f"the token schedules that were found for {precision}")
+        rungs, rivals = (
+            [(Plan(precision, Reduction(**reduction)), time) for reduction, time in plans]
+            for plans in scorer.guiding.listed(key, partial(_searched, scorer, planner, precision, reducers, aim))
+        )
+        trials += _steadied([scorer.trial(plan) for plan, _ in rungs], [time for _, time in rungs])
+        compared += [scorer.scored(plan, scorer.images[:PROBE_IMAGES], time) for plan, time in rivals]
     return Found(trials, rounded, compared)
+
+
+def _searched(
+    scorer: Scorer, fitted: Callable[[], Planner], precision: Precision, reducers: list[str], aim: Aim
+) -> list[list[tuple[dict[str, Any], float]]]:
+    """The reductions to keep, with their planned times. Then the reducers on one schedule, with their own."""
+    planner, rivals = fitted(), list[Trial]()
+    notice(f"Searching for how many tokens each block needs in {precision}")
+    plans = _plans(planner, precision, reducers[0])
+    if plans and len(reducers) > 1:
+        # Which reducer is best depends on how deep the cut is, so they meet at the edge.
+        rivals = _compared(scorer, plans[max(scorer.edge(plans, aim) - 1, 0)], planner.patches, reducers)
+        # Their times differ by a few per cent, as timings do by chance, so time gets no more weight than this.
+        best = min(rivals, key=lambda trial: trial.distortion * trial.time)
+        plans = _plans(planner, precision, str(best.plan.reduction.reducer))
+    return [
+        [(plan.reduction.model_dump(), planner.time(plan.reduction.schedule)) for plan in scorer.rungs(plans, aim)],
+        [(trial.plan.reduction.model_dump(), trial.time) for trial in rivals],
+    ]
 
 
 def _fit_planner(scorer: Scorer, patches: int, blocks: int, reducer: str, precision: Precision) -> Planner:
@@ -82,9 +102,9 @@ def _compared(scorer: Scorer, plan: Plan, patches: int, reducers: list[str]) -> 
     return trials
 
 
-def _steadied(trials: list[Trial], planner: Planner) -> list[Trial]:
+def _steadied(trials: list[Trial], planned: list[float]) -> list[Trial]:
     """Neighbouring plans differ by less than one timing's noise, so each is averaged with the planner's fit."""
-    ratios = [trial.time / planner.time(trial.plan.reduction.schedule) for trial in trials]
+    ratios = [trial.time / time for trial, time in zip(trials, planned, strict=True)]
     return [
         replace(trial, time=trial.time * math.sqrt(statistics.median(ratios) / ratio))
         for trial, ratio in zip(trials, ratios, strict=True)

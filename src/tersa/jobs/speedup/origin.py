@@ -1,0 +1,49 @@
+"""Describes the original, so that a later job can find it and tell whether it has changed."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from tersa.adapt.source import Original
+from tersa.deploy.folder import Origin
+from tersa.jobs.kinds import Kind
+from tersa.jobs.options import public_name
+
+PROBES, SUMS = 2, 16  # pictures, and the numbers that are kept of each one's output
+ROUNDING = 2e-4  # relative; another CPU or library rounds float32 to about 1e-6
+
+
+def origin_of(kind: Kind, original: Original) -> Origin:
+    given = kind.given
+    return Origin(
+        name=kind.name,
+        place="hub" if given.hub_name else "folder" if given.named else "memory",
+        weights=None if given.weights is None else public_name(given.weights),
+        classes=given.classes is not None,
+        image_size=given.image_size,
+        sha256=_checksum(original),
+        probe=_probe(original),
+    )
+
+
+def same_outputs(probe: Sequence[float], other: Sequence[float]) -> bool:
+    """It holds across machines and upgrades, which can round a merged adapter otherwise, or add a weight."""
+    return len(probe) == len(other) and np.allclose(probe, other, rtol=0, atol=ROUNDING * np.abs(probe).max())
+
+
+def _checksum(original: Original) -> str:
+    """Whatever the weights' names and order."""
+    weights = (one for one in original.module.state_dict().values() if isinstance(one, torch.Tensor))
+    floats = (one.float().contiguous().numpy() for one in weights if one.is_floating_point())
+    return hashlib.sha256(b"".join(sorted(hashlib.sha256(one.tobytes()).digest() for one in floats))).hexdigest()
+
+
+def _probe(original: Original) -> list[float]:
+    """The pictures are rings of rising frequency, in whole numbers, which every machine draws alike."""
+    preprocess = original.spec.preprocess
+    picture, row, column, layer = np.indices((PROBES, *preprocess.crop, preprocess.layers))
+    rings = (row**2 + (column + 40 * layer) ** 2) // (1 + 40 * picture) % 256
+    outputs = original(torch.from_numpy(preprocess.normalize(rings.astype(np.uint8)))).flatten(1).numpy()
+    return np.concatenate([np.bincount(np.arange(len(one)) % SUMS, one) for one in outputs]).tolist()

@@ -1,0 +1,1 @@
+"""Checks a shipped folder against its original, on new images."""

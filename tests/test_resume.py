@@ -1,0 +1,112 @@
+"""Choosing again: on other images, on another machine, and with the draft alone."""
+
+import shutil
+
+import pytest
+from helpers import batch, forbid_repeats, picture, private_report, rows_of, tiny_vit, write, write_pictures
+from PIL import Image
+
+import tersa
+from tersa.deploy.session import Runtime
+from tersa.jobs.speedup import job
+from tersa.jobs.speedup.history import History
+from tersa.jobs.speedup.sample import draw_sample
+from tersa.jobs.speedup.search import tokens
+from tersa.jobs.speedup.splits import arranged, split
+from tersa.jobs.speedup.work import Work
+from tersa.jobs.tasks import find_task
+
+TASK = find_task(tiny_vit().spec)
+PICTURES = [picture(seed) for seed in range(520)]
+
+
+def parts_of(pictures, history, seed=0):
+    sample, history = arranged(draw_sample(pictures, TASK, seed, history.seen), history, seed)
+    return [set(part.groups) for part in split(sample, 0.1).by_name.values()], history
+
+
+def test_each_image_keeps_its_part_and_new_ones_join_every_part():
+    before, history = parts_of(PICTURES[:340], History())
+    history = History.of(history.arrays())
+    resaved = [Image.eval(one, lambda value: value ^ 1) for one in PICTURES[:340]]
+    assert parts_of(resaved[::-1], history)[0] == before != parts_of(PICTURES[:340], history, seed=1)[0]
+    after, _ = parts_of([*PICTURES[::-1], *resaved[:50]], history)
+    assert all(old < new for old, new in zip(before, after, strict=True)) and sum(map(len, after)) <= len(PICTURES)
+
+
+def test_of_more_images_than_are_drawn_an_addition_displaces_few(monkeypatch, tmp_path):
+    monkeypatch.setattr("tersa.jobs.speedup.sample.MOST_FOR_DECISIONS", 50)
+    files = sorted(write_pictures(tmp_path, [f"{number}.png" for number in range(200)]).iterdir())
+    first, second = (set(draw_sample(some, TASK, 0).images.names) for some in (files[10:], files))
+    assert second - first <= {file.name for file in files[:10]} and len(second) == 50
+
+
+def test_with_images_added_the_original_runs_on_those_and_the_draft_goes_on(again, many_photos, tmp_path, monkeypatch):
+    options = {"max_drop": 30, "draft": tiny_vit(outputs=None, depth=1), "fallback": False, "reducer": None}
+    first, folder, ran, outputs = again(**options), shutil.copytree(many_photos, tmp_path / "in"), [], Work.outputs
+    for number in range(2000, 2200):
+        picture(number).save(folder / f"new{number}.png")
+
+    def counted(work, key, images, model, *rest):
+        def counting():
+            run = model()
+            return lambda pixels: ran.append(len(pixels)) or run(pixels)
+
+        return outputs(work, key, images, counting if key == "original" else model, *rest)
+
+    monkeypatch.setattr(Work, "outputs", counted)
+    second = again(images=folder, **options)
+    before, after = first["images"], second["images"]
+    assert sum(ran) == sum(after["counts"].values()) - sum(before["counts"].values()) > 190
+    assert set(before["training"]) < set(after["training"]) and set(before["calibration"]) < set(after["calibration"])
+    assert second["draft"]["views"] > first["draft"]["views"] and "the draft at 32 px" in second["kept"]
+    assert second["budget_met"]
+
+    # Another seed would put images that the draft has learnt among those that certify it.
+    third = again(images=folder, seed=1, **options)
+    assert [line for line in third["kept"] if "draft" in line] == [] and sum(ran) <= 200
+
+
+def test_another_machine_times_and_certifies_again_and_keeps_the_rest(again, drafted, clock, monkeypatch, capfd):
+    def counted(*arguments, **options):
+        timed.append(1)
+        return time_interleaved(*arguments, **options)
+
+    timed, time_interleaved, describe, ran = [], clock.time_interleaved, job.describe_machine, Runtime.route
+    monkeypatch.setattr("tersa.jobs.speedup.search.scorer.time_interleaved", counted)
+    monkeypatch.setattr(tokens, "_fit_planner", pytest.fail)
+    assert "the timings" in " ".join(again(max_drop=3)["kept"]) and not timed
+    monkeypatch.setattr(job, "describe_machine", lambda *given: describe(*given) | {"cpu": "Another"})
+    monkeypatch.setattr("tersa.jobs.speedup.reference.reproduces", pytest.fail)
+    monkeypatch.setattr(Runtime, "route", lambda *given: (lambda rows, flags: (1.01 * rows, flags))(*ran(*given)))
+    report, first = again(max_drop=3), private_report(drafted)
+    assert len(timed) > 3 and report["budget_met"] and report["images"] == first["images"]
+    assert report["quality"]["kl"] != first["quality"]["kl"] and report["machine"]["cpu"] == "Another"
+    told = capfd.readouterr().err
+    assert "Keeping the original's outputs" in told and "timed and certified again" in told
+
+
+def test_the_draft_ships_alone_only_once_it_is_certified(
+    again, cli, drafted, original, many_photos, tmp_path, monkeypatch
+):
+    forbid_repeats(monkeypatch)
+    folder, options = tmp_path / "out", {"max_drop": 3, "fallback": False, "reducer": None}
+    with pytest.raises(tersa.TersaError, match=r"not certified, so no model was saved.*review\.html"):
+        again(**options)
+    assert (folder / "model.onnx").read_bytes() == (drafted / "model.onnx").read_bytes()
+
+    rows = rows_of(tmp_path / "out.work/review.csv")
+    second = original(batch(original, [Image.open(many_photos / row["file"]) for row in rows])).topk(2).indices[:, 1]
+    lines = [f"{row['file']},{label}" for row, label in zip(rows, second.tolist(), strict=True)]
+    report = again(labels=write(tmp_path / "labels.csv", "\n".join(["file,label", *lines])), **options)
+    assert report["budget_met"] and report["chosen"] is None and [row["draft"] for row in report["stages"]] == [True]
+    assert report["cost"]["milliseconds"] == report["cost"]["slow_milliseconds"]
+    assert not (folder / "model.safetensors").exists() and "no fallback" in (folder / "README.md").read_text()
+
+    usual, noise = picture(3000), Image.effect_noise((32, 32), 90)
+    marks = [(row["unfamiliar"], row["path"]) for row in tersa.Predictor(folder, show_path=True)([usual, noise])]
+    assert marks == [(False, "draft"), (True, "draft")]
+    assert cli("predict", folder, write(tmp_path / "noise.png", noise))[1].split()[0] == "file,label,score,unfamiliar"
+    assert "unfamiliar" not in next(tersa.predict(drafted, usual))
+    checked = tersa.verify(folder, [picture(seed) for seed in range(3000, 3100)])
+    assert checked["unfamiliar"]["value"] < 0.1 and checked["certificate"]["verdict"] != "broken"
