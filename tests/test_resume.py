@@ -78,7 +78,7 @@ def test_another_machine_times_and_certifies_again_and_keeps_the_rest(again, dra
     assert "the timings" in " ".join(again(max_drop=3)["kept"]) and not timed
     monkeypatch.setattr(job, "describe_machine", lambda *given: describe(*given) | {"cpu": "Another"})
     monkeypatch.setattr("tersa.jobs.speedup.reference.reproduces", pytest.fail)
-    monkeypatch.setattr(Runtime, "route", lambda *given: (lambda rows, flags: (1.01 * rows, flags))(*ran(*given)))
+    monkeypatch.setattr(Runtime, "route", lambda *given: (lambda rows, flags: (1.0002 * rows, flags))(*ran(*given)))
     report, first = again(max_drop=3), private_report(drafted)
     assert len(timed) > 3 and report["budget_met"] and report["images"] == first["images"]
     assert report["quality"]["kl"] != first["quality"]["kl"] and report["machine"]["cpu"] == "Another"
@@ -96,8 +96,8 @@ def test_the_draft_ships_alone_only_once_it_is_certified(
     assert (folder / "model.onnx").read_bytes() == (drafted / "model.onnx").read_bytes()
 
     rows = rows_of(tmp_path / "out.work/review.csv")
-    second = original(batch(original, [Image.open(many_photos / row["file"]) for row in rows])).topk(2).indices[:, 1]
-    lines = [f"{row['file']},{label}" for row, label in zip(rows, second.tolist(), strict=True)]
+    best, second = original(batch(original, [Image.open(many_photos / row["file"]) for row in rows])).topk(2).indices.T
+    lines = [f"{row['file']},{label}" for row, label in zip(rows, [*best[:4], *second[4:]], strict=True)]
     report = again(labels=write(tmp_path / "labels.csv", "\n".join(["file,label", *lines])), **options)
     assert report["budget_met"] and report["chosen"] is None and [row["draft"] for row in report["stages"]] == [True]
     assert report["cost"]["milliseconds"] == report["cost"]["slow_milliseconds"]

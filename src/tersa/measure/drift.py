@@ -39,23 +39,43 @@ class Profile:
     def of_shares(cls, images: int, shares: list[float]) -> Self:
         return cls(images, shares, [share * (1 - share) for share in shares])
 
+    @property
+    def counts(self) -> np.ndarray:
+        """Where the means are shares."""
+        return np.rint(self.images * np.array(self.means)).astype(np.int64)
 
-def moved(before: Profile, after: Profile) -> list[int]:
+
+def moved_means(before: Profile, after: Profile) -> list[int]:
     """The figures whose mean has moved, the furthest first."""
-    shifts, count = abs(_shifts(before, after)), before.images + after.images
-    by_chance = -scipy.special.ndtri(FALSE_ALARMS / 2 / len(shifts)) * (count / before.images / after.images) ** 0.5
-    # A share of nearly nothing is far from normal, so it must move by a few images' worth too.
-    least = max(SMALLEST_SHIFT, by_chance + min(before.images, after.images) ** -0.5)
-    return [int(index) for index in np.argsort(-shifts) if shifts[index] > least]
+    shifts, weight = _shifts(before, after), before.images * after.images / (before.images + after.images)
+    return _furthest(shifts, 2 * scipy.special.ndtr(-abs(shifts) * weight**0.5))
 
 
-def mix_moved(before: Profile, after: Profile) -> bool:
-    """For the shares of classes, of which many may each move a little. It is Pearson's test, where counts allow."""
-    shifts, count = _shifts(before, after), before.images + after.images
-    weight = before.images * after.images / count
-    used = np.count_nonzero(np.add(before.means, after.means))
-    excess = (shifts**2).sum() - scipy.special.chdtri(used, FALSE_ALARMS) / weight
-    return bool(excess > SMALLEST_SHIFT**2)
+def moved_shares(before: Profile, after: Profile) -> list[int]:
+    """The same for shares, by Fisher's exact test, as some are of very few images."""
+    counts, total = after.counts, before.images + after.images
+    by_chance = scipy.stats.hypergeom(total, before.counts + counts, after.images)
+    return _furthest(_shifts(before, after), 2 * np.minimum(by_chance.cdf(counts), by_chance.sf(counts - 1)))
+
+
+def moved_classes(before: Profile, after: Profile) -> list[int]:
+    """Many classes may each move a little. So Pearson's statistic is held against that of random splits too."""
+
+    def statistic(counts: np.ndarray) -> np.ndarray:
+        differences = counts / after.images - (both[used] - counts) / before.images
+        return (differences**2 / both[used] * both.sum()).sum(-1)
+
+    used = (both := before.counts + after.counts) > 0
+    splits = np.random.default_rng(0).multivariate_hypergeometric(both[used], after.images, round(2 / FALSE_ALARMS))
+    found, by_chance = statistic(after.counts[used]), statistic(splits)
+    if found > max(by_chance.max(), by_chance.mean() + SMALLEST_SHIFT**2):
+        return np.argsort(-abs(np.subtract(after.means, before.means))).tolist()
+    return moved_shares(before, after)
+
+
+def _furthest(shifts: np.ndarray, p_values: np.ndarray) -> list[int]:
+    moved = (abs(shifts) > SMALLEST_SHIFT) & (p_values < FALSE_ALARMS / len(shifts))
+    return [int(index) for index in np.argsort(-abs(shifts)) if moved[index]]
 
 
 def _shifts(before: Profile, after: Profile) -> np.ndarray:

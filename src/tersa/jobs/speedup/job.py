@@ -192,7 +192,7 @@ def speedup(
             finished = finisher.fast_enough(candidates, min_speedup)
             outcome = Outcome([], [finished.tested])
         elif sample.own:
-            notice(f"Testing {len(candidates)} models, the mildest first, on {len(splits.calibration):,} unseen images")
+            notice(f"Testing the candidates, the mildest first, on {len(splits.calibration):,} unseen images")
             finished = finisher.fastest(outcome := certify(candidates, splits.calibration, budget))
         else:
             finished = finisher.fastest(outcome := Outcome([], [test(candidates[0], splits.calibration, budget)]))

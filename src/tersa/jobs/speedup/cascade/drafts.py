@@ -171,7 +171,7 @@ class Drafter:
     @cached_property
     def views(self) -> list[Orientation]:
         with showing_progress(False):
-            return orientations(self.scorer.built(self.scorer.backend.exact), self.scorer.images, self.budget)
+            return orientations(self.scorer.baseline, self.scorer.images, self.budget)
 
     def first_blocks(self, vit: ViT, training: Part) -> Stage:
         def head() -> Arrays:

@@ -10,7 +10,7 @@ from scipy.optimize import isotonic_regression, nnls
 Schedule = tuple[int, ...]  # patch tokens left after each block but the last
 Fewest = Callable[[int], int]
 
-MAX_PROBES = 12
+MAX_PROBES = 6  # blocks; the harm of a cut at those between is interpolated
 MAX_COUNTS = 200  # the token counts that the planner chooses among
 MIN_GAIN = 0.015  # the least gain in time from one planned schedule to the next
 

@@ -120,9 +120,9 @@ class Scorer:
             self.announce(self.backend.in_words(plan), trial.time)
         return trial
 
-    def probe(self, plan: Plan) -> Trial:
+    def probe(self, plan: Plan, timed: bool = True) -> Trial:
         """A quick trial."""
-        return self.scored(plan, self.images[:PROBE_IMAGES], self.plan_time(plan, rounds=6))
+        return self.scored(plan, self.images[:PROBE_IMAGES], self.plan_time(plan, rounds=6) if timed else math.nan)
 
     def distortion(self, outputs: np.ndarray) -> float:
         """Infinite if half precision has overflowed."""
@@ -130,11 +130,11 @@ class Scorer:
 
     def edge(self, plans: list[Plan], aim: Aim) -> int:
         """Of plans from mild to severe, how many the aim allows. For a time, that includes the first to reach it."""
-        low, high = 0, len(plans)
+        low, high, timed = 0, len(plans), math.isfinite(aim.time)
         while low < high:
             middle = (low + high) // 2
-            low, high = (middle + 1, high) if aim.allows(self.probe(plans[middle])) else (low, middle)
-        return min(low + math.isfinite(aim.time), len(plans))
+            low, high = (middle + 1, high) if aim.allows(self.probe(plans[middle], timed)) else (low, middle)
+        return min(low + timed, len(plans))
 
     def rungs(self, plans: list[Plan], aim: Aim) -> list[Plan]:
         """A few of the plans that the aim allows, closer together towards its edge."""
