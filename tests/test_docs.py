@@ -19,7 +19,6 @@ from helpers import (
     write,
     write_colours,
     write_mnist,
-    write_pictures,
     write_shapes,
 )
 from torch.testing import assert_close
@@ -34,6 +33,7 @@ from tersa.nn.reducers import REDUCERS
 SHORTER = {
     r"^(speedup|train|explain)": "--force",
     r"^speedup (google|my-vit)": "--reducer topk --max-drop 50",
+    r"^verify": "--max-drop 90",
     r"^train": "--epochs 1 --precision fp32",
     r"^train (uniform|timm)": "--image-size 64",
     r"^train pixel": "--image-size 16",
@@ -74,8 +74,8 @@ def home(tmp_path_factory):
     for part in randomized(hf.GPT2LMHeadModel(gpt)), fetch_tokenizer("bytes"):
         part.save_pretrained(home / "distilbert/distilgpt2")
 
-    for folder in "photos", "more-photos":
-        write_pictures(home / folder, [f"{number}.png" for number in range(48)])
+    for number in range(96):
+        write(home / ("photos" if number < 48 else "more-photos") / f"{number}.png", picture(number))
     for name in "cat.jpg", "leaf.jpg", "smear.jpg":
         picture().save(home / name)
     write_colours(home / "data/leaves", 8, colours={"Late_blight": (170, 60, 60), "healthy": (60, 170, 60)})

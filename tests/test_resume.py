@@ -110,3 +110,14 @@ def test_the_draft_ships_alone_only_once_it_is_certified(
     assert "unfamiliar" not in next(tersa.predict(drafted, usual))
     checked = tersa.verify(folder, [picture(seed) for seed in range(3000, 3100)])
     assert checked["unfamiliar"]["value"] < 0.1 and checked["certificate"]["verdict"] != "broken"
+
+
+def test_a_model_that_differs_only_on_real_images_does_not_resume(tmp_path, quick_costs, monkeypatch):
+    def run(model):
+        return tersa.speedup(model, PICTURES[:20], reducer="topk", output=tmp_path / "out", resume=True)
+
+    monkeypatch.setattr("tersa.jobs.speedup.origin._probe", lambda _: [1.0])
+    run(model := tiny_vit(depth=1))
+    model.head.bias.data[0] += 0.1
+    with pytest.raises(tersa.TersaError, match="is from another model"):
+        run(model)

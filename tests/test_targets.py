@@ -28,6 +28,7 @@ from helpers import (
     tiny_vit,
 )
 from playwright.sync_api import sync_playwright
+from test_cascade import backend_of, draft_of
 from test_traced import Function, Hybrid
 from torch import nn
 
@@ -42,6 +43,7 @@ from tersa.deploy.session import DRAFTED, DRAFTED_OUTPUT, Session
 from tersa.deploy.targets import cuda, find_target
 from tersa.deploy.traced import trace_module
 from tersa.deploy.traced_int8 import calibrate
+from tersa.jobs.speedup.backends.base import Design, Plan
 from tersa.measure.timer import on_input
 from tersa.models.traced_spec import TracedSpec
 
@@ -343,3 +345,13 @@ def test_a_missing_runtime_is_named_before_any_work(cli, monkeypatch, tmp_path, 
 def test_the_drafted_output_is_what_onnx_would_write():
     output = onnx.helper.make_tensor_value_info(DRAFTED, onnx.TensorProto.FLOAT, ["batch", 1])
     assert onnx.ModelProto(graph=onnx.GraphProto(output=[output])).SerializeToString() == DRAFTED_OUTPUT
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "openvino", "portable"])
+def test_each_recipe_gets_the_logits_of_a_draft_alone(target, tmp_path):
+    design = Design(Plan("fp32"), [draft_of("network")], alone=True)
+    model, files = backend_of(target).ship(design)
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    exec(find_target(target).recipe(str(tmp_path), design.cascade), names := {"pixels": X[:1]})
+    np.testing.assert_allclose(names["outputs"], model.route(X[:1])[0], atol=1e-3)

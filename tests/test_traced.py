@@ -303,4 +303,7 @@ def test_the_work_serves_another_task(many_photos, tmp_path, quick_costs, monkey
     first = tersa.speedup(model, many_photos, task="regression", **options).report
     monkeypatch.setattr("tersa.jobs.speedup.reference.reproduces", pytest.fail)
     second = tersa.speedup(model, many_photos, task="multilabel", **options).report
-    assert first["images"] == second["images"] and "no layers" in first["unused_levers"][0]["why"]
+    assert (
+        first["images"]["calibration"] == second["images"]["calibration"]
+        and "no layers" in first["unused_levers"][0]["why"]
+    )

@@ -141,17 +141,19 @@ def speedup(
         options.check_tier(tier, runtime, reducer, fallback)
         if folder:
             check_destination(folder, force, BYTES_PER_PARAMETER * count_parameters(meaning.spec))
-        one_stage_only = options.why_one_stage(
-            draft is not False and max_drop > 0, meaning, runtime.cascades or not fallback
-        )
+        wanted = draft is not False and max_drop > 0
+        one_stage_only = options.why_one_stage(wanted, meaning, servable=runtime.cascades or not fallback)
         no_draft = one_stage_only or "Drafts are made only for grey and RGB images." * meaning.spec.preprocess.in_bands
         if no_draft and (draft_kind or not fallback):
             raise TersaError(f"Leave out {'--draft' if draft_kind else '--no-fallback'}. {no_draft}")
         student = Student.of(draft_kind) if draft_kind else None
 
-        work = Work((origin := origin_of(kind, tier.original)).probe, folder, resume)
-        work = work.within(meaning.name) if len(meaning.spec.output_shape) > 1 else work  # which samples its maps
-        sample = with_sample_photos(draw_sample(listed, meaning, seed, (history := work.history()).seen), meaning)
+        origin = origin_of(kind, tier.original)
+        work = Work(origin.probe, folder, resume)
+        if len(meaning.spec.output_shape) > 1:  # each task keeps its own sample of a map
+            work = work.within(meaning.name)
+        history = work.history()
+        sample = with_sample_photos(draw_sample(listed, meaning, seed, history.seen), meaning)
         sample, history = arranged(sample, history, seed)
         table = None if labels is None else read_labels(Path(labels), sample, meaning)
         notes = [*tier.notes, *[f"There is no draft. {no_draft}"] * bool(no_draft and recover)]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tersa.adapt.source import reproduces
+from tersa.adapt.source import OUTPUT_TOLERANCE, reproduces
 from tersa.errors import TersaError
 from tersa.jobs.speedup.backends.base import Backend
 from tersa.jobs.speedup.images import Part
@@ -28,7 +28,7 @@ def with_original(sample: Sample, original: Run, device: torch.device, backend: 
         return run if reproduces(torch.from_numpy(original(pixels)), torch.from_numpy(run(pixels))) else original
 
     images = sample.images
-    if known := len(work.known("original").keys() & images.digests):
+    if known := _still_known(images, original, work):
         work.keeping(f"the original's outputs for {known:,} of the {len(images):,} images")
     outputs = check_outputs(images, work.outputs("original", images, exact, batch_for(device), "Running the original"))
     if np.allclose(outputs, outputs[0], rtol=1e-5, atol=0):
@@ -37,6 +37,17 @@ def with_original(sample: Sample, original: Run, device: torch.device, backend: 
             "trained, and that the images differ."
         )
     return replace(sample, images=replace(images, original=outputs))
+
+
+def _still_known(images: Part, original: Run, work: Work) -> int:
+    """How many have an output already. A sigmoid can saturate on the probe, so the least sure of them run again."""
+    kept = work.known("original")
+    known = [index for index, digest in enumerate(images.digests) if digest in kept]
+    if again := images[sorted(known, key=lambda index: abs(kept[images.digests[index]]).max())[:BATCH]]:
+        before, now = np.stack([kept[digest] for digest in again.digests]), again.outputs(original, BATCH, "")
+        if np.linalg.norm(now - before) > 2 * OUTPUT_TOLERANCE * np.linalg.norm(before):
+            raise work.of_another_model()
+    return len(known)
 
 
 def batch_for(device: torch.device) -> int:

@@ -74,12 +74,13 @@ class Work:
         if self.resumed:
             record = checked_record(self.folder / MARKER, Path.read_bytes, WORK_VERSION, {})
             if not same_outputs(probe, record.get("probe", [])):
-                raise TersaError(
-                    f"{self.folder} is from another model, or from other preprocessing. Give that model, {AFRESH}."
-                )
+                raise self.of_another_model()
             notice(f"Resuming from {self.folder}")
         elif resume:
             notice(f"There is no work to resume in {self.folder}, so the job starts afresh", always=True)
+
+    def of_another_model(self) -> TersaError:
+        return TersaError(f"{self.folder} is from another model, or other preprocessing. Give that model, {AFRESH}.")
 
     def history(self) -> History:
         return read_history(self.folder) if self.resumed else History()

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tersa.adapt.classes import Classes
+from tersa.data.images import Pictures
 from tersa.data.listing import Listing
 from tersa.deploy.atomic import locked, write_file
 from tersa.deploy.devices import find_device, torch_threads
@@ -28,7 +29,7 @@ from tersa.jobs.speedup.labels import read_labels, with_labels
 from tersa.jobs.speedup.options import check_ranges
 from tersa.jobs.speedup.reference import batch_for, check_outputs
 from tersa.jobs.speedup.review import PAGE, Review
-from tersa.jobs.speedup.sample import Images, Sample, draw_sample, most_images
+from tersa.jobs.speedup.sample import Sample, draw_sample, most_images
 from tersa.jobs.speedup.work import read_history, work_folder
 from tersa.jobs.tasks import introduced
 from tersa.jobs.tasks.base import Budget, DecisionBudget, InferenceTask
@@ -48,7 +49,7 @@ from tersa.resources import default_threads
 
 def verify(
     folder: str | os.PathLike[str],
-    images: Images,
+    images: Pictures,
     *,
     original: "Model | None" = None,
     weights: str | os.PathLike[str] | None = None,
@@ -99,7 +100,9 @@ def verify(
         review = Review(task, sample, new, disputed, given)
         shares = {"passed_on": ~served.accepted, "changed": np.isin(np.arange(len(new)), changed)}
         now = profiles(new, task) | {name: Profile.of(flags) for name, flags in shares.items()}
-        report = {
+        report: Report = {
+            "format_version": VERIFY_REPORT_VERSION,
+            "job": "verify",
             "model": public_name(folder),
             "task": task.reported,
             "certificate": certificate,
@@ -113,11 +116,7 @@ def verify(
             "machine": describe_machine(find_device(served.device), threads),
             "seconds": round(time.monotonic() - started),
         }
-        report = {
-            "format_version": VERIFY_REPORT_VERSION,
-            "job": "verify",
-            "verdict": certificate_text(report),
-        } | report
+        report["verdict"] = certificate_text(report)
         if reports:
             write_file(reports / "report.json", json.dumps(report, indent=1).encode())
             page = render(report, new[changed[:CHANGED_PICTURES]].pictures, reports.name)
@@ -140,12 +139,12 @@ def _check_output(reports: Path, folder: Path) -> None:
         raise TersaError(f"{reports} is a file. Choose a folder with -o.")
 
 
-def _new_images(images: Images | Listing, task: InferenceTask, folder: Path, notes: list[str]) -> Sample:
+def _new_images(images: Pictures | Listing, task: InferenceTask, folder: Path, notes: list[str]) -> Sample:
     """Those that the folder was made with would flatter it."""
     earlier = read_history(work := work_folder(folder)).seen
     sample = draw_sample(images, task, 0, earlier, only_new=True)
     if not sample.images:
-        raise TersaError(f"{folder} was made with {'all of ' * bool(sample.repeated)}these images. Give it new ones.")
+        raise TersaError(f"{folder} was made with all of these images. Give it new ones.")
     if sample.repeated:
         notes.append(f"Images left out, as {folder.name} was made with them or their near-copies: {sample.repeated:,}.")
     if not earlier.digests.size:
@@ -164,13 +163,11 @@ def _certificate(
     breach = (hoped if shipped.used_labels else certificate).breach()
     verdict = "certified" if certificate.certified else "broken" if breach else "undecided"
     needed = certificate.images_needed() if verdict == "undecided" else None
-    found = {"verdict": verdict} | evidence(certificate, images, changed)
-    return (
-        found
-        | (breach[0].described() if breach else {})
-        | {
-            "breach": breach and breach[0].shown(breach[1]),
-            "more_images": needed - len(images) if needed and needed <= most else None,
-            "labels_could_certify": hoped.certified and not certificate.certified,
-        }
-    )
+    found = {"verdict": verdict, **evidence(certificate, images, changed), "breach": None}
+    if breach:
+        condition, least = breach
+        found |= condition.described() | {"breach": condition.shown(least)}
+    return found | {
+        "more_images": needed - len(images) if needed and needed <= most else None,
+        "labels_could_certify": hoped.certified and not certificate.certified,
+    }
