@@ -142,6 +142,7 @@ def test_every_class_comes_back_from_its_cell_and_labels_are_never_replaced(tmp_
     review, *_ = review_of(tmp_path / "in", ODD)
     assert review.cells == ["#0 =1+1", *ODD[1:3], "#3 007", "#4 Mar-1", "#5 crane", "#6 crane", "café"]
     (work := tmp_path / "work").mkdir()
+    (tmp_path / "in/=é 0.png").unlink()  # a result may be saved long after its run
     review.write(work, "")
     (other := replace(review, disputes={0: review.disputes[0]})).write(work, "")
     assert (work / "review.csv").read_bytes() == other.table == "\ufefffile,label\n./=é 0.png,\n".encode()

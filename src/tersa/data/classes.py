@@ -34,8 +34,8 @@ class ClassNames:
     def index(self, name: str) -> int | None:
         if name in self.exact:
             return self.exact[name]
-        if (position := POSITION.fullmatch(name.strip())) and int(position[1]) < len(self.labels):
-            return int(position[1])
+        if (stated := POSITION.fullmatch(name.strip())) and (position := int(stated[1])) < len(self.labels):
+            return position if _plain(stated[2] or "") in ("", _plain(self.labels[position])) else None
         if number := WHOLE_NUMBER.fullmatch(name.strip()):
             return int(number[1]) if int(number[1]) < self.indices else self.exact.get(str(int(number[1])))
         wordnet_id = re.match(r"n\d{8}\b", _plain(name))

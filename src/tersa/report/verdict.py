@@ -46,6 +46,7 @@ def certificate_text(report: Report) -> str:
     if certificate["verdict"] == "broken":
         claim = claim.replace("most", "least") if "most" in claim else claim.replace("least", "most")
         bound = f"{certificate['breach']:{form}}"
+        claim += " if changed answers count as lost" * bool(report["review"])
     opening += f": with {certificate['confidence']:.0%} confidence, the model"
     what = CHANGES.get(report["task"], "answers changed")
     changed = f"{certificate['changed']:,} of {certificate['images']:,} {what}"

@@ -1,6 +1,7 @@
 """The images whose labels could decide: as a table to fill in, and as a page that fills it in."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count, islice
@@ -14,6 +15,7 @@ from PIL import Image
 from tersa.data.classes import ClassNames
 from tersa.data.dataset import UNLABELLED
 from tersa.deploy.atomic import write_file
+from tersa.errors import UnreadableImage
 from tersa.jobs.speedup.certify import Disputes
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.labels import GivenLabels
@@ -132,11 +134,12 @@ class Review:
         return images[[int(row) for row in np.argsort(-sureness)[:EXAMPLES] if sureness[row] >= SURE]].pictures
 
     def _large(self, index: int, sources: dict[str, Any]) -> Image.Image | np.ndarray:
-        """From the file itself, which may hold more detail than the model gets."""
+        """From the file, which may hold more detail than the model gets, if that is still there."""
         preprocess = self.images.preprocess
-        if preprocess.in_bands:
-            return self.images[[index]].pictures[0]
-        return read_image(sources[self.images.names[index]], LARGE, preprocess.pixel_range)
+        if not preprocess.in_bands:
+            with suppress(UnreadableImage):
+                return read_image(sources[self.images.names[index]], LARGE, preprocess.pixel_range)
+        return self.images[[index]].pictures[0]
 
 
 def _is_blank(path: Path) -> bool:

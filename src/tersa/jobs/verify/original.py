@@ -69,7 +69,7 @@ def _recorded(shipped: Shipped) -> str | Path:
                 return folder
     cause = "does not say where that is"
     if origin:
-        cause = f"no folder {origin.name} was found" if origin.place == "folder" else "that was a module in Python"
+        cause = f"no folder {origin.name} was found" if origin.place == "folder" else "was made from a module in Python"
     raise TersaError(f"{shipped.folder} does not hold its original, and {cause}. Name it with --original.")
 
 

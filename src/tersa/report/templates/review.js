@@ -73,6 +73,7 @@ function startFinding() {
   byId("search").value = "";
   find();
   byId("search").focus();
+  byId("search").scrollIntoView({ block: "center" });
 }
 
 function save() {
