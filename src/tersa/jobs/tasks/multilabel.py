@@ -12,6 +12,7 @@ from tersa.data.classes import ClassNames
 from tersa.data.dataset import UNLABELLED, Dataset
 from tersa.data.labelling import Labelling
 from tersa.data.listing import Listing
+from tersa.data.lookup import folded
 from tersa.jobs.kinds.base import Runner
 from tersa.jobs.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance, decision_losses
 from tersa.measure.certificate import Condition, ratio_losses
@@ -85,7 +86,7 @@ class Multilabel(InferenceTask):
         labels, notes = self.labels or (), list[str]()
         if labelling := listing.columns(labels):
             cells = (own or [""] * len(labels) for own in labelling.labels)
-            targets = np.array([[YES_OR_NO.get(cell.casefold(), np.nan) for cell in own] for own in cells])
+            targets = np.array([[YES_OR_NO.get(folded(cell), np.nan) for cell in own] for own in cells])
             if (
                 unclear := sum(bool(cell) for own in labelling.labels for cell in own or ())
                 - np.isfinite(targets).sum()
