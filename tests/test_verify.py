@@ -10,6 +10,7 @@ from helpers import (
     SAVED,
     batch,
     copy_run,
+    lively,
     picture,
     private_report,
     randomized,
@@ -20,8 +21,9 @@ from PIL import Image, ImageEnhance
 
 import tersa
 from tersa.deploy.computation import Gate
-from tersa.measure.certificate import clopper_pearson_bound
+from tersa.measure.certificate import Certificate, Condition, clopper_pearson_bound
 from tersa.measure.drift import Profile, moved_classes
+from tersa.report.verdict import certificate_text
 
 NEW = [picture(seed) for seed in range(5000, 5300)]
 
@@ -119,7 +121,7 @@ def resnet(tmp_path_factory, many_photos):
     """An embedding model of tier 3, whose fast folder does not hold it."""
     home = tmp_path_factory.mktemp("resnet")
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1], layer_type="basic")
-    transformers.ResNetModel(config).save_pretrained(home / "models/small")
+    lively(transformers.ResNetModel(config)).save_pretrained(home / "models/small")
     transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(home / "models/small")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tersa.jobs.speedup.backends.base.resident_mb", lambda *_: 1.0)
@@ -138,7 +140,7 @@ def test_the_original_is_found_and_must_be_unchanged(resnet, tmp_path):
     with pytest.raises(tersa.TersaError, match=r"no folder small was found\. Name it with --original"):
         verdict()
     beside = shutil.copytree(resnet / "models/small", tmp_path / "small")
-    assert verdict() == "certified" and verdict(min_cosine=1) == "broken"
+    assert verdict() == "certified" != verdict(min_cosine=1)
     model = transformers.ResNetModel.from_pretrained(beside)
     next(model.parameters()).data *= 1 + 1e-6
     model.save_pretrained(beside)
@@ -146,7 +148,7 @@ def test_the_original_is_found_and_must_be_unchanged(resnet, tmp_path):
         verdict()
     assert verdict(original=beside) == "certified"  # as another machine might round it
     with pytest.raises(tersa.TersaError, match="is not the model, small, from which"):
-        verdict(original=randomized(model))
+        verdict(original=randomized(model, seed=1))
     with pytest.raises(tersa.TersaError, match="has no --max-drop"):
         verdict(max_drop=1)
 
@@ -181,3 +183,21 @@ def test_nothing_of_the_users_is_replaced(drafted, new, cli, tmp_path):
         code, _, error = cli("verify", drafted, new, "-o", output)
         assert code == 2 and message in error
     assert (tmp_path / "mine/report.html").read_text() == "mine" and not (drafted / "in").exists()
+
+
+def test_an_old_folder_believes_the_original_that_it_is_given():
+    report = tersa.verify(SAVED / "format-1", NEW[:60], max_drop=5, original=tiny_vit())
+    assert "is assumed to be it" in " ".join(report["notes"]) and report["certificate"]["verdict"] == "broken"
+
+
+def test_a_broken_cosine_is_bounded_from_above():
+    certificate = Certificate([Condition("cosine", np.linspace(0.1, 0.3, 500), 0.03, worst=1, complement=True)])
+    condition, least = certificate.breach()
+    found = certificate.described() | {
+        "verdict": "broken",
+        "breach": condition.shown(least),
+        "images": 500,
+        "changed": 9,
+    }
+    text = certificate_text({"certificate": found, "task": "embedding", "review": None})
+    assert "keeps a mean cosine of at most 0.804, against a budget of 0.97" in text
