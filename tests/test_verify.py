@@ -15,6 +15,7 @@ from helpers import (
     private_report,
     randomized,
     rows_of,
+    tiny_vit,
     write,
 )
 from PIL import Image, ImageEnhance
