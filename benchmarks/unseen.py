@@ -8,6 +8,7 @@ import numpy as np
 
 from tersa.data.listing import Listing
 from tersa.jobs.speedup.images import Part
+from tersa.jobs.tasks import find_task
 from tersa.models.picture import read_image
 
 
@@ -17,11 +18,11 @@ def private_report(folder):
 
 def read_images(folder, spec, keep=lambda name: True, count=None, change=lambda image: image):
     """Shuffled."""
-    listed = Listing(folder).matched(spec.labels)
+    listed, labels = find_task(spec).known_labels(Listing(folder))
     order = [index for index in np.random.default_rng(0).permutation(len(listed)) if keep(listed.names[index])]
     chosen = listed.subset(order[:count])
     pictures = [spec.preprocess.fit(change(read_image(file))) for file in chosen.pictures]
-    return replace(Part.of(pictures, spec.preprocess, chosen.names), labels=np.array(chosen.labels))
+    return replace(Part.of(pictures, spec.preprocess, chosen.names), labels=labels[order[:count]])
 
 
 def search_images(folder, spec, report, count):
