@@ -304,6 +304,6 @@ def test_the_work_serves_another_task(many_photos, tmp_path, quick_costs, monkey
     monkeypatch.setattr("tersa.jobs.speedup.reference.reproduces", pytest.fail)
     second = tersa.speedup(model, many_photos, task="multilabel", **options).report
     assert (
-        first["images"]["calibration"] == second["images"]["calibration"]
+        first["images"] | {"label_source": ""} == second["images"] | {"label_source": ""}
         and "no layers" in first["unused_levers"][0]["why"]
     )

@@ -164,8 +164,11 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check a saved model on new images. It exits with 0 if certified, 1 if broken and 3 if undecided."""
-    reports = reports or Path(f"{folder if folder.name not in ('', '..') else folder.resolve()}.verify")
-    report = tersa.verify(output=reports, **_given(locals(), "reports"))
+    given = _given(locals(), "reports")
+    from tersa.deploy.atomic import sibling
+
+    reports = reports or sibling(folder, ".verify")
+    report = tersa.verify(output=reports, **given)
     output.show(report, as_json, partial(output.verification, folder=reports))
     raise typer.Exit(EXIT_CODES[report["certificate"]["verdict"]])
 

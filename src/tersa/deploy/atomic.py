@@ -38,6 +38,12 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def sibling(folder: Path, suffix: str) -> Path:
+    """Beside the folder, under its name with this ending."""
+    whole = folder if folder.name not in ("", "..") else folder.resolve()
+    return whole.with_name(whole.name + suffix)
+
+
 def check_destination(folder: Path, force: bool, size: int = 0, names: Collection[str] = ()) -> None:
     """Raises what `write_folder` would for files of these names, so that a long job can fail before it starts."""
     target = folder.resolve()

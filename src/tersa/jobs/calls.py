@@ -6,6 +6,7 @@ import shlex
 from typing import Any
 
 import tersa
+from tersa.jobs.options import flag_of
 
 
 def repeated_call(job: str, arguments: dict[str, Any]) -> str:
@@ -19,7 +20,7 @@ def repeated_call(job: str, arguments: dict[str, Any]) -> str:
     if not all(isinstance(one, str | os.PathLike) for one in inputs) or ... in map(_written, options.values()):
         keywords = (f"{name}={_written(value)!r}".replace("=Ellipsis", "=...") for name, value in options.items())
         return f"tersa.{job}(..., {', '.join(keywords)})"
-    words = [word for name, value in options.items() for word in _flag(name.replace("_", "-"), _written(value))]
+    words = [word for name, value in options.items() for word in _words(name, _written(value))]
     return shlex.join(["tersa", job, *map(os.fspath, inputs), *words])
 
 
@@ -30,7 +31,7 @@ def _written(value: Any) -> Any:
     return value if value is None or isinstance(value, str | int | float) else ...
 
 
-def _flag(name: str, value: Any) -> list[str]:
+def _words(name: str, value: Any) -> list[str]:
     if isinstance(value, bool):
-        return [f"--{name}" if value else f"--no-{name}"]
-    return [f"--{name}", str(value)]
+        return [flag_of(name if value else f"no_{name}")]
+    return [flag_of(name), str(value)]

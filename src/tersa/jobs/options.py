@@ -72,6 +72,10 @@ def _size(text: str) -> Size:
     raise TersaError(f"{text!r} is not a length. Give token counts as in 256 or 4k or, for layers, maps as in 40x40.")
 
 
+def flag_of(keyword: str) -> str:
+    return f"--{keyword.replace('_', '-')}"
+
+
 def refuse_options(reason: str, **options: object) -> None:
     if given := [name for name, value in options.items() if value is not None]:
         raise TersaError(f"The option {given[0]} does not apply: {reason}. Leave it out.")

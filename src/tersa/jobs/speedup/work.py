@@ -16,7 +16,7 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from tersa.deploy.atomic import write_file
+from tersa.deploy.atomic import sibling, write_file
 from tersa.errors import TersaError
 from tersa.jobs.resume import AFRESH, checked_record, stopped_work
 from tersa.jobs.speedup.history import History
@@ -33,8 +33,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def work_folder(output: Path) -> Path:
-    whole = output if output.name not in ("", "..") else output.resolve()
-    return whole.with_name(f"{whole.name}.work")
+    return sibling(output, ".work")
 
 
 def check_work_folder(output: Path, force: bool) -> bool:
@@ -116,7 +115,7 @@ class Work:
         return json.loads(arrays["json"].tobytes())
 
     def has(self, key: str) -> bool:
-        return self.path(key).with_suffix(".safetensors").exists()
+        return self._file(key).exists()
 
     def known(self, key: str) -> dict[np.uint64, np.ndarray]:
         """A model's outputs so far, by each image's digest."""
@@ -145,6 +144,9 @@ class Work:
         write_file(folder / FINISHED, b"")
         return folder
 
+    def _file(self, key: str) -> Path:
+        return self.path(key).with_suffix(".safetensors")
+
     def _empty(self, folder: Path) -> None:
         shutil.rmtree(folder / STEPS, ignore_errors=True)
         record = {"format_version": WORK_VERSION, "run": {}, "probe": self.probe}
@@ -153,9 +155,9 @@ class Work:
     def read(self, key: str) -> Arrays | None:
         """A damaged step is done again."""
         with contextlib.suppress(FileNotFoundError, SafetensorError):
-            return safetensors.numpy.load(self.path(key).with_suffix(".safetensors").read_bytes())
+            return safetensors.numpy.load(self._file(key).read_bytes())
         return None
 
     def write(self, key: str, arrays: Arrays) -> None:
         content = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()})
-        write_file(self.path(key).with_suffix(".safetensors"), content)
+        write_file(self._file(key), content)

@@ -107,7 +107,7 @@ def verify(
             "task": task.reported,
             "certificate": certificate,
             "quality": {name: asdict(x) for name, x in budget.quality(expected, served.outputs, new.labels).items()},
-            "drift": drift(shipped.profiles(), now, task),
+            "drift": drift(shipped.profiles, now, task),
             **served.figures(shipped),
             "review": {"images": len(disputed), "file": reports and review.file(reports).name} if disputed else None,
             "changed": changes(new, served.outputs, changed, task),

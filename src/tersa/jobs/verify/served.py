@@ -25,7 +25,7 @@ class Served:
     device: str
 
     def figures(self, shipped: Shipped) -> dict[str, Any]:
-        spec, before = shipped.manifest.spec, shipped.profiles().get("passed_on")
+        spec, before = shipped.manifest.spec, shipped.profiles.get("passed_on")
         share = asdict(share_estimate(~self.accepted)) | {"before": before and before.means[0]}
         return {
             "fallback": share if spec.cascade else None,

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from tersa.deploy.folder import Manifest, damaged, read_manifest
 from tersa.errors import TersaError
+from tersa.jobs.options import flag_of
 from tersa.jobs.speedup.work import work_folder
 from tersa.jobs.tasks.base import InferenceTask, Tolerance
 from tersa.measure.drift import Profile
@@ -87,12 +89,15 @@ class Shipped:
         limits |= {name: value for name, value in given.items() if value is not None}
         needed = task.limits[0]
         if strangers := limits.keys() - task.limits:
-            raise TersaError(f"The budget of the task {task.name} has no {_flag(min(strangers))}. Use {_flag(needed)}.")
+            raise TersaError(
+                f"The budget of the task {task.name} has no {flag_of(min(strangers))}. Use {flag_of(needed)}."
+            )
         if needed not in limits:
             cause = "was made with --min-speedup" if self.first.min_speedup else "has lost its report.json"
-            raise TersaError(f"{self.folder} {cause}, so it states no budget. Give one with {_flag(needed)}.")
+            raise TersaError(f"{self.folder} {cause}, so it states no budget. Give one with {flag_of(needed)}.")
         return Tolerance(**dict.fromkeys(given, 0.0) | limits)
 
+    @cached_property
     def profiles(self) -> dict[str, Profile]:
         """Of the images that certified it, as far as its report tells."""
         first, labels = self.first, self.manifest.spec.labels or ()
@@ -107,10 +112,6 @@ class Shipped:
             passed_on = first.draft.guarded if alone else 1 - first.draft.share.value
             profiles["passed_on"] = Profile.of_shares(total, [passed_on])
         return profiles | (first.baseline or {})
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def _report(folder: Path) -> FirstRun:

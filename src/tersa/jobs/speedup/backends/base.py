@@ -82,18 +82,19 @@ class Backend:
 
     def ship(self, design: Design) -> tuple[RuntimeModule, Files]:
         """The model as it is served, and its target's files."""
-        spec, whole = self._unbacked(design.drafts[0]) if design.alone else (self.spec(design), self._routed(design))
+        spec, whole = self._unbacked(design.drafts[0]) if design.alone else self._routed(design)
         if design.activation:
             whole, spec = whole.ending_in(design.activation), spec.model_copy(update={"activation": design.activation})
         files = self.target.build(whole, design.plan.precision)
         return RuntimeModule(spec, self.target.open(files, self.threads, design.cascade)), files
 
-    def _routed(self, design: Design) -> Computation:
+    def _routed(self, design: Design) -> tuple[AnySpec, Computation]:
+        spec = self.spec(design)
         last, gates = self.computation(design.plan), [draft.gate() for draft in design.drafts]
         if design.close_call is not None:
-            gates.append(last.unless_close(design.close_call, self.spec(Design(self.exact)).task == "multilabel"))
+            gates.append(last.unless_close(design.close_call, spec.task == "multilabel"))
             last = self.computation(self.exact)
-        return last.behind(gates)
+        return spec, last.behind(gates)
 
     def _unbacked(self, draft: ExportedDraft) -> tuple[AnySpec, Computation]:
         whole, own = self.spec(Design(self.exact)), draft.model.spec
