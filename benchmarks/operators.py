@@ -20,8 +20,8 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from tersa.deploy.folder import read_manifest
-from tersa.deploy.graph import INPUT, Graph
+from tersa.deploy.folder import INPUT, read_manifest
+from tersa.deploy.graph import Graph
 from tersa.deploy.session import Session
 from tersa.measure.operations import count_gmacs
 from tersa.measure.timer import time_interleaved

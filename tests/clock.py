@@ -23,9 +23,9 @@ def gmacs(spec):
 
 def plan_seconds(backend, plan):
     if isinstance(backend, TracedBackend):
-        traced = backend.traced
+        traced = backend.traces[plan.size]
         return traced.gmacs - (1 - INT8) * sum(traced.macs(backend.layers[n].node) for n in plan.layers) / 1e9
-    full = gmacs(backend.vit.spec.model_copy(update={"reduction": plan.reduction}))
+    full = gmacs(backend.planned(plan).spec)
     return full * (INT8 if plan.precision != "fp32" else 1)
 
 

@@ -42,8 +42,8 @@ def test_recall_can_fail_alone_and_a_turned_space_needs_a_new_index():
     assert shuffled["cosine"].value > 0.97 and not certified(budget, original + 9, original[::-1] + 9)
     turned = budget.quality(original, original[:, ::-1], labels)
     findings = type(find_task(task.spec, "embedding")).findings
-    assert turned["recall"].value == 1 and "do NOT work" in findings(task, budget, turned, 100)[0]
-    assert "still work" in findings(task, budget, budget.quality(original, original, labels), 100)[0]
+    assert turned["recall"].value == 1 and "do NOT work" in findings(task, budget, turned, original)[0]
+    assert "still work" in findings(task, budget, budget.quality(original, original, labels), original)[0]
 
 
 def test_no_image_votes_for_itself(monkeypatch):

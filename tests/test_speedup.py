@@ -49,7 +49,9 @@ def scorer_of(min_cosine=0.97):
 def finished(scorer, ladder):
     outcome = certify(one_stage(scorer, ladder), scorer.images, scorer.budget)
     original = as_run(scorer.backend.vit)
-    return Finisher(scorer, scorer.images, original, scorer.time("original", lambda: original), None).fastest(outcome)
+    return Finisher(scorer, scorer.images, original, scorer.time("original", lambda: original), None, None).fastest(
+        outcome
+    )
 
 
 def test_the_report_describes_the_file_that_was_saved(result, saved, checkpoint, photos):

@@ -182,9 +182,7 @@ def test_a_backbone_is_found_with_what_the_module_reads_of_it(build, pooling):
     split = split_around_backbone(describe_module(model, Usage(PREPROCESS)))
     arch = split.vit.spec.architecture
     assert (split.before, arch.pooling) == (None, pooling)
-    assert_close(
-        split.after(split.vit(x)[:, Wrapper(None, None, arch.grid).spread(arch)]), model.eval()(x), atol=2e-5, rtol=1e-4
-    )
+    assert_close(split.after(split.vit(x)[:, Wrapper(None, None).spread(arch)]), model.eval()(x), atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ from typing import Any
 import transformers
 from torch import Tensor, nn
 
-from tersa.adapt import from_open_clip, from_timm, from_transformers
+from tersa.adapt import from_open_clip, from_timm, from_torchvision, from_transformers
+from tersa.adapt.detectors import refuse_detector
 from tersa.adapt.imagenet import default_labels
 from tersa.adapt.importer import checked_preprocessing, probe_pixels, unwrapped
 from tersa.adapt.preprocessing import preprocessing_of
@@ -28,6 +29,9 @@ MAX_AXES = 3  # of the output for one image
 
 def describe_module(module: nn.Module, usage: Usage) -> Original:
     module = unwrapped(module)
+    refuse_detector(
+        type(module).__name__, classes=(f"{kind.__module__}.{kind.__name__}" for kind in type(module).mro())
+    )
     preprocess, transform, notes = preprocessing_of(module, usage)
     if hasattr(module, "pretrained_cfg"):
         module = from_timm.at_size(module, preprocess.crop)
@@ -116,7 +120,8 @@ def _main_output(output: Any) -> tuple[str | None, Tensor]:
     if isinstance(output, Tensor):
         return None, output
     named = _named(output)
-    main = None if "pred_boxes" in named else next(filter(named.__contains__, MAIN_OUTPUTS), None)
+    refuse_detector("The model", named.keys() & {"pred_boxes"})
+    main = next(filter(named.__contains__, MAIN_OUTPUTS), None)
     if main or len(named) == 1:
         return main, _main_output(named[main or next(iter(named))])[1]
     gives = f"the outputs {', '.join(list(named)[:6])}" if named else f"a {type(output).__name__}"
@@ -128,6 +133,10 @@ def _main_output(output: Any) -> tuple[str | None, Tensor]:
 
 def _meaning(module: Any, key: str | None, shape: tuple[int, ...]) -> tuple[tuple[str, ...] | None, TaskName | None]:
     """The labels, and the task if the model states it."""
+    if len(shape) == 3 and key == "logits" and from_transformers.is_segmenter(module):
+        return from_transformers.labels_of(module.config, shape[0]), "segment"
+    if len(shape) == 3 and from_torchvision.is_segmenter(module):
+        return from_torchvision.segment_labels(shape[0]), "segment"
     if len(shape) > 1:
         return None, "regression" if key == "predicted_depth" else None
     if isinstance(module, Network | ViT):

@@ -12,6 +12,7 @@ from torch import nn
 
 from tersa.adapt import from_timm, from_torchvision, from_transformers
 from tersa.adapt.checkpoints import Checkpoint, aligned, loaded, rows_of
+from tersa.adapt.detectors import DETECTION, refuse_detector
 from tersa.adapt.hub import from_pretrained
 from tersa.errors import TersaError, first_line
 
@@ -66,8 +67,14 @@ def _trained_name(name: str, arguments: dict[str, Any]) -> str:
 
 def of_torchvision(name: str, checkpoint: Checkpoint, image_size: int | None) -> nn.Module:
     """In its pretrained form, from which most are fine-tuned, unless its training script's flags say otherwise."""
+    if name in torchvision.models.list_models(torchvision.models.detection):
+        refuse_detector(name, classes=[DETECTION])
+    if name in torchvision.models.list_models(torchvision.models.segmentation):
+        return _segmenter(name, checkpoint)
     if name not in torchvision.models.list_models(torchvision.models):
-        raise TersaError(f"torchvision has no classifier named {name}. See torchvision.models.list_models().")
+        raise TersaError(
+            f"torchvision has no classifier or segmenter named {name}. See torchvision.models.list_models()."
+        )
     arguments, options = checkpoint.arguments, dict[str, Any]()
     if name in WITH_AUXILIARY_HEADS:
         pretrained = arguments.get("weights", arguments.get("pretrained", True))
@@ -85,6 +92,13 @@ def of_torchvision(name: str, checkpoint: Checkpoint, image_size: int | None) ->
         sizes = arguments["val_resize_size"], arguments["val_crop_size"]
         module.stated_preprocess = from_torchvision.preprocessing(*sizes, arguments.get("interpolation", "bilinear"))
     return loaded(module, checkpoint)
+
+
+def _segmenter(name: str, checkpoint: Checkpoint) -> nn.Module:
+    """Its auxiliary head serves only training."""
+    checkpoint.weights = {key: x for key, x in checkpoint.weights.items() if "aux_classifier." not in key}
+    classes = rows_of(checkpoint.weights, "classifier.4") or rows_of(checkpoint.weights, "classifier.low_classifier")
+    return loaded(torchvision.models.get_model(name, weights_backbone=None, num_classes=classes), checkpoint)
 
 
 def of_transformers(name: str, config: dict[str, Any], checkpoint: Checkpoint) -> nn.Module:

@@ -62,6 +62,8 @@ def _entries(file: Path) -> Sequence[Any]:
 
 def with_classes(original: Model, prompts: dict[str, str]) -> Model:
     module, spec, names = original.module, original.spec, tuple(prompts)
+    if spec.task == "segment":  # the task knows which axis has the classes, and counts them
+        return original.stated(labels=names)
     if hasattr(module, "get_text_features") and hasattr(module, "logit_scale") and len(spec.output_shape) == 1:
         if len(names) < 2:
             raise TersaError("A zero-shot classifier needs two classes or more.")

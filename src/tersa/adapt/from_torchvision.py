@@ -1,4 +1,4 @@
-"""torchvision's classifiers: how each prepares its input, and how its VisionTransformer is imported."""
+"""torchvision's classifiers and segmenters: how each prepares its input, and how its VisionTransformer is imported."""
 
 from dataclasses import replace
 from functools import cache
@@ -16,6 +16,7 @@ from tersa.models.checked import checked
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Architecture, Spec
 
+SEGMENTER = models.segmentation.FCN_ResNet50_Weights.DEFAULT  # they all share its classes and preprocessing
 RENAMES = {
     r"^conv_proj\.": "embed.",
     r"^encoder\.layers\.encoder_layer_": "blocks.",
@@ -55,6 +56,23 @@ def own_preprocessing(module: Any, usage: Usage) -> tuple[Preprocess, None, tupl
     preprocess = preprocess.with_statistics(preset.mean, preset.std).with_channels(channels)
     note = f"A torchvision model {UNSTATED}, so that of {weights} is assumed. {STATE_IT}"
     return usage.sized(preprocess.at_size(side) if side else preprocess), None, (note,)
+
+
+def is_segmenter(module: nn.Module) -> bool:
+    return isinstance(module, models.segmentation.DeepLabV3 | models.segmentation.FCN | models.segmentation.LRASPP)
+
+
+def segment_labels(classes: int) -> tuple[str, ...] | None:
+    """All of its published segmenters have Pascal VOC's classes."""
+    return tuple(names) if len(names := SEGMENTER.meta["categories"]) == classes else None
+
+
+def segmenter_preprocessing(module: Any, usage: Usage) -> tuple[Preprocess, None, tuple[str, ...]]:
+    side = usage.image_size or SEGMENTER.transforms().resize_size[0]
+    note = (
+        f"A torchvision segmenter {UNSTATED}, so each whole picture is resized to {side}×{side}, with ImageNet's mean."
+    )
+    return usual_preprocessing(side, input_channels(module)).uncropped(), None, (f"{note} {STATE_IT}",)
 
 
 def preprocessing(resize: int, crop: int, interpolation: str) -> Preprocess:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
 from tersa.adapt.checkpoints import rows_of
+from tersa.adapt.detectors import refuse_detector
 from tersa.adapt.hub import from_pretrained
 from tersa.adapt.imagenet import default_labels, in_order
 from tersa.adapt.processors import pair
@@ -26,6 +27,7 @@ def model_class(name: str, config: dict[str, Any], classifies: bool = False) -> 
     """The class that saved it or, failing that, its family's backbone. With `classifies`, one that has a head."""
     family = config.get("model_type")
     saved = [kind for kind in config.get("architectures") or [] if not str(kind).endswith(HEADLESS)]
+    refuse_detector(name, classes=saved)
     if classifies and not any("For" in str(kind) for kind in saved):
         classifier = modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES.get(str(family))
         saved = [classifier[0] if isinstance(classifier, tuple) else classifier]
@@ -74,6 +76,12 @@ def needed(module: Any, missing: list[str]) -> list[str]:
 def head_classes(weights: Weights) -> int | None:
     """The outputs of a checkpoint's classifier, if it has one."""
     return next(filter(None, (rows_of(weights, head) for head in HEADS)), None)
+
+
+def is_segmenter(module: nn.Module) -> bool:
+    return any(kind.__name__.endswith("ForSemanticSegmentation") for kind in type(module).mro()) and hasattr(
+        module, "config"
+    )
 
 
 def vision_config(module: Any) -> Any:

@@ -78,4 +78,6 @@ def _preprocessing_rule(model: Any) -> Callable[[Any, Usage], Stated] | None:
         return from_timm.own_preprocessing
     if isinstance(model, transformers.PreTrainedModel):
         return lambda model, usage: processors.own_preprocessing(model.config, usage)
+    if from_torchvision.is_segmenter(model):
+        return from_torchvision.segmenter_preprocessing
     return from_torchvision.own_preprocessing if from_torchvision.architectures_of(model) else None

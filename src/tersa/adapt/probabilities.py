@@ -34,15 +34,13 @@ def final_activation(run: Callable[[], Tensor]) -> tuple[Tensor, OutputActivatio
     """A batch's outputs, and their activation. Small logits can look like a sigmoid's values, so its call decides."""
     with _AfterSigmoid() as watched:
         outputs = run()
-    if outputs.ndim != 2:
-        return outputs, None
     readings: list[tuple[Tensor, OutputActivation, OutputActivation]] = [
         (outputs, "softmax", "sigmoid"),
         (outputs.exp(), "log_softmax", "log_sigmoid"),
     ]
     for scores, shared, separate in readings:
         if scores.min() >= 0 and scores.max() <= 1:
-            if outputs.shape[1] > 1 and (scores.sum(1) - 1).abs().max() < ROUNDING:
+            if outputs.ndim == 2 and outputs.shape[1] > 1 and (scores.sum(1) - 1).abs().max() < ROUNDING:
                 return outputs, shared
             if id(outputs) in watched.found:
                 return outputs, separate

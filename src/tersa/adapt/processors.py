@@ -48,7 +48,7 @@ def own_preprocessing(config: Any, usage: Usage) -> tuple[Preprocess, Transform 
     family = vision.model_type.removesuffix("_vision_model").removesuffix("_with_registers")
     channels, notes = getattr(vision, "num_channels", 3), list[str]()
     if origin:
-        processor = _saved_processor(origin)
+        processor = saved_processor(origin)
     else:
         processor = _usual_processor(family, vision)
         usual = family if processor else "ImageNet models"
@@ -66,8 +66,14 @@ def own_preprocessing(config: Any, usage: Usage) -> tuple[Preprocess, Transform 
     if processor is None:
         side = min(pair(getattr(vision, "image_size", None) or 224))
         return usage.sized(usual_preprocessing(side, channels)), None, tuple(notes)
+    own, transform = reproduced(processor, channels)
+    return usage.sized(own), transform if usage.sized(own) == own else None, tuple(notes)
+
+
+def reproduced(processor: Any, channels: int) -> tuple[Preprocess, Transform | None]:
+    """Our form of it, for a model of so many channels. Also its own transform, if that gives the same."""
     if np.size(processor.image_mean) not in (1, 3):
-        return usage.sized(next(_readings(processor, channels))), None, tuple(notes)
+        return next(_readings(processor, channels)), None
 
     def transform(image: Image.Image) -> Tensor:
         image = image.convert("L") if np.shape(processor.image_mean) == (1,) else image
@@ -76,8 +82,7 @@ def own_preprocessing(config: Any, usage: Usage) -> tuple[Preprocess, Transform 
     own = transform(probe_picture())
     if (found := next((one for one in _readings(processor, len(own)) if agrees(one, own)), None)) is None:
         raise TersaError(IRREPRODUCIBLE)
-    preprocess = usage.sized(found).with_channels(channels)
-    return preprocess, transform if preprocess == found else None, tuple(notes)
+    return found.with_channels(channels), transform if len(own) == channels else None
 
 
 def pair(size: Any) -> tuple[int, int]:
@@ -93,7 +98,7 @@ def _processor_home(origin: str) -> str | None:
     return next((str(one) for one in folders if any(one.glob("*processor_config.json"))), None)
 
 
-def _saved_processor(origin: str) -> Any:
+def saved_processor(origin: str) -> Any:
     try:
         return from_pretrained(transformers.AutoImageProcessor, origin, trust_remote_code=False)
     except (OSError, ValueError) as error:

@@ -17,9 +17,11 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 EXIT_CODES = {"certified": 0, "broken": 1, "undecided": 3}  # of `verify`; 2 is for a mistake
 
-Model = Annotated[str, Argument(help="A Hugging Face id, a timm name, a name from `tersa list`, or a folder.")]
+Model = Annotated[
+    str, Argument(help="A Hugging Face id, a timm name, a name from `tersa list`, a folder or an .onnx file.")
+]
 Data = Annotated[
-    Path, Argument(help="Class folders, a table of labels, MNIST files, VOC, COCO or YOLO boxes, or text.")
+    Path, Argument(help="Class folders, a table of labels, MNIST files, VOC, COCO or YOLO boxes, masks, or text.")
 ]
 Batch = Annotated[int, Option(help="Images per call.")]
 TunedBatch = Annotated[int | None, Option(help="Images per call.", show_default="the batch it was tuned for, or 1")]
@@ -30,7 +32,7 @@ Force = Annotated[bool, Option("--force", help="Replace the files that Tersa wro
 Task = Annotated[
     str | None,
     Option(
-        help="What the outputs mean: classify, multilabel, regression, embedding or features.",
+        help="What the outputs mean: classify, multilabel, regression, embedding, features or segment.",
         show_default="the model's",
     ),
 ]
@@ -98,7 +100,9 @@ def speedup(
     mean: Mean = None,
     std: Std = None,
     pixel_range: PixelRange = None,
-    max_drop: Annotated[float, Option(help="The budget: points of top-1 or R², or flips per 100 positives.")] = 1.0,
+    max_drop: Annotated[
+        float, Option(help="The budget: points of top-1, IoU or R², or flips per 100 positives.")
+    ] = 1.0,
     min_cosine: Annotated[float, Option(help="For embeddings or features: the mean cosine to the original.")] = 0.97,
     min_neighbours: Annotated[float, Option(help="And the share of images that keep their nearest neighbour.")] = 0.9,
     min_recall: Annotated[
@@ -152,7 +156,7 @@ def verify(
     weights: Weights = None,
     classes: Classes = None,
     labels: Labels = None,
-    max_drop: Annotated[float | None, _limit(help="Another budget: points of top-1 or R², or flips.")] = None,
+    max_drop: Annotated[float | None, _limit(help="Another budget: points of top-1, IoU or R², or flips.")] = None,
     min_cosine: Annotated[float | None, _limit(help="Another budget for embeddings or features.")] = None,
     min_neighbours: Annotated[float | None, _limit(help="And for an embedding's nearest neighbour.")] = None,
     min_recall: Annotated[float | None, _limit(help="And for its ten nearest.")] = None,
@@ -289,6 +293,7 @@ def predict(
         bool, Option("--show-path", help="Add a column: did the draft or the fallback answer?")
     ] = False,
     draw: Annotated[Path | None, Option(help="Also draw the answers on copies of the images, in this folder.")] = None,
+    masks: Annotated[Path | None, Option(help="Save a segmenter's masks as PNG files, in this folder.")] = None,
     file: Annotated[
         Path | None, Option("--output", "-o", help="Save the rows as .csv or .jsonl, or the raw outputs as .npy.")
     ] = None,
@@ -297,7 +302,7 @@ def predict(
         str | None,
         Option(help="Run on this Ray cluster, or on a new `local` one. -o names a folder.", metavar="ADDRESS"),
     ] = None,
-    force: Annotated[bool, Option("--force", help="Replace that file, and earlier drawings.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace that file, and earlier drawings and masks.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Print a model's answers as CSV: file, label, score and, from a detector, the box."""
@@ -346,6 +351,10 @@ def evaluate(
     batch: TunedBatch = None,
     device: Device = "cpu",
     threads: Threads = None,
+    ignore: Annotated[int | None, Option(help="In masks, the value to leave out.", show_default="255")] = None,
+    reduce_labels: Annotated[
+        bool, Option("--reduce-labels", help="In masks, 0 is left out and the classes count from 1.")
+    ] = False,
     context: Annotated[int | None, _tokens(help="The length of a window of text.", show_default="the model's")] = None,
     kv_budget: KvBudget = None,
     phi: Phi = None,
@@ -358,7 +367,7 @@ def evaluate(
     tokenizer: Tokenizer = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure an image model's accuracy, a detector's mAP, or a language model's perplexity or recall of facts."""
+    """Measure an image model's accuracy, mean IoU or mAP, or a language model's perplexity or recall of facts."""
     output.show(tersa.evaluate(**_given(locals())), as_json, output.evaluation)
 
 

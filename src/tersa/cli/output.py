@@ -19,6 +19,7 @@ from tersa.report.verdict import accuracy_text, advice, speed_text
 
 Result = dict[str, Any]
 
+METRICS = "map50", "miou", "pixel_accuracy", "top1", "top5", "knn", "f1", "macro_f1", "auroc", "accuracy", "mae", "rmse"
 SPEEDUP = "Speed-up (95% interval)"
 
 
@@ -86,9 +87,7 @@ def evaluation(result: Result) -> None:
         return _perplexities(result)
     if "facts_found" in result:
         return _facts(result)
-    for metric in filter(
-        result.__contains__, ("map50", "top1", "top5", "knn", "f1", "macro_f1", "auroc", "accuracy", "mae", "rmse")
-    ):
+    for metric in filter(result.__contains__, METRICS):
         if f"{metric}_interval" in result:
             _say(f"{metric} {interval_text(result, metric, '.4f')}")
         elif result[metric] is not None:
@@ -96,6 +95,8 @@ def evaluation(result: Result) -> None:
     if "map50" in result:
         _table(precision_table(result))
         _table([["Class", "AP50"], *([name, share_text(value)] for name, value in result["ap50_by_class"].items())])
+    if "miou" in result:
+        _table([["Class", "IoU"], *([name, share_text(value)] for name, value in result["iou_by_class"].items())])
     counts = ", ".join(f"{result[key]} {key}" for key in ("boxes", "unlabelled", "skipped") if key in result)
     return _say(f"On {_where(result)}: {result['images']} images ({counts}).", *result["notes"])
 
@@ -186,7 +187,7 @@ def _bench_models(result: Result) -> None:
             row["runtime"],
             f"{row['milliseconds']['value']:.1f}",
             _ratio(row["speedup"]),
-            f"{2 * row['gmacs']:.2f}",
+            "" if row["gmacs"] is None else f"{2 * row['gmacs']:.2f}",
             f"{row['parameters'] / 1e6:.1f}M",
             f"{row['memory_mb']:.0f} MB",
         ]

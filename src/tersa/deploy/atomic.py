@@ -75,7 +75,9 @@ def check_writable(folder: Path, size: int = 0) -> None:
 
 
 def check_not_input(folder: Path, inputs: Iterable[Path]) -> None:
-    if folder.exists() and any(source.exists() and folder.samefile(source) for source in inputs):
+    """`inputs` are the folders and files of the job's models."""
+    homes = (source.parent if source.is_file() else source for source in inputs)
+    if folder.exists() and any(home.exists() and folder.samefile(home) for home in homes):
         raise TersaError(f"{folder} holds a model that this job reads, so it is never replaced. Choose another name.")
 
 

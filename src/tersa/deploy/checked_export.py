@@ -39,6 +39,11 @@ def check_draft_export(draft: ExportedDraft, pixels: np.ndarray, compile: Callab
     _compare(compile(in_float.observed()), pixels, errors)
 
 
+def export_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """Relative, for the median image."""
+    return float(np.median(_errors(actual, expected)))
+
+
 def _compare(session: Run, pixels: np.ndarray, errors: Callable[[np.ndarray], np.ndarray]) -> None:
     for actual in session(pixels), np.concatenate([session(one[None]) for one in pixels]):
         # The median, since rounding can tip a near tie between two merges, or two boxes, in one image.

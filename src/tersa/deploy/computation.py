@@ -8,11 +8,12 @@ from typing import ClassVar, Self
 import numpy as np
 from onnx import TensorProto
 
-from tersa.deploy.graph import INPUT, OPSET, Graph
+from tersa.deploy.graph import OPSET, Graph
 from tersa.deploy.heap import trim_heap
 from tersa.deploy.plain import PlainGraph
 from tersa.deploy.session import DRAFTED
 from tersa.models.activation import OutputActivation
+from tersa.models.signature import Signature
 
 ACTIVATIONS: dict[OutputActivation, tuple[str, ...]] = {
     "softmax": ("Softmax",),
@@ -47,6 +48,7 @@ class Computation:
     one_image: bool = True  # whether `write` takes no larger batch
     opset: int = OPSET
     gates: tuple[Gate, ...] = ()  # the stages that come before it
+    signature: Signature | None = None  # if the file must be called as another is
     flag: ClassVar[str] = DRAFTED  # the name of the second result, if there are gates
 
     def behind(self, gates: Sequence[Gate]) -> Self:
@@ -97,11 +99,12 @@ class Computation:
 
     def onnx(self) -> bytes:
         """One file for any batch size, with the newest operators."""
-        graph = Graph(self.opset)
+        pixels = (graph := Graph(self.opset)).pixels(self.signature)
         if self.one_image or self.gates:
-            result, *_ = graph.each_image(self.input_shape, lambda x: self.routed(graph, x), len(self.output_shape))
+            body = partial(self.routed, graph)
+            result, *_ = graph.each_image(pixels, self.input_shape, body, len(self.output_shape))
         else:
-            result = self.write(graph, INPUT)
+            result = self.write(graph, pixels)
         if self.gates:
             self._name_flags(graph)
         return self._finish(graph, result, "batch")
@@ -112,17 +115,19 @@ class Computation:
 
     def plain(self) -> bytes:
         """Without the gates, in opset 17 and with no control flow."""
-        return self._finish(graph := PlainGraph(), self.write(graph, INPUT), 1 if self.one_image else "batch")
+        pixels = (graph := PlainGraph()).pixels(self.signature)
+        return self._finish(graph, self.write(graph, pixels), 1 if self.one_image else "batch")
 
     def plain_gate(self, gate: Gate) -> bytes:
         """That stage alone, for one image. Its second output is its doubt."""
-        logits, doubt = gate.write(graph := PlainGraph(), INPUT)
+        signature = self.signature and self.signature.model_copy(update={"output": self.output})
+        logits, doubt = gate.write(graph := PlainGraph(), graph.pixels(signature))
         graph.add_output(doubt, "doubt", [1, 1])
         return self._finish(graph, logits, 1)
 
     def for_one_image(self, graph: Graph) -> bytes:
         """In a cascade, the second output is 1 if a draft answered."""
-        result, *drafted = self.routed(graph, INPUT)
+        result, *drafted = self.routed(graph, graph.pixels(self.signature))
         for flag in drafted:
             graph.add_output(flag, self.flag, [1, 1])
         return self._finish(graph, result, 1)

@@ -6,7 +6,7 @@ from onnxscript import opset18 as op
 from timm.utils import reparameterize_model
 from torch.export import Dim
 
-from tersa.deploy.graph import INPUT
+from tersa.deploy.folder import INPUT
 from tersa.deploy.trace import traced
 from tersa.errors import TersaError, first_line
 from tersa.models.networks.base import Network

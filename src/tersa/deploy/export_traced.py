@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from tersa.deploy.computation import Computation
 from tersa.deploy.graph import Graph
-from tersa.deploy.traced import TRACED_OPSET, Copier, Traced
+from tersa.deploy.traced import Copier, Traced
 from tersa.deploy.traced_int8 import Calibrated, Int8Copier
 from tersa.models.spec import output_name
 from tersa.models.traced_spec import TracedSpec
@@ -17,4 +17,6 @@ def traced_computation(spec: TracedSpec, model: Traced | Calibrated, int8: Colle
         copier = Copier(graph, model) if isinstance(model, Traced) else Int8Copier(graph, model, int8)
         return copier.write(pixels)
 
-    return Computation(write, spec.preprocess.shape, output_name(spec), spec.output_shape, opset=TRACED_OPSET)
+    traced = model if isinstance(model, Traced) else model.traced
+    takes, gives = (traced.shapes[name][1:] for name in (traced.input, traced.output))
+    return Computation(write, takes, output_name(spec), gives, opset=traced.opset)

@@ -15,11 +15,13 @@ from tersa.models.networks.spec import NetworkSpec
 from tersa.models.spec import Spec
 from tersa.models.traced_spec import TracedSpec
 
-# 9 does not describe its original, 8 holds one draft at most, 7 has no target, 6 holds no traced models, 5 states no
-# task, 4 holds no drafts, 3 no sequence models, 2 only ViTs, and 1 also lacks fields that have defaults.
-FORMAT_VERSION = 10
+# 10 has no signature or segmenters, 9 does not describe its original, 8 holds one draft at most, 7 has no target, 6
+# holds no traced models, 5 states no task, 4 holds no drafts, 3 no sequence models, 2 only ViTs, and 1 also lacks
+# fields that have defaults.
+FORMAT_VERSION = 11
 MANIFEST, WEIGHTS, ONNX = "tersa.json", "model.safetensors", "model.onnx"
 ONNX_DATA = "model.onnx.data"  # the weights of a model.onnx that would pass 2 GB
+INPUT = "pixel_values"  # of model.onnx, unless it replaces a file with another
 CARD = "README.md"
 EXPORT_KEY = "tersa_export"  # in a config.json that only stands in for those libraries
 CONFIG, PROCESSOR_CONFIG = "config.json", "preprocessor_config.json"  # for the libraries of Hugging Face
@@ -59,7 +61,7 @@ class Origin(BaseModel, frozen=True):
     """The model that `speedup` was given. The folder may be published, so it has names and no paths."""
 
     name: str
-    place: Literal["hub", "folder", "memory"]
+    place: Literal["hub", "folder", "file", "memory"]
     weights: str | None = None  # the name of the user's checkpoint
     classes: bool = False  # whether the user gave them
     image_size: PositiveInt | None = None
@@ -70,7 +72,7 @@ class Origin(BaseModel, frozen=True):
 class Manifest(BaseModel):
     """In the file, the spec's fields stand beside the others."""
 
-    format_version: Literal[1, 2, 3, 4, 5, 6, 7, 8, 9, 10]
+    format_version: Literal[1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11]
     target: str = DEFAULT_TARGET
     precision: Precision  # of the model that was verified
     batch: PositiveInt  # that it was tuned for

@@ -10,11 +10,11 @@ import onnx
 from onnx import AttributeProto, GraphProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
-from tersa.deploy.folder import ONNX_DATA, WithExternalData
+from tersa.deploy.folder import INPUT, ONNX_DATA, WithExternalData
+from tersa.models.signature import Signature
 
 OPSET = 23  # the first with Attention
 IR_VERSION = 11
-INPUT = "pixel_values"
 INLINED = "part"  # how the names begin of the nodes that `inline` copies
 LARGE_CONSTANT = 100_000  # bytes
 MAX_INLINE = 2_000_000_000  # bytes of large constants; a protocol buffer holds 2 GiB
@@ -40,6 +40,16 @@ class Graph:
         self.depth = 0  # of that subgraph
         self._numbers = count()
         self.constants: dict[str, np.ndarray] = {}
+        self.signature: Signature | None = None
+
+    def pixels(self, signature: Signature | None = None) -> str:
+        """The input, in float32 with its channels first. With a signature, the file's ends follow that."""
+        self.signature = signature
+        if signature is None:
+            return INPUT
+        x = signature.input
+        x = x if signature.input_type == "float32" else self.op("Cast", x, to=TensorProto.FLOAT)
+        return self.op("Transpose", x, perm=[0, 3, 1, 2]) if signature.channels_last else x
 
     def emit(self, node: onnx.NodeProto) -> None:
         self.scope.node.append(node)
@@ -59,9 +69,12 @@ class Graph:
         """Another graph's operator, on these operands."""
         names = [output and self._fresh(node.op_type) for output in node.output]
         inputs = [self.name(operand) for operand in operands]
-        self.emit(
-            onnx.NodeProto(op_type=node.op_type, name=names[0], input=inputs, output=names, attribute=node.attribute)
-        )
+        copy = onnx.NodeProto(op_type=node.op_type, name=names[0], input=inputs, output=names, attribute=node.attribute)
+        if node.domain:
+            copy.domain = node.domain
+            if all(entry.domain != node.domain for entry in self.model.opset_import):
+                self.model.opset_import.add(domain=node.domain, version=1)
+        self.emit(copy)
         return names
 
     def slice(self, x: str, start: int = 0, stop: int | None = None) -> str:
@@ -85,12 +98,14 @@ class Graph:
             )
         return [names[output.name] for output in other.output]
 
-    def each_image(self, shape: Sequence[int], body: Callable[[str], list[str]], rank: int = 1) -> list[str]:
+    def each_image(
+        self, batch: str, shape: Sequence[int], body: Callable[[str], list[str]], rank: int = 1
+    ) -> list[str]:
         """Runs `body` on one image at a time, as a batch of one, and stacks each of its float32 results.
 
         Without its batch, a result has this many axes.
         """
-        node, image = self.scope.node.add(op_type="Scan", name=self._fresh("Scan"), input=[INPUT]), self._fresh("image")
+        node, image = self.scope.node.add(op_type="Scan", name=self._fresh("Scan"), input=[batch]), self._fresh("image")
         node.attribute.append(helper.make_attribute("num_scan_inputs", 1))
         subgraph = self._subgraph(
             node, "body", lambda: [self.op("Squeeze", row, [0]) for row in body(self.op("Unsqueeze", image, [0]))]
@@ -114,8 +129,11 @@ class Graph:
     ) -> bytes:
         """Both shapes are for one image."""
         graph = self.model.graph
-        graph.input.append(helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, [batch, *input_shape]))
-        self.add_output(result, output, [batch, *shape])
+        if self.signature:
+            self._sign(self.signature, input_shape, result, batch)
+        else:
+            graph.input.append(helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, [batch, *input_shape]))
+            self.add_output(result, output, [batch, *shape])
         needed = _drop_unused(graph)
         large = {name: one for name, one in self.constants.items() if name in needed and one.nbytes > LARGE_CONSTANT}
         if sum(array.nbytes for array in large.values()) > MAX_INLINE:
@@ -124,10 +142,19 @@ class Graph:
         graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in large.items())
         return self.model.SerializeToString()
 
-    def add_output(self, result: str, name: str, shape: Sequence[int | str]) -> None:
+    def _sign(self, signature: Signature, input_shape: Sequence[int], result: str, batch: int | str) -> None:
+        batch = (signature.batch or batch) if isinstance(batch, str) else batch
+        takes, gives = (helper.np_dtype_to_tensor_dtype(np.dtype(kind)) for kind in signature.types)
+        shape = [batch, *signature.input_shape(tuple(input_shape))]
+        self.model.graph.input.append(helper.make_tensor_value_info(signature.input, takes, shape))
+        result = self.op("Cast", self.op("Reshape", result, [-1, *signature.output_shape]), to=gives)
+        self.add_output(result, signature.output, [batch, *signature.output_shape], gives)
+        helper.set_model_props(self.model, signature.metadata)
+
+    def add_output(self, result: str, name: str, shape: Sequence[int | str], kind: int = TensorProto.FLOAT) -> None:
         """It goes before those that were added earlier."""
         self.model.graph.node.append(helper.make_node("Identity", [result], [name]))
-        self.model.graph.output.insert(0, helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+        self.model.graph.output.insert(0, helper.make_tensor_value_info(name, kind, shape))
 
     def name(self, operand: Operand) -> str:
         if isinstance(operand, str):
@@ -161,7 +188,8 @@ class Graph:
         return inner
 
     def _fresh(self, stem: str) -> str:
-        return f"{stem}_{next(self._numbers)}"
+        taken = (self.signature.input, self.signature.output) if self.signature else ()  # as Keras's Identity_1
+        return next(name for number in self._numbers if (name := f"{stem}_{number}") not in taken)
 
 
 def _external(graph: GraphProto, constants: dict[str, np.ndarray]) -> bytearray:

@@ -5,8 +5,9 @@ from typing import Any
 
 from PIL import Image
 
-from tersa.deploy.folder import CONFIG, EXPORT_KEY, FORMAT_VERSION, PROCESSOR_CONFIG
-from tersa.models.any_spec import AnySpec
+from tersa.deploy.folder import CONFIG, EXPORT_KEY, FORMAT_VERSION, INPUT, PROCESSOR_CONFIG
+from tersa.models.any_spec import AnySpec, signature_of
+from tersa.models.spec import output_name
 
 # Our model.safetensors has other names than a ViT of transformers, which would start at random and only warn.
 NO_WEIGHTS = "open-this-folder-with-optimum-or-tersa.safetensors"
@@ -16,7 +17,8 @@ def hub_configs(spec: AnySpec) -> dict[str, str]:
     """None of them if a pipeline would read other pixels than the model needs, or misread its outputs."""
     preprocess = spec.preprocess
     other_pixels = len(preprocess.mean) != 3 or preprocess.bgr or preprocess.pixel_range or preprocess.keep_shape
-    if other_pixels or spec.detects or spec.activation or (spec.labels and spec.task == "regression"):
+    other_outputs = spec.detects or spec.activation or (spec.labels and spec.task in ("regression", "segment"))
+    if other_pixels or other_outputs or not _is_called_as_usual(spec):
         return {}
     # To these libraries, a `vit` is any graph from pixel_values to logits.
     config: dict[str, Any] = {"model_type": "vit", "image_size": max(preprocess.crop), EXPORT_KEY: FORMAT_VERSION}
@@ -39,6 +41,14 @@ def hub_configs(spec: AnySpec) -> dict[str, str]:
         "image_std": preprocess.std,
     } | dict.fromkeys(["do_convert_rgb", "do_resize", "do_center_crop", "do_rescale", "do_normalize"], True)
     return {CONFIG: json.dumps(config, indent=1), PROCESSOR_CONFIG: json.dumps(processor, indent=1)}
+
+
+def _is_called_as_usual(spec: AnySpec) -> bool:
+    if (own := signature_of(spec)) is None:
+        return True
+    names, shapes = (own.input, own.output), (own.channels_last, own.batch, own.output_shape)
+    usual = (INPUT, output_name(spec)), (False, None, spec.output_shape), ("float32", "float32")
+    return (names, shapes, own.types) == usual
 
 
 def _size(sides: tuple[int, int]) -> dict[str, int]:

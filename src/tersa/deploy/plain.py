@@ -8,12 +8,13 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, defs, helper, numpy_helper
 
-from tersa.deploy.graph import Graph
+from tersa.deploy.graph import Graph, Operand
 from tersa.errors import TersaError
 
 PLAIN_OPSET, PLAIN_IR_VERSION = 17, 8
 MAX_AXES = 64
 REDUCTIONS = "L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare"  # ReduceSum did not change
+OWN_FORMS = "Attention", "RotaryEmbedding", "RMSNormalization"  # spelt out only as Tersa's ViT uses them
 SAMPLING_MODES = {b"linear": "bilinear", b"cubic": "bicubic", b"nearest": "nearest"}
 
 
@@ -34,6 +35,11 @@ class PlainGraph(Graph):
                 super().emit(helper.make_node("Identity", [result], [name]))
         else:
             super().emit(_as_of_plain_opset(node))
+
+    def like(self, node: onnx.NodeProto, *operands: Operand) -> list[str]:
+        if node.domain or node.op_type in OWN_FORMS:
+            raise _too_new(f"the operator {node.op_type}")
+        return super().like(node, *operands)
 
     def known(self, name: str) -> list[int]:
         if name not in self.constants:

@@ -1,5 +1,6 @@
 """Runs an ONNX file. It does not import torch."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,19 @@ from onnxruntime.capi import onnxruntime_pybind11_state as state
 from tersa.deploy.folder import ONNX_DATA, onnx_files
 from tersa.deploy.heap import trim_heap
 from tersa.errors import TersaError
+from tersa.models.signature import Signature
 from tersa.resources import default_threads
 
 onnxruntime.disable_telemetry_events()
 
-RUNTIME_ERRORS = state.Fail, state.InvalidArgument, state.InvalidGraph, state.NotImplemented, state.RuntimeException
+RUNTIME_ERRORS = (
+    state.Fail,
+    state.InvalidArgument,
+    state.InvalidGraph,
+    state.InvalidProtobuf,
+    state.NotImplemented,
+    state.RuntimeException,
+)
 DRAFTED = "drafted"  # inside a cascade's file: 1 for each image that a draft answered, and 0 for the others
 # A model that has only that output, as bytes, since onnx is slow to import. Protocol buffers merge when joined.
 DRAFTED_OUTPUT = b": b\x1e\n\x07drafted\x12\x13\n\x11\x08\x01\x12\r\n\x07\x12\x05batch\n\x02\x08\x01"
@@ -23,7 +32,7 @@ class Runtime:
     """A target's files, opened. Any number of threads may call it at once."""
 
     name: str
-    singly = False  # whether a batch must run one image at a time
+    fixed_batch: int | None = None  # if each call must have just so many images
 
     def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
         """The model's own and, if it has a draft, a column that is true where the draft accepted the image."""
@@ -34,9 +43,10 @@ class Runtime:
 
     def route(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The outputs, and whether a draft accepted each image."""
-        if self.singly and len(pixels) > 1:
-            rows, drafted = zip(*(self.route(one[None]) for one in pixels), strict=True)
-            return np.concatenate(rows), np.concatenate(drafted)
+        if (size := self.fixed_batch) and len(pixels) != size:
+            padded = pixels[np.arange(len(pixels) + -len(pixels) % size) % len(pixels)]
+            rows, drafted = zip(*map(self.route, np.split(padded, len(padded) // size)), strict=True)
+            return np.concatenate(rows)[: len(pixels)], np.concatenate(drafted)[: len(pixels)]
         outputs, *flags = self.outputs(pixels)
         return outputs, flags[0][:, 0] > 0 if flags else np.zeros(len(pixels), bool)
 
@@ -46,7 +56,7 @@ class Session(Runtime):
 
     def __init__(
         self,
-        model: bytes,
+        model: bytes | Path,
         threads: int | None = None,
         cascade: bool = False,
         lanes: int = 1,
@@ -54,11 +64,12 @@ class Session(Runtime):
     ) -> None:
         """The threads are shared among `lanes` calls at a time."""
         options = onnxruntime.SessionOptions()
-        if data := onnx_files(model).get(ONNX_DATA):
-            options.add_external_initializers_from_files_in_memory([ONNX_DATA], [data], [len(data)])
-        model = model + DRAFTED_OUTPUT if cascade else model
+        if isinstance(model, bytes):
+            if data := onnx_files(model).get(ONNX_DATA):
+                options.add_external_initializers_from_files_in_memory([ONNX_DATA], [data], [len(data)])
+            model = model + DRAFTED_OUTPUT if cascade else model
         options.intra_op_num_threads = (threads or default_threads()) // lanes
-        options.log_severity_level = 3
+        options.log_severity_level = 4  # what it would log as an error, it also raises
         # Threads that spin between calls would take the cores from decoding, or from the model timed next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(model, options, providers=[provider or "CPUExecutionProvider"])
@@ -68,7 +79,19 @@ class Session(Runtime):
         self._session.disable_fallback()
         self._session._model_bytes = None
         trim_heap()  # loading frees as much again as the model holds
-        self._input, self.singly = (first := self._session.get_inputs()[0]).name, first.shape[:1] == [1]
+        self._input, batch = (first := self._session.get_inputs()[0]).name, first.shape[0]
+        self.fixed_batch = batch if isinstance(batch, int) and batch > 0 else None
 
     def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
         return self._session.run(None, {self._input: pixels})
+
+
+class Signed(Runtime):
+    """A file with a signature of its own, behind Tersa's usual one. `shape` is that of one image's output."""
+
+    def __init__(self, runtime: Runtime, signature: Signature, shape: tuple[int, ...] | None = None) -> None:
+        self.runtime, self.name, self.signature, self.shape = runtime, runtime.name, signature, shape
+
+    def route(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        outputs, drafted = self.runtime.route(self.signature.fed(pixels))
+        return (outputs.reshape(-1, *self.shape) if self.shape else outputs).astype(np.float32), drafted

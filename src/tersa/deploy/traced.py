@@ -6,10 +6,10 @@ import math
 import re
 import traceback
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -24,15 +24,59 @@ from tersa.deploy.trace import traced
 from tersa.errors import TersaError, first_line
 
 TRACED_OPSET = 20  # the first with Gelu
+FLOAT_PRODUCTS = "Conv", "MatMul", "Gemm"
+# The place of each one's second factor among its inputs.
+PRODUCTS = dict.fromkeys([*FLOAT_PRODUCTS, "ConvInteger", "MatMulInteger"], 1)
+PRODUCTS |= dict.fromkeys(["QLinearConv", "QLinearMatMul", "QGemm"], 3)
 
 
 @dataclass(frozen=True, eq=False)
 class Traced:
     nodes: list[onnx.NodeProto]
     constants: dict[str, np.ndarray]
-    shapes: dict[str, tuple[int, ...]]  # of the float32 values whose shape is known
+    shapes: dict[str, tuple[int, ...]]  # of the values whose shape is known
+    floats: frozenset[str]  # the values in float32
     input: str
     output: str
+    opset: int = TRACED_OPSET
+
+    @classmethod
+    def of(cls, graph: onnx.GraphProto, opset: int = TRACED_OPSET) -> Self:
+        constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        shapes = {name: array.shape for name, array in constants.items()}
+        floats = {name for name, array in constants.items() if array.dtype == np.float32}
+        for value in (*graph.input, *graph.value_info, *graph.output):
+            kind = value.type.tensor_type
+            if kind.HasField("shape") and all(sizes := [axis.dim_value for axis in kind.shape.dim]):
+                shapes.setdefault(value.name, tuple(sizes))
+                floats |= {value.name} if kind.elem_type == onnx.TensorProto.FLOAT else set()
+        # Copies, as a part of a protocol buffer keeps the whole alive, weights included.
+        nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in graph.node]
+        return cls(nodes, constants, shapes, frozenset(floats), graph.input[0].name, graph.output[0].name, opset)
+
+    def followed_by(self, other: "Traced") -> Self:
+        def renamed(name: str) -> str:
+            return self.output if name == other.input else name and f"{self.output}/{name}"
+
+        nodes = [
+            onnx.NodeProto(
+                op_type=node.op_type,
+                domain=node.domain,
+                input=map(renamed, node.input),
+                output=map(renamed, node.output),
+                attribute=node.attribute,
+            )
+            for node in other.nodes
+        ]
+        return replace(
+            self,
+            nodes=self.nodes + nodes,
+            constants=self.constants | {renamed(name): array for name, array in other.constants.items()},
+            shapes=self.shapes | {renamed(name): shape for name, shape in other.shapes.items()},
+            floats=self.floats.union(map(renamed, other.floats)),
+            output=renamed(other.output),
+            opset=max(self.opset, other.opset),
+        )
 
     @cached_property
     def readers(self) -> dict[str, list[onnx.NodeProto]]:
@@ -54,10 +98,13 @@ class Traced:
 
     def macs(self, node: onnx.NodeProto) -> int:
         """The multiply-adds of a convolution or a matrix product."""
-        if node.op_type not in ("Conv", "MatMul", "Gemm") or not {*node.input[:2], node.output[0]} <= {*self.shapes}:
+        if node.op_type not in PRODUCTS:
             return 0
-        x, weight, y = (self.shapes[name] for name in (*node.input[:2], node.output[0]))
-        return math.prod(y) * (math.prod(weight[1:]) if node.op_type == "Conv" else x[-1])
+        names = node.input[0], node.input[PRODUCTS[node.op_type]], node.output[0]
+        if not self.shapes.keys() >= {*names}:
+            return 0
+        x, weight, y = (self.shapes[name] for name in names)
+        return math.prod(y) * (math.prod(weight[1:]) if "Conv" in node.op_type else x[-1])
 
     @cached_property
     def gmacs(self) -> float:
@@ -122,20 +169,16 @@ def trace_module(module: nn.Module, example: Tensor) -> Traced:
     except torch.onnx.OnnxExporterError as error:
         raise TersaError(f"This model cannot be exported: {_fault(error)}") from error
     for node in graph.node:
-        if node.domain or any(attribute.HasField("g") for attribute in node.attribute):
+        if node.domain or has_subgraph(node):
             raise TersaError(
                 f"This model cannot be exported: it needs the operator {node.op_type}, which is control flow or is not "
                 "part of ONNX. Rewrite that step with plain tensor operations."
             )
-    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    shapes = {name: array.shape for name, array in constants.items() if array.dtype == np.float32}
-    for value in (*graph.input, *graph.value_info, *graph.output):
-        kind = value.type.tensor_type
-        if kind.elem_type == onnx.TensorProto.FLOAT and all(sizes := [axis.dim_value for axis in kind.shape.dim]):
-            shapes.setdefault(value.name, tuple(sizes))
-    # Copies, as a part of a protocol buffer keeps the whole alive, weights included.
-    nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in graph.node]
-    return Traced(nodes, constants, shapes, graph.input[0].name, graph.output[0].name)
+    return Traced.of(graph)
+
+
+def has_subgraph(node: onnx.NodeProto) -> bool:
+    return any(attribute.HasField("g") for attribute in node.attribute)
 
 
 def _is_whole(graph: onnx.GraphProto) -> bool:

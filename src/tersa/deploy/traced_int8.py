@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from tersa.deploy.conv_int8 import ConvInputs, Int8Conv, attributes, quantized_conv
-from tersa.deploy.graph import INPUT, Graph
+from tersa.deploy.folder import INPUT
+from tersa.deploy.graph import Graph
 from tersa.deploy.int8 import Int8Linear, Int8Writer, LinearInputs, Range, smoothing_for, static_range
 from tersa.deploy.session import Session
-from tersa.deploy.traced import TRACED_OPSET, Copier, Traced
+from tersa.deploy.traced import FLOAT_PRODUCTS, Copier, Traced
 
 CLIPS = "Relu", "Clip"  # a quantiser's own range does their work
 FOLLOWERS = "Add", "Concat", "MaxPool"  # they stay in int8 if their inputs are
@@ -45,7 +46,8 @@ class Calibrated:
 
 def layers(traced: Traced) -> list[Layer]:
     """Those worth quantising. The last is the head, which costs little and whose errors nothing averages out."""
-    weighted = [node for node in traced.nodes if traced.macs(node) and node.input[1] in traced.constants]
+    products = [node for node in traced.nodes if node.op_type in FLOAT_PRODUCTS and node.output[0] in traced.floats]
+    weighted = [node for node in products if traced.macs(node) and node.input[1] in traced.constants]
     return [layer for node in weighted[:-1] if (layer := _layer(traced, node))]
 
 
@@ -81,7 +83,7 @@ def calibrate(traced: Traced, images: Images, threads: int | None, static: bool 
     traced = _equalized(traced, chains, every, peaks)
     smoothing = {name: smoothing_for(peaks[name]) for name in narrowing}
 
-    maps = [name for name, shape in traced.shapes.items() if len(shape) == 4 and name not in traced.constants]
+    maps = [name for name in sorted(traced.floats - traced.constants.keys()) if len(traced.shapes[name]) == 4]
     extremes = {name: list[Tensor]() for name in maps if len(linear) < len(every) and _may_be_int8(traced, name)}
     patches = {
         layer.output: ConvInputs(layer.node, traced.shapes[layer.node.input[1]]) for layer in every if layer.is_conv
@@ -128,7 +130,7 @@ def _activations(
 ) -> Iterator[dict[str, Tensor]]:
     if not names:
         return
-    copier = Copier(graph := Graph(TRACED_OPSET), traced)
+    copier = Copier(graph := Graph(traced.opset), traced)
     output = copier.write(INPUT)
     graph.model.graph.output.extend(
         onnx.ValueInfoProto(name=graph.op("Identity", copier.value(name))) for name in names

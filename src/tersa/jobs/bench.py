@@ -60,7 +60,7 @@ def bench(
     given: dict[str, Any] = {name: value for name, value in sizes.items() if value is not None}
     if len(layers) < len(models) and (given or layers):
         raise TersaError(f"Give only models, or only layers. {', '.join(sizes)} are for the layers in `tersa list`.")
-    kinds = [] if layers else [resolve(model, for_inference=True) for model in models]
+    kinds = [] if layers else [resolve(model, for_inference=True, only_timed=True) for model in models]
     of_text = any(kind.takes == "text" for kind in kinds)
     if layers or of_text:
         refuse_options("it is for image models", images=images)

@@ -60,7 +60,8 @@ def explain(
     with torch_threads(threads):
         opened = kind.explained()
         meaning, notes = introduced(opened.spec, task, kind.notes()), list(kind.notes())
-        opened.labels, preprocess = meaning.labels, opened.preprocess.with_range(levels)
+        opened.labels = meaning.labels if meaning.has_names else None
+        preprocess = opened.preprocess.with_range(levels)
         index = None if label is None else ClassNames(opened.labels or ()).index(label)
         if label is not None and index is None:
             some = f" Its first are: {', '.join(opened.labels[:5])}." if opened.labels else ""

@@ -24,6 +24,6 @@ def resident_mb(model: str, batch: int, device: str, threads: int) -> float | No
 
 if __name__ == "__main__":
     model, batch, device, threads = sys.argv[1:]
-    with resolve(model, for_inference=True).running(int(batch), device, int(threads)) as opened:
+    with resolve(model, for_inference=True, only_timed=True).running(int(batch), device, int(threads)) as opened:
         opened.run(noise(opened))
         print(psutil.Process().memory_info().rss)

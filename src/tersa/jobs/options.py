@@ -5,6 +5,7 @@ import re
 import tomllib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +39,9 @@ def read_statistics(mean: Statistics, std: Statistics) -> tuple[tuple[float, ...
     def read(name: str, given: Statistics, fits: Callable[[float], bool]) -> tuple[float, ...]:
         if given is None:
             return ()
-        with suppress(ValueError, TypeError):
+        with suppress(ValueError, TypeError, ArithmeticError):
             parts = re.split(r"[,\s]+", given.strip("()[] ")) if isinstance(given, str) else np.ravel(given)
-            if (values := tuple(map(float, parts))) and all(map(fits, values)):
+            if (values := tuple(float(Fraction(str(part))) for part in parts)) and all(map(fits, values)):
                 return values
         raise TersaError(
             f"{name} is for pixels that run from 0 to 1, as in --{name} 0.5,0.5,0.5; not {given}. Divide values that "

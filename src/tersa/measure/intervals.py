@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import scipy  # which loads its parts on first use, so that `predict` starts without them
 
-CONFIDENCE = 0.95
-BOOTSTRAP = {"n_resamples": 2000, "batch": 200, "confidence_level": CONFIDENCE, "method": "percentile", "rng": 0}
+CONFIDENCE, RESAMPLES = 0.95, 2000
+BOOTSTRAP = {"n_resamples": RESAMPLES, "batch": 200, "confidence_level": CONFIDENCE, "method": "percentile", "rng": 0}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The spec of any image model."""
 
 from tersa.models.networks.spec import NetworkSpec
+from tersa.models.signature import Signature
 from tersa.models.spec import Spec
 from tersa.models.traced_spec import TracedSpec
 
@@ -10,3 +11,8 @@ AnySpec = Spec | NetworkSpec | TracedSpec
 def exports(spec: AnySpec) -> bool:
     """Whether the model has an ONNX file. Exported, attention over every pixel would hold its whole map."""
     return not (isinstance(spec, NetworkSpec) and (spec.head == "mask-rcnn" or spec.mixing))
+
+
+def signature_of(spec: AnySpec) -> Signature | None:
+    """If the model came as an ONNX file."""
+    return spec.signature if isinstance(spec, TracedSpec) else None

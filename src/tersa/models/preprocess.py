@@ -55,6 +55,11 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         return len(self.mean) not in (1, 3)
 
     @property
+    def crops(self) -> bool:
+        """Whether a part of some pictures is lost."""
+        return self.resize != self.crop or self.keep_shape
+
+    @property
     def layers(self) -> int:
         """Of what `read` gives."""
         return len(self.mean) if self.in_bands else 3
@@ -110,6 +115,9 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         else:
             resize = tuple(round(whole * side / crop) for whole, crop in zip(self.resize, self.crop, strict=True))
         return self.model_copy(update={"resize": resize, "crop": (side, side)})
+
+    def uncropped(self) -> Self:
+        return self.model_copy(update={"resize": self.crop, "keep_shape": False})
 
     def with_channels(self, count: int) -> Self:
         """If the statistics are for another number of channels, each gets their mean."""

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from tersa.errors import TersaError
 from tersa.models.positions import resampled_places
-from tersa.models.spec import Spec
+from tersa.models.spec import Spec, Wrapper
 from tersa.models.vit import ViT
 
 MAX_PATCHES = 16_384
@@ -28,15 +28,26 @@ def at_image_size(spec: Spec, side: int) -> Spec:
 
 def rebuilt(vit: ViT, spec: Spec) -> tuple[ViT, set[str]]:
     """A model of `spec` with a copy of each weight that carries over, and the names of those that start afresh."""
-    model, weights = ViT(spec), vit.state_dict()
-    weights["positions"] = _resampled(weights["positions"], vit.spec.architecture.grid, spec.architecture.grid)
-    weights |= resampled_places(weights, vit.spec.architecture.grid, spec.architecture.grid)
+    model, weights = ViT(spec), _weights_for(vit, spec.architecture.grid)
     if model.register is not None and vit.register is None:
         weights["register"] = _first_register(vit)
     stale = ["head.", "aggregation.pointwise."] if spec.labels != vit.labels else []
     if spec.reduction.reducer != vit.spec.reduction.reducer:
         stale += [f"blocks.{index}.reducer." for index in range(len(vit.blocks))]
     return model.eval(), load_matching(model, weights, stale)
+
+
+def at_grid(vit: ViT, grid: tuple[int, int], wrapper: Wrapper) -> ViT:
+    """The same weights, shared, for another number of patches, to which the wrapper brings the picture."""
+    arch = vit.spec.architecture
+    arch = arch.model_copy(update={"image_size": (grid[0] * arch.patch_size[0], grid[1] * arch.patch_size[1])})
+    spec = vit.spec.model_copy(update={"architecture": arch, "wrapper": wrapper})
+    return ViT.from_weights(spec, _weights_for(vit, grid))
+
+
+def _weights_for(vit: ViT, grid: tuple[int, int]) -> dict[str, Tensor]:
+    weights, own = vit.state_dict(), vit.spec.architecture.grid
+    return weights | {"positions": _resampled(weights["positions"], own, grid)} | resampled_places(weights, own, grid)
 
 
 def load_matching(model: nn.Module, weights: dict[str, Tensor], stale: list[str]) -> set[str]:

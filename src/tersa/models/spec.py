@@ -131,15 +131,11 @@ class Wrapper:
 
     before: Step | None  # from the module's input to the ViT's
     after: Step | None  # from all of the last block's tokens to the module's output
-    grid: tuple[int, int]  # of the patch tokens that `after` takes
 
     def spread(self, arch: Architecture) -> list[int]:
-        """For each token that `after` takes, which one of a ViT's stands there. A draft has a coarser grid."""
-        rows, columns = (
-            ((np.arange(full) + 0.5) * own / full).astype(int) for full, own in zip(self.grid, arch.grid, strict=True)
-        )
-        patches = (arch.prefix + rows[:, None] * arch.grid[1] + columns).ravel()
-        return [*range(arch.prefix), *(patches * (arch.pooling == "tokens")).tolist()]
+        """For each token that `after` takes, which one of a ViT's stands there. Unread patches are absent."""
+        patches = range(arch.prefix, arch.prefix + arch.patches) if arch.pooling == "tokens" else [0] * arch.patches
+        return [*range(arch.prefix), *patches]
 
 
 class Spec(BaseModel, frozen=True, extra="forbid"):
@@ -281,7 +277,7 @@ class DraftSpec(BaseModel, frozen=True, extra="forbid"):
 
 def output_name(spec: Any) -> str:
     """In model.onnx."""
-    return "features" if len(spec.output_shape) > 1 else "embedding" if spec.labels is None else "logits"
+    return "logits" if spec.labels else "features" if len(spec.output_shape) > 1 else "embedding"
 
 
 Spec.model_rebuild()

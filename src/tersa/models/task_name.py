@@ -2,4 +2,4 @@
 
 from typing import Literal
 
-TaskName = Literal["classify", "multilabel", "regression", "embedding", "features"]
+TaskName = Literal["classify", "multilabel", "regression", "embedding", "features", "segment"]

@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, model_v
 
 from tersa.models.activation import OutputActivation
 from tersa.models.preprocess import Preprocess
+from tersa.models.signature import Signature
 from tersa.models.spec import Size
 from tersa.models.task_name import TaskName
 
@@ -21,10 +22,11 @@ class TracedSpec(BaseModel, frozen=True, extra="forbid"):
     gmacs: NonNegativeFloat = 0  # of the full model
     cascade: bool = False  # whether it has several stages
     draft_alone: bool = False  # whether it is a draft, whose second output says if its guards know the image
+    signature: Signature | None = None  # of the user's own ONNX file, which this one keeps
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
-        if self.labels is not None and len(self.labels) != self.outputs:
+        if self.labels is not None and len(self.labels) != self.outputs and self.task != "segment":
             raise ValueError("there must be one label per output")
         return self
 

@@ -9,7 +9,11 @@ from tersa.report.speedup import BUDGETS, FIGURES
 from tersa.report.tables import range_text
 from tersa.report.verdict import accuracy_text, original_text
 
-PIPELINES = {"embedding": "image-feature-extraction", "features": "image-feature-extraction"}
+PIPELINES = {
+    "embedding": "image-feature-extraction",
+    "features": "image-feature-extraction",
+    "segmentation": "image-segmentation",
+}
 
 
 def model_card(report: Report, recipe: str) -> str:
@@ -67,7 +71,8 @@ import tersa
 rows = tersa.Predictor(".")(["cat.jpg"])
 ```
 
-Without Tersa, prepare `pixels` as `preprocess` in `tersa.json` says, with the shape (1, channels, height, width):
+Without Tersa, prepare `pixels` as `preprocess` in `tersa.json` says, with the shape (1, channels, height, width).
+If that file has a `signature`, give them its layout, type and batch:
 
 ```python
 {recipe}

@@ -3,13 +3,14 @@
 import colorsys
 from collections.abc import Sequence
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from tersa.data.boxes.found import Found
 from tersa.report.fonts import drawable
 
 MASK_OPACITY = 110  # of 255
-LONGEST_NAME = 40
+LONGEST_NAME, MOST_NAMES = 40, 10
 
 
 def draw_found(image: Image.Image, found: Found, labels: Sequence[str]) -> None:
@@ -21,9 +22,35 @@ def draw_found(image: Image.Image, found: Found, labels: Sequence[str]) -> None:
         draw_caption(image, labels[label], score, label, (box[0], box[1]))
 
 
+def draw_classes(image: Image.Image, mask: np.ndarray, labels: Sequence[str]) -> None:
+    """Tints each pixel by its class, and names the largest classes."""
+    image.paste(_tinted(image, mask))
+    counts, top = np.bincount(mask.ravel()), 0.0
+    for label in np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts), MOST_NAMES)]:
+        top = draw_caption(image, labels[label], None, label, (0, top))
+
+
+def mask_changes(picture: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Side by side: the picture under each mask, and then dimmed, with the pixels that differ in white."""
+    image = Image.fromarray(picture)
+    masks = [np.asarray(Image.fromarray(mask).resize(image.size, Image.Resampling.NEAREST)) for mask in (before, after)]
+    differences = np.where((masks[0] != masks[1])[..., None], 255, picture // 3).astype(np.uint8)
+    return np.concatenate([*(np.asarray(_tinted(image, mask)) for mask in masks), differences], 1)
+
+
+def class_colours(count: int) -> np.ndarray:
+    """(count, 3) uint8"""
+    return np.array([_colour(label) for label in range(count)], np.uint8)
+
+
+def _tinted(image: Image.Image, mask: np.ndarray) -> Image.Image:
+    return Image.blend(image, Image.fromarray(class_colours(int(mask.max()) + 1)[mask]), MASK_OPACITY / 255)
+
+
 def draw_caption(
     image: Image.Image, name: str, score: float | None, label: int, corner: tuple[float, float] = (0, 0)
-) -> None:
+) -> float:
+    """Returns where its lower edge lies."""
     name, file = drawable(" ".join(name.split())[:LONGEST_NAME], f"class {label}")
     pen, size = ImageDraw.Draw(image), max(max(image.size) // 50, 10)
     font = ImageFont.truetype(file, size) if file else ImageFont.load_default(size)
@@ -32,6 +59,7 @@ def draw_caption(
     left, top = max(min(corner[0], image.width - width), 0), max(min(corner[1], image.height - height - 2), 0)
     pen.rectangle((left, top, left + width, top + height + 2), fill=_colour(label))
     pen.text((left, top), text, "white", font)
+    return top + height + 3
 
 
 def _colour(label: int) -> tuple[int, int, int]:

@@ -29,6 +29,7 @@ def csv_lines(rows: Iterable[dict[str, Any]], with_header: bool) -> str:
         for key in "embedding", "values":
             row |= {f"{key[0]}{index}": value for index, value in enumerate(row.pop(key, []))}
         row |= {"labels": "|".join(row["labels"])} if "labels" in row else {}
+        row |= {f"share_{name}": share for name, share in row.pop("shares", {}).items()}
         row.pop("mask", None)
         if with_header and not lines:
             lines.append(csv_line(row))
@@ -37,4 +38,6 @@ def csv_lines(rows: Iterable[dict[str, Any]], with_header: bool) -> str:
 
 
 def json_line(row: dict[str, Any]) -> str:
+    """A segmenter's mask has a number for each pixel, so it goes only to a PNG file."""
+    row = {key: value for key, value in row.items() if key != "mask" or "shares" not in row}
     return json.dumps(row, default=lambda array: array.tolist())

@@ -44,6 +44,8 @@ FIGURES = {
         "Between old and new, on a random sample of each image's patches.",
     ),
     "far_patches": ("Patches that moved far", ".1%", "Those with a cosine below 0.8."),
+    "mean_iou": ("Mean IoU", ".1%", "With the original's masks, over the classes in them, on a grid of pixels."),
+    "same_pixels": ("Same class", ".2%", "Pixels to which both models give the same class."),
     "same_channel": ("Same largest channel", ".1%", "If the channels are classes, the patches that keep their class."),
 }
 # By task: its budget in words, and the figures to compare candidates by.
@@ -58,6 +60,10 @@ BUDGETS = {
         "A mean cosine of at least {min_cosine}, at least {min_neighbours:.0%} of neighbours kept, and a recall@10 "
         "of at least {min_recall:.0%}.",
         ("cosine", "recall"),
+    ),
+    "segmentation": (
+        "A drop in mean IoU against the original's masks, in points, of at most {max_drop}.",
+        ("mean_iou", "same_pixels"),
     ),
     "features": ("A mean cosine per patch of at least {min_cosine}.", ("patch_cosine", "far_patches")),
 }

@@ -11,12 +11,17 @@ BOUNDS = {
     "drop": ("Drop in top-1, points", "loses at most {} points of top-1", ".2f", "--max-drop"),
     "flips": ("Flips per 100 positives", "loses at most {} decisions per 100 positives", ".2f", "--max-drop"),
     "r2_drop": ("Drop in R², points", "loses at most {} points of R²", ".2f", "--max-drop"),
+    "iou_drop": ("Drop in mean IoU, points", "loses at most {} points of mean IoU", ".2f", "--max-drop"),
     "cosine": ("Mean cosine", "keeps a mean cosine of at least {}", ".3f", "--min-cosine"),
     "patch_cosine": ("Mean cosine per patch", "keeps a mean cosine per patch of at least {}", ".3f", "--min-cosine"),
     "neighbours": ("Neighbours kept", "keeps a share of at least {} of nearest neighbours", ".3f", "--min-neighbours"),
     "recall": ("Recall@10", "keeps a recall@10 of at least {}", ".3f", "--min-recall"),
 }
-CHANGES = {"embedding": "nearest neighbours changed", "features": "images have a patch that moved far"}
+CHANGES = {
+    "embedding": "nearest neighbours changed",
+    "features": "images have a patch that moved far",
+    "segmentation": "masks differ in some pixel",
+}
 
 
 def verdict(report: Report) -> str:

@@ -4,9 +4,10 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from tersa.deploy.folder import DEFAULT_TARGET, MANIFEST, Files, Manifest, damaged, read_file
-from tersa.deploy.session import Runtime
+from tersa.deploy.session import Runtime, Signed
 from tersa.deploy.targets.base import Target
 from tersa.errors import TersaError
+from tersa.models.any_spec import AnySpec, signature_of
 
 TARGETS = {
     "onnxruntime": "tersa.deploy.targets.onnxruntime:OnnxRuntime",
@@ -37,5 +38,11 @@ def open_folder(folder: Path, manifest: Manifest, threads: int | None, lanes: in
     if device != "cpu":
         target.prepare(device)
     runtime = target.open(files, threads, manifest.spec.cascade, lanes)
-    runtime.singly |= manifest.mixes_batch
-    return runtime
+    if manifest.mixes_batch:
+        runtime.fixed_batch = 1
+    return as_signed(runtime, manifest.spec)
+
+
+def as_signed(runtime: Runtime, spec: AnySpec) -> Runtime:
+    """It takes and gives what Tersa's own models do, whatever the files' signature."""
+    return Signed(runtime, signature, spec.output_shape) if (signature := signature_of(spec)) else runtime

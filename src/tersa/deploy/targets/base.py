@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import onnxruntime
 
-from tersa.deploy.folder import ONNX, ONNX_DATA, Files, Precision
+from tersa.deploy.folder import INPUT, ONNX, ONNX_DATA, Files, Precision
 from tersa.deploy.session import Runtime
 
 if TYPE_CHECKING:
@@ -47,6 +47,6 @@ class Target:
         """The threads are shared among so many calls at a time."""
         raise NotImplementedError
 
-    def recipe(self, folder: str, cascade: bool) -> str:
+    def recipe(self, folder: str, cascade: bool, input_name: str = INPUT) -> str:
         """Python that gets `outputs` from the `pixels` of one image, without Tersa."""
         raise NotImplementedError

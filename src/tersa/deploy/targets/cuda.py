@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnxruntime
 
-from tersa.deploy.folder import ONNX, ONNX_DATA, Files, Precision, onnx_files, onnx_model
+from tersa.deploy.folder import INPUT, ONNX, ONNX_DATA, Files, Precision, onnx_files, onnx_model
 from tersa.deploy.session import Runtime, Session
 from tersa.deploy.targets.base import IMPORT_ONNX_RUNTIME, Target
 from tersa.errors import TersaError
@@ -67,11 +67,11 @@ class Cuda(Target):
         number = int(self.device.partition(":")[2] or 0)
         return DeviceSession(onnx_model(files), threads, (PROVIDER, SETTINGS | {"device_id": number}), "cuda", number)
 
-    def recipe(self, folder: str, cascade: bool) -> str:
+    def recipe(self, folder: str, cascade: bool, input_name: str = INPUT) -> str:
         return f"""{IMPORT_ONNX_RUNTIME}
 providers = [("{PROVIDER}", {SETTINGS})]
 session = onnxruntime.InferenceSession({f"{folder}/{ONNX}"!r}, providers=providers)
-outputs = session.run(None, {{"pixel_values": pixels}})[0]"""
+outputs = session.run(None, {{{input_name!r}: pixels}})[0]"""
 
 
 class DeviceSession(Session):
@@ -97,7 +97,7 @@ class DeviceSession(Session):
         return run
 
     def _calls(self, pixels: np.ndarray) -> list[np.ndarray]:
-        return [one[None] for one in pixels] if self.singly else [pixels]
+        return [one[None] for one in pixels] if self.fixed_batch else [pixels]
 
 
 def _sorted(model: Any) -> bytes:

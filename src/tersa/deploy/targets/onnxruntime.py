@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tersa.deploy.folder import ONNX, Files, Precision, onnx_files, onnx_model
+from tersa.deploy.folder import INPUT, ONNX, Files, Precision, onnx_files, onnx_model
 from tersa.deploy.session import Runtime, Session
 from tersa.deploy.targets.base import IMPORT_ONNX_RUNTIME, Target
 
@@ -19,7 +19,7 @@ class OnnxRuntime(Target):
     def open(self, files: Files, threads: int | None, cascade: bool = False, lanes: int = 1) -> Runtime:
         return Session(onnx_model(files), threads, cascade, lanes)
 
-    def recipe(self, folder: str, cascade: bool) -> str:
+    def recipe(self, folder: str, cascade: bool, input_name: str = INPUT) -> str:
         return f"""{IMPORT_ONNX_RUNTIME}
 session = onnxruntime.InferenceSession({f"{folder}/{ONNX}"!r})
-outputs = session.run(None, {{"pixel_values": pixels}})[0]"""
+outputs = session.run(None, {{{input_name!r}: pixels}})[0]"""

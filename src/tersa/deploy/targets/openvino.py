@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tersa.deploy.folder import ONNX, Files, Precision, onnx_files
+from tersa.deploy.folder import INPUT, ONNX, Files, Precision, onnx_files
 from tersa.deploy.heap import trim_heap
 from tersa.deploy.session import Runtime
 from tersa.deploy.targets.base import Target
@@ -64,7 +64,7 @@ class OpenVino(Target):
     def open(self, files: Files, threads: int | None, cascade: bool = False, lanes: int = 1) -> Runtime:
         return OpenVinoSession(files, threads or default_threads(), lanes)
 
-    def recipe(self, folder: str, cascade: bool) -> str:
+    def recipe(self, folder: str, cascade: bool, input_name: str = INPUT) -> str:
         return f"""import sys
 
 sys.modules["openvino_telemetry"] = None  # or it reports usage
@@ -76,7 +76,7 @@ outputs = model(pixels)[0]"""
 
 
 class OpenVinoSession(Runtime):
-    name, singly = OpenVino.runtime, True
+    name, fixed_batch = OpenVino.runtime, 1
 
     def __init__(self, files: Files, threads: int, lanes: int) -> None:
         core, self._local = _library().Core(), threading.local()

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tersa.deploy.folder import ONNX, Files, Precision, onnx_files, onnx_model
+from tersa.deploy.folder import INPUT, ONNX, Files, Precision, onnx_files, onnx_model
 from tersa.deploy.session import Runtime, Session
 from tersa.deploy.targets.base import Target
 from tersa.errors import TersaError
@@ -40,7 +40,7 @@ class Portable(Target):
         threshold = json.loads(files[DRAFT_THRESHOLD])["threshold"]
         return DraftFirst(Session(files[DRAFT_ONNX], threads, lanes=lanes), threshold, model)
 
-    def recipe(self, folder: str, cascade: bool) -> str:
+    def recipe(self, folder: str, cascade: bool, input_name: str = INPUT) -> str:
         model, draft, threshold = (repr(f"{folder}/{name}") for name in (ONNX, DRAFT_ONNX, DRAFT_THRESHOLD))
         if not cascade:
             return f"""import cv2
@@ -61,7 +61,7 @@ if not doubt.item() <= threshold:
 
 
 class DraftFirst(Runtime):
-    singly = True
+    fixed_batch = 1
 
     def __init__(self, draft: Session, threshold: float, fallback: Session) -> None:
         self.draft, self.threshold, self.fallback, self.name = draft, threshold, fallback, fallback.name

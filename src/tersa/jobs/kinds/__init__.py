@@ -10,6 +10,7 @@ from tersa.models.preprocess import Preprocess
 # The first to claim a model gets it. Each is imported only if it is reached, so a saved folder runs without torch.
 KINDS = {
     "compiled": "tersa.jobs.kinds.compiled:Compiled",
+    "onnx": "tersa.jobs.kinds.onnx_file:OnnxKind",
     "network": "tersa.jobs.kinds.network:NetworkKind",
     "language": "tersa.jobs.kinds.language:Language",
     "vit": "tersa.jobs.kinds.vit:ViTKind",

@@ -49,7 +49,7 @@ ADVICE = {
     "a vision transformer": "Other models have no tokens to reduce. `tersa list` shows those that are supported.",
     "a CNN": "A detector needs a convolutional backbone, such as timm/resnet18.a1_in1k or uniform_s.",
     "a causal language model": "Choose one, such as distilbert/distilgpt2.",
-    "a PyTorch model": 'If it is already compiled, pass its folder, or tersa.load(folder, runtime="torch").',
+    "a PyTorch model": 'Pass the model that it was exported from, or tersa.load(folder, runtime="torch").',
 }
 
 
@@ -66,6 +66,7 @@ class Given:
     task: str | None = None
     mean: Statistics = None
     std: Statistics = None
+    only_timed: bool = False  # whether its answers go unread, so that its preprocessing and classes do not matter
     loading_notes: list[str] = field(default_factory=list, init=False)  # what `load` left out or assumed
 
     def __post_init__(self) -> None:
@@ -101,7 +102,16 @@ class Given:
         if self.has_statistics:
             preprocess = original.spec.preprocess.with_statistics(*read_statistics(self.mean, self.std))
             original = replace(original.stated(preprocess=preprocess), transform=None)
+        if (self.task or original.spec.task) == "segment":
+            original = self._for_masks(original.stated(task="segment"))
         return original if self.classes is None else with_classes(original, read_classes(self.classes))
+
+    def _for_masks(self, original: Described) -> Described:
+        if self.preprocess or not (preprocess := original.spec.preprocess).crops:
+            return original
+        size = "×".join(map(str, preprocess.crop))
+        whole = replace(original.stated(preprocess=preprocess.uncropped()), transform=None)
+        return whole.noting(f"A mask covers the whole picture, so that is resized to {size}, with no crop.")
 
     def _still_assumed(self, notes: list[str]) -> tuple[str, ...]:
         from tersa.adapt.source import STATE_IT
@@ -111,13 +121,13 @@ class Given:
 
     @property
     def named(self) -> bool:
-        """Whether it is a name or a folder, and not a live module."""
+        """Whether it is a name or a path, and not a live module."""
         return isinstance(self.model, str | os.PathLike)
 
     @property
     def hub_name(self) -> str:
-        """A Hugging Face id, a timm name or one of ours. Empty for a folder or a module."""
-        return os.fspath(self.model) if self.named and not Path(self.model).is_dir() else ""
+        """A Hugging Face id, a timm name or one of ours. Empty for a path or a module."""
+        return os.fspath(self.model) if self.named and not Path(self.model).exists() else ""
 
     @property
     def saved(self) -> bool:
@@ -152,11 +162,6 @@ class Given:
         """That the caller's preprocessing states, or else a model of ours."""
         return getattr(self.preprocess or getattr(self.spec, "preprocess", None), "pixel_range", None)
 
-    @property
-    def folders(self) -> tuple[Path, ...]:
-        """That it is read from, and that no job may replace."""
-        return (Path(self.model).resolve(),) if self.named and Path(self.model).is_dir() else ()
-
     def load(self) -> "nn.Module":
         from torch import nn
 
@@ -189,7 +194,7 @@ class Runner:
     batch: int
     route: Route | None = None
     notes: tuple[str, ...] = ()  # what was assumed about the model
-    gmacs: Callable[[], float] | None = None  # counts its operations, where the spec cannot tell
+    gmacs: Callable[[], float | None] | None = None  # counts its operations, where the spec cannot tell
     lanes: int = 1  # batches that run side by side
     in_lanes: "Callable[[int], Runner] | None" = None  # the same model, with its threads shared among so many
 
@@ -235,6 +240,16 @@ class Kind:
     def gives(self) -> Literal["vectors", "boxes", "text"]:
         """A vector is an image's logits, or its embedding."""
         return "boxes" if getattr(self.given.spec, "detects", False) else "vectors"
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """The folders or files that it is read from, and that no job may replace."""
+        model = self.given.model
+        return (Path(model).resolve(),) if self.given.named and Path(model).is_dir() else ()
+
+    def checksum(self) -> str | None:
+        """If its weights are not those of a PyTorch module."""
+        return None
 
     def cannot_serve(self, needed: str) -> Unsupported:
         """`needed` is a key of ADVICE."""

@@ -50,7 +50,7 @@ class TracedKind(Kind):
             run = original_run(original, find_device(device))
             return Runner(original.spec, run, "PyTorch fp32", batch or 1, notes=original.notes, gmacs=self._gmacs)
 
-    def _gmacs(self) -> float:
+    def _gmacs(self) -> float | None:
         original = self.original()
         counted = Callee(sharing_weights(original.module), original.forward)
         return gmacs_of(counted, torch.zeros(1, *original.spec.preprocess.shape))

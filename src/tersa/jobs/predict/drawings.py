@@ -1,22 +1,45 @@
-"""`predict --draw`: where each drawing goes, and how it is told from a photo."""
+"""`predict --draw` and `--masks`: where each picture goes, and how it is told from one of the user's."""
 
 import io
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, PngImagePlugin
 
 from tersa.deploy.atomic import check_writable, write_file
 from tersa.errors import TersaError
 from tersa.models.picture import Picture, picture_name
+from tersa.report.drawing import class_colours
 
 DRAWN_AS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
 DRAWN_BY = "Drawn by Tersa"  # in each drawing's comment, so that --force can tell it from a photo
 
 
 def plan_drawings(listed: list[tuple[Picture, Path]], folder: Path, force: bool) -> list[Path]:
-    """Where each image's drawing goes. All are checked before the first is written."""
-    targets = [folder / (name if name.suffix.lower() in DRAWN_AS else f"{name}.png") for _, name in listed]
+    """Where each image's drawing goes."""
+    names = (name if name.suffix.lower() in DRAWN_AS else f"{name}.png" for _, name in listed)
+    return _checked(listed, [folder / name for name in names], folder, force)
+
+
+def plan_masks(listed: list[tuple[Picture, Path]], folder: Path, force: bool) -> list[Path]:
+    """Each is named as its image. Two images that differ only in their ending keep it."""
+    stems = Counter(name.with_suffix("") for _, name in listed)
+    names = (name.with_suffix(".png") if stems[name.with_suffix("")] == 1 else f"{name}.png" for _, name in listed)
+    return _checked(listed, [folder / name for name in names], folder, force)
+
+
+def save_mask(mask: np.ndarray, target: Path) -> None:
+    """Its values are the classes' numbers. In 8 bits, a palette makes them visible."""
+    image = Image.fromarray(mask)
+    if image.mode == "L":
+        image.putpalette(class_colours(256).tobytes())
+    save_drawing(image, target)
+
+
+def _checked(listed: list[tuple[Picture, Path]], targets: list[Path], folder: Path, force: bool) -> list[Path]:
+    """All of them, before the first is written."""
     sources = [picture_name(picture, str(name)) for picture, name in listed]
     originals, owners = {Path(source).resolve() for source in sources}, dict[Path, str]()
     for source, target in zip(sources, targets, strict=True):

@@ -57,7 +57,10 @@ FORMATS: dict[str, Format] = {".csv": Csv(), ".jsonl": JsonLines(), ".npy": Npy(
 
 def find_format(file: Path, detects: bool = False) -> Format:
     if (found := FORMATS.get(file.suffix.lower())) is None:
-        raise TersaError(f"The output's name must end in one of {', '.join(FORMATS)}, and {file.name} does not.")
+        raise TersaError(
+            f"The output's name must end in one of {', '.join(FORMATS)}, and {file.name} does not. "
+            "For a segmenter's masks, use --masks."
+        )
     if detects and not found.holds_rows:
         raise TersaError("A detector's answers are rows, so save them as .csv or .jsonl.")
     return found

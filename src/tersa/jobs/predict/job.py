@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from tersa.data.images import Pictures, listed_pictures
 from tersa.data.stream import Stream
 from tersa.errors import TersaError
-from tersa.jobs.kinds import Model, resolve
+from tersa.jobs.kinds import Kind, Model, resolve
 from tersa.jobs.kinds.base import Given
 from tersa.jobs.options import Statistics, check_batch_and_threads, refuse_options
 from tersa.jobs.predict.answers import Answering, row_options
-from tersa.jobs.predict.drawings import plan_drawings, save_drawing
+from tersa.jobs.predict.drawings import plan_drawings, plan_masks, save_drawing, save_mask
 from tersa.jobs.predict.formats import find_format
 from tersa.jobs.predict.journal import check_output, digest, growing_file
 from tersa.jobs.predict.lanes import fastest_layout
@@ -46,6 +46,7 @@ def predict(
     min_score: float | None = None,
     show_path: bool = False,
     draw: str | os.PathLike[str] | None = None,
+    masks: str | os.PathLike[str] | None = None,
     output: str | os.PathLike[str] | None = None,
     resume: bool = False,
     ray: str | None = None,
@@ -58,7 +59,8 @@ def predict(
     None where it finds nothing. Drawings are written as the rows are taken.
     With `show_path`, a row's `path` is "draft" or "fallback"; a model with no draft has only the fallback.
     A draft with no fallback marks each row as `unfamiliar` or not.
-    `features` are an array in the model's own shape.
+    `features` are an array in the model's own shape. A segmenter yields each class's `shares` of the picture, and a
+    `mask` of the picture's size, which `masks` names a folder for.
     `output` is a .csv or .jsonl file for the rows, or a .npy file for the raw outputs. It gets its name once the last
     row has been taken, and `resume` goes on with one that did not.
     With `ray`, a cluster's address or "local", `output` is a folder of shards, and there is a row for each shard.
@@ -89,11 +91,13 @@ def predict(
     if output is not None:
         form, files = find_format(output := Path(output), kind.gives == "boxes"), _files(pictures, kind.given)
         check_output(output, resume, force)
-        run = {"model": _identity(kind.given), "images": digest(files), **settings} if files else None
+        run = {"model": _identity(kind), "images": digest(files), **settings} if files else None
         if (resume or ray) and not run:
             raise TersaError("--resume and --ray need the model and the images as names, and not in memory.")
         if ray and run:
-            refuse_options("--ray writes rows, on CPUs", draw=draw, device=None if device == "cpu" else device)
+            refuse_options(
+                "--ray writes rows, on CPUs", draw=draw, masks=masks, device=None if device == "cpu" else device
+            )
             if not kind.given.manifest:
                 raise TersaError("--ray needs a folder that `tersa speedup` or `tersa train` saved.")
             refuse_options("--ray runs a saved model as it was saved", **kind.given.changes)
@@ -105,11 +109,18 @@ def predict(
             raise TersaError(f"{output} is a folder. Choose another name.")
         writing = growing_file(output, form, run, resume, force)
     drawings = None if draw is None else plan_drawings(listed, Path(draw), force or resume)
+    mask_files = None if masks is None else plan_masks(listed, Path(masks), force or resume)
+    if draw is not None and masks is not None and Path(draw).resolve() == Path(masks).resolve():
+        raise TersaError("Drawings and masks would get the same names. Give --draw and --masks a folder each.")
 
     with writing or nullcontext() as file, kind.running(batch, device, threads) as runner:
         answering = Answering(meaning := introduced(runner.spec, task, runner.notes), options, show_path)
         if drawings and meaning.labels is None:
             raise TersaError("This model gives no labels, so it has no answers to draw. See `tersa explain`.")
+        if meaning.name != "segment":
+            refuse_options(f"the task {meaning.name} gives no class to each pixel", masks=masks)
+        elif masks is None:
+            notice("To save the masks as PNG files, add --masks FOLDER.")
         start = file.entries[-1].position + 1 if file and file.entries else 0
         if file and start:
             notice(f"Resuming after {start:,} of {len(pictures):,} images")
@@ -123,6 +134,8 @@ def predict(
             if drawings:
                 meaning.draw(image := read_image(picture, None, stream.preprocess.pixel_range), result, options)
                 save_drawing(image, drawings[answer.position])
+            if mask_files:
+                save_mask(answer.rows[0]["mask"], mask_files[answer.position])
             if file:
                 file.append(answer)
             yield from form.beside(answer.rows) if file else answer.rows
@@ -136,10 +149,11 @@ def _files(pictures: Sequence[object], given: Given) -> list[Path]:
     return files if given.named and len(files) == len(pictures) else []
 
 
-def _identity(given: Given) -> str:
-    if given.manifest:
+def _identity(kind: Kind) -> str:
+    if (given := kind.given).manifest:
         return digest([given.manifest.model_dump(), given.image_size])
     named = [Path(one) for one in (given.weights, given.classes) if isinstance(one, str | os.PathLike)]
-    files = sorted([*named, *(file for folder in given.folders for file in folder.glob("*.safetensors"))])
+    own = (file for path in kind.paths for file in (path.glob("*.safetensors") if path.is_dir() else [path]))
+    files = sorted([*named, *own])
     times = [file.stat().st_mtime_ns for file in files if file.exists()]
     return digest([given.model, *given.changes.values(), *times])

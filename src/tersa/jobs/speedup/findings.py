@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tersa.data.dataset import UNLABELLED
-from tersa.jobs.speedup.backends.base import TOKEN_REDUCTION, Plan
+from tersa.jobs.speedup.backends.base import RESOLUTION, TOKEN_REDUCTION, Plan
 from tersa.jobs.speedup.baseline import baseline
 from tersa.jobs.speedup.candidates import Candidate
 from tersa.jobs.speedup.cascade.rare import Coverage
@@ -76,13 +76,14 @@ class Findings:
             "stages": self.stages,
             "draft": self.draft(),
             "rare_classes": [(self.task.labels or ())[n] for n in Coverage.of(self.task, self.sample.own).rare],
-            "notes": notes + (self.task.findings(budget, quality, len(images)) if own else []),
+            "notes": notes + (self.task.findings(budget, quality, images.original) if own else []),
             "levers": self.levers(),
             "unused_levers": [{"name": name, "why": why} for name, why in self.unused(no_draft).items()],
             "candidates": [self.candidate(one) for one in self.outcome.tested if own and one.certificate.finite],
             "frontier": [self.trial(trial) for trial in self.found.trials if math.isfinite(trial.spent)],
             "reducers": [self.trial(trial) for trial in self.found.reducers if math.isfinite(trial.spent)],
             "classes": self.classes(),
+            "class_ious": self.task.class_rows(images.original, finished.outputs),
             "images": {
                 "own": own,
                 "labelled": int(labelled(images.labels).sum()),
@@ -150,7 +151,7 @@ class Findings:
 
     def quoted(self, quality: Quality) -> dict[str, Any]:
         """A drop on sample photos says little of the drop on the user's, so it is null."""
-        hidden = [] if self.sample.own else [name for name in quality if name.endswith(("_drop", "flips"))]
+        hidden = [] if self.sample.own else [name for name in quality if name.endswith(("_drop", "flips", "_iou"))]
         return _plain(quality) | dict.fromkeys(hidden)
 
     def cost(self) -> dict[str, Any]:
@@ -232,6 +233,9 @@ class Findings:
                 reasons[backend.low_precision] = f"On this machine it took {share:.0%} of float32's time."
         if not design.plan.reduction.schedule:
             reasons[TOKEN_REDUCTION] = needless
+        if self.task.resizes and not design.plan.size:
+            tried = any(trial.plan.size for trial in self.found.trials)
+            reasons[RESOLUTION] = needless if tried else "The model takes no smaller picture."
         if not design.drafts:
             reasons["Draft"] = no_draft or needless
         return reasons | backend.inapplicable()
@@ -256,11 +260,17 @@ class Findings:
         images = self.splits.calibration
         tokens = self.scorer.backend.token_pictures(self.finished.design.plan, images[:TOKEN_PICTURES])
         easy, hard = (images[self.drafted == path][:PATH_PICTURES].pictures for path in (True, False))
-        return Pictures(tokens, images[self.changed[:CHANGED_PICTURES]].pictures, easy, hard)
+        return Pictures(tokens, changed_pictures(images, self.finished.outputs, self.changed, self.task), easy, hard)
 
     def plan(self, plan: Plan) -> dict[str, Any]:
         reduction, own = plan.reduction.model_dump(mode="json"), self.scorer.backend.described(plan)
-        return {"precision": plan.precision, **reduction, "weights": "original", **own}
+        return {
+            "precision": plan.precision,
+            **reduction,
+            "size": plan.size and list(plan.size),
+            "weights": "original",
+            **own,
+        }
 
     def candidate(self, tested: Tested) -> dict[str, Any]:
         figure = self.finished.certificate.tightest.figure
@@ -296,6 +306,12 @@ def changes(images: Part, outputs: np.ndarray, changed: list[int], task: Inferen
         | task.change(images.original[index], outputs[index])
         for index in changed
     ]
+
+
+def changed_pictures(images: Part, outputs: np.ndarray, changed: list[int], task: InferenceTask) -> list[np.ndarray]:
+    """Of the largest changes."""
+    most = changed[:CHANGED_PICTURES]
+    return list(map(task.shown, images[most].pictures, images.original[most], outputs[most]))
 
 
 def _plain(figures: Quality) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from tersa.measure.intervals import Estimate
 from tersa.measure.timer import Timings, on_input, time_interleaved
 from tersa.models.activation import OutputActivation, as_logits
 from tersa.models.finite import is_finite
+from tersa.models.signature import Signature
 from tersa.models.spec import Run
 from tersa.progress import notice
 
@@ -50,6 +51,7 @@ class Finisher:
     original: Run
     original_time: float  # as a multiple of the baseline's
     activation: OutputActivation | None
+    signature: Signature | None
 
     def fastest(self, outcome: Outcome) -> Finished:
         """Of the certified candidates, or else the mildest. One of fewer stages may measure faster than it promised."""
@@ -87,13 +89,13 @@ class Finisher:
     def finish(self, tested: Tested) -> Finished:
         notice("Building the file, and testing and timing it as it will be served")
         scorer, backend = self.scorer, self.scorer.backend
-        design = replace(tested.candidate.design(backend.exact), activation=self.activation)
+        design = replace(tested.candidate.design(backend.exact), activation=self.activation, signature=self.signature)
         scorer.free_memory()
         backend.check(design.plan, pixels := self.images.batch(CHECKED_BATCH))
         for draft in design.drafts:
             check_draft_export(draft, pixels, backend.run)
         model, files = backend.ship(design)
-        if design.drafts or design.cascade or design.activation or design.plan == backend.exact:
+        if design.drafts or design.cascade or design.activation or design.signature or design.plan == backend.exact:
             outputs = as_logits(self.images.outputs(model.session, scorer.batch, "Testing the file"), design.activation)
         else:
             outputs = scorer.outputs(design.plan, self.images)

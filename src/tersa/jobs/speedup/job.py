@@ -33,6 +33,7 @@ from tersa.jobs.speedup.reference import with_original
 from tersa.jobs.speedup.result import checked_result, finished_result, not_alone
 from tersa.jobs.speedup.review import Review
 from tersa.jobs.speedup.sample import Images, draw_sample, most_images, with_sample_photos
+from tersa.jobs.speedup.search.resolution import with_lower_resolutions
 from tersa.jobs.speedup.search.scorer import Aim, Found, Scorer
 from tersa.jobs.speedup.splits import arranged, split
 from tersa.jobs.speedup.tiers import find_tier
@@ -90,7 +91,8 @@ def speedup(
     A classifier's budget is `max_drop`, in points of top-1. A changed answer counts as lost, unless the folder or the
     table `labels` says otherwise. An embedding's budget is `min_cosine`, `min_neighbours` and `min_recall`.
     With `min_speedup` in their place, it is the most accurate form that is so many times as fast.
-    `task` says what the outputs mean. For multilabel and regression, `max_drop` is in flips and in points of R².
+    `task` says what the outputs mean. For multilabel, regression and segment, `max_drop` is in flips, and in points of
+    R² and of mean IoU.
     `weights` is a checkpoint for the named architecture. `classes` names the outputs, or makes CLIP a classifier.
     `target` is the runtime that the model is made for, and timed and certified in.
     With `check`, nothing is searched, and the report has only the model's tier and task.
@@ -126,7 +128,7 @@ def speedup(
             task=task,
         )
         draft_kind = None if isinstance(draft, bool) else resolve(draft)
-        inputs = kind.given.folders + (draft_kind.given.folders if draft_kind else ())
+        inputs = kind.paths + (draft_kind.paths if draft_kind else ())
         if folder:
             check_not_input(folder, inputs)
             force = options.check_output(folder, resume, force, runtime)
@@ -139,6 +141,7 @@ def speedup(
         tier = tier.stated(**stated, preprocess=meaning.spec.preprocess.with_range(levels))
         meaning = type(meaning)(tier.original.spec, meaning.basis)
         options.check_tier(tier, runtime, reducer, fallback)
+        batch = options.served_batch(batch, tier)
         if folder:
             check_destination(folder, force, BYTES_PER_PARAMETER * count_parameters(meaning.spec))
         wanted = draft is not False and max_drop > 0
@@ -163,7 +166,7 @@ def speedup(
         machine = describe_machine(served, threads)
         work.start(history)
 
-        sample = with_original(sample, original_run(tier.original, place), place, backend, work)
+        sample = with_original(sample, tier.original, place, backend, work)
         sample = with_labels(sample, table)
         splits = split(sample)
         budget = meaning.budget(
@@ -182,6 +185,7 @@ def speedup(
         original_time = scorer.time("the original", lambda: original)
         aim = Aim(spent, NOISE * original_time / min_speedup if min_speedup else math.inf)
         found, drafts = tier.search(scorer, aim, reducer) if fallback else Found([]), list[Stage]()
+        found = with_lower_resolutions(found, scorer, aim) if meaning.resizes else found
         if not no_draft:
             drafts, splits = Drafter(scorer, meaning, recover, seed, notes, place).run(sample, coverage, student)
         if fallback:
@@ -189,7 +193,7 @@ def speedup(
         elif not (candidates := drafts_alone(scorer, drafts)):
             raise TersaError(" ".join(["No draft could be made, so leave out --no-fallback.", *notes]))
 
-        finisher = Finisher(scorer, splits.calibration, original, original_time, tier.activation)
+        finisher = Finisher(scorer, splits.calibration, original, original_time, tier.activation, tier.signature)
         if min_speedup:
             finished = finisher.fast_enough(candidates, min_speedup)
             outcome = Outcome([], [finished.tested])

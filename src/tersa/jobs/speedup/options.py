@@ -13,6 +13,7 @@ from tersa.jobs.speedup.work import check_work_folder, work_folder
 from tersa.jobs.tasks.base import InferenceTask
 from tersa.nn import Site
 from tersa.nn.reducers import find_reducer
+from tersa.progress import notice
 
 MAX_RECOVER_MINUTES = MAX_SPEEDUP = 10_000
 
@@ -60,10 +61,18 @@ def check_tier(tier: Tier, target: Target, reducer: str | None, fallback: bool) 
         raise TersaError("This model's weights are fitted to its reduction, so leave out --reducer.")
     if tier.number == 3 and reducer:
         raise TersaError(f"Leave out --reducer, which is for vision transformers. {tier.explanation}")
-    if tier.number > 1 and fallback and target.low_precision != "int8":
+    if tier.number > 1 and (fallback or tier.signature) and target.low_precision != "int8":
         raise TersaError(
             "A model that is traced, in whole or in part, is made only for the CPU. Choose another target."
         )
+
+
+def served_batch(batch: int, tier: Tier) -> int:
+    """An ONNX file with a fixed batch is timed at that size, as fewer images would take it as long."""
+    fixed = (tier.signature and tier.signature.batch) or 1
+    if batch % fixed:
+        notice(f"The file takes {fixed} images at a time, so it is made for that batch size", always=True)
+    return fixed if batch % fixed else batch
 
 
 def why_one_stage(wanted: bool, task: InferenceTask, servable: bool) -> str:

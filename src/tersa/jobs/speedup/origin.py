@@ -2,6 +2,8 @@
 
 import hashlib
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -9,6 +11,7 @@ import torch
 from tersa.adapt.source import Original
 from tersa.deploy.folder import Origin
 from tersa.jobs.kinds import Kind
+from tersa.jobs.kinds.base import Given
 from tersa.jobs.options import public_name
 
 PROBES, SUMS = 2, 16  # pictures, and the numbers that are kept of each one's output
@@ -19,11 +22,11 @@ def origin_of(kind: Kind, original: Original) -> Origin:
     given = kind.given
     return Origin(
         name=kind.name,
-        place="hub" if given.hub_name else "folder" if given.named else "memory",
+        place=_place(given),
         weights=None if given.weights is None else public_name(given.weights),
         classes=given.classes is not None,
         image_size=given.image_size,
-        sha256=_checksum(original),
+        sha256=kind.checksum() or _checksum(original),
         probe=_probe(original),
     )
 
@@ -31,6 +34,12 @@ def origin_of(kind: Kind, original: Original) -> Origin:
 def same_outputs(probe: Sequence[float], other: Sequence[float]) -> bool:
     """It holds across machines and upgrades, which can round a merged adapter otherwise, or add a weight."""
     return len(probe) == len(other) and np.allclose(probe, other, rtol=0, atol=ROUNDING * np.abs(probe).max())
+
+
+def _place(given: Given) -> Literal["hub", "folder", "file", "memory"]:
+    if not given.named:
+        return "memory"
+    return "hub" if given.hub_name else "file" if Path(given.model).is_file() else "folder"
 
 
 def _checksum(original: Original) -> str:

@@ -5,29 +5,32 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tersa.adapt.source import OUTPUT_TOLERANCE, reproduces
+from tersa.adapt.source import OUTPUT_TOLERANCE, Original, reproduces
+from tersa.deploy.modules import original_run
 from tersa.errors import TersaError
 from tersa.jobs.speedup.backends.base import Backend
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.sample import Sample
 from tersa.jobs.speedup.work import Work
+from tersa.models.any_spec import signature_of
 from tersa.models.finite import check_finite
 from tersa.models.spec import Run
 from tersa.progress import notice
 
 BATCH, GPU_BATCH = 4, 32
+TIPPED = 0.002  # the share of a mask's pixels whose class rounding may change
 
 
-def with_original(sample: Sample, original: Run, device: torch.device, backend: Backend, work: Work) -> Sample:
+def with_original(sample: Sample, model: Original, device: torch.device, backend: Backend, work: Work) -> Sample:
     def exact() -> Run:
         """On a CPU, the float32 export can be twice as fast as PyTorch. It stands in if it gives the same outputs."""
         notice(f"Running the original on {len(images) - known:,} images, to compare faster models with")
-        if device.type != "cpu":
+        if device.type != "cpu" or signature_of(model.spec):
             return original
         run, pixels = backend.build(backend.exact), images.batch(BATCH)
         return run if reproduces(torch.from_numpy(original(pixels)), torch.from_numpy(run(pixels))) else original
 
-    images = sample.images
+    images, original = sample.images, original_run(model, device)
     if known := _still_known(images, original, work):
         work.keeping(f"the original's outputs for {known:,} of the {len(images):,} images")
     outputs = check_outputs(images, work.outputs("original", images, exact, batch_for(device), "Running the original"))
@@ -45,7 +48,7 @@ def _still_known(images: Part, original: Run, work: Work) -> int:
     known = [index for index, digest in enumerate(images.digests) if digest in kept]
     if again := images[sorted(known, key=lambda index: abs(kept[images.digests[index]]).max())[:BATCH]]:
         before, now = np.stack([kept[digest] for digest in again.digests]), again.outputs(original, BATCH, "")
-        if np.linalg.norm(now - before) > 2 * OUTPUT_TOLERANCE * np.linalg.norm(before):
+        if (abs(now - before) > 2 * OUTPUT_TOLERANCE * abs(before).max()).mean() > TIPPED:
             raise work.of_another_model()
     return len(known)
 

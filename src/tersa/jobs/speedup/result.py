@@ -1,11 +1,12 @@
 """What `speedup` saves: the folder to deploy, which neither shows nor names an image, and the private one beside it."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tersa.deploy.atomic import write_file
-from tersa.deploy.folder import Origin
+from tersa.deploy.folder import INPUT, Origin
 from tersa.errors import TersaError
 from tersa.jobs.calls import repeated_call
 from tersa.jobs.result import Result, Saved
@@ -45,13 +46,16 @@ def finished_result(
     public = {"format_version": SPEEDUP_REPORT_VERSION} | facts | findings.figures(notes, no_draft, file)
     public = {"verdict": verdict(public)} | public
     private = findings.with_names(public, (review.given.table if review.given else findings.sample.listed).source)
-    private["original_folder"] = str(inputs[0]) if origin.place == "folder" else None
+    private["original_folder"] = str(inputs[0]) if origin.place in ("folder", "file") else None
 
-    name, cascade = folder.name if folder else "FOLDER", finished.design.cascade
-    page = render(private, findings.pictures(), name, backend.target.recipe(name, cascade))
+    name, signature = folder.name if folder else "FOLDER", finished.design.signature
+    recipe = partial(
+        backend.target.recipe, cascade=finished.design.cascade, input_name=signature.input if signature else INPUT
+    )
+    page = render(private, findings.pictures(), name, recipe(name))
     texts = {
         "report.json": json.dumps(public, indent=1),
-        "report.html": render(public, None, name, backend.target.recipe(name, cascade)),
+        "report.html": render(public, None, name, recipe(name)),
     }
     saved = Saved(
         backend.to_save(finished.design, finished.model),
@@ -60,7 +64,7 @@ def finished_result(
         findings.scorer.batch,
         texts,
         backend.target.name,
-        model_card(public, backend.target.recipe(".", cascade)),
+        model_card(public, recipe(".")),
         origin,
     )
     return Result(finished.model, private, saved, inputs, write_private)

@@ -17,6 +17,7 @@ from tersa.errors import TersaError, Unsupported
 from tersa.jobs.kinds import Kind
 from tersa.jobs.result import checked_size
 from tersa.jobs.speedup.backends.base import Backend
+from tersa.jobs.speedup.backends.onnx_file import OnnxBackend
 from tersa.jobs.speedup.backends.traced import TracedBackend
 from tersa.jobs.speedup.backends.vit import ViTBackend
 from tersa.jobs.speedup.images import Part
@@ -26,7 +27,8 @@ from tersa.jobs.speedup.search.tokens import search_tokens
 from tersa.jobs.tasks import find_task
 from tersa.measure.operations import count_gmacs
 from tersa.models.activation import OutputActivation
-from tersa.models.any_spec import AnySpec
+from tersa.models.any_spec import AnySpec, signature_of
+from tersa.models.signature import Signature
 from tersa.models.spec import Reduction, Step, Wrapper
 from tersa.models.traced_spec import TracedSpec
 from tersa.models.vit import ViT
@@ -49,6 +51,10 @@ class Tier:
         return (self.original.stated(activation=self.activation) if self.activation else self.original).spec
 
     @property
+    def signature(self) -> Signature | None:
+        return signature_of(self.original.spec)
+
+    @property
     def fitted(self) -> bool:
         """Whether the weights were trained with a reduction."""
         return getattr(self.original.spec, "fitted", False)
@@ -59,7 +65,7 @@ class Tier:
         return [*self.original.notes, *[fitted] * self.fitted]
 
     def backend(self, images: Part, threads: int, target: Target) -> Backend:
-        return TracedBackend(self.original, images, threads, target)
+        return (OnnxBackend if self.signature else TracedBackend)(self.original, images, threads, target)
 
     def search(self, scorer: Scorer, aim: Aim, reducer: str | None) -> Found:
         return search_layers(scorer, aim)
@@ -94,6 +100,9 @@ def find_tier(kind: Kind) -> Tier:
         if activation.endswith("softmax") and task.classes is None:
             raise TersaError("The model ends in a softmax, which gives each image one class. Leave out --task.")
         original = in_logits(original)
+    if signature_of(original.spec):
+        explanation = "It is an ONNX file, which allows int8 and a draft. The new file is called in the same way."
+        return Tier(3, explanation, original, activation=activation)
     try:
         if split := split_around_backbone(original):
             _check_stated(split, kind)
@@ -124,7 +133,7 @@ def _wrapped(split: Split, original: Original) -> ViT:
 
     arch, preprocess = split.vit.spec.architecture, original.spec.preprocess
     before = step(split.before, preprocess.shape) if split.before else None
-    wrapper = Wrapper(before, step(split.after, (arch.prefix + arch.patches, arch.width)), arch.grid)
+    wrapper = Wrapper(before, step(split.after, (arch.prefix + arch.patches, arch.width)))
     return ViT.from_weights(
         split.vit.spec.model_copy(update={"wrapper": wrapper, "preprocess": preprocess}), split.vit.state_dict()
     )

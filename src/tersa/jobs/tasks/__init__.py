@@ -10,11 +10,12 @@ from tersa.jobs.tasks.embedding import Embedding
 from tersa.jobs.tasks.features import Features
 from tersa.jobs.tasks.multilabel import Multilabel
 from tersa.jobs.tasks.regression import Regression
+from tersa.jobs.tasks.segment import Segment
 from tersa.models.any_spec import AnySpec
 from tersa.progress import caution, notice
 
 TASKS: dict[str, type[InferenceTask]] = {
-    task.name: task for task in (Classify, Multilabel, Regression, Embedding, Features)
+    task.name: task for task in (Classify, Multilabel, Regression, Embedding, Features, Segment)
 }
 
 

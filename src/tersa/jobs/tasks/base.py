@@ -96,7 +96,9 @@ class InferenceTask:
     reported: ClassVar[str]  # in reports
     meaning: ClassVar[str]
     has_names = True  # whether each output has one, and so a Grad-CAM
+    has_classes: ClassVar[bool] = False  # whether its answers mean nothing without those names
     limits: ClassVar[tuple[str, ...]] = ("max_drop",)  # the fields of `Tolerance` that its budget reads
+    resizes = False  # whether its model may work on a smaller picture, inside its file
     drafts = False  # whether its budget is a DecisionBudget
 
     def __init__(self, spec: AnySpec, basis: str | None) -> None:
@@ -135,8 +137,12 @@ class InferenceTask:
         """For `explain`: uint8 pictures of the output itself, by title."""
         return {}
 
-    def findings(self, budget: Any, quality: Quality, images: int) -> list[str]:
+    def findings(self, budget: Any, quality: Quality, original: np.ndarray) -> list[str]:
         """For the report's notes, from the calibration set."""
+        return []
+
+    def class_rows(self, original: np.ndarray, new: np.ndarray) -> list[Row]:
+        """For the report: the IoU of each class, if the outputs are masks."""
         return []
 
     def rows(self, output: np.ndarray, options: RowOptions, picture: Picture) -> list[Row]:
@@ -152,6 +158,10 @@ class InferenceTask:
 
     def change(self, before: np.ndarray, after: np.ndarray) -> Row:
         return {"before": self.answer(before), "after": self.answer(after)}
+
+    def shown(self, picture: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """How a report shows an image whose answer changed."""
+        return picture
 
     def counts(self, outputs: np.ndarray) -> np.ndarray:
         """For each label, the images that have it. Empty if the outputs are no labels."""

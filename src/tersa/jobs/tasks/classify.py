@@ -26,7 +26,7 @@ FLATTEST = 10.0  # points that the worst answers must cost by a model's own prob
 class Classify(InferenceTask):
     name, reported = "classify", "classification"
     meaning = "The outputs are for classes, of which each image has one"
-    drafts = True
+    drafts = has_classes = True
 
     def __init__(self, spec: AnySpec, basis: str | None) -> None:
         super().__init__(spec, basis)

@@ -40,8 +40,8 @@ class Embedding(InferenceTask):
     def evaluate(self, runner: Runner, listing: Listing) -> Row:
         return evaluate_neighbours(runner, listing, lambda output: output)
 
-    def findings(self, budget: "EmbeddingBudget", quality: Quality, images: int) -> list[str]:
-        found = quality["index_recall"]
+    def findings(self, budget: "EmbeddingBudget", quality: Quality, original: np.ndarray) -> list[str]:
+        found, images = quality["index_recall"], len(original)
         verdict = "still work against" if found.value >= budget.min_recall else "do NOT work well against"
         cure = "" if found.value >= budget.min_recall else " Build the index again with the new model."
         return [

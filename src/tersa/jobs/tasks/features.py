@@ -1,4 +1,4 @@
-"""A vector per patch, for segmentation, depth and anomaly heads. The budget is on each one's direction."""
+"""A vector per patch, for a later head to read. The budget is on each one's direction."""
 
 from dataclasses import dataclass
 
@@ -71,9 +71,7 @@ class Features(InferenceTask):
         if tolerance.max_drop != 1:
             notes.append("This model gives features, so --min-cosine sets its budget, not --max-drop.")
         if self.layout != "tokens":
-            notes.append(
-                "The budget is on the cosine. If the channels are the logits of classes, also read `same_channel`."
-            )
+            notes.append("The budget is on the cosine. If the channels are the logits of classes, pass --task segment.")
         return PatchBudget(tolerance.min_cosine)
 
 

@@ -1,15 +1,18 @@
 """Outputs with a vector at each of many positions: tokens, or a map."""
 
 import zlib
+from functools import reduce
 from typing import Literal
 
 import numpy as np
+from PIL import Image
 
 from tersa.errors import TersaError
 
 Layout = Literal["tokens", "plane", "channels_first", "channels_last"]
 
 SAMPLED_VALUES, FEWEST_POSITIONS = 8192, 8  # of each image
+MISFIT = 0.25  # between the logarithms of two proportions, which strides and padding can account for
 
 
 def layout_of(shape: tuple[int, ...], numbers: bool = False) -> Layout:
@@ -17,6 +20,37 @@ def layout_of(shape: tuple[int, ...], numbers: bool = False) -> Layout:
     if len(shape) == 2:
         return "plane" if numbers else "tokens"
     return "channels_last" if shape[0] == shape[1] != shape[2] else "channels_first"
+
+
+def pixel_layout(shape: tuple[int, ...], size: tuple[int, int]) -> Layout | None:
+    """That in which two axes have about the proportions of the picture's height and width."""
+
+    def misfit(layout: Layout) -> float:
+        rows, columns = shape[:2] if layout == "channels_last" else shape[-2:]
+        return abs(np.log(rows / columns * size[1] / size[0]))
+
+    layouts: dict[int, list[Layout]] = {2: ["plane"], 3: ["channels_first", "channels_last"]}
+    return min((one for one in layouts.get(len(shape), []) if misfit(one) < MISFIT), key=misfit, default=None)
+
+
+def class_map(logits: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """The likeliest class at each pixel of a (width, height), from (classes, rows, columns) logits resized bilinearly.
+
+    It resizes one class at a time, and only those that could win between some four neighbours.
+    """
+    padded = np.pad(logits, [(0, 0), (0, 1), (0, 1)], mode="edge")
+    corners = [padded[:, :-1, :-1], padded[:, :-1, 1:], padded[:, 1:, :-1], padded[:, 1:, 1:]]
+    could_win = (reduce(np.maximum, corners) >= reduce(np.minimum, corners).max(0)).any((1, 2))
+    best = np.full(size[::-1], -np.inf, np.float32)
+    classes = np.zeros(size[::-1], np.min_scalar_type(len(logits) - 1))
+    for index in np.flatnonzero(could_win):
+        plane = Image.fromarray(logits[index].astype(np.float32))
+        resized = np.asarray(
+            plane.transform(size, Image.Transform.EXTENT, (0, 0, *plane.size), Image.Resampling.BILINEAR)
+        )
+        classes[resized > best] = index
+        np.maximum(best, resized, out=best)
+    return classes
 
 
 def as_vectors(output: np.ndarray, layout: Layout) -> np.ndarray:
@@ -36,5 +70,5 @@ def refuse_map(task: str, shape: tuple[int, ...]) -> None:
     if len(shape) > 1:
         raise TersaError(
             f"This model gives {'×'.join(map(str, shape))} values per image, and not one vector, so --task {task} does "
-            "not apply. Pass --task features or --task regression."
+            "not apply. Pass --task segment, features or regression."
         )

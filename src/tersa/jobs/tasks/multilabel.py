@@ -31,7 +31,7 @@ THRESHOLDS = 0.2, 0.8  # few decisions flip at 0.5 alone, so the steadier figure
 class Multilabel(InferenceTask):
     name = reported = "multilabel"
     meaning = "Each output is for one label, which an image has if its sigmoid score is 0.5 or more"
-    drafts = True
+    drafts = has_classes = True
 
     def scores(self, output: np.ndarray) -> np.ndarray:
         return probabilities(output, self.spec.activation) if self.spec.activation else _sigmoid(output)

@@ -54,7 +54,7 @@ def train(
     check_batch_and_threads(None, threads)
     cluster, model = Cluster(device, threads), resolve(model_or_name, preprocess)
     target = None if output is None else Path(output)
-    inputs = (*model.given.folders, *(Path(name) for name in (chosen.teacher, chosen.tokenizer) if name))
+    inputs = (*model.paths, *(Path(name) for name in (chosen.teacher, chosen.tokenizer) if name))
     with (
         locked(target) if target and cluster.leads else nullcontext(),
         showing_progress(progress and cluster.leads),

@@ -23,7 +23,7 @@ from tersa.jobs.kinds import Model
 from tersa.jobs.options import check_batch_and_threads, public_name
 from tersa.jobs.speedup.baseline import profiles
 from tersa.jobs.speedup.certify import at_best, certificate_of, disputes, evidence
-from tersa.jobs.speedup.findings import CHANGED_PICTURES, changes
+from tersa.jobs.speedup.findings import changed_pictures, changes
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.labels import read_labels, with_labels
 from tersa.jobs.speedup.options import check_ranges
@@ -107,6 +107,7 @@ def verify(
             "task": task.reported,
             "certificate": certificate,
             "quality": {name: asdict(x) for name, x in budget.quality(expected, served.outputs, new.labels).items()},
+            "class_ious": task.class_rows(expected, served.outputs),
             "drift": drift(shipped.profiles, now, task),
             **served.figures(shipped),
             "review": {"images": len(disputed), "file": reports and review.file(reports).name} if disputed else None,
@@ -119,7 +120,7 @@ def verify(
         report["verdict"] = certificate_text(report)
         if reports:
             write_file(reports / "report.json", json.dumps(report, indent=1).encode())
-            page = render(report, new[changed[:CHANGED_PICTURES]].pictures, reports.name)
+            page = render(report, changed_pictures(new, served.outputs, changed, task), reports.name)
             write_file(reports / "report.html", page.encode())
             review.write(reports, repeated_call("verify", arguments | {"labels": SAVED_AS, "progress": True}))
     return report

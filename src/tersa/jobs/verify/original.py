@@ -63,13 +63,15 @@ def _recorded(shipped: Shipped) -> str | Path:
     origin = shipped.manifest.original
     if origin and origin.place == "hub":
         return origin.name
-    if origin and origin.place == "folder":
-        for folder in shipped.original_folder, shipped.folder.resolve().parent / origin.name, Path(origin.name):
-            if folder and folder.is_dir() and not folder.samefile(shipped.folder):
-                return folder
+    if origin and origin.place != "memory":
+        is_there = Path.is_dir if origin.place == "folder" else Path.is_file
+        for path in shipped.original_folder, shipped.folder.resolve().parent / origin.name, Path(origin.name):
+            if path and is_there(path) and not path.samefile(shipped.folder):
+                return path
     cause = "does not say where that is"
     if origin:
-        cause = f"no folder {origin.name} was found" if origin.place == "folder" else "was made from a module in Python"
+        cause = f"no {origin.place} {origin.name} was found"
+        cause = "was made from a module in Python" if origin.place == "memory" else cause
     raise TersaError(f"{shipped.folder} does not hold its original, and {cause}. Name it with --original.")
 
 

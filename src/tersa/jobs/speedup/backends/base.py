@@ -2,8 +2,8 @@
 
 import hashlib
 import tempfile
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,18 +15,19 @@ from tersa.deploy.export_draft import ExportedDraft
 from tersa.deploy.folder import MANIFEST, Files, Precision, manifest_bytes
 from tersa.deploy.modules import RuntimeModule
 from tersa.deploy.session import Runtime
-from tersa.deploy.targets import find_target
+from tersa.deploy.targets import as_signed, find_target
 from tersa.deploy.targets.base import Target
 from tersa.jobs.footprint import resident_mb
 from tersa.jobs.speedup.images import Part
 from tersa.measure.operations import count_gmacs
 from tersa.models.activation import OutputActivation
 from tersa.models.any_spec import AnySpec
+from tersa.models.signature import Signature
 from tersa.models.spec import Reduction
 from tersa.models.traced_spec import TracedSpec
 
 INT8_IMAGES = 24  # that set int8's ranges
-SHORTCUT, TOKEN_REDUCTION = "Last-block shortcut", "Token reduction"
+SHORTCUT, TOKEN_REDUCTION, RESOLUTION = "Last-block shortcut", "Token reduction", "Lower resolution"
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,16 @@ class Plan:
     precision: Precision
     reduction: Reduction = field(default_factory=Reduction)
     layers: frozenset[int] = frozenset()  # of a traced model, those in int8
+    size: tuple[int, int] | None = None  # to which the file shrinks each picture
 
     @property
     def key(self) -> str:
-        reduction = self.reduction
-        return " ".join(map(str, [self.precision, reduction.reducer, *reduction.schedule, *sorted(self.layers)]))
+        parts = self.precision, self.reduction.reducer, *self.reduction.schedule, *sorted(self.layers)
+        return " ".join(map(str, parts)) + self.at
+
+    @property
+    def at(self) -> str:
+        return f", at {self.size[0]}×{self.size[1]} px" if self.size else ""
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class Design:
     close_call: float | None = None
     activation: OutputActivation | None = None  # of each stage's logits
     alone: bool = False  # whether its one draft answers every image, so that the plan is left out
+    signature: Signature | None = None  # of the file that it replaces
 
     @property
     def cascade(self) -> bool:
@@ -67,6 +74,11 @@ class Backend:
     def exact(self) -> Plan:
         """The original, up to rounding."""
         return Plan("fp32")
+
+    @property
+    def reproduces(self) -> bool:
+        """Whether that rounding is so slight that the original's outputs can stand for the exact plan's."""
+        return True
 
     @property
     def baseline(self) -> Plan:
@@ -85,8 +97,13 @@ class Backend:
         spec, whole = self._unbacked(design.drafts[0]) if design.alone else self._routed(design)
         if design.activation:
             whole, spec = whole.ending_in(design.activation), spec.model_copy(update={"activation": design.activation})
+        if isinstance(spec, TracedSpec):
+            whole, spec = (
+                replace(whole, signature=design.signature),
+                spec.model_copy(update={"signature": design.signature}),
+            )
         files = self.target.build(whole, design.plan.precision)
-        return RuntimeModule(spec, self.target.open(files, self.threads, design.cascade)), files
+        return RuntimeModule(spec, as_signed(self.target.open(files, self.threads, design.cascade), spec)), files
 
     def _routed(self, design: Design) -> tuple[AnySpec, Computation]:
         spec = self.spec(design)
@@ -125,6 +142,10 @@ class Backend:
 
     def levers(self, plan: Plan) -> dict[str, Plan]:
         """Each adds to the one before. The first changes only the runtime, and the last is the plan."""
+        raise NotImplementedError
+
+    def smaller_sizes(self) -> Iterator[tuple[int, int]]:
+        """Those of a picture that the model can work on, from the largest down."""
         raise NotImplementedError
 
     def inapplicable(self) -> dict[str, str]:

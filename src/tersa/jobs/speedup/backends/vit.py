@@ -1,5 +1,6 @@
 """The plans of our ViT, each with a precision and a token schedule."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,8 @@ from tersa.deploy.computation import Computation
 from tersa.deploy.export import vit_computation
 from tersa.deploy.int8 import Int8Linear, quantize
 from tersa.deploy.targets.base import Target
-from tersa.jobs.speedup.backends.base import INT8_IMAGES, SHORTCUT, TOKEN_REDUCTION, Backend, Design, Plan
+from tersa.jobs.speedup.backends.base import INT8_IMAGES, RESOLUTION, SHORTCUT, TOKEN_REDUCTION, Backend, Design, Plan
+from tersa.jobs.speedup.backends.resolution import Size, smaller_sizes, vit_at
 from tersa.jobs.speedup.images import Part
 from tersa.measure.operations import count_gmacs
 from tersa.models.any_spec import AnySpec
@@ -33,6 +35,7 @@ class ViTBackend(Backend):
         """`whole` describes the user's module, if the ViT is a part of one."""
         super().__init__(threads, target)
         self.vit, self.images, self.whole = vit, images[:INT8_IMAGES], whole
+        self.at_size: dict[Size | None, ViT] = {None: vit}
 
     @cached_property
     def int8(self) -> dict[str, Int8Linear]:
@@ -48,13 +51,23 @@ class ViTBackend(Backend):
     def baseline(self) -> Plan:
         return replace(self.exact, precision=self.low_precision)
 
+    def planned(self, plan: Plan) -> ViT:
+        """In float32."""
+        if plan.size and plan.size not in self.at_size:
+            self.at_size[plan.size] = vit_at(self.vit, plan.size)
+        return self.at_size[plan.size].reduced(plan.reduction)
+
+    def smaller_sizes(self) -> Iterator[Size]:
+        arch = self.vit.spec.architecture
+        yield from smaller_sizes(arch.image_size, arch.patch_size) if arch.pooling == "tokens" else []
+
     def model(self, design: Design) -> ViT | Cascade:
         """In float32."""
-        vit = self.vit.reduced(design.plan.reduction)
+        vit = self.planned(design.plan)
         return Cascade([draft.model for draft in design.drafts], vit, design.close_call) if design.cascade else vit
 
     def computation(self, plan: Plan) -> Computation:
-        return vit_computation(self.vit.reduced(plan.reduction), self.int8 if plan.precision == "int8" else None)
+        return vit_computation(self.planned(plan), self.int8 if plan.precision == "int8" else None)
 
     def spec(self, design: Design) -> AnySpec:
         return self.whole.model_copy(update={"cascade": design.cascade}) if self.whole else self.model(design).spec
@@ -63,7 +76,7 @@ class ViTBackend(Backend):
         return shipped if self.vit.spec.wrapper or design.alone else self.model(design)
 
     def check(self, plan: Plan, pixels: np.ndarray) -> None:
-        vit = self.vit.reduced(plan.reduction)
+        vit = self.planned(plan)
         check_export(vit, self.run(vit_computation(vit)), pixels)
 
     def levers(self, plan: Plan) -> dict[str, Plan]:
@@ -76,7 +89,7 @@ class ViTBackend(Backend):
             levers[SHORTCUT] = Plan(plan.precision, Reduction())
         if plan.reduction.schedule and not spec.fitted:
             levers[f"{TOKEN_REDUCTION} ({plan.reduction.reducer})"] = plan
-        return levers
+        return levers | ({RESOLUTION: plan} if plan.size else {})
 
     def inapplicable(self) -> dict[str, str]:
         arch, reasons = self.vit.spec.architecture, {}
@@ -89,13 +102,13 @@ class ViTBackend(Backend):
         return reasons
 
     def described(self, plan: Plan) -> dict[str, Any]:
-        gmacs = count_gmacs(self.vit.spec.model_copy(update={"reduction": plan.reduction}))
-        return {"gmacs": gmacs, "patches": self.vit.spec.architecture.patches}
+        spec = self.planned(plan).spec
+        return {"gmacs": count_gmacs(spec), "patches": spec.architecture.patches}
 
     def in_words(self, plan: Plan) -> str:
         patches, schedule = self.vit.spec.architecture.patches, plan.reduction.schedule
         kept = f", on {np.mean([patches, *schedule]) / patches:.0%} of its tokens" if schedule else ""
-        return f"the model in {plan.precision}{kept}"
+        return f"the model in {plan.precision}{kept}{plan.at}"
 
     def token_pictures(self, plan: Plan, images: Part) -> list[dict[str, np.ndarray]]:
         arch, schedule = self.vit.spec.architecture, plan.reduction.schedule

@@ -91,7 +91,7 @@ class Scorer:
         vars(self).pop("baseline", None)
 
     def outputs(self, plan: Plan, images: Part) -> np.ndarray:
-        if plan == self.backend.exact:
+        if plan == self.backend.exact and self.backend.reproduces:
             return images.original
         title = f"Running {self.backend.in_words(plan)}"
         # Another CPU may round a little otherwise, which matters only on the images that certify.
@@ -142,7 +142,8 @@ class Scorer:
         return [plans[count - 1] for count in counts if count]
 
     def announce(self, model: str, time: float) -> None:
-        notice(f"Tried {model}: {self.plan_time(self.backend.exact) / time:.1f}× as fast as the model in fp32")
+        exact = self.backend.in_words(self.backend.exact)
+        notice(f"Tried {model}: {self.plan_time(self.backend.exact) / time:.1f}× as fast as {exact}")
 
     def scored(self, plan: Plan, images: Part, time: float) -> Trial:
         with showing_progress(False):

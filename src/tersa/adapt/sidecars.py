@@ -1,0 +1,186 @@
+"""What an ONNX file's metadata, and the files beside it, state of its input and its outputs."""
+
+import ast
+import json
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import yaml
+
+from tersa.adapt import from_timm, processors
+from tersa.adapt.classes import read_classes
+from tersa.adapt.imagenet import in_order
+from tersa.adapt.source import PROBLEM_TYPES
+from tersa.errors import TersaError, first_line
+from tersa.models.preprocess import Preprocess
+from tersa.models.task_name import TaskName
+
+MAX_BYTES = 10_000_000
+CLASS_KEYS, CLASS_FILES = ("names", "classes", "labels"), ("classes.txt", "labels.txt")
+CONFIG, PROCESSOR, PADDLE = "config.json", "preprocessor_config.json", "inference.yml"
+METADATA = "the file's metadata"
+PADDLE_STEPS = {"DecodeImage", "ResizeImage", "CropImage", "NormalizeImage", "ToCHWImage"}
+
+Found = TypeVar("Found")
+Labels = tuple[str, ...]
+Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # the mean and the deviation
+
+
+@dataclass(frozen=True)
+class Sidecars:
+    """Each finding comes with the name of its source. Sources that disagree are an error."""
+
+    file: Path
+    metadata: dict[str, str]
+
+    @cached_property
+    def folder(self) -> Path:
+        """A repository on the hub keeps its ONNX files in `onnx`, and their configs above that."""
+        own = self.file.absolute().parent
+        return own.parent if own.name == "onnx" and not (own / CONFIG).exists() else own
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self._fields(CONFIG, json.loads)
+
+    @cached_property
+    def paddle(self) -> dict[str, Any]:
+        return self._fields(PADDLE, lambda text: yaml.load(text, yaml.BaseLoader))  # a class may be called "no"
+
+    @property
+    def architectures(self) -> list[str]:
+        return [str(name) for name in np.ravel(self.config.get("architectures") or [])]
+
+    @property
+    def task(self) -> TaskName | None:
+        if any(name.endswith("ForSemanticSegmentation") for name in self.architectures):
+            return "segment"
+        return PROBLEM_TYPES.get(str(self.config.get("problem_type")))
+
+    def preprocess(self, channels: int) -> tuple[str, Preprocess] | None:
+        readers = {
+            METADATA: self._of_ultralytics,
+            PROCESSOR: lambda: self._of_transformers(channels),
+            CONFIG: self._of_timm,
+            PADDLE: self._of_paddle,
+        }
+        return self._agreed(readers, "preprocessing", "Remove the one that is not this model's.")
+
+    def statistics(self) -> tuple[str, Statistics] | None:
+        def read() -> Statistics | None:
+            if not self.metadata.keys() >= {"mean", "std"}:
+                return None
+            mean, std = (np.ravel(_literal(self.metadata[key])).astype(float) for key in ("mean", "std"))
+            if not (min(mean) >= 0 and min(std) > 0 and max(*mean, *std) < 1):
+                raise ValueError("they could be for pixels that run from 0 to 1, or from 0 to 255")
+            return tuple(mean.tolist()), tuple(std.tolist())
+
+        return self._agreed({METADATA: read}, "mean and std", "Pass --mean and --std.")
+
+    def labels(self) -> tuple[str, Labels] | None:
+        readers: dict[str, Callable[[], Labels | None]] = {
+            METADATA: lambda: _first(_literal(self.metadata[key]) for key in CLASS_KEYS if key in self.metadata),
+            CONFIG: lambda: _first([self.config.get("id2label"), self.config.get("label_names")]),
+            PADDLE: lambda: _first(
+                step.get("label_list") for step in self.paddle.get("PostProcess", {}).values() if isinstance(step, dict)
+            ),
+        }
+        for file in filter(Path.is_file, map(self.folder.joinpath, CLASS_FILES)):
+            readers[file.name] = lambda file=file: tuple(read_classes(file))  # type: ignore[misc]
+        return self._agreed(readers, "classes", "Pass --classes.")
+
+    def _agreed(self, readers: dict[str, Callable[[], Found | None]], what: str, cure: str) -> tuple[str, Found] | None:
+        found = list[tuple[str, Found]]()
+        for source, read in readers.items():
+            try:
+                found += [(source, value)] if (value := read()) else []
+            except TersaError:
+                raise
+            except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+                cause = first_line(error)[:200]
+                raise TersaError(f"Cannot read the {what} of {self.file} in {source} ({cause}). {cure}") from error
+        if other := next((source for source, value in found if value != found[0][1]), None):
+            raise TersaError(f"{found[0][0]} and {other} differ on the {what} of {self.file}. {cure}")
+        return found[0] if found else None
+
+    def _fields(self, name: str, parse: Callable[[str], Any]) -> dict[str, Any]:
+        if not (file := self.folder / name).is_file():
+            return {}
+        try:
+            if file.stat().st_size > MAX_BYTES:
+                raise ValueError(f"it has over {MAX_BYTES:,} bytes")
+            return dict(parse(file.read_text(encoding="utf-8-sig")))
+        except (ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
+            raise TersaError(f"{file} cannot be read ({first_line(error)[:200]}). Mend it, or move it.") from error
+
+    def _of_ultralytics(self) -> Preprocess | None:
+        if (self.metadata.get("author"), self.metadata.get("task")) != ("Ultralytics", "classify"):
+            return None
+        height, width = _literal(self.metadata["imgsz"])
+        channels = int(self.metadata.get("channels", 3))
+        geometry = {"resize": height if height == width else (height, width), "crop_rounding": "nearest"}
+        return stretched((height, width), (0,) * channels, (1,) * channels).model_copy(update=geometry)
+
+    def _of_transformers(self, channels: int) -> Preprocess | None:
+        if not (self.folder / PROCESSOR).is_file():
+            return None
+        return processors.reproduced(processors.saved_processor(str(self.folder)), channels)[0]
+
+    def _of_timm(self) -> Preprocess | None:
+        stated = self.config.get("pretrained_cfg")
+        return from_timm.preprocessing({"crop_mode": "center"} | stated) if stated else None
+
+    def _of_paddle(self) -> Preprocess | None:
+        if not self.paddle:
+            return None
+        steps = {name: own for step in self.paddle["PreProcess"]["transform_ops"] for name, own in step.items()}
+        if unknown := steps.keys() - PADDLE_STEPS:
+            raise ValueError(f"Tersa cannot reproduce its step {min(unknown)}")
+        resize, normalize = steps["ResizeImage"], steps["NormalizeImage"]
+        unit = round(255 * _quotient(normalize.get("scale", "1/255")), 4)
+        mean, std = ([float(value) / unit for value in normalize[key]] for key in ("mean", "std"))
+        crop = _sides(steps.get("CropImage", resize)["size"])
+        geometry = {"resize": int(resize["resize_short"]) if "resize_short" in resize else _sides(resize["size"])}
+        filtering = {"interpolation": resize.get("interpolation") or "bilinear"}
+        return Preprocess.model_validate(stretched(crop, mean, std).model_dump() | geometry | filtering)
+
+
+def stretched(size: tuple[int, int], mean: Iterable[float], std: Iterable[float]) -> Preprocess:
+    """The whole picture, in RGB, resized to this height and width."""
+    return Preprocess(
+        resize=size, crop=size, interpolation="bilinear", mean=tuple(mean), std=tuple(std), transparency="ignored"
+    )
+
+
+def _literal(text: str) -> Any:
+    """Metadata is text: JSON, a value as Python prints it, or a list with commas."""
+    for parse in json.loads, ast.literal_eval:
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            return parse(text)
+    return [part.strip() for part in text.split(",")]
+
+
+def _first(candidates: Iterable[Any]) -> Labels | None:
+    """Each is a list of names, a table of them by number, or something else. transformers makes up LABEL_0."""
+    for names in candidates:
+        names = in_order(names) if isinstance(names, dict) else names
+        if isinstance(names, list | tuple) and names and names[0] != "LABEL_0":
+            return tuple(map(str, names))
+    return None
+
+
+def _sides(size: str | list[str]) -> tuple[int, int]:
+    """Paddle gives the width first."""
+    return (int(size), int(size)) if isinstance(size, str) else (int(size[1]), int(size[0]))
+
+
+def _quotient(text: str) -> float:
+    """As in 0.0039 or 1.0/255.0."""
+    above, _, below = text.partition("/")
+    return float(Fraction(above) / Fraction(below or 1))
