@@ -110,6 +110,15 @@ def test_a_lone_draft_of_format_10_keeps_opening_and_knowing_its_original(tmp_pa
     assert len(Work(probe, tmp_path / "alone", resume=True).known("original")) > 200
 
 
+def test_a_segmenter_of_format_11_keeps_opening_and_knowing_its_file(tmp_path):
+    """Never regenerate the archive. It came as an ONNX file for pairs of 8-bit pictures, with their channels last."""
+    shutil.unpack_archive(SAVED / "format-11.tar.xz", tmp_path, filter="data")
+    [row] = tersa.Predictor(tmp_path / "fast")(picture(900))
+    assert [*row["shares"]] == ["red", "green", "blue"]
+    assert (row["mask"] == np.load(tmp_path / "mask.npy")).mean() > 0.99
+    assert tersa.verify(tmp_path / "fast", list(map(picture, range(900, 940))))["certificate"]["verdict"] == "certified"
+
+
 def edit(**changes):
     return lambda content: json.dumps(json.loads(content) | changes).encode()
 

@@ -96,7 +96,8 @@ def _loading(name: str) -> Iterator[None]:
     except (OSError, ValueError, RuntimeError, TypeError, KeyError, SafetensorError) as error:
         raise TersaError(
             f"Could not load {name}: {first_line(error).rstrip('.')}. Tersa needs config.json and weights saved "
-            "as safetensors; download or save the model again, or name another file of weights with --weights."
+            "as safetensors; download or save the model again, or name another file of weights with --weights. "
+            "For an ONNX model, pass its .onnx file."
         ) from error
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -39,11 +39,11 @@ class Sidecars:
     file: Path
     metadata: dict[str, str]
 
-    @cached_property
-    def folder(self) -> Path:
+    def beside(self, name: str) -> Path:
         """A repository on the hub keeps its ONNX files in `onnx`, and their configs above that."""
         own = self.file.absolute().parent
-        return own.parent if own.name == "onnx" and not (own / CONFIG).exists() else own
+        above = own.name == "onnx" and name in (CONFIG, PROCESSOR) and not (own / name).exists()
+        return (own.parent if above else own) / name
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -91,8 +91,8 @@ class Sidecars:
                 step.get("label_list") for step in self.paddle.get("PostProcess", {}).values() if isinstance(step, dict)
             ),
         }
-        for file in filter(Path.is_file, map(self.folder.joinpath, CLASS_FILES)):
-            readers[file.name] = lambda file=file: tuple(read_classes(file))  # type: ignore[misc]
+        for file in filter(Path.is_file, map(self.beside, CLASS_FILES)):
+            readers[file.name] = partial(_listed, file)
         return self._agreed(readers, "classes", "Pass --classes.")
 
     def _agreed(self, readers: dict[str, Callable[[], Found | None]], what: str, cure: str) -> tuple[str, Found] | None:
@@ -110,7 +110,7 @@ class Sidecars:
         return found[0] if found else None
 
     def _fields(self, name: str, parse: Callable[[str], Any]) -> dict[str, Any]:
-        if not (file := self.folder / name).is_file():
+        if not (file := self.beside(name)).is_file():
             return {}
         try:
             if file.stat().st_size > MAX_BYTES:
@@ -128,9 +128,9 @@ class Sidecars:
         return stretched((height, width), (0,) * channels, (1,) * channels).model_copy(update=geometry)
 
     def _of_transformers(self, channels: int) -> Preprocess | None:
-        if not (self.folder / PROCESSOR).is_file():
+        if not (file := self.beside(PROCESSOR)).is_file():
             return None
-        return processors.reproduced(processors.saved_processor(str(self.folder)), channels)[0]
+        return processors.reproduced(processors.saved_processor(str(file.parent)), channels)[0]
 
     def _of_timm(self) -> Preprocess | None:
         stated = self.config.get("pretrained_cfg")
@@ -173,6 +173,10 @@ def _first(candidates: Iterable[Any]) -> Labels | None:
         if isinstance(names, list | tuple) and names and names[0] != "LABEL_0":
             return tuple(map(str, names))
     return None
+
+
+def _listed(file: Path) -> Labels:
+    return tuple(read_classes(file))
 
 
 def _sides(size: str | list[str]) -> tuple[int, int]:

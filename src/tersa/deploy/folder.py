@@ -186,6 +186,8 @@ def _with_stages(fields: dict[str, Any]) -> dict[str, Any]:
 def _fields(folder: Path) -> dict[str, Any]:
     if not folder.is_dir():
         raise TersaError(f"{folder} is not a folder. Pass one that `tersa speedup` or `tersa train` saved.")
+    if (folder / ONNX).is_file() and not (folder / MANIFEST).exists():
+        raise TersaError(f"{damaged(folder, f'{MANIFEST} is missing')} If {ONNX} is your own model, pass that file.")
     path = _existing(folder, MANIFEST)
     if path.stat().st_size > MAX_MANIFEST_BYTES:
         raise damaged(folder, f"{MANIFEST} is larger than {MAX_MANIFEST_BYTES:,} bytes")

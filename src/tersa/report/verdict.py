@@ -20,7 +20,7 @@ BOUNDS = {
 CHANGES = {
     "embedding": "nearest neighbours changed",
     "features": "images have a patch that moved far",
-    "segmentation": "masks differ in some pixel",
+    "segmentation": "masks changed",
 }
 
 
