@@ -1,9 +1,8 @@
 """A segmenter's true masks: which file belongs to which image, and which class each of its values means."""
 
-import csv
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -12,9 +11,10 @@ from typing import TypeVar, cast
 import numpy as np
 from PIL import Image
 
-from tersa.data.classes import ClassNames
+from tersa.data.classes import WHOLE_NUMBER, ClassNames
 from tersa.data.dataset import UNLABELLED, Dataset
 from tersa.data.listing import Listing
+from tersa.data.rows import read_rows, read_text
 from tersa.data.splits import SPLITS, places
 from tersa.errors import TersaError, first_line
 from tersa.models.orientation import upright
@@ -26,7 +26,7 @@ OF_IMAGES = r"(jpeg)?images?|imgs?|leftimg8bit|photos?|dir|trimaps"
 IGNORED, USUAL_IGNORE = -1, 255
 COLOUR = 1 << 24  # is added to a packed colour, so that it is no class's number
 VOC_BORDER = COLOUR + 0xE0E0C0
-MAX_LEGEND_BYTES = 1_000_000
+LABEL_MAP = re.compile(r"([^:]+):\s*(\d{1,3})\s*,\s*(\d{1,3})\s*,\s*(\d{1,3})\s*(?::.*)?")
 
 Channel = TypeVar("Channel", int, np.ndarray)
 
@@ -74,16 +74,29 @@ def _without_roles(name: str) -> tuple[str, ...]:
 def _voc_splits(root: Path) -> dict[str, str]:
     """By the image's stem."""
     lists = sorted(file for above in ("", "*/", "*/*/") for file in root.glob(f"{above}ImageSets/Segmentation/*.txt"))
-    return {stem: SPLITS[file.stem] for file in lists if file.stem in SPLITS for stem in _text(file).split()}
+    return {stem: SPLITS[file.stem] for file in lists if file.stem in SPLITS for stem in read_text(file).split()}
 
 
-def _text(file: Path) -> str:
-    if file.stat().st_size > MAX_LEGEND_BYTES:
-        raise TersaError(f"{file} has over {MAX_LEGEND_BYTES:,} bytes, which is too many for a list of its kind.")
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except UnicodeError as error:
-        raise TersaError(f"{file} is not UTF-8. Save it as UTF-8.") from error
+def _numbered(file: Path) -> dict[int, str]:
+    """Under a header, each row starts with a value and a name."""
+    rows = [(line, [*filter(None, cells)]) for line, cells in read_rows(file, WHOLE_NUMBER.fullmatch)]
+    rows = rows if rows and WHOLE_NUMBER.fullmatch(rows[0][1][0]) else rows[1:]
+    matches = {line: len(cells) > 1 and WHOLE_NUMBER.fullmatch(cells[0]) for line, cells in rows}
+    _check_lines(file, matches, "1,cat")
+    return {int(match[1]): cells[1] for (_, cells), match in zip(rows, matches.values(), strict=True) if match}
+
+
+def _coloured(file: Path) -> dict[int, str]:
+    lines = enumerate(map(str.strip, read_text(file).split("\n")), 1)
+    matches = {number: LABEL_MAP.fullmatch(line) for number, line in lines if line and not line.startswith("#")}
+    _check_lines(file, matches, "cat:128,0,0")
+    return {_packed(*map(int, match.groups()[1:])): match[1].strip() for match in matches.values() if match}
+
+
+def _check_lines(file: Path, matches: Mapping[int, object], example: str) -> None:
+    if not (matches and all(matches.values())):
+        line = next((number for number, match in matches.items() if not match), 1)
+        raise TersaError(f"{file}, line {line}: this should name a class of the masks, as in {example}.")
 
 
 @dataclass(frozen=True)
@@ -126,15 +139,7 @@ class Masks:
         files = (home / name for home in homes for name in ("labelmap.txt", "_classes.csv"))
         if not (file := next(filter(Path.is_file, files), None)):
             return {}
-        lines = [line for line in _text(file).splitlines() if line.strip() and not line.startswith("#")]
-        try:
-            if file.suffix == ".csv":
-                names = {int(value): name.strip() for value, name in csv.reader(lines[1:])}
-            else:
-                rows = (line.rsplit(":", 3) for line in lines)
-                names = {_packed(*map(int, colour.split(","))): name.strip() for name, colour, *_ in rows}
-        except (ValueError, TypeError, csv.Error) as error:
-            raise TersaError(f"{file} is no list of the masks' classes ({first_line(error)[:100]}).") from error
+        names = _numbered(file) if file.suffix == ".csv" else _coloured(file)
         legend = {value: ClassNames(self.classes).index(name) for value, name in names.items()}
         if strangers := [names[value] for value, index in legend.items() if index is None and value != self.ignore]:
             raise TersaError(f"{file} names {strangers[0]!r}, which is no class of the model. Pass --classes.")
