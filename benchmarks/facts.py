@@ -1,11 +1,12 @@
-"""A compressed cache beside kvpress's SnapKV and StreamingLLM: the facts that each finds, and its perplexity.
+"""A compressed cache beside kvpress's presses: the facts that each finds, and its perplexity.
 
     pip install --no-deps kvpress==0.5.5
     python benchmarks/facts.py HuggingFaceTB/SmolLM2-135M-Instruct data/text/val.txt
 
-Each text holds two facts, and is asked for one. Half are also asked for both, and half for one in a later turn.
+Each text holds two facts. In the table `prompt` it is asked for one, and half of the texts also for both. All methods
+read a prompt exactly, so it is read once and each compresses the same keys. In the table `chat`, a second and a third
+turn ask for one fact each, and the peer is KVzip+, whose scores do not depend on a question.
 
-All methods read a prompt exactly, so it is read once and each compresses the same keys.
 The peers get as many bytes as Tersa's cache holds, and theirs grow while they write. MODEL is a chat model like Llama.
 """
 
@@ -21,18 +22,23 @@ from pathlib import Path
 import numpy as np
 import torch
 from transformers import DynamicCache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import tersa
+from tersa.adapt.compress.model import as_written
 from tersa.adapt.language import fetch_pretrained, fetch_tokenizer
 from tersa.data.facts import draw_facts, plant, question
 from tersa.data.text import encoder, read_tokens
 from tersa.measure.intervals import mean_estimate, share_estimate
+from tersa.measure.timer import time_interleaved
 from tersa.models.language.cache import cache_bytes, state_layer
 from tersa.nn.csat.scored import MOMENT_QUERIES
 
 # kvpress's own __init__ needs an older transformers. Its presses do not.
 sys.modules["kvpress"] = importlib.util.module_from_spec(importlib.util.find_spec("kvpress"))
+from kvpress.attention_patch import attention_patch
+from kvpress.presses.kvzip_press import KVzipPress
 from kvpress.presses.snapkv_press import SnapKVPress
 from kvpress.presses.streaming_llm_press import StreamingLLMPress
 
@@ -40,8 +46,8 @@ PEERS = {
     f"SnapKV, window {window}, kernel {kernel}": SnapKVPress(window_size=window, kernel_size=kernel)
     for window, kernel in [(24, 13), (64, 17)]  # on the training text, the best for facts and for perplexity
 } | {"StreamingLLM": StreamingLLMPress()}
-ASKED, TWO, LATER = "The fact", "Both of two facts", "The fact, asked in a later turn"
-FIRST_TURN, FIRST_REPLY = "Read this text. I will ask about it.", "I have read it."
+ASKED, TWO = "The fact", "Both of two facts"
+FIRST_TURN, FIRST_REPLY_TOKENS = "Read this text. I will ask about it.", 12
 CONTINUED, TOKENS_PER_FACT = 64, 22
 
 
@@ -107,7 +113,9 @@ class Writer:
     def read(self, ids):
         positions = torch.arange(self.position, self.position + ids.shape[1])[None]
         self.position += ids.shape[1]
-        self.logits = self.model(ids.expand(len(self.names), -1), position_ids=positions, cache=self.cache).logits
+        self.logits = self.model(
+            ids.expand(len(self.names), -1), position_ids=positions, cache=self.cache, **as_written(self.model)
+        ).logits
         return self.logits
 
     def answers(self, tokenizer, facts):
@@ -146,57 +154,134 @@ def check_sharing(ours, tokenizer, ids, writer, facts):
 
 
 def print_table(results):
-    columns = ASKED, "Of those that the original finds", TWO, LATER, "Perplexity over the original's", "Over Tersa's"
+    columns = ASKED, "Of those that the original finds", TWO, "Perplexity over the original's", "Over Tersa's"
     print(f"\n| Method | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
     arrays = {key: np.array(values) for key, values in results.items()}
     for name in ["The original", "Tersa", *PEERS]:
         found = arrays[name, ASKED]
-        shares = found, found[arrays["The original", ASKED]], arrays[name, TWO], arrays[name, LATER]
+        shares = found, found[arrays["The original", ASKED]], arrays[name, TWO]
         cells = [f"{own.sum()} of {len(own)}: {share_estimate(own):.0%}" for own in shares]
         gaps = (arrays[name, "loss"] - arrays[other, "loss"] for other in ("The original", "Tersa"))
         print(f"| {name} | {' | '.join(cells + [f'{mean_estimate(gap).exp():.3f}' for gap in gaps])} |", flush=True)
 
 
-@torch.no_grad()
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("text", type=Path)
-    for name, default in {"prompts": 40, "tokens": 2000, "budget": 200, "seed": 0}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    arguments = parser.parse_args()
-    model, tokenizer = fetch_pretrained(arguments.model), fetch_tokenizer(arguments.model)
-    ours = tersa.compress_attention(model, arguments.budget, prefill="exact")
-    block, span = ours.tersa_sites[0].layout.block, arguments.tokens + CONTINUED + 1
-    tokens, results = read_tokens([arguments.text], encoder(tokenizer), arguments.prompts * span), defaultdict(list)
-    turns = [{"role": role, "content": "\0"} for role in ("user", "assistant", "user")]
-    template = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-    opening, to_reply, to_user, closing = template.split("\0")
+def planted(tokenizer, path, count, length, seed):
+    """Each text, its two facts, and the tokens that follow it."""
+    span = length + CONTINUED + 1
+    tokens = read_tokens([path], encoder(tokenizer), count * span)
+    for number, window in enumerate(tokens.reshape(count, span).tolist()):
+        random = np.random.default_rng([seed, number])
+        facts, depth = draw_facts(random, 2), (number + random.random()) / count
+        text = plant(facts[0], plant(facts[1], tokenizer.decode(window[:length]), random.random()), depth)
+        yield text, facts, window[length:]
+
+
+def in_one_prompt(model, ours, tokenizer, texts):
+    block, results = ours.tersa_sites[0].layout.block, defaultdict(list)
+    turn = [{"role": "user", "content": "\0"}]
+    opening, closing = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True).split("\0")
 
     def encode(text):
         return tokenizer(text, add_special_tokens=False).input_ids
 
-    for number, window in enumerate(tokens.reshape(arguments.prompts, span).tolist()):
-        random = np.random.default_rng([arguments.seed, number])
-        facts, depth = draw_facts(random, 2), (number + random.random()) / arguments.prompts
-        text = plant(facts[0], plant(facts[1], tokenizer.decode(window[: arguments.tokens]), random.random()), depth)
+    for number, (text, facts, following) in enumerate(texts):
         read = Prompt(model).then(model, ids := encode(opening + text))
         for writer in writers(model, ours, read, block):
-            for name, loss in zip(writer.names, writer.losses(torch.tensor([window[arguments.tokens :]])), strict=True):
+            for name, loss in zip(writer.names, writer.losses(torch.tensor([following])), strict=True):
                 results[name, "loss"].append(float(loss))
-        for column, asked in (ASKED, facts[:1]), [(TWO, facts), (LATER, facts[:1])][number % 2]:
-            ending = encode(f"\n\n{FIRST_TURN}{to_reply}" if column == LATER else f"\n\n{question(asked)}{closing}")
+        for column, asked in [(ASKED, facts[:1]), (TWO, facts)][: 2 - number % 2]:
+            ending = encode(f"\n\n{question(asked)}{closing}")
             for writer in writers(model, ours, read.then(model, ending), block):
                 if (number, column, writer.model) == (0, ASKED, ours):
                     check_sharing(ours, tokenizer, ids + ending, writer, asked)
-                if column == LATER:
-                    for turn in FIRST_REPLY, to_user + question(asked) + closing:
-                        writer.read(torch.tensor([encode(turn)]))
                 for name, found in zip(writer.names, writer.answers(tokenizer, asked)[0], strict=True):
                     results[name, column].append(found)
         found = ", ".join(f"{name} {sum(results[name, ASKED])}" for name in ["The original", "Tersa", *PEERS])
         print(f"After {number + 1}: {found}", file=sys.stderr, flush=True)
     print_table(results)
+
+
+class KVzip(KVzipPress):
+    def forward_hook(self, module, inputs, given, output):
+        """It knows the cache by its older name."""
+        return super().forward_hook(module, inputs, given | {"past_key_values": given["cache"]}, output)
+
+
+class Chat:
+    """The loop of transformers' documentation: one cache, and all of the messages in each call."""
+
+    def __init__(self, model, tokenizer):
+        self.model, self.tokenizer, self.messages, self.cache = model, tokenizer, [], DynamicCache()
+
+    def inputs(self, text):
+        messages = [*self.messages, {"role": "user", "content": text}]
+        return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+
+    def ask(self, text, tokens=TOKENS_PER_FACT):
+        inputs = self.inputs(text)
+        written = self.model.generate(**inputs, cache=self.cache, do_sample=False, max_new_tokens=tokens)
+        reply = self.tokenizer.decode(written[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+        self.messages += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
+        return reply
+
+    def copied(self):
+        return copy.deepcopy(self, {id(self.model): self.model, id(self.tokenizer): self.tokenizer})
+
+
+def in_later_turns(model, ours, tokenizer, texts):
+    def found(chat, facts):
+        return [fact.is_in(chat.ask(question([fact]))) for fact in facts]
+
+    ALL_ATTENTION_FUNCTIONS["sdpa"], results = attention_patch(ALL_ATTENTION_FUNCTIONS["sdpa"]), defaultdict(list)
+    for number, (text, facts, _) in enumerate(texts):
+        (own := Chat(ours, tokenizer)).ask(first := f"{text}\n\n{FIRST_TURN}", FIRST_REPLY_TOKENS)
+        if number == 0:
+            time_a_later_turn(own, model, question(facts[:1]))
+        size, original = cache_bytes(own.cache), Chat(model, tokenizer)
+        results["Tersa"].append(found(own, facts))
+        ids = original.inputs(first).input_ids[:, :-1]
+        with (press := KVzip(0.5, kvzip_plus_normalization=True))(model):
+            model.model(input_ids=ids, past_key_values=original.cache)
+            press.compression_ratio = 1 - size / cache_bytes(original.cache)
+            press._cache = (zipped := original.copied()).cache
+        for name, chat in ("KVzip+", zipped), ("The original", original):
+            chat.ask(first, FIRST_REPLY_TOKENS)
+            results[name].append(found(chat, facts))
+            for layer in model.model.layers:  # where the press keeps what it has dropped
+                layer.self_attn.masked_key_indices = None
+        counts = {name: np.sum(own, 0).tolist() for name, own in results.items()}
+        print(f"After {number + 1}, with {size / 1e6:.1f} MB: {counts}", file=sys.stderr, flush=True)
+    print("\n| Method | Second turn | Third turn | Of those that the original finds |\n|---|---|---|---|")
+    for name, own in results.items():
+        (second, third), kept = np.sum(own, 0), np.array(own)[np.array(results["The original"])]
+        print(f"| {name} | {second} of {len(own)} | {third} of {len(own)} | {share_estimate(kept):.0%} |")
+
+
+def time_a_later_turn(chat, original, text):
+    def again(model):
+        return lambda: model.generate(**chat.inputs(text), do_sample=False, max_new_tokens=1)
+
+    runs = {"turn": lambda: chat.copied().ask(text, 1), "Tersa": again(chat.model), "the original": again(original)}
+    timings = time_interleaved(runs, rounds=5, time_limit=90, warm_ups=0)
+    for name in "Tersa", "the original":
+        print(f"A later turn's speed, over {name} reading it all again: {timings.speedup('turn', over=name):.2f}")
+
+
+@torch.no_grad()
+def main():
+    tables = {"prompt": in_one_prompt, "chat": in_later_turns}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    for name, default in {"prompts": 40, "tokens": 2000, "budget": 200, "seed": 0}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    arguments = parser.parse_args()
+    model, tokenizer = fetch_pretrained(arguments.model), fetch_tokenizer(arguments.model)
+    ours = tersa.compress_attention(model, arguments.budget)
+    texts = list(planted(tokenizer, arguments.text, arguments.prompts, arguments.tokens, arguments.seed))
+    for table in arguments.tables:
+        tables[table](model, ours, tokenizer, texts)
 
 
 if __name__ == "__main__":

@@ -50,6 +50,7 @@ def captioner(kind):
     return randomized(model).double()
 
 
+SEEING = ["idefics3", "smolvlm", "llava", "qwen2_vl"]  # tested in test_vision_language.py
 CAPTIONERS = ["blip", "vit+trocr", "deit+trocr", "vit+gpt2", "vit+bert"]
 
 
@@ -63,15 +64,15 @@ def padded(batch=2, length=40):
     return mask
 
 
-def fitted(model, budget=16, **options):
+def fitted(model, budget=16, prefill="streaming", **options):
     """As after a fit: a decoder and a Φ that are far from where they start."""
-    compressed = tersa.compress_attention(model, budget, learned=True, decoder="lista", **options)
+    compressed = tersa.compress_attention(model, budget, learned=True, decoder="lista", prefill=prefill, **options)
     randomized(compressed.tersa_sites)
     return compressed
 
 
 def test_every_listed_family_is_tested():
-    tested = {*DECODERS, *ENCODERS, *"+".join(CAPTIONERS).split("+"), "vision-encoder-decoder"}
+    tested = {*DECODERS, *ENCODERS, *"+".join(CAPTIONERS).split("+"), "vision-encoder-decoder", *SEEING}
     assert {kind for kinds in FAMILIES.values() for kind in kinds if not kind.startswith("blip_")} == tested
 
 
@@ -81,7 +82,7 @@ def test_a_budget_that_covers_the_input_gives_the_original(kind):
     expected = model(tokens(), attention_mask=padded())[0]
     assert_close(fitted(model, 40, phi="gaussian")(tokens(), attention_mask=padded())[0][real], expected[real])
     assert_close(fitted(model, 40)(tokens())[0], model(tokens())[0])
-    assert not torch.allclose(tersa.compress_attention(model, 39)(tokens())[0], model(tokens())[0])
+    assert not torch.allclose(tersa.compress_attention(model, 39, prefill="streaming")(tokens())[0], model(tokens())[0])
     assert_close(model(tokens(), attention_mask=padded())[0], expected)
     assert not hasattr(model.config, "tersa_compression")
 
@@ -123,14 +124,19 @@ def test_padding_changes_nothing_in_an_encoder():
 def test_only_the_chosen_layers_are_compressed():
     model = built("llama")
     for layers in [1], ["*layers.1.self_attn"]:
-        output = tersa.compress_attention(model, 16, layers=layers)(tokens(), output_hidden_states=True)
+        output = tersa.compress_attention(model, 16, layers=layers, prefill="streaming")(
+            tokens(), output_hidden_states=True
+        )
         assert [layer.keys.shape[2] for layer in output.cache.layers] == [40, 16]
         assert_close(output.hidden_states[1], model(tokens(), output_hidden_states=True).hidden_states[1])
 
 
 def test_a_new_decoder_and_phi_start_as_no_change():
     model = built("llama")
-    plain, ready = (tersa.compress_attention(model, 16, **more) for more in ({}, {"learned": True, "decoder": "lista"}))
+    plain, ready = (
+        tersa.compress_attention(model, 16, prefill="streaming", **more)
+        for more in ({}, {"learned": True, "decoder": "lista"})
+    )
     assert_close(ready(tokens()).logits, plain(tokens()).logits, atol=1e-4, rtol=0)
 
 
@@ -176,7 +182,7 @@ def test_it_saves_loads_and_copies(kind, tmp_path):
 
 def test_half_precision_stays_close():
     model = built("llama").bfloat16()
-    actual = tersa.compress_attention(model, 32, learned=True, decoder="lista")(tokens()).logits
+    actual = tersa.compress_attention(model, 32, learned=True, decoder="lista", prefill="streaming")(tokens()).logits
     assert actual.dtype == torch.bfloat16 and (actual - model(tokens()).logits).norm() < 0.3 * actual.norm()
 
 

@@ -73,6 +73,8 @@ def home(tmp_path_factory):
     gpt = hf.GPT2Config(vocab_size=256, n_embd=16, n_head=2, n_layer=1, bos_token_id=None, eos_token_id=None)
     for part in randomized(hf.GPT2LMHeadModel(gpt)), fetch_tokenizer("bytes"):
         part.save_pretrained(home / "distilbert/distilgpt2")
+    chat = shutil.copytree(home / "distilbert/distilgpt2", home / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    write(chat / "chat_template.jinja", "{% for message in messages %}{{ message.content }}{% endfor %}")
 
     for number in range(96):
         write(home / ("photos" if number < 48 else "more-photos") / f"{number}.png", picture(number))
@@ -147,8 +149,9 @@ def reuse_page(model, backbone, folded, layer, **_):
     assert backbone.feature_info.reduction() == [16, 32, 64] and layer(torch.randn(2, 9, 64)).shape == (2, 9, 64)
 
 
-def csat_page(model, x, y, coefficients, **_):
-    assert model.config.tersa_compression["budget"] == 256
+def csat_page(model, cache, messages, x, y, coefficients, **_):
+    assert tersa.load("small-cache").config.tersa_compression["budget"] == 256
+    assert len(messages) == 4 and cache.get_seq_length() > 80
     assert y.shape == x.shape and coefficients.shape == (2, 4, 100, 2 * 16)
 
 

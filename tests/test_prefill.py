@@ -1,8 +1,8 @@
 """`prefill="exact"`, and the facts that it keeps."""
 
+import copy
 import json
 import shutil
-import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,12 +21,10 @@ from tersa.adapt.compress.site import Compression
 from tersa.adapt.language import fetch_tokenizer
 from tersa.data.facts import draw_facts, plant
 from tersa.jobs.text.facts import fact_prompts
-from tersa.jobs.text.generate import generation_options
 from tersa.measure.perplexity import token_losses
 from tersa.nn.csat import PHIS, means, scored
 from tersa.nn.csat.phi import Moments, Sizes
-
-pytestmark = pytest.mark.filterwarnings("ignore:With prefill")
+from tersa.nn.state import held_bytes
 
 
 def memory_of(budget):
@@ -127,14 +125,34 @@ def test_perplexity_is_that_of_a_prompt_and_then_a_token_at_a_time(budget):
     np.testing.assert_allclose(token_losses(model, [ids[0].numpy()], 1)[0], expected, atol=1e-5)
 
 
-def test_a_prompt_in_pieces_is_warned_of_and_a_later_turn_is_not():
-    model = tersa.compress_attention(built("llama"), 16, prefill="exact")
-    with pytest.warns(UserWarning, match="prefill_chunk_size"):
-        model.generate(tokens(1), max_new_tokens=2, prefill_chunk_size=20)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        first = model.generate(tokens(1), max_new_tokens=3, return_dict_in_generate=True)
-        model.generate(torch.cat([first.sequences, tokens(1)], 1), cache=first.cache, max_new_tokens=3)
-    assert all(layer.keys.shape[2] < 16 for layer in first.cache.layers)
+@pytest.mark.parametrize("kind", DECODERS)
+def test_each_turn_is_answered_as_if_all_of_the_chat_were_its_prompt(kind):
+    original, mask = built(kind), padded()
+    model, ids, cache = tersa.compress_attention(original, 16), tokens(), hf.DynamicCache()
+    options = {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+    for question in 2, 30, 1:
+        turn = model.generate(ids, attention_mask=mask, cache=cache, **options)
+        assert_close(turn.logits, model.generate(ids, attention_mask=mask, **options).logits)
+        assert_close(turn.logits[0], original.generate(ids, attention_mask=mask, **options).logits[0])
+        assert all(layer.keys.shape[2] < 16 for layer in cache.layers)
+        assert held_bytes(cache.layers[0].transcript) == 17 * 2 * cache.get_seq_length()
+        ids = torch.cat([turn.sequences, tokens(2, question)], 1)
+        mask = torch.nn.functional.pad(mask, (0, ids.shape[1] - mask.shape[1]), value=1)
+
+
+@torch.no_grad()
+def test_a_prompt_in_pieces_gives_what_a_whole_one_gives():
+    model, ids, calls = tersa.compress_attention(original := built("llama"), 16), tokens(), []
+    whole = model.generate(ids, max_new_tokens=9)
+    model.lm_head.register_forward_hook(lambda *_: calls.append(1))
+    assert model.generate(ids, max_new_tokens=9, prefill_chunk_size=13).tolist() == whole.tolist() and len(calls) == 9
+
+    cache = model(inputs_embeds=model.get_input_embeddings()(ids[:, :20])).cache
+    model(ids[:, 20:21], cache=cache)
+    (cache := copy.deepcopy(cache)).batch_select_indices(torch.tensor([1]))
+    output = model(ids[1:, 21:], cache=cache, output_hidden_states=True)
+    assert_close(output.logits, original(ids[1:]).logits[:, 21:])
+    assert {x.shape[1] for x in output.hidden_states} == {19}
 
 
 def test_half_precision_stays_close():
@@ -154,8 +172,10 @@ def test_cuda_generates_the_same():
 
 
 def test_only_an_exact_prefill_needs_version_2(tmp_path):
-    settings = tersa.compress_attention(built("gpt2"), 16).config.tersa_compression
+    settings = tersa.compress_attention(built("gpt2"), 16, prefill="streaming").config.tersa_compression
     assert settings["format_version"] == 1 and "prefill" not in settings
+    tersa.compress_attention(built("gpt2"), 16, prefill="streaming").save_pretrained(tmp_path / "streaming")
+    assert tersa.load(tmp_path / "streaming").tersa_sites[0].memory_kind is not scored.ScoredMemory
     shutil.unpack_archive(SAVED / "compression-2.tar.xz", tmp_path, filter="data")  # never regenerate it
     written = tersa.load(tmp_path).generate(tokens(1), max_new_tokens=12)
     assert written[0, 40:].tolist() == json.loads((tmp_path / "expected.json").read_text())
@@ -201,28 +221,20 @@ def test_eval_counts_the_facts_by_depth_beside_the_original(cli, reader, monkeyp
     command = ["eval", reader, reader / "text.txt", "--facts", "--max-tokens", "6k", "--kv-budget", 400]
     assert "misses most facts itself" in cli(*command, "--prefill", "exact", "--max-tokens", "1k")[1]
     monkeypatch.setattr(hf.GPT2LMHeadModel, "generate", repeats_what_it_sees)
-    result = json.loads(cli(*command, "--context", 900, "--json")[1])
+    result = json.loads(cli(*command, "--context", 900, "--prefill", "streaming", "--json")[1])
     first, _, last = result["by_depth"].values()
     assert (first["found"], last["found"], last["prompts"], result["original_facts_found"]) == (0, 2, 2, 1)
     assert result["facts_found"] == result["facts_kept"] < 1 and "--prefill exact" in result["notes"][-1]
 
 
-def test_only_an_exact_prefill_overrides_the_chunks_that_a_model_asks_for():
-    assert "prefill_chunk_size" not in generation_options(built("gpt2"), tokens(1), 1)
-    exact = tersa.compress_attention(built("gpt2"), 16, prefill="exact")
-    assert generation_options(exact, tokens(1), 1)["prefill_chunk_size"] is None
-
-
 def test_the_commands_take_the_prefill(cli, reader, monkeypatch):
     monkeypatch.setattr("tersa.jobs.text.generate.PROMPT_CHUNK", 20)
     command = ["generate", reader, TEXT[:100], "--temperature", 0, "--max-new-tokens", 1]
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        assert cli(*command, "--kv-budget", 8, "--prefill", "exact")[1] == cli(*command)[1]
-    assert "--prefill exact" in cli(*command, "--kv-budget", 8)[2]
-    result = tersa.evaluate(reader, reader / "text.txt", kv_budget=32, prefill="exact", context=128, max_tokens=256)
+    assert cli(*command, "--kv-budget", 8)[1] == cli(*command)[1]
+    result = tersa.evaluate(reader, reader / "text.txt", kv_budget=32, context=128, max_tokens=256)
     assert result["ratio_second_half"] != 1 and result["prefill"] == "exact"
-    rows = tersa.bench([reader], kv_budget=32, prefill="exact", context=512, rounds=1)["language_models"]
-    assert rows[1]["cache_share"] < 0.1
+    rows = tersa.bench([reader], kv_budget=32, context=512, rounds=1)["language_models"]
+    assert rows[1]["cache_share"] < 0.1 + 17 / 128  # a token is kept in 17 bytes, and its keys take 128
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from helpers import SAVED, randomized
 from torch.testing import assert_close
 
 import tersa
+from tersa.adapt.compress.model import compression_of
 from tersa.adapt.language import fetch_tokenizer
 from tersa.data.recall import NAMES, VALUES, VOCABULARY, planted_pairs
 from tersa.jobs.study.recall import Recall
@@ -104,15 +105,22 @@ def test_a_text_shorter_than_a_window_is_scored(gpt, tmp_path):
     assert result["tokens"] == 5 and "fewer than one window" in result["notes"][0]
 
 
-def test_a_fit_nears_the_original_and_changes_none_of_its_weights(gpt, texts, tmp_path):
+@pytest.mark.parametrize("named", [{}, {"prefill": "streaming"}])
+def test_a_fit_nears_the_original_and_changes_none_of_its_weights(gpt, texts, tmp_path, named):
     options = {"kv_budget": 8, "batch": 4, "epochs": 2, "learning_rate": 2e-3, "precision": "fp32", "device": "cpu"}
-    report = tersa.train(gpt, texts, output=tmp_path / "fit", **options).report
+    report = tersa.train(gpt, texts, output=tmp_path / "fit", **options, **named).report
     original, fitted = hf.AutoModelForCausalLM.from_pretrained(gpt), tersa.load(tmp_path / "fit")
     assert all(torch.equal(fitted.state_dict()[name], weight) for name, weight in original.state_dict().items())
     ids = torch.tensor(list((texts / "val.txt").read_bytes()[:512])).view(-1, 64)
-    expected, before, after = (
-        model(ids).logits.log_softmax(-1) for model in (original, tersa.compress_attention(original, 8), fitted)
-    )
+    assert compression_of(fitted).prefill == named.get("prefill", "exact")
+    assert len(tersa.explain(tmp_path / "fit", texts / "val.txt", tmp_path / "why.png")["panels"]) == 2
+
+    @torch.no_grad()
+    def written(model):
+        cache = model(ids[:, :48]).cache
+        return torch.cat([model(ids[:, n, None], cache=cache).logits for n in range(48, 64)], 1).log_softmax(-1)
+
+    expected, before, after = map(written, (original, tersa.compress_attention(original, 8, **named), fitted))
     assert (expected.exp() * (expected - after)).sum() < 0.97 * (expected.exp() * (expected - before)).sum()
     assert tersa.evaluate(tmp_path / "fit", texts)["perplexity"] == pytest.approx(report["perplexity"])
 

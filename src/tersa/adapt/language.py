@@ -9,12 +9,21 @@ import tokenizers
 import torch
 import transformers
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tersa.adapt.compress.model import SETTINGS, SITES, compress
 from tersa.adapt.compress.site import COMPRESSION_VERSION, Compression
 from tersa.adapt.hub import download, from_pretrained, refuse_checkpoints
+from tersa.adapt.towers import REDUCTION, REDUCTION_VERSION, TowerReduction, reduce_tower
+from tersa.adapt.vision_language import sees
 from tersa.errors import TersaError, first_line
 from tersa.models.checked import checked
 from tersa.models.room import check_room
@@ -32,6 +41,8 @@ def fetch_config(name: str) -> Any:
 
 def writes_text(config: Any) -> bool:
     """BERT has a causal class too, but its weights were not trained for it."""
+    if sees(config):
+        return True
     kinds = config.architectures or []
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
     return causal and (
@@ -42,12 +53,14 @@ def writes_text(config: Any) -> bool:
 def fetch_pretrained(name: str) -> Any:
     """In float32, as the class that saved it, and compressed again if it was."""
     config = fetch_config(name)
-    settings = vars(config).pop(SETTINGS, None)
+    settings, reduction = (vars(config).pop(key, None) for key in (SETTINGS, REDUCTION))
     with _loading(name):
-        if settings and settings["format_version"] > COMPRESSION_VERSION:
-            raise TersaError(f"{name} was compressed by a newer Tersa. Upgrade Tersa.")
-        kind: Any = AutoModelForCausalLM if writes_text(config) else getattr(transformers, config.architectures[0])
-        if kind is AutoModelForCausalLM:
+        for saved, newest in (settings, COMPRESSION_VERSION), (reduction, REDUCTION_VERSION):
+            if saved and saved["format_version"] > newest:
+                raise TersaError(f"{name} was made by a newer Tersa. Upgrade Tersa.")
+        writer = AutoModelForImageTextToText if sees(config) else AutoModelForCausalLM
+        kind: Any = writer if writes_text(config) else getattr(transformers, config.architectures[0])
+        if kind is writer:
             with torch.device("meta"):
                 size = 4 * kind.from_config(config, trust_remote_code=False).num_parameters()
             check_room(size, torch.device("cpu"), f"In float32, {name}", "Choose a smaller model.")
@@ -62,6 +75,8 @@ def fetch_pretrained(name: str) -> Any:
         # Files often lack a pooler that their task does not use. Its random weights would give random outputs.
         for owner in {key.partition("pooler")[0].rstrip(".") for key in loading["missing_keys"]}:
             model.get_submodule(owner).pooler = None
+        if reduction:
+            model = reduce_tower(model, checked(TowerReduction, reduction))
         if settings:
             model = compress(model, checked(Compression, settings))
             folder = Path(name) if Path(name).is_dir() else download(name, "config.json").parent
@@ -82,6 +97,13 @@ def fetch_tokenizer(name: str) -> Any:
         return _byte_tokenizer()
     with _loading(f"the tokenizer {name}"):
         return from_pretrained(AutoTokenizer, name, trust_remote_code=False)
+
+
+def fetch_processor(name: str) -> Any:
+    if not name or (Path(name).is_dir() and not any(Path(name).glob("*processor_config.json"))):
+        raise TersaError(f"{name or 'The model'} has no processor. Save its AutoProcessor into the model's folder.")
+    with _loading(f"the processor of {name}"):
+        return from_pretrained(AutoProcessor, name, trust_remote_code=False)
 
 
 def has_tokenizer(name: str) -> bool:

@@ -142,6 +142,12 @@ def sharing_weights(module: Module) -> Module:
     return copy.deepcopy(module, frozen)
 
 
+def shallow_copy(module: Module) -> Module:
+    """A copy whose parts may be replaced. It shares the weights' memory, and learns where the module does."""
+    shared = {id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in module.parameters()}
+    return copy.deepcopy(module, shared)
+
+
 def reproduces(expected: Tensor, actual: Tensor) -> bool:
     """Whether an import gives the original's output."""
     check_finite(expected, "The model's own output")

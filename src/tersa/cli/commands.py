@@ -60,8 +60,9 @@ Phi = Annotated[
 ]
 Prefill = Annotated[
     str | None,
-    Option(help="Under a budget: exact keeps the facts that a prompt asks about.", show_default="streaming"),
+    Option(help="Under a budget: exact keeps facts, and streaming compresses as it reads.", show_default="exact"),
 ]
+KeepRate = Annotated[float | None, Option(help="In a vision tower, the share of tokens kept at each of three blocks.")]
 Tokenizer = Annotated[str | None, Option(help="bytes, a Hugging Face id or a folder.", show_default="the model's")]
 
 
@@ -220,6 +221,7 @@ def train(
     tokenizer: Annotated[str | None, _sequence("bytes, a Hugging Face id or a folder.", "the model's")] = None,
     max_tokens: Annotated[int | None, _in_tokens("Use at most this many of each split.", "all; 64k to fit")] = None,
     kv_budget: Annotated[int | None, _in_tokens("Compress a pretrained model to this many keys, and fit that.")] = None,
+    prefill: Annotated[str | None, _sequence("Under that budget: exact or streaming.", "exact")] = None,
     width: Annotated[int | None, _sequence("Of a new language model.", "the model's")] = None,
     window: Annotated[int | None, _sequence("TLinFormer's generation window.", "the model's")] = None,
     summary: Annotated[int | None, _sequence("The tokens of TLinFormer's summary.", "the model's")] = None,
@@ -376,6 +378,9 @@ def generate(
     model: Model,
     prompt: Annotated[str | None, Argument(help="The text to continue.")] = None,
     file: Annotated[Path | None, Option(help="Read the prompt from this file instead.")] = None,
+    image: Annotated[
+        list[Path] | None, Option(help="A picture that the prompt asks about. It may be repeated.")
+    ] = None,
     max_new_tokens: Annotated[int | None, _tokens(help="How much to write.", show_default="200")] = None,
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.8,
     top_p: Annotated[float, Option(help="Sample from the likeliest tokens, up to this share.")] = 0.95,
@@ -384,15 +389,16 @@ def generate(
     kv_budget: KvBudget = None,
     phi: Phi = None,
     prefill: Prefill = None,
+    keep_rate: KeepRate = None,
     tokenizer: Tokenizer = None,
     device: Device = "cpu",
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
-    """Continue a text, and print it as it is written."""
+    """Continue a text, or answer a question about a picture, and print it as it is written."""
     given = _given(locals())
     if not as_json:
-        given["on_text"] = output.text_stream("" if chat else prompt or "")
+        given["on_text"] = output.text_stream("" if chat or image else prompt or "")
     output.show(tersa.generate(**given), as_json, output.generation)
 
 
@@ -403,7 +409,9 @@ def bench(
     rounds: Annotated[int, Option(help="How often each model is timed, within a minute.")] = 20,
     device: Device = "cpu",
     threads: Threads = None,
-    images: Annotated[Path | None, Option(help="For a model with a draft: time its mean over these.")] = None,
+    images: Annotated[
+        Path | None, Option(help="A draft is timed over these, and a vision-language model on the first.")
+    ] = None,
     lengths: Annotated[
         str | None,
         Option(help="For layers: token counts or maps, as in 1k,4k or 40x40,80x80.", show_default="256,1k,4k"),
@@ -417,6 +425,7 @@ def bench(
     ] = None,
     kv_budget: KvBudget = None,
     prefill: Prefill = None,
+    keep_rate: KeepRate = None,
     plot: Annotated[
         Path | None, Option("--output", "-o", help="For language models: plot by length, to this file.")
     ] = None,

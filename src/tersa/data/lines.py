@@ -24,12 +24,14 @@ def read_lines(files: Sequence[Path], count: int) -> list[str]:
     return list(islice((line for line in found if SHORTEST <= len(line) <= LONGEST), 0, count * SPACING, SPACING))
 
 
+def font_file(name: str) -> Path:
+    return Path(get_data_path(), "fonts/ttf", f"{name}.ttf")
+
+
 def render(line: str) -> Image.Image:
     """The line itself seeds its font, size, blur and noise."""
     random = np.random.default_rng(list(line.encode()))
-    font = ImageFont.truetype(
-        Path(get_data_path(), "fonts/ttf", f"{random.choice(FONTS)}.ttf"), int(random.integers(22, 36))
-    )
+    font = ImageFont.truetype(font_file(random.choice(FONTS)), int(random.integers(22, 36)))
     left, top, right, bottom = map(int, font.getbbox(line))
     page = Image.new("L", (right - left + 2 * MARGIN, bottom - top + 2 * MARGIN), 240)
     ImageDraw.Draw(page).text((MARGIN - left, MARGIN - top), line, 20, font)

@@ -47,6 +47,7 @@ def bench(
     context: str | int | Sequence[int | str] | None = None,
     kv_budget: int | None = None,
     prefill: str | None = None,
+    keep_rate: float | None = None,
     output: str | os.PathLike[str] | None = None,
     force: bool = False,
 ) -> dict[str, Any]:
@@ -62,14 +63,15 @@ def bench(
         raise TersaError(f"Give only models, or only layers. {', '.join(sizes)} are for the layers in `tersa list`.")
     kinds = [] if layers else [resolve(model, for_inference=True, only_timed=True) for model in models]
     of_text = any(kind.takes == "text" for kind in kinds)
-    if layers or of_text:
+    if layers:
         refuse_options("it is for image models", images=images)
     if of_text:
         from tersa.jobs.text.bench import bench_text  # transformers takes seconds to import
 
-        options = context, kv_budget, phi, prefill, output, force
+        options = context, kv_budget, phi, prefill, keep_rate, images, output, force
         return bench_text(models, batch, rounds, find_device(device), threads, *options)
     refuse_options("it is for language models", context=context, kv_budget=kv_budget, prefill=prefill, output=output)
+    refuse_options("it is for vision-language models", keep_rate=keep_rate)
     if layers:
         return bench_layers(layers, batch, rounds, find_device(device), threads, phi=phi, **given)
     refuse_options("it is for language models and the layer csat", phi=phi)

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from tersa.adapt.compress.model import compression_of
+from tersa.adapt.compress.model import as_written, compression_of
+from tersa.adapt.vision_language import text_config
 from tersa.measure.intervals import Estimate, mean_estimate
 from tersa.models.finite import check_finite
 from tersa.models.room import check_room
@@ -32,7 +33,7 @@ def token_losses(model: Any, windows: Sequence[np.ndarray], batch: int, title: s
         ids, cache, parts = torch.from_numpy(np.stack(rows)).to(model.device, torch.long), None, []
         cuts = _cuts(model, len(ids), ids.shape[1] - 1, len(windows[0]))
         for inputs, targets in zip(ids[:, :-1].tensor_split(cuts, 1), ids[:, 1:].tensor_split(cuts, 1), strict=True):
-            output = model(inputs, cache=cache, use_cache=bool(cuts))
+            output = model(inputs, cache=cache, use_cache=bool(cuts), **as_written(model))
             own = F.cross_entropy(output.logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
             check_finite(own)
             parts.append(own.view_as(targets))
@@ -43,7 +44,7 @@ def token_losses(model: Any, windows: Sequence[np.ndarray], batch: int, title: s
 
 def _cuts(model: Any, batch: int, length: int, context: int) -> list[int]:
     """Where one call of the model ends and the next begins."""
-    logits, settings = batch * model.config.vocab_size, compression_of(model)
+    logits, settings = batch * text_config(model.config).vocab_size, compression_of(model)
     if settings is None or settings.prefill == "streaming":
         step = max(LOGITS_AT_ONCE // logits, 64)
         return list(range(step, length, step))

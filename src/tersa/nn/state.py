@@ -12,7 +12,7 @@ from tersa.errors import TersaError
 
 
 class State:
-    """Its attributes are numbers, tensors with a row per sequence, other states, or lists of those."""
+    """Its attributes are numbers, tensors with a row per sequence, other states, or lists or dicts of those."""
 
     def select(self, rows: list[int]) -> Self:
         chosen = copy.copy(self)
@@ -23,13 +23,17 @@ class State:
 def _selected(part: Any, rows: list[int]) -> Any:
     if isinstance(part, list):
         return [_selected(item, rows) for item in part]
+    if isinstance(part, dict):
+        return {name: _selected(item, rows) for name, item in part.items()}
     return part[rows] if isinstance(part, Tensor) else part.select(rows) if isinstance(part, State) else part
 
 
 def held_bytes(part: Any) -> int:
     """Of the tensors in a state, filled or not."""
-    if isinstance(part, State | list):
-        return sum(map(held_bytes, part if isinstance(part, list) else vars(part).values()))
+    if isinstance(part, State):
+        return held_bytes(vars(part))
+    if isinstance(part, list | dict):
+        return sum(map(held_bytes, part if isinstance(part, list) else part.values()))
     return part.nbytes if isinstance(part, Tensor) else 0
 
 

@@ -26,6 +26,7 @@ COSTS = {
     **dict.fromkeys(["perplexity", "recall"], "A time is per generated token after a full context, misses included."),
     "error": "They are for one layer: its attention over a window, and its decoder on 32 tokens.",
     "character_error": "They are for one line after the encoder: compressing its keys, and writing 12 tokens.",
+    "answers": "They are to the first token of the first question, without the processor's own time.",
 }
 
 

@@ -34,6 +34,7 @@ METRICS = {
     "recall": Metric("recall", "groups of sequences"),
     "error": Metric("relative error", "windows", lower_is_better=True, bounded=False),
     "character_error": Metric("character error", "lines", lower_is_better=True, bounded=False),
+    "answers": Metric("right answers", "questions"),
 }
 AP_NAMES = {
     "map50": "mAP50",

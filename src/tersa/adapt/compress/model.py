@@ -1,6 +1,5 @@
 """From a transformers model to its compressed copy."""
 
-import copy
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
@@ -9,13 +8,19 @@ from torch import nn
 from transformers import DynamicCache, PreTrainedModel
 
 from tersa.adapt.compress.interface import NAME, Hook
+from tersa.adapt.compress.rereading import AS_WRITTEN, Rereading, WholePrompts
 from tersa.adapt.compress.site import CompressedSite, Compression, Site
 from tersa.adapt.compress.stand_ins import STAND_INS, stand_in
+from tersa.adapt.source import shallow_copy
+from tersa.adapt.vision_language import FAMILIES as SEEING_FAMILIES
+from tersa.adapt.vision_language import sees, text_config
 from tersa.errors import TersaError
 
 SETTINGS, SITES = "tersa_compression", "tersa_sites"  # in the config, and among the modules
 # Others may cap logits, add sinks or bias by position, which rows of many tokens cannot follow.
 DECODER_FAMILIES = {"GPT-2": ["gpt2"], "Llama, Mistral, Qwen2, Qwen3": ["llama", "mistral", "qwen2", "qwen3"]}
+DECODER_FAMILIES |= SEEING_FAMILIES
+SPATIAL = "qwen2_vl_text"  # a decoder that comes only inside Qwen2-VL
 FAMILIES = DECODER_FAMILIES | {
     "BERT, RoBERTa, DistilBERT": ["bert", "roberta", "xlm-roberta", "distilbert"],
     "ViT, DeiT, TrOCR": ["vit", "deit", "trocr", "vision-encoder-decoder"],
@@ -27,7 +32,7 @@ def compress(model: nn.Module, settings: Compression) -> PreTrainedModel:
     """The copy shares the original's weights, and leaves the original as it was."""
     _check(model)
     check_family(model.config, settings)
-    attentions = list(_attentions(model))
+    attentions = _own_attentions(model)
     chosen = _chosen([name for name, *_ in attentions], settings.layers)
     sites = [
         CompressedSite(settings, *head_sizes(config), number) if name in chosen else Site()
@@ -35,16 +40,29 @@ def compress(model: nn.Module, settings: Compression) -> PreTrainedModel:
     ]
     copied = with_sites(model, iter(sites).__next__)
     setattr(copied.config, SETTINGS, settings.saved())
+    if settings.prefill == "exact":
+        _reread_in_later_turns(copied)
     return copied
+
+
+def usual_prefill(config: Any) -> str:
+    """The mode that keeps facts, for a model that reads a prompt."""
+    return "exact" if any(config.model_type in types for types in DECODER_FAMILIES.values()) else "streaming"
+
+
+def _reread_in_later_turns(model: Any) -> None:
+    decoder = model.get_decoder() if sees(model.config) else model.base_model
+    decoder.forward = Rereading(decoder, spatial=decoder.config.model_type == SPATIAL)
+    if hasattr(model, "generate"):
+        model.generate = WholePrompts(model)
 
 
 def with_sites(model: nn.Module, new_site: Callable[[], Site]) -> PreTrainedModel:
     """A copy in which each attention, in order, is computed by a site."""
     _check(model)
-    shared = {id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in model.parameters()}
-    copied: Any = copy.deepcopy(model, shared)
+    copied: Any = shallow_copy(model)
     sites = nn.ModuleList()
-    for name, module, config in list(_attentions(copied)):
+    for name, module, config in _own_attentions(copied):
         weight = next(module.parameters())
         sites.append(site := new_site().to(weight.device, weight.dtype))
         if type(module).__name__ in STAND_INS:
@@ -59,6 +77,11 @@ def compression_of(model: Any) -> Compression | None:
     return Compression(**saved) if (saved := getattr(model.config, SETTINGS, None)) else None
 
 
+def as_written(model: Any) -> dict[str, bool]:
+    """The keyword by which several tokens go on from a model's cache, and do not count as a new prompt."""
+    return {AS_WRITTEN: True} if getattr(compression_of(model), "prefill", None) == "exact" else {}
+
+
 def head_sizes(config: Any) -> tuple[int, int, int]:
     """The heads of queries, those of keys, and the width of one."""
     heads = config.num_attention_heads
@@ -67,16 +90,17 @@ def head_sizes(config: Any) -> tuple[int, int, int]:
 
 
 def check_family(config: Any, settings: Compression | None = None) -> None:
-    if getattr(config, "sliding_window", None) and any(sliding := DynamicCache(config=config).is_sliding):
+    own = text_config(config)
+    if getattr(own, "sliding_window", None) and any(sliding := DynamicCache(config=own).is_sliding):
         raise TersaError(
             f"In this model, {sum(sliding)} of {len(sliding)} layers attend within a sliding window. Compressed rows "
             "mix old tokens with new ones, so they cannot keep to a window. Use the model as it is."
         )
-    if not any(config.model_type in types for types in FAMILIES.values()):
+    if own.model_type != SPATIAL and not any(own.model_type in types for types in FAMILIES.values()):
         raise TersaError(
-            f"Attention cannot be compressed in a {config.model_type} model. Supported: {', '.join(FAMILIES)}."
+            f"Attention cannot be compressed in a {own.model_type} model. Supported: {', '.join(FAMILIES)}."
         )
-    if settings and settings.prefill == "exact" and not any(config.model_type in x for x in DECODER_FAMILIES.values()):
+    if settings and settings.prefill == "exact" and usual_prefill(config) != "exact":
         raise TersaError(
             f"An exact prefill is for a language model's prompt, and a {config.model_type} model has none. "
             "Leave prefill out."
@@ -88,9 +112,15 @@ def _check(model: nn.Module) -> None:
         raise TersaError(f"compress_attention takes a transformers model, not a {type(model).__name__}.")
     if hasattr(model, SITES):
         raise TersaError("This model's attention is compressed already. Start from the original.")
-    for part in model.modules():
+    for part in [model] if sees(model.config) else model.modules():
         if isinstance(part, PreTrainedModel):
             check_family(part.config)
+
+
+def _own_attentions(model: Any) -> list[tuple[str, nn.Module, Any]]:
+    """A vision tower has no cache, so it stays as it is."""
+    own = set((model.get_decoder() if sees(model.config) else model).modules())
+    return [attention for attention in _attentions(model) if attention[1] in own]
 
 
 def _attentions(module: nn.Module, prefix: str = "", config: Any = None) -> Iterator[tuple[str, nn.Module, Any]]:

@@ -7,9 +7,18 @@ from typing import Any, Literal, Self
 
 import torch
 
-from tersa.adapt.compress.model import SETTINGS, check_family
+from tersa.adapt.compress.model import SETTINGS, check_family, usual_prefill
 from tersa.adapt.compress.site import Compression
-from tersa.adapt.language import BYTES, fetch_config, fetch_pretrained, fetch_tokenizer, has_tokenizer, writes_text
+from tersa.adapt.language import (
+    BYTES,
+    fetch_config,
+    fetch_pretrained,
+    fetch_processor,
+    fetch_tokenizer,
+    has_tokenizer,
+    writes_text,
+)
+from tersa.adapt.vision_language import sees, text_config
 from tersa.deploy.language import load_transformers
 from tersa.errors import TersaError
 from tersa.jobs.kinds import resolve
@@ -22,6 +31,7 @@ from tersa.models.language.sizes import LANGUAGE_MODELS, new_language_model
 GPT2_TOKENIZER = "openai-community/gpt2"
 LEGACY_HUB_NAMES = "gpt2", "distilgpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"  # with no owner, like timm's names
 USUAL_CONTEXT = 1024
+SEEING_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def resolve_language(model: Model) -> "Language":
@@ -40,11 +50,13 @@ class Language(Kind):
     def claims(cls, given: Given) -> bool:
         if not given.named:
             reads_ids = getattr(given.model, "main_input_name", None) == "input_ids"
-            return reads_ids and hasattr(getattr(given.model, "config", None), "vocab_size")
+            return reads_ids and hasattr(text_config(getattr(given.model, "config", None)), "vocab_size")
         if given.saved:
             return given.manifest is None
-        return given.hub_name in (*LANGUAGE_MODELS, *LEGACY_HUB_NAMES) or (
-            "vocab_size" in given.config and "patch_size" not in given.config
+        return (
+            given.hub_name in (*LANGUAGE_MODELS, *LEGACY_HUB_NAMES)
+            or sees(given.config)
+            or ("vocab_size" in given.config and "patch_size" not in given.config)
         )
 
     @property
@@ -97,7 +109,7 @@ class Language(Kind):
             )
         if hasattr(self.config, SETTINGS):
             raise TersaError("This model has a budget already. Leave --kv-budget out, or start from the original.")
-        options = {"budget": budget, "phi": phi or "clusters", "prefill": prefill or "streaming"}
+        options = {"budget": budget, "phi": phi or "clusters", "prefill": prefill or usual_prefill(self.config)}
         check_family(self.config, settings := checked(Compression, options | more))
         return settings
 
@@ -109,10 +121,26 @@ class Language(Kind):
         check_length(config, chosen or usual, "Choose a shorter --context.")
         return chosen or usual
 
+    def processor(self) -> Any:
+        """Of a model that also reads pictures."""
+        if not sees(self.config):
+            raise TersaError(f"{self.name} reads no pictures. Choose one that does, such as {SEEING_MODEL}.")
+        return fetch_processor(self._origin)
+
+    def picture_size(self, side: int) -> dict[str, int]:
+        """As its processor takes it. Qwen2-VL's counts a picture's pixels."""
+        sizes = {name: size for name, size in dict(self.processor().image_processor.size).items() if size}
+        if "longest_edge" not in sizes:
+            raise TersaError(f"{self.name} takes pictures of one size only. Leave image_size out.")
+        return {name: min(size, side ** len(sizes)) for name, size in sizes.items()}
+
+    @property
+    def _origin(self) -> str:
+        return os.fspath(self.given.model) if self.given.named else getattr(self.given.model, "name_or_path", "")
+
     def _tokenizer(self, chosen: Any = None) -> Any:
         """That one, else the model's own, else the one that our sizes were made for."""
-        model, vocabulary = self.given.model, self.config.vocab_size
-        own = os.fspath(model) if self.given.named else getattr(model, "name_or_path", "")
+        model, own, vocabulary = self.given.model, self._origin, text_config(self.config).vocab_size
         if (chosen := getattr(model, "tokenizer", None) if chosen is None else chosen) is None:
             usual = {256: BYTES, 50257: GPT2_TOKENIZER}.get(vocabulary)
             if (chosen := own if not self.untrained and has_tokenizer(own) else usual) is None:

@@ -12,6 +12,7 @@ import torch
 from tersa.jobs.bench import bench
 from tersa.jobs.kinds import resolve
 from tersa.jobs.study.attention_error import ErrorProbe, attend
+from tersa.jobs.study.questions import Questions
 from tersa.jobs.study.reading import Reading
 from tersa.jobs.text.bench import time_models
 from tersa.jobs.train.cluster import Cluster
@@ -76,6 +77,13 @@ def reading_costs(readings: Iterable[Reading], cluster: Cluster, _: Path) -> dic
     return _costs([{"milliseconds": asdict(timings.milliseconds(key))} for key in runs], timings.rounds, cluster)
 
 
+def question_costs(tasks: Iterable[Questions], cluster: Cluster, _: Path) -> dict[str, Any]:
+    """To the first token. A round takes minutes on a CPU, so there is no warm-up there."""
+    runs = {str(number): task.first_token() for number, task in enumerate(tasks)}
+    timings = time_interleaved(runs, ROUNDS, warm_ups=int(cluster.device.type != "cpu"))
+    return _costs([{"milliseconds": asdict(timings.milliseconds(key))} for key in runs], timings.rounds, cluster)
+
+
 def _costs(rows: list[dict[str, Any]], rounds: int, cluster: Cluster) -> dict[str, Any]:
     models = [row | {"runtime": "PyTorch fp32"} for row in rows]
     return {"models": models, "rounds": rounds, "machine": describe_machine(cluster.device, cluster.threads)}
@@ -88,4 +96,5 @@ COSTS: dict[str, Any] = {
     "recall": token_costs,
     "error": probe_costs,
     "character_error": reading_costs,
+    "answers": question_costs,
 }

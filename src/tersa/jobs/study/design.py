@@ -18,7 +18,7 @@ STUDY_VERSION = 1
 MAX_RUNS = 10_000
 RUN_KEYS = ["model", "data", *(name for name in Options.model_fields if name != "seed")]
 
-Task = Literal["train", "recall", "associative-recall", "attention-error", "reading"]
+Task = Literal["train", "recall", "associative-recall", "attention-error", "reading", "questions"]
 SYNTHETIC_TASKS: tuple[Task, ...] = "recall", "associative-recall"
 
 

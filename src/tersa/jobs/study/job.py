@@ -21,6 +21,7 @@ from tersa.jobs.study.attention_error import Activations, ErrorProbe
 from tersa.jobs.study.costs import COSTS
 from tersa.jobs.study.design import Arm, Design, Task, read_design
 from tersa.jobs.study.lines import EncodedLines
+from tersa.jobs.study.questions import Questions, Seen
 from tersa.jobs.study.reading import Reading
 from tersa.jobs.study.recall import AssociativeRecall, Recall
 from tersa.jobs.study.store import Store
@@ -69,7 +70,7 @@ class _Work:
     def __init__(self, design: Design, store: Store, cluster: Cluster) -> None:
         self.design, self.store, self.cluster = design, store, cluster
         self.model, self.data, self.activations = lru_cache(2)(resolve), cache(TrainingData), lru_cache(1)(Activations)
-        self.lines = lru_cache(1)(EncodedLines)
+        self.lines, self.seen = lru_cache(1)(EncodedLines), Seen()
         self.identities: dict[str, list[dict[str, Any]]] = {}
         self.held_out: dict[str, list[str]] = {}
         self.metric, self.left, self.notes = "", 0, list[str]()
@@ -162,10 +163,15 @@ def _reading(work: _Work, arm: Arm) -> Experiment:
     return Reading(work.lines(arm.model, arm.data, arm.options.max_images), arm.options, work.cluster)
 
 
+def _questions(work: _Work, arm: Arm) -> Experiment:
+    return Questions(work.model(arm.model).language(), arm.data, arm.options, work.cluster, work.seen)
+
+
 TASKS: dict[Task, Callable[[_Work, Arm], Experiment]] = {
     "train": _training,
     "recall": partial(_recall, Recall),
     "associative-recall": partial(_recall, AssociativeRecall),
     "attention-error": _attention_error,
     "reading": _reading,
+    "questions": _questions,
 }

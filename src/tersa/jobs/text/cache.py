@@ -3,13 +3,14 @@
 from typing import Any
 
 from tersa.adapt.compress.model import compression_of, head_sizes
+from tersa.adapt.vision_language import text_config
 from tersa.models.language.base import LanguageModel
 from tersa.models.room import check_room
 
 
 def cache_size(model: Any, tokens: int) -> int:
     """Bytes for one sequence, by formula."""
-    config, size = model.config, model.dtype.itemsize
+    config, size = text_config(model.config), model.dtype.itemsize
     if isinstance(model, LanguageModel):
         return tokens * model.numbers_per_token() * size
     if not hasattr(config, "num_attention_heads"):  # a recurrent model's state does not grow

@@ -15,11 +15,11 @@ from tersa.jobs.kinds import Kind
 from tersa.jobs.options import check_seed, refuse_options
 from tersa.jobs.text.cache import check_cache
 from tersa.jobs.text.facts import USUAL_PROMPTS, fact_figures, fact_prompts, found_facts
-from tersa.jobs.text.generate import STREAMING_FORGETS
 from tersa.measure.intervals import with_interval
 from tersa.measure.perplexity import perplexity, perplexity_ratio, second_halves, token_losses, windows_of
 
 TOKENS_AT_ONCE = 1024
+STREAMING_FORGETS = "A streaming cache is compressed before the question is read. To keep facts, use --prefill exact."
 
 
 def evaluate_text(

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from tersa.adapt.compress.model import as_written, compression_of
 from tersa.adapt.source import inference
 from tersa.data.text import encoder, read_tokens
 from tersa.errors import TersaError
@@ -20,7 +21,12 @@ def text_panels(model: Language, file: Path) -> dict[str, Panel]:
     tokens = read_tokens([file], encoder(model.tokenizer()), min(model.context(None), MOST_TOKENS))
     opened = model.on(torch.device("cpu"))
     with inference(opened), recorded_coefficients(opened) as found:
-        opened(torch.tensor(tokens[None], dtype=torch.long, device=opened.device), use_cache=False)
+        ids, cache = torch.tensor(tokens[None], dtype=torch.long, device=opened.device), None
+        settings, options = compression_of(opened), as_written(opened)
+        if options and settings and len(tokens) > settings.budget:  # its decoder runs only after a prompt
+            prompt, ids = ids.tensor_split([max(len(tokens) // 2, settings.budget)], 1)
+            cache = opened(prompt, use_cache=True).cache
+        opened(ids, cache=cache, use_cache=bool(options), **options)
     if not found:
         raise TersaError(
             "No sparse decoder ran, so there is nothing to draw. That needs a model trained with --attention csat, "

@@ -10,27 +10,27 @@ from typing import Any
 import torch
 from transformers import LogitsProcessorList, TextStreamer
 
-from tersa.adapt.compress.model import compress, compression_of
+from tersa.adapt.compress.model import compress
 from tersa.adapt.source import inference
+from tersa.adapt.vision_language import on_model, question_inputs
+from tersa.data.images import Pictures, given_pictures
 from tersa.data.text import encoder, read_pieces, special_tokens_around
 from tersa.deploy.devices import find_device, torch_threads
 from tersa.errors import TersaError
 from tersa.jobs.kinds import Model
 from tersa.jobs.kinds.language import resolve_language
-from tersa.jobs.options import check_batch_and_threads, check_seed
+from tersa.jobs.options import check_batch_and_threads, check_seed, refuse_options
+from tersa.jobs.reduce import reduce_tokens
 from tersa.jobs.text.cache import check_cache
 from tersa.models.finite import check_finite
 from tersa.models.language.base import LanguageModel
 from tersa.models.language.cache import cache_bytes
 from tersa.models.language.limits import check_length, length_limit
+from tersa.models.picture import read_image
 from tersa.progress import notice
 
-USUAL_NEW_TOKENS = 200
+USUAL_NEW_TOKENS, MAX_PICTURES = 200, 64
 PROMPT_CHUNK = 2048  # for other people's models; ours cut a prompt themselves, and skip most of it
-STREAMING_FORGETS = (
-    "A prompt is compressed as it is read, which forgets facts that its end asks about. To keep them, "
-    "pass --prefill exact."
-)
 
 
 class _Stream(TextStreamer):
@@ -52,6 +52,7 @@ def generate(
     prompt: str | None = None,
     *,
     file: str | os.PathLike[str] | None = None,
+    image: Pictures | None = None,
     max_new_tokens: int | None = None,
     temperature: float = 0.8,
     top_p: float = 0.95,
@@ -60,34 +61,44 @@ def generate(
     kv_budget: int | None = None,
     phi: str | None = None,
     prefill: str | None = None,
+    keep_rate: float | None = None,
     tokenizer: Any = None,
     device: str = "cpu",
     threads: int | None = None,
     on_text: Callable[[str], object] = lambda _: None,
 ) -> dict[str, Any]:
-    """Continues the prompt, or the text in `file`. `on_text` gets the new text as it is written."""
+    """Continues the prompt, or the text in `file`. `on_text` gets the new text as it is written.
+
+    A vision-language model answers it as a question about `image`, which may be several. `keep_rate` merges tokens in
+    its tower, as `reduce_tokens` does.
+    """
     check_batch_and_threads(None, threads)
     _check(prompt, file, max_new_tokens, temperature, top_p, seed)
     (kind := resolve_language(model)).check_trained()
     config, target = kind.config, find_device(device)
     settings, tokenizer = kind.compression(kv_budget, phi, prefill), kind.tokenizer(tokenizer)
-    ids = _prompt_ids(prompt, file, tokenizer, chat, config)
+    if image is None:
+        refuse_options("it merges the tokens of an --image", keep_rate=keep_rate)
+        ids, of_pictures = _prompt_ids(prompt, file, tokenizer, chat, config), {}
+    else:
+        of_pictures = _picture_inputs(kind.processor(), image, prompt, file, tokenizer, config)
+        ids = of_pictures.pop("input_ids")[0].tolist()
     wanted = max_new_tokens or max(min(USUAL_NEW_TOKENS, length_limit(config) - len(ids)), 1)
     check_length(config, len(ids) + wanted, "Shorten the prompt, or lower --max-new-tokens.")
-    opened: Any = compress(kind.on(target), settings) if settings else kind.on(target)
+    opened: Any = kind.on(target) if keep_rate is None else reduce_tokens(kind.on(target), keep_rate=keep_rate)
+    opened = compress(opened, settings) if settings else opened
     stream = _Stream(tokenizer, on_text)
     check_cache(opened, len(ids) + wanted)
     options: dict[str, Any] = {"do_sample": True, "temperature": float(temperature), "top_p": top_p, "top_k": 0}
     options = options if temperature else {"do_sample": False}
-    if settings and prefill is None and len(ids) > settings.budget:
-        notice(STREAMING_FORGETS, always=True)
     if len(ids) > PROMPT_CHUNK:
         notice(f"Reading {len(ids):,} tokens")
     inputs, devices = torch.tensor([ids], device=opened.device), [opened.device] if opened.device.type == "cuda" else []
     with torch_threads(threads), inference(opened), torch.random.fork_rng(devices):
         torch.manual_seed(seed)
-        output = opened.generate(inputs, streamer=stream, **options, **generation_options(opened, inputs, wanted))
-    start, first, *later = stream.times
+        options |= generation_options(opened, inputs, wanted) | on_model(of_pictures, opened)
+        start, output = time.perf_counter(), opened.generate(inputs, streamer=stream, **options)
+    _, first, *later = stream.times
     return {
         "text": "".join(stream.pieces),
         "prompt_tokens": len(ids),
@@ -110,8 +121,6 @@ def generation_options(model: Any, inputs: torch.Tensor, new_tokens: int) -> dic
     }
     if isinstance(model, LanguageModel):
         return options | {"cache": model.new_cache(inputs.shape[1] + new_tokens)}
-    if getattr(compression_of(model), "prefill", None) == "exact":
-        return options | {"prefill_chunk_size": None}  # whatever the model's own settings say
     return options | ({"prefill_chunk_size": PROMPT_CHUNK} if inputs.shape[1] > PROMPT_CHUNK else {})
 
 
@@ -132,6 +141,16 @@ def _check(prompt: str | None, file: object, new: int | None, temperature: float
             "max-new-tokens must be 1 or more, temperature 0 or from 0.001, and top-p above 0 and at most 1."
         )
     check_seed(seed)
+
+
+def _picture_inputs(
+    processor: Any, images: Pictures, prompt: str | None, file: Any, tokenizer: Any, config: Any
+) -> dict[str, Any]:
+    _prompt_ids(prompt, file, tokenizer, False, config)  # for its checks
+    if not 1 <= len(given := given_pictures(images)) <= MAX_PICTURES:
+        raise TersaError(f"Give 1 to {MAX_PICTURES} images, not {len(given):,}.")
+    question = "".join(read_pieces(Path(file))) if prompt is None else prompt
+    return question_inputs(processor, [read_image(picture) for picture in given], question)
 
 
 def _prompt_ids(prompt: str | None, file: Any, tokenizer: Any, chat: bool, config: Any) -> list[int]:

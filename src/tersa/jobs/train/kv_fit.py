@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tersa.adapt.compress.model import SITES, compress
+from tersa.adapt.compress.model import SITES, as_written, compress
 from tersa.data.training import TrainingData
 from tersa.errors import TersaError
 from tersa.jobs.kinds.language import Language
@@ -19,6 +19,7 @@ from tersa.measure.perplexity import perplexity_ratio, second_halves
 
 FITTED_TOKENS, SCORED_TOKENS = 2**16, 2**14
 COMPARED_POSITIONS = 256  # per window, as the logits of a large vocabulary cost more than the layers do
+COMPARED_BLOCKS = 8  # after an exact prefill, as each is a call of its own
 
 
 class KvFit(LanguageModelling):
@@ -26,10 +27,8 @@ class KvFit(LanguageModelling):
 
     def __init__(self, kind: Language, data: TrainingData, recipe: KvRecipe, cluster: Cluster) -> None:
         decoding = {"learned": True, "decoder": "lista"} | recipe.given(["decoder", "decoder_steps"])
-        context, settings = (
-            kind.context(recipe.context),
-            kind.compression(recipe.kv_budget, recipe.phi, None, **decoding),
-        )
+        recipe, context = recipe.with_defaults(prefill="exact"), kind.context(recipe.context)
+        settings = kind.compression(recipe.kv_budget, recipe.phi, recipe.prefill, **decoding)
         assert settings is not None
         if context - 1 <= settings.budget:
             raise TersaError(
@@ -57,12 +56,24 @@ class KvFit(LanguageModelling):
     def loss(self, model: Any, batch: list[Tensor]) -> Tensor:
         """The divergence from the original, at positions past the budget."""
         inputs, budget, length = batch[0], self.settings.budget, batch[0].shape[1]
-        positions = torch.arange(length - 1, budget - 1, -math.ceil((length - budget) / COMPARED_POSITIONS))
+        exact = self.settings.prefill == "exact"
+        if exact:
+            positions = torch.arange(max(length - COMPARED_BLOCKS * self.settings.layout.block, budget), length)
+        else:
+            positions = torch.arange(length - 1, budget - 1, -math.ceil((length - budget) / COMPARED_POSITIONS))
         options = {"use_cache": False, "logits_to_keep": positions.to(inputs.device)}
         with torch.no_grad():
-            expected = self.original(inputs, **options).logits.float().log_softmax(-1).flatten(0, 1)
-        actual = model.eval()(inputs, **options).logits.float().log_softmax(-1).flatten(0, 1)  # with no dropout
+            expected = self.original(inputs, **options).logits
+        model.eval()  # with no dropout
+        actual = self._after_prompt(model, inputs, int(positions[0])) if exact else model(inputs, **options).logits
+        actual, expected = (logits.float().log_softmax(-1).flatten(0, 1) for logits in (actual, expected))
         return F.kl_div(actual, expected, reduction="batchmean", log_target=True)
+
+    def _after_prompt(self, model: Any, inputs: Tensor, prompt: int) -> Tensor:
+        """The logits of the other tokens, as if the model were writing them."""
+        cache = model(inputs[:, :prompt], use_cache=True, logits_to_keep=1).cache
+        blocks = inputs[:, prompt:].split(self.settings.layout.block, 1)
+        return torch.cat([model(block, cache=cache, **as_written(model)).logits for block in blocks], 1)
 
     def scores(self, model: Any) -> dict[str, Any]:
         original, fitted = self.losses(self.original, self.held_out), self.losses(model, self.held_out)

@@ -25,6 +25,8 @@ from tersa.nn.reducers import find_reducer
 RECIPE_VERSION = 1
 NAME_A_MODEL = "teacher", "tokenizer"
 
+Prefill = Literal["exact", "streaming"]
+
 
 class Recipe(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """The options of every task. None leaves the choice to Tersa. docs/training.md says what each means.
@@ -179,6 +181,18 @@ class TextRecipe(CorpusRecipe, ShapeRecipe):
 
 class KvRecipe(CorpusRecipe, CsatRecipe):
     kv_budget: int | None = None
+    prefill: Prefill | None = "streaming"  # what a checkpoint means by none; the fit's own default is exact
+
+
+class QuestionRecipe(Recipe):
+    reducer: str | None = None
+    keep_rate: float | None = Field(None, gt=0, le=1)
+    kv_budget: int | None = None
+    phi: PhiName | None = None
+    prefill: Prefill | None = None
+    image_size: int | None = Field(None, gt=0)
+    tiles: bool = True
+    max_images: int | None = Field(None, ge=2)
 
 
 class ReadingRecipe(CsatRecipe):
@@ -186,7 +200,7 @@ class ReadingRecipe(CsatRecipe):
     max_images: int | None = Field(None, ge=2)
 
 
-class Options(ViTRecipe, PixelRecipe, TextRecipe, KvRecipe):
+class Options(ViTRecipe, PixelRecipe, TextRecipe, QuestionRecipe, KvRecipe):
     """What the user gave, while the task is not yet known. Only `Recipe.of` should read most of it."""
 
     @classmethod

@@ -9,6 +9,7 @@ from transformers import Cache, DynamicLayer
 from transformers.cache_utils import CacheLayerMixin
 
 from tersa.errors import TersaError
+from tersa.models.language.transcript import Transcript
 from tersa.nn.state import Groups, KeyValues, State, held_bytes
 
 STATIC_CACHE = (
@@ -24,6 +25,7 @@ class StateLayer(CacheLayerMixin):
 
     def __init__(self, new_state: Callable[[], State]) -> None:
         self.groups, self.is_initialized = Groups(new_state), True
+        self.transcript = Transcript()  # only the first layer's is filled, and only after an exact prefill
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """The states do that on their first use."""
@@ -54,16 +56,20 @@ class StateLayer(CacheLayerMixin):
         return -1
 
     def reset(self) -> None:
-        self.groups = Groups(self.groups.new_state)
+        self.groups, self.transcript = Groups(self.groups.new_state), Transcript()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self.groups.select(torch.arange(self.groups.batch)[indices.cpu()].tolist())
+        self._select(torch.arange(self.groups.batch)[indices.cpu()].tolist())
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.groups.select([row for row in range(self.groups.batch) for _ in range(repeats)])
+        self._select([row for row in range(self.groups.batch) for _ in range(repeats)])
+
+    def _select(self, rows: list[int]) -> None:
+        self.groups.select(rows)
+        self.transcript = self.transcript.select(rows)
 
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove:
@@ -90,7 +96,9 @@ def cache_bytes(cache: Cache) -> int:
     layers: list[Any] = cache.layers
     return sum(
         held_bytes(
-            [state for _, state in layer.groups] if isinstance(layer, StateLayer) else [layer.keys, layer.values]
+            [layer.transcript, *(state for _, state in layer.groups)]
+            if isinstance(layer, StateLayer)
+            else [layer.keys, layer.values]
         )
         for layer in layers
     )

@@ -3,8 +3,6 @@
 Choosing keys by the last queries is the idea of SnapKV, arXiv 2404.14469, which drops the others.
 """
 
-import warnings
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,10 +16,6 @@ from tersa.nn.precision import full_precision, widened
 SCORING_QUERIES, SHARED_BEFORE, SHARED_AFTER = 32, 4, 8
 SCORE_DECAY = 0.998  # per token, so that a long answer slowly makes room for what it needs next
 MOMENT_QUERIES = 128
-IN_PIECES = (
-    'With prefill="exact", the cache was compressed before these tokens were read, so it may have lost what they ask '
-    "about. Pass a prompt and its question in one call, with no prefill_chunk_size."
-)
 
 
 class ScoredMemory(BoundedMemory):
@@ -31,17 +25,13 @@ class ScoredMemory(BoundedMemory):
         super().__init__(layout, start=0)
         self.scores: Tensor | None = None  # of the exact keys that the last compression kept
         self.queries: Tensor | None = None  # the last few since then
-        self.after_prompt = False
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, phi: Phi) -> tuple[Tensor, int]:
         """For more tokens, as (B, heads, N, D). Also returns how many of them saw no compressed row."""
-        is_prompt, exact = keys.shape[2] > self.layout.block, 0 if self.rows else queries.shape[2]
-        if is_prompt and self.after_prompt:
-            warnings.warn(IN_PIECES, stacklevel=1)
+        exact = 0 if self.rows else queries.shape[2]
         mixed = attend_causally(queries, *self.append(keys, values), self.bias())
         queries = queries[:, :, -MOMENT_QUERIES:].detach()
         queries = queries if self.queries is None else torch.cat([self.queries, queries], 2)
-        self.after_prompt = is_prompt and self.length >= self.layout.budget
         if self.length >= self.layout.budget:
             self._compress(queries, phi)
         else:

@@ -1,0 +1,38 @@
+"""Models that read pictures and write text: which ones Tersa knows, and how a question about pictures is put to one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from PIL import Image
+
+from tersa.errors import TersaError
+
+FAMILIES = {"SmolVLM, Idefics3": ["idefics3", "smolvlm"], "LLaVA": ["llava"], "Qwen2-VL": ["qwen2_vl"]}
+
+
+def sees(config: Any) -> bool:
+    """Of a config, or of the fields of its file."""
+    family = config.get("model_type") if isinstance(config, dict) else getattr(config, "model_type", None)
+    return any(family in types for types in FAMILIES.values())
+
+
+def text_config(config: Any) -> Any:
+    return config.text_config if sees(config) else config
+
+
+def question_inputs(processor: Any, pictures: Sequence[Image.Image], question: str, **options: Any) -> dict[str, Any]:
+    """The model's inputs for one turn: the pictures, and then the question. `options` go to the image processor."""
+    if special := [token for token in map(str, processor.tokenizer.all_special_tokens) if token in question]:
+        raise TersaError(f"The prompt holds {special[0]}, which this model would read as a marker. Leave it out.")
+    if processor.chat_template:
+        content = [*[{"type": "image"}] * len(pictures), {"type": "text", "text": question}]
+        text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    else:
+        text = f"{processor.image_token}\n" * len(pictures) + question
+    begun = text.startswith(processor.tokenizer.bos_token or "\0")
+    return dict(processor(images=[*pictures], text=text, add_special_tokens=not begun, return_tensors="pt", **options))
+
+
+def on_model(inputs: dict[str, Any], model: Any) -> dict[str, Any]:
+    """On its device, with the pixels in its precision."""
+    return {name: x.to(model.device, model.dtype if x.is_floating_point() else x.dtype) for name, x in inputs.items()}

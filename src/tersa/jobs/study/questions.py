@@ -1,0 +1,88 @@
+"""A vision-language model's right answers, with merged tokens, a compressed cache, or smaller pictures."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tersa.adapt.compress.model import compress
+from tersa.adapt.vision_language import on_model, question_inputs
+from tersa.data.images import SUFFIXES, find_files
+from tersa.data.questions import LETTERS, Question, about_pages, about_photos
+from tersa.jobs.kinds.language import Language
+from tersa.jobs.reduce import reduce_tokens
+from tersa.jobs.study.decoder_fit import seeded
+from tersa.jobs.train.checkpoint import Checkpoint
+from tersa.jobs.train.cluster import Cluster
+from tersa.jobs.train.experiment import Experiment, Outcome
+from tersa.jobs.train.loop import Progress
+from tersa.jobs.train.recipe import Options, QuestionRecipe
+from tersa.jobs.train.text import weights_digest
+from tersa.progress import track
+
+USUAL_QUESTIONS, ANSWER_TOKENS = 100, 14
+
+Seen = dict[tuple[Any, ...], Any]  # the tower's outputs, which variants of the cache share
+
+
+class Questions(Experiment):
+    metric, split = "answers", "all"
+    recipe: QuestionRecipe
+
+    def __init__(self, kind: Language, data: Path, options: Options, cluster: Cluster, seen: Seen) -> None:
+        super().__init__(recipe := QuestionRecipe.of(options, "a study of questions"), cluster)
+        self.kind, self.processor, self.seen = kind, kind.processor(), seen
+        self.settings = kind.compression(recipe.kv_budget, recipe.phi, recipe.prefill)
+        ask = about_photos if data.is_dir() and find_files(data, SUFFIXES) else about_pages
+        self.questions = ask(data, recipe.max_images or USUAL_QUESTIONS)
+
+    def model(self, seed: int) -> Any:
+        model, recipe = self.kind.on(self.cluster.device), self.recipe
+        model = reduce_tokens(model, recipe.reducer, recipe.keep_rate) if recipe.reducer or recipe.keep_rate else model
+        return compress(model, seeded(self.settings, seed)) if self.settings else model
+
+    def fit(self, seed: int, checkpoint: Checkpoint | None, select: bool = True) -> tuple[Any, Progress]:
+        return self.model(seed), Progress()
+
+    def inputs(self, question: Question) -> dict[str, Any]:
+        options: dict[str, Any] = {} if self.recipe.tiles else {"do_image_splitting": False}
+        if side := self.recipe.image_size:
+            options["size"] = self.kind.picture_size(side)
+        inputs = question_inputs(self.processor, [question.picture()], question.text, **options)
+        return on_model(inputs, self.kind.on(self.cluster.device))
+
+    @torch.no_grad()
+    def outcome(self, model: Any) -> Outcome:
+        return Outcome(np.array([self._is_right(model, one) for one in track(self.questions, "Asking")], float))
+
+    def first_token(self) -> Callable[[], object]:
+        """From the processor's output."""
+        model, inputs = self.model(0), self.inputs(self.questions[0])
+        return lambda: model.generate(**inputs, max_new_tokens=1, do_sample=False).cpu()
+
+    def held_out_names(self) -> list[str]:
+        return [question.name for question in self.questions]
+
+    @cached_property
+    def sources(self) -> dict[str, Any]:
+        data = hashlib.sha256(repr([(one.name, one.text) for one in self.questions]).encode()).hexdigest()
+        return {"model": weights_digest(self.kind.on(torch.device("cpu"))), "data": data, "task": "questions"}
+
+    def _is_right(self, model: Any, question: Question) -> bool:
+        inputs, recipe = self.inputs(question), self.recipe
+        of_pictures = {name: inputs.pop(name) for name in [*inputs] if name.startswith("pixel_")}
+        key = self.kind.name, question.name, recipe.reducer, recipe.keep_rate, recipe.image_size, recipe.tiles
+        if key not in self.seen:
+            grid = {name: x for name, x in inputs.items() if name == "image_grid_thw"}
+            features = model.get_image_features(**of_pictures, **grid, return_dict=True)
+            self.seen[key] = type(features)(pooler_output=features.pooler_output)
+        options = {"mm_encoder_outputs": {"image": self.seen[key]}, "max_new_tokens": ANSWER_TOKENS, "do_sample": False}
+        reply = self.processor.decode(model.generate(**inputs, **options)[0, inputs["input_ids"].shape[1] :])
+        if not question.by_letter:
+            return question.answer in reply
+        return re.findall(rf"\b[{LETTERS}]\b", reply)[:1] == [question.answer]
