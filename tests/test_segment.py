@@ -229,6 +229,8 @@ def with_border(value, shift=0):
 
 
 LEGEND = {"labelmap.txt": "# label:color_rgb:parts:actions\n=blue:0,9,0::\nRed:0,0,0::\n<b>green:128,0,0::\n"}
+VOC = {f"{folder}/7.png": picture() for folder in ("JPEGImages", "SegmentationClass", "SegmentationObject")}
+VOC |= {"ImageSets/Segmentation/val.txt": "0\n1\n2\n3\n4\n5\n", "ImageSets/Segmentation/train.txt": "7"}
 PLAIN = "images/{}.png", "masks/{}.png"
 
 
@@ -253,7 +255,7 @@ def write_masks(folder, names=PLAIN, stored=Image.fromarray, files=()):
         ({"names": ("val/{}.png", "val/{}_mask.tif"), "stored": lambda x: Image.fromarray(x.astype(np.uint16))}, {}),
         ({"names": ("img_dir/val/{}.png", "ann_dir/val/{}.png"), "files": {"img_dir/train/0.png": picture()}}, {}),
         ({"names": ("leftImg8bit/test/ulm/{}_leftImg8bit.png", "gtFine/test/ulm/{}_gtFine_labelTrainIds.png")}, {}),
-        ({"names": ("JPEGImages/{}.png", "SegmentationClass/{}.png"), "stored": coloured, "files": LEGEND}, {}),
+        ({"names": ("JPEGImages/{}.png", "SegmentationClass/{}.png"), "stored": coloured, "files": LEGEND | VOC}, {}),
         ({"stored": lambda x: Image.fromarray(x).convert("RGB")}, {}),
         ({"stored": lambda x: Image.fromarray(2 - x), "files": {"_classes.csv": "v;c\r\n0; =blue\n1;1;\n2; red"}}, {}),
         ({"stored": with_border(255)}, {}),

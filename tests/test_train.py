@@ -267,7 +267,7 @@ def test_the_command_offers_every_option_and_states_its_default():
     for name, field in Options.model_fields.items():
         if field.default is not None and not isinstance(field.default, bool) and name != "learning_rate":
             assert hints[name].__metadata__[0].show_default.split(";")[0] == str(field.default)
-    assert Options.model_fields.keys() <= hints.keys()
+    assert Options.model_fields.keys() - hints.keys() == {"tiles"}  # which only a study takes
 
 
 def test_reduce_tokens_keeps_a_trained_schedule_unless_given_one(trained):

@@ -66,7 +66,7 @@ def test_the_cache_is_bounded_and_a_second_question_sees_the_picture(family):
     ids = torch.cat([first.sequences, torch.tensor([[*b"And then?"]])], 1)
     whole = inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     whole |= {"mm_token_type_ids": (ids == 256).int()} if "mm_token_type_ids" in inputs else {}
-    second = model.generate(ids, attention_mask=whole["attention_mask"], cache=first.cache, **OPTIONS)
+    second = model.generate(**whole, cache=first.cache, **OPTIONS)
     assert_close(second.logits[0], original.generate(**whole, **OPTIONS).logits[0], atol=1e-4, rtol=0)
     assert all(layer.keys.shape[2] < 16 for layer in second.cache.layers)
 

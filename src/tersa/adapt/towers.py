@@ -1,6 +1,6 @@
 """Token merging in the vision tower of a transformers model. Its blocks keep their weights, inputs and outputs."""
 
-import math
+import inspect
 from typing import Any, Literal
 
 import torch
@@ -57,14 +57,15 @@ class _Merging:
     """Takes the place of a block's `forward`. The merged tokens travel on the tensor that it returns."""
 
     def __init__(self, block: Any, reducer: str, share: float) -> None:
-        self.block, self.share = block, share
+        self.block, self.share, self.names = block, share, list(inspect.signature(block.forward).parameters)
         heads, width = self.sizes()
         self.reducer = find_reducer(reducer)(Site(PREFIXES.get(type(block).__name__, 0), heads, width, 1))
         if list(self.reducer.parameters()):
             raise TersaError(f"The reducer {reducer} has weights to learn, and this model is not trained here.")
 
-    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        streams = getattr(hidden_states, STREAMS, None) or self.streams(hidden_states, *args, **kwargs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        given = dict(zip(self.names, args, strict=False)) | kwargs
+        streams = getattr(x := given["hidden_states"], STREAMS, None) or self.streams(x, given)
         parts = BlockParts(self.sizes()[0], self.project, self.out, self.mlp)
         streams = [stream.through(parts, self.reducer, self.keep(stream)) for stream in streams]
         setattr(output := self.joined([stream.patches for stream in streams]), STREAMS, streams)
@@ -76,8 +77,8 @@ class _Merging:
     def sizes(self) -> tuple[int, int]:
         return self.block.self_attn.num_heads, self.block.self_attn.embed_dim
 
-    def streams(self, x: Tensor, attention_mask: Tensor | None = None, **_: Any) -> list[Stream]:
-        if attention_mask is None:
+    def streams(self, x: Tensor, given: dict[str, Any]) -> list[Stream]:
+        if (attention_mask := given.get("attention_mask")) is None:
             return [Stream(x, x)]
         row = attention_mask.flatten(1)[:, : x.shape[1]]  # of a mask that is added to the logits, or says what is seen
         return [Stream(x, x, torch.where(row == 0 if row.is_floating_point() else row.bool(), 1, PADDING_SIZE))]
@@ -104,8 +105,9 @@ class _Packed(_Merging):
     def sizes(self) -> tuple[int, int]:
         return self.block.attn.num_heads, self.block.attn.dim
 
-    def streams(self, x: Tensor, cu_seqlens: Any = None, position_embeddings: Any = None, **_: Any) -> list[Stream]:
-        lengths, rotations = cu_seqlens.diff().tolist(), torch.cat(position_embeddings, -1).flatten(0, -2)
+    def streams(self, x: Tensor, given: dict[str, Any]) -> list[Stream]:
+        lengths = given["cu_seqlens"].diff().tolist()
+        rotations = torch.cat(given["position_embeddings"], -1).flatten(0, -2)
         pictures = zip(x[None].split(lengths, 1), rotations[None].split(lengths, 1), strict=True)
         return [Stream(patches, patches, rotation=rotation) for patches, rotation in pictures]
 
@@ -122,7 +124,7 @@ class _Packed(_Merging):
         return self.block.mlp(self.block.norm2(x))
 
     def example(self, x: Tensor) -> tuple[Any, ...]:
-        angles = x[:, : math.ceil(self.block.attn.head_dim / 2)].float().repeat(1, 2)
+        angles = x[:, : self.block.attn.head_dim // 2].float().repeat(1, 2)
         return x, torch.tensor([0, len(x)], device=x.device, dtype=torch.int32), (angles.cos(), angles.sin())
 
 

@@ -38,7 +38,7 @@ def about_photos(folder: Path, count: int) -> list[Question]:
     questions = []
     for index in random.permutation(labelled)[:count]:
         wrong = random.choice([name for name in classes if name != names[index]], len(LETTERS) - 1, replace=False)
-        options = random.permutation([names[index], *wrong]).tolist()
+        options = random.permutation([str(names[index]), *wrong]).tolist()
         listed = "".join(f"{letter}. {option}\n" for letter, option in zip(LETTERS, options, strict=True))
         text = f"Question: What is in this picture?\nChoices:\n{listed}Answer with the letter."
         picture = partial(read_image, listing.pictures[index])
@@ -62,6 +62,6 @@ def _page(lines: list[str], seed: int) -> Image.Image:
     random, page = np.random.default_rng([seed, 1]), Image.new("RGB", PAGE, "white")
     font = ImageFont.truetype(font_file(random.choice(FONTS)), int(random.integers(*TEXT_HEIGHTS)))
     for row, line in zip(random.permutation(len(lines)), lines, strict=True):
-        left = random.integers(PAGE[0] - int(font.getlength(line)))
+        left = int(random.integers(PAGE[0] - int(font.getlength(line))))
         ImageDraw.Draw(page).text((left, (row + 0.4) * PAGE[1] / len(lines)), line, "black", font)
     return page

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import DynamicCache, PreTrainedModel
 
 from tersa.adapt.compress.interface import NAME, Hook
-from tersa.adapt.compress.rereading import AS_WRITTEN, Rereading, WholePrompts
+from tersa.adapt.compress.rereading import AS_WRITTEN, Rereading, Turns
 from tersa.adapt.compress.site import CompressedSite, Compression, Site
 from tersa.adapt.compress.stand_ins import STAND_INS, stand_in
 from tersa.adapt.source import shallow_copy
@@ -47,14 +47,15 @@ def compress(model: nn.Module, settings: Compression) -> PreTrainedModel:
 
 def usual_prefill(config: Any) -> str:
     """The mode that keeps facts, for a model that reads a prompt."""
-    return "exact" if any(config.model_type in types for types in DECODER_FAMILIES.values()) else "streaming"
+    is_decoder = any(config.model_type in types for types in DECODER_FAMILIES.values())
+    return "exact" if is_decoder and not getattr(config, "add_cross_attention", False) else "streaming"
 
 
 def _reread_in_later_turns(model: Any) -> None:
     decoder = model.get_decoder() if sees(model.config) else model.base_model
     decoder.forward = Rereading(decoder, spatial=decoder.config.model_type == SPATIAL)
     if hasattr(model, "generate"):
-        model.generate = WholePrompts(model)
+        model.generate = Turns(model)
 
 
 def with_sites(model: nn.Module, new_site: Callable[[], Site]) -> PreTrainedModel:

@@ -12,6 +12,7 @@ from tersa.nn.csat.scored import ScoredMemory
 
 AS_WRITTEN = "as_written"  # a keyword of the model: these tokens go on from the cache, as if it had written them
 PER_TOKEN = "input_ids", "inputs_embeds", "token_type_ids"
+OF_PICTURES = "pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw"
 SPATIAL_AXES = 3  # Qwen2-VL places a token in time, height and width
 
 
@@ -59,8 +60,8 @@ class Rereading:
         return positions if self.spatial else positions[0]
 
 
-class WholePrompts:
-    """Takes the place of `generate`. Each chunk would read all the earlier ones again, and save no memory."""
+class Turns:
+    """Takes the place of `generate`, so that each call is one turn."""
 
     def __init__(self, model: Any) -> None:
         self.model, self.generate = model, model.generate
@@ -68,8 +69,19 @@ class WholePrompts:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         configs = *args, kwargs.get("generation_config"), self.model.generation_config
         if kwargs.get("prefill_chunk_size") or any(getattr(one, "prefill_chunk_size", None) for one in configs):
-            kwargs["prefill_chunk_size"] = None
+            kwargs["prefill_chunk_size"] = None  # each chunk would read the earlier ones again, and save no memory
+        if self._has_seen_its_pictures(args[0] if args else kwargs.get("input_ids"), kwargs):
+            kwargs = {name: value for name, value in kwargs.items() if name not in OF_PICTURES}
         return self.generate(*args, **kwargs)
+
+    def _has_seen_its_pictures(self, ids: Tensor | None, given: dict[str, Any]) -> bool:
+        """A processor gives all of a chat's pictures in each turn, and the model takes only the new ones."""
+        cache = given.get("cache", given.get("past_key_values"))
+        if ids is None or cache is None or "pixel_values" not in given:
+            return False
+        is_picture, seen = ids == self.model.config.image_token_id, cache.get_seq_length()
+        is_whole_chat = "attention_mask" in given and given["attention_mask"].shape == ids.shape
+        return is_whole_chat and not is_picture[:, seen:].any()
 
 
 def _has_merged(cache: Any) -> bool:

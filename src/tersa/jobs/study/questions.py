@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,7 @@ class Questions(Experiment):
         self.settings = kind.compression(recipe.kv_budget, recipe.phi, recipe.prefill)
         ask = about_photos if data.is_dir() and find_files(data, SUFFIXES) else about_pages
         self.questions = ask(data, recipe.max_images or USUAL_QUESTIONS)
+        self.right_answers = cache(self._right_answers)
 
     def model(self, seed: int) -> Any:
         model, recipe = self.kind.on(self.cluster.device), self.recipe
@@ -47,7 +48,8 @@ class Questions(Experiment):
         return compress(model, seeded(self.settings, seed)) if self.settings else model
 
     def fit(self, seed: int, checkpoint: Checkpoint | None, select: bool = True) -> tuple[Any, Progress]:
-        return self.model(seed), Progress()
+        """It gives only a seed for the model, as most variants answer alike under any."""
+        return (seeded(self.settings, seed).seed if self.settings else 0), Progress()
 
     def inputs(self, question: Question) -> dict[str, Any]:
         options: dict[str, Any] = {} if self.recipe.tiles else {"do_image_splitting": False}
@@ -56,9 +58,8 @@ class Questions(Experiment):
         inputs = question_inputs(self.processor, [question.picture()], question.text, **options)
         return on_model(inputs, self.kind.on(self.cluster.device))
 
-    @torch.no_grad()
-    def outcome(self, model: Any) -> Outcome:
-        return Outcome(np.array([self._is_right(model, one) for one in track(self.questions, "Asking")], float))
+    def outcome(self, model: int) -> Outcome:
+        return Outcome(self.right_answers(model))
 
     def first_token(self) -> Callable[[], object]:
         """From the processor's output."""
@@ -72,6 +73,11 @@ class Questions(Experiment):
     def sources(self) -> dict[str, Any]:
         data = hashlib.sha256(repr([(one.name, one.text) for one in self.questions]).encode()).hexdigest()
         return {"model": weights_digest(self.kind.on(torch.device("cpu"))), "data": data, "task": "questions"}
+
+    @torch.no_grad()
+    def _right_answers(self, seed: int) -> np.ndarray:
+        model = self.model(seed)
+        return np.array([self._is_right(model, question) for question in track(self.questions, "Asking")], float)
 
     def _is_right(self, model: Any, question: Question) -> bool:
         inputs, recipe = self.inputs(question), self.recipe

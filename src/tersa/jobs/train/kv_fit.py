@@ -19,6 +19,7 @@ from tersa.measure.perplexity import perplexity_ratio, second_halves
 
 FITTED_TOKENS, SCORED_TOKENS = 2**16, 2**14
 COMPARED_POSITIONS = 256  # per window, as the logits of a large vocabulary cost more than the layers do
+LEARNING_RATES = {"streaming": 1e-3, "exact": 1e-4}  # the second has less to mend, and fewer positions to learn from
 COMPARED_BLOCKS = 8  # after an exact prefill, as each is a call of its own
 
 
@@ -37,7 +38,9 @@ class KvFit(LanguageModelling):
             )
         if settings.phi == "latest" and settings.decoder == "none":
             raise TersaError("With the phi latest and no decoder, there is nothing to fit.")
-        super().__init__(kind, data, recipe, cluster, batch=cluster.size, learning_rate=1e-3)
+        super().__init__(
+            kind, data, recipe, cluster, batch=cluster.size, learning_rate=LEARNING_RATES[settings.prefill]
+        )
         self.settings, self.original = settings, self.base.to(cluster.device)
         self.held_out = self.held_out[: recipe.max_tokens or max(SCORED_TOKENS, 4 * context)]
 
@@ -55,12 +58,8 @@ class KvFit(LanguageModelling):
 
     def loss(self, model: Any, batch: list[Tensor]) -> Tensor:
         """The divergence from the original, at positions past the budget."""
-        inputs, budget, length = batch[0], self.settings.budget, batch[0].shape[1]
-        exact = self.settings.prefill == "exact"
-        if exact:
-            positions = torch.arange(max(length - COMPARED_BLOCKS * self.settings.layout.block, budget), length)
-        else:
-            positions = torch.arange(length - 1, budget - 1, -math.ceil((length - budget) / COMPARED_POSITIONS))
+        exact, positions = self.settings.prefill == "exact", self._compared_positions(batch[0])
+        inputs = batch[0][:, : int(positions.max()) + 1]
         options = {"use_cache": False, "logits_to_keep": positions.to(inputs.device)}
         with torch.no_grad():
             expected = self.original(inputs, **options).logits
@@ -68,6 +67,15 @@ class KvFit(LanguageModelling):
         actual = self._after_prompt(model, inputs, int(positions[0])) if exact else model(inputs, **options).logits
         actual, expected = (logits.float().log_softmax(-1).flatten(0, 1) for logits in (actual, expected))
         return F.kl_div(actual, expected, reduction="batchmean", log_target=True)
+
+    def _compared_positions(self, inputs: Tensor) -> Tensor:
+        """A fit to prompts of one length harms others, so the tokens themselves draw where a prompt ends."""
+        budget, length = self.settings.budget, inputs.shape[1]
+        if self.settings.prefill == "streaming":
+            return torch.arange(length - 1, budget - 1, -math.ceil((length - budget) / COMPARED_POSITIONS))
+        count = min(COMPARED_BLOCKS * self.settings.layout.block, length - budget)
+        prompt = budget + int(inputs.sum()) % (length - budget - count + 1)
+        return torch.arange(prompt, prompt + count)
 
     def _after_prompt(self, model: Any, inputs: Tensor, prompt: int) -> Tensor:
         """The logits of the other tokens, as if the model were writing them."""
