@@ -107,7 +107,7 @@ def test_a_text_shorter_than_a_window_is_scored(gpt, tmp_path):
 
 @pytest.mark.parametrize("named", [{}, {"prefill": "streaming"}])
 def test_a_fit_nears_the_original_and_changes_none_of_its_weights(gpt, texts, tmp_path, named):
-    options = {"kv_budget": 8, "batch": 4, "epochs": 2, "precision": "fp32", "device": "cpu"}
+    options = {"kv_budget": 8, "batch": 4, "epochs": 2, "learning_rate": 5e-4, "precision": "fp32", "device": "cpu"}
     report = tersa.train(gpt, texts, output=tmp_path / "fit", **options, **named).report
     original, fitted = hf.AutoModelForCausalLM.from_pretrained(gpt), tersa.load(tmp_path / "fit")
     assert all(torch.equal(fitted.state_dict()[name], weight) for name, weight in original.state_dict().items())
