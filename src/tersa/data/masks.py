@@ -140,7 +140,8 @@ class Masks:
         if not (file := next(filter(Path.is_file, files), None)):
             return {}
         names = _numbered(file) if file.suffix == ".csv" else _coloured(file)
-        legend = {value: ClassNames(self.classes).index(name) for value, name in names.items()}
+        classes = ClassNames(self.classes)
+        legend = {value: classes.index(name) for value, name in names.items()}
         if strangers := [names[value] for value, index in legend.items() if index is None and value != self.ignore]:
             raise TersaError(f"{file} names {strangers[0]!r}, which is no class of the model. Pass --classes.")
         return cast(dict[int, int], legend)

@@ -143,6 +143,12 @@ def tensors(model: ModelProto) -> Iterator[TensorProto]:
         yield from (attribute.t, *attribute.tensors, attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
 
 
+def required_inputs(graph: GraphProto) -> list[ValueInfoProto]:
+    """Some exporters list the weights as inputs too."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return [value for value in graph.input if value.name not in weights]
+
+
 def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     return (graph for attribute in node.attribute if attribute.HasField("g") for graph in graphs(attribute.g))
 
@@ -183,8 +189,7 @@ def _data_file(path: Path, tensor: TensorProto) -> Path:
 
 
 def _only_input(path: Path, graph: GraphProto) -> ValueInfoProto:
-    weights = {tensor.name for tensor in graph.initializer}
-    inputs = [value for value in graph.input if value.name not in weights]
+    inputs = required_inputs(graph)
     if len(inputs) != 1 or len(_axes(inputs[0])) != 4:
         takes = " and ".join(f"{value.name} of {len(_axes(value))} axes" for value in inputs[:4]) or "nothing"
         raise TersaError(f"{path} takes {takes}. Export it with one input of 4 axes: a batch of images.")

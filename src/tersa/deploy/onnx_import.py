@@ -9,7 +9,7 @@ import onnx.inliner
 import onnxruntime
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from tersa.deploy.onnx_file import OnnxFile, graphs, nodes, tensors
+from tersa.deploy.onnx_file import OnnxFile, graphs, nodes, required_inputs, tensors
 from tersa.deploy.session import RUNTIME_ERRORS
 from tersa.deploy.traced import PRODUCTS, TRACED_OPSET, Traced, has_subgraph
 from tersa.errors import TersaError, first_line
@@ -74,8 +74,7 @@ def _without_weights(model: ModelProto, path: Path) -> ModelProto:
 
 def _upgraded(model: ModelProto, path: Path) -> ModelProto:
     """To the drafts' opset, as one file can have only one."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = [value for value in model.graph.input if value.name not in weights]  # or a weight could not be folded
+    inputs = required_inputs(model.graph)  # or a weight could not be folded
     model.graph.ClearField("input")
     model.graph.input.extend(inputs)
     model.ir_version = max(model.ir_version, LEAST_IR_VERSION)

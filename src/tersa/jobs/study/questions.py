@@ -51,11 +51,15 @@ class Questions(Experiment):
         """It gives only a seed for the model, as most variants answer alike under any."""
         return (seeded(self.settings, seed).seed if self.settings else 0), Progress()
 
-    def inputs(self, question: Question) -> dict[str, Any]:
+    @cached_property
+    def processor_options(self) -> dict[str, Any]:
         options: dict[str, Any] = {} if self.recipe.tiles else {"do_image_splitting": False}
         if side := self.recipe.image_size:
             options["size"] = self.kind.picture_size(side)
-        inputs = question_inputs(self.processor, [question.picture()], question.text, **options)
+        return options
+
+    def inputs(self, question: Question) -> dict[str, Any]:
+        inputs = question_inputs(self.processor, [question.picture()], question.text, **self.processor_options)
         return on_model(inputs, self.kind.on(self.cluster.device))
 
     def outcome(self, model: int) -> Outcome:
