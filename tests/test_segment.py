@@ -316,3 +316,14 @@ def test_doubtful_masks_are_refused(layout, message, tmp_path):
 def test_what_is_no_segmenter_is_refused(model, options, message):
     with pytest.raises(tersa.TersaError, match=message):
         tersa.speedup(model, check=True, **OPTIONS | options)
+
+
+@pytest.mark.parametrize(("task", "same"), [("segment", True), ("regression", False), ("features", False)])
+def test_only_a_mask_may_differ_in_a_few_values_from_run_to_run(task, same):
+    spec = TracedSpec(traced="Net", preprocess=PREPROCESS.uncropped(), output_shape=(3, *PREPROCESS.crop))
+    before = np.ones((4, 32, 32), np.float32)
+    now = before.copy()
+    now[0, 0, :4] = 2
+    assert find_task(spec, task).same_up_to_rounding(before, now) == same
+    now[0] = 2
+    assert not find_task(spec, task).same_up_to_rounding(before, now)

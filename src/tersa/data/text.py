@@ -136,6 +136,8 @@ def special_tokens_around(tokenizer: Any, chat: bool) -> tuple[list[int], list[i
     if not chat:
         first = tokenizer("a").input_ids[:1]
         return (first if first == [tokenizer.bos_token_id] else []), []
+    if not tokenizer.chat_template:
+        raise TersaError("This model has no chat template. Leave --chat out.")
     marked = tokenizer.apply_chat_template(
         [{"role": "user", "content": "\0"}], tokenize=False, add_generation_prompt=True
     )

@@ -166,7 +166,7 @@ def speedup(
         machine = describe_machine(served, threads)
         work.start(history)
 
-        sample = with_original(sample, tier.original, place, backend, work)
+        sample = with_original(sample, tier.original, meaning, place, backend, work)
         sample = with_labels(sample, table)
         splits = split(sample)
         budget = meaning.budget(

@@ -5,23 +5,25 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tersa.adapt.source import OUTPUT_TOLERANCE, Original, reproduces
+from tersa.adapt.source import Original, reproduces
 from tersa.deploy.modules import original_run
 from tersa.errors import TersaError
 from tersa.jobs.speedup.backends.base import Backend
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.sample import Sample
 from tersa.jobs.speedup.work import Work
+from tersa.jobs.tasks.base import InferenceTask
 from tersa.models.any_spec import signature_of
 from tersa.models.finite import check_finite
 from tersa.models.spec import Run
 from tersa.progress import notice
 
 BATCH, GPU_BATCH = 4, 32
-TIPPED = 0.002  # the share of a mask's pixels whose class rounding may change
 
 
-def with_original(sample: Sample, model: Original, device: torch.device, backend: Backend, work: Work) -> Sample:
+def with_original(
+    sample: Sample, model: Original, task: InferenceTask, device: torch.device, backend: Backend, work: Work
+) -> Sample:
     def exact() -> Run:
         """On a CPU, the float32 export can be twice as fast as PyTorch. It stands in if it gives the same outputs."""
         notice(f"Running the original on {len(images) - known:,} images, to compare faster models with")
@@ -31,7 +33,7 @@ def with_original(sample: Sample, model: Original, device: torch.device, backend
         return run if reproduces(torch.from_numpy(original(pixels)), torch.from_numpy(run(pixels))) else original
 
     images, original = sample.images, original_run(model, device)
-    if known := _still_known(images, original, work):
+    if known := _still_known(images, original, task, work):
         work.keeping(f"the original's outputs for {known:,} of the {len(images):,} images")
     outputs = check_outputs(images, work.outputs("original", images, exact, batch_for(device), "Running the original"))
     if np.allclose(outputs, outputs[0], rtol=1e-5, atol=0):
@@ -42,13 +44,13 @@ def with_original(sample: Sample, model: Original, device: torch.device, backend
     return replace(sample, images=replace(images, original=outputs))
 
 
-def _still_known(images: Part, original: Run, work: Work) -> int:
+def _still_known(images: Part, original: Run, task: InferenceTask, work: Work) -> int:
     """How many have an output already. A sigmoid can saturate on the probe, so the least sure of them run again."""
     kept = work.known("original")
     known = [index for index, digest in enumerate(images.digests) if digest in kept]
     if again := images[sorted(known, key=lambda index: abs(kept[images.digests[index]]).max())[:BATCH]]:
         before, now = np.stack([kept[digest] for digest in again.digests]), again.outputs(original, BATCH, "")
-        if (abs(now - before) > 2 * OUTPUT_TOLERANCE * abs(before).max()).mean() > TIPPED:
+        if not task.same_up_to_rounding(before, now):
             raise work.of_another_model()
     return len(known)
 

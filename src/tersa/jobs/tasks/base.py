@@ -26,6 +26,7 @@ Row = dict[str, Any]
 Quality = dict[str, Estimate]
 
 EXACT = 1e-4  # stands in for a budget of zero, as a divisor
+ROUNDING = 2e-3  # relative, between two exports of one model
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,10 @@ class InferenceTask:
     def scored(self, pixels: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         """What the budget sees of a batch's outputs."""
         return outputs
+
+    def same_up_to_rounding(self, before: np.ndarray, now: np.ndarray) -> bool:
+        """Whether two runs could be of one model. Both are as `scored` gives them."""
+        return bool(np.linalg.norm(now - before) <= ROUNDING * np.linalg.norm(before))
 
     def panels(self, output: np.ndarray) -> dict[str, np.ndarray]:
         """For `explain`: uint8 pictures of the output itself, by title."""

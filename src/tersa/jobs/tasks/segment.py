@@ -26,6 +26,7 @@ from tersa.report.drawing import class_colours, draw_classes, mask_changes
 SAMPLED_SIDE = 128  # of the grid of each image's pixels that the budget sees
 MAX_CLASSES = 2048  # float16 holds whole numbers up to here, and also the NaN of a broken output
 STRAY = 1e-3  # of all pixels; a class with far fewer hardly guides the search
+TIPPED = 0.002  # the share of a mask's pixels whose class rounding may change
 
 
 class Segment(InferenceTask):
@@ -78,6 +79,9 @@ class Segment(InferenceTask):
             grid = self.mask(output, (width, height))[top::step, left::step][: height // step, : width // step]
             grids.append(grid if np.isfinite(output).all() else np.full(grid.shape, np.nan))
         return np.array(grids, np.float16)
+
+    def same_up_to_rounding(self, before: np.ndarray, now: np.ndarray) -> bool:
+        return bool((before != now).mean() <= TIPPED)
 
     def rows(self, output: np.ndarray, options: RowOptions, picture: Picture) -> list[Row]:
         mask = self.mask(output, picture.shape[1::-1] if isinstance(picture, np.ndarray) else upright_size(picture)[0])

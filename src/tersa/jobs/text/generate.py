@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -77,11 +77,14 @@ def generate(
     (kind := resolve_language(model)).check_trained()
     config, target = kind.config, find_device(device)
     settings, tokenizer = kind.compression(kv_budget, phi, prefill), kind.tokenizer(tokenizer)
+    pieces = [prompt] if prompt is not None else read_pieces(Path(file or ""))
+    text, ids = _read_prompt(pieces, tokenizer, length_limit(config))
     if image is None:
         refuse_options("it merges the tokens of an --image", keep_rate=keep_rate)
-        ids, of_pictures = _prompt_ids(prompt, file, tokenizer, chat, config), {}
+        opening, closing = special_tokens_around(tokenizer, chat)
+        ids, of_pictures = opening + ids + closing, {}
     else:
-        of_pictures = _picture_inputs(kind.processor(), image, prompt, file, tokenizer, config)
+        of_pictures = _picture_inputs(kind.processor(), image, text)
         ids = of_pictures.pop("input_ids")[0].tolist()
     wanted = max_new_tokens or max(min(USUAL_NEW_TOKENS, length_limit(config) - len(ids)), 1)
     check_length(config, len(ids) + wanted, "Shorten the prompt, or lower --max-new-tokens.")
@@ -143,27 +146,20 @@ def _check(prompt: str | None, file: object, new: int | None, temperature: float
     check_seed(seed)
 
 
-def _picture_inputs(
-    processor: Any, images: Pictures, prompt: str | None, file: Any, tokenizer: Any, config: Any
-) -> dict[str, Any]:
-    _prompt_ids(prompt, file, tokenizer, False, config)  # for its checks
+def _picture_inputs(processor: Any, images: Pictures, question: str) -> dict[str, Any]:
     if not 1 <= len(given := given_pictures(images)) <= MAX_PICTURES:
         raise TersaError(f"Give 1 to {MAX_PICTURES} images, not {len(given):,}.")
-    question = "".join(read_pieces(Path(file))) if prompt is None else prompt
     return question_inputs(processor, [read_image(picture) for picture in given], question)
 
 
-def _prompt_ids(prompt: str | None, file: Any, tokenizer: Any, chat: bool, config: Any) -> list[int]:
-    if chat and not tokenizer.chat_template:
-        raise TersaError("This model has no chat template. Leave --chat out.")
-    opening, closing = special_tokens_around(tokenizer, chat)
-    ids, encode = list[int](), encoder(tokenizer)
-    for piece in [prompt] if prompt is not None else read_pieces(Path(file)):
-        ids += encode([piece])[0]
-        if len(ids) > length_limit(config):  # with no need to read the rest
-            raise TersaError(
-                f"The prompt is longer than the {length_limit(config):,} tokens that this model reads. Shorten it."
-            )
+def _read_prompt(pieces: Iterable[str], tokenizer: Any, limit: int) -> tuple[str, list[int]]:
+    """Returns its text and its tokens. It stops reading once they pass the limit."""
+    text, ids = "", list[int]()
+    for piece in pieces:
+        text += piece
+        ids += encoder(tokenizer)([piece])[0]
+        if len(ids) > limit:
+            raise TersaError(f"The prompt is longer than the {limit:,} tokens that this model reads. Shorten it.")
     if not ids:
         raise TersaError("The prompt is empty. Give a few words to continue.")
-    return opening + ids + closing
+    return text, ids
