@@ -22,13 +22,13 @@ import tersa
 from tersa.data.images import find_images
 from tersa.deploy.devices import torch_threads
 from tersa.deploy.modules import original_run
-from tersa.jobs.kinds import resolve
 from tersa.jobs.speedup.certify import certificate_of
-from tersa.jobs.tasks import find_task
-from tersa.jobs.tasks.base import Tolerance
+from tersa.kinds import resolve
 from tersa.measure.intervals import share_estimate
 from tersa.measure.machine import describe_machine
 from tersa.measure.timer import Sweep, time_interleaved
+from tersa.tasks import find_task
+from tersa.tasks.base import Tolerance
 
 THREADS, CALIBRATION_IMAGES, TIMED_IMAGES = 2, 48, 100
 CPU = torch.device("cpu")

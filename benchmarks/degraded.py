@@ -15,7 +15,7 @@ from unseen import read_images
 
 import tersa
 from tersa.deploy.session import Session
-from tersa.jobs.kinds import resolve
+from tersa.kinds import resolve
 from tersa.measure.intervals import difference_estimate
 
 

@@ -24,7 +24,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATIO
 
 import tersa
 from tersa.data.images import find_images
-from tersa.jobs.kinds import resolve
+from tersa.kinds import resolve
 from tersa.measure import timer
 
 IMAGES, CLASSES, SIDE = 100, 10, 64

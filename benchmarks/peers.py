@@ -17,7 +17,7 @@ import torch
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_dynamic, quantize_static
 from onnxruntime.transformers.optimizer import optimize_model
 
-from tersa.adapt.source import Callee
+from tersa.adapt.source import FunctionModule
 from tersa.deploy.devices import as_run
 from tersa.deploy.session import Session
 
@@ -31,12 +31,14 @@ class Reader(CalibrationDataReader):
 
 
 def compiled_peer(source):
-    compiled = torch.compile(Callee(source.module, source.forward).eval(), dynamic=False, options={"freezing": True})
+    compiled = torch.compile(
+        FunctionModule(source.module, source.forward).eval(), dynamic=False, options={"freezing": True}
+    )
     return {"torch.compile fp32": as_run(compiled)}
 
 
 def exported_peers(source, calibration, threads):
-    module, example = Callee(source.module, source.forward).eval(), torch.from_numpy(calibration.batch(2))
+    module, example = FunctionModule(source.module, source.forward).eval(), torch.from_numpy(calibration.batch(2))
     attends = any("attention" in type(part).__name__.lower() for part in module.modules())
     arguments = module, example, calibration, attends, threads
     return in_onnx_runtime(*arguments) | in_openvino(*arguments)

@@ -19,11 +19,11 @@ from unseen import private_report, read_images, search_images
 import tersa
 from tersa.data.listing import Listing
 from tersa.deploy.devices import torch_threads
-from tersa.jobs.kinds import resolve
-from tersa.jobs.kinds.base import Runner
-from tersa.jobs.tasks import find_task
-from tersa.jobs.tasks.base import Tolerance
+from tersa.deploy.runner import Runner
+from tersa.kinds import resolve
 from tersa.measure.machine import describe_machine
+from tersa.tasks import find_task
+from tersa.tasks.base import Tolerance
 
 
 def sped_up(model, home, budgets):

@@ -26,19 +26,19 @@ from tersa.deploy.devices import torch_threads
 from tersa.deploy.export import export
 from tersa.deploy.modules import original_run
 from tersa.deploy.session import Session
-from tersa.jobs.kinds import resolve
-from tersa.jobs.speedup.search.schedules import feasible
 from tersa.jobs.speedup.search.tokens import SEARCHED_REDUCERS
 from tersa.jobs.speedup.tiers import find_tier
-from tersa.jobs.tasks import find_task
-from tersa.jobs.tasks.base import Tolerance
+from tersa.kinds import resolve
 from tersa.measure import fidelity
 from tersa.measure.intervals import mean_estimate, share_estimate
 from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_gmacs
 from tersa.measure.timer import Sweep, time_interleaved
+from tersa.models.schedules import feasible
 from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS
+from tersa.tasks import find_task
+from tersa.tasks.base import Tolerance
 
 THREADS, CALIBRATION_IMAGES = 2, 48
 TABLES = ["speed", "batch", "accuracy", "compile", "predict", "reducers"]

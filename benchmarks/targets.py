@@ -18,12 +18,12 @@ from unseen import private_report, search_images, unseen_images
 
 import tersa
 from tersa.adapt.importer import import_vit
-from tersa.adapt.source import Callee
+from tersa.adapt.source import FunctionModule
 from tersa.deploy.devices import torch_threads
 from tersa.deploy.targets import find_target
-from tersa.jobs.kinds import resolve
 from tersa.jobs.speedup.backends.base import Plan
 from tersa.jobs.speedup.backends.vit import ViTBackend
+from tersa.kinds import resolve
 from tersa.measure.intervals import share_estimate
 from tersa.measure.machine import describe_machine
 from tersa.measure.timer import Sweep, time_interleaved
@@ -50,7 +50,7 @@ def main():
     calibration = search_images(arguments.images, source.spec, report, CALIBRATION_IMAGES)
     batches, example = list(images.batches(1, "")), torch.from_numpy(images.batch(2))
 
-    peers = in_openvino(Callee(source.module, source.forward).eval(), example, calibration, True, THREADS)
+    peers = in_openvino(FunctionModule(source.module, source.forward).eval(), example, calibration, True, THREADS)
     calls = {name: Sweep(run, batches[:3]) for name, run in peers.items()}
     for folder in arguments.folders:
         session = (fast := tersa.load(folder, threads=THREADS)).session

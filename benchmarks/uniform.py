@@ -18,7 +18,7 @@ import onnxruntime
 import timm
 from timm.utils.onnx import onnx_export
 
-from tersa.jobs.kinds import resolve
+from tersa.kinds import resolve
 from tersa.measure.timer import time_interleaved
 
 ROUNDS, REST_SECONDS = 20, 0.2

@@ -8,8 +8,8 @@ import numpy as np
 
 from tersa.data.listing import Listing
 from tersa.jobs.speedup.images import Part
-from tersa.jobs.tasks import find_task
 from tersa.models.picture import read_image
+from tersa.tasks import find_task
 
 
 def private_report(folder):

@@ -16,15 +16,15 @@ from PIL import Image, ImageDraw
 from playwright.sync_api import sync_playwright
 
 from tersa.data.training import TrainingData
-from tersa.jobs.kinds import resolve
-from tersa.jobs.reduce import stages
 from tersa.jobs.speedup import reference
 from tersa.jobs.speedup.cascade import drafts
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.job import choose_task
 from tersa.jobs.train.recipe import Options
+from tersa.kinds import resolve
 from tersa.measure.certificate import Certificate
 from tersa.models.preprocess import Preprocess
+from tersa.models.schedules import stages
 from tersa.models.spec import Architecture, Clca, Reduction, Spec
 from tersa.models.vit import ViT
 

@@ -18,7 +18,7 @@ from tersa.jobs.train import loop
 
 forks = pytest.mark.xdist_group("forks")  # so that only one worker starts a server
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tersa.jobs.train.job", "tersa.jobs.kinds.vit", "tersa.jobs.kinds.network"])
+CONTEXT.set_forkserver_preload(["tersa.jobs.train.job", "tersa.kinds.vit", "tersa.kinds.network"])
 
 
 def _printed(*arguments):

@@ -20,7 +20,7 @@ from tersa.deploy.session import Runtime
 from tersa.jobs.speedup import finish
 from tersa.jobs.speedup.backends.base import Backend
 from tersa.jobs.speedup.search import scorer
-from tersa.models.networks.spec import NetworkSpec
+from tersa.models.network_spec import NetworkSpec
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -50,7 +50,7 @@ def shared_traces(tmp_path_factory):
 def quick_costs(monkeypatch):
     """For tests of something else: no CNN is traced, no process measures memory, no search counts operations."""
     monkeypatch.setattr("tersa.jobs.speedup.backends.vit.count_gmacs", gmacs)
-    for module in "jobs.kinds.compiled", "jobs.kinds.network", "deploy.loading":
+    for module in "kinds.compiled", "kinds.network", "deploy.loading":
         monkeypatch.setattr(f"tersa.{module}.exports", lambda spec: not isinstance(spec, NetworkSpec))
     for module in "jobs.bench", "jobs.speedup.backends.base":
         monkeypatch.setattr(f"tersa.{module}.resident_mb", lambda *_: 1.0)

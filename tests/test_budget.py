@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from helpers import certified, tiny_vit
 
-from tersa.jobs.tasks import find_task
-from tersa.jobs.tasks.base import Tolerance
-from tersa.jobs.tasks.classify import TopOneBudget
-from tersa.jobs.tasks.embedding import EmbeddingBudget
-from tersa.jobs.tasks.multilabel import FlipBudget
 from tersa.measure import fidelity
+from tersa.tasks import find_task
+from tersa.tasks.base import Tolerance
+from tersa.tasks.classify import TopOneBudget
+from tersa.tasks.embedding import EmbeddingBudget
+from tersa.tasks.multilabel import FlipBudget
 
 RANDOM = np.random.default_rng(0)
 

@@ -23,9 +23,9 @@ from tersa.jobs.speedup.backends.base import Design, Plan
 from tersa.jobs.speedup.backends.vit import ViTBackend
 from tersa.jobs.speedup.cascade import shapes
 from tersa.jobs.speedup.images import Part
-from tersa.jobs.tasks import find_task
 from tersa.models.draft import colour_change, gaps, image_statistics
 from tersa.models.spec import Limits, Reduction
+from tersa.tasks import find_task
 
 X = pixels(24) * torch.linspace(0.2, 2, 24).view(-1, 1, 1, 1) + torch.linspace(-1, 1, 72).sin().view(24, 3, 1, 1)
 PLAN = Plan("fp32", Reduction(reducer="topk", schedule=(64, 40, 40)))
@@ -47,7 +47,7 @@ def draft_of(form, **switches):
     draft.basis = torch.empty(draft.width, 3)
     for buffer in draft.centre, draft.scale, draft.basis:
         buffer.normal_(generator=torch.Generator().manual_seed(buffer.numel()))
-    limits = draft.doubts(X, *draft(X)).quantile(torch.tensor([0.5, 0.8, 0.8, 0.8]), 0).diag().tolist()
+    limits = draft.uncertainties(X, *draft(X)).quantile(torch.tensor([0.5, 0.8, 0.8, 0.8]), 0).diag().tolist()
     limits = Limits(**dict(zip(Limits.model_fields, limits, strict=True)))
     draft.spec = draft.spec.model_copy(update={"directions": 3, "limits": limits})
     return ExportedDraft(draft, trace_trunk(draft) if form == "network" else {})
@@ -191,7 +191,7 @@ def test_a_draft_alone_answers_every_image_and_marks_those_that_its_guards_stop(
     model, files = backend_of(target).ship(Design(Plan("fp32"), [draft], activation="softmax", alone=True))
     logits, features = draft.model(X)
     limits = draft.model.spec.limits
-    known = (draft.model.doubts(X, logits, features)[:, 1:3] <= torch.tensor(limits.values[1:3])).all(1)
+    known = (draft.model.uncertainties(X, logits, features)[:, 1:3] <= torch.tensor(limits.values[1:3])).all(1)
     scores, familiar = model.route(X.numpy())
     np.testing.assert_allclose(scores, logits.softmax(1).detach(), atol=1e-4)
     assert familiar.tolist() == known.tolist() and 0 < familiar.mean() < 1 and len(files) == 1 + (target == "openvino")

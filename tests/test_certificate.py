@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from tersa.jobs.speedup.certify import certify
 from tersa.jobs.speedup.images import Part
-from tersa.jobs.tasks.classify import TopOneBudget
-from tersa.jobs.tasks.multilabel import FlipBudget
-from tersa.jobs.tasks.regression import ErrorBudget
 from tersa.measure.certificate import Certificate, Condition, clopper_pearson_bound, tango_bound
+from tersa.tasks.classify import TopOneBudget
+from tersa.tasks.multilabel import FlipBudget
+from tersa.tasks.regression import ErrorBudget
 
 RUNS = 600
 AT_MOST = scipy.stats.binom.ppf(0.999, RUNS, 0.1)  # certified runs, allowing for the simulation's own error

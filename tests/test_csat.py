@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import tersa
+from tersa.jobs.study.attention_error import basis_pursuit
 from tersa.measure.operations import gmacs_of
-from tersa.measure.pursuit import basis_pursuit
 from tersa.nn import CompressedSensingAttention
 from tersa.nn.csat import PHIS
 from tersa.nn.csat.decoders import Ista, Lista

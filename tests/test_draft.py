@@ -219,7 +219,7 @@ def test_resume_takes_only_its_own_work(again, tmp_path, options, marker, messag
 
 
 def test_a_stage_that_does_not_pay_is_left_out(again, monkeypatch):
-    monkeypatch.setattr(order, "RENT", 100)
+    monkeypatch.setattr(order, "STAGE_PENALTY", 100)
     report = again(max_drop=3)
     assert len(report["stages"]) == 1 and "Draft" in [lever["name"] for lever in report["unused_levers"]]
 
@@ -248,7 +248,7 @@ def test_any_small_network_is_distilled_once(again, tmp_path, monkeypatch):
 def test_a_smaller_model_that_has_the_classes_needs_no_training(again, original, monkeypatch):
     monkeypatch.setattr(drafts, "distil", pytest.fail)
     small = tersa.reduce_tokens(original, reducer="topk", schedule=(32, 16, 8))
-    monkeypatch.setattr(order, "RENT", 1)
+    monkeypatch.setattr(order, "STAGE_PENALTY", 1)
     report = again(max_drop=3, draft=small)
     assert (
         isinstance(small, ViT) and report["images"]["counts"]["training"] == 0 < report["certificate"]["images"] - 350

@@ -14,17 +14,17 @@ from torch.testing import assert_close
 
 from tersa.adapt.from_cnn import import_network
 from tersa.deploy.devices import as_run
-from tersa.jobs.kinds import resolve
 from tersa.jobs.speedup.cascade import distil, ridge, shapes
-from tersa.jobs.speedup.cascade.order import Odds, Prospect
+from tersa.jobs.speedup.cascade.order import CascadeEstimate, ErrorModel
 from tersa.jobs.speedup.cascade.rare import Coverage
 from tersa.jobs.speedup.images import Part
-from tersa.jobs.tasks import find_task
-from tersa.jobs.tasks.classify import TopOneBudget
 from tersa.jobs.train import loop
 from tersa.jobs.train.checkpoint import Checkpoint
 from tersa.jobs.train.cluster import Cluster
+from tersa.kinds import resolve
 from tersa.measure.fidelity import kl_divergence
+from tersa.tasks import find_task
+from tersa.tasks.classify import TopOneBudget
 
 
 def answered(run, count):
@@ -119,11 +119,13 @@ def test_a_stages_odds_tell_how_often_it_changes_an_answer():
     ours = random.uniform(0, 10, 20_000)
     theirs = 2 * ours + random.laplace(0, 1.5, len(ours))
     stage = SimpleNamespace(model=None, time=0.1, margins=lambda _: ours, outputs=lambda _: np.c_[ours, 0 * ours])
-    odds = Odds.fit(stage, SimpleNamespace(original=np.c_[theirs, 0 * ours]), TopOneBudget(1))
+    odds = ErrorModel.fit(stage, SimpleNamespace(original=np.c_[theirs, 0 * ours]), TopOneBudget(1))
     assert odds.scale == pytest.approx(0.75, rel=0.05)
     assert odds.risks.mean() == pytest.approx((theirs < 0).mean(), rel=0.1)
     # Its threshold is the cheapest at the price.
-    cascade = Prospect((None,), (), np.ones(len(odds.margins)), np.zeros(len(odds.margins))).behind(odds, price=50)
+    cascade = CascadeEstimate((None,), (), np.ones(len(odds.margins)), np.zeros(len(odds.margins))).behind(
+        odds, price=50
+    )
     thresholds = np.linspace(0, 6, 61)
     costs = [np.where(odds.margins >= least, 50 * odds.risks, 1).mean() for least in thresholds]
     assert cascade.thresholds[0] == pytest.approx(thresholds[np.argmin(costs)], abs=0.1)

@@ -10,7 +10,7 @@ import tersa
 from tersa.adapt.from_cnn import import_network
 from tersa.measure import saliency
 from tersa.models.vit import ViT
-from tersa.report.fonts import drawable
+from tersa.report.drawing import drawable
 from tersa.report.frame import figure_bytes
 from tersa.report.pictures import token_groups
 

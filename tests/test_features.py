@@ -10,13 +10,13 @@ from PIL import Image
 from torch import nn
 
 import tersa
-from tersa.jobs.kinds import resolve
-from tersa.jobs.tasks import find_task
-from tersa.jobs.tasks.base import Tolerance
-from tersa.jobs.tasks.embedding import EmbeddingBudget
-from tersa.jobs.tasks.neighbours import votes
+from tersa.kinds import resolve
 from tersa.measure import fidelity
 from tersa.models.traced_spec import TracedSpec
+from tersa.tasks import find_task
+from tersa.tasks.base import Tolerance
+from tersa.tasks.embedding import EmbeddingBudget
+from tersa.tasks.neighbours import votes
 
 
 def task_for(*shape):
@@ -47,7 +47,7 @@ def test_recall_can_fail_alone_and_a_turned_space_needs_a_new_index():
 
 
 def test_no_image_votes_for_itself(monkeypatch):
-    monkeypatch.setattr("tersa.jobs.tasks.neighbours.CHUNK", 3)
+    monkeypatch.setattr("tersa.tasks.neighbours.CHUNK", 3)
     vectors, labels = np.array([[1, 0], [1, 0.1], [0, 1], [0.1, 1]]), np.arange(4)
     assert votes(vectors, None, labels).tolist() == [1, 0, 3, 2]
     assert votes(vectors, vectors, labels).tolist() == [0, 1, 2, 3]

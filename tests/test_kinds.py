@@ -7,10 +7,10 @@ from helpers import COLOURS, PREPROCESS, SAVED, pixels, randomized, tiny_vit
 from torch.testing import assert_close
 
 import tersa
-from tersa.jobs.kinds import KINDS, Kind, resolve
-from tersa.jobs.kinds.base import Runner
+from tersa.deploy.runner import Runner
+from tersa.kinds import KINDS, Kind, resolve
 from tersa.models.attentions import ATTENTIONS, Attention
-from tersa.models.networks.spec import NetworkSpec
+from tersa.models.network_spec import NetworkSpec
 
 
 class BrightestChannel(Kind):

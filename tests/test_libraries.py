@@ -21,7 +21,7 @@ from torchvision.datasets.folder import pil_loader
 
 import tersa
 from tersa.adapt.processors import probe_picture
-from tersa.jobs.kinds import resolve
+from tersa.kinds import resolve
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32, "patch_size": 8}
 

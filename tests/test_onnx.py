@@ -18,10 +18,10 @@ from torch import nn
 
 import tersa
 from tersa.deploy.targets import find_target
-from tersa.jobs.kinds import resolve
 from tersa.jobs.speedup.backends.base import Design, Plan
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.tiers import find_tier
+from tersa.kinds import resolve
 
 CLASSES = ["a", "b", "c", "d"]
 STATED = {"mean": 0.5, "std": 0.5, "classes": CLASSES}

@@ -11,8 +11,8 @@ from torch import nn
 import tersa
 from tersa.deploy.computation import Computation, Gate
 from tersa.deploy.session import Session
-from tersa.jobs.kinds import resolve
-from tersa.models.activation import as_logits
+from tersa.kinds import resolve
+from tersa.models.outputs import as_logits
 
 ENDINGS = {
     "softmax": nn.Softmax(1),

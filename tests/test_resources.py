@@ -9,7 +9,7 @@ import torch
 from helpers import write
 
 from tersa import TersaError, resources
-from tersa.jobs.result import checked_size
+from tersa.deploy.result import checked_size
 from tersa.models.room import check_room
 from tersa.models.traced_spec import TracedSpec
 
@@ -61,7 +61,7 @@ def test_a_ulimit_counts_too(monkeypatch):
 
 
 def test_only_a_very_large_model_is_refused_for_the_memory_that_it_may_need(monkeypatch):
-    monkeypatch.setattr("tersa.jobs.result.total_memory", lambda: 8 * GB)
+    monkeypatch.setattr("tersa.deploy.result.total_memory", lambda: 8 * GB)
     large, huge = (TracedSpec.model_construct(parameters=count) for count in (304_000_000, 632_000_000))
     assert checked_size(large) == 304_000_000
     with pytest.raises(TersaError, match="about 18 GB"):

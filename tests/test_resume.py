@@ -9,12 +9,11 @@ from PIL import Image
 import tersa
 from tersa.deploy.session import Runtime
 from tersa.jobs.speedup import job
-from tersa.jobs.speedup.history import History
 from tersa.jobs.speedup.sample import draw_sample
 from tersa.jobs.speedup.search import tokens
-from tersa.jobs.speedup.splits import arranged, split
+from tersa.jobs.speedup.splits import History, arranged, split
 from tersa.jobs.speedup.work import Work
-from tersa.jobs.tasks import find_task
+from tersa.tasks import find_task
 
 TASK = find_task(tiny_vit().spec)
 PICTURES = [picture(seed) for seed in range(520)]

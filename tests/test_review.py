@@ -23,9 +23,9 @@ from tersa.jobs.speedup.certify import disputes
 from tersa.jobs.speedup.labels import read_labels, with_labels
 from tersa.jobs.speedup.review import Review
 from tersa.jobs.speedup.sample import draw_sample
-from tersa.jobs.tasks import find_task
-from tersa.jobs.tasks.base import Tolerance
 from tersa.report.tables import survives_spreadsheet
+from tersa.tasks import find_task
+from tersa.tasks.base import Tolerance
 
 ODD = ["=1+1", "</script><b>x", 'a, "b"', "007", "Mar-1", "crane", "crane", "café"]
 

@@ -17,15 +17,15 @@ from torch import nn
 
 import tersa
 from tersa.deploy.targets import find_target
-from tersa.jobs.kinds import resolve
 from tersa.jobs.speedup.backends.base import Plan
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.tiers import find_tier
-from tersa.jobs.tasks import find_task
-from tersa.jobs.tasks.maps import class_map
-from tersa.jobs.tasks.segment import MaskBudget
+from tersa.kinds import resolve
 from tersa.models.spec import Reduction
 from tersa.models.traced_spec import TracedSpec
+from tersa.tasks import find_task
+from tersa.tasks.maps import class_map
+from tersa.tasks.segment import MaskBudget
 
 COLOURS = ["red", "<b>green", "=blue"]
 PICTURES = [picture(seed) for seed in range(200)]

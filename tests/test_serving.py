@@ -24,7 +24,7 @@ from helpers import PAGES, SAVED, blocks, needs_cuda, picture, pixels, write_pic
 
 import tersa
 from tersa.deploy import cuda_graphs
-from tersa.jobs.predict import journal, lanes, shards
+from tersa.jobs.predict import journal, shards, workers
 from tersa.measure.timer import Timings
 
 MODEL = SAVED / "format-1"
@@ -170,11 +170,11 @@ def test_only_the_same_job_is_resumed_and_nothing_of_the_users_is_lost(images, t
 @pytest.mark.parametrize("seconds", [0.5, 2.0])
 def test_batches_run_side_by_side_only_if_that_is_faster(cli, images, monkeypatch, seconds):
     expected = cli("predict", MODEL, images)[1]
-    monkeypatch.setattr(lanes, "FEWEST_BATCHES", 1)
-    monkeypatch.setattr(lanes, "BATCHES_PER_THREAD", 1)
+    monkeypatch.setattr(workers, "FEWEST_BATCHES", 1)
+    monkeypatch.setattr(workers, "BATCHES_PER_THREAD", 1)
     timings = Timings({"wide": np.ones(3), "narrow": np.full(3, seconds)})
     monkeypatch.setattr(
-        lanes, "time_interleaved", lambda calls, rounds: [call() for call in calls.values()] and timings
+        workers, "time_interleaved", lambda calls, rounds: [call() for call in calls.values()] and timings
     )
     _, rows, notes = cli("predict", MODEL, images, "--threads", 3)
     assert rows == expected and ("3 batches side by side" in notes) == (seconds < 1)

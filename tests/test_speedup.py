@@ -25,14 +25,14 @@ from tersa.jobs.speedup.search.scorer import Aim, Scorer
 from tersa.jobs.speedup.search.tokens import search_tokens
 from tersa.jobs.speedup.splits import images_to_calibrate, images_to_train, split
 from tersa.jobs.speedup.work import Work
-from tersa.jobs.tasks import find_task
-from tersa.jobs.tasks.classify import TopOneBudget
-from tersa.jobs.tasks.embedding import EmbeddingBudget
 from tersa.measure import fidelity
 from tersa.measure.operations import count_gmacs
 from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS
 from tersa.resources import default_threads
+from tersa.tasks import find_task
+from tersa.tasks.classify import TopOneBudget
+from tersa.tasks.embedding import EmbeddingBudget
 
 PICTURES = [picture(seed) for seed in range(60)]
 
@@ -46,8 +46,8 @@ def scorer_of(min_cosine=0.97):
     return Scorer(ViTBackend(vit, images, 1), EmbeddingBudget(min_cosine, 0), images, 8, Work([]), "")
 
 
-def finished(scorer, ladder):
-    outcome = certify(one_stage(scorer, ladder), scorer.images, scorer.budget)
+def finished(scorer, pareto_front):
+    outcome = certify(one_stage(scorer, pareto_front), scorer.images, scorer.budget)
     original = as_run(scorer.backend.vit)
     return Finisher(scorer, scorer.images, original, scorer.time("original", lambda: original), None, None).fastest(
         outcome
@@ -83,10 +83,10 @@ def test_on_a_very_noisy_machine_the_search_still_ends_near_the_fastest(clock, m
     def operations(seed, noise, spikes):
         for name, value in {"seed": seed, "noise": noise, "spikes": spikes}.items():
             monkeypatch.setattr(clock, name, value)
-        ladder = search_tokens(scorer_of(), Aim(1), "topk").ladder
-        assert ladder[0].plan == Plan("fp32") and ladder[-1].plan.precision == "int8"
-        assert all(a.distortion < b.distortion and a.time > b.time for a, b in pairwise(ladder))
-        return count_gmacs(tiny_vit(outputs=None).reduced(ladder[-1].plan.reduction).spec)
+        pareto_front = search_tokens(scorer_of(), Aim(1), "topk").pareto_front
+        assert pareto_front[0].plan == Plan("fp32") and pareto_front[-1].plan.precision == "int8"
+        assert all(a.distortion < b.distortion and a.time > b.time for a, b in pairwise(pareto_front))
+        return count_gmacs(tiny_vit(outputs=None).reduced(pareto_front[-1].plan.reduction).spec)
 
     assert operations(seed, 0.08, 0.15) < 1.15 * operations(0, 0, 0) < count_gmacs(tiny_vit().spec)
 
@@ -210,11 +210,11 @@ def test_a_wrong_export_is_never_shipped(monkeypatch):
 
 def test_outputs_that_are_not_finite_are_never_certified(monkeypatch):
     scorer = scorer_of(min_cosine=-1)
-    ladder, outputs = [scorer.trial(Plan(precision)) for precision in ("fp32", "int8")], scorer.outputs
-    assert finished(scorer, ladder).design.plan.precision == "int8"
+    pareto_front, outputs = [scorer.trial(Plan(precision)) for precision in ("fp32", "int8")], scorer.outputs
+    assert finished(scorer, pareto_front).design.plan.precision == "int8"
     monkeypatch.setattr(scorer, "outputs", lambda plan, images: outputs(plan, images) / (plan.precision == "fp32"))
     with np.errstate(all="ignore"):
-        assert finished(scorer, ladder).design.plan.precision == "fp32"
+        assert finished(scorer, pareto_front).design.plan.precision == "fp32"
 
 
 def test_a_better_reducer_takes_over_from_the_first(monkeypatch):
@@ -224,7 +224,7 @@ def test_a_better_reducer_takes_over_from_the_first(monkeypatch):
 
     monkeypatch.setitem(REDUCERS, "vandal", Vandal)
     monkeypatch.setattr("tersa.jobs.speedup.search.tokens.SEARCHED_REDUCERS", ["vandal", "ward"])
-    assert search_tokens(scorer_of(), Aim(1), None).ladder[-1].plan.reduction.reducer == "ward"
+    assert search_tokens(scorer_of(), Aim(1), None).pareto_front[-1].plan.reduction.reducer == "ward"
 
 
 @needs_cuda

@@ -36,13 +36,12 @@ import tersa
 from tersa.adapt.importer import describe
 from tersa.deploy import int8
 from tersa.deploy.export import vit_computation
-from tersa.deploy.export_traced import traced_computation
 from tersa.deploy.hub_configs import hub_configs
 from tersa.deploy.modules import CompiledOriginal
 from tersa.deploy.session import DRAFTED, DRAFTED_OUTPUT, Session
 from tersa.deploy.targets import cuda, find_target
 from tersa.deploy.traced import trace_module
-from tersa.deploy.traced_int8 import calibrate
+from tersa.deploy.traced_int8 import calibrate, traced_computation
 from tersa.jobs.speedup.backends.base import Design, Plan
 from tersa.measure.timer import on_input
 from tersa.models.traced_spec import TracedSpec

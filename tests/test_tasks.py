@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import tersa
-from tersa.jobs.kinds import resolve
-from tersa.jobs.tasks import TASKS, find_task
-from tersa.jobs.tasks.multilabel import FlipBudget
-from tersa.jobs.tasks.regression import ErrorBudget
+from tersa.kinds import resolve
 from tersa.models.vit import ViT
+from tersa.tasks import TASKS, find_task
+from tersa.tasks.multilabel import FlipBudget
+from tersa.tasks.regression import ErrorBudget
 
 PICTURES = [picture(seed) for seed in range(100)]
 SIZES = {"img_size": 32, "patch_size": 8, "embed_dim": 16, "depth": 1, "num_heads": 2}

@@ -19,10 +19,9 @@ from tersa.adapt.source import Usage
 from tersa.adapt.wrapped import split_around_backbone
 from tersa.deploy import graph
 from tersa.deploy.conv_int8 import DAMPING, compensated
-from tersa.deploy.export_traced import traced_computation
 from tersa.deploy.session import Session
 from tersa.deploy.traced import trace_module
-from tersa.deploy.traced_int8 import calibrate, layers
+from tersa.deploy.traced_int8 import calibrate, layers, traced_computation
 from tersa.measure.saliency import by_occlusion
 from tersa.models.spec import Wrapper
 from tersa.models.traced_spec import TracedSpec

@@ -14,11 +14,11 @@ from torch.testing import assert_close
 
 import tersa
 from tersa.cli import commands
-from tersa.jobs.kinds.vit_training import TrainableViT
 from tersa.jobs.train import loop
 from tersa.jobs.train.classes import Classification
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.recipe import Options, ViTRecipe
+from tersa.jobs.train.vit import TrainableViT
 from tersa.nn import reducers
 from tersa.nn.reducers import REDUCERS
 from tersa.report.train import _matrix

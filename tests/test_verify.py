@@ -71,7 +71,9 @@ def test_a_loosened_folder_is_broken_unless_labels_certified_it(
     again, drafted, original, new, cli, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(Gate, "accepts", lambda _, graph, doubt: graph.op("LessOrEqual", doubt, np.float32(1e9)))
+        patch.setattr(
+            Gate, "accepts", lambda _, graph, uncertainty: graph.op("LessOrEqual", uncertainty, np.float32(1e9))
+        )
         again(min_speedup=0.9 * private_report(drafted)["speedup"]["value"])
     first = json.loads(shutil.copy(drafted / "report.json", file := tmp_path / "out/report.json").read_text())
     code, out, _ = cli("verify", tmp_path / "out", new)

@@ -20,7 +20,7 @@ from torch.testing import assert_close
 import tersa
 from tersa.adapt.classes import read_classes
 from tersa.adapt.importer import import_vit
-from tersa.jobs.kinds import resolve
+from tersa.kinds import resolve
 
 
 def prefixed(prefix, weights):

@@ -7,45 +7,25 @@ from typing import TYPE_CHECKING, Any
 from wrapt import register_post_import_hook
 
 if TYPE_CHECKING:
-    from tersa import nn
-    from tersa.deploy.loading import load
-    from tersa.errors import TersaError
-    from tersa.jobs.bench import bench
-    from tersa.jobs.compress import compress_attention
-    from tersa.jobs.create import create_model
-    from tersa.jobs.evaluate import evaluate
-    from tersa.jobs.explain import explain
-    from tersa.jobs.predict.job import predict
-    from tersa.jobs.predict.predictor import Predictor
-    from tersa.jobs.reduce import reduce_tokens
-    from tersa.jobs.speedup.job import speedup
-    from tersa.jobs.study.job import study
-    from tersa.jobs.text.generate import generate
-    from tersa.jobs.train.job import train
-    from tersa.jobs.verify.job import verify
-    from tersa.models.preprocess import Preprocess
-    from tersa.nn.reducers import register_reducer
+    from tersa import nn as nn
+    from tersa.deploy.loading import load as load
+    from tersa.errors import TersaError as TersaError
+    from tersa.jobs.bench import bench as bench
+    from tersa.jobs.compress import compress_attention as compress_attention
+    from tersa.jobs.create import create_model as create_model
+    from tersa.jobs.evaluate import evaluate as evaluate
+    from tersa.jobs.explain import explain as explain
+    from tersa.jobs.predict.job import predict as predict
+    from tersa.jobs.predict.predictor import Predictor as Predictor
+    from tersa.jobs.reduce import reduce_tokens as reduce_tokens
+    from tersa.jobs.speedup.job import speedup as speedup
+    from tersa.jobs.study.job import study as study
+    from tersa.jobs.text.generate import generate as generate
+    from tersa.jobs.train.job import train as train
+    from tersa.jobs.verify.job import verify as verify
+    from tersa.models.preprocess import Preprocess as Preprocess
+    from tersa.nn.reducers import register_reducer as register_reducer
 
-__all__ = [
-    "Predictor",
-    "Preprocess",
-    "TersaError",
-    "bench",
-    "compress_attention",
-    "create_model",
-    "evaluate",
-    "explain",
-    "generate",
-    "load",
-    "nn",
-    "predict",
-    "reduce_tokens",
-    "register_reducer",
-    "speedup",
-    "study",
-    "train",
-    "verify",
-]
 
 # Both report usage unless these are set before they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -75,6 +55,7 @@ _HOMES = {
     "train": "jobs.train.job",
     "verify": "jobs.verify.job",
 }
+__all__ = [*_HOMES, "nn"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,9 @@
-"""The cores and the memory that this process may use. In a container they are fewer than the host's."""
+"""This process's cores, memory and environment. In a container it may use less than the host has."""
 
 import contextlib
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,6 +27,19 @@ def default_threads() -> int:
     # Rounded down: threads that wait for one another all stall once the quota is spent.
     cores = [int(quota[0]) // int(quota[1]) for quota in quotas if len(quota) == 2 and quota[0].isdecimal()]
     return max(min(allowed, psutil.cpu_count(logical=False) or allowed, *cores), 1)
+
+
+@contextlib.contextmanager
+def environment(**variables: str) -> Iterator[None]:
+    """Sets these environment variables, and then puts back what was there."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def total_memory() -> int:
@@ -69,3 +84,9 @@ def _text(file: Path) -> str:
     with contextlib.suppress(OSError):
         return file.read_text()
     return ""
+
+
+def trim_heap() -> None:
+    """glibc keeps what each discarded model freed, which adds up to a gigabyte over a search."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

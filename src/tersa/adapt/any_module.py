@@ -15,7 +15,7 @@ from tersa.adapt.probabilities import final_activation
 from tersa.adapt.source import PROBLEM_TYPES, Original, Usage, inference, reproduces
 from tersa.errors import TersaError, first_line
 from tersa.models.networks.base import Network
-from tersa.models.task_name import TaskName
+from tersa.models.outputs import TaskName
 from tersa.models.traced_spec import TracedSpec
 from tersa.models.vit import ViT
 

@@ -1,31 +1,33 @@
 """From a hub id, a timm name or a folder to a live module. No remote code is run, and no pickle is fetched."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import timm
 from huggingface_hub.errors import HFValidationError
-from safetensors import SafetensorError
 from torch import nn
 
 from tersa.adapt import architectures, from_timm, from_transformers
 from tersa.adapt.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, with_adapter
 from tersa.adapt.checkpoints import Checkpoint
-from tersa.adapt.hub import download, quietly, refuse_checkpoints, without_prefix
+from tersa.adapt.hub import download, loading, quietly, refuse_checkpoints, without_prefix
 from tersa.adapt.source import Weights
-from tersa.errors import TersaError, first_line
+from tersa.errors import TersaError
 
 CHECKPOINTS = ".safetensors", ".pth", ".pt", ".bin", ".ckpt"
+CURE = (
+    "Tersa needs config.json and weights saved as safetensors; download or save the model again, or name another file "
+    "of weights with --weights. For an ONNX model, pass its .onnx file."
+)
 
 
 def fetch_model(name: str) -> nn.Module:
     refuse_checkpoints(name := without_prefix(name))
     if not Path(name).is_dir():
         name = from_timm.hub_id(name) or name
-    with _loading(name):
+    with loading(name, CURE):
         if is_adapter(name):
             _file(name, ADAPTER_WEIGHTS)
             return _adapted(name, _file(name, ADAPTER_CONFIG).parent)
@@ -41,7 +43,7 @@ def build_model(name: str, checkpoint: Checkpoint, image_size: int | None) -> nn
             return architectures.of_torchvision(name.removeprefix(architectures.TORCHVISION), checkpoint, image_size)
         if "/" not in (short := name.removeprefix("timm/")) and timm.is_model(short):
             return architectures.of_timm(short, checkpoint, image_size, {})
-    with _loading(name):
+    with loading(name, CURE):
         if _is_timm(config := _config(name)):
             return architectures.of_timm(config["architecture"], checkpoint, image_size, config)
         with quietly():
@@ -85,20 +87,6 @@ def _is_timm(config: dict[str, Any]) -> bool:
 
 def _config(name: str) -> dict[str, Any]:
     return json.loads(_file(name, "config.json").read_text(encoding="utf-8-sig"))
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except TersaError:
-        raise
-    except (OSError, ValueError, RuntimeError, TypeError, KeyError, SafetensorError) as error:
-        raise TersaError(
-            f"Could not load {name}: {first_line(error).rstrip('.')}. Tersa needs config.json and weights saved "
-            "as safetensors; download or save the model again, or name another file of weights with --weights. "
-            "For an ONNX model, pass its .onnx file."
-        ) from error
 
 
 def _file(name: str, filename: str) -> Path:

@@ -12,8 +12,8 @@ from tersa.adapt.imagenet import default_labels
 from tersa.adapt.source import inference, reproduces
 from tersa.errors import Unsupported
 from tersa.models.build import new_network
+from tersa.models.network_spec import NetworkSpec
 from tersa.models.networks.base import Network, network_attention
-from tersa.models.networks.spec import NetworkSpec
 from tersa.models.preprocess import Preprocess
 from tersa.models.sequence.spec import PIXEL_MODEL, Mixing
 from tersa.models.uniform import UniForm

@@ -16,8 +16,8 @@ from transformers import PreTrainedConfig
 from tersa.adapt.imagenet import default_labels, in_order
 from tersa.adapt.source import PROBLEM_TYPES, Usage, sharing_weights, unsupported
 from tersa.errors import TersaError
+from tersa.models.outputs import TaskName
 from tersa.models.preprocess import Preprocess
-from tersa.models.task_name import TaskName
 
 VITS = timm.models.VisionTransformer, timm.models.Eva, timm.models.Beit, timm.models.NaFlexVit
 VIT_MODULES = "vision_transformer", "deit", "eva", "beit", "naflexvit"

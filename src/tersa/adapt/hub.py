@@ -1,7 +1,6 @@
 """Where a model's files are. The hub is asked once whether it answers, as offline its client retries every file."""
 
 import logging
-import os
 import re
 import time
 from collections.abc import Iterator
@@ -10,9 +9,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from tersa.errors import TersaError
+from safetensors import SafetensorError
 
-NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
+from tersa.errors import TersaError, first_line
+from tersa.resources import environment
 
 
 def refuse_checkpoints(name: str) -> None:
@@ -47,19 +47,9 @@ def download(name: str, filename: str) -> Path:
 def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
     """Of any class of transformers."""
     place, revision = repository(name)
-    with _no_conversion():
+    # If a model has only a pickle, transformers asks the hub to convert it, which opens a pull request there.
+    with environment(DISABLE_SAFETENSORS_CONVERSION="1"):
         return kind.from_pretrained(place, revision=revision or "main", local_files_only=offline(name), **options)
-
-
-@contextmanager
-def _no_conversion() -> Iterator[None]:
-    """If a model has only a pickle, transformers asks the hub to convert it, which opens a pull request there."""
-    before, os.environ[NO_CONVERSION] = os.environ.get(NO_CONVERSION), "1"
-    try:
-        yield
-    finally:
-        os.environ.pop(NO_CONVERSION, None)
-        os.environ.update({} if before is None else {NO_CONVERSION: before})
 
 
 @contextmanager
@@ -72,6 +62,17 @@ def quietly() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(before)
+
+
+@contextmanager
+def loading(what: str, cure: str) -> Iterator[None]:
+    """Turns whatever a library raises for missing or damaged files into one message."""
+    try:
+        yield
+    except TersaError:
+        raise
+    except (OSError, ValueError, RuntimeError, TypeError, KeyError, AttributeError, SafetensorError) as error:
+        raise TersaError(f"Could not load {what}: {first_line(error).rstrip('.')}. {cure}") from error
 
 
 def offline(name: str) -> bool:

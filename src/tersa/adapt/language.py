@@ -1,14 +1,12 @@
 """Language models and tokenizers from the hub or a folder. No pickle is loaded and no remote code is run."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 import torch
 import transformers
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -21,27 +19,28 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tersa.adapt.compress.model import SETTINGS, SITES, compress
 from tersa.adapt.compress.site import COMPRESSION_VERSION, Compression
-from tersa.adapt.hub import download, from_pretrained, refuse_checkpoints
+from tersa.adapt.hub import download, from_pretrained, loading, quietly, refuse_checkpoints
 from tersa.adapt.towers import REDUCTION, REDUCTION_VERSION, TowerReduction, reduce_tower
-from tersa.adapt.vision_language import sees
-from tersa.errors import TersaError, first_line
+from tersa.adapt.vision_language import reads_pictures
+from tersa.errors import TersaError
 from tersa.models.checked import checked
 from tersa.models.room import check_room
 
 BYTES = "bytes"
 TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt"
 READ_THE_POOLER = "SequenceClassification", "MultipleChoice", "NextSentencePrediction", "PreTraining"
+CURE = "Check the name and your connection. Weights must be saved as safetensors, and need no code of their own."
 
 
 def fetch_config(name: str) -> Any:
     refuse_checkpoints(name)
-    with _loading(name):
+    with loading(name, CURE):
         return from_pretrained(AutoConfig, name, trust_remote_code=False)
 
 
 def writes_text(config: Any) -> bool:
     """BERT has a causal class too, but its weights were not trained for it."""
-    if sees(config):
+    if reads_pictures(config):
         return True
     kinds = config.architectures or []
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
@@ -54,26 +53,26 @@ def fetch_pretrained(name: str) -> Any:
     """In float32, as the class that saved it, and compressed again if it was."""
     config = fetch_config(name)
     settings, reduction = (vars(config).pop(key, None) for key in (SETTINGS, REDUCTION))
-    with _loading(name):
+    with loading(name, CURE):
         for saved, newest in (settings, COMPRESSION_VERSION), (reduction, REDUCTION_VERSION):
             if saved and saved["format_version"] > newest:
                 raise TersaError(f"{name} was made by a newer Tersa. Upgrade Tersa.")
-        writer = AutoModelForImageTextToText if sees(config) else AutoModelForCausalLM
+        writer = AutoModelForImageTextToText if reads_pictures(config) else AutoModelForCausalLM
         kind: Any = writer if writes_text(config) else getattr(transformers, config.architectures[0])
         if kind is writer:
             with torch.device("meta"):
                 size = 4 * kind.from_config(config, trust_remote_code=False).num_parameters()
             check_room(size, torch.device("cpu"), f"In float32, {name}", "Choose a smaller model.")
         options = {"use_safetensors": True, "dtype": torch.float32, "trust_remote_code": False}
-        with _without_warnings():  # it would list the weights of Φ and the decoder as unexpected
-            model, loading = from_pretrained(kind, name, config=config, output_loading_info=True, **options)
+        with quietly():  # it would list the weights of Φ and the decoder as unexpected
+            model, found = from_pretrained(kind, name, config=config, output_loading_info=True, **options)
         pools = type(model).__name__.endswith(READ_THE_POOLER)
-        if missing := sorted(key for key in loading["missing_keys"] if pools or "pooler" not in key):
+        if missing := sorted(key for key in found["missing_keys"] if pools or "pooler" not in key):
             raise TersaError(
                 f"{name} has no weights for {missing[0]} and {len(missing) - 1} more. Save the whole model."
             )
         # Files often lack a pooler that their task does not use. Its random weights would give random outputs.
-        for owner in {key.partition("pooler")[0].rstrip(".") for key in loading["missing_keys"]}:
+        for owner in {key.partition("pooler")[0].rstrip(".") for key in found["missing_keys"]}:
             model.get_submodule(owner).pooler = None
         if reduction:
             model = reduce_tower(model, checked(TowerReduction, reduction))
@@ -95,14 +94,14 @@ def _site_weights(folder: Path) -> dict[str, torch.Tensor]:
 def fetch_tokenizer(name: str) -> Any:
     if name == BYTES:
         return _byte_tokenizer()
-    with _loading(f"the tokenizer {name}"):
+    with loading(f"the tokenizer {name}", CURE):
         return from_pretrained(AutoTokenizer, name, trust_remote_code=False)
 
 
 def fetch_processor(name: str) -> Any:
     if not name or (Path(name).is_dir() and not any(Path(name).glob("*processor_config.json"))):
         raise TersaError(f"{name or 'The model'} has no processor. Save its AutoProcessor into the model's folder.")
-    with _loading(f"the processor of {name}"):
+    with loading(f"the processor of {name}", CURE):
         return from_pretrained(AutoProcessor, name, trust_remote_code=False)
 
 
@@ -118,26 +117,3 @@ def _byte_tokenizer() -> PreTrainedTokenizerFast:
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, clean_up_tokenization_spaces=False)
-
-
-@contextmanager
-def _without_warnings() -> Iterator[None]:
-    before = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(before)
-
-
-@contextmanager
-def _loading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except TersaError:
-        raise
-    except (OSError, ValueError, RuntimeError, TypeError, KeyError, AttributeError, SafetensorError) as error:
-        raise TersaError(
-            f"Could not load {what}: {first_line(error).rstrip('.')}. Check the name and your connection. "
-            "Weights must be saved as safetensors, and need no code of their own."
-        ) from error

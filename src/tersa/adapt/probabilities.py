@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tersa.adapt.source import Original
-from tersa.models.activation import LEAST_CHANCE, LEAST_SHARE, OutputActivation
+from tersa.models.outputs import LEAST_CHANCE, LEAST_SHARE, OutputActivation
 
 SIGMOIDS = "sigmoid", "sigmoid_", "special_expit", "log_sigmoid"
 ROUNDING = 1e-3  # in a sum of probabilities

@@ -18,8 +18,8 @@ from tersa.adapt.classes import read_classes
 from tersa.adapt.imagenet import in_order
 from tersa.adapt.source import PROBLEM_TYPES
 from tersa.errors import TersaError, first_line
+from tersa.models.outputs import TaskName
 from tersa.models.preprocess import Preprocess
-from tersa.models.task_name import TaskName
 
 MAX_BYTES = 10_000_000
 CLASS_KEYS, CLASS_FILES = ("names", "classes", "labels"), ("classes.txt", "labels.txt")

@@ -12,10 +12,9 @@ from PIL import Image
 from torch import Tensor, nn
 
 from tersa.errors import Unsupported
-from tersa.models.finite import check_finite
+from tersa.models.outputs import TaskName, check_finite
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Spec
-from tersa.models.task_name import TaskName
 from tersa.models.traced_spec import TracedSpec
 
 FAMILIES = {
@@ -111,7 +110,7 @@ class Source(Original):
         return replace(self.stated(architecture=arch), weights=weights)
 
 
-class Callee(nn.Module):
+class FunctionModule(nn.Module):
     """A function of a module and one tensor, as a module that `torch.export` takes."""
 
     def __init__(self, module: nn.Module, function: Callable[[nn.Module, Tensor], Tensor]) -> None:
@@ -136,15 +135,9 @@ def inference(module: nn.Module) -> Iterator[None]:
             part.training = True
 
 
-def sharing_weights(module: Module) -> Module:
-    """A copy whose parts may be replaced. It shares the weights' memory, and no gradient reaches them."""
-    frozen = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in module.parameters()}
-    return copy.deepcopy(module, frozen)
-
-
-def shallow_copy(module: Module) -> Module:
-    """A copy whose parts may be replaced. It shares the weights' memory, and learns where the module does."""
-    shared = {id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in module.parameters()}
+def sharing_weights(module: Module, frozen: bool = True) -> Module:
+    """Returns a copy whose parts may be replaced. It shares the weights' memory, and learns only if not `frozen`."""
+    shared = {id(one): nn.Parameter(one.data, one.requires_grad and not frozen) for one in module.parameters()}
     return copy.deepcopy(module, shared)
 
 

@@ -7,7 +7,7 @@ import torch
 from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
-from tersa.adapt.source import inference, reproduces, shallow_copy
+from tersa.adapt.source import inference, reproduces, sharing_weights
 from tersa.errors import TersaError
 from tersa.nn.merged_stream import BlockParts, Stream
 from tersa.nn.reducers import find_reducer
@@ -39,7 +39,7 @@ def reduce_tower(model: Any, reduction: TowerReduction) -> Any:
     """The copy shares the original's weights, and leaves the original as it was."""
     if hasattr(model.config, REDUCTION):
         raise TersaError("This model's tokens are reduced already. Start from the original.")
-    blocks = tower_blocks(copied := shallow_copy(model))
+    blocks = tower_blocks(copied := sharing_weights(model, frozen=False))
     if len(blocks) != len(reduction.shares):
         raise TersaError(f"The tower has {len(blocks)} blocks, and its reduction is for {len(reduction.shares)}.")
     _check(blocks[0], _merging(blocks[0], reduction.reducer, 1))

@@ -10,14 +10,14 @@ from tersa.errors import TersaError
 FAMILIES = {"SmolVLM, Idefics3": ["idefics3", "smolvlm"], "LLaVA": ["llava"], "Qwen2-VL": ["qwen2_vl"]}
 
 
-def sees(config: Any) -> bool:
+def reads_pictures(config: Any) -> bool:
     """Of a config, or of the fields of its file."""
     family = config.get("model_type") if isinstance(config, dict) else getattr(config, "model_type", None)
     return any(family in types for types in FAMILIES.values())
 
 
 def text_config(config: Any) -> Any:
-    return config.text_config if sees(config) else config
+    return config.text_config if reads_pictures(config) else config
 
 
 def question_inputs(processor: Any, pictures: Sequence[Image.Image], question: str, **options: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tersa.adapt.importer import describe, import_vit, is_known, probe_pixels
 from tersa.adapt.mapping import arguments_of, first_argument
-from tersa.adapt.source import Callee, Original, Source, Usage, reproduces, sharing_weights
+from tersa.adapt.source import FunctionModule, Original, Source, Usage, reproduces, sharing_weights
 from tersa.errors import Unsupported, first_line
 from tersa.models.preprocess import Preprocess
 from tersa.models.vit import ViT
@@ -18,9 +18,9 @@ from tersa.models.vit import ViT
 class Split:
     """The module is `after(vit(before(pixels)))`, with the tokens spread out as `Wrapper` does."""
 
-    before: Callee | None
+    before: FunctionModule | None
     vit: ViT
-    after: Callee
+    after: FunctionModule
     backbone: str  # its class
 
 
@@ -82,7 +82,7 @@ def _changed(vit: ViT, **fields: Any) -> ViT:
     return ViT.from_weights(spec, {name: x for name, x in vit.state_dict().items() if not name.startswith("norm.")})
 
 
-def _ends(original: Original, source: Source) -> tuple[Callee, Callee]:
+def _ends(original: Original, source: Source) -> tuple[FunctionModule, FunctionModule]:
     """Each runs a copy of the module whose blocks do nothing. Tracing drops what does not lead to the result."""
     names = {part: name for name, part in original.module.named_modules()}
     blocks = [source.parts[f"blocks.{index}"] for index in range(source.spec.architecture.depth)]
@@ -105,4 +105,4 @@ def _ends(original: Original, source: Source) -> tuple[Callee, Callee]:
         with copies[-1].register_forward_hook(lambda *_: tokens):
             return original.forward(module, tokens.new_zeros(len(tokens), *original.spec.preprocess.shape))
 
-    return Callee(module, before), Callee(module, after)
+    return FunctionModule(module, before), FunctionModule(module, after)

@@ -11,7 +11,7 @@ from typer.models import OptionInfo
 
 import tersa
 from tersa.cli import output
-from tersa.jobs.options import read_count
+from tersa.options import read_count
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 

@@ -42,10 +42,8 @@ def augmented(image: Image.Image, preprocess: Preprocess, augment: Augment, rand
         scale = min(height / preprocess.crop[0], width / preprocess.crop[1])
         height, width = (side * scale for side in preprocess.crop)  # type: ignore[assignment]
     area, stretch = random.uniform(SMALLEST_AREA, 1), WIDEST_STRETCH ** random.uniform(-1, 1)
-    across, down = (
-        min(width * math.sqrt(area * stretch), image.width),
-        min(height * math.sqrt(area / stretch), image.height),
-    )
+    across = min(width * math.sqrt(area * stretch), image.width)
+    down = min(height * math.sqrt(area / stretch), image.height)
     left, top = random.uniform(0, image.width - across), random.uniform(0, image.height - down)
     box = left, top, min(left + across, image.width), min(top + down, image.height)
     view = image.resize(preprocess.crop[::-1], Image.Resampling[preprocess.interpolation.upper()], box)

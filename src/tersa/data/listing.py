@@ -57,19 +57,19 @@ class Listing:
         labels = [UNLABELLED if name is None or (label := index(name)) is None else label for name in names]
         positions = {int(number[1]) for name in set(names) if name and (number := WHOLE_NUMBER.fullmatch(name))}
         by_position = labelling.numbered and known.indices and not set(names) & set(classes)
-        strangers = [name for name, label in zip(names, labels, strict=True) if name and label == UNLABELLED]
-        examples = ", ".join(map(repr, sorted(set(strangers))[:3]))
+        unrecognised = [name for name, label in zip(names, labels, strict=True) if name and label == UNLABELLED]
+        examples = ", ".join(map(repr, sorted(set(unrecognised))[:3]))
         if known.indices and positions and min(positions) > 0 and max(positions) == len(classes):
             labels = [UNLABELLED] * len(names)
             notes.append(
                 f"The class numbers run up to {len(classes)}, and the model's from 0 to {len(classes) - 1}. Either "
                 "they count from 1, or one is a class that it lacks, so no labels are used. Use the classes' names."
             )
-        elif 2 * len(strangers) > sum(map(bool, names)):  # the few matches are coincidences
+        elif 2 * len(unrecognised) > sum(map(bool, names)):  # the few matches are coincidences
             labels = [UNLABELLED] * len(names)
             notes.append(f"Names such as {examples} are not among the model's classes, so no labels are used.")
-        elif strangers:
-            notes.append(f"Images unlabelled because names such as {examples} match no one class: {len(strangers)}.")
+        elif unrecognised:
+            notes.append(f"Images unlabelled because names such as {examples} match no one class: {len(unrecognised)}.")
         if by_position:
             source = f"{labelling.source}. Numbers are taken as the model's outputs, so 0 is {classes[0]!r}"
             labelling = replace(labelling, source=source)

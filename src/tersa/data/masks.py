@@ -17,8 +17,7 @@ from tersa.data.listing import Listing
 from tersa.data.rows import read_rows, read_text
 from tersa.data.splits import SPLITS, places
 from tersa.errors import TersaError, first_line
-from tersa.models.orientation import upright
-from tersa.models.picture import FORMATS, Picture, upright_size
+from tersa.models.picture import FORMATS, Picture, upright, upright_size
 
 OF_MASKS = r"masks?|labels?|labeltrainids|annotations?|ann|ground.?truth|gt(fine)?|seg(mentations?|mentationclass)?"
 OF_OBJECTS = "segmentationobject"  # Pascal VOC's, which number the objects and not their classes
@@ -142,8 +141,8 @@ class Masks:
         names = _numbered(file) if file.suffix == ".csv" else _coloured(file)
         classes = ClassNames(self.classes)
         legend = {value: classes.index(name) for value, name in names.items()}
-        if strangers := [names[value] for value, index in legend.items() if index is None and value != self.ignore]:
-            raise TersaError(f"{file} names {strangers[0]!r}, which is no class of the model. Pass --classes.")
+        if unrecognised := [names[value] for value, index in legend.items() if index is None and value != self.ignore]:
+            raise TersaError(f"{file} names {unrecognised[0]!r}, which is no class of the model. Pass --classes.")
         return cast(dict[int, int], legend)
 
     def _values(self, file: Path) -> np.ndarray:

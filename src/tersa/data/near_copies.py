@@ -3,20 +3,27 @@
 Two pictures are compared by the correlation of their thumbnails' edges, at the best shift, turn, mirroring and zoom.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Self
+
 import numpy as np
 import scipy
 from PIL import Image
 
+from tersa.data.stream import picture_digest
 from tersa.models.picture import in_three_colours
 
 SIDE = 32  # of a thumbnail
 ZOOM = 0.9  # of a picture's side, in its second thumbnail
 FINEST = 0.3  # cycles per pixel; finer detail does not survive a change of scale
-SUSPECTS = 6  # for each picture, the earlier ones that are compared in full
-STRANGERS = 16  # with which each is compared too, as some sets of distinct pictures are all alike
-# A near-copy's distance is below this many times the cube of a stranger's. Among photos, that is a correlation of 0.8.
+NEAREST = 6  # for each picture, the earlier ones that are compared in full
+UNRELATED = 16  # with which each is compared too, as some sets of distinct pictures are all alike
+# A near-copy's distance is below this times the cube of an unrelated one's. Among photos, that is a correlation of 0.8.
 NEARNESS = 0.5
 SAME = 1e-3  # a distance below which pictures are copies in any set
+_no_digests = partial(np.zeros, 0, np.uint64)
 
 
 def thumbnails_of(picture: np.ndarray) -> np.ndarray:
@@ -31,17 +38,17 @@ def earlier_copies(thumbnails: np.ndarray, start: int = 0) -> np.ndarray:
         return found
     outlines = np.concatenate([_outlines(_edges(one[:1])) for one in thumbnails])
     centre = outlines.mean(0)
-    outlines, strangers = _unit(outlines - centre), _edges(thumbnails[-STRANGERS:, 0])
+    outlines, unrelated = _unit(outlines - centre), _edges(thumbnails[-UNRELATED:, 0])
     for index in range(max(start, 1), len(thumbnails)):
         turned, turned_zoomed = map(_edges, _orientations(thumbnails[index]).swapaxes(0, 1))
         likeness = (_unit(_outlines(turned) - centre) @ outlines[:index].T).max(0)
-        suspects = np.argsort(-likeness)[:SUSPECTS]
-        whole, zoomed = map(_edges, thumbnails[suspects].swapaxes(0, 1))
+        nearest = np.argsort(-likeness)[:NEAREST]
+        whole, zoomed = map(_edges, thumbnails[nearest].swapaxes(0, 1))
         pairs = (turned, whole), (turned, zoomed), (turned_zoomed, whole)
         distances = np.min([_distances(*pair) for pair in pairs], 0)
-        usual = min(np.quantile(_distances(turned, strangers), 0.25), 0.75) if len(thumbnails) > STRANGERS else 0
+        usual = min(np.quantile(_distances(turned, unrelated), 0.25), 0.75) if len(thumbnails) > UNRELATED else 0
         if distances.min() < max(NEARNESS * usual**3, SAME):
-            found[index - start] = suspects[distances.argmin()]
+            found[index - start] = nearest[distances.argmin()]
     return found
 
 
@@ -82,3 +89,29 @@ def _distances(orientations: np.ndarray, others: np.ndarray) -> np.ndarray:
     """For each of the others, one minus its highest correlation with any orientation at any shift."""
     products = (orientations[:, None] * others.conj()).sum(2)
     return 1 - scipy.fft.irfft2(products).max((0, 2, 3))
+
+
+def short_digest(picture: np.ndarray) -> int:
+    return int(picture_digest(picture)[:16], 16)
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """Each array has a row per distinct picture."""
+
+    digests: np.ndarray = field(default_factory=_no_digests)
+    groups: np.ndarray = field(default_factory=_no_digests)  # the digest of the first among its near-copies
+    thumbnails: np.ndarray = field(default_factory=partial(np.zeros, 0, np.uint8))
+
+    def adding(self, pictures: Sequence[np.ndarray], digests: np.ndarray) -> Self:
+        firsts = np.sort(np.unique(digests, return_index=True)[1])
+        new = firsts[~np.isin(digests[firsts], self.digests)]
+        thumbnails = np.array([*self.thumbnails, *(thumbnails_of(pictures[index]) for index in new)], np.uint8)
+        groups = np.concatenate([self.groups, digests[new]])
+        for index, earlier in enumerate(earlier_copies(thumbnails, len(self.groups)), len(self.groups)):
+            groups[index] = groups[earlier]
+        return type(self)(np.concatenate([self.digests, digests[new]]), groups, thumbnails)
+
+    def groups_of(self, digests: np.ndarray) -> np.ndarray:
+        by_digest = dict(zip(self.digests, self.groups, strict=True))
+        return np.array([by_digest[digest] for digest in digests], np.uint64)

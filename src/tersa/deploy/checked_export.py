@@ -9,7 +9,7 @@ import torch
 from tersa.adapt.source import Original
 from tersa.deploy.computation import Computation
 from tersa.deploy.devices import as_run
-from tersa.deploy.export_draft import DOUBTS, ExportedDraft, Observed
+from tersa.deploy.export_draft import UNCERTAINTIES, ExportedDraft, Observed
 from tersa.deploy.traced import Traced
 from tersa.errors import TersaError
 from tersa.models.build import AnyModel
@@ -28,12 +28,12 @@ def check_draft_export(draft: ExportedDraft, pixels: np.ndarray, compile: Callab
     """Apart from its fallback, as the two in float32 would take gigabytes."""
     with torch.no_grad():
         logits, features = draft.model(x := torch.from_numpy(pixels))
-        doubts = draft.model.doubts(x, logits, features)[:, :DOUBTS].numpy()
+        uncertainties = draft.model.uncertainties(x, logits, features)[:, :UNCERTAINTIES].numpy()
 
     def errors(rows: np.ndarray) -> np.ndarray:
         actual = Observed.of(rows, logits.shape[1])
-        in_doubts = abs(actual.doubts - doubts) / (1 + abs(doubts))
-        return np.maximum(_errors(actual.logits, logits.numpy()), in_doubts.max(1))
+        in_uncertainties = abs(actual.uncertainties - uncertainties) / (1 + abs(uncertainties))
+        return np.maximum(_errors(actual.logits, logits.numpy()), in_uncertainties.max(1))
 
     in_float = draft if isinstance(draft.trunk, Traced) else ExportedDraft(draft.model, {})
     _compare(compile(in_float.observed()), pixels, errors)

@@ -9,11 +9,11 @@ import numpy as np
 from onnx import TensorProto
 
 from tersa.deploy.graph import OPSET, Graph
-from tersa.deploy.heap import trim_heap
 from tersa.deploy.plain import PlainGraph
 from tersa.deploy.session import DRAFTED
-from tersa.models.activation import OutputActivation
-from tersa.models.signature import Signature
+from tersa.models.outputs import OutputActivation
+from tersa.models.traced_spec import Signature
+from tersa.resources import trim_heap
 
 ACTIVATIONS: dict[OutputActivation, tuple[str, ...]] = {
     "softmax": ("Softmax",),
@@ -25,16 +25,16 @@ ACTIVATIONS: dict[OutputActivation, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class Gate:
-    """A stage of a cascade, which answers an image if its doubt is at most the threshold."""
+    """A stage of a cascade, which answers an image if its uncertainty is at most the threshold."""
 
-    write: Callable[[Graph, str], tuple[str, str]]  # from one image, to its logits and its doubt of shape (1, 1)
+    write: Callable[[Graph, str], tuple[str, str]]  # from one image, to its logits and its uncertainty of shape (1, 1)
     threshold: float
     opset: int
     is_draft: bool
 
-    def accepts(self, graph: Graph, doubt: str) -> str:
-        """A doubt that is NaN is not within the threshold, so such an image is passed on."""
-        return graph.op("LessOrEqual", doubt, np.float32(self.threshold))
+    def accepts(self, graph: Graph, uncertainty: str) -> str:
+        """A uncertainty that is NaN is not within the threshold, so such an image is passed on."""
+        return graph.op("LessOrEqual", uncertainty, np.float32(self.threshold))
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ class Computation:
             return x
 
         def write_gate(gate: Gate, graph: Graph, pixels: str) -> tuple[str, str]:
-            logits, doubt = gate.write(graph, pixels)
-            return activated(graph, logits), doubt
+            logits, uncertainty = gate.write(graph, pixels)
+            return activated(graph, logits), uncertainty
 
         gates = tuple(replace(gate, write=partial(write_gate, gate)) for gate in self.gates)
         return replace(self, write=lambda graph, pixels: activated(graph, self.write(graph, pixels)), gates=gates)
@@ -93,8 +93,8 @@ class Computation:
         if stage == len(self.gates):
             return [self.write(graph, pixels), flag(False)]
         gate = self.gates[stage]
-        logits, doubt = gate.write(graph, pixels)
-        sure = graph.op("Reshape", gate.accepts(graph, doubt), [1])
+        logits, uncertainty = gate.write(graph, pixels)
+        sure = graph.op("Reshape", gate.accepts(graph, uncertainty), [1])
         return graph.either(sure, lambda: [logits, flag(gate.is_draft)], lambda: self.routed(graph, pixels, stage + 1))
 
     def onnx(self) -> bytes:
@@ -119,10 +119,10 @@ class Computation:
         return self._finish(graph, self.write(graph, pixels), 1 if self.one_image else "batch")
 
     def plain_gate(self, gate: Gate) -> bytes:
-        """That stage alone, for one image. Its second output is its doubt."""
+        """That stage alone, for one image. Its second output is its uncertainty."""
         signature = self.signature and self.signature.model_copy(update={"output": self.output})
-        logits, doubt = gate.write(graph := PlainGraph(), graph.pixels(signature))
-        graph.add_output(doubt, "doubt", [1, 1])
+        logits, uncertainty = gate.write(graph := PlainGraph(), graph.pixels(signature))
+        graph.add_output(uncertainty, "doubt", [1, 1])
         return self._finish(graph, logits, 1)
 
     def for_one_image(self, graph: Graph) -> bytes:
@@ -137,7 +137,7 @@ class Computation:
         return graph.finish(self.input_shape, result, self.output, self.output_shape, batch)
 
 
-class Unbacked(Computation):
+class DraftAlone(Computation):
     """One gate, with nothing behind it. It answers every image, and its second output is 1 for those it accepts."""
 
     flag = "familiar"
@@ -154,8 +154,8 @@ class Unbacked(Computation):
 
     def routed(self, graph: Graph, pixels: str, stage: int = 0) -> list[str]:
         [gate] = self.gates
-        logits, doubt = gate.write(graph, pixels)
-        return [logits, graph.op("Cast", gate.accepts(graph, doubt), to=TensorProto.FLOAT)]
+        logits, uncertainty = gate.write(graph, pixels)
+        return [logits, graph.op("Cast", gate.accepts(graph, uncertainty), to=TensorProto.FLOAT)]
 
     def plain(self) -> bytes:
         return self.for_one_image(PlainGraph())

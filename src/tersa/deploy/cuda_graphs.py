@@ -36,7 +36,9 @@ def recorded(model: nn.Module, inputs: Tensor) -> Callable[[Tensor], Tensor]:
 
     with torch.cuda.device(inputs.device):
         # Libraries allocate on their first calls, which must happen before recording, and on a side stream.
-        side, graph, finished = torch.cuda.Stream(), torch.cuda.CUDAGraph(), torch.cuda.Event()
+        side = torch.cuda.Stream()
+        graph = torch.cuda.CUDAGraph()
+        finished = torch.cuda.Event()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             for _ in range(3):

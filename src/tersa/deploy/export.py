@@ -144,10 +144,8 @@ class VitWriter:
         with_map: bool = False,
     ) -> list[str]:
         """The output, the keys, the values and, on request, the attention map."""
-        keys, values = (
-            self.placed(layer, self.linear(layer.key, x), layer.key_norm, at.rotation),
-            self.linear(layer.value, x),
-        )
+        keys = self.placed(layer, self.linear(layer.key, x), layer.key_norm, at.rotation)
+        values = self.linear(layer.value, x)
         rotation = at.rotation and self.slice(at.rotation, stop=queries)
         operands = [self.placed(layer, self.linear(layer.query, readers), layer.query_norm, rotation), keys, values]
         bias = sizes and self.op("Unsqueeze", self.op("Log", sizes), [1, 2])

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from onnx import TensorProto
 
-from tersa.adapt.source import Callee
+from tersa.adapt.source import FunctionModule
 from tersa.deploy.computation import Computation, Gate, gap
 from tersa.deploy.export import VitWriter, unwrapped
 from tersa.deploy.graph import OPSET, Graph
@@ -20,21 +20,21 @@ from tersa.models.draft import FLAT, STATISTICS, Draft, colour_change, sampled_r
 from tersa.models.spec import Spec
 from tersa.models.vit import ViT
 
-GUARDED = 1e30  # the doubt of an image that a guard stops
-DOUBTS = 3  # the margin, and the two guards'
+GUARDED = 1e30  # the uncertainty of an image that a guard stops
+UNCERTAINTIES = 3  # the margin, and the two guards'
 
 
 class Observed(NamedTuple):
     """All that a draft computes. Each has a row per image."""
 
     logits: np.ndarray
-    doubts: np.ndarray
+    uncertainties: np.ndarray
     statistics: np.ndarray
     features: np.ndarray
 
     @classmethod
     def of(cls, rows: np.ndarray, classes: int) -> "Observed":
-        return cls(*np.split(rows, np.cumsum([classes, DOUBTS, STATISTICS]), axis=1))
+        return cls(*np.split(rows, np.cumsum([classes, UNCERTAINTIES, STATISTICS]), axis=1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +51,12 @@ class ExportedDraft:
     def gate(self) -> Gate:
         def write(graph: Graph, pixels: str) -> tuple[str, str]:
             op, draft = graph.op, _DraftWriter(graph, self, pixels)
-            # A doubt that is NaN is not within its limit.
-            within = op("LessOrEqual", graph.slice(draft.doubts, 1), np.array(limits.values[1:DOUBTS], np.float32))
+            # A uncertainty that is NaN is not within its limit.
+            within = op(
+                "LessOrEqual", graph.slice(draft.uncertainties, 1), np.array(limits.values[1:UNCERTAINTIES], np.float32)
+            )
             passed = op("Cast", op("ReduceMin", op("Cast", within, to=TensorProto.FLOAT), [1]), to=TensorProto.BOOL)
-            margin = graph.slice(draft.doubts, stop=1)
+            margin = graph.slice(draft.uncertainties, stop=1)
             return draft.logits, op("Where", passed, margin, np.full((1, 1), GUARDED, np.float32))
 
         limits = self.model.spec.limits
@@ -70,15 +72,15 @@ class ExportedDraft:
 
         def write(graph: Graph, pixels: str) -> str:
             writer = _DraftWriter(graph, self, pixels)
-            return graph.op("Concat", writer.logits, writer.doubts, writer.statistics, writer.features, axis=1)
+            return graph.op("Concat", writer.logits, writer.uncertainties, writer.statistics, writer.features, axis=1)
 
-        width = self.model.spec.classes + DOUBTS + STATISTICS + self.model.width
+        width = self.model.spec.classes + UNCERTAINTIES + STATISTICS + self.model.width
         return Computation(write, self.model.preprocess.shape, "everything", (width,), opset=self.opset)
 
 
 def trace_trunk(draft: Draft) -> Traced:
     """From the resized pixels, to the logits and the features side by side."""
-    joined = Callee(draft, lambda _, x: torch.cat(draft.read(x), 1))
+    joined = FunctionModule(draft, lambda _, x: torch.cat(draft.read(x), 1))
     return trace_module(joined, draft.resized(torch.zeros(1, *draft.preprocess.shape)))
 
 
@@ -112,7 +114,7 @@ class _DraftWriter:
         return output if draft.head is None else trunk.linear(draft.head, features), features
 
     @cached_property
-    def doubts(self) -> str:
+    def uncertainties(self) -> str:
         op, draft = self.op, self.draft
         standard = op("Mul", op("Sub", self.features, draft.centre), draft.scale)
         residual = op("Sub", standard, op("MatMul", op("MatMul", standard, draft.basis), draft.basis.T))

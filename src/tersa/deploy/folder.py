@@ -6,18 +6,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
+from tersa.deploy.migrate import current_fields
 from tersa.errors import TersaError, first_line
 from tersa.models.any_spec import AnySpec
 from tersa.models.checked import first_problem
-from tersa.models.networks.spec import NetworkSpec
+from tersa.models.network_spec import NetworkSpec
 from tersa.models.spec import Spec
 from tersa.models.traced_spec import TracedSpec
 
-# 10 has no signature or segmenters, 9 does not describe its original, 8 holds one draft at most, 7 has no target, 6
-# holds no traced models, 5 states no task, 4 holds no drafts, 3 no sequence models, 2 only ViTs, and 1 also lacks
-# fields that have defaults.
 FORMAT_VERSION = 11
 MANIFEST, WEIGHTS, ONNX = "tersa.json", "model.safetensors", "model.onnx"
 ONNX_DATA = "model.onnx.data"  # the weights of a model.onnx that would pass 2 GB
@@ -26,9 +24,6 @@ CARD = "README.md"
 EXPORT_KEY = "tersa_export"  # in a config.json that only stands in for those libraries
 CONFIG, PROCESSOR_CONFIG = "config.json", "preprocessor_config.json"  # for the libraries of Hugging Face
 EDITABLE = CARD, CONFIG, PROCESSOR_CONFIG
-# What earlier formats, which list no `files`, may hold beside the files that have a checksum.
-EARLIER_FILES = {"report.html", "report.json", "search.safetensors", "metrics.jsonl"}
-EARLIER_TEXT_FILES = {"generation_config.json", "tokenizer_config.json"}
 DEFAULT_TARGET = "onnxruntime"
 MAX_MANIFEST_BYTES = 50_000_000
 
@@ -72,7 +67,7 @@ class Origin(BaseModel, frozen=True):
 class Manifest(BaseModel):
     """In the file, the spec's fields stand beside the others."""
 
-    format_version: Literal[1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11]
+    format_version: PositiveInt = Field(le=FORMAT_VERSION, strict=True)
     target: str = DEFAULT_TARGET
     precision: Precision  # of the model that was verified
     batch: PositiveInt  # that it was tuned for
@@ -80,12 +75,8 @@ class Manifest(BaseModel):
     files: list[str] = []
     editable: dict[str, str] = {}
     original: Origin | None = None
+    mixes_batch: bool = False  # whether one int8 scale serves a whole batch, so that it must be given single images
     spec: AnySpec
-
-    @property
-    def mixes_batch(self) -> bool:
-        """Whether its model.onnx takes one int8 scale for a whole batch, so that it must be given single images."""
-        return self.precision == "int8" and self.format_version < (6 if self.spec.labels is None else 5)
 
 
 def is_saved(path: Path) -> bool:
@@ -103,9 +94,8 @@ def own_files(folder: Path) -> set[str]:
     try:
         fields = _fields(folder)
     except TersaError:
-        fields = {"sha256": [WEIGHTS, ONNX, ONNX_DATA]}
-    earlier = EARLIER_FILES | (EARLIER_TEXT_FILES if fields.get("task") == "text" else set())
-    listed = [fields.get("sha256"), fields.get("files", list(earlier))]
+        fields = current_fields({"sha256": [WEIGHTS, ONNX, ONNX_DATA]})
+    listed = fields.get("sha256"), fields["files"]
     names = {MANIFEST, *(str(name) for own in listed if isinstance(own, dict | list) for name in own)}
     unedited = sums if isinstance(sums := fields.get("editable"), dict) else {}
     return {
@@ -168,19 +158,9 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         own = {name: fields.pop(name) for name in Manifest.model_fields.keys() - {"spec"} if name in fields}
         kind = next((SPECS[key] for key in SPECS if key in fields), Spec)
-        return Manifest(**own, spec=kind.model_validate(_with_stages(fields)))
+        return Manifest(**own, spec=kind.model_validate(fields))
     except ValidationError as error:
         raise damaged(folder, f"{MANIFEST}, {first_problem(error)}") from error
-
-
-def _with_stages(fields: dict[str, Any]) -> dict[str, Any]:
-    """Up to format 8, a spec had a `draft`: a flag if it was traced, or else null or the draft's own spec."""
-    draft = fields.pop("draft", None)
-    if isinstance(draft, dict) and isinstance(draft.get("trunk"), dict):
-        draft["trunk"].pop("draft", None)
-    if not draft:
-        return fields
-    return fields | ({"cascade": draft} if "traced" in fields else {"drafts": [draft]})
 
 
 def _fields(folder: Path) -> dict[str, Any]:
@@ -202,7 +182,7 @@ def _fields(folder: Path) -> dict[str, Any]:
         raise TersaError(
             f"{folder} has format version {version}, newer than this Tersa's {FORMAT_VERSION}. Upgrade Tersa."
         )
-    return fields
+    return current_fields(fields)
 
 
 def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:

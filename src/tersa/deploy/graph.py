@@ -11,7 +11,7 @@ from onnx import AttributeProto, GraphProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from tersa.deploy.folder import INPUT, ONNX_DATA, WithExternalData
-from tersa.models.signature import Signature
+from tersa.models.traced_spec import Signature
 
 OPSET = 23  # the first with Attention
 IR_VERSION = 11

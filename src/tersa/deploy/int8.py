@@ -9,6 +9,7 @@ from onnx import TensorProto
 from torch import Tensor, nn
 
 from tersa.deploy.graph import Graph
+from tersa.models.hooks import watching
 from tersa.models.vit import ViT, is_in_block
 
 # CPUs without VNNI add pairs of uint8 × int8 products in 16 bits. With 7-bit weights, 2 × 255 × 63 cannot saturate.
@@ -139,14 +140,10 @@ def smoothing_for(peaks: Tensor) -> Tensor | None:
     return (ordinary / peaks).clamp_max(1) if peaks.max() > OUTLIER_RATIO * ordinary > 0 else None
 
 
+@torch.no_grad()
 def _observe(vit: ViT, layers: Iterable[str], batches: list[Tensor], record: Callable[[str, Tensor], None]) -> None:
-    """`record` gets each layer's name and its input."""
+    """Runs the batches, and gives `record` each layer's name and its input."""
     names = {vit.get_submodule(name): name for name in layers}
-    hooks = [layer.register_forward_pre_hook(lambda layer, x: record(names[layer], x[0])) for layer in names]
-    try:
-        with torch.no_grad():
-            for pixels in batches:
-                vit.advance(vit.start(pixels))
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with watching(names, lambda layer, inputs, _: record(names[layer], inputs[0])):
+        for pixels in batches:
+            vit.advance(vit.start(pixels))

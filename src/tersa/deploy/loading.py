@@ -17,6 +17,7 @@ from tersa.deploy.folder import (
     read_file,
     read_manifest,
 )
+from tersa.deploy.migrate import current_weights
 from tersa.deploy.modules import DeviceModule, RuntimeModule
 from tersa.deploy.targets import open_folder
 from tersa.errors import TersaError
@@ -54,7 +55,7 @@ def load(
             f"{path} holds a traced {manifest.spec.traced}, which exists only as model.onnx or its like. Load it on "
             "the CPU, with the default runtime."
         )
-    weights = safetensors.torch.load(read_file(path, manifest, WEIGHTS))
+    weights = current_weights(safetensors.torch.load(read_file(path, manifest, WEIGHTS)))
     try:
         model = from_weights(manifest.spec, weights)
     except RuntimeError as error:

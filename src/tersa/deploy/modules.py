@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tersa.adapt.source import Callee, Original, inference
+from tersa.adapt.source import FunctionModule, Original, inference
 from tersa.deploy.cuda_graphs import CudaGraphs
 from tersa.deploy.devices import as_run
 from tersa.deploy.folder import Precision
@@ -78,7 +78,7 @@ class CompiledOriginal:
     """What a model for a GPU has to beat: the original under `torch.compile`, in half precision."""
 
     def __init__(self, source: Original, device: torch.device) -> None:
-        module = Callee(copy.deepcopy(source.module), source.forward).eval().to(device, torch.float16)
+        module = FunctionModule(copy.deepcopy(source.module), source.forward).eval().to(device, torch.float16)
         self.model, self.device = torch.compile(module, mode="reduce-overhead", dynamic=False), device
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:

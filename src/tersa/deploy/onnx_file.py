@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from tersa.adapt.detectors import refuse_detector
 from tersa.deploy.session import RUNTIME_ERRORS, Session, Signed
 from tersa.errors import TersaError, first_line
-from tersa.models.signature import InputType, OutputType, Signature
+from tersa.models.traced_spec import InputType, OutputType, Signature
 
 LIBRARY = "ONNX Runtime"
 DOMAINS = "", "ai.onnx", "ai.onnx.ml", "com.microsoft"  # whose operators come with ONNX Runtime

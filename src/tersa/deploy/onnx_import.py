@@ -13,7 +13,7 @@ from tersa.deploy.onnx_file import OnnxFile, graphs, nodes, required_inputs, ten
 from tersa.deploy.session import RUNTIME_ERRORS
 from tersa.deploy.traced import PRODUCTS, TRACED_OPSET, Traced, has_subgraph
 from tersa.errors import TersaError, first_line
-from tersa.models.signature import Signature
+from tersa.models.traced_spec import Signature
 
 PIXELS, OUTPUT = "tersa/pixels", "tersa/output"
 CPU, LEVELS = "CPUExecutionProvider", onnxruntime.GraphOptimizationLevel

@@ -88,10 +88,8 @@ def _rotary(
     pairs = op("Reshape", x, [0, 0, num_heads, -1, 2] if interleaved else [0, 0, num_heads, 2, -1])
     first, second = graph.multi_op("Split", 2, pairs, axis=pair)
     cos, sin = (op("Unsqueeze", table, [2, pair]) for table in (cos, sin))
-    real, imaginary = (
-        op("Sub", op("Mul", first, cos), op("Mul", second, sin)),
-        op("Add", op("Mul", first, sin), op("Mul", second, cos)),
-    )
+    real = op("Sub", op("Mul", first, cos), op("Mul", second, sin))
+    imaginary = op("Add", op("Mul", first, sin), op("Mul", second, cos))
     return [op("Reshape", op("Concat", real, imaginary, axis=pair), [0, 0, -1])]
 
 

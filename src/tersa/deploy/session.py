@@ -8,10 +8,9 @@ import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 from tersa.deploy.folder import ONNX_DATA, onnx_files
-from tersa.deploy.heap import trim_heap
 from tersa.errors import TersaError
-from tersa.models.signature import Signature
-from tersa.resources import default_threads
+from tersa.models.traced_spec import Signature
+from tersa.resources import default_threads, trim_heap
 
 onnxruntime.disable_telemetry_events()
 
@@ -59,16 +58,16 @@ class Session(Runtime):
         model: bytes | Path,
         threads: int | None = None,
         cascade: bool = False,
-        lanes: int = 1,
+        workers: int = 1,
         provider: tuple[str, dict[str, Any]] | None = None,
     ) -> None:
-        """The threads are shared among `lanes` calls at a time."""
+        """The threads are shared among `workers` calls at a time."""
         options = onnxruntime.SessionOptions()
         if isinstance(model, bytes):
             if data := onnx_files(model).get(ONNX_DATA):
                 options.add_external_initializers_from_files_in_memory([ONNX_DATA], [data], [len(data)])
             model = model + DRAFTED_OUTPUT if cascade else model
-        options.intra_op_num_threads = (threads or default_threads()) // lanes
+        options.intra_op_num_threads = (threads or default_threads()) // workers
         options.log_severity_level = 4  # what it would log as an error, it also raises
         # Threads that spin between calls would take the cores from decoding, or from the model timed next.
         options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -18,7 +18,7 @@ from onnx import numpy_helper
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from tersa.adapt.source import Callee, inference
+from tersa.adapt.source import FunctionModule, inference
 from tersa.deploy.graph import Graph, Operand
 from tersa.deploy.trace import traced
 from tersa.errors import TersaError, first_line
@@ -159,7 +159,7 @@ def _exportable(module: nn.Module, x: Tensor) -> Tensor:
 
 def trace_module(module: nn.Module, example: Tensor) -> Traced:
     """`example` is a batch of one."""
-    module = Callee(module, _exportable)
+    module = FunctionModule(module, _exportable)
     try:
         # A failed export prints the graph that it had reached.
         with inference(module), contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):

@@ -12,12 +12,15 @@ import onnx
 import torch
 from torch import Tensor
 
+from tersa.deploy.computation import Computation
 from tersa.deploy.conv_int8 import ConvInputs, Int8Conv, attributes, quantized_conv
 from tersa.deploy.folder import INPUT
 from tersa.deploy.graph import Graph
 from tersa.deploy.int8 import Int8Linear, Int8Writer, LinearInputs, Range, smoothing_for, static_range
 from tersa.deploy.session import Session
 from tersa.deploy.traced import FLOAT_PRODUCTS, Copier, Traced
+from tersa.models.spec import output_name
+from tersa.models.traced_spec import TracedSpec
 
 CLIPS = "Relu", "Clip"  # a quantiser's own range does their work
 FOLLOWERS = "Add", "Concat", "MaxPool"  # they stay in int8 if their inputs are
@@ -99,10 +102,8 @@ def calibrate(traced: Traced, images: Images, threads: int | None, static: bool 
     ranges = {name: static_range(torch.stack(found)) for name, found in extremes.items()}
 
     def quantized(layer: Layer) -> Int8Conv | Int8Linear:
-        x, weight = (
-            layer.node.input[0],
-            torch.tensor(traced.constants[layer.node.input[1]]) if layer.is_conv else _matrix(traced, layer.node),
-        )
+        x = layer.node.input[0]
+        weight = torch.tensor(traced.constants[layer.node.input[1]]) if layer.is_conv else _matrix(traced, layer.node)
         bias = torch.tensor(traced.constants[layer.bias]) if layer.bias else torch.zeros(len(weight))
         if layer.is_conv:
             return quantized_conv(weight, bias, patches.pop(layer.output), float(ranges[x][0]))
@@ -220,3 +221,15 @@ class Int8Copier(Copier):
         if name not in self.levels:
             self.levels[name] = self.graph.op("QuantizeLinear", self.value(name), *self.ranges[name])
         return self.graph.op("DequantizeLinear", self.levels[name], *self.ranges[name])
+
+
+def traced_computation(spec: TracedSpec, model: Traced | Calibrated, int8: Collection[int] = ()) -> Computation:
+    """`int8` holds the numbers of a calibrated model's layers."""
+
+    def write(graph: Graph, pixels: str) -> str:
+        copier = Copier(graph, model) if isinstance(model, Traced) else Int8Copier(graph, model, int8)
+        return copier.write(pixels)
+
+    traced = model if isinstance(model, Traced) else model.traced
+    takes, gives = (traced.shapes[name][1:] for name in (traced.input, traced.output))
+    return Computation(write, takes, output_name(spec), gives, opset=traced.opset)

@@ -15,16 +15,16 @@ from tersa.data.images import find_images
 from tersa.data.stream import Stream, batched
 from tersa.deploy.devices import find_device
 from tersa.deploy.folder import is_saved
+from tersa.deploy.runner import Runner
 from tersa.errors import TersaError
 from tersa.jobs.bench_layers import bench_layers, layers_by_name
-from tersa.jobs.footprint import noise, resident_mb
-from tersa.jobs.kinds import Kind, Model, resolve
-from tersa.jobs.kinds.base import Runner
-from tersa.jobs.options import check_batch_and_threads, refuse_options
+from tersa.kinds import Kind, Model, resolve
+from tersa.kinds.footprint import noise, resident_mb
 from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_gmacs, count_parameters
 from tersa.measure.timer import Sweep, time_interleaved
-from tersa.models.finite import check_finite
+from tersa.models.outputs import check_finite
+from tersa.options import check_batch_and_threads, refuse_options
 from tersa.progress import notice
 from tersa.resources import default_threads
 

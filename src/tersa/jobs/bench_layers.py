@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
-from tersa.jobs.options import Size, read_lengths
 from tersa.measure.machine import describe_machine
 from tersa.measure.memory import attention_traffic, peak_bytes
 from tersa.measure.operations import gmacs_of
@@ -24,6 +23,7 @@ from tersa.nn.local_global import LocalGlobalAttention
 from tersa.nn.maps import check_heads
 from tersa.nn.multi_head import MultiHeadAttention
 from tersa.nn.reuse import BLOCK, ReuseAttention
+from tersa.options import Size, read_lengths
 
 MAX_WIDTH = 16_384
 COPIES = 16  # of its input, that a layer may hold at once

@@ -1,27 +1,31 @@
-"""A job's arguments, as the command that repeats it."""
+"""A call of a job, as the command that repeats it."""
 
 import inspect
 import os
 import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-import tersa
-from tersa.jobs.options import flag_of
+from tersa.options import flag_of
 
 
-def repeated_call(job: str, arguments: dict[str, Any]) -> str:
-    """A shell command or, if an argument exists only in Python, a call with gaps. The first two are positional."""
-    parameters = inspect.signature(getattr(tersa, job)).parameters
-    first, second, *others = parameters
-    options = {
-        name: arguments[name] for name in others if _written(arguments[name]) != _written(parameters[name].default)
-    }
-    inputs = [arguments[first], arguments[second]]
-    if not all(isinstance(one, str | os.PathLike) for one in inputs) or ... in map(_written, options.values()):
-        keywords = (f"{name}={_written(value)!r}".replace("=Ellipsis", "=...") for name, value in options.items())
-        return f"tersa.{job}(..., {', '.join(keywords)})"
-    words = [word for name, value in options.items() for word in _words(name, _written(value))]
-    return shlex.join(["tersa", job, *map(os.fspath, inputs), *words])
+@dataclass(frozen=True)
+class Call:
+    job: Callable[..., object]
+    arguments: dict[str, Any]
+
+    def repeated(self, **changes: Any) -> str:
+        """Writes it as a shell command or, if an argument exists only in Python, as a call with gaps."""
+        written = {name: _written(value) for name, value in (self.arguments | changes).items()}
+        first, second, *others = inspect.signature(self.job).parameters.values()
+        inputs = [written[first.name], written[second.name]]
+        options = {one.name: written[one.name] for one in others if written[one.name] != _written(one.default)}
+        if not all(isinstance(one, str) for one in inputs) or ... in options.values():
+            keywords = (f"{name}={value!r}".replace("=Ellipsis", "=...") for name, value in options.items())
+            return f"tersa.{self.job.__name__}(..., {', '.join(keywords)})"
+        words = [word for name, value in options.items() for word in _words(name, value)]
+        return shlex.join(["tersa", self.job.__name__, *inputs, *words])
 
 
 def _written(value: Any) -> Any:

@@ -9,12 +9,12 @@ from tersa.adapt.fetch import fetch_model
 from tersa.adapt.from_cnn import PIXELS, import_network, is_cnn, untrained_spec
 from tersa.adapt.imagenet import default_labels
 from tersa.errors import TersaError
-from tersa.jobs.options import refuse_options
 from tersa.models.attentions import builders, checked_mixing
+from tersa.models.network_spec import NetworkSpec
 from tersa.models.networks.base import Classifier, carry_over, network_attention
-from tersa.models.networks.spec import NetworkSpec
 from tersa.models.sequence.spec import LANGUAGE_NAMES, MAX_PIXEL_SIDE, PIXEL_MODEL
 from tersa.models.uniform import SIZES
+from tersa.options import refuse_options
 
 
 def create_model(

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from tersa.data.boxes.listing import BoxListing
 from tersa.data.listing import Listing
-from tersa.jobs.kinds import Model, resolve
-from tersa.jobs.options import Statistics, check_batch_and_threads, refuse_options
-from tersa.jobs.tasks import check_task, introduced
+from tersa.kinds import Model, resolve
 from tersa.models.bit_depth import read_pixel_range
+from tersa.options import Statistics, check_batch_and_threads, refuse_options
+from tersa.tasks import check_task, introduced
 
 if TYPE_CHECKING:
     from tersa.adapt.classes import Classes
@@ -49,19 +49,17 @@ def evaluate(
     """
     check_batch_and_threads(batch, threads)
     check_task(task)
-    kind, levels = (
-        resolve(
-            model,
-            for_inference=True,
-            weights=weights,
-            classes=classes,
-            image_size=image_size,
-            mean=mean,
-            std=std,
-            task=task,
-        ),
-        read_pixel_range(pixel_range),
+    kind = resolve(
+        model,
+        for_inference=True,
+        weights=weights,
+        classes=classes,
+        image_size=image_size,
+        mean=mean,
+        std=std,
+        task=task,
     )
+    levels = read_pixel_range(pixel_range)
     of_text: dict[str, Any] = {"context": context, "kv_budget": kv_budget, "phi": phi, "prefill": prefill}
     of_text |= {"facts": facts or None, "seed": seed, "max_tokens": max_tokens, "tokenizer": tokenizer}
     of_masks: dict[str, Any] = {"ignore": ignore, "reduce_labels": reduce_labels or None}

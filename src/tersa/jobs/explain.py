@@ -14,18 +14,17 @@ from tersa.data.boxes.found import Found
 from tersa.data.classes import ClassNames
 from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
-from tersa.jobs.kinds import Kind, Model, resolve
-from tersa.jobs.options import Statistics, check_batch_and_threads, refuse_options
-from tersa.jobs.tasks import check_task, introduced
-from tersa.jobs.tasks.base import InferenceTask
+from tersa.kinds import Kind, Model, resolve
 from tersa.measure import saliency
 from tersa.models.bit_depth import read_pixel_range
-from tersa.models.finite import check_finite
+from tersa.models.outputs import check_finite
 from tersa.models.picture import in_three_colours, read_image
-from tersa.report.drawing import draw_found
+from tersa.options import Statistics, check_batch_and_threads, refuse_options
+from tersa.report.drawing import draw_found, drawable
 from tersa.report.explain import render
-from tersa.report.fonts import drawable
-from tersa.report.picture_file import check_picture_path, save_picture
+from tersa.report.frame import check_picture_path, save_picture
+from tersa.tasks import check_task, introduced
+from tersa.tasks.base import InferenceTask
 
 LARGEST_PHOTO = 800
 
@@ -50,10 +49,8 @@ def explain(
     check_batch_and_threads(None, threads)
     _check_paths(Path(image), target := Path(output), force)
     check_task(task)
-    kind, levels = (
-        resolve(model, weights=weights, classes=classes, image_size=image_size, mean=mean, std=std, task=task),
-        read_pixel_range(pixel_range),
-    )
+    kind = resolve(model, weights=weights, classes=classes, image_size=image_size, mean=mean, std=std, task=task)
+    levels = read_pixel_range(pixel_range)
     if kind.takes == "text":
         refuse_options("it is for images", label=label, task=task, pixel_range=pixel_range, **kind.given.changes)
         return _of_text(kind, Path(image), target, threads)
@@ -101,7 +98,7 @@ def _of_text(kind: Kind, file: Path, target: Path, threads: int | None) -> dict[
     from tersa.jobs.text.explain import text_panels  # transformers takes seconds to import
 
     with torch_threads(threads):
-        panels = text_panels(kind.language(), file)
+        panels = text_panels(kind, file)
     save_picture(render("", panels), target)
     return {"file": str(target), "label": None, "score": None, "panels": list(panels), "notes": []}
 

@@ -8,18 +8,18 @@ import torch
 
 from tersa.adapt.importer import import_vit
 from tersa.adapt.towers import TowerReduction, reduce_tower, tower_blocks
-from tersa.adapt.vision_language import sees
+from tersa.adapt.vision_language import reads_pictures
 from tersa.errors import TersaError
-from tersa.jobs.kinds import Model, resolve
-from tersa.jobs.options import refuse_options
-from tersa.jobs.speedup.search.schedules import feasible
+from tersa.kinds import Model, resolve
+from tersa.kinds.language import causal
 from tersa.models.preprocess import Preprocess
 from tersa.models.rebuild import at_image_size, rebuilt
-from tersa.models.spec import Architecture, Clca, Reduction
+from tersa.models.schedules import DEFAULT_KEEP_RATE, DEFAULT_REDUCER, feasible, kept_shares, staged_schedule, stages
+from tersa.models.spec import Clca, Reduction
 from tersa.nn.reducers import find_reducer
+from tersa.options import refuse_options
 from tersa.progress import caution
 
-DEFAULT_REDUCER, DEFAULT_KEEP_RATE = "ward", 0.7
 TOWER_REDUCER = "peaks"  # it can merge a blank page into one token, where pairs would merge its letters too
 
 
@@ -48,10 +48,10 @@ def reduce_tokens(
         raise TersaError(f"A schedule holds token counts: whole numbers above 0, not {list(schedule)}.")
     if image_size is not None and not (isinstance(image_size, Integral) and image_size > 0):
         raise TersaError(f"image_size must be a whole number above 0, not {image_size}.")
-    if sees(getattr(kind := resolve(model_or_name, preprocess), "config", None)):
+    if reads_pictures(getattr(kind := resolve(model_or_name, preprocess), "config", None)):
         others = {"schedule": schedule, "clca": clca or None, "image_size": image_size, "preprocess": preprocess}
         refuse_options("a vision-language model takes only a reducer and a keep_rate", **others)
-        return _with_reduced_tower(kind.language().on(torch.device("cpu")), reducer, keep_rate)
+        return _with_reduced_tower(causal(kind).on(torch.device("cpu")), reducer, keep_rate)
     vit = import_vit(source := kind.source())
     for note in source.notes:
         caution(note)
@@ -74,21 +74,5 @@ def reduce_tokens(
 
 
 def _with_reduced_tower(model: Any, reducer: str | None, keep_rate: float | None) -> Any:
-    depth = len(tower_blocks(model))
-    shares = tuple((keep_rate or DEFAULT_KEEP_RATE) ** count for count in _cuts(depth, depth))
-    return reduce_tower(model, TowerReduction(reducer=reducer or TOWER_REDUCER, shares=shares))
-
-
-def _cuts(depth: int, blocks: int) -> list[int]:
-    """For each of the first blocks, how many cuts have been made by its end."""
-    return [sum(stage <= block for stage in stages(depth)) for block in range(1, blocks + 1)]
-
-
-def stages(depth: int) -> tuple[int, ...]:
-    """Blocks 4, 7 and 10 of 12, counted from 1, or in proportion. The last block is never one."""
-    return tuple(sorted({min(depth * quarter // 4 + 1, depth - 1) for quarter in (1, 2, 3)} - {0}))
-
-
-def staged_schedule(arch: Architecture, reducer: str, keep_rate: float) -> tuple[int, ...]:
-    cuts = _cuts(arch.depth, arch.depth - 1)
-    return feasible(arch.patches, [arch.patches * keep_rate**count for count in cuts], find_reducer(reducer).fewest)
+    shares = kept_shares(len(tower_blocks(model)), keep_rate or DEFAULT_KEEP_RATE)
+    return reduce_tower(model, TowerReduction(reducer=reducer or TOWER_REDUCER, shares=tuple(shares)))

@@ -31,14 +31,18 @@ class Condition:
             return math.inf
         if not self.counted:
             return student_bound(np.append(self.losses, max(self.worst, self.losses.max())))
-        lost, gained, count = int((self.losses > 0).sum()), int((self.losses < 0).sum()), len(self.losses)
+        lost = int((self.losses > 0).sum())
+        gained = int((self.losses < 0).sum())
+        count = len(self.losses)
         return self.worst * (tango_bound(lost, gained, count) if gained else clopper_pearson_bound(lost, count))
 
     def lower_bound(self, confidence: float = CONFIDENCE) -> float:
         """Below the true mean, in that share of samples."""
         if not self.counted:
             return -student_bound(np.append(-self.losses, 0), confidence)
-        lost, gained, count = int((self.losses > 0).sum()), int((self.losses < 0).sum()), len(self.losses)
+        lost = int((self.losses > 0).sum())
+        gained = int((self.losses < 0).sum())
+        count = len(self.losses)
         return -self.worst * tango_bound(gained, lost, count, confidence) if gained < count else -self.worst
 
     @property

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tersa.models.any_spec import AnySpec
 from tersa.models.build import AnyModel, new_network
-from tersa.models.networks.spec import NetworkSpec
+from tersa.models.network_spec import NetworkSpec
 from tersa.models.spec import Spec
 from tersa.models.traced_spec import TracedSpec
 from tersa.models.vit import ViT

@@ -38,7 +38,9 @@ class Overlap(NamedTuple):
             present = (union := weights @ unions) > 0
             return float(((weights @ self.shared)[present] / union[present]).mean()) if present.any() else np.nan
 
-        unions, count, random = self.union.astype(np.float64), len(self.shared), np.random.default_rng(0)
+        unions = self.union.astype(np.float64)
+        count = len(self.shared)
+        random = np.random.default_rng(0)
         draws = (np.bincount(random.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
         low, high = np.nanquantile(list(map(weighted, draws)), [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
         return Estimate(weighted(np.ones(count)), float(low), float(high))

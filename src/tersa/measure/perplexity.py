@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from tersa.adapt.compress.model import as_written, compression_of
 from tersa.adapt.vision_language import text_config
 from tersa.measure.intervals import Estimate, mean_estimate
-from tersa.models.finite import check_finite
+from tersa.models.outputs import check_finite
 from tersa.models.room import check_room
 from tersa.progress import track
 

@@ -9,12 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tersa.models.hooks import watching
 from tersa.models.layers import Block
+from tersa.models.network_spec import LABEL, SCORE
 from tersa.models.networks.base import Network
-from tersa.models.networks.spec import LABEL, SCORE
 from tersa.models.spec import Run
 from tersa.models.uniform import InWindows
 from tersa.models.vit import ViT
+from tersa.nn.csat.decoders import Decoder
 from tersa.nn.local_global import LocalGlobalAttention
 from tersa.nn.multi_head import MultiHeadAttention
 from tersa.progress import track
@@ -129,9 +131,19 @@ def _chosen(output: Tensor, label: int | None, classifies: bool) -> int | None:
 @contextmanager
 def _recording(layers: list[nn.Module]) -> Iterator[dict[nn.Module, tuple[Tensor, ...]]]:
     inputs: dict[nn.Module, tuple[Tensor, ...]] = {}
-    hooks = [layer.register_forward_pre_hook(inputs.__setitem__) for layer in layers]
-    try:
+    with watching(layers, lambda layer, given, _: inputs.update({layer: given})):
         yield inputs
-    finally:
-        for hook in hooks:
-            hook.remove()
+
+
+@contextmanager
+def recorded_coefficients(model: nn.Module) -> Iterator[dict[int, np.ndarray]]:
+    """Collects what each sparse decoder, counted from 1, gives for the first sequence: (heads, tokens, atoms)."""
+    found = dict[int, np.ndarray]()
+    decoders: list[nn.Module] = [part for part in model.modules() if isinstance(part, Decoder)]
+
+    def keep(decoder: nn.Module, _: object, output: tuple[Tensor, Tensor]) -> None:
+        number, new = 1 + decoders.index(decoder), output[1][0].detach().float().cpu().numpy()
+        found[number] = np.concatenate([found[number], new], 1) if number in found else new
+
+    with watching(decoders, keep):
+        yield found

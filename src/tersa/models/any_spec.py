@@ -1,9 +1,8 @@
 """The spec of any image model."""
 
-from tersa.models.networks.spec import NetworkSpec
-from tersa.models.signature import Signature
+from tersa.models.network_spec import NetworkSpec
 from tersa.models.spec import Spec
-from tersa.models.traced_spec import TracedSpec
+from tersa.models.traced_spec import Signature, TracedSpec
 
 AnySpec = Spec | NetworkSpec | TracedSpec
 

@@ -77,7 +77,7 @@ ATTENTIONS = {
     "eca": Attention("Efficient Channel Attention.", block=partial(_from_timm, "eca")),
     "shuffle": Attention("Shuffle Attention.", block=_shuffle),
 }
-# Saved files have these names for mha, and programs may still pass them.
+# Saved files, and study files, have these names for mha.
 SAVED_NAMES = {("mha", "block"): "mhsa", ("mha", "sequence"): "full"}
 
 
@@ -91,10 +91,9 @@ def saved_name(name: str, *uses: Use) -> str:
     """What saved files call this attention, in the first of the uses that it has."""
     if any(name in builders(use) for use in uses):
         return name
-    plain = "mha" if name in SAVED_NAMES.values() else name
     for use in uses:
-        if getattr(ATTENTIONS.get(plain), use, None):
-            return SAVED_NAMES.get((plain, use), plain)
+        if getattr(ATTENTIONS.get(name), use, None):
+            return SAVED_NAMES.get((name, use), name)
     choices = ", ".join(known for known, one in ATTENTIONS.items() if any(getattr(one, use) for use in uses))
     if name not in ATTENTIONS:
         raise TersaError(f"There is no attention named {name!r}. Choose one of: {choices}.")

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from tersa.models.cascade import Cascade
+from tersa.models.network_spec import NetworkSpec
 from tersa.models.networks.base import Classifier, Network
 from tersa.models.networks.detectors import Fcos, MaskRcnn
-from tersa.models.networks.spec import NetworkSpec
 from tersa.models.spec import Spec
 from tersa.models.vit import ViT
 

@@ -1,6 +1,5 @@
 """A list of stages, each of which answers the images that it is sure of and passes on the rest."""
 
-import re
 from collections.abc import Sequence
 from itertools import chain
 from typing import Self
@@ -29,8 +28,7 @@ class Cascade(nn.Module):
         with torch.device("meta"):
             fallback = ViT(spec.model_copy(update={"drafts": (), "close_call": None}))
         model = cls([Draft.blank(draft, spec.preprocess) for draft in spec.drafts], fallback, spec.close_call)
-        # Up to format 8, there was one draft.
-        model.load_state_dict({re.sub(r"^draft\.", "drafts.0.", name): x for name, x in weights.items()}, assign=True)
+        model.load_state_dict(weights, assign=True)
         return model
 
     def forward(self, pixel_values: Tensor) -> Tensor:
@@ -44,8 +42,8 @@ class Cascade(nn.Module):
         draft = self.drafts[stage]
         assert isinstance(draft, Draft)
         logits, features = draft(pixel_values)
-        doubts = draft.doubts(pixel_values, logits, features)
-        drafted = (doubts <= doubts.new_tensor(draft.spec.limits.values)).all(1)
+        uncertainties = draft.uncertainties(pixel_values, logits, features)
+        drafted = (uncertainties <= uncertainties.new_tensor(draft.spec.limits.values)).all(1)
         if drafted.all():
             return logits, drafted
         later, drafted_later = self.route(pixel_values[~drafted], stage + 1)

@@ -1,4 +1,4 @@
-"""A draft: a small classifier, and the doubts that say when it must not answer."""
+"""A draft: a small classifier, and the uncertainties that say when it must not answer."""
 
 from typing import Self
 
@@ -80,7 +80,7 @@ class Draft(nn.Module):
         with full_precision(features):
             return self.head(features.to(self.head.weight.dtype)), features
 
-    def doubts(self, pixel_values: Tensor, logits: Tensor, features: Tensor) -> Tensor:
+    def uncertainties(self, pixel_values: Tensor, logits: Tensor, features: Tensor) -> Tensor:
         """(B, 4), in the order of `Limits`. The draft answers an image only if none is above its limit."""
         logits = widened(logits)
         rare = torch.zeros_like(logits[:, 0])

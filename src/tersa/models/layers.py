@@ -35,10 +35,8 @@ class Attention(nn.Module):
     def __init__(self, arch: Architecture, block: int | None = None) -> None:
         super().__init__()
         inside = block is not None
-        self.heads, self.interleaved = (
-            arch.heads if inside else arch.pool_heads or arch.heads,
-            arch.rotary == "interleaved",
-        )
+        self.heads = arch.heads if inside else arch.pool_heads or arch.heads
+        self.interleaved = arch.rotary == "interleaved"
         keys, values = (arch.width,) * 2 if block is None else (arch.heads * w for w in arch.head_widths_of(block))
         self.query, self.key, self.value = (nn.Linear(arch.width, width) for width in (keys, keys, values))
         self.query_norm, self.key_norm = (
@@ -56,7 +54,9 @@ class Attention(nn.Module):
         """The output, the queries, the keys and the values. A token of size s counts as s copies of itself."""
         queries = self.placed(self.query(readers), self.query_norm, at)
         keys, values = self.placed(self.key(x), self.key_norm, at), self.value(x)
-        q, k, v = self.split(queries), self.split(keys), self.split(values)
+        q = self.split(queries)
+        k = self.split(keys)
+        v = self.split(values)
         rows = slice(readers.shape[1])
         if sizes is not None and sizes.requires_grad:
             mixed = _masked_attention(q, k, v, sizes, self.bias(None, at, rows))

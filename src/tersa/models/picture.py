@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from PIL import Image, ImageCms, ImageFile, ImageSequence, JpegImagePlugin, PngImagePlugin
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageSequence, JpegImagePlugin, PngImagePlugin
 
 from tersa.errors import TersaError, UnreadableImage, first_line
 from tersa.models.bit_depth import PixelRange, Strips, eight_bit_strips, strip_boxes
-from tersa.models.orientation import orientation_of, upright
 from tersa.resources import free_memory
 
 Picture = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
@@ -36,6 +35,15 @@ PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugi
 
 _room, _reserved = threading.Condition(), list[int]()
 _reading = threading.Lock()
+TURNS = {  # that make it upright, by EXIF's number
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @contextmanager
@@ -197,3 +205,15 @@ def _explained(name: str) -> Iterator[None]:
         raise UnreadableImage(f"{name} is not a readable {', '.join(FORMATS)} image.") from error
     except Exception as error:  # each decoder has errors of its own
         raise UnreadableImage(f"{name} cannot be read: {first_line(error)}.") from error
+
+
+def orientation_of(image: Image.Image) -> int:
+    """1 if it is upright, or if its metadata cannot be read."""
+    with suppress(Exception):
+        if (stated := image.getexif().get(ExifTags.Base.Orientation)) in TURNS:
+            return int(stated)
+    return 1
+
+
+def upright(image: Image.Image, orientation: int) -> Image.Image:
+    return image.transpose(TURNS[orientation]) if orientation in TURNS else image

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, InstanceOf, NonNegativeInt, PositiveFloat, model_validator
 
-from tersa.models.networks.spec import NetworkSpec
+from tersa.models.network_spec import NetworkSpec
+from tersa.models.outputs import TaskName
 from tersa.models.preprocess import Preprocess
-from tersa.models.task_name import TaskName
 
 MAX_SIZE, MAX_DEPTH = 2**20, 1024
 
@@ -227,12 +227,12 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
 
 
 class Limits(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
-    """The most of each kind of doubt with which a draft still answers."""
+    """The most of each kind of uncertainty with which a draft still answers."""
 
     margin: float = 0.0  # the second logit minus the first; for a ViT, over the features' mean squared residual
     unfamiliar: float = 0.0  # the length of the features outside the training images' principal directions
     degraded: float = 0.0  # the highest score for blur, darkness, compression or noise
-    rare: float = 0.0  # up to format 8: a rare class's highest logit minus the first, or a rare label's own logit
+    rare: float = 0.0  # a rare class's highest logit minus the first, or a rare label's own logit
 
     @property
     def values(self) -> list[float]:

@@ -2,12 +2,13 @@
 
 import colorsys
 from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from tersa.data.boxes.found import Found
-from tersa.report.fonts import drawable
 
 MASK_OPACITY = 110  # of 255
 LONGEST_NAME, MOST_NAMES = 40, 10
@@ -66,3 +67,21 @@ def _colour(label: int) -> tuple[int, int, int]:
     """Steps of the golden ratio keep any number of hues apart."""
     red, green, blue = colorsys.hsv_to_rgb((0.6 + 0.618 * label) % 1, 0.9, 0.7)
     return round(255 * red), round(255 * green), round(255 * blue)
+
+
+@cache
+def font_for(text: str) -> str | None:
+    """The file of a font on this machine that has every character, with Matplotlib's own first."""
+    from matplotlib import font_manager  # slow to import, and plain letters need none
+
+    wanted = {ord(character) for character in text if not character.isspace()}
+    others = sorted(font.fname for font in font_manager.fontManager.ttflist if "Last Resort" not in font.name)
+    files: list[Any] = [font_manager.findfont("DejaVu Sans"), *others]
+    return next((str(file) for file in files if all(map(font_manager.get_font(file).get_char_index, wanted))), None)
+
+
+def drawable(text: str, stand_in: str) -> tuple[str, str | None]:
+    """The text and its font, which is None for the default one. If no font has the text, the stand-in is drawn."""
+    if text.isascii():
+        return text, None
+    return (text, font) if (font := font_for(text)) else (stand_in, None)

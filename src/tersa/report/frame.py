@@ -4,6 +4,7 @@ import base64
 import io
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,15 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from PIL import Image
 
+from tersa.deploy.atomic import check_writable, write_file
+from tersa.errors import TersaError
 from tersa.models.picture import in_three_colours
 
 Report = dict[str, Any]  # report.json, as docs/format.md describes it
 
 REPORT_VERSION = 1
 BLUE, GREY, ORANGE = "#1f5fbf", "#8a919c", "#c2570c"
+SUFFIXES = ".png", ".jpg", ".jpeg", ".svg", ".pdf"
 
 
 def render_page(template: str, **values: Any) -> str:
@@ -59,3 +63,17 @@ def _plot_url(figure: Figure) -> str:
 
 def _data_url(kind: str, file: io.BytesIO) -> str:
     return f"data:{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def check_picture_path(target: Path, force: bool) -> None:
+    if target.suffix.lower() not in SUFFIXES:
+        raise TersaError(f"The output's name must end in one of: {', '.join(SUFFIXES)}.")
+    if target.is_dir():
+        raise TersaError(f"{target} is a folder. Choose another name.")
+    if target.exists() and not force:
+        raise TersaError(f"{target} already exists. Choose another name, or replace it with --force.")
+    check_writable(target)
+
+
+def save_picture(figure: Figure, target: Path) -> None:
+    write_file(target, figure_bytes(figure, target.suffix.lower()[1:]))

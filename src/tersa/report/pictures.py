@@ -4,28 +4,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tersa.models.hooks import watching
 from tersa.models.picture import in_three_colours
 from tersa.models.positions import followed
 from tersa.models.spec import Architecture
 from tersa.models.vit import ViT
-from tersa.nn.reducers.base import Reduced
 
 
 def token_groups(vit: ViT, pixels: np.ndarray) -> dict[int, np.ndarray]:
     """After each reducing block, counted from 1: (B, patches), the patch token that holds each patch, or -1."""
     arch, moves = vit.spec.architecture, []
 
-    def record(_: nn.Module, __: object, reduced: Reduced) -> None:
-        moves.append(reduced.destinations)
-
-    reducers = {
-        number: block.reducer for number, block in enumerate(vit.blocks, 1) if isinstance(block.reducer, nn.Module)
-    }
-    hooks = [reducer.register_forward_hook(record) for reducer in reducers.values()]
-    with torch.no_grad():
+    reducers = {n: block.reducer for n, block in enumerate(vit.blocks, 1) if isinstance(block.reducer, nn.Module)}
+    with torch.no_grad(), watching(reducers.values(), lambda _, __, reduced: moves.append(reduced.destinations)):
         vit(torch.from_numpy(pixels))
-    for hook in hooks:
-        hook.remove()
     holder: Tensor = torch.arange(arch.patches).expand(len(pixels), -1)
     stages = {}
     for number, destinations in zip(reducers, moves, strict=True):

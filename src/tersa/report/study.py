@@ -69,7 +69,7 @@ def as_csv(report: Report) -> str:
         figures = {
             name: row[name] or {} for name in (metric, "difference", "milliseconds", "decoder_ms") if name in row
         }
-        for name, figure in (figures | row.get("parts", {})).items():
+        for name, figure in (figures | row["parts"]).items():
             cells |= {name: figure.get("value"), f"{name}_low": figure.get("low"), f"{name}_high": figure.get("high")}
         cells |= {"gflops": 2 * row["gmacs"]} if "gmacs" in row else {}
         others = "parameters", "memory_mb", "cache_mb", "atoms_used", *AP_NAMES
@@ -146,7 +146,7 @@ def _norms(report: Report) -> Figure | None:
 
 def _parts(report: Report) -> Figure | None:
     """The score by size, distance or entropy."""
-    rows = [row for row in report["rows"] if row.get("parts")]
+    rows = [row for row in report["rows"] if row["parts"]]
     if not rows:
         return None
     figure = Figure(figsize=(8, 3.4 + 0.06 * len(rows)), layout="constrained")

@@ -11,15 +11,15 @@ from tersa.adapt.compress.interface import NAME, Hook
 from tersa.adapt.compress.rereading import AS_WRITTEN, Rereading, Turns
 from tersa.adapt.compress.site import CompressedSite, Compression, Site
 from tersa.adapt.compress.stand_ins import STAND_INS, stand_in
-from tersa.adapt.source import shallow_copy
-from tersa.adapt.vision_language import FAMILIES as SEEING_FAMILIES
-from tersa.adapt.vision_language import sees, text_config
+from tersa.adapt.source import sharing_weights
+from tersa.adapt.vision_language import FAMILIES as VISION_LANGUAGE_FAMILIES
+from tersa.adapt.vision_language import reads_pictures, text_config
 from tersa.errors import TersaError
 
 SETTINGS, SITES = "tersa_compression", "tersa_sites"  # in the config, and among the modules
 # Others may cap logits, add sinks or bias by position, which rows of many tokens cannot follow.
 DECODER_FAMILIES = {"GPT-2": ["gpt2"], "Llama, Mistral, Qwen2, Qwen3": ["llama", "mistral", "qwen2", "qwen3"]}
-DECODER_FAMILIES |= SEEING_FAMILIES
+DECODER_FAMILIES |= VISION_LANGUAGE_FAMILIES
 SPATIAL = "qwen2_vl_text"  # a decoder that comes only inside Qwen2-VL
 FAMILIES = DECODER_FAMILIES | {
     "BERT, RoBERTa, DistilBERT": ["bert", "roberta", "xlm-roberta", "distilbert"],
@@ -39,7 +39,7 @@ def compress(model: nn.Module, settings: Compression) -> PreTrainedModel:
         for number, (name, _, config) in enumerate(attentions)
     ]
     copied = with_sites(model, iter(sites).__next__)
-    setattr(copied.config, SETTINGS, settings.saved())
+    setattr(copied.config, SETTINGS, settings.model_dump(mode="json"))
     if settings.prefill == "exact":
         _reread_in_later_turns(copied)
     return copied
@@ -52,7 +52,7 @@ def usual_prefill(config: Any) -> str:
 
 
 def _reread_in_later_turns(model: Any) -> None:
-    decoder = model.get_decoder() if sees(model.config) else model.base_model
+    decoder = model.get_decoder() if reads_pictures(model.config) else model.base_model
     decoder.forward = Rereading(decoder, spatial=decoder.config.model_type == SPATIAL)
     if hasattr(model, "generate"):
         model.generate = Turns(model)
@@ -61,7 +61,7 @@ def _reread_in_later_turns(model: Any) -> None:
 def with_sites(model: nn.Module, new_site: Callable[[], Site]) -> PreTrainedModel:
     """A copy in which each attention, in order, is computed by a site."""
     _check(model)
-    copied: Any = shallow_copy(model)
+    copied: Any = sharing_weights(model, frozen=False)
     sites = nn.ModuleList()
     for name, module, config in _own_attentions(copied):
         weight = next(module.parameters())
@@ -113,14 +113,14 @@ def _check(model: nn.Module) -> None:
         raise TersaError(f"compress_attention takes a transformers model, not a {type(model).__name__}.")
     if hasattr(model, SITES):
         raise TersaError("This model's attention is compressed already. Start from the original.")
-    for part in [model] if sees(model.config) else model.modules():
+    for part in [model] if reads_pictures(model.config) else model.modules():
         if isinstance(part, PreTrainedModel):
             check_family(part.config)
 
 
 def _own_attentions(model: Any) -> list[tuple[str, nn.Module, Any]]:
     """A vision tower has no cache, so it stays as it is."""
-    own = set((model.get_decoder() if sees(model.config) else model).modules())
+    own = set((model.get_decoder() if reads_pictures(model.config) else model).modules())
     return [attention for attention in _attentions(model) if attention[1] in own]
 
 

@@ -1,6 +1,6 @@
 """What takes the place of one attention's softmax(QKᵀ)V."""
 
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 import torch
 from pydantic import BaseModel, Field
@@ -16,7 +16,7 @@ from tersa.nn.csat.scored import ScoredMemory
 from tersa.nn.state import Groups, KeyValues, State
 
 MIN_BUDGET, MAX_BUDGET = 8, 2**20
-COMPRESSION_VERSION = 2
+COMPRESSION_VERSION: Final = 2
 MOST_ROWS = 512  # after an exact prefill, as merging them takes their square
 FIRST_TOKENS = 4  # on which pretrained models park the attention that they do not need
 
@@ -24,7 +24,7 @@ FIRST_TOKENS = 4  # on which pretrained models park the attention that they do n
 class Compression(BaseModel, frozen=True, extra="forbid"):
     """Saved in config.json, under `tersa_compression`."""
 
-    format_version: Literal[1, 2] = 1
+    format_version: Literal[1, 2] = COMPRESSION_VERSION
     budget: int = Field(ge=MIN_BUDGET, le=MAX_BUDGET)
     layers: tuple[int | str, ...] | None = None
     phi: PhiName = "clusters"
@@ -32,19 +32,15 @@ class Compression(BaseModel, frozen=True, extra="forbid"):
     decoder: DecoderName = "none"
     decoder_steps: int = Field(2, ge=1, le=MAX_DECODER_STEPS)
     seed: int = Field(0, ge=0, lt=2**32)
-    prefill: Literal["streaming", "exact"] = "streaming"
-
-    def saved(self) -> dict[str, Any]:
-        """In the oldest version that can say it. Version 2 added `prefill`."""
-        if self.prefill == "streaming":
-            return self.model_dump(mode="json", exclude={"prefill"}) | {"format_version": 1}
-        return self.model_dump(mode="json") | {"format_version": COMPRESSION_VERSION}
+    prefill: Literal["streaming", "exact"] = "streaming"  # which is what version 1 means
 
     @property
     def layout(self) -> Layout:
         first, block = min(FIRST_TOKENS, self.budget // 4), self.budget // 8
         if self.prefill == "exact":
-            rows, block, recent = min(self.budget // 3, MOST_ROWS), max(self.budget // 16, 1), max(self.budget // 12, 1)
+            rows = min(self.budget // 3, MOST_ROWS)
+            block = max(self.budget // 16, 1)
+            recent = max(self.budget // 12, 1)
             return Layout(first, rows, block, recent, best=self.budget - first - rows - block - recent)
         # `latest` forgets a block at a time, which costs nothing, so a small block keeps its budget full.
         leaving = max(block // 8, 1) if self.phi == "latest" else block

@@ -38,7 +38,7 @@ def read(files: list[Path], image_index: ImageIndex) -> Labels:
         if "annotations" in file.fields:
             file.read_into(labels, image_index)
         else:  # such as COCO's own image_info_test2017.json
-            labels.oddities[f"Images left out as {file.path.name} has no annotations"] += len(file.fields["images"])
+            labels.anomalies[f"Images left out as {file.path.name} has no annotations"] += len(file.fields["images"])
     return labels
 
 
@@ -66,10 +66,10 @@ class _File:
                     raise ValueError(f"category_id {category} is not among the categories")
                 name = str(names[category].get("name") or "").strip() or category
                 shapes[_id(entry["image_id"])].append(_shape(name, entry))
-        labels.oddities["Labels left out as they have no image"] += len(shapes.keys() - images.keys())
+        labels.anomalies["Labels left out as they have no image"] += len(shapes.keys() - images.keys())
         for kind, ids in ("category", names), ("image", images):
             if known := [int(key) for key in ids if key.isdecimal()]:
-                labels.oddities[f"Gaps in the COCO {kind} ids, which change nothing"] += sum(
+                labels.anomalies[f"Gaps in the COCO {kind} ids, which change nothing"] += sum(
                     after - before > 1 for before, after in pairwise(sorted(known))
                 )
         split = next(filter(None, map(split_named, re.findall("[A-Za-z]+", self.path.stem)[::-1])), None)

@@ -45,19 +45,19 @@ class Labels:
 
     drawn: dict[Path, Drawn] = field(default_factory=dict)  # by image
     splits: dict[Path, str] = field(default_factory=dict)  # where the labels state one
-    oddities: Counter[str] = field(default_factory=Counter)
+    anomalies: Counter[str] = field(default_factory=Counter)
 
     @property
     def notes(self) -> list[str]:
-        return [f"{oddity}: {count}." for oddity, count in self.oddities.items() if count]
+        return [f"{anomaly}: {count}." for anomaly, count in self.anomalies.items() if count]
 
     def add(self, image: Path | None, drawn: Drawn, source: Path) -> None:
         if len(drawn.shapes) > MAX_OBJECTS:
             raise TersaError(f"{source} gives one image more than {MAX_OBJECTS:,} boxes. Cut the image into tiles.")
         if image is None:
-            self.oddities["Labels left out as they have no image"] += 1
+            self.anomalies["Labels left out as they have no image"] += 1
         elif image in self.drawn:
-            self.oddities["Labels left out as their image already has some"] += 1
+            self.anomalies["Labels left out as their image already has some"] += 1
         else:
             self.drawn[image] = drawn
 

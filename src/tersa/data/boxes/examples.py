@@ -41,24 +41,24 @@ class _Reader:
     def scenes(self, split: str | None, limit: int | None = None) -> Scenes:
         """Reads each image once, so that a broken one is found now. The order depends on no folder and no seed."""
         if not self.has_boxes(split):
-            self.labels.oddities["Images left out as their whole split has no boxes"] += len(self.paths(split))
+            self.labels.anomalies["Images left out as their whole split has no boxes"] += len(self.paths(split))
             return []
         paths = sorted(self.paths(split), key=lambda path: (path.name, path))
         paths = [paths[index] for index in np.random.default_rng(0).permutation(len(paths))[:limit]]
         stream, scenes = Stream(paths, THUMBNAIL.with_range(self.pixel_range), "Reading the images"), []
         for position, picture in stream:
             name = (path := paths[position]).relative_to(self.listing.root).as_posix()
-            scenes.append(scene_of(name, path, self.labels.drawn[path], self.classes, self.labels.oddities))
+            scenes.append(scene_of(name, path, self.labels.drawn[path], self.classes, self.labels.anomalies))
             self.digests[name] = picture_digest(picture)
         self.skipped += stream.skipped
-        self.labels.oddities["Images skipped as unreadable"] += len(stream.skipped)
-        self.labels.oddities["Images of which only the first page or frame was read"] += len(stream.warnings)
-        self.labels.oddities["Images with no boxes"] += sum(not len(scene.boxes) for scene in scenes)
+        self.labels.anomalies["Images skipped as unreadable"] += len(stream.skipped)
+        self.labels.anomalies["Images of which only the first page or frame was read"] += len(stream.warnings)
+        self.labels.anomalies["Images with no boxes"] += sum(not len(scene.boxes) for scene in scenes)
         return scenes
 
     def outlined(self, scenes: Scenes) -> Scenes:
         kept = [scene for scene in scenes if scene.outlined]
-        self.labels.oddities["Images left out as an object in them has no mask"] += len(scenes) - len(kept)
+        self.labels.anomalies["Images left out as an object in them has no mask"] += len(scenes) - len(kept)
         return kept
 
 
@@ -74,7 +74,7 @@ def read_scenes(
     classes, index, notes = class_table(shape.label for drawn in labels.drawn.values() for shape in drawn.shapes)
     reader = _Reader(listing, labels, index, pixel_range)
     source = "train" if reader.paths("train") else None
-    labels.oddities["Images left out as they are in no split"] = len(reader.paths(None)) if source else 0
+    labels.anomalies["Images left out as they are in no split"] = len(reader.paths(None)) if source else 0
     train, validation, test = (reader.scenes(split, max_images) for split in (source, "validation", "test"))
     if masks and has_masks(train):
         train, validation, test = map(reader.outlined, (train, validation, test))
@@ -90,7 +90,7 @@ def read_scenes(
         notes.append(f"Classes with no box to train on: {', '.join(missing[:5])}.")
     seen = {reader.digests[scene.name] for scene in train}
     copies = sum(reader.digests[scene.name] in seen for scene in (*validation, *test))
-    labels.oddities["Held-out images that are copies of training images, and so flatter the score"] = copies
+    labels.anomalies["Held-out images that are copies of training images, and so flatter the score"] = copies
     digest = hashlib.sha256(json.dumps(classes).encode())
     for number, part in enumerate((train, validation, test)):
         for scene in part:
@@ -119,9 +119,9 @@ def read_held_out(
     # A bare number is no position here: the model's classes are sorted by name, whatever order its data had.
     usable = [name for name in names if name in classes or not name.isdecimal()]
     index = {name: number for name in usable if (number := known.index(name)) is not None}
-    reader, strangers = _Reader(listing, labels, index, pixel_range), sorted(names.keys() - index.keys())
-    examples, count = ", ".join(map(repr, strangers[:3])), sum(names[name] for name in strangers)
-    labels.oddities[f"Boxes left out as the model has no class such as {examples}"] = count
+    reader, unrecognised = _Reader(listing, labels, index, pixel_range), sorted(names.keys() - index.keys())
+    examples, count = ", ".join(map(repr, unrecognised[:3])), sum(names[name] for name in unrecognised)
+    labels.anomalies[f"Boxes left out as the model has no class such as {examples}"] = count
     split = next(filter(reader.has_boxes, ("test", "validation", "all")), None)
     if split is None or not _counted(scenes := reader.scenes(split)):
         raise TersaError(" ".join([*labels.notes, f"{listing.path} has no usable box of this model's classes."]))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from tersa.models.networks.spec import BOX, LABEL, MASK, MASK_SIDE, SCORE
+from tersa.models.network_spec import BOX, LABEL, MASK, MASK_SIDE, SCORE
 from tersa.models.preprocess import Preprocess
 
 

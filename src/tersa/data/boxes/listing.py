@@ -76,12 +76,12 @@ class BoxListing:
             for image in self.image_index.images:
                 if image not in labels.drawn and image.parent in folders:
                     labels.drawn[image] = Drawn([])
-                    labels.oddities["Images with no label file, taken to show no objects"] += 1
+                    labels.anomalies["Images with no label file, taken to show no objects"] += 1
         if not self.chosen:
-            labels.oddities["Images left out as no labels cover them"] = len(self.image_index.images) - len(
+            labels.anomalies["Images left out as no labels cover them"] = len(self.image_index.images) - len(
                 labels.drawn
             )
-        labels.oddities[f"Other formats here, left unread for the {self.formats[0]} labels"] = len(self.formats) - 1
+        labels.anomalies[f"Other formats here, left unread for the {self.formats[0]} labels"] = len(self.formats) - 1
         by_folder = {image: split for image in labels.drawn if (split := self._folder_split(image))}
         labels.splits = by_folder | self._listed_splits() | labels.splits
         return labels

@@ -50,7 +50,7 @@ class Scene:
                 yield _rasterized(outline, self.canvas, size[::-1]).T[::down, ::across]
 
 
-def scene_of(name: str, path: Path, drawn: Drawn, classes: dict[str, int], oddities: Counter[str]) -> Scene:
+def scene_of(name: str, path: Path, drawn: Drawn, classes: dict[str, int], anomalies: Counter[str]) -> Scene:
     """Boxes are rounded and sorted, so that the same labels give the same scene in any format."""
     size, orientation = upright_size(path)
     shapes = [shape for shape in drawn.shapes if shape.label in classes]
@@ -60,15 +60,15 @@ def scene_of(name: str, path: Path, drawn: Drawn, classes: dict[str, int], oddit
     if rotation:
         corners = corners[..., ::-1]
         corners = np.where(MIRRORED[rotation], 1 - corners[:, ::-1], corners)
-        oddities["Images labelled before their EXIF rotation, whose labels were turned with them"] += 1
+        anomalies["Images labelled before their EXIF rotation, whose labels were turned with them"] += 1
     elif canvas not in (size, (1, 1)):
-        oddities["Images of another size than their labels state, whose labels were scaled"] += 1
+        anomalies["Images of another size than their labels state, whose labels were scaled"] += 1
     corners = (corners * size).round(2)
     inside = corners.clip(0, size) + 0.0  # no negative zero
     has_area, visible = ((part[:, 1] > part[:, 0]).all(1) for part in (corners, inside))
-    oddities["Boxes left out as they have no area"] += int((~has_area).sum())
-    oddities["Boxes left out as they are outside the image"] += int((has_area & ~visible).sum())
-    oddities["Boxes cut at the image's edge"] += int((visible & (abs(corners - inside) > OVERHANG).any((1, 2))).sum())
+    anomalies["Boxes left out as they have no area"] += int((~has_area).sum())
+    anomalies["Boxes left out as they are outside the image"] += int((has_area & ~visible).sum())
+    anomalies["Boxes cut at the image's edge"] += int((visible & (abs(corners - inside) > OVERHANG).any((1, 2))).sum())
     boxes, labels = inside.reshape(-1, 4), np.array([classes[shape.label] for shape in shapes], np.int64)
     crowd, outlines = np.array([shape.crowd for shape in shapes], bool), tuple(shape.outline for shape in shapes)
     order = np.lexsort([*boxes.T, labels])

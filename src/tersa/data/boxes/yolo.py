@@ -40,7 +40,7 @@ def read(files: list[Path], image_index: ImageIndex) -> Labels:
         lines = [(number, line) for number, line in read_lines(file) if not line.startswith("#")]
         shapes = [_shape(file, number, line, names, keypoints or 0) for number, line in lines]
         labels.add(image_index.labelled_by(file), Drawn(shapes, (1, 1)), file)
-        labels.oddities["Objects whose keypoints are left out"] += len(shapes) * bool(keypoints)
+        labels.anomalies["Objects whose keypoints are left out"] += len(shapes) * bool(keypoints)
         outlines += [shape.outline for shape in shapes]
     if keypoints is None and outlines and all(own and _may_be_pose(own[0], len(outlines[0][0])) for own in outlines):
         raise TersaError(
@@ -50,7 +50,7 @@ def read(files: list[Path], image_index: ImageIndex) -> Labels:
     if settings:
         labels.splits = _splits(*settings[0], image_index)
     if names is None:
-        labels.oddities["Classes known only by number, as no data.yaml or classes.txt names them"] = len(
+        labels.anomalies["Classes known only by number, as no data.yaml or classes.txt names them"] = len(
             {shape.label for drawn in labels.drawn.values() for shape in drawn.shapes}
         )
     return labels

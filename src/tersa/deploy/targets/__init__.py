@@ -32,12 +32,14 @@ def read_compiled(folder: Path, manifest: Manifest) -> Files:
     return {name: read_file(folder, manifest, name) for name in target.files if name in (*needed, *manifest.sha256)}
 
 
-def open_folder(folder: Path, manifest: Manifest, threads: int | None, lanes: int = 1, device: str = "cpu") -> Runtime:
+def open_folder(
+    folder: Path, manifest: Manifest, threads: int | None, workers: int = 1, device: str = "cpu"
+) -> Runtime:
     """Only the target cuda has another device."""
     files, target = read_compiled(folder, manifest), find_target(manifest.target)
     if device != "cpu":
         target.prepare(device)
-    runtime = target.open(files, threads, manifest.spec.cascade, lanes)
+    runtime = target.open(files, threads, manifest.spec.cascade, workers)
     if manifest.mixes_batch:
         runtime.fixed_batch = 1
     return as_signed(runtime, manifest.spec)

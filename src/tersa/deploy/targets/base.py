@@ -43,7 +43,7 @@ class Target:
     def build(self, computation: "Computation", precision: Precision) -> Files:
         raise NotImplementedError
 
-    def open(self, files: Files, threads: int | None, cascade: bool = False, lanes: int = 1) -> Runtime:
+    def open(self, files: Files, threads: int | None, cascade: bool = False, workers: int = 1) -> Runtime:
         """The threads are shared among so many calls at a time."""
         raise NotImplementedError
 

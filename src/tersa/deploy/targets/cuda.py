@@ -60,10 +60,10 @@ class Cuda(Target):
         model = convert_float_to_float16(model, keep_io_types=True, node_block_list=wide)
         return {ONNX: _sorted(model)}
 
-    def open(self, files: Files, threads: int | None, cascade: bool = False, lanes: int = 1) -> Runtime:
+    def open(self, files: Files, threads: int | None, cascade: bool = False, workers: int = 1) -> Runtime:
         """A saved folder opens on the CPU, slowly."""
         if self.device == "cpu":
-            return Session(onnx_model(files), threads, lanes=lanes)
+            return Session(onnx_model(files), threads, workers=workers)
         number = int(self.device.partition(":")[2] or 0)
         return DeviceSession(onnx_model(files), threads, (PROVIDER, SETTINGS | {"device_id": number}), "cuda", number)
 

@@ -16,8 +16,8 @@ class OnnxRuntime(Target):
     def build(self, computation: "Computation", precision: Precision) -> Files:
         return onnx_files(computation.onnx())
 
-    def open(self, files: Files, threads: int | None, cascade: bool = False, lanes: int = 1) -> Runtime:
-        return Session(onnx_model(files), threads, cascade, lanes)
+    def open(self, files: Files, threads: int | None, cascade: bool = False, workers: int = 1) -> Runtime:
+        return Session(onnx_model(files), threads, cascade, workers)
 
     def recipe(self, folder: str, cascade: bool, input_name: str = INPUT) -> str:
         return f"""{IMPORT_ONNX_RUNTIME}

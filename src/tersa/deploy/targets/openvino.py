@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tersa.deploy.folder import INPUT, ONNX, Files, Precision, onnx_files
-from tersa.deploy.heap import trim_heap
 from tersa.deploy.session import Runtime
 from tersa.deploy.targets.base import Target
 from tersa.errors import TersaError
-from tersa.resources import default_threads
+from tersa.resources import default_threads, trim_heap
 
 if TYPE_CHECKING:
     from tersa.deploy.computation import Computation
@@ -61,8 +60,8 @@ class OpenVino(Target):
             openvino.save_model(model, Path(scratch, OPENVINO_XML), compress_to_fp16=False)
             return {name: Path(scratch, name).read_bytes() for name in self.files}
 
-    def open(self, files: Files, threads: int | None, cascade: bool = False, lanes: int = 1) -> Runtime:
-        return OpenVinoSession(files, threads or default_threads(), lanes)
+    def open(self, files: Files, threads: int | None, cascade: bool = False, workers: int = 1) -> Runtime:
+        return OpenVinoSession(files, threads or default_threads(), workers)
 
     def recipe(self, folder: str, cascade: bool, input_name: str = INPUT) -> str:
         return f"""import sys
@@ -78,9 +77,9 @@ outputs = model(pixels)[0]"""
 class OpenVinoSession(Runtime):
     name, fixed_batch = OpenVino.runtime, 1
 
-    def __init__(self, files: Files, threads: int, lanes: int) -> None:
+    def __init__(self, files: Files, threads: int, workers: int) -> None:
         core, self._local = _library().Core(), threading.local()
-        settings = SETTINGS | {"INFERENCE_NUM_THREADS": threads, "NUM_STREAMS": lanes, "ENABLE_CPU_PINNING": False}
+        settings = SETTINGS | {"INFERENCE_NUM_THREADS": threads, "NUM_STREAMS": workers, "ENABLE_CPU_PINNING": False}
         try:
             self.model = core.compile_model(core.read_model(files[OPENVINO_XML], files[OPENVINO_BIN]), "CPU", settings)
         except RuntimeError as error:

@@ -33,12 +33,12 @@ class Portable(Target):
             files |= {DRAFT_ONNX: own[ONNX], DRAFT_THRESHOLD: json.dumps(threshold).encode()}
         return files
 
-    def open(self, files: Files, threads: int | None, cascade: bool = False, lanes: int = 1) -> Runtime:
-        model = Session(onnx_model(files), threads, lanes=lanes)
+    def open(self, files: Files, threads: int | None, cascade: bool = False, workers: int = 1) -> Runtime:
+        model = Session(onnx_model(files), threads, workers=workers)
         if not cascade:
             return model
         threshold = json.loads(files[DRAFT_THRESHOLD])["threshold"]
-        return DraftFirst(Session(files[DRAFT_ONNX], threads, lanes=lanes), threshold, model)
+        return DraftFirst(Session(files[DRAFT_ONNX], threads, workers=workers), threshold, model)
 
     def recipe(self, folder: str, cascade: bool, input_name: str = INPUT) -> str:
         model, draft, threshold = (repr(f"{folder}/{name}") for name in (ONNX, DRAFT_ONNX, DRAFT_THRESHOLD))
@@ -67,6 +67,6 @@ class DraftFirst(Runtime):
         self.draft, self.threshold, self.fallback, self.name = draft, threshold, fallback, fallback.name
 
     def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
-        logits, doubt = self.draft.outputs(pixels)
-        sure = doubt <= self.threshold
+        logits, uncertainty = self.draft.outputs(pixels)
+        sure = uncertainty <= self.threshold
         return [logits if sure.item() else self.fallback(pixels), sure]

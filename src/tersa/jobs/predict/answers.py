@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tersa.errors import TersaError
-from tersa.jobs.tasks.base import InferenceTask, Row, RowOptions
 from tersa.models.picture import Picture, picture_name
+from tersa.tasks.base import InferenceTask, Row, RowOptions
 
 
 class Answer(NamedTuple):

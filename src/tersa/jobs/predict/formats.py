@@ -8,8 +8,8 @@ import numpy as np
 
 from tersa.errors import TersaError
 from tersa.jobs.predict.answers import Answer
-from tersa.jobs.tasks.base import Row
 from tersa.report.rows import csv_lines, json_line
+from tersa.tasks.base import Row
 
 
 class Format:

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING
 from tersa.data.images import Pictures, listed_pictures
 from tersa.data.stream import Stream
 from tersa.errors import TersaError
-from tersa.jobs.kinds import Kind, Model, resolve
-from tersa.jobs.kinds.base import Given
-from tersa.jobs.options import Statistics, check_batch_and_threads, refuse_options
 from tersa.jobs.predict.answers import Answering, row_options
 from tersa.jobs.predict.drawings import plan_drawings, plan_masks, save_drawing, save_mask
 from tersa.jobs.predict.formats import find_format
 from tersa.jobs.predict.journal import check_output, digest, growing_file
-from tersa.jobs.predict.lanes import fastest_layout
-from tersa.jobs.tasks import check_task, introduced
-from tersa.jobs.tasks.base import Row
+from tersa.jobs.predict.workers import fastest_layout
+from tersa.kinds import Kind, Model, resolve
+from tersa.kinds.base import Given
 from tersa.models.bit_depth import read_pixel_range
 from tersa.models.picture import read_image
+from tersa.options import Statistics, check_batch_and_threads, refuse_options
 from tersa.progress import notice
 from tersa.resources import default_threads
+from tersa.tasks import check_task, introduced
+from tersa.tasks.base import Row
 
 if TYPE_CHECKING:
     from tersa.adapt.classes import Classes

@@ -13,10 +13,10 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from tersa.deploy.atomic import locked
+from tersa.deploy.resume import checked_record, stopped_work
 from tersa.errors import TersaError
 from tersa.jobs.predict.answers import Answer
 from tersa.jobs.predict.formats import Format
-from tersa.jobs.resume import checked_record, stopped_work
 
 JOURNAL_VERSION = 1
 SYNC_SECONDS = 2.0

@@ -12,16 +12,16 @@ from tersa.data.images import Pictures, listed_pictures
 from tersa.data.stream import batched
 from tersa.deploy.folder import read_manifest
 from tersa.errors import TersaError
-from tersa.jobs.kinds.base import Given
-from tersa.jobs.kinds.compiled import Compiled
-from tersa.jobs.options import check_batch_and_threads
 from tersa.jobs.predict.answers import Answering, row_options
-from tersa.jobs.tasks import check_task, introduced
-from tersa.jobs.tasks.base import Row
+from tersa.kinds.base import Given
+from tersa.kinds.compiled import Compiled
 from tersa.models.any_spec import exports
 from tersa.models.bit_depth import read_pixel_range
 from tersa.models.picture import Picture, picture_name
+from tersa.options import check_batch_and_threads
 from tersa.progress import notice
+from tersa.tasks import check_task, introduced
+from tersa.tasks.base import Row
 
 
 class Predictor:

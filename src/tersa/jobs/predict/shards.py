@@ -17,18 +17,17 @@ from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from tersa.data.stream import PAUSE_SECONDS, Stream
 from tersa.deploy.atomic import locked, write_file
+from tersa.deploy.resume import stopped_work
 from tersa.errors import TersaError, first_line
 from tersa.jobs.predict.formats import FORMATS, find_format
 from tersa.jobs.predict.journal import check_run, partial_name, run_line
 from tersa.jobs.predict.predictor import Predictor
-from tersa.jobs.resume import stopped_work
-from tersa.jobs.tasks.base import Row
 from tersa.progress import notice, track
-from tersa.resources import default_threads
+from tersa.resources import default_threads, environment
+from tersa.tasks.base import Row
 
 SHARD_IMAGES, SHARD_ATTEMPTS = 256, 3
 RUN, ATTEMPTS = ".run.json", ".attempts"
@@ -49,7 +48,9 @@ def predict_in_shards(
     address: str, folder: Path, files: list[Path], output: Path, options: Row, run: Row, resume: bool, force: bool
 ) -> Iterator[Row]:
     """Yields the `file` of each shard, with its `images` and those `skipped`. `options` are the Predictor's."""
-    ray, partial, suffix = find_ray(), partial_name(output), output.suffix.lower()
+    ray = find_ray()
+    partial = partial_name(output)
+    suffix = output.suffix.lower()
     with locked(output):
         _check_ours(output)
         _start(partial, run, resume, force)
@@ -132,7 +133,7 @@ def connected(ray: Any, address: str) -> Iterator[None]:
             if address == "local":
                 # With no such file at home, Ray asks the cloud providers' addresses where it runs, reporting or not.
                 Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-                with patch.dict(os.environ, HOME=home, PYTHONUSERBASE=site.getuserbase()):
+                with environment(HOME=home, PYTHONUSERBASE=site.getuserbase()):
                     ray.init("local", num_cpus=default_threads(), include_dashboard=False, **quiet)
             else:
                 ray.init(address, **quiet)

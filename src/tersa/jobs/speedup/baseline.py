@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from tersa.jobs.speedup.images import Part
-from tersa.jobs.tasks.base import InferenceTask
 from tersa.measure.drift import Profile, looks
+from tersa.tasks.base import InferenceTask
 
 FEWEST_IMAGES = 30  # means over fewer would show no drift, and might tell of one image
 

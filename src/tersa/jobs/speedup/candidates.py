@@ -11,7 +11,7 @@ from tersa.deploy.export_draft import ExportedDraft
 from tersa.jobs.speedup.backends.base import Design, Plan
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.search.scorer import Scorer, Trial
-from tersa.jobs.tasks.base import DecisionBudget
+from tersa.tasks.base import DecisionBudget
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class Stage:
 class Candidate:
     stages: tuple[Stage, ...]  # any drafts, a plan, and perhaps the exact plan; or one draft alone
     thresholds: tuple[float, ...]  # for each stage but the last, the least margin at which it answers
-    time: float  # the mean that the held-back images promise
+    time: float  # the mean that the held-back images predict
 
     @property
     def has_fallback(self) -> bool:
@@ -66,8 +66,8 @@ def plan_stage(scorer: Scorer, trial: Trial, in_cascade: bool = False) -> Stage:
     return Stage(trial.plan, scorer.backend.in_words(trial.plan), time, outputs, margins)
 
 
-def one_stage(scorer: Scorer, ladder: list[Trial]) -> list[Candidate]:
-    return [Candidate((plan_stage(scorer, trial),), (), trial.time) for trial in ladder]
+def one_stage(scorer: Scorer, pareto_front: list[Trial]) -> list[Candidate]:
+    return [Candidate((plan_stage(scorer, trial),), (), trial.time) for trial in pareto_front]
 
 
 def drafts_alone(scorer: Scorer, drafts: list[Stage]) -> list[Candidate]:

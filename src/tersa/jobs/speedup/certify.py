@@ -15,9 +15,9 @@ from tersa.data.dataset import UNLABELLED
 from tersa.jobs.speedup.candidates import Candidate
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.labels import labelled
-from tersa.jobs.tasks.base import Budget, DecisionBudget
 from tersa.measure.certificate import Certificate
-from tersa.models.finite import is_finite
+from tersa.models.outputs import is_finite
+from tersa.tasks.base import Budget, DecisionBudget
 
 WIDER = 1.5  # times the least bound that the images support: the wider budget to suggest
 

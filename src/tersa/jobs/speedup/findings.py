@@ -20,10 +20,10 @@ from tersa.jobs.speedup.sample import Sample, most_images
 from tersa.jobs.speedup.search.scorer import FASTER, Found, Scorer, Trial
 from tersa.jobs.speedup.splits import Splits, images_to_calibrate
 from tersa.jobs.speedup.tiers import Tier
-from tersa.jobs.tasks.base import InferenceTask, Quality
 from tersa.measure.intervals import share_estimate
 from tersa.report.frame import Report
 from tersa.report.speedup import Pictures
+from tersa.tasks.base import InferenceTask, Quality
 
 TOKEN_PICTURES, CHANGED_PICTURES, PATH_PICTURES = 4, 24, 8
 
@@ -263,14 +263,8 @@ class Findings:
         return Pictures(tokens, changed_pictures(images, self.finished.outputs, self.changed, self.task), easy, hard)
 
     def plan(self, plan: Plan) -> dict[str, Any]:
-        reduction, own = plan.reduction.model_dump(mode="json"), self.scorer.backend.described(plan)
-        return {
-            "precision": plan.precision,
-            **reduction,
-            "size": plan.size and list(plan.size),
-            "weights": "original",
-            **own,
-        }
+        own = {"precision": plan.precision, "size": plan.size and list(plan.size)}
+        return own | plan.reduction.model_dump(mode="json") | self.scorer.backend.described(plan)
 
     def candidate(self, tested: Tested) -> dict[str, Any]:
         figure = self.finished.certificate.tightest.figure

@@ -7,7 +7,6 @@ import numpy as np
 
 from tersa.deploy.checked_export import CHECKED_BATCH, check_draft_export
 from tersa.deploy.folder import Files
-from tersa.deploy.heap import trim_heap
 from tersa.deploy.modules import RuntimeModule
 from tersa.errors import TersaError
 from tersa.jobs.speedup.backends.base import Design, Plan
@@ -18,11 +17,11 @@ from tersa.jobs.speedup.search.scorer import FASTER, Scorer
 from tersa.measure.certificate import Certificate
 from tersa.measure.intervals import Estimate
 from tersa.measure.timer import Timings, on_input, time_interleaved
-from tersa.models.activation import OutputActivation, as_logits
-from tersa.models.finite import is_finite
-from tersa.models.signature import Signature
+from tersa.models.outputs import OutputActivation, as_logits, is_finite
 from tersa.models.spec import Run
+from tersa.models.traced_spec import Signature
 from tersa.progress import notice
+from tersa.resources import trim_heap
 
 ORIGINAL, SHIPPED = "Original", "Shipped"
 NOISE = 0.85  # an estimated speed and a measured one differ by about this factor
@@ -54,14 +53,14 @@ class Finisher:
     signature: Signature | None
 
     def fastest(self, outcome: Outcome) -> Finished:
-        """Of the certified candidates, or else the mildest. One of fewer stages may measure faster than it promised."""
+        """Of the certified candidates, or else the mildest. One of fewer stages may measure faster than expected."""
         remaining = sorted(outcome.passed, key=lambda tested: -tested.time) or outcome.beyond[:1]
         best: Finished | None = None
         stages = 0
         while remaining:
             tested = remaining.pop()
-            promised = NOISE * self.original_time / tested.time
-            if best and (len(tested.candidate.stages) >= stages or promised <= best.speedup.value):
+            expected = NOISE * self.original_time / tested.time
+            if best and (len(tested.candidate.stages) >= stages or expected <= best.speedup.value):
                 continue
             finished = self.finish(tested)
             if remaining and not finished.certificate.certified:  # rounding in the whole file has tipped an answer

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from tersa.data.dataset import UNLABELLED
-from tersa.data.seen import short_digest
+from tersa.data.near_copies import short_digest
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Run
 from tersa.progress import track

@@ -14,11 +14,10 @@ from tersa.deploy.atomic import check_destination, check_not_input, keeping_work
 from tersa.deploy.devices import find_device, torch_threads
 from tersa.deploy.folder import DEFAULT_TARGET
 from tersa.deploy.modules import CompiledOriginal, original_run
+from tersa.deploy.result import Result, write_result
 from tersa.deploy.targets import find_target
 from tersa.errors import TersaError
-from tersa.jobs.kinds import Model, resolve
-from tersa.jobs.options import Statistics, check_batch_and_threads
-from tersa.jobs.result import Result, write_result
+from tersa.jobs.calls import Call
 from tersa.jobs.speedup import options
 from tersa.jobs.speedup.candidates import Stage, drafts_alone, one_stage
 from tersa.jobs.speedup.cascade.drafts import Drafter, Student
@@ -38,14 +37,16 @@ from tersa.jobs.speedup.search.scorer import Aim, Found, Scorer
 from tersa.jobs.speedup.splits import arranged, split
 from tersa.jobs.speedup.tiers import find_tier
 from tersa.jobs.speedup.work import Work
-from tersa.jobs.tasks import check_task, introduced
-from tersa.jobs.tasks.base import Tolerance
+from tersa.kinds import Model, resolve
 from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_parameters
 from tersa.models.bit_depth import read_pixel_range
 from tersa.models.preprocess import Preprocess
+from tersa.options import Statistics, check_batch_and_threads
 from tersa.progress import notice, showing_progress
 from tersa.resources import default_threads
+from tersa.tasks import check_task, introduced
+from tersa.tasks.base import Tolerance
 
 # The share of the budget that the search goes up to. Labels or a later stage can make up for some of a decision's.
 DECISION_AIM, RARE_CLASS_AIM = 2.0, 0.1
@@ -101,7 +102,7 @@ def speedup(
     `device` is where the original runs and the draft trains. By default it is the target's.
     With `output`, the folder is checked before the search and saved after it, and `resume` keeps what still holds.
     """
-    arguments, started = dict(locals()), time.monotonic()
+    call, started = Call(speedup, dict(locals())), time.monotonic()
     options.check_ranges(max_drop=(max_drop, 100), min_cosine=(min_cosine, 1), min_neighbours=(min_neighbours, 1))
     options.check_ranges(min_recall=(min_recall or 0, 1), seed=(seed, math.inf))
     options.check_method(reducer, draft, fallback, recover, images)
@@ -189,7 +190,11 @@ def speedup(
         if not no_draft:
             drafts, splits = Drafter(scorer, meaning, recover, seed, notes, place).run(sample, coverage, student)
         if fallback:
-            candidates = one_stage(scorer, found.ladder) if one_stage_only else cascades(scorer, found.ladder, drafts)
+            candidates = (
+                one_stage(scorer, found.pareto_front)
+                if one_stage_only
+                else cascades(scorer, found.pareto_front, drafts)
+            )
         elif not (candidates := drafts_alone(scorer, drafts)):
             raise TersaError(" ".join(["No draft could be made, so leave out --no-fallback.", *notes]))
 
@@ -204,7 +209,7 @@ def speedup(
             finished = finisher.fastest(outcome := Outcome([], [test(candidates[0], splits.calibration, budget)]))
         review = Review(meaning, sample, splits.calibration, outcome.review, table)
         if not (fallback or min_speedup or (outcome.passed and finished.certificate.certified)):
-            raise not_alone(finished, review, arguments)
+            raise not_alone(finished, review, call)
 
         with keeping_work(work.folder if folder else None):
             findings = Findings(
@@ -212,7 +217,7 @@ def speedup(
             )
             facts = {"model": kind.name, "machine": machine, "seed": seed, "seconds": round(time.monotonic() - started)}
             facts["resized"] = list(meaning.spec.preprocess.crop) if image_size else None
-            result = finished_result(findings, facts, notes, no_draft, review, origin, arguments, inputs)
+            result = finished_result(findings, facts, notes, no_draft, review, origin, call, inputs)
             if folder:
                 write_result(result, folder, force)
     return result

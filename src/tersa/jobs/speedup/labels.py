@@ -10,9 +10,9 @@ from tersa.data.listing import LabelTable
 from tersa.errors import TersaError
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.sample import Sample
-from tersa.jobs.tasks.base import InferenceTask
+from tersa.tasks.base import InferenceTask
 
-FEWEST_TO_DOUBT = 20
+FEWEST_TO_CHECK = 20
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def with_labels(sample: Sample, given: GivenLabels | None) -> Sample:
 def _credible(images: Part, labels: np.ndarray, where: str, notes: list[str]) -> np.ndarray:
     """Labels of other classes would make both models wrong, and so hide every loss."""
     known = labelled(labels)
-    if known.sum() < FEWEST_TO_DOUBT:
+    if known.sum() < FEWEST_TO_CHECK:
         return labels
     right, credible = (_one_each if labels.ndim == 1 else _any_number)(images.original[known], labels[known])
     if credible:

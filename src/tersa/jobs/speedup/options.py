@@ -6,14 +6,14 @@ from tersa.deploy.atomic import check_destination
 from tersa.deploy.folder import MANIFEST, WEIGHTS
 from tersa.deploy.targets.base import Target
 from tersa.errors import TersaError
-from tersa.jobs.kinds import Model
 from tersa.jobs.speedup.sample import Images
 from tersa.jobs.speedup.tiers import Tier
 from tersa.jobs.speedup.work import check_work_folder, work_folder
-from tersa.jobs.tasks.base import InferenceTask
+from tersa.kinds import Model
 from tersa.nn import Site
 from tersa.nn.reducers import find_reducer
 from tersa.progress import notice
+from tersa.tasks.base import InferenceTask
 
 MAX_RECOVER_MINUTES = MAX_SPEEDUP = 10_000
 

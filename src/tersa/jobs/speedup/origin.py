@@ -10,9 +10,9 @@ import torch
 
 from tersa.adapt.source import Original
 from tersa.deploy.folder import Origin
-from tersa.jobs.kinds import Kind
-from tersa.jobs.kinds.base import Given
-from tersa.jobs.options import public_name
+from tersa.kinds import Kind
+from tersa.kinds.base import Given
+from tersa.options import public_name
 
 PROBES, SUMS = 2, 16  # pictures, and the numbers that are kept of each one's output
 ROUNDING = 2e-4  # relative; another CPU or library rounds float32 to about 1e-6

@@ -12,11 +12,11 @@ from tersa.jobs.speedup.backends.base import Backend
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.sample import Sample
 from tersa.jobs.speedup.work import Work
-from tersa.jobs.tasks.base import InferenceTask
 from tersa.models.any_spec import signature_of
-from tersa.models.finite import check_finite
+from tersa.models.outputs import check_finite
 from tersa.models.spec import Run
 from tersa.progress import notice
+from tersa.tasks.base import InferenceTask
 
 BATCH, GPU_BATCH = 4, 32
 

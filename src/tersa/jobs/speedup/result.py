@@ -7,19 +7,19 @@ from typing import Any
 
 from tersa.deploy.atomic import write_file
 from tersa.deploy.folder import INPUT, Origin
+from tersa.deploy.result import Result, Saved
 from tersa.errors import TersaError
-from tersa.jobs.calls import repeated_call
-from tersa.jobs.result import Result, Saved
+from tersa.jobs.calls import Call
 from tersa.jobs.speedup.findings import Findings
 from tersa.jobs.speedup.finish import Finished
 from tersa.jobs.speedup.review import PAGE, REVIEW, Review
 from tersa.jobs.speedup.tiers import Tier
 from tersa.jobs.speedup.work import work_folder
-from tersa.jobs.tasks.base import InferenceTask
 from tersa.report.card import model_card
 from tersa.report.review import SAVED_AS
 from tersa.report.speedup import render
 from tersa.report.verdict import SPEEDUP_REPORT_VERSION, verdict
+from tersa.tasks.base import InferenceTask
 
 
 def finished_result(
@@ -29,19 +29,19 @@ def finished_result(
     no_draft: str,
     review: Review,
     origin: Origin,
-    arguments: dict[str, Any],
+    call: Call,
     inputs: tuple[Path, ...],
 ) -> Result:
-    """`arguments` are the job's own."""
+    """Gathers the model, its reports and its private files, ready to be saved."""
 
     def write_private(output: Path, force: bool) -> None:
         place = work.copy_to(output, force)
-        review.write(place, after_review(arguments, output))
+        review.write(place, after_review(call, output))
         write_file(place / "report.json", json.dumps(private, indent=1).encode())
         write_file(place / "report.html", page.encode(errors="replace"))
 
     finished, backend, work = findings.finished, findings.scorer.backend, findings.scorer.work
-    folder = None if arguments["output"] is None else Path(arguments["output"])
+    folder = None if call.arguments["output"] is None else Path(call.arguments["output"])
     file = review.file(work_folder(folder)).name if folder else REVIEW
     public = {"format_version": SPEEDUP_REPORT_VERSION} | facts | findings.figures(notes, no_draft, file)
     public = {"verdict": verdict(public)} | public
@@ -70,17 +70,17 @@ def finished_result(
     return Result(finished.model, private, saved, inputs, write_private)
 
 
-def after_review(arguments: dict[str, Any], output: Path) -> str:
-    changes = {"output": output, "resume": True, "labels": SAVED_AS, "force": False, "progress": True}
-    return repeated_call("speedup", arguments | changes)
+def after_review(call: Call, output: Path) -> str:
+    """Returns the command that goes on from this run with a review's labels."""
+    return call.repeated(output=output, resume=True, labels=SAVED_AS, force=False, progress=True)
 
 
-def not_alone(failed: Finished, review: Review, arguments: dict[str, Any]) -> TersaError:
+def not_alone(failed: Finished, review: Review, call: Call) -> TersaError:
     """For --no-fallback, where no draft is certified. It writes the review that could change that."""
     tightest, changed, images = failed.certificate.tightest, len(failed.tested.changed), len(review.images)
     cure = "Give more images, widen --max-drop, or leave out --no-fallback."
-    if review.disputes and arguments["output"] is not None:
-        review.write(place := work_folder(output := Path(arguments["output"])), after_review(arguments, output))
+    if review.disputes and call.arguments["output"] is not None:
+        review.write(place := work_folder(output := Path(call.arguments["output"])), after_review(call, output))
         cure = f"Label {len(review.disputes):,} images in {place / PAGE}, and repeat with --resume --labels FILE."
     elif review.disputes:
         cure = "With an `output`, Tersa lists the images whose labels could certify it."

@@ -20,11 +20,11 @@ from tersa.jobs.speedup.certify import Disputes
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.labels import GivenLabels
 from tersa.jobs.speedup.sample import Sample
-from tersa.jobs.tasks.base import InferenceTask
 from tersa.models.picture import read_image
 from tersa.report.review import LARGE, Answer, Question, render_review
 from tersa.report.rows import csv_line, spreadsheet_file
 from tersa.report.tables import spreadsheet_cell, survives_spreadsheet
+from tersa.tasks.base import InferenceTask
 
 REVIEW, PAGE = "review.csv", "review.html"
 MOST_SHOWN = 500  # images on the page; a later one has the rest

@@ -11,14 +11,14 @@ import numpy as np
 from tersa.data.dataset import UNLABELLED, Dataset
 from tersa.data.images import Pictures, find_images, given_pictures
 from tersa.data.listing import Listing
+from tersa.data.near_copies import Seen, short_digest
 from tersa.data.samples import sample_crops
-from tersa.data.seen import Seen, short_digest
-from tersa.data.spool import Spool, Spooled
+from tersa.data.spool import Spool
 from tersa.data.stream import Stream, reading_notes
 from tersa.errors import TersaError
 from tersa.jobs.speedup.images import Part
-from tersa.jobs.tasks.base import InferenceTask
 from tersa.models.picture import Picture
+from tersa.tasks.base import InferenceTask
 
 Images = Pictures | None
 
@@ -73,7 +73,7 @@ def draw_sample(
     notes += reading_notes(skipped, warnings)
 
     rows = dict(zip(listed.names, range(len(listed)), strict=True))
-    whole = replace(Part.of(Spooled(spool, range(len(names))), preprocess, names), scored=task.scored)
+    whole = replace(Part.of(spool, preprocess, names), scored=task.scored)
     seen = earlier.adding(whole.source, whole.digests)
     whole = replace(whole, labels=labels[[rows[name] for name in names]], groups=seen.groups_of(whole.digests))
     new = np.flatnonzero(~np.isin(whole.groups, earlier.groups if only_new else earlier.groups[:0]))

@@ -1,10 +1,14 @@
 """Splits the sample once. Whatever is fitted or chosen sees no image of the calibration set."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate, pairwise
+from typing import Self
 
-from tersa.jobs.speedup.history import History
+import numpy as np
+
+from tersa.data.near_copies import Seen
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.sample import FEWEST_TO_SPLIT, SAMPLE_CROPS, Sample
 
@@ -12,6 +16,21 @@ MOST_HELD_BACK = 128
 CALIBRATION_SHARE = 0.55  # at least, where a draft is trained
 EXPECTED_CHANGES = 2.5  # that the budget must allow on the calibration set; with under 2.3, nothing is ever certified
 FEWEST_TO_TRAIN = 75
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    seen: Seen = field(default_factory=Seen)
+    order: np.ndarray = field(default_factory=partial(np.zeros, 0, np.uint64))  # of the last run's groups
+    seed: int = 0
+
+    @classmethod
+    def of(cls, arrays: dict[str, np.ndarray]) -> Self:
+        seen = Seen(arrays["digests"], arrays["groups"], arrays["thumbnails"])
+        return cls(seen, arrays["order"], int(arrays["seed"].tobytes()))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return vars(self.seen) | {"order": self.order, "seed": np.frombuffer(b"%d" % self.seed, np.uint8)}
 
 
 @dataclass(frozen=True)

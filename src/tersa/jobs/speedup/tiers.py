@@ -9,13 +9,12 @@ from torch import Tensor, nn
 
 from tersa.adapt.importer import import_vit
 from tersa.adapt.probabilities import in_logits
-from tersa.adapt.source import Callee, Original
+from tersa.adapt.source import FunctionModule, Original
 from tersa.adapt.wrapped import Split, split_around_backbone
+from tersa.deploy.result import checked_size
 from tersa.deploy.targets.base import Target
 from tersa.deploy.traced import trace_module
 from tersa.errors import TersaError, Unsupported
-from tersa.jobs.kinds import Kind
-from tersa.jobs.result import checked_size
 from tersa.jobs.speedup.backends.base import Backend
 from tersa.jobs.speedup.backends.onnx_file import OnnxBackend
 from tersa.jobs.speedup.backends.traced import TracedBackend
@@ -24,14 +23,14 @@ from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.search.layers import search_layers
 from tersa.jobs.speedup.search.scorer import Aim, Found, Scorer
 from tersa.jobs.speedup.search.tokens import search_tokens
-from tersa.jobs.tasks import find_task
+from tersa.kinds import Kind
 from tersa.measure.operations import count_gmacs
-from tersa.models.activation import OutputActivation
 from tersa.models.any_spec import AnySpec, signature_of
-from tersa.models.signature import Signature
+from tersa.models.outputs import OutputActivation
 from tersa.models.spec import Reduction, Step, Wrapper
-from tersa.models.traced_spec import TracedSpec
+from tersa.models.traced_spec import Signature, TracedSpec
 from tersa.models.vit import ViT
+from tersa.tasks import find_task
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,7 @@ def _check_stated(split: Split, kind: Kind) -> None:
 
 
 def _wrapped(split: Split, original: Original) -> ViT:
-    def step(module: Callee, shape: tuple[int, ...]) -> Step:
+    def step(module: FunctionModule, shape: tuple[int, ...]) -> Step:
         run = partial(_in_float32, module)
         try:
             return Step(run, trace_module(module, x := torch.zeros(1, *shape)), tuple(run(x).shape[1:]))

@@ -17,11 +17,11 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from tersa.deploy.atomic import sibling, write_file
+from tersa.deploy.resume import AFRESH, checked_record, stopped_work
 from tersa.errors import TersaError
-from tersa.jobs.resume import AFRESH, checked_record, stopped_work
-from tersa.jobs.speedup.history import History
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.origin import same_outputs
+from tersa.jobs.speedup.splits import History
 from tersa.models.spec import Run
 from tersa.progress import notice, track
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.optimize import linprog
 from torch import Tensor, nn
 
 from tersa.adapt.compress.model import check_family, head_sizes
@@ -15,8 +16,6 @@ from tersa.adapt.compress.site import CompressedSite, Compression, Source
 from tersa.adapt.language import fetch_pretrained
 from tersa.data.text import Texts, encoder, read_corpus, tokens_digest
 from tersa.errors import TersaError
-from tersa.jobs.kinds.base import Given
-from tersa.jobs.kinds.language import Language
 from tersa.jobs.study.captured import Window, capture
 from tersa.jobs.study.decoder_fit import DecoderFit, relative_errors, seeded
 from tersa.jobs.train.checkpoint import Checkpoint
@@ -25,8 +24,9 @@ from tersa.jobs.train.experiment import Outcome
 from tersa.jobs.train.loop import Progress
 from tersa.jobs.train.recipe import KvRecipe, Options
 from tersa.jobs.train.text import weights_digest
+from tersa.kinds.base import Given
+from tersa.kinds.language import Language
 from tersa.measure.perplexity import windows_of
-from tersa.measure.pursuit import basis_pursuit
 from tersa.models.checked import checked
 from tersa.models.room import check_room
 from tersa.nn.csat import DECODERS
@@ -146,3 +146,10 @@ class ErrorProbe(DecoderFit):
     @cached_property
     def sources(self) -> dict[str, Any]:
         return self.activations.digests | {"task": "attention-error"}
+
+
+def basis_pursuit(dictionary: np.ndarray, row: np.ndarray) -> np.ndarray:
+    """argmin ‖α‖₁ where dictionary α = row, as a linear program over α's positive and negative parts."""
+    atoms = dictionary.shape[1]
+    parts = linprog(np.ones(2 * atoms), A_eq=np.hstack([dictionary, -dictionary]), b_eq=row).x
+    return parts[:atoms] - parts[atoms:]

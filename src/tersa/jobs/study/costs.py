@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from tersa.jobs.bench import bench
-from tersa.jobs.kinds import resolve
 from tersa.jobs.study.attention_error import ErrorProbe, attend
 from tersa.jobs.study.questions import Questions
 from tersa.jobs.study.reading import Reading
@@ -18,6 +17,7 @@ from tersa.jobs.text.bench import time_models
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.experiment import Experiment
 from tersa.jobs.train.text import TokenTask
+from tersa.kinds import resolve
 from tersa.measure.machine import describe_machine
 from tersa.measure.timer import time_interleaved
 

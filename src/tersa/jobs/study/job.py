@@ -15,8 +15,6 @@ from tersa.data.training import TrainingData
 from tersa.deploy.atomic import locked
 from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
-from tersa.jobs.kinds import resolve
-from tersa.jobs.options import check_batch_and_threads
 from tersa.jobs.study.attention_error import Activations, ErrorProbe
 from tersa.jobs.study.costs import COSTS
 from tersa.jobs.study.design import Arm, Design, Task, read_design
@@ -24,12 +22,15 @@ from tersa.jobs.study.lines import EncodedLines
 from tersa.jobs.study.questions import Questions, Seen
 from tersa.jobs.study.reading import Reading
 from tersa.jobs.study.recall import AssociativeRecall, Recall
-from tersa.jobs.study.store import Store
+from tersa.jobs.study.store import Store, current_run
 from tersa.jobs.study.summary import Run, summarize
 from tersa.jobs.train.checkpoint import Checkpoint
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.experiment import Experiment
 from tersa.jobs.train.job import choose_task
+from tersa.kinds import resolve
+from tersa.kinds.language import causal
+from tersa.options import check_batch_and_threads
 from tersa.progress import notice, showing_progress
 from tersa.report.frame import Report
 from tersa.report.study import as_csv, as_html, as_markdown
@@ -69,7 +70,9 @@ def study(
 class _Work:
     def __init__(self, design: Design, store: Store, cluster: Cluster) -> None:
         self.design, self.store, self.cluster = design, store, cluster
-        self.model, self.data, self.activations = lru_cache(2)(resolve), cache(TrainingData), lru_cache(1)(Activations)
+        self.model = lru_cache(2)(resolve)
+        self.data = cache(TrainingData)
+        self.activations = lru_cache(1)(Activations)
         self.lines, self.seen = lru_cache(1)(EncodedLines), Seen()
         self.identities: dict[str, list[dict[str, Any]]] = {}
         self.held_out: dict[str, list[str]] = {}
@@ -104,7 +107,7 @@ class _Work:
         task, runs = self.task(arm), []
         for identity in self.identities[arm.name]:
             checkpoint = Checkpoint(self.store.folder / f"{self.store.place(identity)}.checkpoint", identity)
-            runs.append(self.store.once(identity, partial(self.run, arm, task, checkpoint)))
+            runs.append(current_run(self.store.once(identity, partial(self.run, arm, task, checkpoint))))
             if self.cluster.leads:
                 checkpoint.remove()
             self.cluster.wait()
@@ -150,7 +153,7 @@ def _training(work: _Work, arm: Arm) -> Experiment:
 
 
 def _recall(kind: type[Recall], work: _Work, arm: Arm) -> Experiment:
-    return kind(work.model(arm.model).language(), arm.options, work.cluster)
+    return kind(causal(work.model(arm.model)), arm.options, work.cluster)
 
 
 def _attention_error(work: _Work, arm: Arm) -> Experiment:
@@ -164,7 +167,7 @@ def _reading(work: _Work, arm: Arm) -> Experiment:
 
 
 def _questions(work: _Work, arm: Arm) -> Experiment:
-    return Questions(work.model(arm.model).language(), arm.data, arm.options, work.cluster, work.seen)
+    return Questions(causal(work.model(arm.model)), arm.data, arm.options, work.cluster, work.seen)
 
 
 TASKS: dict[Task, Callable[[_Work, Arm], Experiment]] = {

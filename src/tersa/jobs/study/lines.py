@@ -43,7 +43,9 @@ class EncodedLines:
         self.trocr = TrOcr(name)
         lines = hashlib.sha256(repr(self.lines).encode()).hexdigest()
         self.digests = {"model": weights_digest(self.trocr.model), "data": lines}
-        self.encoded, self.exact, self.outputs = cache(self._encoded), cache(self._exact), lru_cache(2)(self._outputs)
+        self.encoded = cache(self._encoded)
+        self.exact = cache(self._exact)
+        self.outputs = lru_cache(2)(self._outputs)
         self.compressed, self.undecoded = lru_cache(1)(self._compressed), cache(self.read)
 
     @cached_property

@@ -14,7 +14,6 @@ from tersa.adapt.compress.model import compress
 from tersa.adapt.vision_language import on_model, question_inputs
 from tersa.data.images import SUFFIXES, find_files
 from tersa.data.questions import LETTERS, Question, about_pages, about_photos
-from tersa.jobs.kinds.language import Language
 from tersa.jobs.reduce import reduce_tokens
 from tersa.jobs.study.decoder_fit import seeded
 from tersa.jobs.train.checkpoint import Checkpoint
@@ -23,6 +22,7 @@ from tersa.jobs.train.experiment import Experiment, Outcome
 from tersa.jobs.train.loop import Progress
 from tersa.jobs.train.recipe import Options, QuestionRecipe
 from tersa.jobs.train.text import weights_digest
+from tersa.kinds.language import Language
 from tersa.progress import track
 
 USUAL_QUESTIONS, ANSWER_TOKENS = 100, 14

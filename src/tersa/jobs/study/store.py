@@ -43,6 +43,11 @@ class Store:
             write_file(self.folder / name, text.encode(errors="replace"))
 
 
+def current_run(run: dict[str, Any]) -> dict[str, Any]:
+    """Returns a saved run with all of today's keys, and with a classifier's string of hits as its `values`."""
+    return {"others": {}, "parts": {}, "gradient_norms": [], "values": [*run.get("hits", "")]} | run
+
+
 def _read(path: Path) -> dict[str, Any] | None:
     if not path.is_file():
         return None

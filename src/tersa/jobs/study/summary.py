@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tersa.jobs.options import public_name
 from tersa.jobs.study.design import Design
 from tersa.measure.intervals import Estimate, geometric_estimate, seeds_estimate
+from tersa.options import public_name
 from tersa.report.frame import REPORT_VERSION, Report
 from tersa.report.study import SAME, finding
 from tersa.report.tables import COST_COLUMNS, METRICS
@@ -37,7 +37,7 @@ def summarize(
                 "setting": arm.setting,
                 "changes": arm.changes,
                 "control": arm.control,
-                **_means([run.get("others", {}) for run in own]),
+                **_means([run["others"] for run in own]),
                 metric: asdict(_score(scores, metric)),
                 f"{metric}_by_seed": (scores.mean(1) if METRICS[metric].share else np.exp(scores.mean(1))).tolist(),
                 "parts": _parts(own, other, metric),
@@ -74,7 +74,7 @@ def summarize(
 
 
 def _scores(runs: list[Run]) -> np.ndarray:
-    return np.array([run.get("values") or [*run["hits"]] for run in runs], float)
+    return np.array([run["values"] for run in runs], float)
 
 
 def _score(values: np.ndarray, metric: str) -> Estimate:
@@ -99,8 +99,8 @@ def _parts(runs: list[Run], baseline: list[Run], metric: str) -> dict[str, Any]:
 
 
 def _by_part(runs: list[Run]) -> dict[str, np.ndarray]:
-    """The parts that every run has. One that an earlier release saved may have none."""
-    parts = [run.get("parts", {}) for run in runs]
+    """Returns the scores of each part that every run has."""
+    parts = [run["parts"] for run in runs]
     names = [name for first in parts[:1] for name in first if all(name in own for own in parts)]
     return {name: np.array([own[name] for own in parts]) for name in names}
 
@@ -117,7 +117,7 @@ def _gradients(runs: list[Run], baseline: list[Run]) -> dict[str, Any] | None:
 
 def _steadiness(runs: list[Run]) -> dict[str, np.ndarray] | None:
     """By seed: the median norm, the largest over that, and the typical change in percent from step to step."""
-    norms = [np.array([norm for _, norm in run.get("gradient_norms", [])]) for run in runs]
+    norms = [np.array([norm for _, norm in run["gradient_norms"]]) for run in runs]
     if not norms or any(len(set(own)) < 2 for own in norms):
         return None
     figures = [(np.median(own), own.max() / np.median(own), np.abs(np.diff(np.log(own))).mean()) for own in norms]

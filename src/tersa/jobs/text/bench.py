@@ -13,16 +13,15 @@ import torch
 
 from tersa.adapt.compress.model import compress, compression_of
 from tersa.adapt.source import inference
-from tersa.adapt.vision_language import on_model, question_inputs, sees, text_config
+from tersa.adapt.vision_language import on_model, question_inputs, reads_pictures, text_config
 from tersa.data.images import find_images
 from tersa.data.samples import sample_crops
 from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
-from tersa.jobs.kinds import Model
-from tersa.jobs.kinds.language import resolve_language
-from tersa.jobs.options import read_lengths, refuse_options
 from tersa.jobs.reduce import reduce_tokens
-from tersa.jobs.text.cache import cache_size
+from tersa.kinds import Model
+from tersa.kinds.language import resolve_language
+from tersa.measure.cache import cache_size
 from tersa.measure.machine import describe_machine
 from tersa.measure.timer import Timings, time_interleaved
 from tersa.models.language.base import LanguageModel
@@ -30,9 +29,10 @@ from tersa.models.language.cache import cache_bytes
 from tersa.models.language.limits import check_length, length_limit
 from tersa.models.picture import read_image
 from tersa.models.room import check_room
+from tersa.options import read_lengths, refuse_options
 from tersa.progress import notice
+from tersa.report.frame import check_picture_path, save_picture
 from tersa.report.lengths import plot_by_length
-from tersa.report.picture_file import check_picture_path, save_picture
 
 FEWEST_STEPS, WARM_UP_TOKENS = 64, 1100
 TIME_LIMIT = 30
@@ -57,7 +57,7 @@ def bench_text(
     """With a budget or a keep rate, each model is followed by such a copy. One that sees is asked about a picture."""
     kinds = [resolve_language(model) for model in models]
     configs = [kind.config for kind in kinds]
-    if all(map(sees, configs)) and context is None:
+    if all(map(reads_pictures, configs)) and context is None:
         refuse_options("a question about a picture has one length", output=output)
         picture = read_image(find_images(Path(images))[0]) if images else next(iter(sample_crops(1).values()))
         prompts = [question_inputs(kind.processor(), [picture], QUESTION) for kind in kinds]

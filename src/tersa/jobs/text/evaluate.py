@@ -11,12 +11,13 @@ from tersa.adapt.source import inference
 from tersa.data.text import Texts, encoder, read_tokens
 from tersa.deploy.devices import find_device, torch_threads
 from tersa.errors import TersaError
-from tersa.jobs.kinds import Kind
-from tersa.jobs.options import check_seed, refuse_options
-from tersa.jobs.text.cache import check_cache
 from tersa.jobs.text.facts import USUAL_PROMPTS, fact_figures, fact_prompts, found_facts
+from tersa.kinds import Kind
+from tersa.kinds.language import causal
+from tersa.measure.cache import check_cache
 from tersa.measure.intervals import with_interval
 from tersa.measure.perplexity import perplexity, perplexity_ratio, second_halves, token_losses, windows_of
+from tersa.options import check_seed, refuse_options
 
 TOKENS_AT_ONCE = 1024
 STREAMING_FORGETS = "A streaming cache is compressed before the question is read. To keep facts, use --prefill exact."
@@ -37,7 +38,7 @@ def evaluate_text(
     max_tokens: int | None,
     tokenizer: Any,
 ) -> dict[str, Any]:
-    (model := kind.language()).check_trained()
+    (model := causal(kind)).check_trained()
     if max_tokens is not None and max_tokens < 2:
         raise TersaError(f"max_tokens must be 2 or more, not {max_tokens}.")
     if facts:

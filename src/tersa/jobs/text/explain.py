@@ -8,16 +8,17 @@ from tersa.adapt.compress.model import as_written, compression_of
 from tersa.adapt.source import inference
 from tersa.data.text import encoder, read_tokens
 from tersa.errors import TersaError
-from tersa.jobs.kinds.language import Language
-from tersa.measure.coefficients import recorded_coefficients
+from tersa.kinds.base import Kind
+from tersa.kinds.language import causal
+from tersa.measure.saliency import recorded_coefficients
 from tersa.report.explain import Panel, coefficient_panels
 
 MOST_TOKENS = 4096
 
 
-def text_panels(model: Language, file: Path) -> dict[str, Panel]:
+def text_panels(kind: Kind, file: Path) -> dict[str, Panel]:
     """For the file's first window."""
-    model.check_trained()
+    (model := causal(kind)).check_trained()
     tokens = read_tokens([file], encoder(model.tokenizer()), min(model.context(None), MOST_TOKENS))
     opened = model.on(torch.device("cpu"))
     with inference(opened), recorded_coefficients(opened) as found:

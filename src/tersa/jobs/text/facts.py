@@ -31,7 +31,9 @@ def fact_prompts(tokens: np.ndarray, tokenizer: Any, context: int, seed: int) ->
     """One for each whole window. A prompt and its answer fill `context` tokens, and the depths are spread evenly."""
     if not (count := len(tokens) // context):
         raise TersaError(f"The text has {len(tokens):,} tokens, fewer than one prompt. Choose a shorter --context.")
-    random, encode, chat = np.random.default_rng(seed), encoder(tokenizer), bool(tokenizer.chat_template)
+    random = np.random.default_rng(seed)
+    encode = encoder(tokenizer)
+    chat = bool(tokenizer.chat_template)
     (opening, closing), prompts = special_tokens_around(tokenizer, chat), []
     for number, depth in enumerate((random.permutation(count) + random.random(count)) / count):
         (fact,) = draw_facts(random)

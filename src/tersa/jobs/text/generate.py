@@ -17,16 +17,16 @@ from tersa.data.images import Pictures, given_pictures
 from tersa.data.text import encoder, read_pieces, special_tokens_around
 from tersa.deploy.devices import find_device, torch_threads
 from tersa.errors import TersaError
-from tersa.jobs.kinds import Model
-from tersa.jobs.kinds.language import resolve_language
-from tersa.jobs.options import check_batch_and_threads, check_seed, refuse_options
 from tersa.jobs.reduce import reduce_tokens
-from tersa.jobs.text.cache import check_cache
-from tersa.models.finite import check_finite
+from tersa.kinds import Model
+from tersa.kinds.language import resolve_language
+from tersa.measure.cache import check_cache
 from tersa.models.language.base import LanguageModel
 from tersa.models.language.cache import cache_bytes
 from tersa.models.language.limits import check_length, length_limit
+from tersa.models.outputs import check_finite
 from tersa.models.picture import read_image
+from tersa.options import check_batch_and_threads, check_seed, refuse_options
 from tersa.progress import notice
 
 USUAL_NEW_TOKENS, MAX_PICTURES = 200, 64

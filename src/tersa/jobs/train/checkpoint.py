@@ -11,7 +11,7 @@ import safetensors.torch
 from torch import Tensor
 
 from tersa.deploy.atomic import remove_file, write_file
-from tersa.jobs.resume import checked_record
+from tersa.deploy.resume import checked_record
 
 CHECKPOINT_VERSION = 1
 BYTES_PER_PARAMETER = 32  # two checkpoints while one replaces the other, each with the best weights and Adam's moments

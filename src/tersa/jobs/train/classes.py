@@ -1,7 +1,7 @@
 """The task of classifying images."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
@@ -18,14 +18,21 @@ from tersa.data.examples import Examples
 from tersa.data.splits import split_named
 from tersa.data.training import TrainingData
 from tersa.errors import TersaError
-from tersa.jobs.kinds.base import ADVICE, Kind
 from tersa.jobs.train.cluster import Cluster, Precision
 from tersa.jobs.train.experiment import Outcome
 from tersa.jobs.train.images import ImageTask
 from tersa.jobs.train.inputs import Batch, Inputs
+from tersa.jobs.train.network import network_classifier
 from tersa.jobs.train.recipe import ClassRecipe, Options
 from tersa.jobs.train.regularize import RandAugmented, Teacher, mixed
+from tersa.jobs.train.trainable import Trainable
+from tersa.jobs.train.vit import TrainableViT
+from tersa.kinds.base import ADVICE, Kind
+from tersa.kinds.network import NetworkKind
+from tersa.kinds.vit import ViTKind
 from tersa.measure.intervals import share_estimate
+
+TRAINABLES: dict[type[Kind], Callable[..., Trainable[Any]]] = {ViTKind: TrainableViT, NetworkKind: network_classifier}
 
 
 class Classification(ImageTask[Dataset]):
@@ -33,11 +40,14 @@ class Classification(ImageTask[Dataset]):
     recipe: ClassRecipe
 
     def __init__(self, model: Kind, data: TrainingData, options: Options, cluster: Cluster) -> None:
+        if type(model) not in TRAINABLES:
+            raise model.cannot_serve("a PyTorch model")
         beside_boxes = options.head is None and data.boxes
         reading = options.max_images, options.pixel_range
         examples = _classes_beside_boxes(data, *reading) if beside_boxes else data.examples(*reading)
         digits = isinstance(examples.train.pictures[0], np.ndarray)  # MNIST's format; a mirrored 2 is no 2
-        super().__init__(model.classifier(options, examples, cluster), examples, cluster, "crop" if digits else "flip")
+        trainable = TRAINABLES[type(model)](model, options, examples, cluster)
+        super().__init__(trainable, examples, cluster, "crop" if digits else "flip")
         self.labels = torch.tensor(examples.train.labels)
         self.teacher = Teacher(self.recipe.teacher, examples.classes, cluster) if self.recipe.teacher else None
 

@@ -12,9 +12,8 @@ from tersa.data.stream import batched
 from tersa.deploy.checked_export import CHECKED_BATCH, check_export
 from tersa.deploy.folder import ONNX, WEIGHTS, onnx_files
 from tersa.deploy.modules import DeviceModule, RuntimeModule
+from tersa.deploy.result import Saved, checked_size
 from tersa.deploy.session import Session
-from tersa.jobs.kinds import resolve
-from tersa.jobs.result import Saved, checked_size
 from tersa.jobs.train.checkpoint import BYTES_PER_PARAMETER
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.experiment import Experiment, Finished
@@ -22,6 +21,7 @@ from tersa.jobs.train.inputs import Batch, Frozen, Inputs, Pixels, Views
 from tersa.jobs.train.loop import Progress, decays
 from tersa.jobs.train.recipe import ImageRecipe
 from tersa.jobs.train.trainable import Trainable
+from tersa.kinds import resolve
 from tersa.measure.operations import count_gmacs
 from tersa.progress import notice, track
 from tersa.report.tables import METRICS
@@ -104,7 +104,7 @@ class ImageTask(Experiment, Generic[Part]):
             "classes": list(examples.classes),
             "label_source": examples.source,
             "images": sizes | {"skipped": examples.skipped},
-            "options": {"teacher": None} | self.reported_options() | chosen | {"views": self.views or None},
+            "options": self.reported_options() | chosen | {"views": self.views or None},
             **self.trainable.described(),
             "gmacs": count_gmacs(self.spec),
             "parameters": self.parameters,

@@ -10,10 +10,8 @@ from typing import Any
 from tersa.data.training import TrainingData
 from tersa.deploy.atomic import check_destination, check_not_input, keeping_work, locked
 from tersa.deploy.devices import torch_threads
+from tersa.deploy.result import Result, write_result
 from tersa.errors import TersaError
-from tersa.jobs.kinds import Kind, Model, resolve
-from tersa.jobs.options import check_batch_and_threads, public_name
-from tersa.jobs.result import Result, write_result
 from tersa.jobs.train.boxes import Detection
 from tersa.jobs.train.checkpoint import LOG, Checkpoint, log_text
 from tersa.jobs.train.classes import Classification
@@ -22,8 +20,11 @@ from tersa.jobs.train.images import ImageTask
 from tersa.jobs.train.kv_fit import KvFit
 from tersa.jobs.train.recipe import KvRecipe, Options, TextRecipe, read_recipe
 from tersa.jobs.train.text import LanguageModelling
+from tersa.kinds import Kind, Model, resolve
+from tersa.kinds.language import causal
 from tersa.measure.machine import describe_machine
 from tersa.models.preprocess import Preprocess
+from tersa.options import check_batch_and_threads, public_name
 from tersa.progress import notice, showing_progress
 from tersa.report.frame import REPORT_VERSION
 from tersa.report.train import render, verdict
@@ -104,9 +105,9 @@ def choose_task(
 ) -> ImageTask[Any] | LanguageModelling:
     """Data with boxes makes a detector, unless the model cannot be one or the options ask for a linear head."""
     if model.takes == "text" and options.kv_budget is not None:
-        return KvFit(model.language(), data, KvRecipe.of(options, "a fit to --kv-budget"), cluster)
+        return KvFit(causal(model), data, KvRecipe.of(options, "a fit to --kv-budget"), cluster)
     if model.takes == "text":
-        return LanguageModelling(model.language(), data, TextRecipe.of(options, "a language model"), cluster)
+        return LanguageModelling(causal(model), data, TextRecipe.of(options, "a language model"), cluster)
     if pixel_range := options.pixel_range or model.given.pixel_range:
         options = options.model_copy(update={"pixel_range": pixel_range})
     detects = options.head != "linear" if options.head else model.can_detect and data.boxes

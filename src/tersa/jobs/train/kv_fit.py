@@ -10,11 +10,11 @@ from torch import Tensor
 from tersa.adapt.compress.model import SITES, as_written, compress
 from tersa.data.training import TrainingData
 from tersa.errors import TersaError
-from tersa.jobs.kinds.language import Language
 from tersa.jobs.text.evaluate import figures
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.recipe import KvRecipe
 from tersa.jobs.train.text import LanguageModelling
+from tersa.kinds.language import Language
 from tersa.measure.perplexity import perplexity_ratio, second_halves
 
 FITTED_TOKENS, SCORED_TOKENS = 2**16, 2**14

@@ -10,17 +10,17 @@ from pydantic import BaseModel, Field, field_validator
 
 from tersa.data.augment import Augment
 from tersa.errors import TersaError
-from tersa.jobs.options import MAX_BATCH, beside, read_toml, refuse_options
-from tersa.jobs.reduce import DEFAULT_KEEP_RATE, DEFAULT_REDUCER, staged_schedule, stages
 from tersa.jobs.train.cluster import Precision
 from tersa.models.attentions import checked_mixing, saved_name
 from tersa.models.bit_depth import PixelRange, read_pixel_range
 from tersa.models.checked import checked
-from tersa.models.networks.spec import Head
+from tersa.models.network_spec import Head
 from tersa.models.rebuild import at_image_size
+from tersa.models.schedules import DEFAULT_KEEP_RATE, DEFAULT_REDUCER, staged_schedule, stages
 from tersa.models.sequence.spec import MAX_DECODER_STEPS, MAX_MEASUREMENTS, DecoderName, Mixing, PhiName
 from tersa.models.spec import Clca, Reduction, Spec
 from tersa.nn.reducers import find_reducer
+from tersa.options import MAX_BATCH, beside, read_toml, refuse_options
 
 RECIPE_VERSION = 1
 NAME_A_MODEL = "teacher", "tokenizer"

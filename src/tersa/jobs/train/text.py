@@ -16,13 +16,13 @@ from tersa.adapt.compress.model import SETTINGS
 from tersa.data.text import tokens_digest
 from tersa.data.training import TrainingData
 from tersa.deploy.language import SavedText
-from tersa.jobs.kinds.language import Language
 from tersa.jobs.text.evaluate import figures, scoring_batch
 from tersa.jobs.train.checkpoint import BYTES_PER_PARAMETER
 from tersa.jobs.train.cluster import Cluster, Precision
 from tersa.jobs.train.experiment import Experiment, Finished, Outcome
 from tersa.jobs.train.loop import Progress, decays
 from tersa.jobs.train.recipe import CorpusRecipe, ShapeRecipe
+from tersa.kinds.language import Language
 from tersa.measure.perplexity import group_means, token_losses, windows_of
 from tersa.models.language.base import LanguageModel
 from tersa.models.language.sizes import new_language_model
@@ -114,11 +114,9 @@ class LanguageModelling(TokenTask):
         self.corpus = corpus = data.corpus(self.tokenizer, context, recipe.max_tokens or self.usual_tokens(context))
         epochs = min(max(round(TOKENS_PER_RUN / len(corpus.train)), 1), MOST_EPOCHS) if kind.untrained else 1
         super().__init__(kind, recipe, len(self.tokenizer), context, cluster, epochs=epochs, **defaults)
-        self.size, self.notes, (self.split, self.held_out) = (
-            len(corpus.train) // context,
-            [*corpus.notes],
-            corpus.held_out,
-        )
+        self.size = len(corpus.train) // context
+        self.notes = [*corpus.notes]
+        (self.split, self.held_out) = corpus.held_out
 
     def usual_tokens(self, context: int) -> int | None:
         """To read of each split. None for all."""

@@ -1,4 +1,4 @@
-"""What training needs to know of an image model. Each kind that trains has a subclass, beside it in `jobs/kinds`."""
+"""What training needs to know of an image model. Each kind that trains has a subclass."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tersa.errors import TersaError
-from tersa.jobs.tasks.base import InferenceTask
 from tersa.measure.drift import LOOKS, Profile, moved_classes, moved_means, moved_shares
+from tersa.tasks.base import InferenceTask
 
 MOST_NAMED = 4
 

@@ -18,9 +18,7 @@ from tersa.deploy.devices import find_device, torch_threads
 from tersa.deploy.folder import is_saved
 from tersa.deploy.modules import original_run
 from tersa.errors import TersaError
-from tersa.jobs.calls import repeated_call
-from tersa.jobs.kinds import Model
-from tersa.jobs.options import check_batch_and_threads, public_name
+from tersa.jobs.calls import Call
 from tersa.jobs.speedup.baseline import profiles
 from tersa.jobs.speedup.certify import at_best, certificate_of, disputes, evidence
 from tersa.jobs.speedup.findings import changed_pictures, changes
@@ -31,20 +29,22 @@ from tersa.jobs.speedup.reference import batch_for, check_outputs
 from tersa.jobs.speedup.review import PAGE, Review
 from tersa.jobs.speedup.sample import Sample, draw_sample, most_images
 from tersa.jobs.speedup.work import read_history, work_folder
-from tersa.jobs.tasks import introduced
-from tersa.jobs.tasks.base import Budget, DecisionBudget, InferenceTask
 from tersa.jobs.verify.drift import drift
 from tersa.jobs.verify.original import find_original
 from tersa.jobs.verify.served import serve
 from tersa.jobs.verify.shipped import Shipped
+from tersa.kinds import Model
 from tersa.measure.drift import Profile
 from tersa.measure.machine import describe_machine
+from tersa.options import check_batch_and_threads, public_name
 from tersa.progress import notice, showing_progress
 from tersa.report.frame import Report
 from tersa.report.review import SAVED_AS
 from tersa.report.verdict import certificate_text
 from tersa.report.verify import VERIFY_REPORT_VERSION, render
 from tersa.resources import default_threads
+from tersa.tasks import introduced
+from tersa.tasks.base import Budget, DecisionBudget, InferenceTask
 
 
 def verify(
@@ -71,11 +71,13 @@ def verify(
     `device` is where the original runs, and a folder of the target cuda too.
     With `output`, that folder gets the report and the review. The folder that is checked never changes.
     """
-    arguments, started = dict(locals()), time.monotonic()
+    call, started = Call(verify, dict(locals())), time.monotonic()
     limits = {"min_cosine": min_cosine, "min_neighbours": min_neighbours, "min_recall": min_recall}
     check_ranges(max_drop=(max_drop or 0, 100), **{name: (value or 0, 1) for name, value in limits.items()})
     check_batch_and_threads(None, threads)
-    place, threads, shipped = find_device(device), threads or default_threads(), Shipped.read(Path(folder))
+    place = find_device(device)
+    threads = threads or default_threads()
+    shipped = Shipped.read(Path(folder))
     if reports := None if output is None else Path(output):
         _check_output(reports, shipped.folder)
 
@@ -122,7 +124,7 @@ def verify(
             write_file(reports / "report.json", json.dumps(report, indent=1).encode())
             page = render(report, changed_pictures(new, served.outputs, changed, task), reports.name)
             write_file(reports / "report.html", page.encode())
-            review.write(reports, repeated_call("verify", arguments | {"labels": SAVED_AS, "progress": True}))
+            review.write(reports, call.repeated(labels=SAVED_AS, progress=True))
     return report
 
 

@@ -7,10 +7,10 @@ from tersa.adapt.classes import Classes
 from tersa.adapt.probabilities import in_logits
 from tersa.adapt.source import Original
 from tersa.errors import TersaError, Unsupported
-from tersa.jobs.kinds import Kind, Model, resolve
 from tersa.jobs.speedup.origin import origin_of, same_outputs
-from tersa.jobs.tasks.base import InferenceTask
 from tersa.jobs.verify.shipped import Shipped
+from tersa.kinds import Kind, Model, resolve
+from tersa.tasks.base import InferenceTask
 
 
 def find_original(

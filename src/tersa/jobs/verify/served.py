@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from tersa.deploy.heap import trim_heap
 from tersa.deploy.targets import open_folder
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.reference import check_outputs
-from tersa.jobs.tasks.base import InferenceTask
 from tersa.jobs.verify.shipped import Shipped
 from tersa.measure.intervals import mean_estimate, share_estimate
-from tersa.models.activation import as_logits
+from tersa.models.outputs import as_logits
 from tersa.progress import notice
+from tersa.resources import trim_heap
+from tersa.tasks.base import InferenceTask
 
 
 @dataclass(frozen=True)

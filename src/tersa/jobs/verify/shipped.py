@@ -10,13 +10,13 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from tersa.deploy.folder import Manifest, damaged, read_manifest
 from tersa.errors import TersaError
-from tersa.jobs.options import flag_of
 from tersa.jobs.speedup.work import work_folder
-from tersa.jobs.tasks.base import InferenceTask, Tolerance
 from tersa.measure.drift import Profile
 from tersa.models.checked import first_problem
-from tersa.models.networks.spec import NetworkSpec
+from tersa.models.network_spec import NetworkSpec
 from tersa.models.spec import Spec
+from tersa.options import flag_of
+from tersa.tasks.base import InferenceTask, Tolerance
 
 
 class _Share(BaseModel):
@@ -52,6 +52,11 @@ class FirstRun(BaseModel):
     original_folder: Path | None = None  # in the private report
     history: list[Any] | None = None  # in that of `train`
 
+    @property
+    def retrained(self) -> bool:
+        """Up to format 4, `speedup` could train the weights further."""
+        return (self.chosen or {}).get("weights", "original") != "original"
+
 
 @dataclass(frozen=True)
 class Shipped:
@@ -68,11 +73,11 @@ class Shipped:
 
     @property
     def holds_original(self) -> bool:
-        """Up to format 4, `speedup` could train the weights further."""
+        """Whether its own float32 weights are the original's."""
         spec = self.manifest.spec
         if not isinstance(spec, Spec):
             return False
-        return self.first.chosen.get("weights", "original") == "original" if self.first.chosen else not spec.fitted
+        return not self.first.retrained if self.first.chosen else not spec.fitted
 
     @property
     def original_folder(self) -> Path | None:
@@ -88,9 +93,9 @@ class Shipped:
         limits = {name: own[name] for name in task.limits if name in own}
         limits |= {name: value for name, value in given.items() if value is not None}
         needed = task.limits[0]
-        if strangers := limits.keys() - task.limits:
+        if unrecognised := limits.keys() - task.limits:
             raise TersaError(
-                f"The budget of the task {task.name} has no {flag_of(min(strangers))}. Use {flag_of(needed)}."
+                f"The budget of the task {task.name} has no {flag_of(min(unrecognised))}. Use {flag_of(needed)}."
             )
         if needed not in limits:
             cause = "was made with --min-speedup" if self.first.min_speedup else "has lost its report.json"

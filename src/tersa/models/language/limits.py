@@ -6,7 +6,7 @@ from tersa.errors import TersaError
 
 
 def length_limit(config: PreTrainedConfig) -> int:
-    return getattr(getattr(config, "text_config", config), "max_position_embeddings", None) or 2**22
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**22
 
 
 def check_length(config: PreTrainedConfig, tokens: int, cure: str = "Use a shorter text.") -> None:

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from tersa.models.attentions import checked_mixing, sequence_attention
 from tersa.models.language.base import CHUNK, LanguageConfig, LanguageModel
-from tersa.models.sequence.layer import Layer, equal_inner
+from tersa.models.sequence.attentions import Full, Place
+from tersa.models.sequence.layer import Layer
 from tersa.nn.state import State
 
 PROMPT_CHUNK = 2 * CHUNK  # the fused kernel is fastest from 768 queries up
@@ -56,3 +57,10 @@ class Transformer(LanguageModel):
             wanted = min(max(state.length - first_kept, 0), chunk.shape[1])
             features.append(self.layers[-1](x, rope, state.layers[-1], wanted))
         return torch.cat(features, 1)
+
+
+def equal_inner(place: Place, inner: int) -> int:
+    """The MLP's width that gives a layer with this attention the parameters of one with full attention."""
+    with torch.device("meta"):
+        full, own = (sum(w.numel() for w in kind(place).parameters()) for kind in (Full, sequence_attention))
+    return max(inner + round((full - own) / (3 * place.width)), 1)

@@ -1,7 +1,6 @@
 """What every network shares, and the classifier."""
 
 import math
-from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -11,9 +10,10 @@ from torch import Tensor, nn
 
 from tersa.errors import TersaError, Unsupported, first_line
 from tersa.models.attentions import builders, saved_name
-from tersa.models.networks.spec import NetworkSpec
+from tersa.models.hooks import watching
+from tersa.models.network_spec import NetworkSpec
+from tersa.models.networks.pixels import PixelTransformer
 from tersa.models.rebuild import load_matching
-from tersa.models.sequence.pixels import PixelTransformer
 from tersa.models.uniform import SIZES
 from tersa.nn.fade_in import FadeIn
 
@@ -61,20 +61,16 @@ class Network(nn.Module):
         return self.finish(self.features(pixel_values))
 
     def features(self, pixel_values: Tensor) -> list[Tensor]:
-        """From the largest map to the smallest."""
-        maps, thread = dict[str, Tensor](), get_ident()
+        """Returns the backbone's maps, from the largest to the smallest."""
+        taps, maps, thread = [self.backbone.get_submodule(name) for name in self.taps], {}, get_ident()
 
-        def keep(name: str, _: nn.Module, __: object, output: Tensor) -> None:
+        def keep(layer: nn.Module, _: object, output: Tensor) -> None:
             if get_ident() == thread:  # another may be running this same network
-                maps[name] = output
+                maps[layer] = output
 
-        hooks = [self.backbone.get_submodule(name).register_forward_hook(partial(keep, name)) for name in self.taps]
-        try:
+        with watching(taps, keep):
             last = self.backbone.forward_features(pixel_values.contiguous(memory_format=torch.channels_last))
-        finally:
-            for hook in hooks:
-                hook.remove()
-        return [*(maps[name] for name in self.taps), last]
+        return [*(maps[layer] for layer in taps), last]
 
     def finish(self, maps: list[Tensor]) -> Tensor:
         raise NotImplementedError
@@ -144,3 +140,7 @@ def carry_over(old: Network, new: Network) -> set[str]:
     if own_attention(old.spec) != own_attention(new.spec):
         stale += [name for name in new.state_dict() if ".attention." in name]
     return load_matching(new, old.state_dict(), stale)
+
+
+def spec_of(base: Network | NetworkSpec) -> NetworkSpec:
+    return base.spec if isinstance(base, Network) else base

@@ -13,8 +13,9 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign, nms
 
+from tersa.models.hooks import watching
+from tersa.models.network_spec import DETECTIONS, MASK_SIDE, NetworkSpec
 from tersa.models.networks.base import Network
-from tersa.models.networks.spec import DETECTIONS, MASK_SIDE, NetworkSpec
 from tersa.nn.precision import full_precision
 
 Target = dict[str, Tensor]  # "boxes", "labels" and perhaps "masks", for one image
@@ -55,10 +56,8 @@ class Detector(Network):
     def _drop_unused(self) -> None:
         """Some backbones keep layers of their classifier even with no classes."""
         used: set[nn.Module] = set()
-        hooks = [part.register_forward_pre_hook(lambda ran, _: used.add(ran)) for part in self.backbone.modules()]
-        self.blank_maps()
-        for hook in hooks:
-            hook.remove()
+        with watching(self.backbone.modules(), lambda ran, *_: used.add(ran)):
+            self.blank_maps()
         for name, child in self.backbone.named_children():
             if used.isdisjoint(child.modules()):
                 setattr(self.backbone, name, nn.Identity())

@@ -2,12 +2,10 @@
 
 from typing import Any, Generic, TypeVar
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tersa.models.attentions import sequence_attention
-from tersa.models.sequence.attentions import Attention, Full, Place, last
+from tersa.models.sequence.attentions import Attention, last
 from tersa.models.sequence.parts import Linear
 
 Mixer = TypeVar("Mixer", bound=Attention)
@@ -19,11 +17,9 @@ class Layer(nn.Module, Generic[Mixer]):
     def __init__(self, attention: Mixer, width: int, inner: int, dropout: float = 0.0) -> None:
         super().__init__()
         self.attention_norm, self.attention = nn.RMSNorm(width, NORM_EPSILON), attention
-        self.mlp_norm, self.expand, self.contract = (
-            nn.RMSNorm(width, NORM_EPSILON),
-            Linear(width, 2 * inner),
-            Linear(inner, width),
-        )
+        self.mlp_norm = nn.RMSNorm(width, NORM_EPSILON)
+        self.expand = Linear(width, 2 * inner)
+        self.contract = Linear(inner, width)
         self.dropout = dropout
 
     def forward(self, x: Tensor, rope: Tensor, state: Any = None, keep: int | None = None) -> Tensor:
@@ -38,10 +34,3 @@ class Layer(nn.Module, Generic[Mixer]):
 
     def _dropped(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.dropout) if self.training and self.dropout else x
-
-
-def equal_inner(place: Place, inner: int) -> int:
-    """The MLP's width that gives a layer with this attention the parameters of one with full attention."""
-    with torch.device("meta"):
-        full, own = (sum(w.numel() for w in kind(place).parameters()) for kind in (Full, sequence_attention))
-    return max(inner + round((full - own) / (3 * place.width)), 1)

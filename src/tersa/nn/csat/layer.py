@@ -49,7 +49,9 @@ class CompressedSensingAttention(nn.Module):
         self.dim, self.heads, self.causal = dim, num_heads, causal
         self.layout = Layout(first=0, rows=measurements, block=recent, recent=recent)
         # With no bias on keys and values, Φ commutes with their projections.
-        self.query, self.key, self.value = nn.Linear(dim, dim), nn.Linear(dim, dim, False), nn.Linear(dim, dim, False)
+        self.query = nn.Linear(dim, dim)
+        self.key = nn.Linear(dim, dim, False)
+        self.value = nn.Linear(dim, dim, False)
         self.output = nn.Linear(dim, dim)
         sizes = Sizes(num_heads, dim // num_heads, measurements, learned, tied, seed, learned_length)
         self.phi = find_part("phi", PHIS, phi)(sizes)

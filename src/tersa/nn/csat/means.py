@@ -32,7 +32,10 @@ class Means(Phi):
 
     def merged(self, rows: Rows, slots: Tensor, count: int, mean: Tensor | float = 0.0) -> Rows:
         """`slots`, (B, heads, rows), says where each row goes."""
-        keys, values, bias, size_gain = widened(rows.keys), widened(rows.values), _bias(rows), 1.0
+        keys = widened(rows.keys)
+        values = widened(rows.values)
+        bias = _bias(rows)
+        size_gain = 1.0
         if self.sizes.learned:
             mean, size_gain = mean * self.gains[0] + self.offset, self.gains[1]  # type: ignore[assignment]
         logits = bias + (keys * mean[..., None, :]).sum(3) if isinstance(mean, Tensor) else bias

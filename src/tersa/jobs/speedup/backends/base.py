@@ -10,21 +10,20 @@ from typing import Any, cast
 import numpy as np
 from torch import nn
 
-from tersa.deploy.computation import Computation, Unbacked
+from tersa.deploy.computation import Computation, DraftAlone
 from tersa.deploy.export_draft import ExportedDraft
 from tersa.deploy.folder import MANIFEST, Files, Precision, manifest_bytes
 from tersa.deploy.modules import RuntimeModule
 from tersa.deploy.session import Runtime
 from tersa.deploy.targets import as_signed, find_target
 from tersa.deploy.targets.base import Target
-from tersa.jobs.footprint import resident_mb
 from tersa.jobs.speedup.images import Part
+from tersa.kinds.footprint import resident_mb
 from tersa.measure.operations import count_gmacs
-from tersa.models.activation import OutputActivation
 from tersa.models.any_spec import AnySpec
-from tersa.models.signature import Signature
+from tersa.models.outputs import OutputActivation
 from tersa.models.spec import Reduction
-from tersa.models.traced_spec import TracedSpec
+from tersa.models.traced_spec import Signature, TracedSpec
 
 INT8_IMAGES = 24  # that set int8's ranges
 SHORTCUT, TOKEN_REDUCTION, RESOLUTION = "Last-block shortcut", "Token reduction", "Lower resolution"
@@ -94,14 +93,12 @@ class Backend:
 
     def ship(self, design: Design) -> tuple[RuntimeModule, Files]:
         """The model as it is served, and its target's files."""
-        spec, whole = self._unbacked(design.drafts[0]) if design.alone else self._routed(design)
+        spec, whole = self._draft_alone(design.drafts[0]) if design.alone else self._routed(design)
         if design.activation:
             whole, spec = whole.ending_in(design.activation), spec.model_copy(update={"activation": design.activation})
         if isinstance(spec, TracedSpec):
-            whole, spec = (
-                replace(whole, signature=design.signature),
-                spec.model_copy(update={"signature": design.signature}),
-            )
+            whole = replace(whole, signature=design.signature)
+            spec = spec.model_copy(update={"signature": design.signature})
         files = self.target.build(whole, design.plan.precision)
         return RuntimeModule(spec, as_signed(self.target.open(files, self.threads, design.cascade), spec)), files
 
@@ -113,7 +110,7 @@ class Backend:
             last = self.computation(self.exact)
         return spec, last.behind(gates)
 
-    def _unbacked(self, draft: ExportedDraft) -> tuple[AnySpec, Computation]:
+    def _draft_alone(self, draft: ExportedDraft) -> tuple[AnySpec, Computation]:
         whole, own = self.spec(Design(self.exact)), draft.model.spec
         spec = TracedSpec(
             traced="draft",
@@ -125,7 +122,7 @@ class Backend:
             gmacs=count_gmacs(own.trunk),
             draft_alone=True,
         )
-        return spec, Unbacked.of(draft.gate(), whole.preprocess.shape, own.classes)
+        return spec, DraftAlone.of(draft.gate(), whole.preprocess.shape, own.classes)
 
     def computation(self, plan: Plan) -> Computation:
         raise NotImplementedError

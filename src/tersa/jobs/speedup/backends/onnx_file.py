@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from tersa.adapt.source import Callee
+from tersa.adapt.source import FunctionModule
 from tersa.deploy.checked_export import EXPORT_TOLERANCE, export_error
-from tersa.deploy.export_traced import traced_computation
 from tersa.deploy.onnx_file import OnnxFile, OnnxModule
 from tersa.deploy.onnx_import import import_graph, not_imported
 from tersa.deploy.traced import Traced, trace_module
+from tersa.deploy.traced_int8 import traced_computation
 from tersa.jobs.speedup.backends.base import Plan
 from tersa.jobs.speedup.backends.traced import TracedBackend
 
@@ -39,4 +39,4 @@ class OnnxBackend(TracedBackend):
         error = export_error(self.run(traced_computation(self.whole, graph))(pixels), outputs.numpy())
         if not error <= (EXPORT_TOLERANCE if self.reproduces else ROUNDED_TOLERANCE):
             raise not_imported(self.file, f"its output moves by {error:.1%}")
-        return graph.followed_by(trace_module(Callee(nn.Identity(), self.original.forward), outputs[:1]))
+        return graph.followed_by(trace_module(FunctionModule(nn.Identity(), self.original.forward), outputs[:1]))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from onnx import helper
 from torch import Tensor, nn
 
-from tersa.adapt.source import Callee
+from tersa.adapt.source import FunctionModule
 from tersa.deploy.traced import Traced, trace_module
 from tersa.models.rebuild import at_grid
 from tersa.models.spec import Step
@@ -53,7 +53,9 @@ def vit_at(vit: ViT, size: Size) -> ViT:
 
 def _step(run: Callable[[Tensor], Tensor], shape: tuple[int, ...]) -> Step:
     example = torch.zeros(1, *shape)
-    return Step(run, trace_module(Callee(nn.Identity(), lambda _, x: run(x)), example), tuple(run(example).shape[1:]))
+    return Step(
+        run, trace_module(FunctionModule(nn.Identity(), lambda _, x: run(x)), example), tuple(run(example).shape[1:])
+    )
 
 
 def _joined(first: Step, second: Step) -> Step:

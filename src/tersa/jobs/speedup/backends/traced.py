@@ -10,14 +10,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from tersa.adapt.source import Callee, Original
+from tersa.adapt.source import FunctionModule, Original
 from tersa.deploy.checked_export import CHECKED_BATCH, check_export
 from tersa.deploy.computation import Computation
-from tersa.deploy.export_traced import traced_computation
 from tersa.deploy.session import RUNTIME_ERRORS
 from tersa.deploy.targets.base import Target
 from tersa.deploy.traced import Traced, trace_module
-from tersa.deploy.traced_int8 import Calibrated, calibrate, layers
+from tersa.deploy.traced_int8 import Calibrated, calibrate, layers, traced_computation
 from tersa.errors import TersaError, first_line
 from tersa.jobs.speedup.backends.base import INT8_IMAGES, RESOLUTION, SHORTCUT, TOKEN_REDUCTION, Backend, Design, Plan
 from tersa.jobs.speedup.backends.resolution import Size, resizing, smaller_sizes
@@ -49,7 +48,7 @@ class TracedBackend(Backend):
 
     def trace(self, pixels: np.ndarray) -> Traced:
         """For pictures of this size, on which it is checked against the original."""
-        traced = trace_module(Callee(self.original.module, self.original.forward), torch.from_numpy(pixels[:1]))
+        traced = trace_module(FunctionModule(self.original.module, self.original.forward), torch.from_numpy(pixels[:1]))
         check_export(self.original, self.run(traced_computation(self.whole, traced)), pixels)
         return traced
 

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from tersa.data.augment import turned
 from tersa.jobs.speedup.images import Part
-from tersa.jobs.tasks.base import DecisionBudget
 from tersa.jobs.train.checkpoint import Checkpoint
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.loop import Loop, Plan, Task, decays
@@ -20,6 +19,7 @@ from tersa.models.draft import Draft, as_choices
 from tersa.models.spec import Run
 from tersa.models.vit import ViT
 from tersa.progress import track
+from tersa.tasks.base import DecisionBudget
 
 BATCH = 32
 MOST_VIEWS = 48  # of each image; more would only learn them by heart

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tersa.deploy.export_draft import DOUBTS, ExportedDraft, Observed, trace_trunk
+from tersa.deploy.export_draft import UNCERTAINTIES, ExportedDraft, Observed, trace_trunk
 from tersa.deploy.int8 import quantize
 from tersa.errors import TersaError
-from tersa.jobs.kinds import Kind, resolve
 from tersa.jobs.speedup.backends.base import INT8_IMAGES, digest
 from tersa.jobs.speedup.backends.vit import ViTBackend
 from tersa.jobs.speedup.candidates import Stage
@@ -26,15 +25,16 @@ from tersa.jobs.speedup.sample import Sample
 from tersa.jobs.speedup.search.scorer import Scorer
 from tersa.jobs.speedup.splits import Splits, images_to_train, split
 from tersa.jobs.speedup.work import Arrays
-from tersa.jobs.tasks.base import DecisionBudget, InferenceTask
 from tersa.jobs.train.checkpoint import Checkpoint
 from tersa.jobs.train.cluster import Cluster
+from tersa.kinds import Kind, resolve
 from tersa.measure.operations import count_gmacs
 from tersa.models.draft import Draft
 from tersa.models.networks.base import Network
 from tersa.models.spec import Run
 from tersa.models.vit import ViT
 from tersa.progress import notice, showing_progress
+from tersa.tasks.base import DecisionBudget, InferenceTask
 
 DEFAULT_DRAFT = "timm/mobilenetv3_large_100.ra_in1k"
 SMALLEST_GMACS = 0.3  # of an original that the default draft could be much faster than
@@ -151,7 +151,9 @@ class Drafter:
         work, training, side = self.scorer.work, splits.training, max(draft.spec.size)
         kept, views, spent = work.read(key), 0, 0.0
         if kept and not np.isin(kept["(learnt)"], splits.calibration.groups).any():
-            learnt, views, spent = kept.pop("(learnt)"), int(kept.pop("(views)")), float(kept.pop("(minutes)"))
+            learnt = kept.pop("(learnt)")
+            views = int(kept.pop("(views)"))
+            spent = float(kept.pop("(minutes)"))
             draft.trunk.load_state_dict(_tensors(kept))
             work.keeping(f"the draft at {side} px")
             if not (added := ~np.isin(training.groups, learnt)).any():
@@ -203,7 +205,7 @@ class Drafter:
 
         def rows(images: Part) -> list[np.ndarray]:
             def model() -> Run:
-                return lambda pixels: run()(pixels)[:, : classes + DOUBTS]
+                return lambda pixels: run()(pixels)[:, : classes + UNCERTAINTIES]
 
             return np.split(work.outputs(f"{key} answers", images, model, 8, "Running a draft"), [classes], axis=1)
 

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from tersa.data.degrade import DEGRADATIONS
-from tersa.deploy.export_draft import DOUBTS, Observed
+from tersa.deploy.export_draft import UNCERTAINTIES, Observed
 from tersa.jobs.speedup.cascade.ridge import fit_ridge, standardization
 from tersa.jobs.speedup.images import Part
 from tersa.models.draft import STATISTICS
@@ -45,12 +45,12 @@ def _detector(clean: Observed, observe: Callable[[Part], Observed], images: Part
     return {"detector.weight": weight, "detector.bias": bias}
 
 
-def guard_limits(doubts: np.ndarray) -> Limits:
+def guard_limits(uncertainties: np.ndarray) -> Limits:
     """From images that the guards were not fitted to. The limit of the margin is left at zero, which passes all."""
-    unfamiliar, degraded = np.quantile(doubts[:, 1:], FAMILIAR, axis=0).astype(np.float32).tolist()
+    unfamiliar, degraded = np.quantile(uncertainties[:, 1:], FAMILIAR, axis=0).astype(np.float32).tolist()
     return Limits(unfamiliar=unfamiliar, degraded=degraded)
 
 
-def guarded_margins(doubts: np.ndarray, limits: Limits) -> np.ndarray:
-    passes = (doubts[:, 1:] <= np.array(limits.values[1:DOUBTS], np.float32)).all(1)
-    return np.where(passes, -doubts[:, 0], -np.inf)
+def guarded_margins(uncertainties: np.ndarray, limits: Limits) -> np.ndarray:
+    passes = (uncertainties[:, 1:] <= np.array(limits.values[1:UNCERTAINTIES], np.float32)).all(1)
+    return np.where(passes, -uncertainties[:, 0], -np.inf)

@@ -1,6 +1,6 @@
-"""Puts cascades in order, from the mildest to the fastest, by what the held-back images promise.
+"""Puts cascades in order, from the mildest to the fastest, by what the held-back images predict.
 
-A price, the time that a changed answer is worth, sets all of the thresholds. As it falls, the stages answer more.
+A trade-off, the time that a changed answer is worth, sets all of the thresholds. As it falls, the stages answer more.
 """
 
 import math
@@ -15,17 +15,17 @@ from tersa.jobs.speedup.backends.base import Plan
 from tersa.jobs.speedup.candidates import Candidate, Stage, plan_stage
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.search.scorer import FASTER, Scorer, Trial
-from tersa.jobs.tasks.base import DecisionBudget
+from tersa.tasks.base import DecisionBudget
 
-PRICES = np.geomspace(1e6, 1e-2, 400)
-RENT = 1.07  # a further stage must save this much time, for the size and the memory that it takes
+TRADE_OFFS = np.geomspace(1e6, 1e-2, 400)
+STAGE_PENALTY = 1.07  # a further stage must save this much time, for the size and the memory that it takes
 FIRST_RISK = 0.02  # of the budget; each milder candidate would be one more chance to stop, and gain little
 HEAVY_TAILS = 1.5  # rounding and merging move a few logits much further than their mean error tells
 BLUR = np.linspace(-1, 1, 32)  # so few images leave gaps among their margins, where a model would seem never to err
 
 
 @dataclass(frozen=True)
-class Odds:
+class ErrorModel:
     """A stage changes an answer with probability exp(−margin / scale) / 2: the original's gap, with Laplace noise."""
 
     stage: Stage
@@ -51,12 +51,12 @@ class Odds:
 
 class Option(NamedTuple):
     risk: float
-    time: float  # with the rent of its stages
+    time: float  # with the penalty for its stages
     candidate: Candidate
 
 
 @dataclass(frozen=True)
-class Prospect:
+class CascadeEstimate:
     """A candidate, with the time and the chance of a changed answer for each image."""
 
     stages: tuple[Stage, ...]
@@ -65,52 +65,56 @@ class Prospect:
     risks: np.ndarray
 
     @classmethod
-    def alone(cls, odds: Odds) -> Self:
-        return cls((odds.stage,), (), np.full(len(odds.margins), odds.stage.time), odds.risks)
+    def alone(cls, errors: ErrorModel) -> Self:
+        return cls((errors.stage,), (), np.full(len(errors.margins), errors.stage.time), errors.risks)
 
-    def behind(self, odds: Odds, price: float) -> "Prospect":
+    def behind(self, errors: ErrorModel, trade_off: float) -> "CascadeEstimate":
         """The new stage answers where its risk costs less than going on does."""
-        least = odds.scale * math.log(price / (2 * self.cost(price)))
+        least = errors.scale * math.log(trade_off / (2 * self.cost(trade_off)))
         threshold = float(np.float32(np.clip(least, 0, np.finfo(np.float32).max)))
-        answers = odds.margins >= threshold
-        times, risks = odds.stage.time + self.times * ~answers, np.where(answers, odds.risks, self.risks)
-        return Prospect((odds.stage, *self.stages), (threshold, *self.thresholds), times, risks)
+        answers = errors.margins >= threshold
+        times, risks = errors.stage.time + self.times * ~answers, np.where(answers, errors.risks, self.risks)
+        return CascadeEstimate((errors.stage, *self.stages), (threshold, *self.thresholds), times, risks)
 
     @property
-    def rented_time(self) -> float:
-        return float(self.times.mean() * RENT ** len(self.thresholds))
+    def penalized_time(self) -> float:
+        return float(self.times.mean() * STAGE_PENALTY ** len(self.thresholds))
 
-    def cost(self, price: float) -> float:
-        return self.rented_time + price * float(self.risks.mean())
+    def cost(self, trade_off: float) -> float:
+        return self.penalized_time + trade_off * float(self.risks.mean())
 
     def option(self) -> Option:
         candidate = Candidate(self.stages, self.thresholds, float(self.times.mean()))
-        return Option(float(self.risks.mean()), self.rented_time, candidate)
+        return Option(float(self.risks.mean()), self.penalized_time, candidate)
 
 
-def cascades(scorer: Scorer, ladder: list[Trial], drafts: list[Stage]) -> list[Candidate]:
+def cascades(scorer: Scorer, pareto_front: list[Trial], drafts: list[Stage]) -> list[Candidate]:
     """The first is the exact plan. Each of the others is the safest that is clearly faster than the one before."""
     budget, images, branches = cast(DecisionBudget, scorer.budget), scorer.images, scorer.backend.target.branches
     allowed = budget.allowed_changes(images.original)
 
-    def fitted(stages: Iterable[Stage]) -> list[Odds]:
-        return [Odds.fit(stage, images, budget) for stage in stages]
+    def fitted(stages: Iterable[Stage]) -> list[ErrorModel]:
+        return [ErrorModel.fit(stage, images, budget) for stage in stages]
 
-    options = [Prospect.alone(odds).option() for odds in fitted(plan_stage(scorer, trial) for trial in ladder)]
-    plans = fitted(plan_stage(scorer, trial, in_cascade=True) for trial in ladder)
-    last = list(map(Prospect.alone, plans))
+    options = [
+        CascadeEstimate.alone(errors).option() for errors in fitted(plan_stage(scorer, trial) for trial in pareto_front)
+    ]
+    plans = fitted(plan_stage(scorer, trial, in_cascade=True) for trial in pareto_front)
+    last = list(map(CascadeEstimate.alone, plans))
     by_time = fitted(sorted(drafts, key=lambda stage: stage.time))
     chains = [
         chain for count in range(1, 1 + (len(drafts) if branches else 1)) for chain in combinations(by_time, count)
     ]
 
     # The guards send every unusual image to the fallback, so that must be within the budget by itself.
-    fallbacks = {one.stages: one for one, trial in zip(last, ladder, strict=True) if _only_rounds(trial, ladder[0])}
-    for price in PRICES:
-        checked = [last[0].behind(odds, price) for odds in plans[1:]] if branches else []
+    fallbacks = {
+        one.stages: one for one, trial in zip(last, pareto_front, strict=True) if _only_rounds(trial, pareto_front[0])
+    }
+    for trade_off in TRADE_OFFS:
+        checked = [last[0].behind(errors, trade_off) for errors in plans[1:]] if branches else []
         fallbacks |= {one.stages: one for one in (*last, *checked) if one.risks.mean() <= allowed}
-        drafted = [_chained(chain, fallback, price) for chain in chains for fallback in fallbacks.values()]
-        options += map(Prospect.option, [*checked, *drafted])
+        drafted = [_chained(chain, fallback, trade_off) for chain in chains for fallback in fallbacks.values()]
+        options += map(CascadeEstimate.option, [*checked, *drafted])
 
     order = options[:1]
     for option in sorted(options, key=lambda option: (option.risk, option.time)):
@@ -124,7 +128,7 @@ def _only_rounds(trial: Trial, exact: Trial) -> bool:
     return trial.plan.reduction == exact.plan.reduction and trial.spent <= 1
 
 
-def _chained(drafts: tuple[Odds, ...], fallback: Prospect, price: float) -> Prospect:
-    for odds in reversed(drafts):
-        fallback = fallback.behind(odds, price)
+def _chained(drafts: tuple[ErrorModel, ...], fallback: CascadeEstimate, trade_off: float) -> CascadeEstimate:
+    for errors in reversed(drafts):
+        fallback = fallback.behind(errors, trade_off)
     return fallback

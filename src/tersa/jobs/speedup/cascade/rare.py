@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from tersa.jobs.speedup.images import Part
-from tersa.jobs.tasks.base import InferenceTask
+from tersa.tasks.base import InferenceTask
 
 FEWEST_OF_A_CLASS, ENOUGH_OF_A_CLASS = 20, 100
 NAMED_CLASSES = 12

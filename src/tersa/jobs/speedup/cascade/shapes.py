@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tersa.jobs.tasks.base import InferenceTask
 from tersa.models.build import new_network
 from tersa.models.draft import Draft
 from tersa.models.networks.base import Network, carry_over
@@ -16,6 +15,7 @@ from tersa.models.preprocess import Preprocess
 from tersa.models.rebuild import at_image_size, rebuilt
 from tersa.models.spec import DraftSpec, Reduction, Spec
 from tersa.models.vit import ViT
+from tersa.tasks.base import InferenceTask
 
 LONGEST_SIDE, SHORTEST_SIDE = 160, 32  # of a draft that is distilled
 TAPS = 3  # of a ViT's blocks, that the guards read

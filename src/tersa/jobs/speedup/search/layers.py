@@ -25,8 +25,8 @@ def search_layers(scorer: Scorer, aim: Aim) -> Found:
     rounded = scorer.trial(min(choices, key=scorer.plan_time))
     if rounded.time > FASTER * exact.time or rounded.spent <= aim.spent / 10:
         return Found([exact, rounded], rounded)
-    rungs = scorer.rungs(_by_harm(scorer, backend, rounded.plan), aim)
-    return Found([exact, rounded, *map(scorer.trial, rungs)], rounded)
+    sampled = scorer.sampled_plans(_by_harm(scorer, backend, rounded.plan), aim)
+    return Found([exact, rounded, *map(scorer.trial, sampled)], rounded)
 
 
 def _by_harm(scorer: Scorer, backend: TracedBackend, whole: Plan) -> list[Plan]:

@@ -1,14 +1,12 @@
 """Plans token schedules from a few measurements: of what a cut at each block costs, and of what it saves."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from scipy.optimize import isotonic_regression, nnls
 
-Schedule = tuple[int, ...]  # patch tokens left after each block but the last
-Fewest = Callable[[int], int]
+from tersa.models.schedules import Fewest, Schedule, feasible
 
 MAX_PROBES = 6  # blocks; the harm of a cut at those between is interpolated
 MAX_COUNTS = 200  # the token counts that the planner chooses among
@@ -27,14 +25,6 @@ def probe_schedules(patches: int, blocks: int, fewest: Fewest) -> list[Schedule]
         left = np.interp(block / blocks, [0, 0.4, 0.8], [0.8, 0.55, 0.2])
         probes.append(feasible(patches, [patches] * block + [left * patches] * (blocks - block), fewest))
     return probes
-
-
-def feasible(patches: int, wanted: Sequence[float] | np.ndarray, fewest: Fewest) -> Schedule:
-    """The nearest schedule that a reducer can follow."""
-    counts = [patches]
-    for count in wanted:
-        counts.append(min(max(round(count), fewest(counts[-1])), counts[-1]))
-    return tuple(counts[1:])
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,17 @@ import numpy as np
 from tersa.jobs.speedup.backends.base import Backend, Plan
 from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.work import Arrays, Work
-from tersa.jobs.tasks.base import Budget
 from tersa.measure.timer import on_input, time_interleaved
-from tersa.models.finite import is_finite
+from tersa.models.outputs import is_finite
 from tersa.models.spec import Run
 from tersa.progress import notice, showing_progress
+from tersa.tasks.base import Budget
 
 PROBE_IMAGES = 56
 FASTER = 0.97  # of another model's time; above it, a model is not worth its error
-RUNGS = np.array([0.3, 0.55, 0.75, 0.9, 1])  # how far along the way to the most severe plan that the search allows
+SAMPLED_DEPTHS = np.array(
+    [0.3, 0.55, 0.75, 0.9, 1]
+)  # how far along the way to the most severe plan that the search allows
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,13 @@ class Found:
     reducers: Sequence[Trial] = ()  # each on the same schedule
 
     @property
-    def ladder(self) -> list[Trial]:
+    def pareto_front(self) -> list[Trial]:
         """From the exact plan on, each further from the original than the one before, and faster."""
-        ladder = self.trials[:1]
+        pareto_front = self.trials[:1]
         for trial in sorted(self.trials[1:], key=lambda trial: trial.distortion):
-            if trial.time <= FASTER * ladder[-1].time and math.isfinite(trial.distortion):
-                ladder.append(trial)
-        return ladder
+            if trial.time <= FASTER * pareto_front[-1].time and math.isfinite(trial.distortion):
+                pareto_front.append(trial)
+        return pareto_front
 
 
 class Scorer:
@@ -128,7 +130,7 @@ class Scorer:
         """Infinite if half precision has overflowed."""
         return self.budget.distortion(self.images.original[: len(outputs)], outputs) if is_finite(outputs) else math.inf
 
-    def edge(self, plans: list[Plan], aim: Aim) -> int:
+    def count_allowed(self, plans: list[Plan], aim: Aim) -> int:
         """Of plans from mild to severe, how many the aim allows. For a time, that includes the first to reach it."""
         low, high, timed = 0, len(plans), math.isfinite(aim.time)
         while low < high:
@@ -136,9 +138,9 @@ class Scorer:
             low, high = (middle + 1, high) if aim.allows(self.probe(plans[middle], timed)) else (low, middle)
         return min(low + timed, len(plans))
 
-    def rungs(self, plans: list[Plan], aim: Aim) -> list[Plan]:
+    def sampled_plans(self, plans: list[Plan], aim: Aim) -> list[Plan]:
         """A few of the plans that the aim allows, closer together towards its edge."""
-        counts = np.unique(np.ceil(RUNGS * self.edge(plans, aim)).astype(np.int64))
+        counts = np.unique(np.ceil(SAMPLED_DEPTHS * self.count_allowed(plans, aim)).astype(np.int64))
         return [plans[count - 1] for count in counts if count]
 
     def announce(self, model: str, time: float) -> None:

@@ -10,8 +10,9 @@ from typing import Any
 from tersa.deploy.folder import Precision
 from tersa.jobs.speedup.backends.base import TOKEN_REDUCTION, Plan
 from tersa.jobs.speedup.backends.vit import ViTBackend
-from tersa.jobs.speedup.search.schedules import Planner, Schedule, even_schedule, feasible, probe_schedules
+from tersa.jobs.speedup.search.schedules import Planner, even_schedule, probe_schedules
 from tersa.jobs.speedup.search.scorer import FASTER, PROBE_IMAGES, Aim, Found, Scorer, Trial
+from tersa.models.schedules import Schedule, feasible
 from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS
 from tersa.progress import notice, showing_progress, track
@@ -41,11 +42,11 @@ def search_tokens(scorer: Scorer, aim: Aim, reducer: str | None) -> Found:
         key = f"schedules in {precision} of {reducers} at {scorer.batch} for {scorer.budget} and {aim}"
         if scorer.guiding.has(key):
             scorer.work.keeping(f"the token schedules that were found for {precision}")
-        rungs, rivals = (
+        sampled, rivals = (
             [(Plan(precision, Reduction(**reduction)), time) for reduction, time in plans]
             for plans in scorer.guiding.listed(key, partial(_searched, scorer, planner, precision, reducers, aim))
         )
-        trials += _steadied([scorer.trial(plan) for plan, _ in rungs], [time for _, time in rungs])
+        trials += _smoothed([scorer.trial(plan) for plan, _ in sampled], [time for _, time in sampled])
         compared += [scorer.scored(plan, scorer.images[:PROBE_IMAGES], time) for plan, time in rivals]
     return Found(trials, rounded, compared)
 
@@ -59,12 +60,15 @@ def _searched(
     plans = _plans(planner, precision, reducers[0])
     if plans and len(reducers) > 1:
         # Which reducer is best depends on how deep the cut is, so they meet at the edge.
-        rivals = _compared(scorer, plans[max(scorer.edge(plans, aim) - 1, 0)], planner.patches, reducers)
+        rivals = _compared(scorer, plans[max(scorer.count_allowed(plans, aim) - 1, 0)], planner.patches, reducers)
         # Their times differ by a few per cent, as timings do by chance, so time gets no more weight than this.
         best = min(rivals, key=lambda trial: trial.distortion * trial.time)
         plans = _plans(planner, precision, str(best.plan.reduction.reducer))
     return [
-        [(plan.reduction.model_dump(), planner.time(plan.reduction.schedule)) for plan in scorer.rungs(plans, aim)],
+        [
+            (plan.reduction.model_dump(), planner.time(plan.reduction.schedule))
+            for plan in scorer.sampled_plans(plans, aim)
+        ],
         [(trial.plan.reduction.model_dump(), trial.time) for trial in rivals],
     ]
 
@@ -102,7 +106,7 @@ def _compared(scorer: Scorer, plan: Plan, patches: int, reducers: list[str]) -> 
     return trials
 
 
-def _steadied(trials: list[Trial], planned: list[float]) -> list[Trial]:
+def _smoothed(trials: list[Trial], planned: list[float]) -> list[Trial]:
     """Neighbouring plans differ by less than one timing's noise, so each is averaged with the planner's fit."""
     ratios = [trial.time / time for trial, time in zip(trials, planned, strict=True)]
     return [

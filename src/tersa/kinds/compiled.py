@@ -1,0 +1,80 @@
+"""A model as it is deployed: a saved folder, or what `tersa.load` made of one. It only runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tersa.deploy.migrate import format_notes
+from tersa.deploy.runner import Runner
+from tersa.deploy.targets import open_folder
+from tersa.errors import Unsupported
+from tersa.kinds.base import Given, Kind
+from tersa.models.any_spec import exports
+from tersa.models.traced_spec import TracedSpec
+from tersa.options import refuse_options
+
+
+class Compiled(Kind):
+    def __init__(self, given: Given) -> None:
+        super().__init__(given)
+        refuse_options("a saved model is run as it was saved", **given.changes)
+
+    @classmethod
+    def claims(cls, given: Given) -> bool:
+        if given.named:
+            as_saved = given.for_inference and not given.image_size  # only its weights can take another size
+            return given.manifest is not None and (as_saved or isinstance(given.spec, TracedSpec))
+        from tersa.deploy.modules import DeviceModule, RuntimeModule  # a folder must not import torch
+
+        return isinstance(given.model, RuntimeModule | DeviceModule)
+
+    @contextmanager
+    def running(self, batch: int | None, device: str, threads: int | None) -> Iterator[Runner]:
+        if (manifest := self.given.manifest) and device == "cpu" and exports(manifest.spec):
+            yield self.opened(batch, threads)
+        else:
+            with super().running(batch, device, threads) as runner:
+                yield runner
+
+    def opened(self, batch: int | None, threads: int | None, workers: int = 1) -> Runner:
+        """A folder, in its target's runtime on the CPU."""
+        manifest = self.given.manifest
+        assert manifest is not None
+        session, batch = open_folder(Path(self.given.model), manifest, threads, workers), batch or manifest.batch
+        half = (
+            manifest.precision == "fp16" and manifest.target != "cuda"
+        )  # was checked in PyTorch, and saved in float32
+        runtime = f"{session.name} {'fp32' if half else manifest.precision}"
+        with_workers = partial(self.opened, batch, threads)
+        return Runner(manifest.spec, session, runtime, batch, session.route, self.notes(), None, workers, with_workers)
+
+    def runner(self, batch: int | None, device: str, threads: int | None) -> Runner:
+        """With no `batch`, a saved model runs at the one that it was tuned for."""
+        from tersa.deploy.devices import as_run, find_device
+        from tersa.deploy.loading import load
+
+        find_device(device)
+        manifest = self.given.manifest
+        model: Any = load(self.given.model, device=device, threads=threads) if manifest else self.given.model
+        batch = batch or (manifest.batch if manifest else 1)
+        return Runner(model.spec, as_run(model), model.runtime, batch, model.route, self.notes())
+
+    def notes(self) -> tuple[str, ...]:
+        return format_notes(self.given.spec) if self.given.manifest else ()
+
+    def explained(self) -> Any:
+        from tersa.kinds.traced import BlackBox
+
+        if not isinstance(self.given.spec, TracedSpec):
+            raise self.cannot_serve("a PyTorch model")
+        return BlackBox(self.runner(1, "cpu", None))
+
+    def saliency(self, module: Any, picture: Any, label: int | None) -> Any:
+        return module.saliency(picture, label)
+
+    def cannot_serve(self, needed: str) -> Unsupported:
+        if isinstance(self.given.spec, TracedSpec):
+            return Unsupported(f"{self.name} is only an ONNX file, which this job cannot change.", "Pass the original.")
+        return super().cannot_serve("a PyTorch model" if needed == "a vision transformer" else needed)

@@ -1,0 +1,29 @@
+"""Run as a program, prints the bytes that a fresh process holds once it has loaded a model and run it."""
+
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+
+from tersa.deploy.runner import Runner
+from tersa.kinds import resolve
+
+
+def noise(runner: Runner) -> np.ndarray:
+    """One batch of input. A draft passes it on, and no other model's time or memory depends on what it shows."""
+    return np.random.default_rng(0).standard_normal((runner.batch, *runner.spec.preprocess.shape), np.float32)
+
+
+def resident_mb(model: str, batch: int, device: str, threads: int) -> float | None:
+    """None if the second process fails."""
+    command = [sys.executable, "-P", "-m", "tersa.kinds.footprint", model, str(batch), device, str(threads)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return None if done.returncode else int(done.stdout) / 1e6
+
+
+if __name__ == "__main__":
+    model, batch, device, threads = sys.argv[1:]
+    with resolve(model, for_inference=True, only_timed=True).running(int(batch), device, int(threads)) as opened:
+        opened.run(noise(opened))
+        print(psutil.Process().memory_info().rss)

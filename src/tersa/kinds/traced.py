@@ -1,0 +1,84 @@
+"""Any image model, run by its own code. The kinds that rebuild a model as ours fall back on this one."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from tersa.adapt.any_module import describe_module
+from tersa.adapt.importer import unwrapped
+from tersa.adapt.source import FunctionModule, Original, sharing_weights
+from tersa.deploy.devices import find_device
+from tersa.deploy.modules import original_run
+from tersa.deploy.runner import Runner
+from tersa.errors import Unsupported
+from tersa.kinds.base import Kind
+from tersa.measure import saliency
+from tersa.measure.operations import gmacs_of
+
+
+class BlackBox:
+    """A model of which only the outputs can be seen."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.run, self.spec = runner.run, runner.spec
+        self.preprocess, self.labels = runner.spec.preprocess, runner.spec.labels
+
+    def saliency(self, picture: np.ndarray, label: int | None) -> tuple[saliency.Saliency, np.ndarray, Any]:
+        pixels = self.preprocess.normalize(picture[None])
+        return saliency.by_occlusion(self.run, pixels, label, self.labels is not None), picture, {}
+
+
+class TracedKind(Kind):
+    @cached_property
+    def loaded(self) -> Any:
+        return unwrapped(self.given.load())
+
+    @cached_property
+    def _original(self) -> Original:
+        return self.given.completed(describe_module(self.loaded, self.given.usage))
+
+    def original(self) -> Original:
+        return self._original
+
+    def runner(self, batch: int | None, device: str, threads: int | None) -> Runner:
+        try:
+            return self.own_runner(batch, device)
+        except Unsupported:
+            original = self.original()
+            run = original_run(original, find_device(device))
+            return Runner(original.spec, run, "PyTorch fp32", batch or 1, notes=original.notes, gmacs=self._gmacs)
+
+    def _gmacs(self) -> float | None:
+        original = self.original()
+        counted = FunctionModule(sharing_weights(original.module), original.forward)
+        return gmacs_of(counted, torch.zeros(1, *original.spec.preprocess.shape))
+
+    def explained(self) -> Any:
+        try:
+            return super().explained()
+        except Unsupported:
+            return BlackBox(self.runner(1, "cpu", None))
+
+    def notes(self) -> tuple[str, ...]:
+        return self._original.notes if "_original" in vars(self) else self.own_notes()
+
+    def saliency(self, module: Any, picture: np.ndarray, label: int | None) -> tuple[Any, np.ndarray, Any]:
+        return (
+            self.own_saliency(module, picture, label)
+            if isinstance(module, nn.Module)
+            else module.saliency(picture, label)
+        )
+
+    # A subclass has these for the models that it can rebuild.
+
+    def own_runner(self, batch: int | None, device: str) -> Runner:
+        raise NotImplementedError
+
+    def own_notes(self) -> tuple[str, ...]:
+        return self.given.notes
+
+    def own_saliency(self, module: Any, picture: np.ndarray, label: int | None) -> tuple[Any, np.ndarray, Any]:
+        raise NotImplementedError
