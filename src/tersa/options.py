@@ -23,18 +23,20 @@ Statistics = str | float | Sequence[float] | None  # one value, or one per chann
 
 
 def check_batch_and_threads(batch: int | None, threads: int | None) -> None:
+    """Refuses a batch size or a number of threads that is out of range."""
     for name, value, highest in ("batch", batch, MAX_BATCH), ("threads", threads, MAX_THREADS):
         if value is not None and not (isinstance(value, int) and 1 <= value <= highest):
             raise TersaError(f"{name} must be a whole number from 1 to {highest}, not {value}.")
 
 
 def check_seed(seed: int) -> None:
+    """Refuses a seed that is out of range."""
     if not 0 <= seed < 2**32:
         raise TersaError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
 
 
 def read_statistics(mean: Statistics, std: Statistics) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Each is empty if it was not given."""
+    """Reads --mean and --std. Each is empty if it was not given."""
 
     def read(name: str, given: Statistics, fits: Callable[[float], bool]) -> tuple[float, ...]:
         if given is None:
@@ -52,7 +54,7 @@ def read_statistics(mean: Statistics, std: Statistics) -> tuple[tuple[float, ...
 
 
 def read_lengths(lengths: str | int | Sequence[int | str]) -> list[Size]:
-    """As in 256,1k,1m or 40x40, each once."""
+    """Reads lengths such as 256,1k,1m or 40x40, and keeps each once."""
     given = str(lengths).split(",") if isinstance(lengths, str | int) else lengths
     if not 1 <= len(sizes := list(dict.fromkeys(_size(str(one)) for one in given))) <= MAX_LENGTHS:
         raise TersaError(f"Give 1 to {MAX_LENGTHS} lengths.")
@@ -60,7 +62,7 @@ def read_lengths(lengths: str | int | Sequence[int | str]) -> list[Size]:
 
 
 def read_count(count: str | int) -> int:
-    """Of tokens, as in 4096 or 4k."""
+    """Reads a count of tokens, such as 4096 or 4k."""
     if len(size := _size(str(count))) > 1:
         raise TersaError(f"{count!r} is not a count of tokens, such as 256 or 4k.")
     return size[0]
@@ -74,10 +76,12 @@ def _size(text: str) -> Size:
 
 
 def flag_of(keyword: str) -> str:
+    """Returns the flag for a keyword."""
     return f"--{keyword.replace('_', '-')}"
 
 
 def refuse_options(reason: str, **options: object) -> None:
+    """Refuses the first of these options that is not None."""
     if given := [name for name, value in options.items() if value is not None]:
         raise TersaError(f"The option {given[0]} does not apply: {reason}. Leave it out.")
 
@@ -99,15 +103,17 @@ def read_toml(path: Path, newest: int) -> dict[str, Any]:
 
 def beside(folder: Path, model: str) -> str:
     """A model that a file in `folder` names: a folder from there, or else a hub id or a name."""
-    return str(local) if (local := path_from(folder, model)).is_dir() else model
+    local = path_from(folder, model)
+    return str(local) if local.is_dir() else model
 
 
 def path_from(folder: Path, path: str) -> Path:
+    """Resolves a path that a file in `folder` gives."""
     return folder / os.path.expanduser(path)  # noqa: PTH111, as Path's own raises where ~name is no user
 
 
 def public_name(given: object) -> str:
-    """Of a model or a data set. Reports get passed around, so a folder appears without the path to it."""
+    """Names a model or a data set. Reports get passed around, so a folder appears without the path to it."""
     if not isinstance(given, str | os.PathLike):
         return type(given).__name__
     return Path(given).resolve().name if Path(given).exists() else os.fspath(given)

@@ -19,6 +19,7 @@ _cautioned = set[str]()
 
 @contextmanager
 def showing_progress(enabled: bool = True) -> Iterator[None]:
+    """Turns progress bars and notices on or off."""
     token = _enabled.set(enabled)
     try:
         yield
@@ -27,6 +28,7 @@ def showing_progress(enabled: bool = True) -> Iterator[None]:
 
 
 def notice(message: str, always: bool = False) -> None:
+    """Prints a line on stderr, if progress is shown or `always`."""
     if always or _enabled.get():
         print(printable(message), file=sys.stderr, flush=True)
 

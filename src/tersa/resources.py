@@ -43,10 +43,12 @@ def environment(**variables: str) -> Iterator[None]:
 
 
 def total_memory() -> int:
+    """Returns the bytes that this process may use in all."""
     return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
 
 
 def free_memory() -> int:
+    """Returns the bytes that this process may still use."""
     return min([psutil.virtual_memory().available, *(max(limit - used, 0) for limit, used in _memory_limits())])
 
 

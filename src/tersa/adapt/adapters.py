@@ -27,7 +27,7 @@ def merged(module: nn.Module) -> nn.Module:
 
 
 def with_adapter(name: str, folder: Path, fetch_base: Callable[[Any, Weights], tuple[Any, list[str]]]) -> nn.Module:
-    """`fetch_base` gives a model with the adapter's number of classes, and the weights that it could not load."""
+    """Loads an adapter and merges it. `fetch_base` gives a model with its classes, and the weights that it lacks."""
     try:
         import peft
     except ImportError as error:

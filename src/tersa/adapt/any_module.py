@@ -28,6 +28,7 @@ MAX_AXES = 3  # of the output for one image
 
 
 def describe_module(module: nn.Module, usage: Usage) -> Original:
+    """Runs a module on test pictures, to learn its input, its output and what that means."""
     module = unwrapped(module)
     refuse_detector(
         type(module).__name__, classes=(f"{kind.__module__}.{kind.__name__}" for kind in type(module).mro())
@@ -36,7 +37,8 @@ def describe_module(module: nn.Module, usage: Usage) -> Original:
     if hasattr(module, "pretrained_cfg"):
         module = from_timm.at_size(module, preprocess.crop)
     call, pixels = _call(module, usage.features), probe_pixels(preprocess)
-    key, output = _main_output(whole := _tried(module, call, pixels))
+    whole = _tried(module, call, pixels)
+    key, output = _main_output(whole)
     if others := [name for name in _named(whole) if key and name not in (key, *INNER_OUTPUTS)]:
         notes += (
             f"The model also gives {', '.join(others[:6])}, which Tersa leaves out: it takes only {key}. For another, "
@@ -61,7 +63,8 @@ def describe_module(module: nn.Module, usage: Usage) -> Original:
             f"The output of {type(module).__name__} for an image changes from call to call, or with the rest of its "
             "batch, so nothing could be checked against it. Turn off its random steps and its batch statistics."
         )
-    labels, task = _meaning(module, key, shape := tuple(both.shape[1:]))
+    shape = tuple(both.shape[1:])
+    labels, task = _meaning(module, key, shape)
     parameters = sum(weight.numel() for weight in module.parameters())
     spec = TracedSpec(
         traced=type(module).__name__,
@@ -158,5 +161,6 @@ def _meaning(module: Any, key: str | None, shape: tuple[int, ...]) -> tuple[tupl
 
 
 def library_of(module: nn.Module) -> str:
+    """Names the library that the module's class comes from."""
     package = type(module).__module__.partition(".")[0]
     return package if package in ("transformers", "timm", "torchvision", "open_clip") else OWN_CODE

@@ -23,7 +23,7 @@ WITH_AUXILIARY_HEADS = "googlenet", "inception_v3"
 
 
 def of_timm(name: str, checkpoint: Checkpoint, image_size: int | None, config: dict[str, Any]) -> nn.Module:
-    """`config` is a saved model's, which may state options and preprocessing. So may the flags of timm's train.py."""
+    """Builds a timm model. A saved `config`, or the flags of timm's train.py, may state options and preprocessing."""
     name, arguments = _trained_name(name, checkpoint.arguments), checkpoint.arguments
     usual = from_timm.pretrained_config(name) or timm.models.PretrainedCfg()
     head, stem = (str(one[0] if isinstance(one, tuple) else one) for one in (usual.classifier, usual.first_conv))
@@ -66,7 +66,7 @@ def _trained_name(name: str, arguments: dict[str, Any]) -> str:
 
 
 def of_torchvision(name: str, checkpoint: Checkpoint, image_size: int | None) -> nn.Module:
-    """In its pretrained form, from which most are fine-tuned, unless its training script's flags say otherwise."""
+    """Builds a torchvision model in its pretrained form, unless its training script's flags say otherwise."""
     if name in torchvision.models.list_models(torchvision.models.detection):
         refuse_detector(name, classes=[DETECTION])
     if name in torchvision.models.list_models(torchvision.models.segmentation):

@@ -78,7 +78,8 @@ def read_checkpoint(given: str | os.PathLike[str]) -> Checkpoint:
         path, key = Path(stem[0]), stem[2]
     if not path.is_file():
         raise TersaError(f"{path} is not a file. After --weights, give a .safetensors, .pth, .bin or .ckpt file.")
-    found = _weight_sets(content := _content(path))
+    content = _content(path)
+    found = _weight_sets(content)
     if key not in found and (key or len(found) != 1):
         names = " and ".join(map(repr, found))
         raise TersaError(
@@ -87,7 +88,8 @@ def read_checkpoint(given: str | os.PathLike[str]) -> Checkpoint:
             else f"{path} holds no weights by name. Save the model's state_dict()."
         )
     weights = found[key] if key in found else next(iter(found.values()))
-    arguments = vars(saved) if isinstance(saved := content.get("args"), argparse.Namespace) else saved
+    saved = content.get("args")
+    arguments = vars(saved) if isinstance(saved, argparse.Namespace) else saved
     plain = {WRAPPERS.sub("", name): tensor for name, tensor in weights.items()}
     return Checkpoint(plain, dict(arguments) if isinstance(arguments, Mapping) else {})
 
@@ -120,7 +122,7 @@ def _weight_sets(content: Any, key: str = "", depth: int = 0) -> dict[str, Weigh
 
 
 def aligned(weights: Weights, wanted: Iterable[str]) -> Weights:
-    """Without the prefix under which a training module held the model, such as `model.` or `net.`."""
+    """Removes the prefix under which a training module held the model, such as `model.` or `net.`."""
     wanted = set(wanted)
     prefixes = {"", *(name[: dot.end()] for name in weights for dot in list(re.finditer(r"\.", name))[:MAX_NESTING])}
     best = max(sorted(prefixes, key=len), key=lambda prefix: sum(prefix + name in weights for name in wanted))
@@ -129,7 +131,8 @@ def aligned(weights: Weights, wanted: Iterable[str]) -> Weights:
 
 def loaded(module: nn.Module, checkpoint: Checkpoint) -> nn.Module:
     """A copy of the module with exactly these weights."""
-    own = (module := copy.deepcopy(module)).state_dict()
+    module = copy.deepcopy(module)
+    own = module.state_dict()
     weights, derived = aligned(checkpoint.weights, own), dict(module.named_buffers()).keys() - own.keys()
     checkpoint.check_fit(
         missing=[name for name in own if name not in weights],

@@ -25,7 +25,7 @@ TEXT_BATCH = 32
 
 
 def read_classes(classes: Classes) -> dict[str, str]:
-    """Each name with its prompt. An entry is a name, or a name, a tab and a prompt."""
+    """Returns each name with its prompt. An entry is a name, or a name, a tab and a prompt."""
     entries = _entries(Path(classes)) if isinstance(classes, str | os.PathLike) else classes
     if not all(isinstance(entry, str) for entry in entries):
         raise TersaError("The classes must be a list of names.")
@@ -61,6 +61,7 @@ def _entries(file: Path) -> Sequence[Any]:
 
 
 def with_classes(original: Model, prompts: dict[str, str]) -> Model:
+    """Names a head's outputs, or turns an image-text model into a zero-shot classifier."""
     module, spec, names = original.module, original.spec, tuple(prompts)
     if spec.task == "segment":  # the task knows which axis has the classes, and counts them
         return original.stated(labels=names)

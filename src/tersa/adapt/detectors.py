@@ -11,7 +11,7 @@ ULTRALYTICS_TASKS = "detect", "segment", "pose", "obb"  # its segmenters give a 
 def refuse_detector(
     name: str, outputs: Iterable[str] = (), classes: Iterable[object] = (), metadata: Mapping[str, str] | None = None
 ) -> None:
-    """It is known by the names of its outputs or of its classes in Python, or by the metadata of its ONNX file."""
+    """Refuses a detector, known by the names of its outputs or Python classes, or by its ONNX file's metadata."""
     if (
         any("box" in output.lower() or "detections" in output.lower() for output in outputs)
         or any(str(kind).endswith("ObjectDetection") or str(kind).startswith(DETECTION) for kind in classes)

@@ -24,7 +24,9 @@ CURE = (
 
 
 def fetch_model(name: str) -> nn.Module:
-    refuse_checkpoints(name := without_prefix(name))
+    """Loads an image model from the hub or a folder, with any adapter merged in."""
+    name = without_prefix(name)
+    refuse_checkpoints(name)
     if not Path(name).is_dir():
         name = from_timm.hub_id(name) or name
     with loading(name, CURE):
@@ -37,7 +39,7 @@ def fetch_model(name: str) -> nn.Module:
 
 
 def build_model(name: str, checkpoint: Checkpoint, image_size: int | None) -> nn.Module:
-    """Only the architecture comes from the name."""
+    """Builds the named architecture, with the checkpoint's weights."""
     if not Path(name := without_prefix(name)).is_dir():
         if name.startswith(architectures.TORCHVISION):
             return architectures.of_torchvision(name.removeprefix(architectures.TORCHVISION), checkpoint, image_size)
@@ -51,6 +53,7 @@ def build_model(name: str, checkpoint: Checkpoint, image_size: int | None) -> nn
 
 
 def is_adapter(name: str) -> bool:
+    """Whether the folder or hub id holds a PEFT adapter."""
     with suppress(TersaError):
         return bool(_file(name, ADAPTER_CONFIG))
     return False

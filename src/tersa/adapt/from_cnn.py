@@ -28,7 +28,7 @@ def is_cnn(module: nn.Module) -> bool:
 
 
 def untrained_spec(name: str) -> NetworkSpec | None:
-    """For a timm name or one of ours, with nothing downloaded. None if it is no such name, or a ViT's."""
+    """Returns the spec for a timm name or one of ours, with no download. A ViT's or an unknown name gives None."""
     if name == PIXEL_MODEL:
         return NetworkSpec(backbone=name, mixing=Mixing(), preprocess=PIXELS, labels=default_labels(10))
     name = name.removeprefix("timm/")

@@ -9,15 +9,17 @@ from tersa.models.preprocess import Preprocess
 
 
 def is_tower(module: Any) -> bool:
+    """Whether it is a vision tower of open_clip."""
     return hasattr(module, "preprocess_cfg")
 
 
 def is_pair(module: Any) -> bool:
-    """Of a vision tower and a text tower."""
+    """Whether it holds a vision tower and a text tower."""
     return hasattr(module, "encode_image") and is_tower(getattr(module, "visual", None))
 
 
 def own_preprocessing(tower: Any, usage: Usage) -> tuple[Preprocess, None, tuple[str, ...]]:
+    """Reads the preprocessing that the tower states."""
     stated = tower.preprocess_cfg
     (height, width), squashes = pair(stated["size"]), stated["resize_mode"] == "squash"
     if stated["resize_mode"] == "longest":

@@ -38,6 +38,7 @@ def hub_id(name: str) -> str | None:
 
 
 def pretrained_config(name: str) -> timm.models.PretrainedCfg | None:
+    """Returns timm's settings for the weights of this name."""
     try:
         return timm.models.get_pretrained_cfg(name)
     except RuntimeError as error:
@@ -45,14 +46,17 @@ def pretrained_config(name: str) -> timm.models.PretrainedCfg | None:
 
 
 def is_vit(architecture: str) -> bool:
+    """Whether timm builds a plain vision transformer by this name."""
     return timm.models.is_model_in_modules(architecture, VIT_MODULES)
 
 
 def labels_of(config: dict[str, Any], outputs: int) -> tuple[str, ...]:
+    """Returns the config's own labels, or else the default ones."""
     return _own_labels(config, outputs) or default_labels(outputs)
 
 
 def task_of(config: dict[str, Any]) -> TaskName | None:
+    """Returns the task that the config states, if any."""
     return PROBLEM_TYPES.get(config.get("problem_type"))
 
 
@@ -107,20 +111,23 @@ def with_plain_head(module: Any) -> nn.Module:
 
 
 def outputs(module: Any, pixels: Tensor) -> Tensor:
+    """Runs the whole model."""
     return module(pixels)
 
 
 def features(module: Any, pixels: Tensor) -> Tensor:
+    """Runs the model without its head."""
     return module.forward_features(pixels)
 
 
 def input_channels(module: Any) -> int:
+    """Returns how many channels the model takes."""
     first = (part.in_channels for part in module.modules() if isinstance(part, nn.Conv2d))
     return getattr(module, "in_chans", None) or next(first, 3)
 
 
 def built_size(module: Any) -> tuple[int, int] | None:
-    """That its patch embedding was made for."""
+    """Returns the size that its patch embedding was made for."""
     size = getattr(getattr(module, "patch_embed", None), "img_size", None)
     return (size[0], size[1]) if isinstance(size, tuple | list) else None
 
@@ -130,14 +137,15 @@ def at_size(module: Any, size: tuple[int, int]) -> Any:
     if built_size(module) in (None, size) or getattr(module, "dynamic_img_size", False):
         return module
     if hasattr(module, "set_input_size"):
-        (module := copy.deepcopy(module)).set_input_size(img_size=size)
+        module = copy.deepcopy(module)
+        module.set_input_size(img_size=size)
     return module
 
 
 def own_preprocessing(
     module: Any, usage: Usage
 ) -> tuple[Preprocess, Callable[[Image.Image], Any] | None, tuple[str, ...]]:
-    """Also timm's own transform, to check it against, and what was assumed."""
+    """Returns the model's preprocessing, timm's own transform to check that against, and what was assumed."""
     if usage.preprocess:
         return usage.sized(usage.preprocess), None, ()
     data, channels, notes = resolve_model_data_config(module), input_channels(module), list[str]()
@@ -155,6 +163,7 @@ def own_preprocessing(
 
 
 def preprocessing(data: dict[str, Any]) -> Preprocess:
+    """Turns timm's data config into our preprocessing."""
     crop = tuple(data["input_size"][1:])
     height, width = (math.floor(side / data["crop_pct"]) for side in crop)
     if data["crop_mode"] not in ("squash", "center"):

@@ -59,15 +59,18 @@ def own_preprocessing(module: Any, usage: Usage) -> tuple[Preprocess, None, tupl
 
 
 def is_segmenter(module: nn.Module) -> bool:
+    """Whether it is one of torchvision's semantic segmenters."""
     return isinstance(module, models.segmentation.DeepLabV3 | models.segmentation.FCN | models.segmentation.LRASPP)
 
 
 def segment_labels(classes: int) -> tuple[str, ...] | None:
-    """All of its published segmenters have Pascal VOC's classes."""
-    return tuple(names) if len(names := SEGMENTER.meta["categories"]) == classes else None
+    """Returns Pascal VOC's classes, which all of its published segmenters have, if their number fits."""
+    names = SEGMENTER.meta["categories"]
+    return tuple(names) if len(names) == classes else None
 
 
 def segmenter_preprocessing(module: Any, usage: Usage) -> tuple[Preprocess, None, tuple[str, ...]]:
+    """Returns the preprocessing that is assumed for a segmenter, and a note that says so."""
     side = usage.image_size or SEGMENTER.transforms().resize_size[0]
     note = (
         f"A torchvision segmenter {UNSTATED}, so each whole picture is resized to {side}×{side}, with ImageNet's mean."
@@ -76,12 +79,14 @@ def segmenter_preprocessing(module: Any, usage: Usage) -> tuple[Preprocess, None
 
 
 def preprocessing(resize: int, crop: int, interpolation: str) -> Preprocess:
+    """Returns ImageNet's usual preprocessing, with these sizes and this filter."""
     return checked(
         Preprocess, usual_preprocessing(crop).model_dump() | {"resize": resize, "interpolation": interpolation}
     )
 
 
 def describe(module: Any, usage: Usage) -> Source:
+    """Says how to rebuild torchvision's VisionTransformer as our ViT."""
     heads = [part for part in module.heads.modules() if not isinstance(part, nn.Sequential | nn.Identity | nn.Dropout)]
     if not usage.features and [type(head) for head in heads] not in ([], [nn.Linear]):
         raise unsupported("A ViT with more than one layer in its head")
@@ -100,7 +105,8 @@ def describe(module: Any, usage: Usage) -> Source:
     spec = Spec(architecture=arch, preprocess=preprocess, labels=default_labels(outputs) if outputs else None)
 
     def weights() -> Weights:
-        unfuse(weights := renamed(module, RENAMES), "qkv", ("query", "key", "value"))
+        weights = renamed(module, RENAMES)
+        unfuse(weights, "qkv", ("query", "key", "value"))
         return weights | observed_places(source, parts, arch)
 
     source = Source(library="torchvision", module=module, spec=spec, weights=weights, parts=parts, notes=notes)

@@ -57,7 +57,7 @@ def fetch(name: str, config: dict[str, Any]) -> nn.Module:
 def fetch_partly(
     name: str, config: dict[str, Any], classifies: bool = False, **options: Any
 ) -> tuple[nn.Module, list[str]]:
-    """Also the names of the weights that it lacks."""
+    """Loads a checkpoint, and also returns the names of the weights that it lacks."""
     kind = model_class(name, config, classifies)
     module, loading = from_pretrained(
         kind, name, use_safetensors=True, dtype=torch.float32, output_loading_info=True, **options
@@ -67,7 +67,7 @@ def fetch_partly(
 
 
 def needed(module: Any, missing: list[str]) -> list[str]:
-    """Of the weights that a checkpoint lacks, those that the output depends on. An untrained pooler is removed."""
+    """Returns those of the missing weights that the output depends on. It removes an untrained pooler."""
     if any(key.startswith("pooler.") for key in missing):
         module.pooler = None
     return sorted(key for key in missing if not re.search(r"^pooler\.|mask_token|num_batches_tracked", key))
@@ -79,16 +79,19 @@ def head_classes(weights: Weights) -> int | None:
 
 
 def is_segmenter(module: nn.Module) -> bool:
+    """Whether it is a semantic segmenter of transformers."""
     return any(kind.__name__.endswith("ForSemanticSegmentation") for kind in type(module).mro()) and hasattr(
         module, "config"
     )
 
 
 def vision_config(module: Any) -> Any:
+    """Returns the config of the part that reads images."""
     return getattr(module.config, "vision_config", module.config)
 
 
 def reads_pixels(function: Callable[..., Any]) -> bool:
+    """Whether the function takes `pixel_values`."""
     return "pixel_values" in inspect.signature(function).parameters
 
 
@@ -111,11 +114,12 @@ def call(function: Any, module: Any, pixels: Tensor) -> Any:
 
 
 def features(module: Any, pixels: Tensor) -> Tensor:
-    """Its backbone's `last_hidden_state`."""
+    """Returns its backbone's `last_hidden_state`."""
     backbone = getattr(module, "vision_model", None) or module.base_model
     return call(backbone if reads_pixels(backbone.forward) else module, module, pixels).last_hidden_state
 
 
 def labels_of(config: Any, outputs: int) -> tuple[str, ...]:
+    """Returns the config's own labels, or else the default ones."""
     labels = in_order(config.id2label)
     return labels if len(labels) == outputs and labels[0] != "LABEL_0" else default_labels(outputs)

@@ -16,7 +16,7 @@ from tersa.resources import environment
 
 
 def refuse_checkpoints(name: str) -> None:
-    """For the folder of transformers' Trainer. Which one is meant, the last or the best, is the user's choice."""
+    """Refuses a Trainer's folder with no final model, as only the user knows which checkpoint is meant."""
     if not Path(name, "config.json").exists() and (found := list(Path(name).glob("checkpoint-*/config.json"))):
         last = max((config.parent for config in found), key=lambda folder: (len(folder.name), folder.name))
         raise TersaError(f"{name} holds checkpoints, but no final model. Pass one of them; the last is {last}.")
@@ -38,6 +38,7 @@ def repository(name: str) -> tuple[str, str | None]:
 
 
 def download(name: str, filename: str) -> Path:
+    """Returns a hub model's file, from the cache if the hub does not answer."""
     from huggingface_hub import hf_hub_download  # a saved folder is served without it
 
     place, revision = repository(name)
@@ -45,7 +46,7 @@ def download(name: str, filename: str) -> Path:
 
 
 def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
-    """Of any class of transformers."""
+    """Calls `from_pretrained` of a class of transformers, from the disk if the hub does not answer."""
     place, revision = repository(name)
     # If a model has only a pickle, transformers asks the hub to convert it, which opens a pull request there.
     with environment(DISABLE_SAFETENSORS_CONVERSION="1"):
@@ -54,7 +55,7 @@ def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """For a load whose missing and misshapen weights the caller deals with, and which transformers would warn of."""
+    """Silences the warnings of transformers, for a caller that deals with missing weights itself."""
     logger = logging.getLogger("transformers")
     before = logger.level
     logger.setLevel(logging.ERROR)

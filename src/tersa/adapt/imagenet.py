@@ -22,13 +22,13 @@ def default_labels(classes: int) -> tuple[str, ...]:
 
 
 def in_order(names: Mapping[Any, object]) -> tuple[str, ...]:
-    """Of a table of classes by number. Some people count from 1."""
+    """Sorts a table of classes by their numbers, which may count from 1."""
     numbers = sorted((key for key in names if str(key).isdecimal()), key=int)
     return tuple(str(names[number]) for number in numbers)
 
 
 def usual_preprocessing(side: int = 224, channels: int = 3) -> Preprocess:
-    """That of torchvision's ImageNet models."""
+    """Returns the preprocessing of torchvision's ImageNet models."""
     return Preprocess(
         resize=side * 8 // 7,
         crop=(side, side),

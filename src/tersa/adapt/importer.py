@@ -79,6 +79,7 @@ def _known(module: nn.Module) -> Iterator[None]:
 
 
 def bare(module: nn.Module) -> nn.Module:
+    """Takes a model out of the wrappers that only say how it is run."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         module = module.module
     module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper
@@ -102,6 +103,7 @@ def checked_preprocessing(original: Original) -> torch.Tensor:
 
 
 def probe_pixels(preprocess: Preprocess) -> torch.Tensor:
+    """Returns a batch of two test pictures."""
     pixels = torch.from_numpy(preprocess.normalize(preprocess.from_rgb(probe_picture())[None]))[0]
     return torch.stack([pixels, pixels.flip(1, 2)])
 

@@ -33,6 +33,7 @@ CURE = "Check the name and your connection. Weights must be saved as safetensors
 
 
 def fetch_config(name: str) -> Any:
+    """Loads a model's config."""
     refuse_checkpoints(name)
     with loading(name, CURE):
         return from_pretrained(AutoConfig, name, trust_remote_code=False)
@@ -50,7 +51,7 @@ def writes_text(config: Any) -> bool:
 
 
 def fetch_pretrained(name: str) -> Any:
-    """In float32, as the class that saved it, and compressed again if it was."""
+    """Loads a model in float32, as the class that saved it, and compresses it again if it was compressed."""
     config = fetch_config(name)
     settings, reduction = (vars(config).pop(key, None) for key in (SETTINGS, REDUCTION))
     with loading(name, CURE):
@@ -92,6 +93,7 @@ def _site_weights(folder: Path) -> dict[str, torch.Tensor]:
 
 
 def fetch_tokenizer(name: str) -> Any:
+    """Loads a tokenizer, or makes the one for bytes."""
     if name == BYTES:
         return _byte_tokenizer()
     with loading(f"the tokenizer {name}", CURE):
@@ -99,6 +101,7 @@ def fetch_tokenizer(name: str) -> Any:
 
 
 def fetch_processor(name: str) -> Any:
+    """Loads the processor of a vision-language model."""
     if not name or (Path(name).is_dir() and not any(Path(name).glob("*processor_config.json"))):
         raise TersaError(f"{name or 'The model'} has no processor. Save its AutoProcessor into the model's folder.")
     with loading(f"the processor of {name}", CURE):
@@ -106,7 +109,7 @@ def fetch_processor(name: str) -> Any:
 
 
 def has_tokenizer(name: str) -> bool:
-    """From a folder with none, the library would make one of no words."""
+    """Whether a model comes with a tokenizer. From a folder with none, the library would make one of no words."""
     return bool(name) and (not Path(name).is_dir() or any(Path(name, file).exists() for file in TOKENIZER_FILES))
 
 

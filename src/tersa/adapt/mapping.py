@@ -59,13 +59,14 @@ def block_switches(parts: Parts) -> dict[str, Any]:
 
 
 def head_width(parts: Parts) -> int | None:
+    """Returns the number of the head's outputs, if there is a head."""
     if "head" in parts and not isinstance(parts["head"], nn.Linear):
         raise unsupported(f"A ViT whose head is a {type(parts['head']).__name__}, and not one Linear,")
     return parts["head"].out_features if "head" in parts else None
 
 
 def unpooled(fields: dict[str, Any]) -> dict[str, Any]:
-    """Of the same ViT when it gives its tokens."""
+    """Returns the fields of the same ViT when it gives its tokens."""
     final_norm = "none" if fields.get("final_norm") in ("none", "after_pooling") else "before_pooling"
     return fields | {"pooling": "tokens", "final_norm": final_norm, "outputs": None}
 
@@ -153,4 +154,5 @@ def arguments_of(layer: nn.Module, run: Callable[[], object]) -> Call:
 
 
 def first_argument(call: Call) -> Tensor:
+    """Returns what a call was given first, by position or by name."""
     return next(iter([*call[0], *call[1].values()]))

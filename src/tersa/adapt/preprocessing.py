@@ -20,6 +20,7 @@ Stated = tuple[Preprocess, processors.Transform | None, tuple[str, ...]]  # with
 
 
 def preprocessing_of(module: nn.Module, usage: Usage) -> Stated:
+    """Finds a module's preprocessing, from the user or from the models in it."""
     if usage.preprocess:
         return usage.sized(usage.preprocess), None, ()
     if not (models := _inner_models(module)):

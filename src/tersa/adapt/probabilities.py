@@ -48,7 +48,7 @@ def final_activation(run: Callable[[], Tensor]) -> tuple[Tensor, OutputActivatio
 
 
 def in_logits(original: Original) -> Original:
-    """With its final activation undone, as `as_logits` does."""
+    """Undoes the model's final activation, as `as_logits` does."""
 
     def forward(module: nn.Module, pixels: Tensor) -> Tensor:
         outputs = original.forward(module, pixels)

@@ -33,7 +33,7 @@ def probe_picture() -> Image.Image:
 
 
 def agrees(preprocess: Preprocess, own: Tensor) -> bool:
-    """With what the model's own preprocessing makes of the probe picture."""
+    """Whether ours gives the pixels that the model's own preprocessing makes of the probe picture."""
     ours = torch.from_numpy(preprocess(probe_picture()))
     if own.shape != ours.shape:
         return False
@@ -41,7 +41,7 @@ def agrees(preprocess: Preprocess, own: Tensor) -> bool:
 
 
 def own_preprocessing(config: Any, usage: Usage) -> tuple[Preprocess, Transform | None, tuple[str, ...]]:
-    """Also the processor that it was checked against, and what was assumed."""
+    """Returns the model's preprocessing, the processor that it was checked against, and what was assumed."""
     if usage.preprocess:
         return usage.sized(usage.preprocess), None, ()
     vision, origin = getattr(config, "vision_config", config), _processor_home(config.name_or_path)
@@ -86,6 +86,7 @@ def reproduced(processor: Any, channels: int) -> tuple[Preprocess, Transform | N
 
 
 def pair(size: Any) -> tuple[int, int]:
+    """Turns one size or two into a height and a width."""
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
@@ -99,6 +100,7 @@ def _processor_home(origin: str) -> str | None:
 
 
 def saved_processor(origin: str) -> Any:
+    """Loads the image processor of a folder or a hub id."""
     try:
         return from_pretrained(transformers.AutoImageProcessor, origin, trust_remote_code=False)
     except (OSError, ValueError) as error:

@@ -99,7 +99,8 @@ class Sidecars:
         found = list[tuple[str, Found]]()
         for source, read in readers.items():
             try:
-                found += [(source, value)] if (value := read()) else []
+                value = read()
+                found += [(source, value)] if value else []
             except TersaError:
                 raise
             except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:

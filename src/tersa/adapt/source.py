@@ -40,6 +40,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def unsupported(what: str) -> Unsupported:
+    """Makes the error for a model that no importer takes."""
     return Unsupported(f"{what} is not supported.", SUPPORTED)
 
 

@@ -44,6 +44,7 @@ RENAMES = {
 
 
 def describe(module: Any, usage: Usage) -> Source:
+    """Says how to rebuild one of timm's ViTs as ours."""
     module = module if usage.features else from_timm.with_plain_head(module)
     preprocess, transform, notes = from_timm.own_preprocessing(module, usage)
     module = from_timm.at_size(module, preprocess.crop)

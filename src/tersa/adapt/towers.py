@@ -30,6 +30,7 @@ class TowerReduction(BaseModel, frozen=True, extra="forbid"):
 
 
 def tower_blocks(model: nn.Module) -> list[Any]:
+    """Returns the blocks of the model's vision tower."""
     if not (blocks := [part for part in model.modules() if type(part).__name__ in (*PREFIXES, PACKED)]):
         raise TersaError("Tokens can be merged only in the towers of CLIP, SigLIP, SmolVLM and Qwen2-VL.")
     return blocks
@@ -39,7 +40,8 @@ def reduce_tower(model: Any, reduction: TowerReduction) -> Any:
     """The copy shares the original's weights, and leaves the original as it was."""
     if hasattr(model.config, REDUCTION):
         raise TersaError("This model's tokens are reduced already. Start from the original.")
-    blocks = tower_blocks(copied := sharing_weights(model, frozen=False))
+    copied = sharing_weights(model, frozen=False)
+    blocks = tower_blocks(copied)
     if len(blocks) != len(reduction.shares):
         raise TersaError(f"The tower has {len(blocks)} blocks, and its reduction is for {len(reduction.shares)}.")
     _check(blocks[0], _merging(blocks[0], reduction.reducer, 1))
@@ -65,10 +67,12 @@ class _Merging:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         given = dict(zip(self.names, args, strict=False)) | kwargs
-        streams = getattr(x := given["hidden_states"], STREAMS, None) or self.streams(x, given)
+        x = given["hidden_states"]
+        streams = getattr(x, STREAMS, None) or self.streams(x, given)
         parts = BlockParts(self.sizes()[0], self.project, self.out, self.mlp)
         streams = [stream.through(parts, self.reducer, self.keep(stream)) for stream in streams]
-        setattr(output := self.joined([stream.patches for stream in streams]), STREAMS, streams)
+        output = self.joined([stream.patches for stream in streams])
+        setattr(output, STREAMS, streams)
         return output
 
     def keep(self, stream: Stream) -> int:

@@ -97,15 +97,18 @@ RENAMES = {
 
 
 def known_class(module: Any) -> str | None:
+    """Names the supported class that the module has or extends."""
     return next((cls.__name__ for cls in type(module).__mro__ if cls.__name__ in CLASSES), None)
 
 
 def describe(module: Any, usage: Usage) -> Source:
+    """Says how to rebuild a ViT of transformers as ours."""
     if (kind := known_class(module)) is None:
         raise unsupported(type(module).__name__)
     preprocess, transform, notes = own_preprocessing(module.config, usage)
     if getattr(module.config, "mask_ratio", 0):
-        (module := sharing_weights(module)).config.mask_ratio = 0.0
+        module = sharing_weights(module)
+        module.config.mask_ratio = 0.0
         notes += ("MAE hides patches at random while it trains. Here it sees them all.",)
     config, parts = vision_config(module), mapping.renamed_parts(module, RENAMES)
     family = config.model_type.removesuffix("_vision_model")

@@ -11,12 +11,13 @@ FAMILIES = {"SmolVLM, Idefics3": ["idefics3", "smolvlm"], "LLaVA": ["llava"], "Q
 
 
 def reads_pictures(config: Any) -> bool:
-    """Of a config, or of the fields of its file."""
+    """Whether a config, or the fields of its file, are those of a supported vision-language model."""
     family = config.get("model_type") if isinstance(config, dict) else getattr(config, "model_type", None)
     return any(family in types for types in FAMILIES.values())
 
 
 def text_config(config: Any) -> Any:
+    """Returns the config of the part that reads text."""
     return config.text_config if reads_pictures(config) else config
 
 
@@ -34,5 +35,5 @@ def question_inputs(processor: Any, pictures: Sequence[Image.Image], question: s
 
 
 def on_model(inputs: dict[str, Any], model: Any) -> dict[str, Any]:
-    """On its device, with the pixels in its precision."""
+    """Moves the inputs to the model's device, with the pixels in its precision."""
     return {name: x.to(model.device, model.dtype if x.is_floating_point() else x.dtype) for name, x in inputs.items()}

@@ -25,7 +25,7 @@ class Split:
 
 
 def split_around_backbone(original: Original) -> Split | None:
-    """None if it holds no ViT of a known class. Of several, the largest is taken."""
+    """Cuts a module at the blocks of the largest known ViT in it. With no such ViT, it returns None."""
     vits = {name: part for name, part in original.module.named_modules() if _patch_embedding(part) and is_known(part)}
     failure = None
     for name in sorted(vits, key=lambda name: -sum(weight.numel() for weight in vits[name].parameters())):
@@ -56,7 +56,8 @@ def _split(original: Original, name: str) -> Split:
     bare = _changed(vit, final_norm="none")
     with torch.no_grad():
         try:
-            output = after(tokens := bare(inner))
+            tokens = bare(inner)
+            output = after(tokens)
         except Exception as error:  # from the module's own code
             raise Unsupported(
                 f"Its {type(backbone).__name__} could not be taken out of it ({first_line(error)})."
@@ -66,7 +67,8 @@ def _split(original: Original, name: str) -> Split:
                 f"It needs more than the last block of its {type(backbone).__name__}, such as earlier blocks, the "
                 "pixels themselves or a second pass."
             )
-        tokens[:, (prefix := vit.spec.architecture.prefix) :] = tokens[:, :1]
+        prefix = vit.spec.architecture.prefix
+        tokens[:, prefix:] = tokens[:, :1]
         reads_patches = not (prefix and torch.allclose(after(tokens), output, rtol=1e-6, atol=0))
     unchanged = inner.shape == pixels.shape and torch.equal(inner, pixels)
     return Split(

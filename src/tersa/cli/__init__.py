@@ -18,6 +18,7 @@ OUT_OF_MEMORY = "out of memory|can't allocate memory|Failed to allocate memory|b
 
 
 def main() -> None:
+    """Runs a command, and turns a user's mistake into one message and the exit code 2."""
     for name, value in QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", str(default_threads()))  # NumPy would count the host's cores

@@ -24,6 +24,7 @@ SPEEDUP = "Speed-up (95% interval)"
 
 
 def show(result: Result, as_json: bool, as_text: Callable[[Result], None]) -> None:
+    """Prints a result as JSON or as text."""
     if os.environ.get("RANK", "0") != "0" and "WORLD_SIZE" in os.environ:  # one of several that train together
         return
     if as_json:
@@ -33,6 +34,7 @@ def show(result: Result, as_json: bool, as_text: Callable[[Result], None]) -> No
 
 
 def speedup(report: Result, folder: Path) -> None:
+    """Prints the verdict, the stages and the levers."""
     _say(accuracy_text(report), speed_text(report), *report["notes"])
     if len(report["stages"]) > 1:
         stages = (
@@ -52,6 +54,7 @@ def speedup(report: Result, folder: Path) -> None:
 
 
 def verification(report: Result, folder: Path) -> None:
+    """Prints the verdict, any drift, and what to do."""
     from tersa.report import verify  # it imports matplotlib
 
     _say(report["verdict"], *verify.drift_lines(report), verify.latency_text(report), *report["notes"])
@@ -59,6 +62,7 @@ def verification(report: Result, folder: Path) -> None:
 
 
 def check(report: Result) -> None:
+    """Prints the tier and the task that a model would get."""
     takes, gives = ("×".join(map(str, report[key])) for key in ("input_shape", "output_shape"))
     _say(
         report["verdict"],
@@ -69,6 +73,7 @@ def check(report: Result) -> None:
 
 
 def training(report: Result, folder: Path) -> None:
+    """Prints the trained model's score."""
     _say(report["verdict"], *report["notes"])
     if report["task"] == "detection":
         _table(precision_table(report))
@@ -76,6 +81,7 @@ def training(report: Result, folder: Path) -> None:
 
 
 def study(report: Result, folder: Path) -> None:
+    """Prints a study's tables."""
     _say(report["title"], *report["notes"])
     for table in filter(None, [study_table(report), parts_table(report)]):
         _table(table)
@@ -83,6 +89,7 @@ def study(report: Result, folder: Path) -> None:
 
 
 def evaluation(result: Result) -> None:
+    """Prints the scores of `eval`."""
     if "perplexity" in result:
         return _perplexities(result)
     if "facts_found" in result:
@@ -136,6 +143,7 @@ def text_stream(opening: str) -> Callable[[str], None]:
 
 
 def generation(result: Result) -> None:
+    """Ends the text, and says how long it took."""
     print(flush=True)
     each = f", then {result['token_ms']:.1f} ms each" if result["token_ms"] else ""
     notice(
@@ -145,11 +153,13 @@ def generation(result: Result) -> None:
 
 
 def explanation(result: Result) -> None:
+    """Prints the label and the panels that were drawn."""
     about = f"{result['label']} ({result['score']:.3f}): " if result["label"] is not None else ""
     _say(f"{about}{'; '.join(result['panels'])}.", *result["notes"], f"Saved to {result['file']}.")
 
 
 def bench(result: Result) -> None:
+    """Prints the table for layers, language models or image models."""
     (_bench_layers if "layers" in result else _bench_text if "language_models" in result else _bench_models)(result)
 
 
@@ -219,16 +229,19 @@ def _bench_layers(result: Result) -> None:
 
 
 def catalogue(parts: Result) -> None:
+    """Prints a table for each kind of part."""
     for kind, descriptions in parts.items():
         _table([[kind.capitalize(), ""], *descriptions.items()])
 
 
 def csv_rows(rows: Iterable[Result]) -> None:
+    """Prints rows as CSV, as they come."""
     for number, row in enumerate(rows):
         print(csv_lines([row], with_header=number == 0), end="")
 
 
 def json_rows(rows: Iterable[Result]) -> None:
+    """Prints rows as one JSON list, as they come."""
     opening = "["
     for row in rows:
         print(opening, json_line(row), sep="\n", end="")
@@ -237,6 +250,7 @@ def json_rows(rows: Iterable[Result]) -> None:
 
 
 def saved_rows(rows: Iterable[Result], file: Path) -> None:
+    """Runs a job that saves its own rows."""
     deque(rows, maxlen=0)
     notice(f"Saved to {file}.")
 

@@ -34,7 +34,7 @@ class PictureViews:
 
 
 def augmented(image: Image.Image, preprocess: Preprocess, augment: Augment, random: np.random.Generator) -> np.ndarray:
-    """(H, W, 3) uint8, as `preprocess.fit` gives."""
+    """Draws a random view: (H, W, 3) uint8, as `preprocess.fit` gives."""
     if augment == "none":
         return preprocess.fit(image)
     width, height = image.size
@@ -59,4 +59,5 @@ def orientation(preprocess: Preprocess, augment: Augment, random: np.random.Gene
 
 
 def turned(picture: np.ndarray, mirrored: bool, turns: int) -> np.ndarray:
+    """Mirrors a picture if asked, and then makes quarter turns."""
     return np.rot90(picture[:, ::-1] if mirrored else picture, turns)

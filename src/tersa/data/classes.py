@@ -61,7 +61,7 @@ def _is_imagenet(labels: Sequence[str]) -> bool:
 
 
 def class_key(name: str) -> str:
-    """Equal for two spellings of one class. Single letters keep their case, and "A-" its sign."""
+    """Returns a key that two spellings of one class share. Single letters keep their case, and "A-" its sign."""
     name = unicodedata.normalize("NFKC", name).strip()
     if number := WHOLE_NUMBER.fullmatch(name):
         return str(int(number[1]))

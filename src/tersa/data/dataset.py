@@ -32,7 +32,7 @@ class Dataset:
         )
 
     def split(self, name: str | None) -> "Dataset":
-        """Empty if there is no such split."""
+        """Returns that split, which may be empty."""
         return self.subset(index for index, split in enumerate(self.splits) if split == name)
 
     def labelled(self) -> "Dataset":

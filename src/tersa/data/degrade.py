@@ -21,7 +21,8 @@ def _compressed(image: Image.Image, random: np.random.Generator) -> Image.Image:
     """At a larger size, as a file's blocks shrink when it is resized for the model."""
     scale = random.uniform(1, 1.5)
     larger = image.resize((round(scale * image.width), round(scale * image.height)), Image.Resampling.BICUBIC)
-    larger.save(file := io.BytesIO(), "JPEG", quality=int(random.integers(5, 21)))
+    file = io.BytesIO()
+    larger.save(file, "JPEG", quality=int(random.integers(5, 21)))
     return Image.open(file).resize(image.size, Image.Resampling.BILINEAR)
 
 

@@ -78,7 +78,8 @@ def read_examples(
 
 
 def _with_classes(listing: Listing) -> tuple[tuple[str, ...], Dataset]:
-    names = (labelling := listing.labelling()).single()
+    labelling = listing.labelling()
+    names = labelling.single()
     classes, index, merged = class_table(filter(None, names))
     keys = [class_key(name) for name in classes]
     if "train" in keys and SPLITS.keys() >= set(keys):

@@ -24,7 +24,7 @@ class Fact:
 
 
 def draw_facts(random: np.random.Generator, count: int = 1) -> list[Fact]:
-    """About different subjects."""
+    """Makes up facts about different subjects."""
     subjects = random.choice([*NUMBERED, *NAMED], count, replace=False).tolist()
     return [Fact(one, str(random.integers(10_000, 100_000)) if one in NUMBERED else _name(random)) for one in subjects]
 
@@ -34,11 +34,12 @@ def _name(random: np.random.Generator) -> str:
 
 
 def question(facts: list[Fact]) -> str:
+    """Asks for all of these facts."""
     return f"What is {', and what is '.join(f'the {fact.subject}' for fact in facts)}?"
 
 
 def plant(fact: Fact, text: str, depth: float) -> str:
-    """At the start of the sentence that lies at this share of the text. If that is far off, of the word."""
+    """Puts the fact before the sentence at this share of the text or, if that is far off, before the word."""
     place = round(depth * len(text))
     sentence, word = (
         max(text.rfind(end, 0, place) + len(end) if end in text[:place] else 0 for end in ends) for ends in GAPS

@@ -35,7 +35,7 @@ def given_pictures(given: Pictures) -> list[Path | bytes | Image.Image | np.ndar
 
 
 def listed_pictures(images: Pictures) -> list[tuple[Picture, Path]]:
-    """With the folders opened. Each has a relative name, as for a copy of it."""
+    """Lists the pictures, with the folders opened. Each has a relative name, as for a copy of it."""
     listed = list[tuple[Picture, Path]]()
     for given in given_pictures(images):
         if isinstance(given, Path):
@@ -52,6 +52,7 @@ def find_images(path: Path) -> list[Path]:
 
 
 def only_images(folder: Path, files: Iterable[Path]) -> list[Path]:
+    """Picks the images among a folder's files, and refuses a folder with none."""
     if not (images := [file for file in files if file.suffix.lower() in SUFFIXES]):
         raise TersaError(f"{folder} holds no images. Tersa reads {', '.join(FORMATS)} files, at any depth.")
     return images
@@ -66,6 +67,7 @@ def without_unreadable_twins(images: Sequence[Path]) -> list[Path]:
 
 
 def find_files(folder: Path, suffixes: Container[str]) -> list[Path]:
+    """Lists the files with these endings at any depth, in a stable order."""
     if not folder.is_dir():
         raise TersaError(f"{folder} does not exist. Pass a folder of images.")
     files = list(islice(_walk(folder, (), suffixes), MAX_FILES + 1))

@@ -37,7 +37,7 @@ class LabelFiles:
 
     @cached_property
     def tables(self) -> list[Table]:
-        """Those for training come first."""
+        """The tables that can be read, with those for training first."""
         tables = []
         for file in sorted(self.candidates, key=lambda file: self.split_of(file) != "train"):
             try:
@@ -67,7 +67,7 @@ class LabelFiles:
             self.unused[file] = str(error)
 
     def split_of(self, file: Path) -> str | None:
-        """That a table's name gives to its rows."""
+        """Returns the split that a table's name gives to its rows."""
         return None if self.decisive else split_within(file.stem)
 
     def class_list(self, table: Table) -> tuple[Path, dict[int, str]] | None:

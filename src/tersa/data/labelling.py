@@ -55,7 +55,8 @@ def from_tables(files: LabelFiles) -> list[Labelling]:
     labels, owners, lines = dict[Path, tuple[str, ...]](), dict[Path, Table](), dict[Path, str]()
     for table in tables:
         for entry in table.entries:
-            before, own = labels.get(file := entry.file, ()), table.labels(entry)
+            file = entry.file
+            before, own = labels.get(file, ()), table.labels(entry)
             labels[file] = tuple(dict.fromkeys(before + own))
             if own and (owner := owners.setdefault(file, table)) is not table and labels[file] != before:
                 raise TwoReadings(
@@ -75,7 +76,7 @@ def from_tables(files: LabelFiles) -> list[Labelling]:
 
 
 def from_columns(files: LabelFiles, headings: Sequence[str]) -> Labelling | None:
-    """From tables that have a column for each of these names: the cells, in that order."""
+    """Reads the cells of tables that have a column for each of these names, in that order."""
     known, labels, sources = ClassNames(headings), dict[Path, tuple[str, ...]](), []
     for table in files.tables:
         found = {known.index(name): column for column, name in enumerate(table.header) if column != table.file_column}
@@ -92,7 +93,7 @@ def from_columns(files: LabelFiles, headings: Sequence[str]) -> Labelling | None
 def either(
     files: LabelFiles, table: Labelling, folders: Labelling, knows: Knows | None, key: Callable[[str], object]
 ) -> Labelling:
-    """For a table that was only found, beside folders that may be classes."""
+    """Chooses between a table that was only found, and the folders beside it that may be classes."""
     pairs = {(key(a), key(b)) for a, b in zip(table.firsts, folders.firsts, strict=True) if a and b}
     stated, placed = {a for a, _ in pairs}, {b for _, b in pairs}
     if table.lines and knows and table.mostly(knows):  # several labels an image, which no folder can give

@@ -19,12 +19,13 @@ MARGIN = 6
 
 
 def read_lines(files: Sequence[Path], count: int) -> list[str]:
-    """Up to `count`, of three words each."""
+    """Picks up to `count` lines, of three words each."""
     found = (match[0] for file in files for piece in read_pieces(file) for match in LINE.finditer(piece))
     return list(islice((line for line in found if SHORTEST <= len(line) <= LONGEST), 0, count * SPACING, SPACING))
 
 
 def font_file(name: str) -> Path:
+    """Finds one of Matplotlib's fonts."""
     return Path(get_data_path(), "fonts/ttf", f"{name}.ttf")
 
 

@@ -46,7 +46,7 @@ class Listing:
         self._files = LabelFiles(root, images, others, chosen)
 
     def matched(self, classes: Sequence[str] | None) -> Dataset:
-        """With the labels matched to `classes` by name. With no classes, none is read."""
+        """Matches the labels to `classes` by name. With no classes, it reads none."""
         if classes is None:
             source = "Labels: none are read, as the budget of this task needs none."
             return Dataset(self.names, self.pictures, self._places[0], [UNLABELLED] * len(self.names), [], source)
@@ -83,7 +83,7 @@ class Listing:
         return Dataset(self.names, self.pictures, self._splits, labels, every, source)
 
     def labelling(self, knows: Knows | None = None, key: Callable[[str], object] = class_key) -> Labelling:
-        """With no model to know the labels, class folders are the first level at which folders differ."""
+        """Chooses how to read the labels. With no model, class folders are the first level that differs."""
         if self._digits:
             return Labelling("the MNIST-format files", self._digits)
         folders = max(self._folder_levels, key=lambda level: level.known(knows)) if knows else self._class_folders()

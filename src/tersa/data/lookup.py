@@ -56,4 +56,5 @@ def _parts(path: str) -> tuple[str, ...]:
 
 
 def folded(text: str) -> str:
+    """Removes differences of case and of Unicode form."""
     return unicodedata.normalize("NFKC", text).casefold()

@@ -48,7 +48,8 @@ def with_masks(listing: Listing) -> tuple[Dataset, list[Picture]]:
     marks, pairs, masks = [len(MASK_WORDS.findall(name.casefold())) for name in names], dict[int, int](), set[int]()
     for group in groups.values():
         images = [index for index in group if marks[index] == min(marks[one] for one in group)]
-        masks.update(others := [index for index in group if index not in images])
+        others = [index for index in group if index not in images]
+        masks.update(others)
         own = [index for index in others if OF_OBJECTS not in names[index].casefold()]
         if own and len(images) + len(own) > 2:
             listed = ", ".join(names[index] for index in (*images, *own)[:3])
@@ -110,14 +111,15 @@ class Masks:
 
     def read(self, file: Path, image: Picture) -> np.ndarray:
         """Upright. One that has the size in which a turned photo is stored gets the same turn."""
-        values, inverse = np.unique(stored := self._values(file), return_inverse=True)
+        stored = self._values(file)
+        values, inverse = np.unique(stored, return_inverse=True)
         mask = np.array([self.meanings[value] for value in values], np.int32)[inverse].reshape(stored.shape)
         size, orientation = upright_size(image)
         return np.asarray(upright(Image.fromarray(mask), orientation)) if size == mask.shape != size[::-1] else mask
 
     @cached_property
     def meanings(self) -> dict[int, int]:
-        """Of every value in any mask, as one mask alone does not show what 255 means."""
+        """The class of every value in any mask, as one mask alone does not show what 255 means."""
         holders = {value: file for file in self.files[::-1] for value in np.unique(self._values(file)).tolist()}
         count, ignore = len(self.classes), USUAL_IGNORE if self.ignore is None else self.ignore
         if self.legend:

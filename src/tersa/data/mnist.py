@@ -30,7 +30,7 @@ def find_mnist(path: Path) -> dict[str, Path]:
 
 
 def read_mnist(images: Path) -> tuple[np.ndarray, np.ndarray]:
-    """(N, H, W) pictures and (N,) labels."""
+    """Reads (N, H, W) pictures and their (N,) labels."""
     stem = images.name.rpartition("-images")[0]
     names = (f"{stem}-labels{joint}idx1-ubyte{suffix}" for joint in "-." for suffix in ("", ".gz"))
     labels_file = next((images.with_name(name) for name in names if images.with_name(name).is_file()), None)

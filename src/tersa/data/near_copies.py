@@ -27,12 +27,12 @@ _no_digests = partial(np.zeros, 0, np.uint64)
 
 
 def thumbnails_of(picture: np.ndarray) -> np.ndarray:
-    """(2, 3, SIDE, SIDE), from an (H, W, layers) uint8 picture."""
+    """Makes a whole and a zoomed thumbnail, (2, 3, SIDE, SIDE), of an (H, W, layers) uint8 picture."""
     return np.stack([_thumbnail(in_three_colours(picture), zoom) for zoom in (1, ZOOM)])
 
 
 def earlier_copies(thumbnails: np.ndarray, start: int = 0) -> np.ndarray:
-    """For each picture from `start` on, the earlier one that it is a near-copy of, or itself. Their order is random."""
+    """Finds, for each picture from `start` on, an earlier near-copy or else itself. Their order must be random."""
     found = np.arange(start, len(thumbnails))
     if not len(found):
         return found
@@ -92,6 +92,7 @@ def _distances(orientations: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def short_digest(picture: np.ndarray) -> int:
+    """Hashes a picture's pixels to 64 bits."""
     return int(picture_digest(picture)[:16], 16)
 
 

@@ -8,7 +8,7 @@ VOCABULARY = VALUES + NAMES + NAMES * VALUES
 
 
 def planted(context: int, seed: list[int]) -> np.ndarray:
-    """(3, context): the tokens and, at each question, its answer and how far back its key is. Elsewhere 0.
+    """Makes (3, context): the tokens and, at each question, its answer and how far back its key is. Elsewhere 0.
 
     One token holds both a name and its value, so a single layer can look it up.
     """

@@ -28,6 +28,7 @@ def _check_size(table: Path, size: int) -> None:
 
 
 def read_text(table: Path) -> str:
+    """Reads a table of UTF-8."""
     _check_size(table, table.stat().st_size)
     try:
         return table.read_text(encoding="utf-8-sig")
@@ -36,6 +37,7 @@ def read_text(table: Path) -> str:
 
 
 def read_rows(table: Path, finds: Finds) -> Rows:
+    """Reads the rows that are not empty, with their cells stripped."""
     rows = READERS[table.suffix.lower()](table, finds)
     return [(line, [_plain(cell.strip()) for cell in row]) for line, row in rows if any(map(str.strip, row))]
 
@@ -60,7 +62,8 @@ def _separated(table: Path, finds: Finds) -> Rows:
 
     text = read_text(table)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    rows = list(read(delimiter := max("\t;|,", key=fit)))
+    delimiter = max("\t;|,", key=fit)
+    rows = list(read(delimiter))
     for line, row in rows:
         inside = (part.split(delimiter) for cell in row for part in cell.split("\n")[1:] if delimiter in part)
         if any(finds(cell.strip(' "')) for cells in inside for cell in cells):
@@ -77,14 +80,16 @@ def _spaced(table: Path, finds: Finds) -> Rows:
         return _separated(table, finds)
     rows = []
     for number, line in enumerate(lines, 1):
-        name, rest = match.groups("") if (match := LISTED.fullmatch(line)) else [*line.split(None, 1), "", ""][:2]
+        match = LISTED.fullmatch(line)
+        name, rest = match.groups("") if match else [*line.split(None, 1), "", ""][:2]
         several = re.fullmatch(r"[\d\s.e+-]+", rest)
         rows.append((number, [name, *(rest.split() if several else [rest.strip('"')])]))
     return rows
 
 
 def _starts_with_file(line: str) -> bool:
-    return bool((match := LISTED.fullmatch(line)) and match[2])
+    match = LISTED.fullmatch(line)
+    return bool(match and match[2])
 
 
 def _json_lines(table: Path, _: Finds) -> Rows:
@@ -104,7 +109,8 @@ def _parquet(table: Path, _: Finds) -> Rows:
     import pyarrow.parquet  # slow to import
 
     try:
-        about = (file := pyarrow.parquet.ParquetFile(table)).metadata
+        file = pyarrow.parquet.ParquetFile(table)
+        about = file.metadata
         _check_size(table, sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups)))
         entries, stated = file.read().to_pylist(), json.loads((about.metadata or {}).get(b"huggingface", "{}"))
         for key, feature in stated.get("info", {}).get("features", {}).items():

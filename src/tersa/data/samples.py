@@ -11,7 +11,7 @@ PHOTOS = ("astronaut.png", "camera.png", "chelsea.png", "coffee.png", "coins.png
 
 
 def sample_crops(count: int) -> dict[str, Image.Image]:
-    """Seeded crops, by name."""
+    """Cuts seeded crops from the sample photos, and names each."""
     with as_file(files("skimage") / "data") as folder:
         photos = {name: read_image(folder / name) for name in PHOTOS}
     random, crops = np.random.default_rng(0), {}

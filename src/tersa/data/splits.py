@@ -15,23 +15,24 @@ FILLER = r"(?:data|set|images?|imgs?|photos?|split|dir|folder|[\d\s._-])"
 
 
 def split_named(name: str) -> str | None:
-    """For "train", "val2017", "test_set" and the like."""
+    """Returns the split that a name such as "train", "val2017" or "test_set" stands for."""
     match = re.fullmatch(rf"(?:{FILLER}*[\s._-])?({'|'.join(SPLITS)}){FILLER}*", name.casefold())
     return SPLITS[match[1]] if match else None
 
 
 def words_of(name: str) -> list[str]:
+    """Cuts a name into its words, in lower case."""
     return [word.casefold() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", name)]
 
 
 def split_within(name: str) -> str | None:
-    """For any name that has one split among its words, such as "seg_train" or "trainLabels"."""
+    """Returns the one split among a name's words, as in "seg_train" or "trainLabels"."""
     found = {KEYWORDS[word] for word in words_of(name) if word in KEYWORDS}
     return split_named(name) or (found.pop() if len(found) == 1 else None)
 
 
 def folder_splits(folders: Collection[str]) -> dict[str, str]:
-    """Those that are splits, of folders that lie side by side.
+    """Picks the splits among folders that lie side by side.
 
     "bullet_train" and "test1" may well be classes, so such a name counts only beside its like for another split.
     """
@@ -46,7 +47,7 @@ def folder_splits(folders: Collection[str]) -> dict[str, str]:
 
 
 def places(paths: Sequence[list[str]], may_be_classes: bool) -> tuple[list[str | None], list[list[str]]]:
-    """From each picture's folders: its split, and its folders below that."""
+    """Returns each picture's split, and its folders below that."""
     depth = 0  # an unpacked archive wraps the splits in a folder or two
     while len(tops := {tuple(path[depth : depth + 1]) for path in paths}) == 1 and any(tops):
         if paths[0][depth].casefold() in SPLITS:

@@ -69,7 +69,8 @@ class Stream:
 
     def _decode(self, picture: Picture, attempt: int = 1) -> tuple[np.ndarray | UnreadableImage, list[str]]:
         try:
-            return self.preprocess.read(picture, (warnings := list[str]()).append), warnings
+            warnings = list[str]()
+            return self.preprocess.read(picture, warnings.append), warnings
         except UnreadableImage as error:
             if attempt == READ_ATTEMPTS or getattr(error.__cause__, "errno", None) not in PASSING_ERRORS:
                 return UnreadableImage(str(error)), []  # its traceback would keep the decoded picture in memory
@@ -78,16 +79,18 @@ class Stream:
 
 
 def reading_notes(skipped: Sequence[str], warnings: Sequence[str]) -> list[str]:
+    """Counts the images that were skipped or read in part."""
     notes = [f"Images skipped as unreadable: {len(skipped)}."] if skipped else []
     return notes + ([f"Images of which only the first page or frame was read: {len(warnings)}."] if warnings else [])
 
 
 def picture_digest(picture: np.ndarray) -> str:
-    """Equal for copies."""
+    """Hashes a picture's pixels, so that copies get the same digest."""
     return hashlib.sha256(picture.tobytes()).hexdigest()
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Yields lists of this size. The last may be shorter."""
     remaining = iter(items)
     while batch := list(islice(remaining, size)):
         yield batch

@@ -57,7 +57,8 @@ class Table:
         self.entries = list(self._entries(body))
 
     def name_of(self, column: int) -> str:
-        return repr(heading) if (heading := _cell(self.header, column)) else str(column + 1)
+        heading = _cell(self.header, column)
+        return repr(heading) if heading else str(column + 1)
 
     @cached_property
     def label_columns(self) -> list[int]:
@@ -97,7 +98,8 @@ class Table:
 
     def labels(self, entry: Entry) -> tuple[str, ...]:
         if len(columns := self.label_columns) == 1:
-            return (label,) if (label := entry.cell(columns[0])) else ()
+            label = entry.cell(columns[0])
+            return (label,) if label else ()
         return tuple(self.header[c] for c in columns if _is_set(entry, c) and folded(self.header[c]) != NO_CLASS)
 
     def described(self, columns: Sequence[int]) -> str:
@@ -204,6 +206,7 @@ class Table:
 
 
 def in_split(file: Path, folder: Path, split: str) -> bool:
+    """Whether a file lies in that split of the folder."""
     return split in map(split_within, file.parts[len(folder.parts) : -1])
 
 

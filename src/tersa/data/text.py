@@ -33,7 +33,8 @@ class Texts:
     def __init__(self, path: Path) -> None:
         if not path.exists():
             raise TersaError(f"{path} does not exist. Pass a text file, or a folder of them.")
-        if not (files := [path] if path.is_file() else find_files(path, SUFFIXES)):
+        files = [path] if path.is_file() else find_files(path, SUFFIXES)
+        if not files:
             raise TersaError(f"{path} holds no text. Tersa reads {', '.join(sorted(SUFFIXES))} files, at any depth.")
         if sum(file.stat().st_size for file in files) > MAX_BYTES:
             raise TersaError(f"{path} holds more than {MAX_BYTES // 10**9} GB of text. Pass a part of it.")
@@ -61,6 +62,7 @@ class Corpus:
 
 
 def read_corpus(texts: Texts, encode: Encode, context: int, max_tokens: int | None) -> Corpus:
+    """Tokenises the splits. Without a validation split, it sets the end of the training text aside."""
     files, notes = texts.files, []
     if not (files["train"] or files[None]):
         raise TersaError(f"{texts.path} holds only validation or test files. Add a train.txt, or pass one file.")
@@ -70,7 +72,8 @@ def read_corpus(texts: Texts, encode: Encode, context: int, max_tokens: int | No
         read_tokens(part, encode, max_tokens) if part else np.empty(0, np.int32)
         for part in (files["train"] or files[None], files["validation"], files["test"])
     )
-    if len(train) < (needed := context * (1 if len(validation) else 2)):
+    needed = context * (1 if len(validation) else 2)
+    if len(train) < needed:
         raise TersaError(
             f"{texts.path} gives {len(train):,} tokens to train on, and a context of {context:,} needs {needed:,}. "
             "Add text, or choose a shorter --context."
@@ -110,7 +113,8 @@ def read_pieces(file: Path, end: str = "") -> Iterator[str]:
                 if not (more := stream.read(PIECE)):
                     yield text if text.endswith(end) else text + end
                     return
-                cut = gap.end() if (gap := LAST_GAP.match(text)) else len(text)
+                gap = LAST_GAP.match(text)
+                cut = gap.end() if gap else len(text)
                 yield text[:cut]
                 text = text[cut:] + more
     except UnicodeDecodeError as error:
@@ -118,6 +122,7 @@ def read_pieces(file: Path, end: str = "") -> Iterator[str]:
 
 
 def tokens_digest(*parts: np.ndarray) -> str:
+    """Hashes the tokens of these splits."""
     digest = hashlib.sha256(repr([len(part) for part in parts]).encode())
     for part in parts:
         digest.update(part.data)

@@ -18,13 +18,14 @@ from tersa.errors import TersaError
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """For the whole of a job that writes this folder. The system frees the lock if the process is killed."""
+    """Keeps other jobs from writing this folder. The system frees the lock if the process is killed."""
     target = folder.resolve()
     if target == target.parent:
         raise TersaError(f"{folder} cannot be replaced. Name a new folder inside it.")
     check_writable(folder)
     target.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(file := target.with_name(f".{target.name}.lock"))
+    file = target.with_name(f".{target.name}.lock")
+    lock = FileLock(file)
     try:
         lock.acquire(blocking=False)
     except Timeout as error:
@@ -39,7 +40,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def sibling(folder: Path, suffix: str) -> Path:
-    """Beside the folder, under its name with this ending."""
+    """Returns the path beside the folder, under its name with this ending."""
     whole = folder if folder.name not in ("", "..") else folder.resolve()
     return whole.with_name(whole.name + suffix)
 
@@ -65,6 +66,7 @@ def check_destination(folder: Path, force: bool, size: int = 0, names: Collectio
 
 
 def check_writable(folder: Path, size: int = 0) -> None:
+    """Refuses a place that cannot be written to, or that lacks `size` bytes of room."""
     parent = next(parent for parent in folder.resolve().parents if parent.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
         raise TersaError(f"Cannot create {folder}, as {parent} is not a folder that you may write to.")
@@ -75,7 +77,7 @@ def check_writable(folder: Path, size: int = 0) -> None:
 
 
 def check_not_input(folder: Path, inputs: Iterable[Path]) -> None:
-    """`inputs` are the folders and files of the job's models."""
+    """Refuses an output folder that holds one of `inputs`, the folders and files of the job's models."""
     homes = (source.parent if source.is_file() else source for source in inputs)
     if folder.exists() and any(home.exists() and folder.samefile(home) for home in homes):
         raise TersaError(f"{folder} holds a model that this job reads, so it is never replaced. Choose another name.")
@@ -83,7 +85,7 @@ def check_not_input(folder: Path, inputs: Iterable[Path]) -> None:
 
 @contextlib.contextmanager
 def keeping_work(place: Path | None) -> Iterator[None]:
-    """Around a job's last steps. If one fails, the error says where the finished work is."""
+    """Adds to any error of a job's last steps where the finished work is."""
     kept = f"The finished work is kept in {place}: repeat the command with --resume."
     try:
         yield
@@ -123,7 +125,7 @@ def remove_file(path: Path) -> None:
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes], force: bool = False) -> None:
-    """Whatever else an earlier folder holds moves into the new one."""
+    """Writes the folder whole or not at all. Whatever else an earlier one holds moves into it."""
     target = folder.resolve()
     _sweep(target)
     check_destination(folder, force, sum(map(len, files.values())), files)

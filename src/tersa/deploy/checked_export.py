@@ -20,14 +20,16 @@ EXPORT_TOLERANCE = 1e-3
 
 
 def check_export(model: AnyModel | Original, exported: Run, pixels: np.ndarray) -> None:
+    """Refuses an export whose outputs differ from the model's."""
     errors = _detection_errors if model.spec.detects else _errors
     _compare(exported, pixels, partial(errors, expected=as_run(model)(pixels)))
 
 
 def check_draft_export(draft: ExportedDraft, pixels: np.ndarray, compile: Callable[[Computation], Run]) -> None:
-    """Apart from its fallback, as the two in float32 would take gigabytes."""
+    """Refuses a draft's export that differs from it. With its fallback, the check would take gigabytes."""
     with torch.no_grad():
-        logits, features = draft.model(x := torch.from_numpy(pixels))
+        x = torch.from_numpy(pixels)
+        logits, features = draft.model(x)
         uncertainties = draft.model.uncertainties(x, logits, features)[:, :UNCERTAINTIES].numpy()
 
     def errors(rows: np.ndarray) -> np.ndarray:
@@ -40,7 +42,7 @@ def check_draft_export(draft: ExportedDraft, pixels: np.ndarray, compile: Callab
 
 
 def export_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """Relative, for the median image."""
+    """Returns the relative error of the median image."""
     return float(np.median(_errors(actual, expected)))
 
 

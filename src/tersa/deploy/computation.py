@@ -74,7 +74,7 @@ class Computation:
         return replace(self, write=lambda graph, pixels: activated(graph, self.write(graph, pixels)), gates=gates)
 
     def unless_close(self, least_gap: float, multilabel: bool) -> Gate:
-        """As a stage that passes on its close calls."""
+        """Turns it into a stage that passes on its close calls."""
 
         def write(graph: Graph, pixels: str) -> tuple[str, str]:
             logits = self.write(graph, pixels)
@@ -83,7 +83,7 @@ class Computation:
         return Gate(write, -least_gap, self.opset, is_draft=False)
 
     def routed(self, graph: Graph, pixels: str, stage: int = 0) -> list[str]:
-        """For one image: its output and, in a cascade, 1 if a draft gave that or else 0."""
+        """Writes one image's output and, in a cascade, 1 if a draft gave that or else 0."""
 
         def flag(drafted: bool) -> str:
             return graph.name(np.full((1, 1), drafted, np.float32))
@@ -99,7 +99,8 @@ class Computation:
 
     def onnx(self) -> bytes:
         """One file for any batch size, with the newest operators."""
-        pixels = (graph := Graph(self.opset)).pixels(self.signature)
+        graph = Graph(self.opset)
+        pixels = graph.pixels(self.signature)
         if self.one_image or self.gates:
             body = partial(self.routed, graph)
             result, *_ = graph.each_image(pixels, self.input_shape, body, len(self.output_shape))
@@ -114,19 +115,21 @@ class Computation:
         graph.scope.node[-1].output[1] = self.flag
 
     def plain(self) -> bytes:
-        """Without the gates, in opset 17 and with no control flow."""
-        pixels = (graph := PlainGraph()).pixels(self.signature)
+        """Writes a file without the gates, in opset 17 and with no control flow."""
+        graph = PlainGraph()
+        pixels = graph.pixels(self.signature)
         return self._finish(graph, self.write(graph, pixels), 1 if self.one_image else "batch")
 
     def plain_gate(self, gate: Gate) -> bytes:
-        """That stage alone, for one image. Its second output is its uncertainty."""
+        """Writes that stage alone, for one image. Its second output is its uncertainty."""
         signature = self.signature and self.signature.model_copy(update={"output": self.output})
-        logits, uncertainty = gate.write(graph := PlainGraph(), graph.pixels(signature))
+        graph = PlainGraph()
+        logits, uncertainty = gate.write(graph, graph.pixels(signature))
         graph.add_output(uncertainty, "doubt", [1, 1])
         return self._finish(graph, logits, 1)
 
     def for_one_image(self, graph: Graph) -> bytes:
-        """In a cascade, the second output is 1 if a draft answered."""
+        """Writes a file for one image. In a cascade, its second output is 1 if a draft answered."""
         result, *drafted = self.routed(graph, graph.pixels(self.signature))
         for flag in drafted:
             graph.add_output(flag, self.flag, [1, 1])
@@ -165,7 +168,7 @@ class DraftAlone(Computation):
 
 
 def gap(graph: Graph, logits: str, multilabel: bool) -> str:
-    """(1, 1): the first logit minus the second, in the closest decision."""
+    """Writes the first logit minus the second, in the closest decision. Its shape is (1, 1)."""
     if multilabel:
         return graph.op("ReduceMin", graph.op("Abs", logits), [1])
     best = graph.multi_op("TopK", 2, logits, [2])[0]

@@ -25,6 +25,7 @@ class Int8Conv:
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    """Returns a node's attributes by name."""
     return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
@@ -60,6 +61,7 @@ class ConvInputs:
 
 
 def quantized_conv(weight: Tensor, bias: Tensor, inputs: ConvInputs, input_step: float) -> Int8Conv:
+    """Rounds a convolution's weights to int8. The bias takes up their mean error."""
     rows = weight.flatten(1)
     scale = torch.maximum(rows.abs().amax(1) / WEIGHT_LIMIT, bias.abs() / input_step / LARGEST_BIAS).clamp_min(1e-12)
     exact = rows / scale[:, None]
@@ -72,7 +74,7 @@ def quantized_conv(weight: Tensor, bias: Tensor, inputs: ConvInputs, input_step:
 
 
 def compensated(exact: Tensor, moments: Tensor) -> Tensor:
-    """(out, in) whole numbers with a small error in the layer's output, by LDLQ (arXiv 2307.13304)."""
+    """Rounds (out, in) weights so that the layer's output moves little, by LDLQ (arXiv 2307.13304)."""
     damped = moments / moments.diag().mean().clamp_min(1e-30) + DAMPING * torch.eye(len(moments))
     upper = torch.linalg.cholesky(damped.double().flip(0, 1)).flip(0, 1)
     feedback = (upper / upper.diag()).T.float().contiguous()

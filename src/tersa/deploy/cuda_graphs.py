@@ -25,6 +25,8 @@ class CudaGraphs:
 
 
 def recorded(model: nn.Module, inputs: Tensor) -> Callable[[Tensor], Tensor]:
+    """Records a model on inputs of this shape, and returns a function that replays it."""
+
     def replay(pixels: Tensor) -> Tensor:
         with torch.cuda.device(inputs.device):
             finished.wait()  # the last call may be on another thread's stream

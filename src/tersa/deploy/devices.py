@@ -13,6 +13,7 @@ from tersa.resources import default_threads
 
 
 def find_device(name: str) -> torch.device:
+    """Reads --device, and refuses one that is not here."""
     kind, _, number = name.partition(":")
     if name != "cpu" and not (kind == "cuda" and (number or "0").isdecimal()):
         raise TersaError(f"The device {name!r} is not supported. Choose cpu, cuda or cuda:N.")
@@ -35,6 +36,7 @@ def as_run(forward: Callable[[Tensor], Tensor], device: torch.device | str = "cp
 
 @contextmanager
 def torch_threads(count: int | None) -> Iterator[None]:
+    """Sets PyTorch's threads, and then puts back the caller's."""
     before = torch.get_num_threads()
     torch.set_num_threads(count or default_threads())
     try:

@@ -22,12 +22,12 @@ from tersa.nn.clca import AggregationHead, CacheStep
 
 
 def export(vit: ViT) -> bytes:
-    """In float32."""
+    """Writes a ViT as an ONNX file, in float32."""
     return vit_computation(vit).onnx()
 
 
 def vit_computation(vit: ViT, int8: Mapping[str, Int8Linear] | None = None) -> Computation:
-    """With the layers named in `int8` quantised."""
+    """States what a ViT computes, with the layers named in `int8` quantised."""
 
     def write(graph: Graph, pixels: str) -> str:
         return VitWriter(graph, vit, int8).write(unwrapped(graph, spec, pixels))
@@ -40,6 +40,7 @@ def vit_computation(vit: ViT, int8: Mapping[str, Int8Linear] | None = None) -> C
 
 
 def unwrapped(graph: Graph, spec: Spec, pixels: str) -> str:
+    """Writes what the user's module does to the pixels before its ViT gets them."""
     return Copier(graph, spec.wrapper.before.traced).write(pixels) if spec.wrapper and spec.wrapper.before else pixels
 
 

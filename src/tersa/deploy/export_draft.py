@@ -79,7 +79,7 @@ class ExportedDraft:
 
 
 def trace_trunk(draft: Draft) -> Traced:
-    """From the resized pixels, to the logits and the features side by side."""
+    """Traces a draft, from the resized pixels to the logits and the features side by side."""
     joined = FunctionModule(draft, lambda _, x: torch.cat(draft.read(x), 1))
     return trace_module(joined, draft.resized(torch.zeros(1, *draft.preprocess.shape)))
 

@@ -14,6 +14,7 @@ from tersa.models.networks.detectors import CANDIDATES, LOWEST_SCORE, OVERLAP
 
 
 def export_network(network: Network) -> bytes:
+    """Traces a network to an ONNX file for any batch size."""
     spec = network.spec
     try:
         model = traced(

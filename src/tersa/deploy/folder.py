@@ -44,11 +44,13 @@ class WithExternalData(bytes):
 
 
 def onnx_files(model: bytes) -> dict[str, bytes]:
-    """By their names in a saved folder."""
-    return {ONNX: model} | ({ONNX_DATA: data} if (data := getattr(model, "data", None)) else {})
+    """Returns a model's one or two files, by their names in a saved folder."""
+    data = getattr(model, "data", None)
+    return {ONNX: model} | ({ONNX_DATA: data} if data else {})
 
 
 def onnx_model(files: Files) -> bytes:
+    """Joins the files that `onnx_files` gave."""
     return WithExternalData(files[ONNX], files[ONNX_DATA]) if ONNX_DATA in files else files[ONNX]
 
 
@@ -97,7 +99,8 @@ def own_files(folder: Path) -> set[str]:
         fields = current_fields({"sha256": [WEIGHTS, ONNX, ONNX_DATA]})
     listed = fields.get("sha256"), fields["files"]
     names = {MANIFEST, *(str(name) for own in listed if isinstance(own, dict | list) for name in own)}
-    unedited = sums if isinstance(sums := fields.get("editable"), dict) else {}
+    sums = fields.get("editable")
+    unedited = sums if isinstance(sums, dict) else {}
     return {
         entry.name
         for entry in folder.iterdir()
@@ -120,7 +123,7 @@ def manifest_bytes(
     others: Files | None = None,
     original: Origin | None = None,
 ) -> bytes:
-    """`files` get a checksum that must match, and `others` are only listed."""
+    """Writes tersa.json. `files` get a checksum that must match, and `others` are only listed."""
     editable = {name: _sha256(content) for name, content in (others or {}).items() if name in EDITABLE}
     first: dict[str, Any] = {"target": target, "precision": precision, "batch": batch, "editable": editable}
     first |= {"original": original.model_dump()} if original else {}
@@ -139,11 +142,12 @@ def _manifest(first: dict[str, Any], files: dict[str, bytes], others: Iterable[s
 
 
 def holds_text_model(folder: Path) -> bool:
-    """Of a saved folder."""
+    """Whether a saved folder holds a language model."""
     return _fields(folder).get("task") == "text"
 
 
 def check_text_folder(folder: Path) -> None:
+    """Refuses a language model's folder whose files do not match their checksums."""
     if not isinstance(sums := _fields(folder).get("sha256"), dict) or CONFIG not in sums:
         raise damaged(folder, f"{MANIFEST} lists no {CONFIG}")
     for name, expected in sums.items():
@@ -153,6 +157,7 @@ def check_text_folder(folder: Path) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Reads and checks the tersa.json of an image model."""
     if (fields := _fields(folder)).get("task") == "text":
         raise TersaError(f"{folder} holds a language model, which reads no images. See `tersa generate`.")
     try:
@@ -186,6 +191,7 @@ def _fields(folder: Path) -> dict[str, Any]:
 
 
 def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
+    """Reads one of the folder's files, and checks it against its checksum."""
     content = _existing(folder, name).read_bytes()
     if _sha256(content) != manifest.sha256.get(name):
         raise damaged(folder, f"{name} does not match its checksum")
@@ -193,6 +199,7 @@ def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
 
 
 def damaged(folder: Path, how: str) -> TersaError:
+    """Makes the error for a folder that cannot be read."""
     return TersaError(f"{folder} is damaged: {how}. Copy the whole folder again, or make it again.")
 
 

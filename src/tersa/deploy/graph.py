@@ -117,7 +117,7 @@ class Graph:
         return list(node.output)
 
     def either(self, condition: str, then: Callable[[], list[str]], otherwise: Callable[[], list[str]]) -> list[str]:
-        """Only the branch that is taken runs."""
+        """Writes an If, of which only the branch that is taken runs."""
         node = self.scope.node.add(op_type="If", name=self._fresh("If"), input=[condition])
         taken = self._subgraph(node, "then_branch", lambda: [self.op("Identity", result) for result in then()])
         self._subgraph(node, "else_branch", lambda: [self.op("Identity", result) for result in otherwise()])
@@ -152,7 +152,7 @@ class Graph:
         helper.set_model_props(self.model, signature.metadata)
 
     def add_output(self, result: str, name: str, shape: Sequence[int | str], kind: int = TensorProto.FLOAT) -> None:
-        """It goes before those that were added earlier."""
+        """Adds an output, before those that were added earlier."""
         self.model.graph.node.append(helper.make_node("Identity", [result], [name]))
         self.model.graph.output.insert(0, helper.make_tensor_value_info(name, kind, shape))
 
@@ -173,7 +173,8 @@ class Graph:
         return self.op("Reshape", array.ravel(), array.shape)
 
     def _constant(self, array: np.ndarray) -> str:
-        self.constants[name := self._fresh("constant")] = array
+        name = self._fresh("constant")
+        self.constants[name] = array
         # A runtime copies a subgraph at each level of nesting, so weights stay outside. Shapes must be found inside.
         if array.nbytes <= LARGE_CONSTANT:
             self.scope.initializer.append(numpy_helper.from_array(array, name))

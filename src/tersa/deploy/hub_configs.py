@@ -14,7 +14,7 @@ NO_WEIGHTS = "open-this-folder-with-optimum-or-tersa.safetensors"
 
 
 def hub_configs(spec: AnySpec) -> dict[str, str]:
-    """None of them if a pipeline would read other pixels than the model needs, or misread its outputs."""
+    """Writes both configs, unless a pipeline would read other pixels than the model needs, or misread its outputs."""
     preprocess = spec.preprocess
     other_pixels = len(preprocess.mean) != 3 or preprocess.bgr or preprocess.pixel_range or preprocess.keep_shape
     other_outputs = spec.detects or spec.activation or (spec.labels and spec.task in ("regression", "segment"))

@@ -52,7 +52,7 @@ class Int8Writer:
         return op("Add", op("Mul", product, op("Mul", step, int8.scale)), int8.bias)
 
     def static(self, int8: Int8Linear, levels: Range, x: str) -> str:
-        """As quantise and dequantise pairs, which a runtime fuses with the product."""
+        """Writes a layer as quantise and dequantise pairs, which a runtime fuses with the product."""
         op = self.graph.op
         if x not in self.quantized_inputs:
             self.quantized_inputs[x] = [op("QuantizeLinear", x, *levels)]
@@ -122,7 +122,7 @@ def quantize(vit: ViT, batches: Iterable[Tensor], static: bool = False) -> dict[
 
 
 def static_range(extremes: Tensor) -> Range:
-    """From a row per image: how far its values go below zero, and above."""
+    """Chooses the step and the zero point, from how far each image's values go below zero and above."""
     below, above = extremes.quantile(RANGE_QUANTILE, 0).clamp_min(0).tolist()
     step = max((below + above) / 255, 1e-9)
     return np.float32(step), np.uint8(round(below / step))
@@ -136,6 +136,7 @@ def round_activations(x: Tensor) -> Tensor:
 
 
 def smoothing_for(peaks: Tensor) -> Tensor | None:
+    """Returns the factors that scale outlier channels down, if there are any."""
     ordinary = peaks.quantile(ORDINARY_CHANNELS)
     return (ordinary / peaks).clamp_max(1) if peaks.max() > OUTLIER_RATIO * ordinary > 0 else None
 

@@ -28,7 +28,7 @@ class SavedText:
 
 
 def load_transformers(folder: Path) -> Any:
-    """From `train`, or from `save_pretrained`, which leaves no manifest. `.tokenizer` is the folder's, or None."""
+    """Opens a folder from `train` or from `save_pretrained`. The model's `.tokenizer` is the folder's, or None."""
     if (folder / MANIFEST).exists():
         check_text_folder(folder)
     model = fetch_pretrained(str(folder))

@@ -77,7 +77,7 @@ class OnnxFile:
         return any("quantize" in name.lower() or name == "MatMulNBits" for name in self.operators)
 
     def load(self) -> ModelProto:
-        """With all of its weights."""
+        """Reads the model with all of its weights."""
         model = _parsed(self.path)
         for tensor in filter(uses_external_data, tensors(model)):
             place = ExternalDataInfo(tensor)
@@ -121,13 +121,14 @@ class OnnxModule(nn.Module):
 
 
 def graphs(graph: GraphProto) -> Iterator[GraphProto]:
-    """It, and those nested in it."""
+    """Yields the graph, and those nested in it."""
     yield graph
     for node in graph.node:
         yield from _subgraphs(node)
 
 
 def nodes(model: ModelProto) -> Iterator[NodeProto]:
+    """Yields every node, in functions and subgraphs too."""
     for node in (*model.graph.node, *(node for function in model.functions for node in function.node)):
         yield node
         yield from (inner for graph in _subgraphs(node) for inner in graph.node)
@@ -218,7 +219,8 @@ def _has_channels_last(first: int | None, middle: int | None, last: int | None) 
 
 def _type_of(path: Path, value: ValueInfoProto, allowed: Any) -> Any:
     kind = value.type.tensor_type.elem_type
-    if (name := helper.tensor_dtype_to_np_dtype(kind).name if kind else "no tensor") not in get_args(allowed):
+    name = helper.tensor_dtype_to_np_dtype(kind).name if kind else "no tensor"
+    if name not in get_args(allowed):
         raise TersaError(
             f"In {path}, {value.name} is {name}, and Tersa needs {' or '.join(get_args(allowed))}. Export the model "
             "from pixels to scores, with no final argmax or rounding."

@@ -21,7 +21,7 @@ LEAST_IR_VERSION = 9  # that opset 20 needs
 
 
 def import_graph(file: OnnxFile, shape: tuple[int, ...]) -> Traced:
-    """`shape` is (channels, height, width)."""
+    """Turns the file into a trace for one image of this (channels, height, width)."""
     model, batch = file.load(), file.signature.batch or 1
     _widen_float16(model)
     with tempfile.TemporaryDirectory() as scratch:
@@ -31,7 +31,8 @@ def import_graph(file: OnnxFile, shape: tuple[int, ...]) -> Traced:
             model = _simplified(model, Path(scratch, "adapted.onnx"))
             if batch > 1:
                 _for_one_image(model.graph, batch)
-                model = _simplified(_without_weights(model, path := Path(scratch, "single.onnx")), path)
+                path = Path(scratch, "single.onnx")
+                model = _simplified(_without_weights(model, path), path)
         except (*RUNTIME_ERRORS, RuntimeError, onnx.shape_inference.InferenceError) as error:
             raise not_imported(file, first_line(error)[:300]) from error
     if branching := next(filter(has_subgraph, model.graph.node), None):
@@ -40,6 +41,7 @@ def import_graph(file: OnnxFile, shape: tuple[int, ...]) -> Traced:
 
 
 def not_imported(file: OnnxFile, cause: str) -> TersaError:
+    """Makes the error for a graph that cannot be rebuilt."""
     cure = "with a batch that is free or 1" if (file.signature.batch or 1) > 1 else f"with opset {TRACED_OPSET}"
     return TersaError(
         f"The graph of {file.path} cannot be rebuilt for one image: {cause}. Export it again {cure}, and with no "
@@ -118,7 +120,8 @@ def _inferred(path: Path) -> list[ValueInfoProto]:
     model = onnx.load(path, load_external_data=False)
     names = {name for node in model.graph.node for name in node.output} - {"", OUTPUT}
     model.graph.output.extend(ValueInfoProto(name=name) for name in names)
-    onnx.save(model, exposed := path.with_stem(f"{path.stem}-exposed"))
+    exposed = path.with_stem(f"{path.stem}-exposed")
+    onnx.save(model, exposed)
     values = onnxruntime.InferenceSession(exposed, _options(LEVELS.ORT_DISABLE_ALL), [CPU]).get_outputs()
     kinds = {"tensor(float)": TensorProto.FLOAT}
     return [

@@ -86,7 +86,7 @@ class Result:
 
 
 def write_result(result: Result, folder: Path, force: bool) -> None:
-    """For a caller that holds the folder's lock."""
+    """Saves a result, for a caller that holds the folder's lock."""
     if result._saved is None:
         raise TersaError("A check makes no model, so there is nothing to save. Leave out check=True.")
     check_not_input(folder, result._inputs)
@@ -98,7 +98,8 @@ def write_result(result: Result, folder: Path, force: bool) -> None:
 
 def checked_size(spec: AnySpec) -> int:
     """The model's parameters, if this machine has the memory to export it."""
-    needed = MEMORY_PER_PARAMETER * (parameters := count_parameters(spec))
+    parameters = count_parameters(spec)
+    needed = MEMORY_PER_PARAMETER * parameters
     if parameters > ALWAYS_TRIED and needed > total_memory():
         raise TersaError(
             f"The model has {parameters:,} parameters, for which this job needs about {needed / 1e9:.0f} GB of memory. "

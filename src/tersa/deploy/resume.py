@@ -11,6 +11,7 @@ AFRESH = "or start afresh with --force instead of --resume"
 
 
 def stopped_work(place: Path) -> TersaError:
+    """Makes the error for work that a new run would overwrite."""
     return TersaError(f"{place} holds the work of a stopped run. Go on with --resume, or discard it with --force.")
 
 

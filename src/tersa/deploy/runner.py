@@ -30,7 +30,7 @@ class Runner:
     with_workers: "Callable[[int], Runner] | None" = None  # the same model, with its threads shared among so many
 
     def outputs(self, stream: Stream) -> Iterator[tuple[int, np.ndarray, bool]]:
-        """For each readable picture: its position, its output, and whether a draft gave that."""
+        """Yields each readable picture's position, its output, and whether a draft gave that."""
         named = ((position, picture_name(stream.pictures[position], "an image"), read) for position, read in stream)
         if self.workers == 1:
             yield from chain.from_iterable(map(self.on, batched(named, self.batch)))

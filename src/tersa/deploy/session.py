@@ -78,7 +78,8 @@ class Session(Runtime):
         self._session.disable_fallback()
         self._session._model_bytes = None
         trim_heap()  # loading frees as much again as the model holds
-        self._input, batch = (first := self._session.get_inputs()[0]).name, first.shape[0]
+        first = self._session.get_inputs()[0]
+        self._input, batch = first.name, first.shape[0]
         self.fixed_batch = batch if isinstance(batch, int) and batch > 0 else None
 
     def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:

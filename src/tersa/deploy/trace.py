@@ -17,6 +17,7 @@ from tersa.nn.reducers.base import Reducer, Site, Tokens
 
 
 def traced(module: nn.Module, example: tuple[Any, ...], **options: Any) -> onnx.ModelProto:
+    """Exports a module with torch.onnx, quietly and without this machine's paths."""
     for library in "torch.onnx", "onnxscript", "onnx_ir":
         logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):

@@ -92,7 +92,7 @@ class Traced:
         return {name: node.op_type for node in self.nodes for name in node.output}
 
     def only_reader(self, name: str, kinds: Collection[str]) -> onnx.NodeProto | None:
-        """If nothing else reads this value, and it is of one of these kinds."""
+        """Returns the node that reads this value, if no other does and it is of one of these kinds."""
         readers = self.readers.get(name, [])
         return readers[0] if len(readers) == 1 and readers[0].op_type in kinds and name != self.output else None
 
@@ -158,7 +158,7 @@ def _exportable(module: nn.Module, x: Tensor) -> Tensor:
 
 
 def trace_module(module: nn.Module, example: Tensor) -> Traced:
-    """`example` is a batch of one."""
+    """Traces a module for an `example` batch of one. If that fails, the message names the model's line."""
     module = FunctionModule(module, _exportable)
     try:
         # A failed export prints the graph that it had reached.
@@ -178,6 +178,7 @@ def trace_module(module: nn.Module, example: Tensor) -> Traced:
 
 
 def has_subgraph(node: onnx.NodeProto) -> bool:
+    """Whether the node is control flow."""
     return any(attribute.HasField("g") for attribute in node.attribute)
 
 

@@ -48,7 +48,7 @@ class Calibrated:
 
 
 def layers(traced: Traced) -> list[Layer]:
-    """Those worth quantising. The last is the head, which costs little and whose errors nothing averages out."""
+    """Lists the layers worth quantising. The head is left out: it costs little, and nothing averages out its errors."""
     products = [node for node in traced.nodes if node.op_type in FLOAT_PRODUCTS and node.output[0] in traced.floats]
     weighted = [node for node in products if traced.macs(node) and node.input[1] in traced.constants]
     return [layer for node in weighted[:-1] if (layer := _layer(traced, node))]
@@ -73,7 +73,7 @@ def _layer(traced: Traced, node: onnx.NodeProto) -> Layer | None:
 
 
 def calibrate(traced: Traced, images: Images, threads: int | None, static: bool = False) -> Calibrated:
-    """With `static`, the linear layers too get their ranges now."""
+    """Quantises every layer on these images. With `static`, the linear layers too get their ranges now."""
     every = layers(traced)
     linear = [layer for layer in every if not layer.is_conv]
     narrowing = {one.node.input[0] for one in linear if np.less(*_matrix(traced, one.node).shape)}
@@ -131,7 +131,8 @@ def _activations(
 ) -> Iterator[dict[str, Tensor]]:
     if not names:
         return
-    copier = Copier(graph := Graph(traced.opset), traced)
+    graph = Graph(traced.opset)
+    copier = Copier(graph, traced)
     output = copier.write(INPUT)
     graph.model.graph.output.extend(
         onnx.ValueInfoProto(name=graph.op("Identity", copier.value(name))) for name in names
@@ -224,7 +225,7 @@ class Int8Copier(Copier):
 
 
 def traced_computation(spec: TracedSpec, model: Traced | Calibrated, int8: Collection[int] = ()) -> Computation:
-    """`int8` holds the numbers of a calibrated model's layers."""
+    """States what a traced model computes. `int8` holds the numbers of a calibrated model's layers."""
 
     def write(graph: Graph, pixels: str) -> str:
         copier = Copier(graph, model) if isinstance(model, Traced) else Int8Copier(graph, model, int8)

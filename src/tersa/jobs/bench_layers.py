@@ -30,6 +30,7 @@ COPIES = 16  # of its input, that a layer may hold at once
 
 
 def layers_by_name() -> dict[str, Build]:
+    """Returns how to build each layer that can be timed."""
     return builders("layer") | builders("block")
 
 

@@ -37,7 +37,8 @@ def compress_attention(
     options |= {"decoder_steps": decoder_steps, "learned": learned, "seed": seed}
     settings = checked(Compression, options | ({"prefill": prefill} if prefill else {}))
     if isinstance(model, str | os.PathLike):
-        check_family(fetch_config(name := without_prefix(os.fspath(model))), settings)  # before a download
+        name = without_prefix(os.fspath(model))
+        check_family(fetch_config(name), settings)  # before a download
         model = fetch_pretrained(name)
     if not prefill and isinstance(model, PreTrainedModel):
         settings = settings.model_copy(update={"prefill": usual_prefill(model.config)})

@@ -47,7 +47,8 @@ def explain(
 ) -> dict[str, Any]:
     """Saves the picture. Returns its `file` and `panels`, the `label` explained, that label's `score`, and `notes`."""
     check_batch_and_threads(None, threads)
-    _check_paths(Path(image), target := Path(output), force)
+    target = Path(output)
+    _check_paths(Path(image), target, force)
     check_task(task)
     kind = resolve(model, weights=weights, classes=classes, image_size=image_size, mean=mean, std=std, task=task)
     levels = read_pixel_range(pixel_range)

@@ -52,7 +52,8 @@ def reduce_tokens(
         others = {"schedule": schedule, "clca": clca or None, "image_size": image_size, "preprocess": preprocess}
         refuse_options("a vision-language model takes only a reducer and a keep_rate", **others)
         return _with_reduced_tower(causal(kind).on(torch.device("cpu")), reducer, keep_rate)
-    vit = import_vit(source := kind.source())
+    source = kind.source()
+    vit = import_vit(source)
     for note in source.notes:
         caution(note)
     spec = at_image_size(vit.spec, image_size) if image_size else vit.spec

@@ -78,11 +78,11 @@ class Given:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """Once it is loaded."""
+        """What loading it left out or assumed."""
         return self._still_assumed(self.loading_notes)
 
     def completed(self, original: Described) -> Described:
-        """With the user's classes and statistics, and what was assumed of the user's weights."""
+        """Adds the user's classes and statistics, and what was assumed of the user's weights."""
         from tersa.adapt.classes import read_classes, with_classes
 
         original = replace(original, notes=self._still_assumed([*original.notes, *self.loading_notes]))
@@ -122,12 +122,12 @@ class Given:
 
     @cached_property
     def manifest(self) -> Manifest | None:
-        """Of an image model that Tersa saved."""
+        """The manifest, if it is an image model that Tersa saved."""
         return read_manifest(Path(self.model)) if self.saved and not holds_text_model(Path(self.model)) else None
 
     @property
     def spec(self) -> Any:
-        """Of an image model of ours, saved or live."""
+        """The spec, if it is an image model of ours, saved or live."""
         return getattr(self.manifest or self.model, "spec", None)
 
     @cached_property
@@ -146,7 +146,7 @@ class Given:
 
     @property
     def pixel_range(self) -> PixelRange | None:
-        """That the caller's preprocessing states, or else a model of ours."""
+        """The range that the caller's preprocessing states, or else a model of ours."""
         return getattr(self.preprocess or getattr(self.spec, "preprocess", None), "pixel_range", None)
 
     def load(self) -> "nn.Module":
@@ -196,17 +196,17 @@ class Kind:
         return (Path(model).resolve(),) if self.given.named and Path(model).is_dir() else ()
 
     def checksum(self) -> str | None:
-        """If its weights are not those of a PyTorch module."""
+        """Hashes weights that are not those of a PyTorch module."""
         return None
 
     def cannot_serve(self, needed: str) -> Unsupported:
-        """`needed` is a key of ADVICE."""
+        """Makes the error for a job that needs another kind. `needed` is a key of ADVICE."""
         if self.takes == "text" and needed != "a causal language model":
             needed = "an image model"
         return Unsupported(f"{self.name} is not {needed}, which this job needs.", ADVICE[needed])
 
     def runner(self, batch: int | None, device: str, threads: int | None) -> Runner:
-        """For a caller that has set torch's threads."""
+        """Opens it for inference, for a caller that has set torch's threads."""
         raise self.cannot_serve("an image model")
 
     @contextmanager
@@ -233,10 +233,11 @@ class Kind:
         return None
 
     def save(self, folder: Path) -> None:
-        """As it would be deployed, but unchecked: for measuring what it costs."""
+        """Saves it as it would be deployed, but unchecked, so that its costs can be measured."""
         from tersa.deploy.result import Saved
 
-        Saved(self.module(), onnx_files(onnx) if (onnx := self.export()) else {}, "fp32", 1, {}).write(folder)
+        onnx = self.export()
+        Saved(self.module(), onnx_files(onnx) if onnx else {}, "fp32", 1, {}).write(folder)
 
     def for_timing(self, scratch: Path) -> "Kind":
         """What `bench` measures in its place. It may be saved to `scratch`."""

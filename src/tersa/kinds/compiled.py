@@ -51,7 +51,7 @@ class Compiled(Kind):
         return Runner(manifest.spec, session, runtime, batch, session.route, self.notes(), None, workers, with_workers)
 
     def runner(self, batch: int | None, device: str, threads: int | None) -> Runner:
-        """With no `batch`, a saved model runs at the one that it was tuned for."""
+        """Opens it in PyTorch. With no `batch`, it runs at the one that it was tuned for."""
         from tersa.deploy.devices import as_run, find_device
         from tersa.deploy.loading import load
 

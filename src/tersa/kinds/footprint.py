@@ -16,7 +16,7 @@ def noise(runner: Runner) -> np.ndarray:
 
 
 def resident_mb(model: str, batch: int, device: str, threads: int) -> float | None:
-    """None if the second process fails."""
+    """Measures a model's memory in a second process. It returns None if that fails."""
     command = [sys.executable, "-P", "-m", "tersa.kinds.footprint", model, str(batch), device, str(threads)]
     done = subprocess.run(command, capture_output=True, text=True)
     return None if done.returncode else int(done.stdout) / 1e6

@@ -28,7 +28,7 @@ from tersa.models.language.base import LanguageConfig
 from tersa.models.language.limits import check_length, length_limit
 from tersa.models.language.sizes import LANGUAGE_MODELS, new_language_model
 
-GPT2_TOKENIZER = "openai-community/gpt2"
+USUAL_TOKENIZERS = {256: BYTES, 50257: "openai-community/gpt2"}  # by the size of the vocabulary
 LEGACY_HUB_NAMES = "gpt2", "distilgpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"  # with no owner, like timm's names
 USUAL_CONTEXT = 1024
 VISION_LANGUAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -113,7 +113,8 @@ class Language(Kind):
         if hasattr(self.config, SETTINGS):
             raise TersaError("This model has a budget already. Leave --kv-budget out, or start from the original.")
         options = {"budget": budget, "phi": phi or "clusters", "prefill": prefill or usual_prefill(self.config)}
-        check_family(self.config, settings := checked(Compression, options | more))
+        settings = checked(Compression, options | more)
+        check_family(self.config, settings)
         return settings
 
     def context(self, chosen: int | None) -> int:
@@ -125,13 +126,13 @@ class Language(Kind):
         return chosen or usual
 
     def processor(self) -> Any:
-        """Of a model that also reads pictures."""
+        """Loads the processor of a model that also reads pictures."""
         if not reads_pictures(self.config):
             raise TersaError(f"{self.name} reads no pictures. Choose one that does, such as {VISION_LANGUAGE_MODEL}.")
         return fetch_processor(self._origin)
 
     def picture_size(self, side: int) -> dict[str, int]:
-        """As its processor takes it. Qwen2-VL's counts a picture's pixels."""
+        """States a size as its processor takes it. Qwen2-VL's counts a picture's pixels."""
         sizes = {name: size for name, size in dict(self.processor().image_processor.size).items() if size}
         if "longest_edge" not in sizes:
             raise TersaError(f"{self.name} takes pictures of one size only. Leave image_size out.")
@@ -144,10 +145,12 @@ class Language(Kind):
     def _tokenizer(self, chosen: Any = None) -> Any:
         """That one, else the model's own, else the one that our sizes were made for."""
         model, own, vocabulary = self.given.model, self._origin, text_config(self.config).vocab_size
-        if (chosen := getattr(model, "tokenizer", None) if chosen is None else chosen) is None:
-            usual = {256: BYTES, 50257: GPT2_TOKENIZER}.get(vocabulary)
-            if (chosen := own if not self.untrained and has_tokenizer(own) else usual) is None:
-                raise TersaError(f"{self.name} has no tokenizer. Name one with --tokenizer, or save one beside it.")
+        if chosen is None:
+            chosen = getattr(model, "tokenizer", None)
+        if chosen is None:
+            chosen = own if not self.untrained and has_tokenizer(own) else USUAL_TOKENIZERS.get(vocabulary)
+        if chosen is None:
+            raise TersaError(f"{self.name} has no tokenizer. Name one with --tokenizer, or save one beside it.")
         tokenizer = fetch_tokenizer(os.fspath(chosen)) if isinstance(chosen, str | os.PathLike) else chosen
         if len(tokenizer) > vocabulary and not self.untrained:
             raise TersaError(f"The tokenizer has {len(tokenizer):,} tokens, and the model {vocabulary:,}. Use its own.")

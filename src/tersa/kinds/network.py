@@ -40,7 +40,8 @@ class NetworkKind(TracedKind):
     @classmethod
     def claims(cls, given: Given) -> bool:
         if isinstance(given.model, nn.Module):
-            return isinstance(module := bare(given.model), Network) or is_cnn(module)
+            module = bare(given.model)
+            return isinstance(module, Network) or is_cnn(module)
         architecture = given.hub_name.removeprefix("timm/").partition(".")[0]
         if given.manifest or architecture == PIXEL_MODEL:
             return not given.manifest or isinstance(given.spec, NetworkSpec)

@@ -102,7 +102,8 @@ class OnnxKind(TracedKind):
         """Where nothing says how a picture is resized."""
         given, (channels, height, width) = self.given, self.file.shape
         side = given.image_size or (TIMED_SIDE if given.only_timed else None)
-        if not ((height := height or side) and (width := width or side)):
+        height, width = height or side, width or side
+        if not (height and width):
             raise TersaError(f"{self.name} takes pictures of any size, and nothing states one. Pass --image-size.")
         plain = stretched((height, width), (0,), (1,)).with_channels(channels or 3)
         notes.append(

@@ -64,7 +64,8 @@ class ViTKind(TracedKind):
         if isinstance(self.given.model, ViT | Cascade) and self._as_saved:
             model = DeviceModule(self.given.model, target, "fp32")
             return Runner(model.spec, as_run(model), "PyTorch fp32", batch or 1, model.route)
-        checked_preprocessing(source := self.source())
+        source = self.source()
+        checked_preprocessing(source)
         spec = source.spec.model_copy(update={"reduction": Reduction(shortcut=False)})
         return Runner(spec, original_run(source, target), "PyTorch fp32", batch or 1, notes=source.notes)
 
@@ -93,9 +94,11 @@ class ViTKind(TracedKind):
     @cached_property
     def to_train(self) -> tuple[ViT, tuple[str, ...]]:
         """Our ViT, and what was assumed. A model too large to save is refused before its weights are copied."""
-        checked_size((source := self.source()).spec)
+        source = self.source()
+        checked_size(source.spec)
         return import_vit(source), source.notes
 
     @cached_property
     def _imported(self) -> tuple[ViT, tuple[str, ...]]:
-        return import_vit(source := self.source()), source.notes
+        source = self.source()
+        return import_vit(source), source.notes

@@ -21,4 +21,5 @@ def cache_size(model: Any, tokens: int) -> int:
 
 
 def check_cache(model: Any, tokens: int, batch: int = 1) -> None:
+    """Refuses a cache that would not fit in memory."""
     check_room(batch * cache_size(model, tokens), model.device, f"The cache for {batch * tokens:,} tokens")

@@ -51,7 +51,7 @@ class Condition:
         return self.bound / max(self.limit, np.finfo(float).eps)
 
     def described(self) -> dict[str, Any]:
-        """For reports, as users know the figure."""
+        """Describes it for reports, as users know the figure."""
         figures = {"bound": self.bound, "limit": self.limit, "mean": float(self.losses.mean())}
         return {"figure": self.figure} | {name: self.shown(loss) for name, loss in figures.items()}
 
@@ -95,7 +95,7 @@ class Certificate:
         return next(((one, bound) for one, bound in bounds if bound > one.limit), None)
 
     def described(self) -> dict[str, Any]:
-        """For reports."""
+        """Describes the tightest condition, and all of them, for reports."""
         conditions = [one.described() for one in self.conditions]
         return self.tightest.described() | {"confidence": CONFIDENCE, "conditions": conditions}
 
@@ -105,12 +105,12 @@ class Certificate:
 
 
 def clopper_pearson_bound(lost: int, count: int) -> float:
-    """Exact, for a share."""
+    """Bounds a share from above, exactly."""
     return float(scipy.special.betaincinv(lost + 1, count - lost, CONFIDENCE)) if lost < count else 1.0
 
 
 def tango_bound(lost: int, gained: int, count: int, confidence: float = CONFIDENCE) -> float:
-    """For the difference of two paired shares, by Tango's score test (1998) with a continuity correction."""
+    """Bounds the difference of two paired shares, by Tango's score test (1998) with a continuity correction."""
 
     def excess(difference: float) -> float:
         # The likeliest share of gains under that difference is the larger root of a quadratic.
@@ -125,7 +125,7 @@ def tango_bound(lost: int, gained: int, count: int, confidence: float = CONFIDEN
 
 
 def student_bound(losses: np.ndarray, confidence: float = CONFIDENCE) -> float:
-    """Approximate. The caller adds one image that is wholly wrong, as a sample may miss rare, large losses."""
+    """Bounds a mean, approximately. A sample may miss rare, large losses, so the caller adds a wholly wrong image."""
     error = losses.std(ddof=1) / math.sqrt(len(losses))
     return float(losses.mean() + scipy.special.stdtrit(len(losses) - 1, confidence) * error)
 

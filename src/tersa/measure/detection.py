@@ -56,7 +56,7 @@ class AveragePrecision:
             self._run.summarize()
 
     def figures(self) -> dict[str, float | None]:
-        """None for a size of which the data has no object."""
+        """Returns COCO's figures, with None for a size of which the data has no object."""
         return {name: float(self._run.stats[at]) if self._run.stats[at] >= 0 else None for name, at in FIGURES.items()}
 
     def by_class(self) -> list[float | None]:

@@ -41,7 +41,7 @@ class Profile:
 
     @property
     def counts(self) -> np.ndarray:
-        """Where the means are shares."""
+        """The numbers of images, where the means are shares."""
         return np.rint(self.images * np.array(self.means)).astype(np.int64)
 
 
@@ -65,7 +65,8 @@ def moved_classes(before: Profile, after: Profile) -> list[int]:
         differences = counts / after.images - (both[used] - counts) / before.images
         return (differences**2 / both[used] * both.sum()).sum(-1)
 
-    used = (both := before.counts + after.counts) > 0
+    both = before.counts + after.counts
+    used = both > 0
     splits = np.random.default_rng(0).multivariate_hypergeometric(both[used], after.images, round(2 / FALSE_ALARMS))
     found, by_chance = statistic(after.counts[used]), statistic(splits)
     if found > max(by_chance.max(), by_chance.mean() + SMALLEST_SHIFT**2):

@@ -16,6 +16,6 @@ def edit_distance(first: str, second: str) -> int:
 
 
 def character_errors(read: Sequence[str], truths: Sequence[str]) -> np.ndarray:
-    """Per line, scaled so that their mean is the character error rate. Case is ignored."""
+    """Returns each line's edits, scaled so that their mean is the character error rate. Case is ignored."""
     edits = [edit_distance(own.strip().lower(), truth.lower()) for own, truth in zip(read, truths, strict=True)]
     return np.array(edits) / np.mean([len(truth) for truth in truths])

@@ -19,6 +19,7 @@ def expected_drop(original: np.ndarray, new: np.ndarray) -> np.ndarray:
 
 
 def cosine(original: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Returns the cosine between each old vector and its new one."""
     return (unit(original) * unit(new)).sum(-1)
 
 
@@ -48,5 +49,6 @@ def _similarities(queries: np.ndarray, gallery: np.ndarray | None = None) -> np.
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
+    """Scales vectors to length one."""
     vectors = vectors.astype(np.float64)
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-30)

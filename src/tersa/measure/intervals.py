@@ -34,7 +34,7 @@ def with_interval(name: str, estimate: Estimate) -> dict[str, float | list[float
 
 
 def mean_estimate(values: np.ndarray) -> Estimate:
-    """By percentile bootstrap, as per-image losses are mostly zero with a long tail."""
+    """Estimates a mean by percentile bootstrap, as per-image losses are mostly zero with a long tail."""
     mean = float(values.mean())
     if np.ptp(values) == 0:
         return Estimate(mean, mean, mean)
@@ -73,7 +73,7 @@ def difference_estimate(first: np.ndarray, second: np.ndarray) -> Estimate:
 
 
 def median_estimate(values: np.ndarray) -> Estimate:
-    """By order statistics. Under six values, the interval is their range."""
+    """Estimates a median by order statistics. Under six values, the interval is their range."""
     ordered = np.sort(values)
     rank = max(int(scipy.stats.binom.ppf((1 - CONFIDENCE) / 2, len(values), 0.5)) - 1, 0)
     return Estimate(float(np.median(values)), float(ordered[rank]), float(ordered[-1 - rank]))

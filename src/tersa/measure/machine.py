@@ -12,6 +12,7 @@ INT8_INSTRUCTIONS = "avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "a
 
 
 def describe_machine(device: torch.device, threads: int) -> dict[str, Any]:
+    """Names the CPU, any GPU, and the libraries' versions."""
     cpuinfo = Path("/proc/cpuinfo")
     details = cpuinfo.read_text() if cpuinfo.exists() else ""
     name = re.search(r"model name\s*: (.*)", details)

@@ -23,7 +23,8 @@ def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         run()
     with tempfile.TemporaryDirectory() as folder:
-        profiler.export_chrome_trace(str(trace := Path(folder, "trace.json")))
+        trace = Path(folder, "trace.json")
+        profiler.export_chrome_trace(str(trace))
         events = [event for event in json.loads(trace.read_bytes())["traceEvents"] if event["name"] == "[memory]"]
     return max(accumulate((event["args"]["Bytes"] for event in sorted(events, key=lambda e: e["ts"])), initial=0))
 

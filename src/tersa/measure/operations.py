@@ -22,6 +22,7 @@ def count_gmacs(spec: AnySpec) -> float:
 
 
 def gmacs_of(module: nn.Module, x: Tensor) -> float:
+    """Counts a module's billions of multiply-adds on this input."""
     # The counter knows attention as plain products, and no product that is made in place, as some are under no_grad.
     with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         module.eval().requires_grad_(False)(x)
@@ -29,6 +30,7 @@ def gmacs_of(module: nn.Module, x: Tensor) -> float:
 
 
 def count_parameters(spec: AnySpec) -> int:
+    """Counts the parameters of the model that a spec describes."""
     if isinstance(spec, TracedSpec):
         return spec.parameters
     return sum(parameter.numel() for parameter in _blank(spec).parameters())

@@ -16,7 +16,7 @@ class Overlap(NamedTuple):
 
     @classmethod
     def of(cls, expected: np.ndarray, found: np.ndarray, classes: int) -> Self:
-        """Of one image's two maps."""
+        """Counts the pixels of one image's two maps."""
         expected, found = expected.astype(np.intp).ravel(), found.astype(np.intp).ravel()
         return cls(*(np.bincount(x, minlength=classes)[None] for x in (expected[expected == found], expected, found)))
 
@@ -35,7 +35,8 @@ class Overlap(NamedTuple):
         """Each class is pooled over the images, and one with no pixels is left out. The images are bootstrapped."""
 
         def weighted(weights: np.ndarray) -> float:
-            present = (union := weights @ unions) > 0
+            union = weights @ unions
+            present = union > 0
             return float(((weights @ self.shared)[present] / union[present]).mean()) if present.any() else np.nan
 
         unions = self.union.astype(np.float64)

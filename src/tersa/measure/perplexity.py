@@ -19,7 +19,7 @@ FEWEST_GROUPS, MOST_GROUPS = 8, 200
 
 
 def windows_of(tokens: np.ndarray, context: int) -> list[np.ndarray]:
-    """Side by side. The last may be shorter, but has a token to predict."""
+    """Cuts the tokens into windows. The last may be shorter, but has a token to predict."""
     return [tokens[start : start + context] for start in range(0, len(tokens) - 1, context)]
 
 
@@ -62,11 +62,12 @@ def group_means(losses: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def perplexity(losses: Sequence[np.ndarray]) -> Estimate:
+    """Estimates the perplexity from each window's losses."""
     return mean_estimate(group_means(losses)).exp()
 
 
 def perplexity_ratio(losses: Sequence[np.ndarray], original: Sequence[np.ndarray]) -> Estimate:
-    """Paired by token."""
+    """Estimates the perplexity as a share of the original's, paired by token."""
     return perplexity([own - other for own, other in zip(losses, original, strict=True)])
 
 

@@ -36,7 +36,7 @@ class Saliency:
 
 
 def of_vit(vit: ViT, pixels: Tensor, label: int | None, groups: dict[int, np.ndarray]) -> Saliency:
-    """Both are from the last block that has tokens enough to make a map. `groups` are as `token_groups` gives them."""
+    """Maps Grad-CAM and attention at the last block with tokens enough. `groups` come from `token_groups`."""
     arch = vit.spec.architecture
     steps = vit.spec.reduction.steps(arch)
     index = max(index for index, (entering, _) in enumerate(steps) if entering >= FEWEST_TOKENS * arch.patches)
@@ -99,7 +99,7 @@ def of_network(network: Network, pixels: Tensor, label: int | None) -> Saliency:
 
 
 def by_occlusion(run: Run, pixels: np.ndarray, label: int | None, classifies: bool) -> Saliency:
-    """For a model with no gradients: what the output loses as each square of the image is blanked (arXiv 1311.2901)."""
+    """Maps what the output loses as each square is blanked (arXiv 1311.2901). It needs no gradients."""
     output = run(pixels)[0]
     label = int(output.argmax()) if label is None and classifies else label
     edges = [np.linspace(0, side, OCCLUDED_GRID + 1).round().astype(int) for side in pixels.shape[2:]]

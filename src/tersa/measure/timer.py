@@ -80,6 +80,7 @@ def time_interleaved(
 
 
 def on_input(runs: Mapping[str, Run], pixels: np.ndarray) -> dict[str, Callable[[], object]]:
+    """Binds each model to these pixels, ready to be timed."""
     return {
         name: run.with_input(pixels) if isinstance(run, OnDevice) else partial(run, pixels)
         for name, run in runs.items()

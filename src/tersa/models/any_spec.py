@@ -13,5 +13,5 @@ def exports(spec: AnySpec) -> bool:
 
 
 def signature_of(spec: AnySpec) -> Signature | None:
-    """If the model came as an ONNX file."""
+    """Returns the signature of a model that came as an ONNX file."""
     return spec.signature if isinstance(spec, TracedSpec) else None

@@ -82,7 +82,7 @@ SAVED_NAMES = {("mha", "block"): "mhsa", ("mha", "sequence"): "full"}
 
 
 def builders(use: Use) -> dict[str, Build]:
-    """By the names that saved files have."""
+    """Returns how to build each attention for this use, by the names that saved files have."""
     found = {SAVED_NAMES.get((name, use), name): getattr(attention, use) for name, attention in ATTENTIONS.items()}
     return {name: build for name, build in found.items() if build}
 
@@ -102,9 +102,11 @@ def saved_name(name: str, *uses: Use) -> str:
 
 
 def checked_mixing(options: Mapping[str, Any]) -> Mixing:
+    """Checks the options of a sequence model's attention."""
     mixing = checked(Mixing, options)
     return mixing.model_copy(update={"attention": saved_name(mixing.attention, "sequence")})
 
 
 def sequence_attention(place: in_sequence.Place) -> in_sequence.Attention:
+    """Builds a sequence model's attention for this place."""
     return builders("sequence")[saved_name(place.mixing.attention, "sequence")](place)

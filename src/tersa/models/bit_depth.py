@@ -23,7 +23,7 @@ DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")  # Pillow's raw modes that 
 
 
 def read_pixel_range(given: str | float | Sequence[float] | None) -> PixelRange | None:
-    """From 4095, "4095", "-1000,400" or a pair."""
+    """Reads black and white from 4095, "4095", "-1000,400" or a pair."""
     if given is None:
         return None
     try:
@@ -46,12 +46,13 @@ class Strips(NamedTuple):
 
 
 def strip_boxes(size: tuple[int, int]) -> list[Box]:
+    """Cuts a picture of this size into strips of whole rows."""
     (width, height), rows = size, max(STRIP_PIXELS // size[0], 1)
     return [(0, top, width, min(top + rows, height)) for top in range(0, height, rows)]
 
 
 def eight_bit_strips(image: Image.Image, name: str, stated: PixelRange | None) -> Strips | None:
-    """None for a picture that has 8 bits already. Call it before the picture is loaded."""
+    """Converts a deep picture that is not yet loaded. For one that has 8 bits already, it returns None."""
     if (levels := _levels(image)) is None:
         return None
     has_alpha, boxes = image.mode == "RGBA", strip_boxes(levels.size)
@@ -91,7 +92,8 @@ def _levels(image: Any) -> Strips | None:
         return Strips(samples.shape[1::-1], lambda box: samples[box[1] : box[3]].astype(np.float32))
     if image.mode.startswith(("I", "F")):
         return Strips(image.size, lambda box: np.asarray(image.crop(box), np.float32))
-    return Strips(image.size, _joined(image, low_bytes)) if (low_bytes := _low_bytes(image)) else None
+    low_bytes = _low_bytes(image)
+    return Strips(image.size, _joined(image, low_bytes)) if low_bytes else None
 
 
 def _misread_by_pillow(image: Any) -> bool:

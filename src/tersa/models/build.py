@@ -16,13 +16,14 @@ HEADS: dict[str, type[Network]] = {"linear": Classifier, "fcos": Fcos, "mask-rcn
 
 
 def new_network(spec: NetworkSpec, seed: int = 0) -> Network:
-    """Untrained, in eval mode. The caller's random numbers stay as they were."""
+    """Builds an untrained network in eval mode. The caller's random numbers stay as they were."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
         return HEADS[spec.head](spec).eval()
 
 
 def from_weights(spec: Spec | NetworkSpec, weights: dict[str, Tensor]) -> AnyModel | Cascade:
+    """Builds the model of a spec, with these weights."""
     if isinstance(spec, Spec):
         return (Cascade if spec.cascade else ViT).from_weights(spec, weights)
     network = new_network(spec)

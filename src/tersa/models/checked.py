@@ -11,6 +11,7 @@ Options = TypeVar("Options", bound=BaseModel)
 
 
 def checked(kind: type[Options], options: Mapping[str, Any]) -> Options:
+    """Builds the options, and words their first problem for the user."""
     try:
         return kind(**options)
     except ValidationError as error:
@@ -20,5 +21,6 @@ def checked(kind: type[Options], options: Mapping[str, Any]) -> Options:
 
 
 def first_problem(error: ValidationError) -> str:
+    """Names the field and the cause of the first validation error."""
     problem = error.errors()[0]
     return f"{'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg']}"

@@ -48,7 +48,7 @@ class Draft(nn.Module):
 
     @classmethod
     def blank(cls, spec: DraftSpec, preprocess: Preprocess) -> Self:
-        """To load weights into. The caller's random numbers stay as they were."""
+        """Builds one to load weights into. The caller's random numbers stay as they were."""
         with torch.random.fork_rng([]):
             return cls(spec, preprocess).eval()
 
@@ -114,18 +114,18 @@ def colour_change(source: Preprocess, target: Preprocess) -> tuple[np.ndarray, n
 
 
 def as_choices(logits: Tensor, multilabel: bool) -> Tensor:
-    """(B, decisions, options): one decision among the classes or, for each label, one between no and yes."""
+    """Views logits as (B, decisions, options): one choice among the classes, or no and yes for each label."""
     return torch.stack([torch.zeros_like(logits), logits], -1) if multilabel else logits[:, None]
 
 
 def gaps(logits: Tensor, multilabel: bool) -> Tensor:
-    """(B,): the first logit minus the second, in each image's closest decision."""
+    """Returns the first logit minus the second, in each image's closest decision."""
     first, second = as_choices(logits, multilabel).topk(2).values.unbind(-1)
     return (first - second).amin(1)
 
 
 def image_statistics(pixel_values: Tensor) -> Tensor:
-    """(B, 12): per channel, the mean; and the logarithm of the mean difference between rows 1, 2 and 4 apart.
+    """Returns (B, 12): each channel's mean, and the log of its mean difference between rows 1, 2 and 4 apart.
 
     They see the blur, noise and compression that the draft's smaller input hides from it.
     """

@@ -26,6 +26,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 def new_norm(arch: Architecture, width: int) -> nn.LayerNorm | nn.RMSNorm:
+    """Builds the architecture's kind of normalisation."""
     return (nn.RMSNorm if arch.norm == "rms" else nn.LayerNorm)(width, arch.norm_eps)
 
 

@@ -54,7 +54,7 @@ class NetworkSpec(BaseModel, frozen=True, extra="forbid"):
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        """For one image. Zero stands for a length that only the network knows."""
+        """The shape of one image's output. Zero stands for a length that only the network knows."""
         return (DETECTIONS, 0) if self.detects else (self.outputs or 0,)
 
     @property

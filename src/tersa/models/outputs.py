@@ -15,10 +15,12 @@ TaskName = Literal["classify", "multilabel", "regression", "embedding", "feature
 
 
 def probabilities(outputs: np.ndarray, activation: OutputActivation) -> np.ndarray:
+    """Turns the outputs of this activation into probabilities."""
     return np.exp(outputs) if activation.startswith("log") else outputs
 
 
 def as_logits(outputs: np.ndarray, activation: OutputActivation | None) -> np.ndarray:
+    """Undoes the activation, if there is one."""
     if activation is None or activation == "log_softmax":
         return outputs
     scores = probabilities(outputs, activation)
@@ -28,11 +30,12 @@ def as_logits(outputs: np.ndarray, activation: OutputActivation | None) -> np.nd
 
 
 def is_finite(outputs: Any) -> bool:
-    """Of an array, or a tensor on any device."""
+    """Whether an array, or a tensor on any device, has no NaN or infinity."""
     return bool((abs(outputs) < math.inf).all())
 
 
 def check_finite(outputs: Any, whose: str = "The model's output") -> None:
+    """Refuses outputs with a NaN or an infinity."""
     if not is_finite(outputs):
         raise TersaError(
             f"{whose} is not finite (NaN or infinity). Its weights are damaged, or they overflow: check the training "

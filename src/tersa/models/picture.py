@@ -80,12 +80,13 @@ def decoded(
 
 
 def read_image(picture: Picture, needed_side: int | None = None, pixel_range: PixelRange | None = None) -> Image.Image:
+    """Decodes a picture to upright RGB."""
     with decoded(picture, needed_side, pixel_range) as image:
         return image.copy() if image is picture else image
 
 
 def bands(picture: Picture, count: int) -> list[Image.Image]:
-    """For a model of neither one nor three channels: the layers of an array, or the bands of all of a file's pages."""
+    """Reads the layers of an array, or the bands of all of a file's pages, for a model that is not grey or RGB."""
     with _explained(picture_name(picture, "The picture")), ExitStack() as stack:
         if isinstance(picture, np.ndarray):
             found = [Image.fromarray(layer) for layer in np.moveaxis(np.atleast_3d(picture), -1, 0)]
@@ -104,11 +105,12 @@ def bands(picture: Picture, count: int) -> list[Image.Image]:
 
 
 def in_three_colours(picture: np.ndarray) -> np.ndarray:
-    """To show an (H, W, bands) picture."""
+    """Gives an (H, W, bands) picture three bands, so that it can be shown."""
     return picture[..., np.arange(3) % picture.shape[-1]]
 
 
 def picture_name(picture: Picture, unnamed: str) -> str:
+    """Returns the name of a picture's file, or else `unnamed`."""
     return (
         os.fsdecode(picture if isinstance(picture, str | os.PathLike) else getattr(picture, "filename", "")) or unnamed
     )
@@ -216,4 +218,5 @@ def orientation_of(image: Image.Image) -> int:
 
 
 def upright(image: Image.Image, orientation: int) -> Image.Image:
+    """Turns a picture as its EXIF orientation asks."""
     return image.transpose(TURNS[orientation]) if orientation in TURNS else image

@@ -23,7 +23,7 @@ class Placement(NamedTuple):
 
 
 def coordinates(grid: tuple[int, int], device: torch.device | None = None) -> Tensor:
-    """(P, 2): each patch's row and column."""
+    """Returns each patch's row and column, as (P, 2)."""
     return torch.cartesian_prod(*(torch.arange(side, dtype=torch.float32, device=device) for side in grid))
 
 
@@ -34,7 +34,7 @@ def followed(holders: Tensor, destinations: Tensor, protected: int) -> Tensor:
 
 
 def token_means(per_patch: Tensor, holders: Tensor | None, count: int) -> Tensor:
-    """(B, count, K), from (P, K): for each patch token, the mean over the patches that it holds."""
+    """Averages (P, K) over the patches that each patch token holds, to (B, count, K)."""
     if holders is None:
         return per_patch[None]
     members = (holders[:, None] == torch.arange(count, device=holders.device)[:, None]).to(per_patch.dtype)
@@ -57,6 +57,7 @@ def merged_rotations(rotary: Tensor, places: Tensor, holders: Tensor | None, cou
 def placement(
     arch: Architecture, rotary: Tensor | None, holders: Tensor | None, protected: int, x: Tensor
 ) -> Placement:
+    """Works out the rotations and offsets of the tokens of x."""
     if rotary is None and not arch.relative_bias:
         return Placement()
     places, count = coordinates(arch.grid, x.device), x.shape[1] - protected
@@ -71,7 +72,7 @@ def placement(
 
 
 def pair_offsets(grid: tuple[int, int], places: Tensor, protected: int) -> Tensor:
-    """In BEiT's layout, from the (B, count, 2) rows and columns of the patch tokens."""
+    """Returns each pair's row in BEiT's bias table, from the (B, count, 2) places of the patch tokens."""
     distances = bias_rows(grid) - PREFIX_PAIRS
     codes = places[..., 0] * (2 * grid[1] - 1) + places[..., 1]
     offsets = F.pad(codes[:, :, None] - codes[:, None] + distances // 2, (protected, 0), value=distances + 1)
@@ -81,18 +82,19 @@ def pair_offsets(grid: tuple[int, int], places: Tensor, protected: int) -> Tenso
 
 
 def bias_rows(grid: tuple[int, int]) -> int:
+    """Returns how many rows a bias table has for this grid."""
     return (2 * grid[0] - 1) * (2 * grid[1] - 1) + PREFIX_PAIRS
 
 
 def rotated(x: Tensor, rotation: Tensor, interleaved: bool) -> Tensor:
-    """Of (B, N, heads, head width). A channel turns with its neighbour, or else with the one half a head away."""
+    """Rotates (B, N, heads, head width). A channel turns with its neighbour, or with the one half a head away."""
     cos, sin = rotation[:, : x.shape[1], None].to(x.dtype).chunk(2, -1)
     first, second = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
     return torch.stack([first * cos - second * sin, first * sin + second * cos], -1 if interleaved else -2).flatten(-2)
 
 
 def fitted_rotary(cos: Tensor, sin: Tensor, grid: tuple[int, int]) -> Tensor:
-    """From another library's (P, head width / 2) tables. Its angles must grow evenly with the row and the column."""
+    """Fits our angles to another library's (P, head width / 2) tables, whose angles must grow evenly."""
     turns = torch.complex(cos.double(), sin.double()).unflatten(0, grid)
     down, across = (turns[1:] * turns[:-1].conj()).sum((0, 1)), (turns[:, 1:] * turns[:, :-1].conj()).sum((0, 1))
     return torch.stack([turns[0, 0].angle(), down.angle(), across.angle()]).float()

@@ -46,7 +46,7 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Of the model's input, for one image."""
+        """The shape of the model's input, for one image."""
         return len(self.mean), *self.crop
 
     @property
@@ -61,7 +61,7 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 
     @property
     def layers(self) -> int:
-        """Of what `read` gives."""
+        """How many layers `read` gives."""
         return len(self.mean) if self.in_bands else 3
 
     def __call__(self, image: Picture) -> np.ndarray:
@@ -95,7 +95,7 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         return np.asarray(image.resize(self.crop[::-1], resample, box=source))
 
     def from_rgb(self, image: Image.Image) -> np.ndarray:
-        """As `read` gives it, for a stand-in picture. Its colours repeat to fill any number of bands."""
+        """Fits a stand-in picture as `read` would. Its colours repeat to fill any number of bands."""
         return self.fit(image)[..., np.arange(self.layers) % 3]
 
     def normalize(self, pictures: np.ndarray) -> np.ndarray:
@@ -108,7 +108,7 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         return pixels
 
     def at_size(self, side: int) -> Self:
-        """For a square crop of this side, with the same margin."""
+        """Returns a copy for a square crop of this side, with the same margin."""
         resize: int | tuple[int, ...]
         if isinstance(self.resize, int):
             resize = round(self.resize * side / min(self.crop))
@@ -120,7 +120,7 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         return self.model_copy(update={"resize": self.crop, "keep_shape": False})
 
     def with_channels(self, count: int) -> Self:
-        """If the statistics are for another number of channels, each gets their mean."""
+        """Returns a copy for so many channels. If that number is new, each gets the mean statistics."""
         if count == len(self.mean):
             return self
         return self.model_copy(

@@ -14,7 +14,7 @@ REGISTER_NOISE = 0.02
 
 
 def at_image_size(spec: Spec, side: int) -> Spec:
-    """For square pictures of this side."""
+    """Returns the spec for square pictures of this side."""
     arch = spec.architecture
     if any(side % patch for patch in arch.patch_size):
         raise TersaError(

@@ -7,6 +7,7 @@ from tersa.resources import free_memory
 
 
 def check_room(needed: float, device: torch.device, what: str, cure: str = "Use fewer tokens.") -> None:
+    """Refuses work that needs more bytes than the device has free."""
     if device.type == "cuda":
         free = torch.cuda.get_device_properties(device).total_memory - torch.cuda.memory_allocated(device)
     else:

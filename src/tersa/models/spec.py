@@ -133,7 +133,7 @@ class Wrapper:
     after: Step | None  # from all of the last block's tokens to the module's output
 
     def spread(self, arch: Architecture) -> list[int]:
-        """For each token that `after` takes, which one of a ViT's stands there. Unread patches are absent."""
+        """Says which of a ViT's tokens stands in each place that `after` takes. Unread patches are absent."""
         patches = range(arch.prefix, arch.prefix + arch.patches) if arch.pooling == "tokens" else [0] * arch.patches
         return [*range(arch.prefix), *patches]
 
@@ -193,7 +193,7 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        """For one image."""
+        """The shape of one image's output."""
         arch = self.architecture
         if self.wrapper and self.wrapper.after:
             return self.wrapper.after.shape
@@ -271,12 +271,12 @@ class DraftSpec(BaseModel, frozen=True, extra="forbid"):
 
     @property
     def size(self) -> tuple[int, int]:
-        """Of the picture that the trunk reads."""
+        """The size of the picture that the trunk reads."""
         return self.trunk.architecture.image_size if isinstance(self.trunk, Spec) else self.trunk.preprocess.crop
 
 
 def output_name(spec: Any) -> str:
-    """In model.onnx."""
+    """Names the output of model.onnx."""
     return "logits" if spec.labels else "features" if len(spec.output_shape) > 1 else "embedding"
 
 

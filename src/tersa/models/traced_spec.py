@@ -28,7 +28,7 @@ class Signature(BaseModel, frozen=True, extra="forbid"):
         return self.input_type, self.output_type
 
     def input_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """For one image, from (channels, height, width)."""
+        """Puts one image's (channels, height, width) in the file's order."""
         return (*shape[1:], shape[0]) if self.channels_last else shape
 
     def fed(self, pixels: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ WITH_LOG_SUMS = "_scaled_dot_product_flash_attention_for_cpu"  # private, so a r
 
 
 def attend_causally(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Each is (B, heads, N, D), and the queries are those of the last keys. The keys may have fewer heads.
+    """Attends causally. Each is (B, heads, N, D), the queries are the last keys', and keys may have fewer heads.
 
     `bias`, (B, key heads, keys), is added to the logits.
     """
@@ -41,7 +41,7 @@ def attend_causally(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor 
 
 
 def attend_to_rows(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-    """The same, with every key seen by every query."""
+    """Attends with every key seen by every query. The keys may have fewer heads."""
     return _grouped(queries, keys, values, None if bias is None else bias[:, :, None].to(queries.dtype))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 def patch_mean(x: Tensor, sizes: Tensor | None, start: int) -> Tensor:
-    """(B, 1, D): the mean of the tokens from `start` on, each counted by its size."""
+    """Returns (B, 1, D): the mean of the tokens from `start` on, each counted by its size."""
     if sizes is None:
         return x[:, start:].mean(1, keepdim=True)
     sizes = sizes[:, None, start:]

@@ -71,18 +71,18 @@ class LocalGlobalAttention(nn.Module):
         return torch.cat([self.output(bands.pop(0)) for _ in range(len(bands))], 2)  # each band's memory is reused
 
     def alphas(self) -> dict[str, float]:
-        """By side: "local" and "global"."""
+        """Returns the weights of the sides "local" and "global"."""
         return dict(zip(self.sides, self.alpha.tolist(), strict=True))
 
     def received(self, x: Tensor) -> dict[str, Tensor]:
-        """By side, (B, H, W): the attention that each position gets, as a mean over the queries."""
+        """Returns each side's (B, H, W) map of the mean attention that a position gets."""
         x = self._prepared(x)
         size = window_size(x.shape[2], x.shape[3], self.window)
         maps = (torch.stack([branch.received(x, size) for branch in side]).mean(0) for side in self._branches())
         return dict(zip(self.sides, maps, strict=True))
 
     def keys_seen(self, height: int, width: int) -> list[int]:
-        """By each query, per branch."""
+        """Returns how many keys a query sees in each branch."""
         return [branch.keys_seen(height, width, self.window) for side in self._branches() for branch in side]
 
     def _branches(self) -> list[list["_Branch"]]:

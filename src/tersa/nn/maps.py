@@ -10,26 +10,29 @@ from tersa.errors import TersaError
 
 
 def check_heads(channels: int, heads: int) -> None:
+    """Refuses channels that do not divide into these heads."""
     if channels < 1 or heads < 1 or channels % heads:
         raise TersaError(f"{channels} channels do not divide into {heads} heads. Choose a number of heads that does.")
 
 
 def check_map(x: Tensor, channels: int) -> None:
+    """Refuses anything but a batch of maps with these channels."""
     if x.ndim != 4 or x.shape[1] != channels:
         raise TersaError(f"This layer takes maps of shape (batch, {channels}, height, width), not {tuple(x.shape)}.")
 
 
 def to_heads(x: Tensor, heads: int) -> Tensor:
+    """Views a map as (B, heads, positions, D)."""
     return x.flatten(2).unflatten(1, (heads, -1)).mT
 
 
 def from_heads(x: Tensor, height: int, width: int) -> Tensor:
-    """With the channels innermost in memory, which PyTorch's kernels prefer."""
+    """Undoes `to_heads`, with the channels innermost in memory, which PyTorch's kernels prefer."""
     return x.transpose(1, 2).contiguous().permute(0, 2, 3, 1).reshape(x.shape[0], -1, height, width)
 
 
 def window_size(height: int, width: int, largest: int) -> tuple[int, int]:
-    """Of the fewest equal windows of at most `largest` a side that tile a map, so that little of them is padding."""
+    """Returns the size of the fewest equal windows that tile a map, with at most `largest` a side."""
     return math.ceil(height / math.ceil(height / largest)), math.ceil(width / math.ceil(width / largest))
 
 

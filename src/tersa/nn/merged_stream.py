@@ -34,7 +34,7 @@ class Stream(NamedTuple):
     rotation: Tensor | None = None  # (B, N, 2 · head width): each patch's cosines, then its sines
 
     def through(self, block: BlockParts, reducer: Reducer, keep: int) -> "Stream":
-        """`keep` counts the patch tokens that it leaves, or as near as the reducer can get in one step."""
+        """Runs a block, and leaves `keep` patch tokens, or as near as the reducer can get in one step."""
         queries, keys, values = (x.unflatten(2, (block.heads, -1)).transpose(1, 2) for x in block.project(self.tokens))
         if self.rotation is not None:
             rotation = self._means(self.rotation)
@@ -56,7 +56,8 @@ class Stream(NamedTuple):
     def _plus(self, update: Tensor) -> "Stream":
         """Each patch gets its token's update, and so keeps what set it apart from the others in that token."""
         if self.holders is None:
-            return self._replace(patches=(tokens := self.tokens + update), tokens=tokens)
+            tokens = self.tokens + update
+            return self._replace(patches=tokens, tokens=tokens)
         patches = take(F.pad(update, (0, 0, 1, 0)), self.holders + 1).add_(self.patches)
         return self._replace(patches=patches, tokens=self.tokens + update)
 

@@ -11,18 +11,19 @@ PLAIN_TRAINING_LENGTH = 320
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Each is (B, heads, N, D). The mask is added to the logits or, if it is boolean, says which keys are seen."""
+    """Attends over (B, heads, N, D). The mask is added to the logits or, if boolean, says which keys are seen."""
     if queries.requires_grad and queries.is_cpu and keys.shape[2] <= PLAIN_TRAINING_LENGTH:
         return attention_weights(queries, keys, mask) @ values
     return F.scaled_dot_product_attention(queries, keys, values, mask)
 
 
 def mean_weights(queries: Tensor, keys: Tensor, mask: Tensor | None = None) -> Tensor:
-    """(B, keys): the attention map's mean over heads and queries."""
+    """Returns (B, keys): the attention map's mean over heads and queries."""
     return attention_weights(queries, keys, mask).mean((1, 2))
 
 
 def attention_weights(queries: Tensor, keys: Tensor, mask: Tensor | None) -> Tensor:
+    """Returns the whole attention map."""
     logits = (queries * queries.shape[-1] ** -0.5) @ keys.mT
     if mask is not None:
         logits = logits.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else logits + mask

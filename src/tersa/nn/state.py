@@ -29,7 +29,7 @@ def _selected(part: Any, rows: list[int]) -> Any:
 
 
 def held_bytes(part: Any) -> int:
-    """Of the tensors in a state, filled or not."""
+    """Counts the bytes of the tensors in a state, filled or not."""
     if isinstance(part, State):
         return held_bytes(vars(part))
     if isinstance(part, list | dict):
@@ -115,7 +115,7 @@ class Groups(Generic[Kept]):
         return [(rows, mask[rows[0]].nonzero()[:, 0], state) for rows, state in members if mask[rows[0]].any()]
 
     def run(self, work: Callable[..., Tensor], inputs: Sequence[Tensor], mask: Tensor | None, blank: Tensor) -> Tensor:
-        """`work(state, *inputs)` on the real tokens of (B, N, ...) inputs. It answers for all of them, or the last.
+        """Calls `work(state, *inputs)` on the real tokens of (B, N, ...). That answers for all of them, or the last.
 
         `blank` has the result's shape, which covers the last tokens, and the values that padding gets.
         """

@@ -17,6 +17,7 @@ PIPELINES = {
 
 
 def model_card(report: Report, recipe: str) -> str:
+    """Writes the card, with the budget, the figures and how to serve the model."""
     name, cost, machine, images = report["model"], report["cost"], report["machine"], report["images"]
     header = {
         "pipeline_tag": PIPELINES.get(report["task"], "image-classification"),

@@ -15,6 +15,7 @@ LONGEST_NAME, MOST_NAMES = 40, 10
 
 
 def draw_found(image: Image.Image, found: Found, labels: Sequence[str]) -> None:
+    """Draws a detector's masks, boxes and labels."""
     for label, mask in zip(found.labels, found.decoded_masks(), strict=False):
         image.paste(_colour(label), mask=Image.fromarray(mask.view("uint8") * MASK_OPACITY))
     pen = ImageDraw.Draw(image)
@@ -32,7 +33,7 @@ def draw_classes(image: Image.Image, mask: np.ndarray, labels: Sequence[str]) ->
 
 
 def mask_changes(picture: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """Side by side: the picture under each mask, and then dimmed, with the pixels that differ in white."""
+    """Shows the picture under each mask, and then dimmed, with the pixels that differ in white."""
     image = Image.fromarray(picture)
     masks = [np.asarray(Image.fromarray(mask).resize(image.size, Image.Resampling.NEAREST)) for mask in (before, after)]
     differences = np.where((masks[0] != masks[1])[..., None], 255, picture // 3).astype(np.uint8)
@@ -40,7 +41,7 @@ def mask_changes(picture: np.ndarray, before: np.ndarray, after: np.ndarray) -> 
 
 
 def class_colours(count: int) -> np.ndarray:
-    """(count, 3) uint8"""
+    """Returns a colour for each class, as (count, 3) uint8."""
     return np.array([_colour(label) for label in range(count)], np.uint8)
 
 
@@ -84,4 +85,5 @@ def drawable(text: str, stand_in: str) -> tuple[str, str | None]:
     """The text and its font, which is None for the default one. If no font has the text, the stand-in is drawn."""
     if text.isascii():
         return text, None
-    return (text, font) if (font := font_for(text)) else (stand_in, None)
+    font = font_for(text)
+    return (text, font) if font else (stand_in, None)

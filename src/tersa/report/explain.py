@@ -19,6 +19,7 @@ def coefficient_panels(by_decoder: dict[int, np.ndarray]) -> dict[str, Panel]:
 
 
 def render(title: str, panels: dict[str, Panel], font: str | None = None) -> Figure:
+    """Lays the panels out in one figure."""
     first = next(iter(panels.values()))
     height, width = first[0].shape[:2] if isinstance(first, tuple) else (1, 1)
     columns = 2 if len(panels) in (2, 4) else min(len(panels), COLUMNS)

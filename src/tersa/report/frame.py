@@ -25,6 +25,7 @@ SUFFIXES = ".png", ".jpg", ".jpeg", ".svg", ".pdf"
 
 
 def render_page(template: str, **values: Any) -> str:
+    """Fills in a template, and escapes every value."""
     environment = Environment(
         loader=PackageLoader("tersa.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
@@ -39,19 +40,22 @@ def as_arrays(estimates: Iterable[dict[str, float]]) -> np.ndarray:
 
 
 def figure_bytes(figure: Figure, form: str) -> bytes:
-    """In SVG the text stays text, so the viewer's fonts draw any script, and ours only measures it."""
+    """Saves a figure. In SVG the text stays text, so the viewer's fonts draw any script."""
     options = {"metadata": {"Date": None, "Creator": None}} if form == "svg" else {"dpi": 110}
     with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         if form == "svg":
             warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
-        figure.savefig(file := io.BytesIO(), format=form, **options)
+        file = io.BytesIO()
+        figure.savefig(file, format=form, **options)
     return file.getvalue()
 
 
 def photo_url(picture: np.ndarray | Image.Image, side: int = 320) -> str:
+    """Shrinks a picture to a JPEG that a page can hold."""
     image = Image.fromarray(in_three_colours(picture)) if isinstance(picture, np.ndarray) else picture.convert("RGB")
     image.thumbnail((side, side))
-    image.save(file := io.BytesIO(), "JPEG", quality=88)
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=88)
     return _data_url("image/jpeg", file)
 
 
@@ -66,6 +70,7 @@ def _data_url(kind: str, file: io.BytesIO) -> str:
 
 
 def check_picture_path(target: Path, force: bool) -> None:
+    """Refuses a file that a figure cannot or must not be saved to."""
     if target.suffix.lower() not in SUFFIXES:
         raise TersaError(f"The output's name must end in one of: {', '.join(SUFFIXES)}.")
     if target.is_dir():
@@ -76,4 +81,5 @@ def check_picture_path(target: Path, force: bool) -> None:
 
 
 def save_picture(figure: Figure, target: Path) -> None:
+    """Saves a figure in the format of the file's ending."""
     write_file(target, figure_bytes(figure, target.suffix.lower()[1:]))

@@ -12,7 +12,7 @@ from tersa.models.vit import ViT
 
 
 def token_groups(vit: ViT, pixels: np.ndarray) -> dict[int, np.ndarray]:
-    """After each reducing block, counted from 1: (B, patches), the patch token that holds each patch, or -1."""
+    """Finds which patch token holds each patch, or -1, after each reducing block. Blocks count from 1."""
     arch, moves = vit.spec.architecture, []
 
     reducers = {n: block.reducer for n, block in enumerate(vit.blocks, 1) if isinstance(block.reducer, nn.Module)}
@@ -27,7 +27,7 @@ def token_groups(vit: ViT, pixels: np.ndarray) -> dict[int, np.ndarray]:
 
 
 def token_picture(picture: np.ndarray, groups: np.ndarray, arch: Architecture) -> np.ndarray:
-    """Each merged group in its mean colour, with an outline. Single patches stay sharp; dropped ones go dark."""
+    """Draws each merged group in its mean colour, with an outline. Dropped patches go dark."""
     owner = groups.reshape(arch.grid).repeat(arch.patch_size[0], 0).repeat(arch.patch_size[1], 1)
     canvas = in_three_colours(picture)[: owner.shape[0], : owner.shape[1]].astype(np.float32)
     for group, patches in zip(*np.unique(groups, return_counts=True), strict=True):

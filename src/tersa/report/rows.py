@@ -12,7 +12,8 @@ from tersa.report.tables import spreadsheet_cell
 
 def csv_line(cells: Iterable[object]) -> str:
     """The writer quotes a carriage return only if its own lines end in one."""
-    csv.writer(text := io.StringIO()).writerow(cells)
+    text = io.StringIO()
+    csv.writer(text).writerow(cells)
     return text.getvalue().removesuffix("\r\n") + "\n"
 
 
@@ -22,6 +23,7 @@ def spreadsheet_file(text: str) -> bytes:
 
 
 def csv_lines(rows: Iterable[dict[str, Any]], with_header: bool) -> str:
+    """Writes rows as CSV, with a column for each number of a vector."""
     lines = list[str]()
     for row in map(dict, rows):
         if "features" in row:

@@ -78,7 +78,7 @@ class Pictures:
 
 
 def render(report: Report, pictures: Pictures | None, folder: str, recipe: str) -> str:
-    """With no pictures, it is the page that may be published."""
+    """Writes the page. With no pictures, it is the one that may be published."""
     plots = {
         "candidates": len(report["candidates"]) > 1 and _candidates(report),
         "schedule": report["chosen"] and report["chosen"]["schedule"] and _schedule(report["chosen"]),

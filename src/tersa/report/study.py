@@ -31,6 +31,7 @@ COSTS = {
 
 
 def finding(difference: Estimate | None, lower_is_better: bool = False) -> str:
+    """Says whether a variant is better than its baseline, worse, or not measurably either."""
     if difference is None:
         return BASELINE
     if difference.low <= 0 <= difference.high:
@@ -43,6 +44,7 @@ def _method(report: Report) -> str:
 
 
 def as_html(report: Report) -> str:
+    """Writes the study's page."""
     tables = {"table": study_table(report), "by_part": parts_table(report), "gradients": gradients_table(report)}
     plots = {"plot": _forest(report), "alphas": _alphas(report), "parts": _parts(report), "norms": _norms(report)}
     texts = {"method": _method(report), "unit": METRICS[report["metric"]].unit}
@@ -50,6 +52,7 @@ def as_html(report: Report) -> str:
 
 
 def as_markdown(report: Report) -> str:
+    """Writes the study's tables in Markdown."""
     tables = filter(None, [study_table(report), parts_table(report), gradients_table(report)])
     machine = report["machine"]
     base = ", ".join(f"{name} = {value}" for name, value in report["base"].items())
@@ -78,9 +81,8 @@ def as_csv(report: Report) -> str:
             f"{metric}_seed_{n}": score for n, score in zip(report["seeds"], row[f"{metric}_by_seed"], strict=True)
         }
         rows.append({name: spreadsheet_cell(value) for name, value in cells.items()})
-    writer = csv.DictWriter(
-        text := io.StringIO(), list({name: None for row in rows for name in row}), lineterminator="\n"
-    )
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list({name: None for row in rows for name in row}), lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()

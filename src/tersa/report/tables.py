@@ -55,6 +55,7 @@ COST_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 def spreadsheet_cell(value: str | float | None) -> str | None:
+    """Writes a value so that a spreadsheet runs none of it."""
     if isinstance(value, int | float):
         return f"{value:.6g}" if isinstance(value, float) else str(value)
     # A spreadsheet would run such a name as a formula; the apostrophe keeps it text.
@@ -76,11 +77,13 @@ def precision_table(figures: dict[str, Any]) -> list[list[str]]:
 
 
 def interval_text(figures: dict[str, Any], key: str, form: str) -> str:
+    """Writes one of the figures with its interval."""
     low, high = figures[f"{key}_interval"]
     return f"{figures[key]:{form}} (95% interval {low:{form}} to {high:{form}})"
 
 
 def share_text(value: float | None) -> str:
+    """Writes a share, or a dash for none."""
     return "–" if value is None else f"{value:.3f}"
 
 
@@ -119,7 +122,7 @@ def parts_table(report: dict[str, Any]) -> list[list[str]]:
 
 
 def gradients_table(report: dict[str, Any]) -> list[list[str]]:
-    """Empty if nothing was trained."""
+    """Returns the rows on the gradients' norms. It is empty if nothing was trained."""
     rows = [
         [
             arm_name(row),
@@ -134,6 +137,7 @@ def gradients_table(report: dict[str, Any]) -> list[list[str]]:
 
 
 def arm_name(row: dict[str, Any], longest: int | None = None) -> str:
+    """Names a variant with its setting."""
     return ", ".join(filter(None, [row["variant"][:longest], row["setting"][:longest]]))
 
 
@@ -142,4 +146,5 @@ def _points(figure: dict[str, float], form: str) -> str:
 
 
 def range_text(figure: dict[str, float], form: str) -> str:
+    """Writes an estimate with its range."""
     return f"{figure['value']:{form}} ({figure['low']:{form}} to {figure['high']:{form}})"

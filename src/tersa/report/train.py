@@ -22,6 +22,7 @@ CURVES = {
 
 
 def verdict(report: Report) -> str:
+    """Says in one sentence what the trained model scores."""
     if report["task"] == "text":
         return _text_verdict(report)
     if report["task"] == "detection":
@@ -49,6 +50,7 @@ def _text_verdict(report: Report) -> str:
 
 
 def render(report: Report) -> str:
+    """Writes the training report's page."""
     detects = report["task"] == "detection"
     tables = {"matrix": "confusion" in report and _matrix(report), "precisions": detects and precision_table(report)}
     return render_page("train.html", report=report, curves=_curves(report), **tables)

@@ -25,10 +25,12 @@ CHANGES = {
 
 
 def verdict(report: Report) -> str:
+    """Says what is certified, and how fast the model is."""
     return f"{accuracy_text(report)} {speed_text(report)}"
 
 
 def accuracy_text(report: Report) -> str:
+    """Says what is certified, and against which original."""
     if not report["resized"]:
         return certificate_text(report)
     return (
@@ -38,10 +40,12 @@ def accuracy_text(report: Report) -> str:
 
 
 def original_text(report: Report, name: str = "the original") -> str:
+    """Names the original, with its size if that was changed."""
     return f"{name} at {'×'.join(map(str, report['resized']))} px" if report["resized"] else name
 
 
 def certificate_text(report: Report) -> str:
+    """Puts the certificate into words."""
     certificate = report["certificate"]
     opening = (certificate["verdict"] or "no budget").capitalize()
     if not certificate["images"]:
@@ -63,6 +67,7 @@ def certificate_text(report: Report) -> str:
 
 
 def speed_text(report: Report) -> str:
+    """Says how much faster the model is."""
     average = " on average" if len(report["stages"]) > 1 else ""
     original = original_text(report, report["model"])
     return f"It is {report['speedup']['value']:.1f}× as fast as {original}{average}, at batch {report['batch']}."

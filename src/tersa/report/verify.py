@@ -10,6 +10,7 @@ SHARES = "classification", "multilabel"  # the tasks whose mix of answers is a s
 
 
 def drift_lines(report: Report) -> list[str]:
+    """Says what has drifted, and what could not be checked."""
     drift, lines = report["drift"], list[str]()
     subjects = {
         "looks": ("The images look different", ".2f"),
@@ -32,6 +33,7 @@ def drift_lines(report: Report) -> list[str]:
 
 
 def latency_text(report: Report) -> str:
+    """Says how many images fall back, and how long one takes."""
     share, opening = report["fallback"] or report["unfamiliar"], ""
     if share:
         before = "" if share["before"] is None else f", against {share['before']:.0%} at first"
@@ -45,7 +47,7 @@ def latency_text(report: Report) -> str:
 
 
 def advice(report: Report, folder: str) -> list[str]:
-    """`folder` is the one that holds the review."""
+    """Says what to do about the verdict. `folder` is the one that holds the review."""
     certificate, lines = report["certificate"], list[str]()
     if certificate["verdict"] == "certified":
         return lines
@@ -67,5 +69,6 @@ def advice(report: Report, folder: str) -> list[str]:
 
 
 def render(report: Report, changed: list[np.ndarray], folder: str) -> str:
+    """Writes the page of `verify`."""
     words = {"drift": drift_lines(report), "latency": latency_text(report), "advice": advice(report, folder)}
     return render_page("verify.html", report=report, pictures=changed, figures=FIGURES, **words)

@@ -20,6 +20,7 @@ TASKS: dict[str, type[InferenceTask]] = {
 
 
 def check_task(name: str | None) -> None:
+    """Refuses an unknown --task."""
     if name is not None and name not in TASKS:
         raise TersaError(f"There is no task named {name!r}. Choose from: {', '.join(TASKS)}.")
 

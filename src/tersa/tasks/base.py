@@ -78,13 +78,13 @@ class DecisionBudget(Budget, Protocol):
         """The share of the images whose answer may change."""
 
     def gaps(self, logits: np.ndarray, answering: np.ndarray) -> np.ndarray:
-        """By how much these logits back each of another model's answers. It is negative where they differ."""
+        """Returns by how much these logits back another model's answers. It is negative where they differ."""
 
     def decisions(self, logits: np.ndarray) -> np.ndarray:
-        """In the form of labels."""
+        """Returns the decisions, in the form of labels."""
 
     def disputed(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """For each image and output, whether the two models differ on it, with no label to say which is right."""
+        """Marks each image and output on which the models differ, with no label to say which is right."""
 
 
 def decision_losses(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -113,7 +113,7 @@ class InferenceTask:
 
     @property
     def classes(self) -> Sequence[str] | None:
-        """If each image has just one."""
+        """The classes, if each image has just one."""
         return None
 
     @property
@@ -139,15 +139,15 @@ class InferenceTask:
         return bool(np.linalg.norm(now - before) <= ROUNDING * np.linalg.norm(before))
 
     def panels(self, output: np.ndarray) -> dict[str, np.ndarray]:
-        """For `explain`: uint8 pictures of the output itself, by title."""
+        """Draws the output itself for `explain`, as uint8 pictures by title."""
         return {}
 
     def findings(self, budget: Any, quality: Quality, original: np.ndarray) -> list[str]:
-        """For the report's notes, from the calibration set."""
+        """Returns notes for the report, from the calibration set."""
         return []
 
     def class_rows(self, original: np.ndarray, new: np.ndarray) -> list[Row]:
-        """For the report: the IoU of each class, if the outputs are masks."""
+        """Returns the IoU of each class for the report, if the outputs are masks."""
         return []
 
     def rows(self, output: np.ndarray, options: RowOptions, picture: Picture) -> list[Row]:
@@ -169,11 +169,11 @@ class InferenceTask:
         return picture
 
     def counts(self, outputs: np.ndarray) -> np.ndarray:
-        """For each label, the images that have it. Empty if the outputs are no labels."""
+        """Counts the images that have each label. It is empty if the outputs are no labels."""
         return np.zeros(0, np.int64)
 
     def mix(self, outputs: np.ndarray) -> np.ndarray:
-        """For each image, the figures whose means show the mix of answers."""
+        """Returns figures for each image, whose means show the mix of answers."""
         return outputs.reshape(len(outputs), -1, outputs.shape[-1]).mean(1)
 
     def unlabelled(self, images: int) -> np.ndarray:
@@ -181,13 +181,14 @@ class InferenceTask:
 
     def known_labels(self, listing: Listing) -> tuple[Dataset, np.ndarray]:
         """The images, and those of their labels that the budget can use."""
-        return (listed := listing.matched(self.classes)), np.array(listed.labels, np.int64)
+        listed = listing.matched(self.classes)
+        return listed, np.array(listed.labels, np.int64)
 
     def evaluate(self, runner: Runner, listing: Any) -> Row:
         raise NotImplementedError
 
     def budget(self, tolerance: Tolerance, outputs: np.ndarray, notes: list[str]) -> Budget:
-        """From the original's outputs on the search's images."""
+        """Makes the budget, from the original's outputs on the search's images."""
         raise NotImplementedError
 
     def ranked(self, output: np.ndarray, top: int) -> Row:
@@ -213,12 +214,12 @@ class HeldOut:
         return ((self.labelled.labels[position], output) for position, output, _ in self.runner.outputs(self.stream))
 
     def against(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where a label is a row of `targets`: those rows, and the outputs."""
+        """Returns the rows of `targets` that the labels point to, and the outputs."""
         rows, outputs = zip(*self, strict=True)
         return targets[list(rows)], np.stack(outputs)
 
     def facts(self) -> Row:
-        """Once the images are scored."""
+        """Says what was scored, once that is done."""
         return {
             "split": self.name,
             "images": len(self.labelled) - len(self.stream.skipped),

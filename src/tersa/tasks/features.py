@@ -59,7 +59,8 @@ class Features(InferenceTask):
         else:
             rows = max(int((len(patches) * height / width) ** 0.5), 1)
             columns = len(patches) // rows
-        centred = (patches := patches[len(patches) - rows * columns :]) - patches.mean(0)
+        patches = patches[len(patches) - rows * columns :]
+        centred = patches - patches.mean(0)
         colours = centred @ np.linalg.svd(centred, full_matrices=False).Vh[:3].T
         colours = 255 * (colours - colours.min(0)) / np.maximum(np.ptp(colours, axis=0), 1e-12)
         return {"The features' three main directions": colours.astype(np.uint8).reshape(rows, columns, -1)}

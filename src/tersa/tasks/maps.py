@@ -16,14 +16,14 @@ MISFIT = 0.25  # between the logarithms of two proportions, which strides and pa
 
 
 def layout_of(shape: tuple[int, ...], numbers: bool = False) -> Layout:
-    """Of one image's output. With `numbers`, two axes are a plane with one at each position."""
+    """Guesses the layout of one image's output. With `numbers`, two axes are a plane with one at each position."""
     if len(shape) == 2:
         return "plane" if numbers else "tokens"
     return "channels_last" if shape[0] == shape[1] != shape[2] else "channels_first"
 
 
 def pixel_layout(shape: tuple[int, ...], size: tuple[int, int]) -> Layout | None:
-    """That in which two axes have about the proportions of the picture's height and width."""
+    """Finds the layout in which two axes have about the proportions of the picture's height and width."""
 
     def misfit(layout: Layout) -> float:
         rows, columns = shape[:2] if layout == "channels_last" else shape[-2:]
@@ -54,7 +54,7 @@ def class_map(logits: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 
 def as_vectors(output: np.ndarray, layout: Layout) -> np.ndarray:
-    """(positions, channels)"""
+    """Views one image's output as (positions, channels)."""
     if layout == "plane":
         return output.reshape(-1, 1)
     return output.reshape(len(output), -1).T if layout == "channels_first" else output.reshape(-1, output.shape[-1])
@@ -67,6 +67,7 @@ def sampled(pixels: np.ndarray, vectors: np.ndarray) -> np.ndarray:
 
 
 def refuse_map(task: str, shape: tuple[int, ...]) -> None:
+    """Refuses a map, for a task that needs one vector per image."""
     if len(shape) > 1:
         raise TersaError(
             f"This model gives {'×'.join(map(str, shape))} values per image, and not one vector, so --task {task} does "

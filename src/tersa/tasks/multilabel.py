@@ -72,15 +72,17 @@ class Multilabel(InferenceTask):
     def evaluate(self, runner: Runner, listing: Listing) -> Row:
         whole, targets = self.targets(listing)
         cure = "List them in a labels.csv, with a column of 0 and 1 under the name of each output."
-        truth, logits = (scored := HeldOut(runner, listing, whole, cure)).against(targets)
+        scored = HeldOut(runner, listing, whole, cure)
+        truth, logits = scored.against(targets)
         known, right, said = ~np.isnan(truth), truth == 1, self.decisions(logits)
         hits, mentions = 2 * (said & right), (said & known).astype(np.int64) + right
         used = np.flatnonzero(mentions.any(0))
         areas = [_auroc(logits[own, label], right[own, label]) for label, own in enumerate(known.T)]
+        found = [area for area in areas if area is not None]
         return {
             **with_interval("f1", ratio_estimate(hits.sum(1), mentions.sum(1))),
             "macro_f1": float((hits.sum(0)[used] / mentions.sum(0)[used]).mean()) if len(used) else None,
-            "auroc": float(np.mean(found)) if (found := [area for area in areas if area is not None]) else None,
+            "auroc": float(np.mean(found)) if found else None,
             **with_interval("accuracy", share_estimate(((said == right) | ~known).all(1))),
             **scored.facts(),
         }

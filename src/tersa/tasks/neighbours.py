@@ -20,7 +20,8 @@ CHUNK = 512  # queries at a time
 
 def evaluate_neighbours(runner: Runner, listing: Listing, vector: Callable[[np.ndarray], np.ndarray]) -> Row:
     """The gallery is the training split or, if there is none, the other images."""
-    names = (labelling := listing.labelling()).single()
+    labelling = listing.labelling()
+    names = labelling.single()
     classes = {name: index for index, name in enumerate(sorted(set(filter(None, names))))}
     whole = listing.dataset(labelling, [classes[name] if name and len(classes) > 1 else UNLABELLED for name in names])
     scored = HeldOut(runner, listing, whole, "Keep the images in one folder per class, or list them in a labels.csv.")
@@ -45,7 +46,7 @@ def evaluate_neighbours(runner: Runner, listing: Listing, vector: Callable[[np.n
 
 
 def votes(queries: np.ndarray, gallery: np.ndarray | None, labels: np.ndarray) -> np.ndarray:
-    """Each query's class. With no gallery, the other queries vote."""
+    """Returns each query's class. With no gallery, the other queries vote."""
     queries, answers = unit(queries), list[int]()
     known = queries if gallery is None else unit(gallery)
     for start in range(0, len(queries), CHUNK):

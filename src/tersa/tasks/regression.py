@@ -49,7 +49,8 @@ class Regression(InferenceTask):
         if (labelling := listing.columns(names)) is None:
             if len(names) > 1:
                 raise TersaError(f"{listing.path} has no table with the columns {', '.join(names[:8])}. {cure}")
-            (labelling := listing.labelling(lambda cell: math.isfinite(_number(cell)))).single()
+            labelling = listing.labelling(lambda cell: math.isfinite(_number(cell)))
+            labelling.single()
         targets = np.array([list(map(_number, own or [""] * len(names))) for own in labelling.labels])
         known = np.isfinite(targets).all(1)
         unclear = [own for own, fine in zip(labelling.labels, known, strict=True) if own and not fine]
@@ -58,7 +59,8 @@ class Regression(InferenceTask):
             for own in unclear[:1]
         ]
         whole = listing.dataset(labelling, np.where(known, np.arange(len(known)), UNLABELLED).tolist(), notes)
-        truth, outputs = (scored := HeldOut(runner, listing, whole, cure)).against(targets)
+        scored = HeldOut(runner, listing, whole, cure)
+        truth, outputs = scored.against(targets)
         errors = abs(outputs - truth)
         rmse = float(np.sqrt((errors**2).mean()))
         return with_interval("mae", mean_estimate(errors.mean(1))) | {"rmse": rmse} | scored.facts()

@@ -67,7 +67,7 @@ class Segment(InferenceTask):
         return np.concatenate([np.full_like(planes, even), planes])
 
     def mask(self, output: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-        """For a picture of this (width, height)."""
+        """Returns the class of each pixel, for a picture of this (width, height)."""
         return class_map(self.logits(output), size)
 
     def scored(self, pixels: np.ndarray, outputs: np.ndarray) -> np.ndarray:

@@ -61,6 +61,7 @@ def attention(
     scaling: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    """Computes one attention of a transformers model, with the site that the hook has passed."""
     mask, site = Padding(None, False) if attention_mask is None else attention_mask, tersa_call.site
     if not isinstance(mask, Padding):
         raise TersaError(ONLY_PADDING)

@@ -65,9 +65,11 @@ def with_sites(model: nn.Module, new_site: Callable[[], Site]) -> PreTrainedMode
     sites = nn.ModuleList()
     for name, module, config in _own_attentions(copied):
         weight = next(module.parameters())
-        sites.append(site := new_site().to(weight.device, weight.dtype))
+        site = new_site().to(weight.device, weight.dtype)
+        sites.append(site)
         if type(module).__name__ in STAND_INS:
-            copied.set_submodule(name, module := stand_in(module, config.num_attention_heads))
+            module = stand_in(module, config.num_attention_heads)
+            copied.set_submodule(name, module)
         module.register_forward_pre_hook(Hook(module, site), with_kwargs=True)
         config._attn_implementation = NAME  # `set_attn_implementation` would pass over the models with stand-ins
     copied.add_module(SITES, sites.train(copied.training))
@@ -75,7 +77,9 @@ def with_sites(model: nn.Module, new_site: Callable[[], Site]) -> PreTrainedMode
 
 
 def compression_of(model: Any) -> Compression | None:
-    return Compression(**saved) if (saved := getattr(model.config, SETTINGS, None)) else None
+    """Returns the settings that a model was compressed with, if it was."""
+    saved = getattr(model.config, SETTINGS, None)
+    return Compression(**saved) if saved else None
 
 
 def as_written(model: Any) -> dict[str, bool]:
@@ -91,6 +95,7 @@ def head_sizes(config: Any) -> tuple[int, int, int]:
 
 
 def check_family(config: Any, settings: Compression | None = None) -> None:
+    """Refuses a model whose attention cannot be compressed, or not with these settings."""
     own = text_config(config)
     if getattr(own, "sliding_window", None) and any(sliding := DynamicCache(config=own).is_sliding):
         raise TersaError(

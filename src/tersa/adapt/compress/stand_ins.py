@@ -20,7 +20,7 @@ class StandIn(nn.Module):
             self.add_module(name, child)
 
     def mixed(self, query: Tensor, key: Any, value: Any, source: Tensor, mask: Padding | None, call: Call) -> Tensor:
-        """`key` and `value` project the source, unless the cache holds that already."""
+        """Attends to the source. `key` and `value` project it, unless the cache holds that already."""
         known = call.cross and call.cached and call.cached.seen
         parts = query, *((query, query) if known else (key(source), value(source)))
         queries, keys, values = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)

@@ -20,6 +20,7 @@ STRING_OR_BRACE = re.compile(r'"(?:[^"\\]|\\.)*+"|\{')
 
 
 def label_files(files: list[Path], image_index: ImageIndex) -> list[Path]:
+    """Picks the COCO files that hold boxes."""
     found = [file for file in files if file.suffix.lower() == ".json" and _looks_like_coco(file)]
     # COCO's own download also has captions and key points, for the same images.
     return [file for file in found if file.name.startswith("instances")] or found
@@ -33,6 +34,7 @@ def _looks_like_coco(file: Path) -> bool:
 
 
 def read(files: list[Path], image_index: ImageIndex) -> Labels:
+    """Reads the labels of all COCO files."""
     labels = Labels()
     for file in map(_File, label_files(files, image_index)):
         if "annotations" in file.fields:

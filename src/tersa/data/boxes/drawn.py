@@ -83,7 +83,7 @@ class ImageIndex:
         return self.find(file.parent, f"{file.stem}.jpg", exact_suffix=False)
 
     def find(self, folder: Path, name: str, hints: Iterable[str] = (), exact_suffix: bool = True) -> Path | None:
-        """`name` is as a file in `folder` has it: a bare id, or a path, perhaps of another machine."""
+        """Finds the image that a file in `folder` names: by a bare id, or a path, perhaps of another machine."""
         *folders, last = name.replace("\\", "/").split("/")
         has_suffix = Path(last).suffix.lower() in SUFFIXES
         path = folder.joinpath(*filter(None, folders), last if has_suffix else f"{last}.jpg")
@@ -122,6 +122,7 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
 
 
 def read_text(path: Path, limit: int = MAX_LABEL_BYTES) -> str:
+    """Reads a label file of UTF-8."""
     check_bytes(path, limit)
     try:
         return path.read_text(encoding="utf-8-sig")
@@ -130,12 +131,13 @@ def read_text(path: Path, limit: int = MAX_LABEL_BYTES) -> str:
 
 
 def check_bytes(path: Path, limit: int = MAX_LABEL_BYTES) -> None:
+    """Refuses a file above the limit."""
     if path.stat().st_size > limit:
         raise TersaError(f"{path} is larger than {limit:,} bytes, the limit for such a file. Split it.")
 
 
 def numbers(words: Iterable[Any]) -> list[float]:
-    """Raises ValueError with a phrase that fits `malformed`."""
+    """Reads coordinates. For a bad one it raises ValueError, with a phrase that fits `malformed`."""
     values = []
     for word in words:
         try:
@@ -149,4 +151,5 @@ def numbers(words: Iterable[Any]) -> list[float]:
 
 
 def malformed(path: Path, line: int, problem: str) -> TersaError:
+    """Makes the error for a bad line of a label file."""
     return TersaError(f"{path}, line {line}: {problem}. Correct the file, or remove it.")

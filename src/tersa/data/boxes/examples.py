@@ -47,7 +47,8 @@ class _Reader:
         paths = [paths[index] for index in np.random.default_rng(0).permutation(len(paths))[:limit]]
         stream, scenes = Stream(paths, THUMBNAIL.with_range(self.pixel_range), "Reading the images"), []
         for position, picture in stream:
-            name = (path := paths[position]).relative_to(self.listing.root).as_posix()
+            path = paths[position]
+            name = path.relative_to(self.listing.root).as_posix()
             scenes.append(scene_of(name, path, self.labels.drawn[path], self.classes, self.labels.anomalies))
             self.digests[name] = picture_digest(picture)
         self.skipped += stream.skipped
@@ -63,13 +64,14 @@ class _Reader:
 
 
 def has_masks(scenes: Scenes) -> bool:
+    """Whether any scene has a mask for each of its objects."""
     return any(scene.outlined and not scene.crowd.all() for scene in scenes)
 
 
 def read_scenes(
     listing: BoxListing, max_images: int | None = None, masks: bool = False, pixel_range: PixelRange | None = None
 ) -> Examples[Scenes]:
-    """With `masks`, and data that has some, only images whose objects all have one are used."""
+    """Reads and splits the scenes. With `masks`, and data that has some, it drops images that lack one."""
     labels = listing.read()
     classes, index, notes = class_table(shape.label for drawn in labels.drawn.values() for shape in drawn.shapes)
     reader = _Reader(listing, labels, index, pixel_range)
@@ -113,7 +115,7 @@ def read_scenes(
 def read_held_out(
     listing: BoxListing, classes: Sequence[str], pixel_range: PixelRange | None = None
 ) -> tuple[str, Scenes, list[str], list[str], str]:
-    """For a model of these classes: the split's name, its scenes, notes, skipped images and the labels' source."""
+    """Reads the scenes to score. Returns the split's name, the scenes, notes, skipped images and the labels' source."""
     labels, known = listing.read(), ClassNames(classes)
     names = Counter(shape.label for drawn in labels.drawn.values() for shape in drawn.shapes)
     # A bare number is no position here: the model's classes are sorted by name, whatever order its data had.

@@ -35,6 +35,7 @@ class Found:
 
 
 def encoded(mask: np.ndarray) -> dict[str, Any]:
+    """Turns a mask into COCO's run lengths."""
     from pycocotools import mask as coco_mask
 
     runs = coco_mask.encode(np.asfortranarray(mask, np.uint8))

@@ -50,7 +50,7 @@ class BoxListing:
 
     @cached_property
     def formats(self) -> list[str]:
-        """Those that are here. The first is read."""
+        """The formats that are here. The first is read."""
         found = {
             "COCO": coco.label_files(self.files, self.image_index),
             "Pascal VOC": any(map(voc.looks_like_voc, voc.label_files(self.files, self.image_index))),

@@ -24,16 +24,19 @@ class _Element:
 
 
 def label_files(files: list[Path], image_index: ImageIndex) -> list[Path]:
+    """Picks the XML files that could label an image."""
     xml = [file for file in files if file.suffix.lower() == ".xml"]
     return [file for file in xml if file in image_index or file.parent.name.casefold() == "annotations"]
 
 
 def looks_like_voc(file: Path) -> bool:
+    """Whether the file opens as Pascal VOC does."""
     with file.open("rb") as content:
         return b"<annotation" in content.read(PEEK).replace(b"\0", b"")
 
 
 def read(files: list[Path], image_index: ImageIndex) -> Labels:
+    """Reads the labels of all Pascal VOC files."""
     labels = Labels()
     for file in label_files(files, image_index):
         root = _parsed(file)
@@ -75,7 +78,8 @@ def _parsed(file: Path) -> _Element:
     parser.buffer_text = True
 
     def start(tag: str, _: object) -> None:
-        open_elements[-1].children.setdefault(tag, []).append(element := _Element(parser.CurrentLineNumber))
+        element = _Element(parser.CurrentLineNumber)
+        open_elements[-1].children.setdefault(tag, []).append(element)
         open_elements.append(element)
 
     def text(data: str) -> None:

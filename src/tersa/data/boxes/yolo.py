@@ -16,6 +16,7 @@ LARGEST_FRACTION = 2  # a box may overhang the image, but beyond this the number
 
 
 def label_files(files: list[Path], image_index: ImageIndex) -> list[Path]:
+    """Picks the text files that label an image."""
     texts = [file for file in files if file.suffix.lower() == ".txt" and file.name.lower() not in NAME_LISTS]
     folders = {file.parent for file in texts if file in image_index}
     # Beside these, a file of numbers is the label of a missing image, and any other is a note.
@@ -23,11 +24,13 @@ def label_files(files: list[Path], image_index: ImageIndex) -> list[Path]:
 
 
 def has_numbers(file: Path) -> bool:
+    """Whether the file opens with a class and a coordinate."""
     with file.open(encoding="utf-8-sig", errors="replace") as text:
         return bool(re.match(r"\s*\d+(\.0*)?[\s,;]+[-.\d]", text.read(200)))
 
 
 def read(files: list[Path], image_index: ImageIndex) -> Labels:
+    """Reads the labels of all YOLO files, with the names and splits of data.yaml."""
     labels = Labels()
     settings = [
         (file, fields) for file in files if file.suffix.lower() in (".yaml", ".yml") and (fields := _yaml(file))

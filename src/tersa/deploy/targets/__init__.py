@@ -18,13 +18,14 @@ TARGETS = {
 
 
 def find_target(name: str = DEFAULT_TARGET) -> Target:
+    """Returns the target of this name."""
     if name not in TARGETS:
         raise TersaError(f"There is no target named {name!r}. Choose from: {', '.join(TARGETS)}.")
     return resolve_name(TARGETS[name])()
 
 
 def read_compiled(folder: Path, manifest: Manifest) -> Files:
-    """Its target's files."""
+    """Reads and checks the files of the folder's target."""
     if manifest.target not in TARGETS:
         raise damaged(folder, f"{MANIFEST} names the unknown target {manifest.target!r}")
     target = find_target(manifest.target)
@@ -35,7 +36,7 @@ def read_compiled(folder: Path, manifest: Manifest) -> Files:
 def open_folder(
     folder: Path, manifest: Manifest, threads: int | None, workers: int = 1, device: str = "cpu"
 ) -> Runtime:
-    """Only the target cuda has another device."""
+    """Opens a saved folder in its target's runtime. Only the target cuda takes another device."""
     files, target = read_compiled(folder, manifest), find_target(manifest.target)
     if device != "cpu":
         target.prepare(device)
@@ -46,5 +47,6 @@ def open_folder(
 
 
 def as_signed(runtime: Runtime, spec: AnySpec) -> Runtime:
-    """It takes and gives what Tersa's own models do, whatever the files' signature."""
-    return Signed(runtime, signature, spec.output_shape) if (signature := signature_of(spec)) else runtime
+    """Makes a runtime take and give what Tersa's own models do, whatever its files' signature."""
+    signature = signature_of(spec)
+    return Signed(runtime, signature, spec.output_shape) if signature else runtime

@@ -33,7 +33,7 @@ class Target:
         return device or self.device
 
     def version(self) -> str:
-        """Of the runtime."""
+        """Returns the runtime's version."""
         return onnxruntime.__version__
 
     def needs(self, cascade: bool) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ class Answer(NamedTuple):
 
 
 def row_options(top: int, min_score: float | None, detects: bool) -> RowOptions:
+    """Checks --top and --min-score against the kind of model."""
     if top < 1:
         raise TersaError(f"top must be at least 1, not {top}.")
     if min_score is not None and not 0 <= min_score <= 1:

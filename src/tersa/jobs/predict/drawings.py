@@ -18,20 +18,20 @@ DRAWN_BY = "Drawn by Tersa"  # in each drawing's comment, so that --force can te
 
 
 def plan_drawings(listed: list[tuple[Picture, Path]], folder: Path, force: bool) -> list[Path]:
-    """Where each image's drawing goes."""
+    """Returns where each image's drawing goes."""
     names = (name if name.suffix.lower() in DRAWN_AS else f"{name}.png" for _, name in listed)
     return _checked(listed, [folder / name for name in names], folder, force)
 
 
 def plan_masks(listed: list[tuple[Picture, Path]], folder: Path, force: bool) -> list[Path]:
-    """Each is named as its image. Two images that differ only in their ending keep it."""
+    """Returns where each image's mask goes. Two images that differ only in their ending keep it."""
     stems = Counter(name.with_suffix("") for _, name in listed)
     names = (name.with_suffix(".png") if stems[name.with_suffix("")] == 1 else f"{name}.png" for _, name in listed)
     return _checked(listed, [folder / name for name in names], folder, force)
 
 
 def save_mask(mask: np.ndarray, target: Path) -> None:
-    """Its values are the classes' numbers. In 8 bits, a palette makes them visible."""
+    """Saves a PNG file whose values are the classes' numbers. In 8 bits, a palette makes them visible."""
     image = Image.fromarray(mask)
     if image.mode == "L":
         image.putpalette(class_colours(256).tobytes())
@@ -58,8 +58,11 @@ def _checked(listed: list[tuple[Picture, Path]], targets: list[Path], folder: Pa
 
 
 def save_drawing(image: Image.Image, target: Path) -> None:
-    (text := PngImagePlugin.PngInfo()).add_text("comment", DRAWN_BY)
-    image.save(content := io.BytesIO(), DRAWN_AS[target.suffix.lower()], quality=92, comment=DRAWN_BY, pnginfo=text)
+    """Saves a picture, marked as Tersa's own."""
+    text = PngImagePlugin.PngInfo()
+    text.add_text("comment", DRAWN_BY)
+    content = io.BytesIO()
+    image.save(content, DRAWN_AS[target.suffix.lower()], quality=92, comment=DRAWN_BY, pnginfo=text)
     write_file(target, content.getvalue())
 
 

@@ -19,7 +19,7 @@ class Format:
         raise NotImplementedError
 
     def finish(self, file: BinaryIO, count: int, shape: tuple[int, ...]) -> None:
-        """Once it holds so many answers, each with an output of this shape."""
+        """Completes a file of so many answers, each with an output of this shape."""
 
     def beside(self, rows: list[Row]) -> list[Row]:
         """The rows as the caller gets them."""
@@ -56,6 +56,7 @@ FORMATS: dict[str, Format] = {".csv": Csv(), ".jsonl": JsonLines(), ".npy": Npy(
 
 
 def find_format(file: Path, detects: bool = False) -> Format:
+    """Chooses the format by the file's ending."""
     if (found := FORMATS.get(file.suffix.lower())) is None:
         raise TersaError(
             f"The output's name must end in one of {', '.join(FORMATS)}, and {file.name} does not. "
@@ -68,5 +69,6 @@ def find_format(file: Path, detects: bool = False) -> Format:
 
 def _header(count: int, shape: tuple[int, ...]) -> bytes:
     header = {"descr": "<f4", "fortran_order": False, "shape": (count, *shape)}
-    np.lib.format.write_array_header_1_0(content := io.BytesIO(), header)
+    content = io.BytesIO()
+    np.lib.format.write_array_header_1_0(content, header)
     return content.getvalue()

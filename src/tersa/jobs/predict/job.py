@@ -89,7 +89,8 @@ def predict(
     settings = {"top": top, "task": task, "pixel_range": levels, "min_score": min_score, "show_path": show_path}
     writing = None
     if output is not None:
-        form, files = find_format(output := Path(output), kind.gives == "boxes"), _files(pictures, kind.given)
+        output = Path(output)
+        form, files = find_format(output, kind.gives == "boxes"), _files(pictures, kind.given)
         check_output(output, resume, force)
         run = {"model": _identity(kind), "images": digest(files), **settings} if files else None
         if (resume or ray) and not run:
@@ -114,7 +115,8 @@ def predict(
         raise TersaError("Drawings and masks would get the same names. Give --draw and --masks a folder each.")
 
     with writing or nullcontext() as file, kind.running(batch, device, threads) as runner:
-        answering = Answering(meaning := introduced(runner.spec, task, runner.notes), options, show_path)
+        meaning = introduced(runner.spec, task, runner.notes)
+        answering = Answering(meaning, options, show_path)
         if drawings and meaning.labels is None:
             raise TersaError("This model gives no labels, so it has no answers to draw. See `tersa explain`.")
         if meaning.name != "segment":
@@ -130,9 +132,11 @@ def predict(
         stream = Stream(pictures[start:], runner.spec.preprocess.with_range(levels), "Predicting")
         runner = fastest_layout(runner, threads or default_threads(), len(stream.pictures))
         for position, result, drafted in runner.outputs(stream):
-            answer = answering(picture := pictures[start + position], start + position, result, drafted)
+            picture = pictures[start + position]
+            answer = answering(picture, start + position, result, drafted)
             if drawings:
-                meaning.draw(image := read_image(picture, None, stream.preprocess.pixel_range), result, options)
+                image = read_image(picture, None, stream.preprocess.pixel_range)
+                meaning.draw(image, result, options)
                 save_drawing(image, drawings[answer.position])
             if mask_files:
                 save_mask(answer.rows[0]["mask"], mask_files[answer.position])

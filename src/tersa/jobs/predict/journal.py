@@ -29,23 +29,27 @@ class Entry(NamedTuple):
 
 
 def digest(names: Iterable[object]) -> str:
+    """Hashes these values as text."""
     return hashlib.sha256("\0".join(map(str, names)).encode(errors="surrogateescape")).hexdigest()
 
 
 def partial_name(output: Path) -> Path:
+    """Returns the name that the output has until it is whole."""
     return output.with_name(f"{output.name}.partial")
 
 
 def run_line(run: dict[str, Any]) -> bytes:
+    """Writes the journal's first line, which says what the run is."""
     return json.dumps({"format_version": JOURNAL_VERSION, "run": run}).encode() + b"\n"
 
 
 def check_run(journal: Path, run: dict[str, Any]) -> None:
-    """That a stopped job is the one that is to go on."""
+    """Refuses to go on with a stopped job that differs from this one."""
     checked_record(journal, lambda path: path.read_bytes().partition(b"\n")[0], JOURNAL_VERSION, run)
 
 
 def check_output(output: Path, resume: bool, force: bool) -> None:
+    """Refuses to replace a finished output without --force."""
     if output.exists() and not force:
         finished = " It appears only when it is whole, so there is nothing to resume." * resume
         raise TersaError(f"{output} already exists.{finished} Choose another name, or replace it with --force.")
@@ -84,7 +88,7 @@ class GrowingFile:
 def growing_file(
     output: Path, form: Format, run: dict[str, Any] | None, resume: bool, force: bool
 ) -> Iterator[GrowingFile]:
-    """It gets its name when the block ends well. Otherwise it stays for --resume, if there is a `run` to compare."""
+    """Opens the output, which gets its name if the block ends well. Otherwise a `run` stays for --resume."""
     partial, journal_path = partial_name(output), output.with_name(f".{output.name}.journal")
     with locked(output), ExitStack() as stack:
         if os.path.lexists(partial) and not (journal_path.exists() and partial.is_file()):

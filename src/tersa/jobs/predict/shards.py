@@ -36,6 +36,7 @@ SHARED = "Every machine must see the model, the images and the output under the 
 
 
 def find_ray() -> Any:
+    """Imports Ray Data, with its usage reports off."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import_module("ray.data")

@@ -12,6 +12,7 @@ FEWEST_BATCHES, BATCHES_PER_THREAD = 256, 32  # in a job that repays the trial
 
 
 def fastest_layout(runner: Runner, threads: int, pictures: int) -> Runner:
+    """Times one call on all threads against a call on each, if the job is long, and returns the faster."""
     if (
         threads == 1
         or not runner.with_workers

@@ -13,11 +13,13 @@ FEWEST_IMAGES = 30  # means over fewer would show no drift, and might tell of on
 
 
 def profiles(images: Part, task: InferenceTask) -> dict[str, Profile]:
+    """Summarises what the images look like, and the original's answers for them."""
     seen = np.stack([looks(images.source[number]) for number in images.numbers])
     return {"looks": Profile.of(seen), "answers": Profile.of(task.mix(images.original))}
 
 
 def baseline(images: Part, task: InferenceTask) -> dict[str, Any] | None:
+    """Returns those profiles for the report, if there are images enough."""
     if len(images) < FEWEST_IMAGES:
         return None
     return {name: asdict(profile) for name, profile in profiles(images, task).items()}

@@ -57,6 +57,8 @@ class Candidate:
 
 
 def plan_stage(scorer: Scorer, trial: Trial, in_cascade: bool = False) -> Stage:
+    """Turns a plan that was tried into a stage. In a cascade, it is timed one image at a time."""
+
     def margins(images: Part) -> np.ndarray:
         logits = outputs(images)
         return cast(DecisionBudget, scorer.budget).gaps(logits, logits)
@@ -67,6 +69,7 @@ def plan_stage(scorer: Scorer, trial: Trial, in_cascade: bool = False) -> Stage:
 
 
 def one_stage(scorer: Scorer, pareto_front: list[Trial]) -> list[Candidate]:
+    """Makes a candidate of each plan alone."""
     return [Candidate((plan_stage(scorer, trial),), (), trial.time) for trial in pareto_front]
 
 

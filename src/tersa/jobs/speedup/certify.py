@@ -48,11 +48,13 @@ class Outcome:
 
 
 def test(candidate: Candidate, images: Part, budget: Budget) -> Tested:
+    """Runs a candidate on the calibration set, and bounds its loss."""
     outputs, route = candidate.answers(images)
     return Tested(candidate, certificate_of(outputs, images, budget), route, budget.changed(images.original, outputs))
 
 
 def certificate_of(outputs: np.ndarray, images: Part, budget: Budget) -> Certificate:
+    """Bounds the loss of these outputs. If one is not finite, no budget holds."""
     if is_finite(outputs):
         return Certificate(budget.conditions(images.original, outputs, images.labels))
     conditions = budget.conditions(images.original, images.original, images.labels)
@@ -60,24 +62,26 @@ def certificate_of(outputs: np.ndarray, images: Part, budget: Budget) -> Certifi
 
 
 def at_best(outputs: np.ndarray, images: Part, budget: DecisionBudget) -> Certificate:
-    """If every missing label sided with these outputs."""
+    """Returns the certificate that there would be if every missing label sided with these outputs."""
     labels = np.where(images.labels == UNLABELLED, budget.decisions(outputs), images.labels)
     return certificate_of(outputs, replace(images, labels=labels), budget)
 
 
 def disputes(outputs: np.ndarray, images: Part, budget: DecisionBudget) -> Disputes:
+    """Finds the changed answers that no label decides."""
     disputed = budget.disputed(images.original, outputs, images.labels)
     return {int(index): disputed[index] for index in np.flatnonzero(disputed.any(1))}
 
 
 def evidence(certificate: Certificate, images: Part, changed: list[int]) -> dict[str, Any]:
-    """For a report, but for the verdict."""
+    """Describes a certificate for a report, without its verdict."""
     count = int(labelled(images.labels[changed]).sum())
     counts = {"images": len(images), "changed": len(changed), "changed_labelled": count}
     return certificate.described() | {"evidence": "labels" if count else "outputs"} | counts
 
 
 def certify(candidates: Sequence[Candidate], images: Part, budget: Budget) -> Outcome:
+    """Tests the candidates in their order, up to the first that fails."""
     passed, results = list[Tested](), (test(candidate, images, budget) for candidate in candidates)
     for tested in results:
         if tested.certificate.certified:
@@ -107,7 +111,8 @@ def _within_a_review(
     most = (len(images) * budget.allowed_changes(images.original)) ** 2 if failed.candidate.has_fallback else math.inf
     within, review = list[Tested](), Disputes()
     for tested in chain([failed], rest):
-        own = disputes(outputs := tested.candidate.answers(images)[0], images, budget)
+        outputs = tested.candidate.answers(images)[0]
+        own = disputes(outputs, images, budget)
         if not at_best(outputs, images, budget).certified or len(review | own) > most:
             break
         within.append(tested)

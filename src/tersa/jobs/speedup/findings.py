@@ -119,7 +119,7 @@ class Findings:
         }
 
     def more_images(self) -> int | None:
-        """None if no number up to the limit would decide."""
+        """Returns how many more images would decide, unless no number up to the limit would."""
         needed, sample = self.finished.certificate.images_needed(), self.sample
         if needed is None or images_to_calibrate(needed) > most_images(self.task):
             return None
@@ -291,6 +291,8 @@ class Findings:
 
 
 def changes(images: Part, outputs: np.ndarray, changed: list[int], task: InferenceTask) -> list[dict[str, Any]]:
+    """Describes each changed answer, for the private report."""
+
     def label(index: int) -> str | None:
         return task.classes[images.labels[index]] if task.classes and images.labels[index] != UNLABELLED else None
 
@@ -303,7 +305,7 @@ def changes(images: Part, outputs: np.ndarray, changed: list[int], task: Inferen
 
 
 def changed_pictures(images: Part, outputs: np.ndarray, changed: list[int], task: InferenceTask) -> list[np.ndarray]:
-    """Of the largest changes."""
+    """Returns the pictures of the largest changes."""
     most = changed[:CHANGED_PICTURES]
     return list(map(task.shown, images[most].pictures, images.original[most], outputs[most]))
 

@@ -53,7 +53,7 @@ class Finisher:
     signature: Signature | None
 
     def fastest(self, outcome: Outcome) -> Finished:
-        """Of the certified candidates, or else the mildest. One of fewer stages may measure faster than expected."""
+        """Finishes the fastest certified candidate, or else the mildest. Fewer stages may beat their estimate."""
         remaining = sorted(outcome.passed, key=lambda tested: -tested.time) or outcome.beyond[:1]
         best: Finished | None = None
         stages = 0
@@ -90,7 +90,8 @@ class Finisher:
         scorer, backend = self.scorer, self.scorer.backend
         design = replace(tested.candidate.design(backend.exact), activation=self.activation, signature=self.signature)
         scorer.free_memory()
-        backend.check(design.plan, pixels := self.images.batch(CHECKED_BATCH))
+        pixels = self.images.batch(CHECKED_BATCH)
+        backend.check(design.plan, pixels)
         for draft in design.drafts:
             check_draft_export(draft, pixels, backend.run)
         model, files = backend.ship(design)

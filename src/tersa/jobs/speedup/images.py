@@ -44,7 +44,7 @@ class Part:
 
     @property
     def key(self) -> str:
-        """For a step that depends on these images."""
+        """A hash of these images, for the steps that depend on them."""
         return hashlib.sha256(self.digests.tobytes()).hexdigest()
 
     @property

@@ -133,7 +133,8 @@ def speedup(
         if folder:
             check_not_input(folder, inputs)
             force = options.check_output(folder, resume, force, runtime)
-        meaning = introduced((tier := find_tier(kind)).spec, task)
+        tier = find_tier(kind)
+        meaning = introduced(tier.spec, task)
         notice(f"Tier {tier.number}. {tier.explanation}")
         if check:
             return checked_result(kind.name, tier, meaning)
@@ -174,7 +175,8 @@ def speedup(
             Tolerance(max_drop, min_cosine, min_neighbours, recall), splits.held_back.original, notes
         )
         if not budget.can_fail(splits.held_back.original):
-            notes.append(warning := "This budget is so wide that no model could fail it, so it protects nothing.")
+            warning = "This budget is so wide that no model could fail it, so it protects nothing."
+            notes.append(warning)
             notice(warning, always=True)
         coverage = Coverage.of(meaning, sample.own)
         notes += coverage.notes(meaning.labels or (), most_images(meaning))
@@ -204,9 +206,11 @@ def speedup(
             outcome = Outcome([], [finished.tested])
         elif sample.own:
             notice(f"Testing the candidates, the mildest first, on {len(splits.calibration):,} unseen images")
-            finished = finisher.fastest(outcome := certify(candidates, splits.calibration, budget))
+            outcome = certify(candidates, splits.calibration, budget)
+            finished = finisher.fastest(outcome)
         else:
-            finished = finisher.fastest(outcome := Outcome([], [test(candidates[0], splits.calibration, budget)]))
+            outcome = Outcome([], [test(candidates[0], splits.calibration, budget)])
+            finished = finisher.fastest(outcome)
         review = Review(meaning, sample, splits.calibration, outcome.review, table)
         if not (fallback or min_speedup or (outcome.passed and finished.certificate.certified)):
             raise not_alone(finished, review, call)

@@ -29,6 +29,7 @@ def labelled(labels: np.ndarray) -> np.ndarray:
 
 
 def read_labels(file: Path, sample: Sample, task: InferenceTask) -> GivenLabels:
+    """Reads the table of --labels."""
     if not task.drafts:
         raise TersaError(f"The budget of the task {task.name} uses no labels, so leave out --labels.")
     if not sample.listed:
@@ -42,7 +43,7 @@ def read_labels(file: Path, sample: Sample, task: InferenceTask) -> GivenLabels:
 
 
 def with_labels(sample: Sample, given: GivenLabels | None) -> Sample:
-    """Once the original has run. The table's labels overrule the folder's."""
+    """Gives the images those labels that the original's outputs make credible. The table overrules the folder."""
     images, notes = sample.images, [*sample.notes, *(given.table.notes if given else [])]
     labels = _credible(images, images.labels, "in the folder", notes)
     if given:

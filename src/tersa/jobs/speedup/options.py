@@ -19,6 +19,7 @@ MAX_RECOVER_MINUTES = MAX_SPEEDUP = 10_000
 
 
 def check_ranges(**options: tuple[float, float]) -> None:
+    """Refuses an option outside its range. Each comes as its value and its highest value."""
     for name, (value, highest) in options.items():
         if not 0 <= value <= highest:
             raise TersaError(f"{name.replace('_', '-')} must be from 0 to {highest}, not {value}.")
@@ -27,6 +28,7 @@ def check_ranges(**options: tuple[float, float]) -> None:
 def check_method(
     reducer: str | None, draft: "bool | Model", fallback: bool, recover: float | None, images: Images
 ) -> None:
+    """Refuses options for the reducer and the draft that contradict one another."""
     if not fallback and (draft is False or reducer):
         raise TersaError(
             f"--no-fallback ships only the draft, so leave out {'--reducer' if reducer else '--no-draft'}."
@@ -41,6 +43,7 @@ def check_method(
 
 
 def check_min_speedup(min_speedup: float | None, has_budget: bool) -> None:
+    """Refuses a speed-up that is out of range, or that comes with a budget."""
     if min_speedup is not None and not 1 <= min_speedup <= MAX_SPEEDUP:
         raise TersaError(f"min-speedup must be from 1 to {MAX_SPEEDUP}, not {min_speedup}.")
     if min_speedup and has_budget:
@@ -57,6 +60,7 @@ def check_output(output: Path, resume: bool, force: bool, target: Target) -> boo
 
 
 def check_tier(tier: Tier, target: Target, reducer: str | None, fallback: bool) -> None:
+    """Refuses options that this model cannot follow."""
     if tier.fitted and reducer:
         raise TersaError("This model's weights are fitted to its reduction, so leave out --reducer.")
     if tier.number == 3 and reducer:
@@ -76,7 +80,7 @@ def served_batch(batch: int, tier: Tier) -> int:
 
 
 def why_one_stage(wanted: bool, task: InferenceTask, servable: bool) -> str:
-    """Empty if a cascade can be tried."""
+    """Says why there can be no cascade. It is empty if one can be tried."""
     reasons = {
         f"A draft must know when it is sure, which the task {task.name} does not show.": not task.drafts,
         "It was turned off, or the budget is zero.": not wanted,

@@ -19,6 +19,7 @@ ROUNDING = 2e-4  # relative; another CPU or library rounds float32 to about 1e-6
 
 
 def origin_of(kind: Kind, original: Original) -> Origin:
+    """Describes the original by its name, its weights' checksum and its outputs on fixed pixels."""
     given = kind.given
     return Origin(
         name=kind.name,
@@ -32,7 +33,7 @@ def origin_of(kind: Kind, original: Original) -> Origin:
 
 
 def same_outputs(probe: Sequence[float], other: Sequence[float]) -> bool:
-    """It holds across machines and upgrades, which can round a merged adapter otherwise, or add a weight."""
+    """Whether two probes are of one model. It allows for the rounding of other machines and libraries."""
     return len(probe) == len(other) and np.allclose(probe, other, rtol=0, atol=ROUNDING * np.abs(probe).max())
 
 

@@ -24,6 +24,8 @@ BATCH, GPU_BATCH = 4, 32
 def with_original(
     sample: Sample, model: Original, task: InferenceTask, device: torch.device, backend: Backend, work: Work
 ) -> Sample:
+    """Gives each image the original's output, from the work folder where that has it."""
+
     def exact() -> Run:
         """On a CPU, the float32 export can be twice as fast as PyTorch. It stands in if it gives the same outputs."""
         notice(f"Running the original on {len(images) - known:,} images, to compare faster models with")
@@ -56,10 +58,12 @@ def _still_known(images: Part, original: Run, task: InferenceTask, work: Work) -
 
 
 def batch_for(device: torch.device) -> int:
+    """Returns the batch size at which the original runs."""
     return BATCH if device.type == "cpu" else GPU_BATCH
 
 
 def check_outputs(images: Part, outputs: np.ndarray, whose: str = "The model's own") -> np.ndarray:
+    """Refuses outputs that are not finite, and names the image."""
     for name, output in zip(images.names, outputs, strict=True):
         check_finite(output, f"{whose} output for {name}")
     return outputs

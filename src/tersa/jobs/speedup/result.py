@@ -76,11 +76,13 @@ def after_review(call: Call, output: Path) -> str:
 
 
 def not_alone(failed: Finished, review: Review, call: Call) -> TersaError:
-    """For --no-fallback, where no draft is certified. It writes the review that could change that."""
+    """Makes the error for --no-fallback where no draft is certified, and writes the review that could change that."""
     tightest, changed, images = failed.certificate.tightest, len(failed.tested.changed), len(review.images)
     cure = "Give more images, widen --max-drop, or leave out --no-fallback."
     if review.disputes and call.arguments["output"] is not None:
-        review.write(place := work_folder(output := Path(call.arguments["output"])), after_review(call, output))
+        output = Path(call.arguments["output"])
+        place = work_folder(output)
+        review.write(place, after_review(call, output))
         cure = f"Label {len(review.disputes):,} images in {place / PAGE}, and repeat with --resume --labels FILE."
     elif review.disputes:
         cure = "With an `output`, Tersa lists the images whose labels could certify it."
@@ -91,6 +93,7 @@ def not_alone(failed: Finished, review: Review, call: Call) -> TersaError:
 
 
 def checked_result(name: str, tier: Tier, task: InferenceTask) -> Result:
+    """Makes the result of --check, which has no model to save."""
     spec = tier.original.spec
     report = {
         "format_version": SPEEDUP_REPORT_VERSION,

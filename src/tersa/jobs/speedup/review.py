@@ -57,8 +57,9 @@ class Review:
 
     @cached_property
     def cells(self) -> list[str]:
-        """For each class, its name or, if a spreadsheet would change that or two share it, its position too."""
-        known = ClassNames(labels := self.task.labels or ())
+        """Each class's name, with its position if a spreadsheet would change that name or two share it."""
+        labels = self.task.labels or ()
+        known = ClassNames(labels)
         return [
             name if survives_spreadsheet(name) and known.index(name) == index else f"#{index} {name}".strip()
             for index, name in enumerate(labels)
@@ -66,7 +67,7 @@ class Review:
 
     @cached_property
     def rows(self) -> list[list[str]]:
-        """After the header come the rows to fill in. Those of --labels follow, so that one file holds all labels."""
+        """The header, the rows to fill in, and then those of --labels, so that one file holds all labels."""
 
         def cells(labels: np.ndarray) -> list[str]:
             names = self.cells if self.task.classes else ["0", "1"]

@@ -45,13 +45,14 @@ class Sample:
 
 
 def most_images(task: InferenceTask) -> int:
+    """Returns how many images are drawn at most."""
     return MOST_FOR_DECISIONS if task.drafts else MOST_FOR_OTHERS
 
 
 def draw_sample(
     images: Images | Listing, task: InferenceTask, seed: int, earlier: Seen | None = None, only_new: bool = False
 ) -> Sample:
-    """Of near-copies it keeps one. With `only_new`, it keeps none of those that were seen `earlier`."""
+    """Draws the images, and keeps one of any near-copies. With `only_new`, it keeps none that was seen `earlier`."""
     preprocess, (listed, labels), earlier = task.spec.preprocess, _listed(images, task), earlier or Seen()
     spool, notes, skipped, warnings = Spool(preprocess.crop, preprocess.layers), list(listed.notes), [], []
     names, ends, unwanted, repeated = list[str](), list[int](), set(earlier.digests.tolist() if only_new else ()), 0
@@ -91,7 +92,7 @@ def draw_sample(
 
 
 def with_sample_photos(sample: Sample, task: InferenceTask) -> Sample:
-    """If the user's images are too few to spare any for the search."""
+    """Adds sample photos, if the user's images are too few to spare any for the search."""
     if len(own := sample.own) >= FEWEST_TO_SPLIT:
         return sample
     crops = dict(islice(sample_crops(2 * SAMPLE_CROPS).items(), SAMPLE_CROPS if own else None))

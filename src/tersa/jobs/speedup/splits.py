@@ -41,7 +41,7 @@ class Splits:
 
     @property
     def by_name(self) -> dict[str, Part]:
-        """As the report calls them."""
+        """The parts, as the report calls them."""
         return {"search": self.held_back, "training": self.training, "calibration": self.calibration}
 
 
@@ -62,7 +62,7 @@ def arranged(sample: Sample, history: History, seed: int) -> tuple[Sample, Histo
 
 
 def split(sample: Sample, allowed_changes: float = 0) -> Splits:
-    """Given the share of answers that may change, it sets images aside for training, if enough can be spared."""
+    """Splits the sample. Given the share of answers that may change, it sets training images aside, if it can."""
     images = sample.images
     start = SAMPLE_CROPS if sample.crops else min(_held_back(len(images)), len(images) - sample.validation)
     stop = start
@@ -82,7 +82,7 @@ def images_to_calibrate(count: int) -> int:
 
 
 def images_to_train(allowed_changes: float) -> int:
-    """About how many must be given, for a draft to be trained."""
+    """Returns about how many images must be given, for a draft to be trained."""
     spared = MOST_HELD_BACK + FEWEST_TO_TRAIN
     return math.ceil(max(spared / (1 - CALIBRATION_SHARE), spared + EXPECTED_CHANGES / allowed_changes))
 

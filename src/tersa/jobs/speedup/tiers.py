@@ -41,12 +41,12 @@ class Tier:
     activation: OutputActivation | None = field(default=None, kw_only=True)  # that the user's model ends in
 
     def stated(self, **fields: object) -> Self:
-        """With these fields in its spec."""
+        """Returns a copy with these fields in its spec."""
         return replace(self, original=self.original.stated(**fields))
 
     @property
     def spec(self) -> AnySpec:
-        """Of the user's model."""
+        """The spec of the user's model, with its final activation."""
         return (self.original.stated(activation=self.activation) if self.activation else self.original).spec
 
     @property
@@ -88,14 +88,18 @@ class ViTTier(Tier):
 
 
 def find_tier(kind: Kind) -> Tier:
+    """Imports the whole model, or else the ViT in it, or else nothing."""
     try:
-        checked_size((source := kind.source()).spec)
+        source = kind.source()
+        checked_size(source.spec)
         vit = import_vit(source, copied=not kind.given.named)  # a user may go on training a live module
         return ViTTier(1, "It is imported as Tersa's own ViT, so every lever can apply.", source, vit)
     except Unsupported:
-        checked_size((original := kind.original()).spec)
+        original = kind.original()
+        checked_size(original.spec)
     task = find_task(original.spec, kind.given.task)
-    if activation := original.spec.activation if task.drafts else None:
+    activation = original.spec.activation if task.drafts else None
+    if activation:
         if activation.endswith("softmax") and task.classes is None:
             raise TersaError("The model ends in a softmax, which gives each image one class. Leave out --task.")
         original = in_logits(original)
@@ -126,7 +130,8 @@ def _wrapped(split: Split, original: Original) -> ViT:
     def step(module: FunctionModule, shape: tuple[int, ...]) -> Step:
         run = partial(_in_float32, module)
         try:
-            return Step(run, trace_module(module, x := torch.zeros(1, *shape)), tuple(run(x).shape[1:]))
+            x = torch.zeros(1, *shape)
+            return Step(run, trace_module(module, x), tuple(run(x).shape[1:]))
         except TersaError as error:
             raise Unsupported(f"The part around its {split.backbone} does not export on its own.") from error
 

@@ -33,6 +33,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def work_folder(output: Path) -> Path:
+    """Returns the private folder beside the output."""
     return sibling(output, ".work")
 
 
@@ -49,7 +50,7 @@ def check_work_folder(output: Path, force: bool) -> bool:
 
 
 def read_history(folder: Path) -> History:
-    """Of a work folder. It is empty if there is none."""
+    """Reads which images a work folder has seen. It is empty if there is no such folder."""
     try:
         return History.of(safetensors.numpy.load((folder / HISTORY).read_bytes()))
     except FileNotFoundError:
@@ -96,7 +97,7 @@ class Work:
             notice(f"Keeping {what}")
 
     def within(self, scope: str) -> Self:
-        """For steps that also depend on this."""
+        """Returns a view for the steps that also depend on `scope`."""
         view = copy.copy(self)
         view.scope = f"{self.scope}{scope} "
         return view
@@ -106,7 +107,8 @@ class Work:
 
     def once(self, key: str, compute: Callable[[], Arrays]) -> Arrays:
         if (arrays := self.read(key)) is None:
-            self.write(key, arrays := compute())
+            arrays = compute()
+            self.write(key, arrays)
         return arrays
 
     def listed(self, key: str, compute: Callable[[], Any]) -> Any:
@@ -119,15 +121,17 @@ class Work:
 
     def known(self, key: str) -> dict[np.uint64, np.ndarray]:
         """A model's outputs so far, by each image's digest."""
-        return dict(zip(saved["digests"], saved["outputs"], strict=True)) if (saved := self.read(key)) else {}
+        saved = self.read(key)
+        return dict(zip(saved["digests"], saved["outputs"], strict=True)) if saved else {}
 
     def outputs(self, key: str, images: Part, model: Callable[[], Run], batch: int, title: str) -> np.ndarray:
-        """Of a model that is built only if there is an image that it has not run on."""
+        """Returns a model's outputs. It builds the model only if there is an image that it has not run on."""
         rows = self.known(key)
         if missing := images[[index for index, digest in enumerate(images.digests) if digest not in rows]]:
             run, saved_at = model(), time.monotonic()
             for start in track(range(0, len(missing), batch), title):
-                pixels = (some := missing[start : start + batch]).pixels()
+                some = missing[start : start + batch]
+                pixels = some.pixels()
                 rows.update(zip(some.digests, images.scored(pixels, run(pixels)), strict=True))
                 if start + batch >= len(missing) or time.monotonic() - saved_at > SAVE_SECONDS:
                     self.write(key, {"digests": np.array(list(rows)), "outputs": np.stack(list(rows.values()))})

@@ -46,7 +46,8 @@ class Activations:
         self, name: str, data: Path, tokenizer: str | None, context: int | None, max_tokens: int | None
     ) -> None:
         texts, kind = Texts(data), Language(Given(name))  # it need not be causal
-        check_family(config := kind.config)
+        config = kind.config
+        check_family(config)
         self.context, encode = kind.context(context), encoder(kind.tokenizer(tokenizer))
         corpus = read_corpus(texts, encode, self.context, max_tokens or USUAL_WINDOWS * self.context)
         self.split, held_out = corpus.held_out
@@ -84,7 +85,7 @@ class Activations:
 
 @torch.no_grad()
 def attend(window: Window, settings: Compression) -> Tensor:
-    """As `compress_attention` would, before any decoder."""
+    """Attends as `compress_attention` would, before any decoder."""
     site = CompressedSite(settings, window.queries.shape[1], window.keys.shape[1], window.keys.shape[3], 0)
     inputs = window.queries, window.keys, window.values, None
     mixed = (

@@ -44,6 +44,7 @@ class _Recorder(Site):
 
 @torch.no_grad()
 def capture(model: Any, windows: list[np.ndarray]) -> list[Window]:
+    """Runs the model on each window, and keeps every attention's inputs."""
     recording, found = with_sites(model, _Recorder), []
     for window in track(windows, "Running the model"):
         recording.base_model(torch.tensor(window[None], dtype=torch.long), use_cache=False)

@@ -25,6 +25,7 @@ ROUNDS, DECODED_TOKENS = 6, 32
 
 
 def image_costs(tasks: Iterable[Experiment], cluster: Cluster, folder: Path) -> dict[str, Any]:
+    """Saves each variant, and measures it with `bench`."""
     with tempfile.TemporaryDirectory(prefix=".costs-", dir=folder) as scratch:
         folders = list[Path]()
         for task in tasks:
@@ -35,7 +36,7 @@ def image_costs(tasks: Iterable[Experiment], cluster: Cluster, folder: Path) -> 
 
 
 def token_costs(tasks: Iterable[TokenTask], cluster: Cluster, _: Path) -> dict[str, Any]:
-    """Per generated token, after a prompt of the longest context in the study."""
+    """Times a generated token, after a prompt of the longest context in the study."""
     with cluster.own_generators():
         models, contexts = zip(*((one.model(0).to(cluster.device), one.context) for one in tasks), strict=True)
     rows = time_models([("", model) for model in models], max(contexts), 1, ROUNDS)
@@ -47,7 +48,7 @@ def token_costs(tasks: Iterable[TokenTask], cluster: Cluster, _: Path) -> dict[s
 
 @torch.no_grad()
 def probe_costs(probes: Iterable[ErrorProbe], cluster: Cluster, _: Path) -> dict[str, Any]:
-    """For one layer: attention over a window, and the decoder on a few tokens of it."""
+    """Times one layer: attention over a window, and the decoder on a few tokens of it."""
     runs, count = dict[str, Any](), 0
     for count, probe in enumerate(probes, 1):
         (heads, key_heads, _width), whole = probe.activations.sizes, probe.activations.windows(True)[0]
@@ -72,13 +73,14 @@ def probe_costs(probes: Iterable[ErrorProbe], cluster: Cluster, _: Path) -> dict
 
 @torch.no_grad()
 def reading_costs(readings: Iterable[Reading], cluster: Cluster, _: Path) -> dict[str, Any]:
+    """Times one line, after the encoder."""
     runs = {str(number): reading.timed_line() for number, reading in enumerate(readings)}
     timings = time_interleaved(runs, ROUNDS, warm_ups=1)
     return _costs([{"milliseconds": asdict(timings.milliseconds(key))} for key in runs], timings.rounds, cluster)
 
 
 def question_costs(tasks: Iterable[Questions], cluster: Cluster, _: Path) -> dict[str, Any]:
-    """To the first token. A round takes minutes on a CPU, so there is no warm-up there."""
+    """Times the first token. A round takes minutes on a CPU, so there is no warm-up there."""
     runs = {str(number): task.first_token() for number, task in enumerate(tasks)}
     timings = time_interleaved(runs, ROUNDS, warm_ups=int(cluster.device.type != "cpu"))
     return _costs([{"milliseconds": asdict(timings.milliseconds(key))} for key in runs], timings.rounds, cluster)

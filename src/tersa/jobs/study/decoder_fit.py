@@ -26,7 +26,7 @@ class DecoderFit(Experiment):
     def fit_decoder(
         self, decoder: nn.Module, mixed: Tensor, exact: Tensor, seed: int, checkpoint: Checkpoint | None
     ) -> Progress:
-        """From compressed attention's outputs to the exact ones. Both are (B, heads, N, D)."""
+        """Fits a decoder from compressed attention's outputs to the exact ones, both (B, heads, N, D)."""
         self.pairs = [x.transpose(0, 1).flatten(1, 2)[None] for x in (mixed, exact)]
         self.size = self.pairs[0].shape[2]
         with self.cluster.own_generators():
@@ -45,9 +45,10 @@ class DecoderFit(Experiment):
 
 
 def seeded(settings: Compression, seed: int) -> Compression:
-    """Only a random Φ depends on the seed, so what the others give can be computed once."""
+    """Gives the seed only to a random Φ, so that what the others give is computed once."""
     return settings.model_copy(update={"seed": seed if PHIS[settings.phi].is_random else 0})
 
 
 def relative_errors(actual: Tensor, exact: Tensor) -> Tensor:
+    """Returns each output's error, as a share of its length."""
     return (actual - exact).norm(dim=-1) / exact.norm(dim=-1)

@@ -70,6 +70,7 @@ class Design:
 
 
 def read_design(path: Path, data_root: str | os.PathLike[str] | None = None) -> Design:
+    """Reads and checks a study file."""
     if not path.is_file():
         raise TersaError(f"{path} is not a file. Pass a study's TOML file.")
     try:

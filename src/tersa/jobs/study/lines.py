@@ -85,7 +85,8 @@ class EncodedLines:
         """In half precision, mapped from a temporary file."""
         with tempfile.TemporaryFile() as store:
             for line in track(self.lines[held_out], "Encoding"):
-                store.write((keys := self.trocr.keys_of(line).half().contiguous()).numpy().data)
+                keys = self.trocr.keys_of(line).half().contiguous()
+                store.write(keys.numpy().data)
             store.flush()
             return np.memmap(store, np.float16).reshape(-1, *keys.shape)
 

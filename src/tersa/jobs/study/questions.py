@@ -35,7 +35,8 @@ class Questions(Experiment):
     recipe: QuestionRecipe
 
     def __init__(self, kind: Language, data: Path, options: Options, cluster: Cluster, seen: Seen) -> None:
-        super().__init__(recipe := QuestionRecipe.of(options, "a study of questions"), cluster)
+        recipe = QuestionRecipe.of(options, "a study of questions")
+        super().__init__(recipe, cluster)
         self.kind, self.processor, self.seen = kind, kind.processor(), seen
         self.settings = kind.compression(recipe.kv_budget, recipe.phi, recipe.prefill)
         ask = about_photos if data.is_dir() and find_files(data, SUFFIXES) else about_pages
@@ -48,7 +49,7 @@ class Questions(Experiment):
         return compress(model, seeded(self.settings, seed)) if self.settings else model
 
     def fit(self, seed: int, checkpoint: Checkpoint | None, select: bool = True) -> tuple[Any, Progress]:
-        """It gives only a seed for the model, as most variants answer alike under any."""
+        """Returns only a seed for the model, as most variants answer alike under any."""
         return (seeded(self.settings, seed).seed if self.settings else 0), Progress()
 
     @cached_property
@@ -66,7 +67,7 @@ class Questions(Experiment):
         return Outcome(self.right_answers(model))
 
     def first_token(self) -> Callable[[], object]:
-        """From the processor's output."""
+        """Returns a call that goes from the processor's output to the first token."""
         model, inputs = self.model(0), self.inputs(self.questions[0])
         return lambda: model.generate(**inputs, max_new_tokens=1, do_sample=False).cpu()
 

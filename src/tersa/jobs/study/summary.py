@@ -24,7 +24,7 @@ def summarize(
     held_out: dict[str, list[str]],
     notes: list[str],
 ) -> Report:
-    """`runs` and `held_out` are by each arm's name."""
+    """Makes the study's report. `runs` and `held_out` are by each arm's name."""
     rows, notes = [], [*notes]
     for arm, cost in zip(design.arms, costs["models"], strict=True):
         own, baseline = runs[arm.name], design.baseline_of(arm)

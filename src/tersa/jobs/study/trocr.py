@@ -55,7 +55,7 @@ class TrOcr:
         return both.unflatten(3, (self.heads, -1)).transpose(2, 3)
 
     def compress(self, encoded: Tensor, settings: Compression | None) -> Iterable[Rows]:
-        """Of (B, layers, ...), with the very Φ that `compress_attention` gives each cross-attention."""
+        """Compresses (B, layers, ...), with the very Φ that `compress_attention` gives each cross-attention."""
         for layer, both in enumerate(encoded.unbind(1)):
             number = self.model.config.encoder.num_hidden_layers + 2 * layer + 1
             site = CompressedSite(settings, self.heads, self.heads, self.width, number) if settings else Site()

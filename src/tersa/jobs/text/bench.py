@@ -54,7 +54,7 @@ def bench_text(
     output: str | os.PathLike[str] | None = None,
     force: bool = False,
 ) -> dict[str, Any]:
-    """With a budget or a keep rate, each model is followed by such a copy. One that sees is asked about a picture."""
+    """Times each model, and its copy for a budget or a keep rate. A vision-language model is asked about a picture."""
     kinds = [resolve_language(model) for model in models]
     configs = [kind.config for kind in kinds]
     if all(map(reads_pictures, configs)) and context is None:
@@ -77,7 +77,8 @@ def bench_text(
     named, asked = list[tuple[str, Any]](), list[dict[str, Any]]()
     for kind, own, prompt in zip(kinds, settings, prompts, strict=True):
         name = str(kind.given.model) if kind.given.named else kind.name
-        named.append((name, opened := kind.on(device)))
+        opened = kind.on(device)
+        named.append((name, opened))
         named += [(f"{name}, budget {own.budget}", compress(opened, own))] if own else []
         if keep_rate is not None:
             named.append((f"{name}, keep rate {keep_rate:g}", reduce_tokens(opened, keep_rate=keep_rate)))
@@ -127,12 +128,14 @@ def _cycle(model: Any) -> int:
     """The steps from one slow one to the next. Timing whole cycles counts the slow ones in."""
     if isinstance(model, LanguageModel):
         return model.cycle()
-    return settings.layout.block if (settings := compression_of(model)) else 1
+    settings = compression_of(model)
+    return settings.layout.block if settings else 1
 
 
 def time_models(
     named: Sequence[tuple[str, Any]], length: int, batch: int, rounds: int, questions: Sequence[dict[str, Any]] = ()
 ) -> list[dict[str, Any]]:
+    """Times the first token and the later ones, after a prompt of this length."""
     notice(f"At {length:,} tokens")
     asked = zip(named, questions or [{}] * len(named), strict=True)
     writers = {str(n): _Writer(model, length, batch, question) for n, ((_, model), question) in enumerate(asked)}

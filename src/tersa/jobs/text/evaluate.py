@@ -38,7 +38,9 @@ def evaluate_text(
     max_tokens: int | None,
     tokenizer: Any,
 ) -> dict[str, Any]:
-    (model := causal(kind)).check_trained()
+    """Scores a language model on the held-out text."""
+    model = causal(kind)
+    model.check_trained()
     if max_tokens is not None and max_tokens < 2:
         raise TersaError(f"max_tokens must be 2 or more, not {max_tokens}.")
     if facts:
@@ -94,11 +96,12 @@ def _facts(
 
 
 def scoring_batch(context: int) -> int:
+    """Returns how many windows are scored at once."""
     return max(TOKENS_AT_ONCE // context, 1)
 
 
 def figures(losses: Sequence[np.ndarray], original: Sequence[np.ndarray] | None = None) -> dict[str, Any]:
-    """On all tokens, and on the second half of each window, where a budget bites."""
+    """Returns the perplexity of all tokens, and of the second half of each window, where a budget shows."""
     found = dict[str, Any]()
     for suffix, part in ("", list), ("_second_half", second_halves):
         found |= with_interval(f"perplexity{suffix}", perplexity(part(losses)))

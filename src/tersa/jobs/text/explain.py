@@ -17,8 +17,9 @@ MOST_TOKENS = 4096
 
 
 def text_panels(kind: Kind, file: Path) -> dict[str, Panel]:
-    """For the file's first window."""
-    (model := causal(kind)).check_trained()
+    """Draws the coefficients of the file's first window."""
+    model = causal(kind)
+    model.check_trained()
     tokens = read_tokens([file], encoder(model.tokenizer()), min(model.context(None), MOST_TOKENS))
     opened = model.on(torch.device("cpu"))
     with inference(opened), recorded_coefficients(opened) as found:

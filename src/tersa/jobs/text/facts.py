@@ -63,6 +63,7 @@ def found_facts(model: Any, tokenizer: Any, prompts: Sequence[Prompt], title: st
 
 
 def fact_figures(prompts: Sequence[Prompt], found: np.ndarray, original: np.ndarray | None) -> dict[str, Any]:
+    """Returns the share of the facts that were found, in all and by their depth."""
     thirds = np.array([int(len(DEPTHS) * prompt.depth) for prompt in prompts])
     figures: dict[str, Any] = with_interval("facts_found", share_estimate(found))
     hits = {"prompts": np.ones_like(found), "found": found}

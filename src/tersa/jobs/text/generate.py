@@ -74,7 +74,8 @@ def generate(
     """
     check_batch_and_threads(None, threads)
     _check(prompt, file, max_new_tokens, temperature, top_p, seed)
-    (kind := resolve_language(model)).check_trained()
+    kind = resolve_language(model)
+    kind.check_trained()
     config, target = kind.config, find_device(device)
     settings, tokenizer = kind.compression(kv_budget, phi, prefill), kind.tokenizer(tokenizer)
     pieces = [prompt] if prompt is not None else read_pieces(Path(file or ""))
@@ -113,7 +114,7 @@ def generate(
 
 
 def generation_options(model: Any, inputs: torch.Tensor, new_tokens: int) -> dict[str, Any]:
-    """For one prompt."""
+    """Returns the keywords of `generate` for one prompt."""
     options: dict[str, Any] = {
         "attention_mask": torch.ones_like(inputs),
         "max_new_tokens": new_tokens,

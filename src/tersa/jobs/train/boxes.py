@@ -29,7 +29,8 @@ class Detection(ImageTask[Scenes]):
     trainable: TrainableNetwork
 
     def __init__(self, model: Kind, data: TrainingData, options: Options, cluster: Cluster) -> None:
-        old = spec_of(base := model.backbone(options.pretrained))
+        base = model.backbone(options.pretrained)
+        old = spec_of(base)
         recipe = CnnRecipe.of(options, "a detector").with_defaults(head=old.head if old.detects else "fcos")
         wants_masks = recipe.head == "mask-rcnn"
         examples = data.scenes(recipe.max_images, wants_masks, recipe.pixel_range)
@@ -64,7 +65,7 @@ class Detection(ImageTask[Scenes]):
         return Outcome(precision.pseudo_values(), precision.figures(), precision.pseudo_values_by_part(classes))
 
     def scores(self, model: Detector) -> dict[str, Any]:
-        """Also gives the model the score from which to show a detection."""
+        """Scores the held-out scenes, and gives the model the score from which to show a detection."""
         examples, scenes = self.examples, self.examples.held_out[1]
         if threshold := self.average_precision(model, examples.validation, self.validation_inputs).best_threshold():
             model.spec = model.spec.model_copy(update={"min_score": int(100 * threshold) / 100})

@@ -55,4 +55,5 @@ def _metadata(path: Path) -> str:
 
 
 def log_text(history: list[dict[str, float]]) -> str:
+    """Writes the history as JSON Lines."""
     return "".join(json.dumps(row) + "\n" for row in history)

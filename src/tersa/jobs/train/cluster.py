@@ -76,7 +76,7 @@ class Cluster:
         return torch.cat(parts)
 
     def check_same(self, count: int) -> None:
-        """For a count that each process has read from the output folder."""
+        """Checks that every process has read the same count from the output folder."""
         if self.whole_batch(torch.tensor([count], device=self.device)).unique().numel() > 1:
             raise TersaError("The processes see different files. Save to a folder that all machines share.")
 

@@ -45,7 +45,7 @@ class Experiment(Task):
         self.precision: Precision = recipe.precision or cluster.best_precision()
 
     def model(self, seed: int) -> Any:
-        """As training starts with it."""
+        """Builds the model that training starts with."""
         raise NotImplementedError
 
     def fit(self, seed: int, checkpoint: Checkpoint | None, select: bool = True) -> tuple[Any, Progress]:
@@ -69,7 +69,7 @@ class Experiment(Task):
         raise NotImplementedError
 
     def held_out_names(self) -> list[str]:
-        """Equal for two experiments whose outcomes can be paired."""
+        """Names the held-out items. Two experiments with the same names can be paired."""
         raise NotImplementedError
 
     def check(self) -> None:

@@ -47,7 +47,7 @@ class ImageTask(Experiment, Generic[Part]):
         raise NotImplementedError
 
     def scores(self, model: Any) -> dict[str, Any]:
-        """For the report: from the pixels, in float32, as the model will be saved."""
+        """Scores the model for the report: from the pixels, in float32, as it will be saved."""
         raise NotImplementedError
 
     def model(self, seed: int) -> Any:
@@ -112,16 +112,17 @@ class ImageTask(Experiment, Generic[Part]):
         if (onnx := resolve(model.cpu().requires_grad_()).export()) is None:
             return report, DeviceModule(model, cluster.device, "fp32"), Saved(model, {}, "fp32", 1, {})
         pixels = next(self.pixels(examples.train).batches([range(self.size)[:CHECKED_BATCH]], 0))
-        check_export(model, session := Session(onnx, cluster.threads), pixels.cpu().numpy())
+        session = Session(onnx, cluster.threads)
+        check_export(model, session, pixels.cpu().numpy())
         return report, RuntimeModule(model.spec, session), Saved(model, onnx_files(onnx), "fp32", 1, {})
 
     def wanted_views(self) -> int:
-        """Of each image, for the frozen part to compute once. 0 if every step needs the pixels."""
+        """Returns how many views of an image the frozen part computes once, or 0 if steps need pixels."""
         return 1 if self.augment == "none" else self.recipe.views
 
     @cached_property
     def views(self) -> int:
-        """As many of those as there is room for."""
+        """As many of the wanted views as there is room for."""
         if not (self.trainable.freeze and self.wanted_views()):
             return 0
         with torch.no_grad():

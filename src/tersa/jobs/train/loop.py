@@ -38,11 +38,11 @@ class Task:
         raise NotImplementedError
 
     def parameter_groups(self, model: Any) -> list[dict[str, Any]]:
-        """For AdamW, each with its peak `lr` and its `weight_decay`."""
+        """Returns AdamW's groups, each with its peak `lr` and its `weight_decay`."""
         raise NotImplementedError
 
     def update_batch_norm(self, model: Any) -> None:
-        """Before the model is validated or returned."""
+        """Measures BatchNorm's statistics, before the model is validated or returned."""
 
     def validate(self, model: Any) -> dict[str, float]:
         raise NotImplementedError

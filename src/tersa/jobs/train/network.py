@@ -185,6 +185,7 @@ def network_classifier(
     kind: NetworkKind, options: Options, examples: Examples[Any], cluster: Cluster
 ) -> TrainableNetwork:
     """Prepares a network to learn the classes of these examples."""
-    old = spec_of(base := kind.to_train(options.pretrained))
+    base = kind.to_train(options.pretrained)
+    old = spec_of(base)
     recipe = (PixelRecipe if old.mixing else CnnClassRecipe).of(options, old.backbone)
     return TrainableNetwork(base, recipe, _classifier_spec(old, recipe, examples.classes), len(examples.train), cluster)

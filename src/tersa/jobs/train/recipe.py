@@ -56,7 +56,7 @@ class Recipe(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         return self.model_dump(include=set(names), exclude_none=True)
 
     def refuse(self, names: Iterable[str], reason: str) -> None:
-        """For options that apply only with some values of the others."""
+        """Refuses options that apply only with some values of the others."""
         refuse_options(reason, **self.given(names))
 
 
@@ -90,7 +90,7 @@ class ViTRecipe(ClassRecipe):
     clca_late_fill: bool = False
 
     def clca_at(self, blocks: tuple[int, ...]) -> Clca | None:
-        """`clca` sets the cache and the head, and the cache sets the register, unless their own switches are given."""
+        """Builds CLCA's spec. By default `clca` sets the cache and the head, and the cache sets the register."""
         cache = self.clca if self.clca_cache is None else self.clca_cache
         head = self.clca if self.clca_head is None else self.clca_head
         register = cache if self.clca_register is None else self.clca_register
@@ -231,12 +231,13 @@ def read_recipe(path: Path) -> dict[str, Any]:
 
 
 def with_folders_beside(folder: Path, options: dict[str, Any]) -> dict[str, Any]:
-    """For the options of a file in `folder`."""
+    """Makes the options that name a folder relative to `folder`, where their file lies."""
     named = [key for key in NAME_A_MODEL if isinstance(options.get(key), str)]
     return options | {key: beside(folder, options[key]) for key in named}
 
 
 def check_keys(given: Iterable[str], known: Iterable[str]) -> None:
+    """Refuses an unknown option, and suggests the nearest known one."""
     names = list(known)
     for key in given:
         if key not in names:

@@ -39,8 +39,9 @@ class RandAugmented(PictureViews):
 
 
 def mixed(pixels: Tensor, labels: Tensor, random: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """Each image with some of its neighbour: blended (mixup, arXiv 1710.09412) or as a patch (CutMix, 1905.04899)."""
-    share = torch.full_like(pixels[0, 0], part := random.random())
+    """Blends each image with its neighbour (mixup, arXiv 1710.09412), or pastes in a patch (CutMix, 1905.04899)."""
+    part = random.random()
+    share = torch.full_like(pixels[0, 0], part)
     if random.integers(2):
         sides = [round(side * part**0.5) for side in share.shape]
         top, left = (random.integers(whole - side + 1) for whole, side in zip(share.shape, sides, strict=True))
@@ -64,7 +65,7 @@ class Teacher:
         self.outputs = np.array([known.index(label) for label in classes], np.int64)
 
     def targets(self, pixels: Tensor, preprocess: Preprocess, labels: Tensor) -> Tensor:
-        """It sees the student's own view, at its own size. `labels` and the result are (B, classes) probabilities."""
+        """Mixes its probabilities for the student's own view into `labels`, which are (B, classes)."""
         own = self.runner.spec.preprocess
         mean, std, own_mean, own_std = (
             pixels.new_tensor(values)[:, None, None] for values in (preprocess.mean, preprocess.std, own.mean, own.std)

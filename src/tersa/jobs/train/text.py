@@ -119,7 +119,7 @@ class LanguageModelling(TokenTask):
         (self.split, self.held_out) = corpus.held_out
 
     def usual_tokens(self, context: int) -> int | None:
-        """To read of each split. None for all."""
+        """Returns how many tokens to read of each split, or None for all."""
         return None
 
     def sequences(self, indices: list[int], epoch: int) -> tuple[np.ndarray, np.ndarray]:
@@ -179,6 +179,7 @@ class LanguageModelling(TokenTask):
 
 
 def weights_digest(model: nn.Module) -> str:
+    """Hashes a model's weights."""
     digest = hashlib.sha256()
     for _, weight in sorted(model.state_dict().items()):
         digest.update(weight.float().cpu().contiguous().numpy().data)

@@ -26,11 +26,11 @@ class Trainable(Generic[Model]):
     notes: Sequence[str] = ()
 
     def model(self, seed: int) -> tuple[Model, set[str]]:
-        """On the CPU, with the names of the weights that start afresh."""
+        """Builds the model on the CPU, and names the weights that start afresh."""
         raise NotImplementedError
 
     def digest(self) -> str:
-        """Of the model that training starts from."""
+        """Hashes the model that training starts from."""
         raise NotImplementedError
 
     def frozen_part(self, model: Model, pixels: Tensor) -> Fields:
@@ -60,5 +60,5 @@ class Trainable(Generic[Model]):
         return {}
 
     def described(self) -> dict[str, Any]:
-        """Its part of the report."""
+        """Returns its part of the report."""
         raise NotImplementedError

@@ -73,7 +73,7 @@ class TrainableViT(Trainable[ViT]):
         return model.advance(model.start(pixels), stop=self.first_block)
 
     def state(self, vit: ViT, batch: Batch) -> State:
-        """After the last block."""
+        """Runs a batch through the last block."""
         if isinstance(batch, Tensor):
             return vit.advance(vit.start(batch))
         return vit.advance(State._make(batch), self.first_block)

@@ -78,7 +78,8 @@ def verify(
     place = find_device(device)
     threads = threads or default_threads()
     shipped = Shipped.read(Path(folder))
-    if reports := None if output is None else Path(output):
+    reports = None if output is None else Path(output)
+    if reports:
         _check_output(reports, shipped.folder)
 
     with locked(reports) if reports else nullcontext(), showing_progress(progress), torch_threads(threads):
@@ -93,7 +94,8 @@ def verify(
         expected = check_outputs(sample.images, sample.images.outputs(run, batch_for(place), "Running the original"))
         sample = with_labels(replace(sample, images=replace(sample.images, original=expected)), given)
         del run  # so that the two models are never in memory together
-        served = serve(shipped, task, new := sample.images, device, threads, notes)
+        new = sample.images
+        served = serve(shipped, task, new, device, threads, notes)
 
         budget = task.budget(tolerance, expected, [])
         changed = budget.changed(expected, served.outputs)
@@ -144,7 +146,8 @@ def _check_output(reports: Path, folder: Path) -> None:
 
 def _new_images(images: Pictures | Listing, task: InferenceTask, folder: Path, notes: list[str]) -> Sample:
     """Those that the folder was made with would flatter it."""
-    earlier = read_history(work := work_folder(folder)).seen
+    work = work_folder(folder)
+    earlier = read_history(work).seen
     sample = draw_sample(images, task, 0, earlier, only_new=True)
     if not sample.images:
         raise TersaError(f"{folder} was made with all of these images. Give it new ones.")

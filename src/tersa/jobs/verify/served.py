@@ -37,6 +37,8 @@ class Served:
 
 
 def serve(shipped: Shipped, task: InferenceTask, images: Part, device: str, threads: int, notes: list[str]) -> Served:
+    """Runs the shipped files on these images, and times each call."""
+
     def timed(pixels: np.ndarray) -> np.ndarray:
         start = time.perf_counter()
         outputs, flags = runtime.route(pixels)

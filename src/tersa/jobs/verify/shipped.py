@@ -54,7 +54,7 @@ class FirstRun(BaseModel):
 
     @property
     def retrained(self) -> bool:
-        """Up to format 4, `speedup` could train the weights further."""
+        """Whether `speedup` trained the weights further, as it could up to format 4."""
         return (self.chosen or {}).get("weights", "original") != "original"
 
 
@@ -104,7 +104,7 @@ class Shipped:
 
     @cached_property
     def profiles(self) -> dict[str, Profile]:
-        """Of the images that certified it, as far as its report tells."""
+        """The profiles of the images that certified it, as far as its report tells."""
         first, labels = self.first, self.manifest.spec.labels or ()
         profiles, counts = dict[str, Profile](), {row.label: row.images for row in first.classes}
         if total := sum(counts.values()):

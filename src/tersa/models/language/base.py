@@ -68,7 +68,7 @@ class LanguageModel(PreTrainedModel, GenerationMixin):
         raise NotImplementedError
 
     def numbers_per_token(self) -> int:
-        """By which the cache grows."""
+        """Returns how many numbers the cache grows by for each token."""
         raise NotImplementedError
 
     def cycle(self) -> int:
@@ -90,7 +90,7 @@ class LanguageModel(PreTrainedModel, GenerationMixin):
         past_key_values: Cache | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        """`past_key_values` is the library's older name for `cache`. Positions count a row's real tokens."""
+        """Reads more tokens. The library also calls `cache` `past_key_values`. Positions skip padding."""
         cache = past_key_values if cache is None else cache
         self._check(input_ids, cache)
         batch, length = input_ids.shape
@@ -110,7 +110,7 @@ class LanguageModel(PreTrainedModel, GenerationMixin):
         return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)
 
     def embedded(self, ids: Tensor, start: int) -> tuple[Tensor, Tensor]:
-        """With their rotary embedding (RoPE)."""
+        """Returns the tokens' embeddings, and their rotary embedding (RoPE)."""
         x = self.embed_tokens(ids)
         return x, rotary_embedding(start, x, self.head_width)
 

@@ -92,7 +92,7 @@ def state_layer(cache: Cache, index: int, new_state: Callable[[], State]) -> Sta
 
 
 def cache_bytes(cache: Cache) -> int:
-    """Of ours or the library's."""
+    """Counts the bytes that a cache holds, be it ours or the library's."""
     layers: list[Any] = cache.layers
     return sum(
         held_bytes(

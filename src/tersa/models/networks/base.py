@@ -22,7 +22,7 @@ BLOCK_HEADS = 8  # or as many of them as divide the channels
 
 
 def network_attention(name: str | None, backbone: str) -> str | None:
-    """For the spec of a CNN: the block at its end, or what takes the place of UniForm's own attention."""
+    """Returns the saved name of the block at a CNN's end, or of what replaces UniForm's own attention."""
     if name is None or name == "none":
         return None
     saved = saved_name(name, "uniform", "block") if backbone in SIZES else saved_name(name, "block")
@@ -81,7 +81,7 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def blank_maps(self) -> list[Tensor]:
-        """While the network is being built. BatchNorm learns nothing from it."""
+        """Returns the maps of a blank image, while the network is being built. BatchNorm learns nothing."""
         self.backbone.eval()
         maps = self.features(torch.zeros(1, 3, *self.preprocess.crop))
         self.backbone.train()
@@ -143,4 +143,5 @@ def carry_over(old: Network, new: Network) -> set[str]:
 
 
 def spec_of(base: Network | NetworkSpec) -> NetworkSpec:
+    """Returns a network's spec, or the spec itself."""
     return base.spec if isinstance(base, Network) else base

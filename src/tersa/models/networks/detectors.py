@@ -92,7 +92,7 @@ class Fcos(Detector):
         return torch.stack(list(losses.values())).sum()
 
     def finish(self, maps: list[Tensor]) -> Tensor:
-        """As torchvision decodes them, but in shapes that no value changes, so that any batch size exports."""
+        """Decodes boxes as torchvision does, but in shapes that no value changes, so that any batch exports."""
         outputs = self._outputs(maps)
         scores = (outputs["cls_logits"].sigmoid() * outputs["bbox_ctrness"].sigmoid()).flatten(1)
         scores, chosen = scores.topk(min(CANDIDATES, scores.shape[1]))
@@ -115,7 +115,7 @@ def _rows(table: Tensor, index: Tensor) -> Tensor:
 
 @torch.library.custom_op("tersa::survivors", mutates_args=())
 def survivors(boxes: Tensor, scores: Tensor) -> Tensor:
-    """(B, N): 1 for each box that non-maximum suppression keeps. As one operator, it can become ONNX's own."""
+    """Gives 1 to each box that non-maximum suppression keeps. As one operator, it can become ONNX's own."""
     kept = torch.zeros_like(scores)
     for image in range(len(scores)):
         kept[image, nms(boxes[image], scores[image], OVERLAP)] = 1

@@ -177,5 +177,5 @@ def _map(tokens: Tensor) -> Tensor:
 
 
 def last(x: Tensor, count: int) -> Tensor:
-    """Of (..., N, D). The count may be zero."""
+    """Returns the last tokens of (..., N, D). The count may be zero."""
     return x[..., x.shape[-2] - count :, :]

@@ -23,7 +23,7 @@ class Layer(nn.Module, Generic[Mixer]):
         self.dropout = dropout
 
     def forward(self, x: Tensor, rope: Tensor, state: Any = None, keep: int | None = None) -> Tensor:
-        """With `keep`, only that many of the last tokens go on; the others just join the state."""
+        """Runs the layer. With `keep`, only so many of the last tokens go on, and the others join the state."""
         keep = x.shape[1] if keep is None else keep
         return self.finish(last(x, keep), self.attention(self.attention_norm(x), rope, state, keep))
 

@@ -28,7 +28,7 @@ class Linear(nn.Linear):
 
 
 def rotary_embedding(start: int, x: Tensor, width: int) -> Tensor:
-    """(N, width / 2) complex, for the tokens of x. In float32 the angles would be 3° off by a million tokens."""
+    """Returns (N, width / 2) unit numbers for the tokens of x. Float32 angles would be 3° off by a million tokens."""
     positions = torch.arange(start, start + x.shape[1], dtype=torch.float64, device=x.device)
     angles = positions[:, None] * ROTARY_BASE ** (
         torch.arange(0, width, 2, dtype=torch.float64, device=x.device) / -width
@@ -38,6 +38,6 @@ def rotary_embedding(start: int, x: Tensor, width: int) -> Tensor:
 
 
 def rotated(x: Tensor, rope: Tensor) -> Tensor:
-    """Each pair of channels of (B, heads, N, D), as a complex number, times its angle's unit number."""
+    """Rotates (B, heads, N, D), with each pair of channels as a complex number."""
     pairs = torch.view_as_complex(widened(x).unflatten(3, (-1, 2)))
     return torch.view_as_real(pairs * rope).flatten(3).to(x.dtype)

@@ -23,6 +23,7 @@ DECODERS: dict[str, Callable[..., Decoder] | None] = {"lista": Lista, "ista": Is
 
 
 def find_part(kind: str, parts: Mapping[str, Part], name: str) -> Part:
+    """Returns the Φ or the decoder of this name."""
     if name not in parts:
         raise TersaError(f"There is no {kind} named {name!r}. Choose one of: {', '.join(parts)}.")
     return parts[name]

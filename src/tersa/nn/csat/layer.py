@@ -122,7 +122,7 @@ class CompressedSensingAttention(nn.Module):
 
 
 def attend_by_group(queries: Tensor, groups: list[tuple[Index, Rows]]) -> Tensor:
-    """Each group of the batch to its own rows. A sequence with none gets zeros."""
+    """Attends from each group of the batch to its own rows. A sequence with none gets zeros."""
     answers = [(batch, attend_to_rows(queries[batch], rows.keys, rows.values, rows.bias)) for batch, rows in groups]
     if answers and isinstance(answers[0][0], slice):
         return answers[0][1]

@@ -31,7 +31,7 @@ class Means(Phi):
             self.gains = nn.Parameter(torch.ones(2, sizes.heads, 1))
 
     def merged(self, rows: Rows, slots: Tensor, count: int, mean: Tensor | float = 0.0) -> Rows:
-        """`slots`, (B, heads, rows), says where each row goes."""
+        """Merges rows into `count`. `slots`, (B, heads, rows), says where each goes."""
         keys = widened(rows.keys)
         values = widened(rows.values)
         bias = _bias(rows)

@@ -64,12 +64,13 @@ class Memory(BoundedMemory):
         super().__init__(layout, start=layout.first)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, phi: Phi) -> tuple[Tensor, int]:
-        """For more tokens, as (B, heads, N, D). Also returns how many of them saw no compressed row."""
+        """Attends for more tokens, (B, heads, N, D). Also returns how many of them saw no compressed row."""
         blocks, start, exact = [], 0, 0
         while start < keys.shape[2]:
             if self.length == self.layout.budget:
                 self._squeeze(phi)
-            span = slice(start, start := start + self.layout.budget - self.length)
+            span = slice(start, start + self.layout.budget - self.length)
+            start = span.stop
             held = self.append(keys[:, :, span], values[:, :, span])
             blocks.append(attend_causally(queries[:, :, span], *held, self.bias()))
             exact += 0 if self.rows else blocks[-1].shape[2]

@@ -21,14 +21,14 @@ class Rows(State):
     lengths: tuple[int, ...] = ()  # of the rows, where they are segments
 
     def extended(self, keys: Tensor, values: Tensor) -> "Rows":
-        """With a row more for each of these tokens."""
+        """Adds a row for each of these tokens."""
         bias = None if self.bias is None else F.pad(self.bias, (0, keys.shape[2]))
         keys, values, added = torch.cat([self.keys, keys], 2), torch.cat([self.values, values], 2), keys.shape[2]
         return Rows(keys, values, bias, self.tokens + added)
 
 
 def rows_at(x: Tensor, places: Tensor) -> Tensor:
-    """Of (B, heads, N, D), by (B, heads, count). `take_along_dim` gives the same, but is slower on a CPU."""
+    """Picks (B, heads, count) rows of (B, heads, N, D). `take_along_dim` does the same, but is slower on a CPU."""
     return x.gather(2, places[..., None].expand(-1, -1, -1, x.shape[3]))
 
 
@@ -50,7 +50,7 @@ class Moments(State):
         return self
 
     def mean_and_covariance(self) -> tuple[Tensor, Tensor]:
-        """Of q / √D, whose product with a key is a logit."""
+        """Returns the moments of q / √D, whose product with a key is a logit."""
         assert self.products is not None
         shares = self.products / self.products[..., -1:, -1:]
         mean = shares[..., -1, :-1]
@@ -76,7 +76,7 @@ class Phi(nn.Module):
         self.sizes = sizes
 
     def forward(self, old: Rows | None, keys: Tensor, values: Tensor, count: int, queries: Moments | None) -> Rows:
-        """At most `count` rows for the tokens behind `old`, and these after them."""
+        """Returns at most `count` rows for the tokens behind `old`, and these after them."""
         raise NotImplementedError
 
     def at_once(self, old: Rows | None, keys: Tensor, values: Tensor, count: int, queries: Moments | None) -> Rows:

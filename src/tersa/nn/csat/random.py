@@ -24,7 +24,7 @@ class Random(Phi):
         self._drawn = 0, torch.empty(0, 0, 0)  # the first column, and the entries from there
 
     def entries(self, seeds: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-        """With variance 1. The three broadcast to (matrices, rows, columns)."""
+        """Draws entries of variance 1. The three arguments broadcast to (matrices, rows, columns)."""
         raise NotImplementedError
 
     def columns(self, count: int, start: int, stop: int, like: Tensor) -> Tensor:

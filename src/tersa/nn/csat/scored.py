@@ -27,7 +27,7 @@ class ScoredMemory(BoundedMemory):
         self.queries: Tensor | None = None  # the last few since then
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, phi: Phi) -> tuple[Tensor, int]:
-        """For more tokens, as (B, heads, N, D). Also returns how many of them saw no compressed row."""
+        """Attends for more tokens, (B, heads, N, D). Also returns how many of them saw no compressed row."""
         exact = 0 if self.rows else queries.shape[2]
         mixed = attend_causally(queries, *self.append(keys, values), self.bias())
         queries = queries[:, :, -MOMENT_QUERIES:].detach()

@@ -41,11 +41,13 @@ def register_reducer(name: str, reducer: type[Reducer]) -> None:
 
 
 def all_reducers() -> dict[str, type[Reducer]]:
+    """Returns every reducer by name, those of installed packages too."""
     _register_installed()
     return REDUCERS
 
 
 def find_reducer(name: str) -> type[Reducer]:
+    """Returns the reducer of this name."""
     if name not in REDUCERS and name not in all_reducers():
         raise TersaError(
             f"There is no reducer named {name!r}. Choose one of: {', '.join(REDUCERS)}; or register your own first."

@@ -78,7 +78,7 @@ def take(values: Tensor, index: Tensor) -> Tensor:
 
 
 def put(values: Tensor, index: Tensor, rows: Tensor) -> Tensor:
-    """`values` (B, N, D), with its rows `index` (B, M) replaced by `rows` (B, M, D)."""
+    """Replaces the rows `index` (B, M) of `values` (B, N, D) with `rows` (B, M, D)."""
     return values.flatten(0, 1).index_put((_flat(index, values),), rows.to(values.dtype)).view_as(values)
 
 

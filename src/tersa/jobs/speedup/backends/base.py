@@ -81,7 +81,7 @@ class Backend:
 
     @property
     def baseline(self) -> Plan:
-        """That every candidate is timed against."""
+        """The plan that every candidate is timed against."""
         return self.exact
 
     def run(self, computation: Computation) -> Runtime:
@@ -135,14 +135,14 @@ class Backend:
         return shipped
 
     def check(self, plan: Plan, pixels: np.ndarray) -> None:
-        """That the export, in float32, agrees with PyTorch, where that depends on the plan."""
+        """Checks that the plan's export, in float32, agrees with PyTorch."""
 
     def levers(self, plan: Plan) -> dict[str, Plan]:
         """Each adds to the one before. The first changes only the runtime, and the last is the plan."""
         raise NotImplementedError
 
     def smaller_sizes(self) -> Iterator[tuple[int, int]]:
-        """Those of a picture that the model can work on, from the largest down."""
+        """Yields the smaller pictures that the model can work on, from the largest down."""
         raise NotImplementedError
 
     def inapplicable(self) -> dict[str, str]:
@@ -150,7 +150,7 @@ class Backend:
         raise NotImplementedError
 
     def described(self, plan: Plan) -> dict[str, Any]:
-        """For the report. It has the `gmacs`."""
+        """Describes a plan for the report, with its `gmacs`."""
         raise NotImplementedError
 
     def in_words(self, plan: Plan) -> str:
@@ -172,6 +172,7 @@ class Backend:
 
 
 def digest(parts: Iterable[bytes | np.ndarray]) -> str:
+    """Hashes these bytes and arrays."""
     whole = hashlib.sha256()
     for part in parts:
         whole.update(cast(bytes, part))

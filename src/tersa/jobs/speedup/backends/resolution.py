@@ -21,7 +21,7 @@ Size = tuple[int, int]
 
 
 def smaller_sizes(size: Size, steps: Size) -> list[Size]:
-    """From the largest down. Each side is a multiple of its step."""
+    """Lists the sizes to try, from the largest down. Each side is a multiple of its step."""
     rounded = np.maximum(np.round(np.outer(SCALES, size) / steps), 1).astype(int) * steps
     return [one for one in dict.fromkeys((int(height), int(width)) for height, width in rounded) if one < size]
 
@@ -34,7 +34,7 @@ def resizing(source: tuple[int, ...], target: tuple[int, ...]) -> Traced:
 
 
 def vit_at(vit: ViT, size: Size) -> ViT:
-    """Its tokens are interpolated back to the full grid, so the user's head gets the shape that it expects."""
+    """Runs a ViT at this size. Its tokens are interpolated back to the grid that the user's head expects."""
     arch, wrapper = vit.spec.architecture, vit.spec.wrapper
     assert wrapper and wrapper.after
     grid = size[0] // arch.patch_size[0], size[1] // arch.patch_size[1]

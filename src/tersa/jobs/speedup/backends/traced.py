@@ -47,13 +47,13 @@ class TracedBackend(Backend):
             ) from error
 
     def trace(self, pixels: np.ndarray) -> Traced:
-        """For pictures of this size, on which it is checked against the original."""
+        """Traces the model for pictures of this size, and checks it against the original."""
         traced = trace_module(FunctionModule(self.original.module, self.original.forward), torch.from_numpy(pixels[:1]))
         check_export(self.original, self.run(traced_computation(self.whole, traced)), pixels)
         return traced
 
     def smaller_sizes(self) -> Iterator[Size]:
-        """Only a trial shows whether a model takes another size."""
+        """Tries each size, as nothing else shows whether a model takes it."""
         crop = self.whole.preprocess.crop
         height, width = (min(math.gcd(side, USUAL_STRIDE), math.ceil(side / 4)) for side in crop)
         for size in smaller_sizes(crop, (height, width)):

@@ -52,7 +52,7 @@ class ViTBackend(Backend):
         return replace(self.exact, precision=self.low_precision)
 
     def planned(self, plan: Plan) -> ViT:
-        """In float32."""
+        """Returns the float32 ViT with the plan's size and reduction."""
         if plan.size and plan.size not in self.at_size:
             self.at_size[plan.size] = vit_at(self.vit, plan.size)
         return self.at_size[plan.size].reduced(plan.reduction)
@@ -62,7 +62,7 @@ class ViTBackend(Backend):
         yield from smaller_sizes(arch.image_size, arch.patch_size) if arch.pooling == "tokens" else []
 
     def model(self, design: Design) -> ViT | Cascade:
-        """In float32."""
+        """Returns the whole design as a float32 module."""
         vit = self.planned(design.plan)
         return Cascade([draft.model for draft in design.drafts], vit, design.close_call) if design.cascade else vit
 

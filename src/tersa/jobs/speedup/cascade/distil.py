@@ -33,7 +33,7 @@ Orientation = tuple[bool, int]  # whether a picture is mirrored, and its quarter
 
 
 def orientations(original: Run, images: Part, budget: DecisionBudget) -> list[Orientation]:
-    """Those that keep the original's answers. Leaves have no up and down, but digits and streets do."""
+    """Finds the turns and mirrorings that keep the original's answers. Leaves have no up, but digits do."""
 
     def keeps(mirrored: bool, turns: int) -> bool:
         views = Part.of([turned(picture, mirrored, turns) for picture in some.pictures], images.preprocess)
@@ -66,7 +66,7 @@ class Imitation(Task):
             yield pixels.to(self.device), torch.from_numpy(images.original).to(self.device)
 
     def views(self, pictures: list[np.ndarray], random: np.random.Generator) -> np.ndarray:
-        """They share one size, from which the draft resizes them."""
+        """Draws a view of each picture. They share one size, from which the draft resizes them."""
         whole = np.array(self.images.preprocess.crop)
         size = np.ceil(whole * random.uniform(SMALLEST_CROP, 1)).astype(np.int64)
         views = []
@@ -129,6 +129,7 @@ def early_layers(draft: Draft) -> list[nn.Module]:
 
 
 def distillation_loss(logits: Tensor, targets: Tensor, multilabel: bool = False) -> Tensor:
+    """Returns the KL divergence from the original, plus a share of the logits' squared error."""
     ours, theirs = (as_choices(values / TEMPERATURE, multilabel).log_softmax(-1) for values in (logits, targets))
     divergence = F.kl_div(ours, theirs, reduction="batchmean", log_target=True)
     errors = logits - targets

@@ -106,7 +106,7 @@ class Drafter:
             return None
 
     def ready_made(self, student: Student) -> Stage | None:
-        """If it gives the original's answers already, and far more often than by always giving the commonest."""
+        """Takes the student untrained, if it gives the original's answers far more often than a guess would."""
         if (draft := shapes.as_it_is(student.model, self.task)) is None:
             return None
         images = self.scorer.images
@@ -144,7 +144,7 @@ class Drafter:
     def train(
         self, draft: Draft, learnt: np.ndarray, key: str, name: str, splits: Splits, minutes: float
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        """In place, from an earlier run's weights if those learnt no image that now certifies.
+        """Trains the draft in place, from an earlier run's weights if those learnt no image that now certifies.
 
         It takes and returns the groups of all images that the weights have learnt. The facts are for the report.
         """
@@ -181,7 +181,8 @@ class Drafter:
             weight, bias = fit_ridge(self.observer(exported)(training).features, training.original)
             return _arrays({"head.weight": weight, "head.bias": bias})
 
-        exported = self.exported(draft := shapes.first_blocks(vit, self.task))
+        draft = shapes.first_blocks(vit, self.task)
+        exported = self.exported(draft)
         key = f"first blocks for {self.task.name}"
         draft.load_state_dict(_tensors(self.scorer.local.within(training.key).once(key, head)), strict=False)
         return self.stage(exported, key, "the model's first blocks", training, self.scorer.images)
@@ -194,14 +195,14 @@ class Drafter:
         return ExportedDraft(draft, quantize(draft.trunk, map(draft.resized, batches), static))
 
     def observer(self, exported: ExportedDraft) -> Callable[[Part], Observed]:
-        """Of the draft as it is now."""
+        """Returns a function that runs the draft as it is now."""
         run, classes = self.scorer.backend.run(exported.observed()), exported.model.spec.classes
         return lambda images: Observed.of(images.outputs(run, 8, "Running a draft"), classes)
 
     def stage(
         self, exported: ExportedDraft, key: str, name: str, known: Part, unseen: Part, facts: dict | None = None
     ) -> Stage:
-        """Its guards are fitted to the `known` images, and get their limits from the `unseen` ones."""
+        """Fits a draft's guards to the `known` images, sets their limits on the `unseen` ones, and times it."""
 
         def rows(images: Part) -> list[np.ndarray]:
             def model() -> Run:

@@ -46,11 +46,12 @@ def _detector(clean: Observed, observe: Callable[[Part], Observed], images: Part
 
 
 def guard_limits(uncertainties: np.ndarray) -> Limits:
-    """From images that the guards were not fitted to. The limit of the margin is left at zero, which passes all."""
+    """Sets the guards' limits, from images that they were not fitted to. The margin's limit of zero passes all."""
     unfamiliar, degraded = np.quantile(uncertainties[:, 1:], FAMILIAR, axis=0).astype(np.float32).tolist()
     return Limits(unfamiliar=unfamiliar, degraded=degraded)
 
 
 def guarded_margins(uncertainties: np.ndarray, limits: Limits) -> np.ndarray:
+    """Returns each image's margin, or minus infinity where a guard stops it."""
     passes = (uncertainties[:, 1:] <= np.array(limits.values[1:UNCERTAINTIES], np.float32)).all(1)
     return np.where(passes, -uncertainties[:, 0], -np.inf)

@@ -38,7 +38,7 @@ class Coverage:
         return bool(self.rare) and 2 * self.counts[self.rare].sum() < max(self.counts.sum(), 1)
 
     def topped_up(self) -> "Coverage":
-        """With the fewest more images that leave no class rare."""
+        """Adds the fewest images that leave no class rare."""
         return Coverage(np.maximum(self.counts, self.wanted)).topped_up() if self.rare else self
 
     def notes(self, labels: Sequence[str], most_images: int) -> list[str]:

@@ -22,14 +22,14 @@ TAPS = 3  # of a ViT's blocks, that the guards read
 
 
 def as_it_is(model: Network | ViT, task: InferenceTask) -> Draft | None:
-    """None unless it has as many outputs as the original."""
+    """Makes a draft of the model unchanged, if it has as many outputs as the original."""
     if model.spec.outputs != task.spec.outputs or getattr(model.spec, "clca", None):
         return None
     return _around(model, task)
 
 
 def with_new_head(model: Network | ViT, task: InferenceTask) -> Draft:
-    """At a smaller input, with a head of zeros for the original's outputs."""
+    """Makes a draft at a smaller input, with a head of zeros for the original's outputs."""
     student = _resized(model, task, min(LONGEST_SIDE, max(task.spec.preprocess.crop), max(model.preprocess.crop)))
     for name, weight in student.named_parameters():
         if name.startswith(("head.",) if isinstance(student, ViT) else student.classifier_names()):

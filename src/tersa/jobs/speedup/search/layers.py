@@ -14,6 +14,7 @@ MOST_GROUPS, HARM_IMAGES = 32, 16  # the layers' harm is measured in groups of n
 
 
 def search_layers(scorer: Scorer, aim: Aim) -> Found:
+    """Tries float32, int8 and, if that does harm, int8 in only the least harmful layers."""
     backend = scorer.backend
     assert isinstance(backend, TracedBackend)
     exact = scorer.trial(backend.exact)

@@ -41,7 +41,7 @@ class Planner:
 
     @classmethod
     def fit(cls, patches: int, harms: dict[Schedule, float], times: dict[Schedule, float]) -> Self:
-        """`harms` are those of `probe_schedules`, in its order."""
+        """Fits the planner to measurements. `harms` are those of `probe_schedules`, in its order."""
         depths = np.array([_depth(patches, *_steps(patches, schedule))[:-1] for schedule in harms])
         # Each probe adjusts the block where its cut begins. Deep cuts run on into later blocks, hence the repeats.
         starts, observed = (depths > 0).argmax(1), np.array(list(harms.values()))

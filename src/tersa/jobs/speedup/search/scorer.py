@@ -51,7 +51,7 @@ class Found:
 
     @property
     def pareto_front(self) -> list[Trial]:
-        """From the exact plan on, each further from the original than the one before, and faster."""
+        """The trials from the exact one on, each less accurate and faster than the one before."""
         pareto_front = self.trials[:1]
         for trial in sorted(self.trials[1:], key=lambda trial: trial.distortion):
             if trial.time <= FASTER * pareto_front[-1].time and math.isfinite(trial.distortion):
@@ -131,7 +131,7 @@ class Scorer:
         return self.budget.distortion(self.images.original[: len(outputs)], outputs) if is_finite(outputs) else math.inf
 
     def count_allowed(self, plans: list[Plan], aim: Aim) -> int:
-        """Of plans from mild to severe, how many the aim allows. For a time, that includes the first to reach it."""
+        """Bisects plans from mild to severe for how many the aim allows, with the first to reach its time."""
         low, high, timed = 0, len(plans), math.isfinite(aim.time)
         while low < high:
             middle = (low + high) // 2

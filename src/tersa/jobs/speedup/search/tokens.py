@@ -23,6 +23,7 @@ MAX_ROUNDING_DISTORTION = 0.01  # a distortion from rounding that would hide the
 
 
 def search_tokens(scorer: Scorer, aim: Aim, reducer: str | None) -> Found:
+    """Tries each precision, and a few token schedules from mild to severe."""
     backend, reducers = scorer.backend, [reducer] if reducer else SEARCHED_REDUCERS
     assert isinstance(backend, ViTBackend)
     exact, rounded = scorer.trial(backend.exact), scorer.trial(backend.baseline)
