@@ -95,9 +95,8 @@ def _text_head(module: Any, prompts: list[str]) -> tuple[Tensor, Tensor]:
     # SigLIP reads the last position, so its texts are padded to the length that it was trained with.
     length = module.config.text_config.max_position_embeddings
     if is_siglip := module.config.model_type.startswith("siglip"):
-        prompts = [
-            prompt.lower() for prompt in prompts
-        ]  # as it was trained, though SigLIP 2's tokenizer keeps capitals
+        # As it was trained, though SigLIP 2's tokenizer keeps capitals.
+        prompts = [prompt.lower() for prompt in prompts]
     tokens = tokenizer(prompts, padding="max_length", truncation=True, max_length=length, return_tensors="pt")
     if len(tokens["input_ids"].unique(dim=0)) < len(prompts):
         raise TersaError(

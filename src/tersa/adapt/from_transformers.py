@@ -80,9 +80,8 @@ def head_classes(weights: Weights) -> int | None:
 
 def is_segmenter(module: nn.Module) -> bool:
     """Whether it is a semantic segmenter of transformers."""
-    return any(kind.__name__.endswith("ForSemanticSegmentation") for kind in type(module).mro()) and hasattr(
-        module, "config"
-    )
+    segments = any(kind.__name__.endswith("ForSemanticSegmentation") for kind in type(module).mro())
+    return segments and hasattr(module, "config")
 
 
 def vision_config(module: Any) -> Any:

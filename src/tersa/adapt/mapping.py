@@ -118,12 +118,10 @@ def observed_places(
     cosines and the sines among a block's arguments.
     """
     blank = torch.zeros(1, arch.channels, *arch.image_size)
-    with parts["patch_norm" if arch.patch_norm else "embed"].register_forward_hook(
-        lambda _, __, x: torch.zeros_like(x)
-    ):
-        tokens = first_argument(
-            arguments_of(parts["input_norm" if arch.input_norm else "blocks.0"], lambda: run(blank))
-        )
+    embedding = parts["patch_norm" if arch.patch_norm else "embed"]
+    first = parts["input_norm" if arch.input_norm else "blocks.0"]
+    with embedding.register_forward_hook(lambda _, __, x: torch.zeros_like(x)):
+        tokens = first_argument(arguments_of(first, lambda: run(blank)))
     places = {"prefix": tokens[:, : arch.prefix].clone(), "positions": tokens[:, arch.prefix :].clone()}
     if arch.rotary and rotation:
         tables = rotation(arguments_of(parts["blocks.0"], lambda: run(blank)))

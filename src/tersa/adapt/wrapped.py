@@ -97,9 +97,8 @@ def _ends(original: Original, source: Source) -> tuple[FunctionModule, FunctionM
 
     def before(module: nn.Module, pixels: Tensor) -> Tensor:
         seen: list[Tensor] = []
-        with module.get_submodule(names[source.parts["embed"]]).register_forward_pre_hook(
-            lambda _, x: seen.append(x[0])
-        ):
+        embedding = module.get_submodule(names[source.parts["embed"]])
+        with embedding.register_forward_pre_hook(lambda _, x: seen.append(x[0])):
             original.forward(module, pixels)
         return seen[0]
 

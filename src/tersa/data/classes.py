@@ -27,9 +27,8 @@ class ClassNames:
         if _is_imagenet(labels):
             self.loose |= {wordnet_id: index for index, wordnet_id in enumerate(imagenet_classes())}
         # If the labels are numbers themselves, a number is a name and never a position.
-        self.indices = (
-            0 if any(label.isdecimal() and int(label) != index for index, label in enumerate(labels)) else len(labels)
-        )
+        numbered = any(label.isdecimal() and int(label) != index for index, label in enumerate(labels))
+        self.indices = 0 if numbered else len(labels)
 
     def index(self, name: str) -> int | None:
         if name in self.exact:

@@ -23,10 +23,8 @@ class Lookup:
             relative = file.relative_to(root)
             if file in own_stem and (number := NUMBER.fullmatch(file.stem)):
                 self.by_number[number[1]].append(file)
-            for parts in {
-                _parts(str(relative)),
-                _parts(str(relative.with_suffix("") if file in own_stem else relative)),
-            }:
+            short = relative.with_suffix("") if file in own_stem else relative
+            for parts in {_parts(str(relative)), _parts(str(short))}:
                 for start in range(len(parts)):
                     self.by_name["/".join(parts[start:])].append((parts, file))
 
@@ -39,14 +37,12 @@ class Lookup:
         parts = _parts(cell)
         candidates = self.by_name.get("/".join(parts), [])
         if candidates:
-            return [file for whole, file in candidates if whole == parts] or [
-                file for _, file in candidates[:NAMESAKES]
-            ]
+            exact = [file for whole, file in candidates if whole == parts]
+            return exact or [file for _, file in candidates[:NAMESAKES]]
         # A path from another machine ends in the whole of ours.
         for start in range(max(len(parts) - MAX_DEPTH - 1, 1), len(parts)):
-            if found := [
-                file for whole, file in self.by_name.get("/".join(parts[start:]), []) if whole == parts[start:]
-            ]:
+            tail = parts[start:]
+            if found := [file for whole, file in self.by_name.get("/".join(tail), []) if whole == tail]:
                 return found
         return []
 

@@ -42,19 +42,11 @@ class ConvInputs:
 
     def add(self, x: Tensor) -> None:
         top, left, bottom, right = self.options.get("pads", [0] * 4)
-        patches = (
-            F.unfold(
-                F.pad(x, (left, right, top, bottom)),
-                self.kernel,
-                self.options.get("dilations", 1),
-                stride=self.options.get("strides", 1),
-            )
-            .transpose(0, 1)
-            .flatten(1)
-        )
-        patches = patches[
-            :, torch.randperm(patches.shape[1], generator=torch.Generator().manual_seed(self.count))[:POSITIONS]
-        ]
+        padded = F.pad(x, (left, right, top, bottom))
+        patches = F.unfold(padded, self.kernel, self.options.get("dilations", 1), 0, self.options.get("strides", 1))
+        patches = patches.transpose(0, 1).flatten(1)
+        order = torch.randperm(patches.shape[1], generator=torch.Generator().manual_seed(self.count))
+        patches = patches[:, order[:POSITIONS]]
         self.total, self.count = self.total + patches.sum(1), self.count + patches.shape[1]
         for moment, part in zip(self.moments, patches.split(BLOCK), strict=False):
             moment.addmm_(part, part.T)
@@ -80,8 +72,6 @@ def compensated(exact: Tensor, moments: Tensor) -> Tensor:
     feedback = (upper / upper.diag()).T.float().contiguous()
     columns, errors = exact.T.contiguous(), torch.zeros(exact.shape[::-1])
     for index, column in enumerate(columns):
-        level = (
-            torch.addmv(column, errors[:index].T, feedback[index, :index]).round_().clamp_(-WEIGHT_LIMIT, WEIGHT_LIMIT)
-        )
-        errors[index] = column - level
+        wanted = torch.addmv(column, errors[:index].T, feedback[index, :index])
+        errors[index] = column - wanted.round_().clamp_(-WEIGHT_LIMIT, WEIGHT_LIMIT)
     return (columns - errors).round().T.contiguous()

@@ -85,9 +85,8 @@ class VitWriter:
         if not arch.pools:
             x = self.positions.in_place(self.norm(vit.norm, x))
             if wrapper and wrapper.after:
-                return Copier(self.graph, wrapper.after.traced).write(
-                    self.op("Gather", x, wrapper.spread(arch), axis=1)
-                )
+                spread = self.op("Gather", x, wrapper.spread(arch), axis=1)
+                return Copier(self.graph, wrapper.after.traced).write(spread)
             return x
         if arch.final_norm == "before_pooling":
             x = self.pool(self.norm(vit.norm, x), sizes)
@@ -101,9 +100,8 @@ class VitWriter:
         (rows, columns), (height, width) = self.arch.grid, self.arch.patch_size
         if (rows * height, columns * width) != self.arch.image_size:
             pixels = self.op("Slice", pixels, [0, 0], [rows * height, columns * width], [2, 3])
-        cells = self.op(
-            "Transpose", self.op("Reshape", pixels, [0, 0, rows, height, columns, width]), perm=[0, 2, 4, 1, 3, 5]
-        )
+        cells = self.op("Reshape", pixels, [0, 0, rows, height, columns, width])
+        cells = self.op("Transpose", cells, perm=[0, 2, 4, 1, 3, 5])
         return self.op("Reshape", cells, [0, rows * columns, self.arch.channels * height * width])
 
     def block(self, block: Block, x: str, sizes: str | None, protected: int, length: int) -> tuple[str, str | None]:
@@ -115,9 +113,8 @@ class VitWriter:
         )
         x = self.op("Add", self.slice(x, stop=block.queries), attended)
         if block.reducer is not None:
-            rows = self.op(
-                "ReduceMean", self.op("Gather", maps[0], range(0, length, QUERY_STRIDE), axis=2), [1], keepdims=0
-            )
+            rows = self.op("Gather", maps[0], range(0, length, QUERY_STRIDE), axis=2)
+            rows = self.op("ReduceMean", rows, [1], keepdims=0)
             mean = self.op("ReduceMean", rows, [1], keepdims=0)
             widths = block.attention.key.out_features, block.attention.out.in_features
             x, sizes, destinations = self.inline(
@@ -177,11 +174,10 @@ class VitWriter:
 
     def mlp(self, mlp: Mlp, x: str) -> str:
         hidden = self.linear(mlp.up, x)
-        hidden = (
-            self.activate(hidden)
-            if mlp.gate is None
-            else self.op("Mul", self.activate(self.linear(mlp.gate, x)), hidden)
-        )
+        if mlp.gate is None:
+            hidden = self.activate(hidden)
+        else:
+            hidden = self.op("Mul", self.activate(self.linear(mlp.gate, x)), hidden)
         return self.linear(mlp.down, self.norm(mlp.norm, hidden))
 
     def activate(self, x: str) -> str:
@@ -244,9 +240,8 @@ class VitWriter:
         return self.linear(head.pointwise, self.op("Gelu", self.batch_norm(head.norm2, self.op("Flatten", mixed))))
 
     def attention_pool(self, pool: AttentionPool, x: str, sizes: str | None) -> str:
-        pooled = self.attention(pool.attention, self.per_image(pool.probe, 1, self.arch.width), 1, x, sizes, Placed())[
-            0
-        ]
+        probe = self.per_image(pool.probe, 1, self.arch.width)
+        pooled, *_ = self.attention(pool.attention, probe, 1, x, sizes, Placed())
         if pool.mlp is not None:
             pooled = self.op("Add", pooled, self.mlp(pool.mlp, self.norm(pool.norm, pooled)))
         return self.op("Flatten", pooled)

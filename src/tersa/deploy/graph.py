@@ -91,11 +91,9 @@ class Graph:
         for node in other.node:
             names |= {output: f"{part}/{output}" for output in node.output if output}
             inputs, outputs = ([names[name] for name in ends] for ends in (node.input, node.output))
-            self.emit(
-                onnx.NodeProto(
-                    op_type=node.op_type, name=outputs[0], input=inputs, output=outputs, attribute=node.attribute
-                )
-            )
+            copy = onnx.NodeProto(op_type=node.op_type, input=inputs, output=outputs, attribute=node.attribute)
+            copy.name = outputs[0]
+            self.emit(copy)
         return [names[output.name] for output in other.output]
 
     def each_image(

@@ -46,7 +46,8 @@ class OnnxFile:
         graph, metadata = model.graph, {entry.key: entry.value for entry in model.metadata_props}
         refuse_detector(path.name, [value.name for value in graph.output], metadata=metadata)
         _check_operators(path, model)
-        data = {_data_file(path, tensor) for tensor in tensors(model) if uses_external_data(tensor)}
+        weights = list(tensors(model))
+        data = {_data_file(path, tensor) for tensor in weights if uses_external_data(tensor)}
         pixels, output = _only_input(path, graph), _only_output(path, graph)
         batch, *axes = _axes(pixels)
         if (batch or 1) > MAX_FIXED_BATCH:
@@ -66,10 +67,10 @@ class OnnxFile:
             tuple(sorted(data)),
             signature,
             (axes[2], *axes[:2]) if channels_last else tuple(axes),
-            sum(math.prod(tensor.dims) for tensor in tensors(model) if tensor.data_type != TensorProto.INT64),
+            sum(math.prod(tensor.dims) for tensor in weights if tensor.data_type != TensorProto.INT64),
             frozenset(node.op_type for node in nodes(model)),
             _last_operator(graph),
-            any(tensor.data_type == TensorProto.FLOAT16 for tensor in tensors(model)),
+            any(tensor.data_type == TensorProto.FLOAT16 for tensor in weights),
         )
 
     @property

@@ -119,11 +119,8 @@ def _matrix(traced: Traced, node: onnx.NodeProto) -> Tensor:
 
 
 def _may_be_int8(traced: Traced, name: str) -> bool:
-    return any(node.op_type == "Conv" for node in traced.readers.get(name, [])) or traced.writers.get(name) in (
-        "Conv",
-        *CLIPS,
-        *FOLLOWERS,
-    )
+    feeds_conv = any(node.op_type == "Conv" for node in traced.readers.get(name, []))
+    return feeds_conv or traced.writers.get(name) in ("Conv", *CLIPS, *FOLLOWERS)
 
 
 def _activations(
@@ -156,12 +153,8 @@ def _chains(traced: Traced, every: list[Layer]) -> Iterator[tuple[int, list[str]
         while step := traced.only_reader(chain[-1], ["Relu", "MaxPool"]):
             chain.append(step.output[0])
         readers = traced.readers.get(chain[-1], [])
-        if (
-            layer.output in own
-            and readers
-            and chain[-1] != traced.output
-            and all(node.output[0] in own for node in readers)
-        ):
+        only_convs_read = readers and all(node.output[0] in own for node in readers)
+        if layer.output in own and only_convs_read and chain[-1] != traced.output:
             yield index, chain
 
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from tersa.data.boxes.listing import BoxListing
 from tersa.data.listing import Listing
-from tersa.kinds import Model, resolve
+from tersa.kinds import Model, model_options, resolve
 from tersa.models.bit_depth import read_pixel_range
 from tersa.options import Statistics, check_batch_and_threads, refuse_options
-from tersa.tasks import check_task, introduced
+from tersa.tasks import introduced
 
 if TYPE_CHECKING:
     from tersa.adapt.classes import Classes
@@ -48,17 +48,8 @@ def evaluate(
     With `facts`, a language model is asked for facts that are planted in the text. `seed` chooses them.
     """
     check_batch_and_threads(batch, threads)
-    check_task(task)
-    kind = resolve(
-        model,
-        for_inference=True,
-        weights=weights,
-        classes=classes,
-        image_size=image_size,
-        mean=mean,
-        std=std,
-        task=task,
-    )
+    of_model = model_options(locals())
+    kind = resolve(model, for_inference=True, **of_model)
     levels = read_pixel_range(pixel_range)
     of_text: dict[str, Any] = {"context": context, "kv_budget": kv_budget, "phi": phi, "prefill": prefill}
     of_text |= {"facts": facts or None, "seed": seed, "max_tokens": max_tokens, "tokenizer": tokenizer}
@@ -73,7 +64,7 @@ def evaluate(
     with kind.running(batch, device, threads) as runner:
         meaning = introduced(runner.spec, task, runner.notes)
         spec = runner.spec.model_copy(update={"preprocess": runner.spec.preprocess.with_range(levels)})
-        if meaning.name != "segment":
+        if not meaning.gives_masks:
             refuse_options("it is for a segmenter's masks", **of_masks)
         given = {name: value for name, value in of_masks.items() if value is not None}
         result = meaning.evaluate(replace(runner, spec=spec), listing, **given)

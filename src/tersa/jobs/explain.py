@@ -14,7 +14,7 @@ from tersa.data.boxes.found import Found
 from tersa.data.classes import ClassNames
 from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
-from tersa.kinds import Kind, Model, resolve
+from tersa.kinds import Kind, Model, model_options, resolve
 from tersa.measure import saliency
 from tersa.models.bit_depth import read_pixel_range
 from tersa.models.outputs import check_finite
@@ -23,7 +23,7 @@ from tersa.options import Statistics, check_batch_and_threads, refuse_options
 from tersa.report.drawing import draw_found, drawable
 from tersa.report.explain import render
 from tersa.report.frame import check_picture_path, save_picture
-from tersa.tasks import check_task, introduced
+from tersa.tasks import introduced
 from tersa.tasks.base import InferenceTask
 
 LARGEST_PHOTO = 800
@@ -49,8 +49,8 @@ def explain(
     check_batch_and_threads(None, threads)
     target = Path(output)
     _check_paths(Path(image), target, force)
-    check_task(task)
-    kind = resolve(model, weights=weights, classes=classes, image_size=image_size, mean=mean, std=std, task=task)
+    of_model = model_options(locals())
+    kind = resolve(model, **of_model)
     levels = read_pixel_range(pixel_range)
     if kind.takes == "text":
         refuse_options("it is for images", label=label, task=task, pixel_range=pixel_range, **kind.given.changes)

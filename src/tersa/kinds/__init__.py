@@ -6,6 +6,7 @@ from typing import Any
 from tersa.adapt.hub import without_prefix
 from tersa.kinds.base import Given, Kind, Model
 from tersa.models.preprocess import Preprocess
+from tersa.tasks import check_task
 
 # The first to claim a model gets it. Each is imported only if it is reached, so a saved folder runs without torch.
 KINDS = {
@@ -15,6 +16,13 @@ KINDS = {
     "language": "tersa.kinds.language:Language",
     "vit": "tersa.kinds.vit:ViTKind",
 }
+MODEL_OPTIONS = "task", "weights", "classes", "image_size", "mean", "std"
+
+
+def model_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Picks the options for `resolve` from a job's arguments."""
+    check_task(arguments["task"])
+    return {name: arguments[name] for name in MODEL_OPTIONS}
 
 
 def resolve(

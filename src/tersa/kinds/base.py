@@ -136,11 +136,8 @@ class Given:
         if not self.named or self.saved or (self.hub_name and "/" not in self.hub_name):
             return {}
         try:
-            return dict(
-                json.loads(
-                    (download(self.hub_name, CONFIG) if self.hub_name else Path(self.model, CONFIG)).read_bytes()
-                )
-            )
+            file = download(self.hub_name, CONFIG) if self.hub_name else Path(self.model, CONFIG)
+            return dict(json.loads(file.read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
 

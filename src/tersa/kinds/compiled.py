@@ -43,10 +43,8 @@ class Compiled(Kind):
         manifest = self.given.manifest
         assert manifest is not None
         session, batch = open_folder(Path(self.given.model), manifest, threads, workers), batch or manifest.batch
-        half = (
-            manifest.precision == "fp16" and manifest.target != "cuda"
-        )  # was checked in PyTorch, and saved in float32
-        runtime = f"{session.name} {'fp32' if half else manifest.precision}"
+        in_float32 = manifest.precision == "fp16" and manifest.target != "cuda"  # it was only checked in float16
+        runtime = f"{session.name} {'fp32' if in_float32 else manifest.precision}"
         with_workers = partial(self.opened, batch, threads)
         return Runner(manifest.spec, session, runtime, batch, session.route, self.notes(), None, workers, with_workers)
 

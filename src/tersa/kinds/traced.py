@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from tersa.adapt.any_module import describe_module
 from tersa.adapt.importer import unwrapped
@@ -66,11 +65,9 @@ class TracedKind(Kind):
         return self._original.notes if "_original" in vars(self) else self.own_notes()
 
     def saliency(self, module: Any, picture: np.ndarray, label: int | None) -> tuple[Any, np.ndarray, Any]:
-        return (
-            self.own_saliency(module, picture, label)
-            if isinstance(module, nn.Module)
-            else module.saliency(picture, label)
-        )
+        if isinstance(module, BlackBox):
+            return module.saliency(picture, label)
+        return self.own_saliency(module, picture, label)
 
     # A subclass has these for the models that it can rebuild.
 

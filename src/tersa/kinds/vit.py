@@ -36,11 +36,8 @@ class ViTKind(TracedKind):
 
     def source(self) -> Source:
         """Ours counts as its weights with no reduction, unless they were fitted to it."""
-        if (family := self.given.config.get("model_type")) not in (
-            *FAMILIES,
-            "timm_wrapper",
-            None,
-        ):  # before a download
+        family = self.given.config.get("model_type")
+        if family not in (*FAMILIES, "timm_wrapper", None):  # before a download
             raise unsupported(f"{self.name} is a {family} model, which")
         model = self.loaded
         if isinstance(model, ViT) and not model.spec.fitted:

@@ -31,6 +31,11 @@ class Overlap(NamedTuple):
     def only(self, classes: np.ndarray) -> Self:
         return type(self)(*(counts[:, classes] for counts in self))
 
+    def by_class(self) -> list[float | None]:
+        """Returns each class's IoU, pooled over the images. One with no pixels has none."""
+        pairs = zip(self.shared.sum(0).tolist(), self.union.sum(0).tolist(), strict=True)
+        return [shared / union if union else None for shared, union in pairs]
+
     def mean_iou(self) -> Estimate:
         """Each class is pooled over the images, and one with no pixels is left out. The images are bootstrapped."""
 

@@ -32,14 +32,8 @@ def render(title: str, panels: dict[str, Panel], font: str | None = None) -> Fig
             _draw_picture(axes, *panel)
         else:
             reach = float(np.quantile(np.abs(panel), 0.99)) or 1.0
-            axes.imshow(
-                np.ma.masked_equal(panel, 0),
-                "coolwarm",
-                vmin=-reach,
-                vmax=reach,
-                aspect="auto",
-                interpolation="nearest",
-            )
+            in_use = np.ma.masked_equal(panel, 0)
+            axes.imshow(in_use, "coolwarm", vmin=-reach, vmax=reach, aspect="auto", interpolation="nearest")
             axes.set(xlabel="Atom", ylabel="Token")
             axes.title.set_fontsize(10)
     return figure

@@ -6,6 +6,8 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from tersa.errors import TersaError
 from tersa.report.tables import spreadsheet_cell
 
@@ -40,6 +42,6 @@ def csv_lines(rows: Iterable[dict[str, Any]], with_header: bool) -> str:
 
 
 def json_line(row: dict[str, Any]) -> str:
-    """A segmenter's mask has a number for each pixel, so it goes only to a PNG file."""
-    row = {key: value for key, value in row.items() if key != "mask" or "shares" not in row}
+    """Writes a row as JSON. A mask with a number for each pixel is left out, as it goes to a PNG file."""
+    row = {key: value for key, value in row.items() if not (key == "mask" and isinstance(value, np.ndarray))}
     return json.dumps(row, default=lambda array: array.tolist())

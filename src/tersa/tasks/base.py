@@ -100,6 +100,7 @@ class InferenceTask:
     has_classes: ClassVar[bool] = False  # whether its answers mean nothing without those names
     limits: ClassVar[tuple[str, ...]] = ("max_drop",)  # the fields of `Tolerance` that its budget reads
     resizes = False  # whether its model may work on a smaller picture, inside its file
+    gives_masks = False  # whether its rows have a `mask` for --masks, and `eval` reads true ones
     drafts = False  # whether its budget is a DecisionBudget
 
     def __init__(self, spec: AnySpec, basis: str | None) -> None:

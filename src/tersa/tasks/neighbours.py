@@ -37,12 +37,8 @@ def evaluate_neighbours(runner: Runner, listing: Listing, vector: Callable[[np.n
     size = len(gallery) if training else len(queries) - 1
     facts = scored.facts()
     note = f"The {min(VOTERS, size)} nearest of {size:,} {'training' if training else 'other'} images vote."
-    return (
-        with_interval("knn", share_estimate(answers == labels))
-        | {"gallery": size}
-        | facts
-        | {"notes": [note, *facts["notes"]]}
-    )
+    facts["notes"].insert(0, note)
+    return with_interval("knn", share_estimate(answers == labels)) | {"gallery": size} | facts
 
 
 def votes(queries: np.ndarray, gallery: np.ndarray | None, labels: np.ndarray) -> np.ndarray:

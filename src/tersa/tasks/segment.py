@@ -32,7 +32,8 @@ TIPPED = 0.002  # the share of a mask's pixels whose class rounding may change
 class Segment(InferenceTask):
     name, reported = "segment", "segmentation"
     meaning = "The outputs are for classes, of which each pixel has one"
-    has_names, has_classes, resizes = False, True, True
+    has_names = False
+    has_classes = resizes = gives_masks = True
     labels: tuple[str, ...]
 
     def __init__(self, spec: AnySpec, basis: str | None) -> None:
@@ -130,9 +131,8 @@ class Segment(InferenceTask):
                 "The masks' values are mostly one above the model's classes. If they count from 1, pass "
                 "--reduce-labels. If they count from 0, they are for other classes than this model's."
             )
-        shared, union = overlap.shared.sum(0), overlap.union.sum(0)
-        ious = {name: float(shared[n] / union[n]) if union[n] else None for n, name in enumerate(self.labels)}
-        figures = {"iou_by_class": ious, "pixel_accuracy": float(shared.sum() / overlap.expected.sum())}
+        ious = dict(zip(self.labels, overlap.by_class(), strict=True))
+        figures = {"iou_by_class": ious, "pixel_accuracy": float(overlap.shared.sum() / overlap.expected.sum())}
         facts = scored.facts()
         return with_interval("miou", overlap.mean_iou()) | figures | facts | {"notes": notes + facts["notes"]}
 
@@ -147,13 +147,8 @@ class Segment(InferenceTask):
 
     def class_rows(self, original: np.ndarray, new: np.ndarray) -> list[Row]:
         overlap = _overlap(original, new, len(self.labels))
-        images = (overlap.expected > 0).sum(0)
-        shared = overlap.shared.sum(0)
-        union = overlap.union.sum(0)
-        rows = [
-            {"label": self.labels[n], "images": int(images[n]), "iou": float(shared[n] / union[n])}
-            for n in np.flatnonzero(images)
-        ]
+        columns = zip(self.labels, (overlap.expected > 0).sum(0).tolist(), overlap.by_class(), strict=True)
+        rows = [Row(label=label, images=images, iou=iou) for label, images, iou in columns if images]
         return sorted(rows, key=lambda row: row["iou"])
 
 

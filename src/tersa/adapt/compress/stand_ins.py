@@ -85,14 +85,9 @@ def stand_in(original: nn.Module, heads: int) -> StandIn:
     projections = dict(original.named_children())
     query = next(projections[name] for name in ("q_proj", "query", "qkv") if name in projections)
     key = projections.get("k_proj") or projections.get("key") or query
-    inputs = [_probe(query)] + ([] if isinstance(ours, BlipVision) else [_probe(key)])
-    named = dict(
-        zip(
-            ["hidden_states", "key_value_states" if isinstance(ours, TrOcr) else "encoder_hidden_states"],
-            inputs,
-            strict=False,
-        )
-    )
+    named = {"hidden_states": _probe(query)}
+    if not isinstance(ours, BlipVision):
+        named["key_value_states" if isinstance(ours, TrOcr) else "encoder_hidden_states"] = _probe(key)
     training = original.training
     expected, actual = original.eval()(**named)[0], ours(**named, tersa_call=Call(Site(), True, None))[0]
     original.train(training)

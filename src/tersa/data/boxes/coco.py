@@ -141,12 +141,8 @@ def _outline(given: Any) -> Outline | None:
         raise ValueError("segmentation must be polygons, or run lengths with a size and counts")
     height, width = map(int, numbers(given["size"]))
     runs = run_lengths(given["counts"])
-    if (
-        min(runs, default=-1) < 0
-        or sum(runs) != height * width
-        or not 0 < height <= MAX_PIXELS / max(width, 1)
-        or width < 1
-    ):
+    usable = min(height, width) >= 1 and height * width <= MAX_PIXELS
+    if not usable or min(runs, default=-1) < 0 or sum(runs) != height * width:
         raise ValueError("the segmentation's counts do not fill its size")
     return {"size": [height, width], "counts": runs}
 

@@ -100,16 +100,8 @@ def read_scenes(
             facts = number, reader.digests[scene.name], scene.boxes.tolist(), scene.labels.tolist(), outlines
             digest.update(json.dumps([*facts, scene.crowd.tolist()]).encode())
     test = test if _counted(test) else []
-    return Examples(
-        classes,
-        train,
-        validation,
-        test,
-        [*labels.notes, *notes],
-        reader.skipped,
-        digest.hexdigest(),
-        listing.source(labels),
-    )
+    notes = [*labels.notes, *notes]
+    return Examples(classes, train, validation, test, notes, reader.skipped, digest.hexdigest(), listing.source(labels))
 
 
 def read_held_out(

@@ -78,9 +78,8 @@ class BoxListing:
                     labels.drawn[image] = Drawn([])
                     labels.anomalies["Images with no label file, taken to show no objects"] += 1
         if not self.chosen:
-            labels.anomalies["Images left out as no labels cover them"] = len(self.image_index.images) - len(
-                labels.drawn
-            )
+            uncovered = len(self.image_index.images) - len(labels.drawn)
+            labels.anomalies["Images left out as no labels cover them"] = uncovered
         labels.anomalies[f"Other formats here, left unread for the {self.formats[0]} labels"] = len(self.formats) - 1
         by_folder = {image: split for image in labels.drawn if (split := self._folder_split(image))}
         labels.splits = by_folder | self._listed_splits() | labels.splits

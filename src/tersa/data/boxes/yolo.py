@@ -107,11 +107,8 @@ def _shape(file: Path, number: int, line: str, names: dict[int, str] | None, key
     if max(map(abs, values)) > LARGEST_FRACTION:
         raise malformed(file, number, "its numbers must be fractions of the image, from 0 to 1, and not pixels")
     if kind < 0 or kind % 1 or (names is not None and int(kind) not in names):
-        raise malformed(
-            file,
-            number,
-            f"there is no class {kind:g}" + (f" among the {len(names)} names" if names is not None else ""),
-        )
+        among = "" if names is None else f" among the {len(names)} names"
+        raise malformed(file, number, f"there is no class {kind:g}{among}")
     label = str(int(kind)) if names is None else names[int(kind)]
     if len(values) > 4:
         return Shape(label, [min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])], [values])

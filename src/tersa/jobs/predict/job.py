@@ -14,14 +14,14 @@ from tersa.jobs.predict.drawings import plan_drawings, plan_masks, save_drawing,
 from tersa.jobs.predict.formats import find_format
 from tersa.jobs.predict.journal import check_output, digest, growing_file
 from tersa.jobs.predict.workers import fastest_layout
-from tersa.kinds import Kind, Model, resolve
+from tersa.kinds import Kind, Model, model_options, resolve
 from tersa.kinds.base import Given
 from tersa.models.bit_depth import read_pixel_range
 from tersa.models.picture import read_image
 from tersa.options import Statistics, check_batch_and_threads, refuse_options
 from tersa.progress import notice
 from tersa.resources import default_threads
-from tersa.tasks import check_task, introduced
+from tersa.tasks import introduced
 from tersa.tasks.base import Row
 
 if TYPE_CHECKING:
@@ -66,23 +66,14 @@ def predict(
     With `ray`, a cluster's address or "local", `output` is a folder of shards, and there is a row for each shard.
     """
     check_batch_and_threads(batch, threads)
-    check_task(task)
+    of_model = model_options(locals())
     if output is None and (resume or ray):
         raise TersaError("--resume and --ray need a file to write, as in -o answers.csv.")
     if ray:
         from tersa.jobs.predict.shards import find_ray, predict_in_shards
 
         find_ray()
-    kind = resolve(
-        model,
-        for_inference=True,
-        weights=weights,
-        classes=classes,
-        image_size=image_size,
-        mean=mean,
-        std=std,
-        task=task,
-    )
+    kind = resolve(model, for_inference=True, **of_model)
     options, levels = row_options(top, min_score, kind.gives == "boxes"), read_pixel_range(pixel_range)
     listed = listed_pictures(images)
     pictures = [picture for picture, _ in listed]
@@ -119,7 +110,7 @@ def predict(
         answering = Answering(meaning, options, show_path)
         if drawings and meaning.labels is None:
             raise TersaError("This model gives no labels, so it has no answers to draw. See `tersa explain`.")
-        if meaning.name != "segment":
+        if not meaning.gives_masks:
             refuse_options(f"the task {meaning.name} gives no class to each pixel", masks=masks)
         elif masks is None:
             notice("To save the masks as PNG files, add --masks FOLDER.")

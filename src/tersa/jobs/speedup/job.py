@@ -19,13 +19,13 @@ from tersa.deploy.targets import find_target
 from tersa.errors import TersaError
 from tersa.jobs.calls import Call
 from tersa.jobs.speedup import options
-from tersa.jobs.speedup.candidates import Stage, drafts_alone, one_stage
+from tersa.jobs.speedup.candidates import Candidate, Stage, drafts_alone, one_stage
 from tersa.jobs.speedup.cascade.drafts import Drafter, Student
 from tersa.jobs.speedup.cascade.order import cascades
 from tersa.jobs.speedup.cascade.rare import Coverage
 from tersa.jobs.speedup.certify import Outcome, certify, test
 from tersa.jobs.speedup.findings import Findings
-from tersa.jobs.speedup.finish import NOISE, Finisher
+from tersa.jobs.speedup.finish import NOISE, Finished, Finisher
 from tersa.jobs.speedup.labels import read_labels, with_labels
 from tersa.jobs.speedup.origin import origin_of
 from tersa.jobs.speedup.reference import with_original
@@ -37,7 +37,7 @@ from tersa.jobs.speedup.search.scorer import Aim, Found, Scorer
 from tersa.jobs.speedup.splits import arranged, split
 from tersa.jobs.speedup.tiers import find_tier
 from tersa.jobs.speedup.work import Work
-from tersa.kinds import Model, resolve
+from tersa.kinds import Model, model_options, resolve
 from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_parameters
 from tersa.models.bit_depth import read_pixel_range
@@ -45,7 +45,7 @@ from tersa.models.preprocess import Preprocess
 from tersa.options import Statistics, check_batch_and_threads
 from tersa.progress import notice, showing_progress
 from tersa.resources import default_threads
-from tersa.tasks import check_task, introduced
+from tersa.tasks import introduced
 from tersa.tasks.base import Tolerance
 
 # The share of the budget that the search goes up to. Labels or a later stage can make up for some of a decision's.
@@ -108,9 +108,11 @@ def speedup(
     options.check_method(reducer, draft, fallback, recover, images)
     options.check_min_speedup(min_speedup, (max_drop, min_cosine, min_neighbours, min_recall) != (1, 0.97, 0.9, None))
     check_batch_and_threads(batch, threads)
-    check_task(task)
-    folder, levels = None if output is None or check else Path(output), read_pixel_range(pixel_range)
+    of_model = model_options(call.arguments)
+    folder = None if output is None or check else Path(output)
+    levels = read_pixel_range(pixel_range)
     recall = max(round(min_neighbours - RECALL_BELOW_NEIGHBOURS, 6), 0) if min_recall is None else min_recall
+    tolerance = Tolerance(max_drop, min_cosine, min_neighbours, recall)
     if resume and not folder and not check:
         raise TersaError("To resume, give the output folder of the earlier run.")
     runtime = find_target(target)
@@ -118,16 +120,7 @@ def speedup(
 
     with locked(folder) if folder else nullcontext(), showing_progress(progress), torch_threads(threads):
         listed = Listing(Path(images)) if isinstance(images, str | os.PathLike) else images  # before a download
-        kind = resolve(
-            model_or_name,
-            preprocess,
-            weights=weights,
-            classes=classes,
-            image_size=image_size,
-            mean=mean,
-            std=std,
-            task=task,
-        )
+        kind = resolve(model_or_name, preprocess, **of_model)
         draft_kind = None if isinstance(draft, bool) else resolve(draft)
         inputs = kind.paths + (draft_kind.paths if draft_kind else ())
         if folder:
@@ -146,11 +139,7 @@ def speedup(
         batch = options.served_batch(batch, tier)
         if folder:
             check_destination(folder, force, BYTES_PER_PARAMETER * count_parameters(meaning.spec))
-        wanted = draft is not False and max_drop > 0
-        one_stage_only = options.why_one_stage(wanted, meaning, servable=runtime.cascades or not fallback)
-        no_draft = one_stage_only or "Drafts are made only for grey and RGB images." * meaning.spec.preprocess.in_bands
-        if no_draft and (draft_kind or not fallback):
-            raise TersaError(f"Leave out {'--draft' if draft_kind else '--no-fallback'}. {no_draft}")
+        one_stage_only, no_draft = options.cascade_limits(meaning, runtime, draft, fallback, max_drop)
         student = Student.of(draft_kind) if draft_kind else None
 
         origin = origin_of(kind, tier.original)
@@ -161,7 +150,7 @@ def speedup(
         sample = with_sample_photos(draw_sample(listed, meaning, seed, history.seen), meaning)
         sample, history = arranged(sample, history, seed)
         table = None if labels is None else read_labels(Path(labels), sample, meaning)
-        notes = [*tier.notes, *[f"There is no draft. {no_draft}"] * bool(no_draft and recover)]
+        notes = tier.notes + ([f"There is no draft. {no_draft}"] if no_draft and recover else [])
         for note in filter(None, [(table.table if table else sample.listed).source, *sample.notes, *notes]):
             notice(note)
         backend, served = tier.backend(sample.images, threads, runtime), find_device(runtime.device)
@@ -171,9 +160,7 @@ def speedup(
         sample = with_original(sample, tier.original, meaning, place, backend, work)
         sample = with_labels(sample, table)
         splits = split(sample)
-        budget = meaning.budget(
-            Tolerance(max_drop, min_cosine, min_neighbours, recall), splits.held_back.original, notes
-        )
+        budget = meaning.budget(tolerance, splits.held_back.original, notes)
         if not budget.can_fail(splits.held_back.original):
             warning = "This budget is so wide that no model could fail it, so it protects nothing."
             notes.append(warning)
@@ -187,30 +174,22 @@ def speedup(
         original = (original_run if served.type == "cpu" else CompiledOriginal)(tier.original, served)
         original_time = scorer.time("the original", lambda: original)
         aim = Aim(spent, NOISE * original_time / min_speedup if min_speedup else math.inf)
-        found, drafts = tier.search(scorer, aim, reducer) if fallback else Found([]), list[Stage]()
+        found = tier.search(scorer, aim, reducer) if fallback else Found([])
         found = with_lower_resolutions(found, scorer, aim) if meaning.resizes else found
+        drafts = list[Stage]()
         if not no_draft:
             drafts, splits = Drafter(scorer, meaning, recover, seed, notes, place).run(sample, coverage, student)
-        if fallback:
-            candidates = (
-                one_stage(scorer, found.pareto_front)
-                if one_stage_only
-                else cascades(scorer, found.pareto_front, drafts)
-            )
-        elif not (candidates := drafts_alone(scorer, drafts)):
+        if not fallback:
+            candidates = drafts_alone(scorer, drafts)
+        elif one_stage_only:
+            candidates = one_stage(scorer, found.pareto_front)
+        else:
+            candidates = cascades(scorer, found.pareto_front, drafts)
+        if not candidates:
             raise TersaError(" ".join(["No draft could be made, so leave out --no-fallback.", *notes]))
 
         finisher = Finisher(scorer, splits.calibration, original, original_time, tier.activation, tier.signature)
-        if min_speedup:
-            finished = finisher.fast_enough(candidates, min_speedup)
-            outcome = Outcome([], [finished.tested])
-        elif sample.own:
-            notice(f"Testing the candidates, the mildest first, on {len(splits.calibration):,} unseen images")
-            outcome = certify(candidates, splits.calibration, budget)
-            finished = finisher.fastest(outcome)
-        else:
-            outcome = Outcome([], [test(candidates[0], splits.calibration, budget)])
-            finished = finisher.fastest(outcome)
+        outcome, finished = _choose(candidates, finisher, min_speedup, certifies=bool(sample.own))
         review = Review(meaning, sample, splits.calibration, outcome.review, table)
         if not (fallback or min_speedup or (outcome.passed and finished.certificate.certified)):
             raise not_alone(finished, review, call)
@@ -225,3 +204,19 @@ def speedup(
             if folder:
                 write_result(result, folder, force)
     return result
+
+
+def _choose(
+    candidates: list[Candidate], finisher: Finisher, min_speedup: float | None, certifies: bool
+) -> tuple[Outcome, Finished]:
+    """Picks the model to ship. Sample photos certify nothing, so with those it is the mildest."""
+    images, budget = finisher.images, finisher.scorer.budget
+    if min_speedup:
+        finished = finisher.fast_enough(candidates, min_speedup)
+        return Outcome([], [finished.tested]), finished
+    if certifies:
+        notice(f"Testing the candidates, the mildest first, on {len(images):,} unseen images")
+        outcome = certify(candidates, images, budget)
+    else:
+        outcome = Outcome([], [test(candidates[0], images, budget)])
+    return outcome, finisher.fastest(outcome)

@@ -79,11 +79,20 @@ def served_batch(batch: int, tier: Tier) -> int:
     return fixed if batch % fixed else batch
 
 
-def why_one_stage(wanted: bool, task: InferenceTask, servable: bool) -> str:
-    """Says why there can be no cascade. It is empty if one can be tried."""
-    reasons = {
-        f"A draft must know when it is sure, which the task {task.name} does not show.": not task.drafts,
-        "It was turned off, or the budget is zero.": not wanted,
-        "On a GPU, a draft ships only with --no-fallback.": not servable,
-    }
-    return next(filter(reasons.__getitem__, reasons), "")
+def cascade_limits(
+    task: InferenceTask, target: Target, draft: "bool | Model", fallback: bool, max_drop: float
+) -> tuple[bool, str]:
+    """Returns whether the model can have only one stage, and why it can have no draft, if it cannot."""
+    if not task.drafts:
+        one_stage, reason = True, f"A draft must know when it is sure, which the task {task.name} does not show."
+    elif draft is False or max_drop == 0:
+        one_stage, reason = True, "It was turned off, or the budget is zero."
+    elif fallback and not target.cascades:
+        one_stage, reason = True, "On a GPU, a draft ships only with --no-fallback."
+    elif task.spec.preprocess.in_bands:
+        one_stage, reason = False, "Drafts are made only for grey and RGB images."
+    else:
+        return False, ""
+    if not (isinstance(draft, bool) and fallback):
+        raise TersaError(f"Leave out {'--no-fallback' if isinstance(draft, bool) else '--draft'}. {reason}")
+    return one_stage, reason

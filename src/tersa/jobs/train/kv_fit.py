@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tersa.adapt.compress.model import SITES, as_written, compress
+from tersa.adapt.compress.model import SITES, as_written, compress, usual_prefill
 from tersa.data.training import TrainingData
 from tersa.errors import TersaError
 from tersa.jobs.text.evaluate import figures
@@ -28,7 +28,7 @@ class KvFit(LanguageModelling):
 
     def __init__(self, kind: Language, data: TrainingData, recipe: KvRecipe, cluster: Cluster) -> None:
         decoding = {"learned": True, "decoder": "lista"} | recipe.given(["decoder", "decoder_steps"])
-        recipe, context = recipe.with_defaults(prefill="exact"), kind.context(recipe.context)
+        recipe, context = recipe.with_defaults(prefill=usual_prefill(kind.config)), kind.context(recipe.context)
         settings = kind.compression(recipe.kv_budget, recipe.phi, recipe.prefill, **decoding)
         assert settings is not None
         if context - 1 <= settings.budget:
