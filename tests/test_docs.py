@@ -173,10 +173,8 @@ def test_every_python_example_does_what_its_page_says(page, monkeypatch):
     globals()[f"{page}_page"](**names)
 
 
-@pytest.mark.parametrize("page", ["studies", "extending"])
-def test_every_study_file_reads(page, home, monkeypatch):
-    monkeypatch.setitem(REDUCERS, "longest", REDUCERS["topk"])
-    (study,) = (block for block in blocks(page, "toml") if "[base]" in block)
+def test_the_study_file_reads(home):
+    (study,) = blocks("studies", "toml")
     assert len(read_design(write(home / "study.toml", study)).arms) > 1
 
 

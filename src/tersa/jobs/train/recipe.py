@@ -29,7 +29,7 @@ Prefill = Literal["exact", "streaming"]
 
 
 class Recipe(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
-    """The options of every task. None leaves the choice to Tersa. docs/training.md says what each means.
+    """The options of every task. None leaves the choice to Tersa. `tersa train --help` says what each means.
 
     These defaults are a ViT's, and checkpoints record what differs from them. `with_defaults` gives other models'.
     """
