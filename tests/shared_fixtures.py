@@ -1,5 +1,7 @@
 """What the test files share: slow models that are built once, and stand-ins for the clock."""
 
+import copy
+import hashlib
 import os
 import sys
 from functools import cache
@@ -11,9 +13,11 @@ import transformers
 from clock import DRAFT, NoisyClock, design_seconds, gmacs
 from helpers import copy_run, export_once, picture, quick_draft, randomized, write_colours, write_pictures, write_shapes
 from hypothesis import settings
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import tersa
 from tersa.cli import main
+from tersa.data import near_copies
 from tersa.deploy import trace
 from tersa.deploy.atomic import write_file
 from tersa.deploy.session import Runtime
@@ -43,6 +47,30 @@ def shared_traces(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trace, "_shared_graph", shared)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remembered():
+    """Slow steps that give the same result every time are done once."""
+    copies, of_opset, fill = {}, cache(ONNXRegistry.from_torchlib), torch.nn.Linear.reset_parameters
+    find = near_copies.earlier_copies
+
+    def earlier_copies(thumbnails, start=0):
+        if (key := (hashlib.sha256(thumbnails.tobytes()).digest(), start)) not in copies:
+            copies[key] = find(thumbnails, start)
+        return copies[key].copy()
+
+    def registry(_, opset_version):
+        """Each export may add to its own."""
+        own = copy.copy(of_opset(opset_version))
+        own.functions = {target: [*forms] for target, forms in own.functions.items()}
+        return own
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(near_copies, "earlier_copies", earlier_copies)
+        patch.setattr(ONNXRegistry, "from_torchlib", registry)
+        patch.setattr(torch.nn.Linear, "reset_parameters", lambda layer: layer.weight.is_meta or fill(layer))
         yield
 
 

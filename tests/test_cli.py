@@ -84,7 +84,7 @@ def test_the_hub_is_never_asked_to_convert_a_pickle(checkpoint, monkeypatch):
     monkeypatch.setattr("tersa.adapt.hub.offline", lambda _: False)
     monkeypatch.setattr("transformers.modeling_utils.cached_file", only_a_pickle)
     monkeypatch.setattr("transformers.modeling_utils.auto_conversion", convert := Mock(return_value=(None, "", False)))
-    monkeypatch.delenv(hub.NO_CONVERSION, raising=False)
+    monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
     options = {"config": transformers.AutoConfig.from_pretrained(checkpoint), "use_safetensors": True}
     monkeypatch.setattr("transformers.modeling_utils.maybe_load_adapters", lambda name, *_, **__: (None, name, {}))
     for load, requests in (hub.from_pretrained, 0), (lambda kind, *a, **k: kind.from_pretrained(*a, **k), 1):

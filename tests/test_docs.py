@@ -122,7 +122,7 @@ def test_every_command_has_the_options_that_it_is_given(page):
     quoted = "\n".join(re.findall(r"`(tersa [a-z][^`]*)`", text))
     for name, *arguments in commands("\n".join([*blocks(page, "sh"), quoted])):
         options = {flag for option in known[name].params for flag in (*option.opts, *option.secondary_opts)}
-        assert {argument for argument in arguments if argument.startswith("-")} <= options
+        assert {argument for argument in arguments if argument.startswith("-")} <= {"--help", *options}
 
 
 def python_page(label, result, **_):

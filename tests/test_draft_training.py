@@ -114,20 +114,20 @@ def test_only_the_views_that_keep_the_originals_answers_are_used(read, count):
     assert len(distil.orientations(read, answered(read, 32), TopOneBudget(1))) == count
 
 
-def test_a_stages_odds_tell_how_often_it_changes_an_answer():
+def test_a_stages_error_model_tells_how_often_it_changes_an_answer():
     random = np.random.default_rng(0)
     ours = random.uniform(0, 10, 20_000)
     theirs = 2 * ours + random.laplace(0, 1.5, len(ours))
     stage = SimpleNamespace(model=None, time=0.1, margins=lambda _: ours, outputs=lambda _: np.c_[ours, 0 * ours])
-    odds = ErrorModel.fit(stage, SimpleNamespace(original=np.c_[theirs, 0 * ours]), TopOneBudget(1))
-    assert odds.scale == pytest.approx(0.75, rel=0.05)
-    assert odds.risks.mean() == pytest.approx((theirs < 0).mean(), rel=0.1)
-    # Its threshold is the cheapest at the price.
-    cascade = CascadeEstimate((None,), (), np.ones(len(odds.margins)), np.zeros(len(odds.margins))).behind(
-        odds, price=50
+    errors = ErrorModel.fit(stage, SimpleNamespace(original=np.c_[theirs, 0 * ours]), TopOneBudget(1))
+    assert errors.scale == pytest.approx(0.75, rel=0.05)
+    assert errors.risks.mean() == pytest.approx((theirs < 0).mean(), rel=0.1)
+    # Its threshold is the cheapest at that trade-off.
+    cascade = CascadeEstimate((None,), (), np.ones(len(errors.margins)), np.zeros(len(errors.margins))).behind(
+        errors, trade_off=50
     )
     thresholds = np.linspace(0, 6, 61)
-    costs = [np.where(odds.margins >= least, 50 * odds.risks, 1).mean() for least in thresholds]
+    costs = [np.where(errors.margins >= least, 50 * errors.risks, 1).mean() for least in thresholds]
     assert cascade.thresholds[0] == pytest.approx(thresholds[np.argmin(costs)], abs=0.1)
 
 

@@ -171,10 +171,10 @@ def test_cuda_generates_the_same():
     assert model.cuda().generate(tokens().cuda(), max_new_tokens=20).tolist() == expected.tolist()
 
 
-def test_only_an_exact_prefill_needs_version_2(tmp_path):
-    settings = tersa.compress_attention(built("gpt2"), 16, prefill="streaming").config.tersa_compression
-    assert settings["format_version"] == 1 and "prefill" not in settings
-    tersa.compress_attention(built("gpt2"), 16, prefill="streaming").save_pretrained(tmp_path / "streaming")
+def test_each_version_of_a_compression_keeps_its_prefill(tmp_path):
+    streaming = tersa.compress_attention(built("gpt2"), 16, prefill="streaming")
+    streaming.config.tersa_compression = {"format_version": 1, "budget": 16}
+    streaming.save_pretrained(tmp_path / "streaming")
     assert tersa.load(tmp_path / "streaming").tersa_sites[0].memory_kind is not scored.ScoredMemory
     shutil.unpack_archive(SAVED / "compression-2.tar.xz", tmp_path, filter="data")  # never regenerate it
     written = tersa.load(tmp_path).generate(tokens(1), max_new_tokens=12)

@@ -20,6 +20,7 @@ from tersa.jobs.speedup.backends.vit import ViTBackend
 from tersa.jobs.speedup.candidates import one_stage
 from tersa.jobs.speedup.certify import certify
 from tersa.jobs.speedup.finish import Finisher
+from tersa.jobs.speedup.labels import with_labels
 from tersa.jobs.speedup.sample import draw_sample, with_sample_photos
 from tersa.jobs.speedup.search.scorer import Aim, Scorer
 from tersa.jobs.speedup.search.tokens import search_tokens
@@ -78,8 +79,7 @@ def test_the_fastest_certified_candidate_is_chosen(result):
     assert {trial["reducer"] for trial in result.report["reducers"]} == {"peaks", "ward", "tome", "evit", "topk"}
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_on_a_very_noisy_machine_the_search_still_ends_near_the_fastest(clock, monkeypatch, seed):
+def test_on_a_very_noisy_machine_the_search_still_ends_near_the_fastest(clock, monkeypatch):
     def operations(seed, noise, spikes):
         for name, value in {"seed": seed, "noise": noise, "spikes": spikes}.items():
             monkeypatch.setattr(clock, name, value)
@@ -88,7 +88,8 @@ def test_on_a_very_noisy_machine_the_search_still_ends_near_the_fastest(clock, m
         assert all(a.distortion < b.distortion and a.time > b.time for a, b in pairwise(pareto_front))
         return count_gmacs(tiny_vit(outputs=None).reduced(pareto_front[-1].plan.reduction).spec)
 
-    assert operations(seed, 0.08, 0.15) < 1.15 * operations(0, 0, 0) < count_gmacs(tiny_vit().spec)
+    noisy = max(operations(seed, 0.08, 0.15) for seed in range(3))
+    assert noisy < 1.15 * operations(0, 0, 0) < count_gmacs(tiny_vit().spec)
 
 
 @pytest.mark.parametrize("max_drop", [0, 1])
@@ -128,15 +129,13 @@ def test_a_missing_class_is_named_and_limits_the_cut_with_no_draft(checkpoint, p
     assert 0.03 < max(trial["budget_spent"] for trial in report["frontier"]) <= 0.1
 
 
-@pytest.mark.parametrize("right", [0, 0.2])
-def test_labels_of_other_classes_are_dropped(checkpoint, photos, tmp_path, quick_costs, right):
-    labels, rows = tersa.reduce_tokens(checkpoint).labels, list(tersa.predict(checkpoint, photos, top=4))[::4]
-    for number, row in enumerate(rows):
-        folder = tmp_path / str(labels.index(row["label" if number < right * len(rows) else "label_4"]))
-        folder.mkdir(exist_ok=True)
-        shutil.copy(row["file"], folder)
-    report = tersa.speedup(checkpoint, tmp_path, reducer="topk").report
-    assert report["images"]["labelled"] == 0 and any("seem not to be its classes" in note for note in report["notes"])
+@pytest.mark.parametrize(("right", "kept"), [(0, False), (0.2, False), (0.9, True)])
+def test_labels_of_other_classes_are_dropped(right, kept):
+    sample, logits = draw_sample(PICTURES, TASK, seed=0), np.random.default_rng(0).normal(size=(len(PICTURES), 5))
+    labels = np.where(np.arange(len(logits)) < right * len(logits), logits.argmax(1), logits.argmin(1))
+    sample = with_labels(replace(sample, images=replace(sample.images, original=logits, labels=labels)), None)
+    assert sample.images.labels.tolist() == (labels.tolist() if kept else [-1] * len(labels))
+    assert any("seem not to be its classes" in note for note in sample.notes) != kept
 
 
 def test_the_sample_is_bounded_and_holds_no_copies(monkeypatch):

@@ -17,8 +17,9 @@ from tersa.cli import commands
 from tersa.jobs.train import loop
 from tersa.jobs.train.classes import Classification
 from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.recipe import Options, ViTRecipe
+from tersa.jobs.train.recipe import Options
 from tersa.jobs.train.vit import TrainableViT
+from tersa.kinds import resolve
 from tersa.nn import reducers
 from tersa.nn.reducers import REDUCERS
 from tersa.report.train import _matrix
@@ -131,7 +132,7 @@ def test_the_matrix_of_many_classes_shows_the_most_confused():
 @pytest.mark.parametrize(("images", "epochs"), [(33, 50), (600, 16), (60_000, 3)])
 def test_more_images_get_fewer_epochs(images, epochs):
     examples = SimpleNamespace(classes=("a", "b"), train=range(images))
-    assert TrainableViT(tiny_vit(), (), ViTRecipe(), examples, Cluster("cpu")).epochs == epochs
+    assert TrainableViT(resolve(tiny_vit()), Options(), examples, Cluster("cpu")).epochs == epochs
 
 
 def test_running_out_of_memory_is_one_message(cli, checkpoint, colours, tmp_path, monkeypatch):

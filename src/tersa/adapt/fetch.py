@@ -12,8 +12,8 @@ from torch import nn
 from tersa.adapt import architectures, from_timm, from_transformers
 from tersa.adapt.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, with_adapter
 from tersa.adapt.checkpoints import Checkpoint
-from tersa.adapt.hub import download, loading, quietly, refuse_checkpoints, without_prefix
-from tersa.adapt.source import Weights
+from tersa.adapt.hub import download, quietly, refuse_checkpoints, without_prefix
+from tersa.adapt.source import Weights, loading
 from tersa.errors import TersaError
 
 CHECKPOINTS = ".safetensors", ".pth", ".pt", ".bin", ".ckpt"

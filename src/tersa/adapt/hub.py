@@ -9,9 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
-from tersa.errors import TersaError, first_line
+from tersa.errors import TersaError
 from tersa.resources import environment
 
 
@@ -63,17 +61,6 @@ def quietly() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(before)
-
-
-@contextmanager
-def loading(what: str, cure: str) -> Iterator[None]:
-    """Turns whatever a library raises for missing or damaged files into one message."""
-    try:
-        yield
-    except TersaError:
-        raise
-    except (OSError, ValueError, RuntimeError, TypeError, KeyError, AttributeError, SafetensorError) as error:
-        raise TersaError(f"Could not load {what}: {first_line(error).rstrip('.')}. {cure}") from error
 
 
 def offline(name: str) -> bool:

@@ -19,7 +19,8 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tersa.adapt.compress.model import SETTINGS, SITES, compress
 from tersa.adapt.compress.site import COMPRESSION_VERSION, Compression
-from tersa.adapt.hub import download, from_pretrained, loading, quietly, refuse_checkpoints
+from tersa.adapt.hub import download, from_pretrained, quietly, refuse_checkpoints
+from tersa.adapt.source import loading
 from tersa.adapt.towers import REDUCTION, REDUCTION_VERSION, TowerReduction, reduce_tower
 from tersa.adapt.vision_language import reads_pictures
 from tersa.errors import TersaError

@@ -9,9 +9,10 @@ from typing import Self, TypeVar
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from tersa.errors import Unsupported
+from tersa.errors import TersaError, Unsupported, first_line
 from tersa.models.outputs import TaskName, check_finite
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Spec
@@ -146,3 +147,14 @@ def reproduces(expected: Tensor, actual: Tensor) -> bool:
     """Whether an import gives the original's output."""
     check_finite(expected, "The model's own output")
     return expected.shape == actual.shape and bool((actual - expected).norm() <= OUTPUT_TOLERANCE * expected.norm())
+
+
+@contextmanager
+def loading(what: str, cure: str) -> Iterator[None]:
+    """Turns whatever a library raises for missing or damaged files into one message."""
+    try:
+        yield
+    except TersaError:
+        raise
+    except (OSError, ValueError, RuntimeError, TypeError, KeyError, AttributeError, SafetensorError) as error:
+        raise TersaError(f"Could not load {what}: {first_line(error).rstrip('.')}. {cure}") from error
