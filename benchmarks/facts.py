@@ -261,8 +261,11 @@ def time_a_later_turn(chat, original, text):
     def again(model):
         return lambda: model.generate(**chat.inputs(text), do_sample=False, max_new_tokens=1)
 
-    runs = {"turn": lambda: chat.copied().ask(text, 1), "Tersa": again(chat.model), "the original": again(original)}
-    timings = time_interleaved(runs, rounds=5, time_limit=90, warm_ups=0)
+    copies = []
+    runs = {"turn": lambda: copies[-1].ask(text, 1), "Tersa": again(chat.model), "the original": again(original)}
+    timings = time_interleaved(
+        runs, rounds=5, time_limit=90, warm_ups=0, prepare=lambda _: copies.append(chat.copied())
+    )
     for name in "Tersa", "the original":
         print(f"A later turn's speed, over {name} reading it all again: {timings.speedup('turn', over=name):.2f}")
 

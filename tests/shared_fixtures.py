@@ -102,6 +102,7 @@ def clock():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Backend, "ship", timed_ship)
         patch.setattr(Runtime, "seconds", lambda _, pixels: len(pixels) * DRAFT, raising=False)  # only drafts run bare
+        patch.setattr("tersa.measure.timer.SAMPLE_SECONDS", 1e-9)  # where the real clock runs, one call is a sample
         for module in scorer, finish:
             patch.setattr(module, "time_interleaved", clock.time_interleaved)
         yield clock
