@@ -5,6 +5,7 @@ import hashlib
 import os
 import sys
 from functools import cache
+from unittest.mock import MagicMock
 
 import onnx
 import pytest
@@ -24,6 +25,7 @@ from tersa.deploy.session import Runtime
 from tersa.jobs.speedup import finish
 from tersa.jobs.speedup.backends.base import Backend
 from tersa.jobs.speedup.search import scorer
+from tersa.measure.operations import count_gmacs
 from tersa.models.network_spec import NetworkSpec
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
@@ -69,8 +71,18 @@ def remembered():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(near_copies, "earlier_copies", earlier_copies)
+        patch.setattr("tersa.jobs.speedup.backends.vit.count_gmacs", cache(count_gmacs))
         patch.setattr(ONNXRegistry, "from_torchlib", registry)
         patch.setattr(torch.nn.Linear, "reset_parameters", lambda layer: layer.weight.is_meta or fill(layer))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_polish():
+    """Two slow steps change nothing that a test reads: spacing out a plot, and handing freed memory back."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("matplotlib.layout_engine.ConstrainedLayoutEngine.execute", lambda *_: None)
+        patch.setattr("tersa.resources.ctypes", MagicMock())
         yield
 
 

@@ -208,6 +208,7 @@ def test_a_changed_library_class_is_refused(monkeypatch):
             "A static",
         ),
         (lambda: fitted(model := built("qwen2"))(tokens(), cache=hf.StaticCache(model.config, 50)), "A static cache"),
+        (lambda: fitted(built("llama"))(tokens()).cache.crop(-1), "cannot take tokens back"),
         (lambda: fitted(fitted(built("gpt2"))), "already"),
         (lambda: fitted(built("llama"))(tokens(), attention_mask=torch.ones(2, 1, 40, 40)), "4-D"),
         (lambda: fitted(built("llama"))(tokens(), position_ids=torch.arange(40)[None] % 20, use_cache=False), "packed"),

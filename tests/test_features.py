@@ -35,6 +35,12 @@ def test_recall_is_the_overlap_of_two_sets_of_ten(seed, count):
     np.testing.assert_allclose(fidelity.recall(original, new, original), expected)
 
 
+@pytest.mark.parametrize("shape", [(2,), (3, 2)])
+def test_a_changed_vector_is_listed_with_its_cosine(shape):
+    before, after = np.broadcast_to([1.0, 0.0], shape), np.broadcast_to([3.0, 4.0], shape)
+    assert task_for(*(size * 8 for size in shape)).change(before, after) == {"cosine": pytest.approx(0.6)}
+
+
 def test_recall_can_fail_alone_and_a_turned_space_needs_a_new_index():
     random, labels = np.random.default_rng(0), np.full(100, -1)
     original, budget, task = random.normal(size=(100, 16)), EmbeddingBudget(0.97, 0, 0.8), task_for(16)

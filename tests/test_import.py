@@ -210,6 +210,13 @@ def test_torchvision(head):
     assert_same(model, model(pixels()))
 
 
+def test_torchvision_gives_its_tokens_as_features():
+    model, seen = randomized(torchvision.models.VisionTransformer(32, 8, 2, 2, 32, 48, num_classes=7)), []
+    model.encoder.register_forward_hook(lambda _, __, tokens: seen.append(tokens))
+    model(pixels())
+    assert_close(import_vit(describe(model, Usage(features=True)))(pixels()), seen[0], atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("size", [(640, 480), (301, 499), (20, 31), (3000, 40)])
 def test_preprocessing_is_the_models_own(size):
     image = picture(size=(24, 24)).resize(size, 0)

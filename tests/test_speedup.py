@@ -138,6 +138,14 @@ def test_labels_of_other_classes_are_dropped(right, kept):
     assert any("seem not to be its classes" in note for note in sample.notes) != kept
 
 
+@pytest.mark.parametrize(("shift", "kept"), [(0, True), (1, False)])
+def test_several_labels_in_the_wrong_columns_are_dropped(shift, kept):
+    sample, logits = draw_sample(PICTURES, TASK, seed=0), np.random.default_rng(0).normal(size=(len(PICTURES), 5))
+    labels = np.roll(logits > 0, shift, axis=1).astype(int)
+    sample = with_labels(replace(sample, images=replace(sample.images, original=logits, labels=labels)), None)
+    assert (sample.images.labels == (labels if kept else -1)).all()
+
+
 def test_the_sample_is_bounded_and_holds_no_copies(monkeypatch):
     monkeypatch.setattr("tersa.jobs.speedup.sample.MOST_FOR_DECISIONS", 50)
     assert len(draw_sample(PICTURES, TASK, seed=0).own) == 50

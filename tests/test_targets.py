@@ -264,7 +264,8 @@ def test_newer_operators_are_spelt_out_or_refused():
 
     def mixed(y):
         first, second = nn.functional.mish(y).chunk(2, 1)
-        return torch.cat([first.amax(1, keepdim=True) + second, nn.functional.gelu(first, approximate="tanh")], 1)
+        sampled = nn.functional.grid_sample(y.view(-1, 1, 2, 2), y.view(-1, 1, 2, 2), align_corners=False).flatten(1)
+        return torch.cat([first.amax(1, keepdim=True) + second, nn.functional.gelu(sampled, approximate="tanh")], 1)
 
     torch.manual_seed(0)
     expected = Function(mixed)(pixels()).detach()
