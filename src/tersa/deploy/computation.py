@@ -33,7 +33,7 @@ class Gate:
     is_draft: bool
 
     def accepts(self, graph: Graph, uncertainty: str) -> str:
-        """A uncertainty that is NaN is not within the threshold, so such an image is passed on."""
+        """An uncertainty that is NaN is not within the threshold, so such an image is passed on."""
         return graph.op("LessOrEqual", uncertainty, np.float32(self.threshold))
 
 

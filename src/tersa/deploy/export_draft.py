@@ -51,10 +51,8 @@ class ExportedDraft:
     def gate(self) -> Gate:
         def write(graph: Graph, pixels: str) -> tuple[str, str]:
             op, draft = graph.op, _DraftWriter(graph, self, pixels)
-            # A uncertainty that is NaN is not within its limit.
-            within = op(
-                "LessOrEqual", graph.slice(draft.uncertainties, 1), np.array(limits.values[1:UNCERTAINTIES], np.float32)
-            )
+            guard_limits = np.array(limits.values[1:UNCERTAINTIES], np.float32)
+            within = op("LessOrEqual", graph.slice(draft.uncertainties, 1), guard_limits)  # NaN is not within its limit
             passed = op("Cast", op("ReduceMin", op("Cast", within, to=TensorProto.FLOAT), [1]), to=TensorProto.BOOL)
             margin = graph.slice(draft.uncertainties, stop=1)
             return draft.logits, op("Where", passed, margin, np.full((1, 1), GUARDED, np.float32))

@@ -34,11 +34,9 @@ class Multilabel(InferenceTask):
     drafts = has_classes = True
 
     def scores(self, output: np.ndarray) -> np.ndarray:
-        return (
-            probabilities(output, self.spec.activation)
-            if self.spec.activation
-            else scipy.special.expit(output.astype(np.float64))
-        )
+        if self.spec.activation:
+            return probabilities(output, self.spec.activation)
+        return scipy.special.expit(output.astype(np.float64))
 
     def rows(self, output: np.ndarray, options: RowOptions, picture: Picture) -> list[Row]:
         return [self.ranked(output, options.top) | {"labels": self.present(output)}]

@@ -116,7 +116,7 @@ class LanguageModelling(TokenTask):
         super().__init__(kind, recipe, len(self.tokenizer), context, cluster, epochs=epochs, **defaults)
         self.size = len(corpus.train) // context
         self.notes = [*corpus.notes]
-        (self.split, self.held_out) = corpus.held_out
+        self.split, self.held_out = corpus.held_out
 
     def usual_tokens(self, context: int) -> int | None:
         """Returns how many tokens to read of each split, or None for all."""

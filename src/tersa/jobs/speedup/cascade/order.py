@@ -96,20 +96,17 @@ def cascades(scorer: Scorer, pareto_front: list[Trial], drafts: list[Stage]) -> 
     def fitted(stages: Iterable[Stage]) -> list[ErrorModel]:
         return [ErrorModel.fit(stage, images, budget) for stage in stages]
 
-    options = [
-        CascadeEstimate.alone(errors).option() for errors in fitted(plan_stage(scorer, trial) for trial in pareto_front)
-    ]
+    single = fitted(plan_stage(scorer, trial) for trial in pareto_front)
+    options = [CascadeEstimate.alone(errors).option() for errors in single]
     plans = fitted(plan_stage(scorer, trial, in_cascade=True) for trial in pareto_front)
     last = list(map(CascadeEstimate.alone, plans))
     by_time = fitted(sorted(drafts, key=lambda stage: stage.time))
-    chains = [
-        chain for count in range(1, 1 + (len(drafts) if branches else 1)) for chain in combinations(by_time, count)
-    ]
+    most_drafts = len(drafts) if branches else 1
+    chains = [chain for count in range(1, 1 + most_drafts) for chain in combinations(by_time, count)]
 
     # The guards send every unusual image to the fallback, so that must be within the budget by itself.
-    fallbacks = {
-        one.stages: one for one, trial in zip(last, pareto_front, strict=True) if _only_rounds(trial, pareto_front[0])
-    }
+    exact = pareto_front[0]
+    fallbacks = {one.stages: one for one, trial in zip(last, pareto_front, strict=True) if _only_rounds(trial, exact)}
     for trade_off in TRADE_OFFS:
         checked = [last[0].behind(errors, trade_off) for errors in plans[1:]] if branches else []
         fallbacks |= {one.stages: one for one in (*last, *checked) if one.risks.mean() <= allowed}

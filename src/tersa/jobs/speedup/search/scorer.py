@@ -18,9 +18,7 @@ from tersa.tasks.base import Budget
 
 PROBE_IMAGES = 56
 FASTER = 0.97  # of another model's time; above it, a model is not worth its error
-SAMPLED_DEPTHS = np.array(
-    [0.3, 0.55, 0.75, 0.9, 1]
-)  # how far along the way to the most severe plan that the search allows
+SAMPLED_DEPTHS = np.array([0.3, 0.55, 0.75, 0.9, 1])  # of the way to the most severe plan that the search allows
 
 
 @dataclass(frozen=True)
@@ -52,11 +50,11 @@ class Found:
     @property
     def pareto_front(self) -> list[Trial]:
         """The trials from the exact one on, each less accurate and faster than the one before."""
-        pareto_front = self.trials[:1]
+        front = self.trials[:1]
         for trial in sorted(self.trials[1:], key=lambda trial: trial.distortion):
-            if trial.time <= FASTER * pareto_front[-1].time and math.isfinite(trial.distortion):
-                pareto_front.append(trial)
-        return pareto_front
+            if trial.time <= FASTER * front[-1].time and math.isfinite(trial.distortion):
+                front.append(trial)
+        return front
 
 
 class Scorer:
