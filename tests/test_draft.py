@@ -267,6 +267,12 @@ def test_without_its_download_or_its_training_the_first_blocks_are_the_draft(aga
     assert any("its training stopped" in note for note in report["notes"])
 
 
+def test_no_draft_is_trained_even_if_the_rare_classes_hold_most_images(again, monkeypatch):
+    monkeypatch.setattr("tersa.jobs.speedup.cascade.rare.Coverage.wanted", 500)
+    report = again(max_drop=3)
+    assert report["images"]["training"] == [] and any("so no draft is trained" in note for note in report["notes"])
+
+
 def test_a_class_that_the_images_lack_keeps_its_recall(checkpoint, original, monkeypatch, quick_costs):
     monkeypatch.setattr(drafts.Drafter, "stage", pytest.fail)
     images = [picture(seed) for seed in range(700)]
