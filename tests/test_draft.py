@@ -22,6 +22,7 @@ from torch.testing import assert_close
 
 import tersa
 from tersa.jobs.speedup.cascade import drafts, order
+from tersa.jobs.speedup.splits import images_to_train
 from tersa.measure.certificate import clopper_pearson_bound
 from tersa.models.vit import ViT
 
@@ -271,6 +272,12 @@ def test_no_draft_is_trained_even_if_the_rare_classes_hold_most_images(again, mo
     monkeypatch.setattr("tersa.jobs.speedup.cascade.rare.Coverage.wanted", 500)
     report = again(max_drop=3)
     assert report["images"]["training"] == [] and any("so no draft is trained" in note for note in report["notes"])
+
+
+def test_too_few_images_for_a_draft_are_told_how_many_it_needs(again):
+    report = again(max_drop=0.5)
+    assert report["images"]["training"] == []
+    assert any(f"needs about {images_to_train(0.005):,} different images" in note for note in report["notes"])
 
 
 def test_a_class_that_the_images_lack_keeps_its_recall(checkpoint, original, monkeypatch, quick_costs):

@@ -156,6 +156,16 @@ def test_row_numbers_do_not_stand_in_for_files_that_are_gone(tmp_path, heading, 
         labelled(tmp_path, ["1.png", "2.png"], f'"","{heading}","class"\n"1",17,"a"\n"2",18,"a"')
 
 
+def test_a_table_overrules_other_folders_only_if_its_heading_says_that_it_holds_labels(tmp_path):
+    write_pictures(tmp_path, ["monday/a.png", "monday/b.png", "tuesday/c.png"])
+    rows = "monday/a.png,cat\nmonday/b.png,dog\ntuesday/c.png,cat\n"
+    (tmp_path / "metadata.csv").write_text(f"file,label\n{rows}")
+    assert Listing(tmp_path).labelling().single() == ["cat", "dog", "cat"]
+    (tmp_path / "metadata.csv").write_text(f"file,photographer\n{rows}")
+    with pytest.raises(TersaError, match="these disagree"):
+        Listing(tmp_path).labelling()
+
+
 @pytest.mark.parametrize("names", [None, ["café", "Great Dane"]])
 def test_parquet_is_read_with_the_names_of_its_class_numbers(tmp_path, names):
     table = pyarrow.table({"file_name": ["a.png", "b.png"], "label": [1, 0], "thumbnail": [b"\xff", None]})

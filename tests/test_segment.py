@@ -194,6 +194,11 @@ def test_a_segmenter_is_certified_at_a_lower_resolution(fast):
     assert verdicts == ["certified", "broken"]
 
 
+def test_explain_draws_the_mask(tmp_path):
+    PICTURES[0].save(tmp_path / "in.png")
+    assert tersa.explain(Strongest(), tmp_path / "in.png", tmp_path / "why.png", **OPTIONS)["panels"][-1] == "The mask"
+
+
 @needs_chromium
 def test_the_report_shows_the_masks_that_changed_most(fast):
     with opened(fast.with_name("fast.work") / "report.html") as page:
