@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from helpers import SAVED, write_mnist
 
 import tersa
 from tersa.jobs.study.design import read_design
+from tersa.jobs.study.summary import _difference
 from tersa.jobs.train.classes import Classification
 
 STUDY = """
@@ -84,6 +86,13 @@ def test_a_study_compares_in_pairs_and_redoes_nothing(cli, checkpoint, colours, 
     file.write_text(file.read_text().replace("small", "different"))
     assert "holds the study" in cli("study", file, "-o", out)[2]
     assert "not a study's folder" in cli("study", file, "-o", tmp_path, "--force")[2]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_two_shares_differ_by_at_most_all(sign):
+    gaps = sign * np.tile(np.arange(60) >= 3, (3, 1)).astype(float)
+    assert max(map(abs, astuple(_difference(gaps, "answers")))) == 1
+    assert max(map(abs, astuple(_difference(gaps, "error")))) > 1
 
 
 def test_a_folder_of_format_1_keeps_its_runs(tmp_path, fits):

@@ -1,5 +1,6 @@
 """Tables as text, for the terminal and for the reports. Nothing heavy is imported."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,10 @@ class Metric:
     @property
     def title(self) -> str:
         return (self.name if self.name == "mAP50" else self.name.capitalize()) + (", %" if self.share else "")
+
+    @property
+    def highest(self) -> float:
+        return 1 if self.bounded else math.inf
 
     def shown(self, value: Any) -> Any:
         return 100 * value if self.share else value

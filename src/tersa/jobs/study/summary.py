@@ -80,12 +80,13 @@ def _scores(runs: list[Run]) -> np.ndarray:
 def _score(values: np.ndarray, metric: str) -> Estimate:
     """From (seeds, items). A perplexity is averaged as its logarithm."""
     estimate = seeds_estimate(values, METRICS[metric].bounded)
-    return estimate.within(0, 1 if METRICS[metric].bounded else np.inf) if METRICS[metric].share else estimate.exp()
+    return estimate.within(0, METRICS[metric].highest) if METRICS[metric].share else estimate.exp()
 
 
 def _difference(gaps: np.ndarray, metric: str) -> Estimate:
     """For a perplexity, as a share of the baseline's."""
-    estimate = seeds_estimate(gaps, METRICS[metric].bounded)
+    highest = METRICS[metric].highest
+    estimate = seeds_estimate(gaps, METRICS[metric].bounded).within(-highest, highest)
     return estimate if METRICS[metric].share else Estimate(*np.expm1(astuple(estimate)).tolist())
 
 
