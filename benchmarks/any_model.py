@@ -19,16 +19,15 @@ from torch import nn
 from unseen import private_report, search_images, unseen_images
 
 import tersa
+from tersa.certify.evidence import Evidence
 from tersa.data.images import find_images
 from tersa.deploy.devices import torch_threads
 from tersa.deploy.modules import original_run
-from tersa.jobs.speedup.certify import certificate_of
 from tersa.kinds import resolve
 from tersa.measure.intervals import share_estimate
 from tersa.measure.machine import describe_machine
 from tersa.measure.timer import Sweep, time_interleaved
 from tersa.tasks import find_task
-from tersa.tasks.base import Tolerance
 
 THREADS, CALIBRATION_IMAGES, TIMED_IMAGES = 2, 48, 100
 CPU = torch.device("cpu")
@@ -72,7 +71,7 @@ def main():
     parser.add_argument("--unseen", type=Path, help="to judge on, in place of the calibration set")
     parser.add_argument("--head", type=Path)
     parser.add_argument("--task")
-    parser.add_argument("--min-cosine", type=float, default=0.97)
+    parser.add_argument("--min-cosine", type=float)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -99,8 +98,8 @@ def main():
     runs = {"Tersa": fast.session} | exported_peers(original, search, THREADS)
 
     expected = images.outputs(runs["ONNX Runtime fp32"], 1, "Original")
-    tolerance = Tolerance(1.0, arguments.min_cosine, 0.9, 0.8)
-    budget = replace(task.budget(tolerance, expected, []), **report["budget"])
+    budget = replace(task.budget(task.tolerance({}), expected, []), **report["budget"])
+    evidence = Evidence(task, budget, replace(images, original=expected), np.arange(len(images)))
     runs["PyTorch fp32"] = original_run(original, CPU)
     batches = list(images[:TIMED_IMAGES].batches(1, ""))
     calls = {
@@ -114,7 +113,7 @@ def main():
     timings = time_interleaved(calls, rounds=8, time_limit=50, warm_ups=1)
 
     def certificate(name):
-        return certificate_of(images.outputs(runs[name], 1, name), replace(images, original=expected), budget)
+        return evidence.certificate(images.outputs(runs[name], 1, name))
 
     certificates = {"Tersa": certificate("Tersa")}
     for best in sorted(runs.keys() - {"Tersa"}, key=lambda name: timings.milliseconds(name).value):

@@ -23,7 +23,6 @@ from tersa.deploy.runner import Runner
 from tersa.kinds import resolve
 from tersa.measure.machine import describe_machine
 from tersa.tasks import find_task
-from tersa.tasks.base import Tolerance
 
 
 def sped_up(model, home, budgets):
@@ -42,7 +41,7 @@ def accuracy(runs, original, spec, test):
     task = find_task(spec)
     images = replace(read_images(test, spec), scored=task.scored)
     expected = images.outputs(original, 1, "Original")
-    budget = task.budget(Tolerance(2, 0, 0), expected, [])
+    budget = task.budget({"max_drop": 2}, expected, [])
     print(f"\n| on {len(images)} images | mean IoU with the original | with the true masks |")
     for name, run in runs.items():
         kept = budget.quality(expected, images.outputs(run, 1, name), images.labels)["mean_iou"]

@@ -38,7 +38,6 @@ from tersa.models.schedules import feasible
 from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS
 from tersa.tasks import find_task
-from tersa.tasks.base import Tolerance
 
 THREADS, CALIBRATION_IMAGES = 2, 48
 TABLES = ["speed", "batch", "accuracy", "compile", "predict", "reducers"]
@@ -160,7 +159,8 @@ def main():
     if wanted & {"accuracy", "reducers"}:
         original = images.outputs(peers["ONNX Runtime fp32"], 4, "Original")
     if "accuracy" in wanted:
-        budget = find_task(first.spec).budget(Tolerance(1, 0.97, 0.9), original, [])
+        task = find_task(first.spec)
+        budget = task.budget(task.tolerance({}), original, [])
         accuracy({best: peers[best]} | {name: one.session for name, one in folders.items()}, budget, images, original)
     if "reducers" in wanted:
         reducers(tier.vit, tuple(report["chosen"]["schedule"]), images, original)

@@ -1,13 +1,12 @@
 """The images on which a saved folder may be judged."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from tersa.certify.images import LabelledImages
 from tersa.data.listing import Listing
-from tersa.jobs.speedup.images import Part
 from tersa.models.picture import read_image
 from tersa.tasks import find_task
 
@@ -22,7 +21,8 @@ def read_images(folder, spec, keep=lambda name: True, count=None, change=lambda 
     order = [index for index in np.random.default_rng(0).permutation(len(listed)) if keep(listed.names[index])]
     chosen = listed.subset(order[:count])
     pictures = [spec.preprocess.fit(change(read_image(file))) for file in chosen.pictures]
-    return replace(Part.of(pictures, spec.preprocess, chosen.names), labels=labels[order[:count]])
+    known = {"labels": labels[order[:count]], "splits": np.array(chosen.splits, object)}
+    return LabelledImages.of(pictures, spec.preprocess, chosen.names, **known)
 
 
 def search_images(folder, spec, report, count):

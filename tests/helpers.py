@@ -7,6 +7,7 @@ import json
 import re
 import shutil
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,9 @@ import torch
 from PIL import Image, ImageDraw
 from playwright.sync_api import sync_playwright
 
+from tersa.certify.bounds import Certificate
+from tersa.certify.evidence import Evidence
+from tersa.certify.images import LabelledImages
 from tersa.data.training import TrainingData
 from tersa.jobs.speedup import reference
 from tersa.jobs.speedup.cascade import drafts
@@ -22,11 +26,11 @@ from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.job import choose_task
 from tersa.jobs.train.recipe import Options
 from tersa.kinds import resolve
-from tersa.measure.certificate import Certificate
 from tersa.models.preprocess import Preprocess
 from tersa.models.schedules import stages
 from tersa.models.spec import Architecture, Clca, Reduction, Spec
 from tersa.models.vit import ViT
+from tersa.tasks import find_task
 
 PHOTOS = Path(__file__).parents[2] / "shared/data/photos"
 ROOT = Path(__file__).parents[1]
@@ -93,10 +97,23 @@ def training_task(model, data, device="cpu", **options):
 
 
 def quick_draft(patch):
-    """Short training and mild cuts, so that a poor draft pays. No class counts as rare for its share alone."""
+    """Short training and mild cuts, so that a poor draft pays."""
     patch.setattr("tersa.jobs.speedup.job.DECISION_AIM", 0.05)
     patch.setattr("tersa.jobs.speedup.cascade.distil.MOST_VIEWS", 24)
-    patch.setattr("tersa.jobs.speedup.cascade.rare.ENOUGH_OF_A_CLASS", 20)
+
+
+def evidence_of(task, budget, original, labels=None, pictures=None):
+    """Independent images with these outputs of the original."""
+    count = len(original)
+    known = {"labels": task.unlabelled(count) if labels is None else labels, "splits": np.full(count, None)}
+    images = LabelledImages.of(pictures or list(np.arange(count)), task.spec.preprocess, **known)
+    return Evidence(task, budget, replace(images, original=original), np.arange(count))
+
+
+def task_of(labels, name="classify"):
+    spec = tiny_vit().spec
+    architecture = spec.architecture.model_copy(update={"outputs": len(labels)})
+    return find_task(spec.model_copy(update={"labels": tuple(labels), "architecture": architecture}), name)
 
 
 def private_report(folder):

@@ -6,7 +6,6 @@ from helpers import certified, tiny_vit
 
 from tersa.measure import fidelity
 from tersa.tasks import find_task
-from tersa.tasks.base import Tolerance
 from tersa.tasks.classify import TopOneBudget
 from tersa.tasks.embedding import EmbeddingBudget
 from tersa.tasks.multilabel import FlipBudget
@@ -67,6 +66,6 @@ def test_embeddings_need_both_cosine_and_neighbours(offset, noise, holds):
 
 def test_even_probabilities_are_sharpened_for_the_search():
     original, notes = 0.001 * RANDOM.standard_normal((200, 5)), []
-    budget = find_task(tiny_vit().spec).budget(Tolerance(1, 0, 0), original, notes)
+    budget = find_task(tiny_vit().spec).budget({"max_drop": 1}, original, notes)
     assert TopOneBudget(1).spent(original, -original) < 1 < budget.spent(original, -original) and "even" in notes[0]
     assert budget.can_fail(original) and not TopOneBudget(100).can_fail(original)

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from tersa import TersaError
 from tersa.adapt.from_cnn import import_network
+from tersa.certify.images import ImageSet
 from tersa.deploy.checked_export import check_draft_export
 from tersa.deploy.export_draft import ExportedDraft, trace_trunk
 from tersa.deploy.int8 import quantize
@@ -22,7 +23,6 @@ from tersa.deploy.targets import find_target
 from tersa.jobs.speedup.backends.base import Design, Plan
 from tersa.jobs.speedup.backends.vit import ViTBackend
 from tersa.jobs.speedup.cascade import shapes
-from tersa.jobs.speedup.images import Part
 from tersa.models.draft import colour_change, gaps, image_statistics
 from tersa.models.spec import Limits, Reduction
 from tersa.tasks import find_task
@@ -54,7 +54,7 @@ def draft_of(form, **switches):
 
 
 def backend_of(target="onnxruntime", **switches):
-    images = Part.of(list(np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8)), PREPROCESS)
+    images = ImageSet.of(list(np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8)), PREPROCESS)
     return ViTBackend(tiny_vit(**switches).requires_grad_(False), images, 1, find_target(target))
 
 

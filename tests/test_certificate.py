@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import scipy
+from helpers import evidence_of, task_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tersa.jobs.speedup.certify import certify
-from tersa.jobs.speedup.images import Part
-from tersa.measure.certificate import Certificate, Condition, clopper_pearson_bound, tango_bound
+from tersa.certify.bounds import Certificate, Condition, clopper_pearson_bound, tango_bound
+from tersa.certify.sequence import certify
 from tersa.tasks.classify import TopOneBudget
 from tersa.tasks.multilabel import FlipBudget
 from tersa.tasks.regression import ErrorBudget
@@ -101,19 +101,20 @@ def test_the_whole_procedure_keeps_its_confidence(labelled):
     random, count, budget = np.random.default_rng(0), 400, TopOneBudget(2.0)
     shares = np.linspace(0, 0.15, 30)
     drops = 100 * shares * (0.6 - 0.3)  # of the changed answers, 60% were right and 30% become right
+    task = task_of("abc")
     original, shipped = np.tile([1.0, 0, 0], (count, 1)), []
 
     def candidate(share, hardness):
         outputs = np.where(hardness[:, None] < share, [0.0, 1, 0], original)
-        return SimpleNamespace(answers=lambda _: (outputs, np.zeros(count, int)), has_fallback=True)
+        return SimpleNamespace(
+            answers=lambda _: (outputs, np.zeros(count, int)), has_fallback=True, exact=False, mild=True
+        )
 
     for _ in range(runs := 150):
         hardness, truth = random.random(count), random.choice(3, count, p=[0.6, 0.3, 0.1])
         labels = np.where(random.random(count) < labelled, truth, -1)
-        images = Part(
-            [], np.arange(count), np.arange(count), labels, original, None, np.arange(count), np.arange(count)
-        )
-        shipped.append(len(certify([candidate(share, hardness) for share in shares], images, budget).passed) - 1)
+        evidence = evidence_of(task, budget, original, labels)
+        shipped.append(len(certify([candidate(share, hardness) for share in shares], evidence).passed) - 1)
     assert (drops[shipped] > 2).sum() <= scipy.stats.binom.ppf(0.99, runs, 0.1)
     assert np.median(shipped) >= 1 + 2 * labelled
 

@@ -21,7 +21,7 @@ def test_speedup_prints_one_json_document(cli, checkpoint, tmp_path, quick_costs
     code, out, err = cli("speedup", checkpoint, "-o", tmp_path / "out", "--reducer", "topk", "--batch", 8, "--json")
     assert code == 0
     assert (report := json.loads(out)) == json.loads((tmp_path / "out.work/report.json").read_text())
-    assert "Running the original" in err and "unmeasured" in report["verdict"]
+    assert "Running the original" in err and report["verdict"].startswith("Exact")
     assert report["quality"]["expected_drop"] is report["budget_met"] is None
     assert "Expected drop" not in (tmp_path / "out/report.html").read_text()
     assert (report["chosen"]["precision"], report["chosen"]["schedule"]) == ("fp32", [])
@@ -32,7 +32,7 @@ def test_speedup_again_from_a_saved_folder(cli, saved, photos, tmp_path, quick_c
     code, out, err = cli("speedup", saved, mine, "-o", tmp_path / "out", "--force", "--reducer", "topk")
     assert code == 0 and len(list(mine.rglob("*.png"))) == 220
     assert "Labels: 220 of 220 images got one, from class folders" in err
-    assert out.startswith(("Certified", "Undecided")) and "Last-block shortcut" in out
+    assert out.startswith(("Certified", "Exact")) and "Last-block shortcut" in out
 
 
 def test_predict_matches_the_original_and_keeps_text_as_text(cli, checkpoint, tmp_path, monkeypatch):

@@ -127,7 +127,7 @@ def test_every_command_has_the_options_that_it_is_given(page):
 
 def python_page(label, result, **_):
     assert label == next(tersa.predict("fast-vit", "cat.jpg"))["label"]
-    assert result.report["verdict"].startswith("Undecided")  # on so few stand-in photos
+    assert result.report["verdict"].startswith("Exact")  # on so few stand-in photos
 
 
 def models_page(result, **_):
@@ -167,7 +167,7 @@ def tlinformer_page(model, prompt, written, **_):
 def test_every_python_example_does_what_its_page_says(page, monkeypatch):
     monkeypatch.setattr("tersa.jobs.speedup.search.tokens.SEARCHED_REDUCERS", ["topk"])
     monkeypatch.setitem(REDUCERS, "longest", REDUCERS["topk"])  # to be removed afterwards
-    for earlier in "fast-vit", "leaves", "small-cache":
+    for earlier in "fast-vit", "fast-vit.work", "leaves", "small-cache":
         shutil.rmtree(earlier, ignore_errors=True)
     exec("\n".join(blocks(page, "python")), names := {})
     globals()[f"{page}_page"](**names)

@@ -21,9 +21,9 @@ from PIL import Image, ImageEnhance, ImageFilter
 from torch.testing import assert_close
 
 import tersa
+from tersa.certify.bounds import clopper_pearson_bound
+from tersa.certify.splits import images_to_train
 from tersa.jobs.speedup.cascade import drafts, order
-from tersa.jobs.speedup.splits import images_to_train
-from tersa.measure.certificate import clopper_pearson_bound
 from tersa.models.vit import ViT
 
 UNSEEN = [picture(seed) for seed in range(1000, 1400)]
@@ -167,7 +167,7 @@ def test_no_draft_means_one_stage(again, tmp_path):
 
 def test_min_speedup_gives_the_mildest_model_that_fast_with_its_bound(again, drafted):
     fastest = private_report(drafted)["speedup"]["value"]
-    reports = [again(min_speedup=share * fastest) for share in (0.8, 1.5)]
+    reports = [again(min_speedup=share * fastest) for share in (0.8, 1.3)]
     for report in reports:
         assert 1 <= report["speedup"]["value"] / report["min_speedup"] < 1.4 and report["budget_met"] is None
         assert report["certificate"]["verdict"] is None and report["verdict"].startswith("No budget")
@@ -268,16 +268,16 @@ def test_without_its_download_or_its_training_the_first_blocks_are_the_draft(aga
     assert any("its training stopped" in note for note in report["notes"])
 
 
-def test_no_draft_is_trained_even_if_the_rare_classes_hold_most_images(again, monkeypatch):
-    monkeypatch.setattr("tersa.jobs.speedup.cascade.rare.Coverage.wanted", 500)
+def test_no_draft_is_trained_for_more_classes_than_the_images_could_show(again, monkeypatch):
+    monkeypatch.setattr("tersa.certify.classes.BY_CHANCE", 1e-300)
     report = again(max_drop=3)
-    assert report["images"]["training"] == [] and any("so no draft is trained" in note for note in report["notes"])
+    assert report["images"]["training"] == [] and any("to see every class" in note for note in report["notes"])
 
 
-def test_too_few_images_for_a_draft_are_told_how_many_it_needs(again):
-    report = again(max_drop=0.5)
+def test_too_few_images_for_a_draft_are_told_how_many_it_needs(again, many_photos):
+    report = again(max_drop=3, images=sorted(many_photos.iterdir())[:300])
     assert report["images"]["training"] == []
-    assert any(f"needs about {images_to_train(0.005):,} different images" in note for note in report["notes"])
+    assert any(f"needs about {images_to_train(0.03):,} different images" in note for note in report["notes"])
 
 
 def test_a_class_that_the_images_lack_keeps_its_recall(checkpoint, original, monkeypatch, quick_costs):

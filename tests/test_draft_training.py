@@ -8,16 +8,13 @@ import pytest
 import timm
 import torch
 from helpers import PREPROCESS, picture, pixels, randomized, tiny_vit
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from tersa.adapt.from_cnn import import_network
+from tersa.certify.images import ImageSet
 from tersa.deploy.devices import as_run
 from tersa.jobs.speedup.cascade import distil, ridge, shapes
 from tersa.jobs.speedup.cascade.order import CascadeEstimate, ErrorModel
-from tersa.jobs.speedup.cascade.rare import Coverage
-from tersa.jobs.speedup.images import Part
 from tersa.jobs.train import loop
 from tersa.jobs.train.checkpoint import Checkpoint
 from tersa.jobs.train.cluster import Cluster
@@ -28,7 +25,7 @@ from tersa.tasks.classify import TopOneBudget
 
 
 def answered(run, count):
-    images = Part.of([PREPROCESS.read(picture(seed)) for seed in range(count)], PREPROCESS)
+    images = ImageSet.of([PREPROCESS.read(picture(seed)) for seed in range(count)], PREPROCESS)
     return replace(images, original=images.outputs(run, 20, ""))
 
 
@@ -129,29 +126,6 @@ def test_a_stages_error_model_tells_how_often_it_changes_an_answer():
     thresholds = np.linspace(0, 6, 61)
     costs = [np.where(errors.margins >= least, 50 * errors.risks, 1).mean() for least in thresholds]
     assert cascade.thresholds[0] == pytest.approx(thresholds[np.argmin(costs)], abs=0.1)
-
-
-@pytest.mark.parametrize(
-    ("counts", "rare", "overlooked"),
-    [
-        ([70, 70, 70], [], False),
-        ([9, 9, 9], [0, 1, 2], False),
-        ([99, 99, 3], [2], True),
-        ([0, 99, 99], [0], True),
-        ([99, 99, 30], [2], True),
-        ([2000, 100], [], False),
-    ],
-)
-def test_a_class_is_rare_by_its_count_and_its_share(counts, rare, overlooked):
-    assert ((coverage := Coverage(np.array(counts))).rare, coverage.overlooked) == (rare, overlooked)
-
-
-@given(st.lists(st.integers(0, 400), min_size=2, max_size=12))
-def test_the_images_that_are_asked_for_leave_no_class_rare(counts):
-    if notes := Coverage(np.array(counts)).notes("abcdefghijkl", 10_000):
-        wanted = int(notes[0].partition("up to ")[2].split()[0])
-        assert not Coverage(topped := np.maximum(counts, wanted)).rare
-        assert f"{topped.sum() - sum(counts):,} more" in notes[0]
 
 
 class Line(loop.Task):

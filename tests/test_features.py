@@ -14,7 +14,6 @@ from tersa.kinds import resolve
 from tersa.measure import fidelity
 from tersa.models.traced_spec import TracedSpec
 from tersa.tasks import find_task
-from tersa.tasks.base import Tolerance
 from tersa.tasks.embedding import EmbeddingBudget
 from tersa.tasks.neighbours import votes
 
@@ -43,13 +42,11 @@ def test_a_changed_vector_is_listed_with_its_cosine(shape):
 
 def test_recall_can_fail_alone_and_a_turned_space_needs_a_new_index():
     random, labels = np.random.default_rng(0), np.full(100, -1)
-    original, budget, task = random.normal(size=(100, 16)), EmbeddingBudget(0.97, 0, 0.8), task_for(16)
+    original, budget = random.normal(size=(100, 16)), EmbeddingBudget(0.97, 0, 0.8)
     shuffled = budget.quality(original + 9, original[::-1] + 9, labels)
     assert shuffled["cosine"].value > 0.97 and not certified(budget, original + 9, original[::-1] + 9)
     turned = budget.quality(original, original[:, ::-1], labels)
-    findings = type(find_task(task.spec, "embedding")).findings
-    assert turned["recall"].value == 1 and "do NOT work" in findings(task, budget, turned, original)[0]
-    assert "still work" in findings(task, budget, budget.quality(original, original, labels), original)[0]
+    assert turned["recall"].value == 1 and turned["index_recall"].value < 0.3
 
 
 def test_no_image_votes_for_itself(monkeypatch):
@@ -83,7 +80,7 @@ def test_every_map_has_a_budget_that_can_fail(shape, name, scored):
     original, near, far = (task.scored(x, outputs + size * noise) for size in (0, 0.01, 1))
     assert (task.name, task.basis, original.shape) == (name, None, (3, *scored))
     np.testing.assert_array_equal(task.scored(x[2:], outputs[2:]), original[2:])
-    budget, many = task.budget(Tolerance(1, 0.97, 0.9), original, []), np.arange(300) % 3
+    budget, many = task.budget(task.tolerance({}), original, []), np.arange(300) % 3
     assert [certified(budget, original[many], new[many]) for new in (near, far)] == [True, False]
     assert budget.spent(original, near) < 1 < budget.spent(original, far)
     for wrong in "classify", "embedding":

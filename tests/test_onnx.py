@@ -17,9 +17,9 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from torch import nn
 
 import tersa
+from tersa.certify.images import ImageSet
 from tersa.deploy.targets import find_target
 from tersa.jobs.speedup.backends.base import Design, Plan
-from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.tiers import find_tier
 from tersa.kinds import resolve
 
@@ -109,7 +109,7 @@ def called(session, pictures):
 def backend_of(file, target="onnxruntime", **options):
     tier = find_tier(resolve(file, **options))
     preprocess = tier.spec.preprocess
-    images = Part.of([preprocess.read(one) for one in PICTURES[:8]], preprocess)
+    images = ImageSet.of([preprocess.read(one) for one in PICTURES[:8]], preprocess)
     return tier, tier.backend(images, 1, find_target(target)), images
 
 

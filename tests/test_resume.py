@@ -2,16 +2,18 @@
 
 import shutil
 
+import numpy as np
 import pytest
 from helpers import batch, forbid_repeats, picture, private_report, rows_of, tiny_vit, write, write_pictures
 from PIL import Image
 
 import tersa
+from tersa.certify.history import History
+from tersa.certify.sample import draw_sample
+from tersa.certify.splits import split
 from tersa.deploy.session import Runtime
 from tersa.jobs.speedup import job
-from tersa.jobs.speedup.sample import draw_sample
 from tersa.jobs.speedup.search import tokens
-from tersa.jobs.speedup.splits import History, arranged, split
 from tersa.jobs.speedup.work import Work
 from tersa.tasks import find_task
 
@@ -19,14 +21,20 @@ TASK = find_task(tiny_vit().spec)
 PICTURES = [picture(seed) for seed in range(520)]
 
 
+def alike(images):
+    return np.ones((len(images), 5))
+
+
 def parts_of(pictures, history, seed=0):
-    sample, history = arranged(draw_sample(pictures, TASK, seed, history.seen), history, seed)
-    return [set(part.groups) for part in split(sample, 0.1).by_name.values()], history
+    splits, history = split(draw_sample(pictures, TASK, seed), alike, history, seed, "merge")
+    splits = splits.with_training(splits.training_size(0.1), alike)
+    return [set(part.groups) for part in (splits.held_back, splits.training, splits.calibration._images)], history
 
 
-def test_each_image_keeps_its_part_and_new_ones_join_every_part():
+def test_each_image_keeps_its_part_and_new_ones_join_every_part(tmp_path):
     before, history = parts_of(PICTURES[:340], History())
-    history = History.of(history.arrays())
+    history.write(tmp_path)
+    history = History.read(tmp_path)
     resaved = [Image.eval(one, lambda value: value ^ 1) for one in PICTURES[:340]]
     assert parts_of(resaved[::-1], history)[0] == before != parts_of(PICTURES[:340], history, seed=1)[0]
     after, _ = parts_of([*PICTURES[::-1], *resaved[:50]], history)
@@ -34,7 +42,7 @@ def test_each_image_keeps_its_part_and_new_ones_join_every_part():
 
 
 def test_of_more_images_than_are_drawn_an_addition_displaces_few(monkeypatch, tmp_path):
-    monkeypatch.setattr("tersa.jobs.speedup.sample.MOST_FOR_DECISIONS", 50)
+    monkeypatch.setattr(TASK, "most_images", 50)
     files = sorted(write_pictures(tmp_path, [f"{number}.png" for number in range(200)]).iterdir())
     first, second = (set(draw_sample(some, TASK, 0).images.names) for some in (files[10:], files))
     assert second - first <= {file.name for file in files[:10]} and len(second) == 50
@@ -115,7 +123,7 @@ def test_a_model_that_differs_only_on_real_images_does_not_resume(tmp_path, quic
     def run(model):
         return tersa.speedup(model, PICTURES[:20], reducer="topk", output=tmp_path / "out", resume=True)
 
-    monkeypatch.setattr("tersa.jobs.speedup.origin._probe", lambda _: [1.0])
+    monkeypatch.setattr("tersa.kinds.origin._probe", lambda _: [1.0])
     run(model := tiny_vit(depth=1))
     model.head.bias.data[0] += 0.1
     with pytest.raises(tersa.TersaError, match="is from another model"):

@@ -1,5 +1,6 @@
 """The review, as a table and as a page in a real browser."""
 
+import os
 import shlex
 from dataclasses import replace
 
@@ -14,35 +15,34 @@ from helpers import (
     private_report,
     quick_draft,
     rows_of,
-    tiny_vit,
+    task_of,
     write,
+    write_pictures,
 )
 from PIL import Image
 
-from tersa.jobs.speedup.certify import disputes
-from tersa.jobs.speedup.labels import read_labels, with_labels
-from tersa.jobs.speedup.review import Review
-from tersa.jobs.speedup.sample import draw_sample
+from tersa.certify.evidence import Evidence
+from tersa.certify.labels import read_labels, with_labels
+from tersa.certify.review import Review
+from tersa.certify.sample import draw_sample
+from tersa.data.listing import Listing
+from tersa.report.rows import csv_line
 from tersa.report.tables import survives_spreadsheet
-from tersa.tasks import find_task
-from tersa.tasks.base import Tolerance
 
 ODD = ["=1+1", "</script><b>x", 'a, "b"', "007", "Mar-1", "crane", "crane", "café"]
 
 
 def review_of(folder, labels, task="classify", count=24):
     """The original is sure of class n on image n. On the first four images, the new model takes the next class."""
-    spec = tiny_vit().spec
-    architecture = spec.architecture.model_copy(update={"outputs": len(labels)})
-    task = find_task(spec.model_copy(update={"labels": tuple(labels), "architecture": architecture}), task)
+    task = task_of(labels, task)
     sample = draw_sample([write(folder / f"=é {n}.png", picture(n)) for n in range(count)], task, 0)
     images = sample.images[np.argsort([int(name[3:-4]) for name in sample.images.names])]
     images = replace(images, original=24.0 * np.eye(len(labels))[np.arange(count) % len(labels)] - 12)
     new = np.concatenate(
         [-images.original[:4] if len(labels) == 1 else np.roll(images.original[:4], 1, 1), images.original[4:]]
     )
-    budget = task.budget(Tolerance(1, 0, 0), images.original, [])
-    return Review(task, replace(sample, images=images), images, disputes(new, images, budget), None), new, budget
+    evidence = Evidence(task, task.budget({"max_drop": 1}, images.original, []), images, np.arange(count))
+    return Review(task, sample.listed, images, evidence.disputes(new), None), new, evidence, sample
 
 
 def saved_labels(page, folder):
@@ -93,7 +93,7 @@ def test_from_the_first_key_to_the_certified_folder(
 
 @needs_chromium
 def test_a_thousand_classes_with_odd_names_a_way_back_and_a_reload(tmp_path):
-    review, *_ = review_of(tmp_path / "in", [*ODD, *(f"kind {number}" for number in range(992))])
+    review, *_, sample = review_of(tmp_path / "in", [*ODD, *(f"kind {number}" for number in range(992))])
     review.write(tmp_path, "tersa <b>")
     with opened(tmp_path / "review.html") as page:
         assert sorted(offered(page)) == sorted(ODD[:2]) and page.locator("b b").count() == 0
@@ -113,13 +113,13 @@ def test_a_thousand_classes_with_odd_names_a_way_back_and_a_reload(tmp_path):
         "file": "./=é 0.png",
         "label": "#0 =1+1",
     }
-    assert read_labels(file, review.sample, review.task).by_name == {"=é 0.png": 0, "=é 2.png": 3, "=é 3.png": 999}
+    assert read_labels(file, sample).by_name == {"=é 0.png": 0, "=é 2.png": 3, "=é 3.png": 999}
 
 
 @needs_chromium
 @pytest.mark.parametrize("labels", [ODD, ["label"]])
 def test_each_flipped_label_is_a_question_and_its_answer_counts(tmp_path, labels):
-    review, new, budget = review_of(tmp_path / "in", labels, "multilabel")
+    review, new, evidence, sample = review_of(tmp_path / "in", labels, "multilabel")
     review.write(tmp_path, "")
     flips = np.argwhere((new >= 0) != (review.images.original >= 0))
     with opened(tmp_path / "review.html") as page:
@@ -129,12 +129,12 @@ def test_each_flipped_label_is_a_question_and_its_answer_counts(tmp_path, labels
             assert labels[label] in page.locator("#question").inner_text()
             answer(page, "Yes" if new[image, label] >= 0 else "No")
         file = saved_labels(page, tmp_path)
-    given = read_labels(file, review.sample, review.task)
-    images = with_labels(review.sample, given).images
-    [condition] = budget.conditions(images.original, new, images.labels)
+    given = read_labels(file, sample)
+    images = with_labels(review.images, given, review.task, evidence.budget, [])
+    [condition] = evidence.budget.conditions(images.original, new, images.labels)
     positives = 24 if len(labels) > 1 else 1
     assert condition.losses.mean() == pytest.approx(100 * (2 - len(flips)) / positives) and not given.table.notes
-    rest = Review(review.task, review.sample, images, disputes(new, images, budget), given)
+    rest = Review(review.task, review.listed, images, replace(evidence, images=images).disputes(new), given)
     assert list(rest.disputes) == [0] and rows_of(write(tmp_path / "again.csv", rest.table.decode())) == rows_of(file)
 
 
@@ -151,6 +151,29 @@ def test_every_class_comes_back_from_its_cell_and_labels_are_never_replaced(tmp_
     assert [path.name for path in work.iterdir()] == ["review.csv"]
     review.write(work, "")
     assert [(work / name).read_bytes() for name in ("review.csv", "review-2.csv")] == [filled, review.table]
+
+
+def test_every_row_comes_back_whatever_its_file_is_called(tmp_path):
+    names = [
+        "A.png",
+        "a.png",
+        " b.png",
+        os.fsdecode(b"caf\xe9.png"),
+        "caf%E9.png",
+        "=caf%E9.png",
+        "c\r\n.png",
+        "d\\e.png",
+    ]
+    names += ["d/e.png", "e.png", "\u00e9.png", "e\u0301.png", 'f;"g",h.png', "\u00a0i.png", "1.png", "01.png"]
+    task = task_of("ab")
+    sample = draw_sample(Listing(write_pictures(tmp_path / "in", names)), task, 0)
+    disputes = dict.fromkeys(range(len(names)), np.ones(2, bool))
+    Review(task, sample.listed, replace(sample.images, original=np.zeros((len(names), 2))), disputes, None).write(
+        tmp_path, ""
+    )
+    rows = [[row["file"], "ab"[number % 2]] for number, row in enumerate(rows_of(tmp_path / "review.csv"))]
+    given = read_labels(write(tmp_path / "filled.csv", "".join(map(csv_line, [["file", "label"], *rows]))), sample)
+    assert given.by_name == {name: number % 2 for number, name in enumerate(sample.images.names)}
 
 
 def test_which_names_a_spreadsheet_would_change():

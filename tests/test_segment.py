@@ -16,9 +16,9 @@ from test_import import timm_model
 from torch import nn
 
 import tersa
+from tersa.certify.images import ImageSet
 from tersa.deploy.targets import find_target
 from tersa.jobs.speedup.backends.base import Plan
-from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.tiers import find_tier
 from tersa.kinds import resolve
 from tersa.models.spec import Reduction
@@ -135,7 +135,7 @@ class OnPatches(nn.Module):
 
 def backend_of(model):
     tier = find_tier(resolve(model, PREPROCESS, task="segment"))
-    return tier.backend(Part.of([PREPROCESS.read(one) for one in PICTURES[:6]], PREPROCESS), 1, find_target())
+    return tier.backend(ImageSet.of([PREPROCESS.read(one) for one in PICTURES[:6]], PREPROCESS), 1, find_target())
 
 
 def test_a_vit_works_on_fewer_patches_and_puts_them_back():

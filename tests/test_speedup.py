@@ -12,19 +12,20 @@ from PIL import Image
 from torch.testing import assert_close
 
 import tersa
+from tersa.certify.evidence import Evidence
+from tersa.certify.history import History
+from tersa.certify.sample import draw_new, draw_sample
+from tersa.certify.sequence import certify
+from tersa.certify.splits import images_to_calibrate, images_to_train, split
 from tersa.data.listing import Listing
 from tersa.deploy.devices import as_run
 from tersa.deploy.export import vit_computation
 from tersa.jobs.speedup.backends.base import Plan
 from tersa.jobs.speedup.backends.vit import ViTBackend
 from tersa.jobs.speedup.candidates import one_stage
-from tersa.jobs.speedup.certify import certify
 from tersa.jobs.speedup.finish import Finisher
-from tersa.jobs.speedup.labels import with_labels
-from tersa.jobs.speedup.sample import draw_sample, with_sample_photos
 from tersa.jobs.speedup.search.scorer import Aim, Scorer
 from tersa.jobs.speedup.search.tokens import search_tokens
-from tersa.jobs.speedup.splits import images_to_calibrate, images_to_train, split
 from tersa.jobs.speedup.work import Work
 from tersa.measure import fidelity
 from tersa.measure.operations import count_gmacs
@@ -42,17 +43,24 @@ TASK = find_task(tiny_vit().spec)
 
 
 def scorer_of(min_cosine=0.97):
-    images = draw_sample(PICTURES, find_task((vit := tiny_vit(outputs=None)).spec), seed=0).own
+    images = draw_sample(PICTURES, find_task((vit := tiny_vit(outputs=None)).spec), seed=0).images
     images = replace(images, original=images.outputs(as_run(vit), 4, ""))
     return Scorer(ViTBackend(vit, images, 1), EmbeddingBudget(min_cosine, 0), images, 8, Work([]), "")
 
 
 def finished(scorer, pareto_front):
-    outcome = certify(one_stage(scorer, pareto_front), scorer.images, scorer.budget)
-    original = as_run(scorer.backend.vit)
-    return Finisher(scorer, scorer.images, original, scorer.time("original", lambda: original), None, None).fastest(
-        outcome
-    )
+    task, original = find_task(scorer.backend.vit.spec), as_run(scorer.backend.vit)
+    evidence = Evidence(task, scorer.budget, scorer.images, np.arange(len(scorer.images)))
+    finisher = Finisher(scorer, evidence, original, scorer.time("original", lambda: original), None, None)
+    return finisher.fastest(certify(one_stage(scorer, pareto_front), evidence))
+
+
+def splits_of(images, near_copies=None):
+    return split(draw_sample(images, TASK, seed=0), alike, History(), 0, near_copies)[0]
+
+
+def alike(images):
+    return np.ones((len(images), 5))
 
 
 def test_the_report_describes_the_file_that_was_saved(result, saved, checkpoint, photos):
@@ -93,18 +101,26 @@ def test_on_a_very_noisy_machine_the_search_still_ends_near_the_fastest(clock, m
 
 
 @pytest.mark.parametrize("max_drop", [0, 1])
-def test_with_too_few_images_only_the_mildest_step_ships(checkpoint, quick_costs, cli, tmp_path, max_drop):
-    folder = write_pictures(tmp_path / "in", [f"{number}.png" for number in range(60)])
+def test_too_few_images_are_named_before_any_search_and_the_model_is_exact(
+    checkpoint, quick_costs, cli, tmp_path, monkeypatch, max_drop
+):
+    folder = write_pictures(tmp_path / "in", [f"{number}.png" for number in range(100)])
     arguments = "speedup", checkpoint, folder, "--reducer", "topk", "-o", tmp_path / "out", "--resume"
-    code, out, _ = cli(*arguments, "--max-drop", max_drop)
-    assert code == 0 and out.startswith("Undecided: with 90% confidence, the model loses at most 3.76 points")
+    with monkeypatch.context() as patch:
+        patch.setattr("tersa.jobs.speedup.tiers.search_tokens", pytest.fail)
+        code, out, err = cli(*arguments, "--max-drop", max_drop)
+    assert code == 0 and out.startswith("Exact: the model computes what the original does")
+    assert err.index("faster model") < err.index("Running the original on 68")
     exact = tersa.reduce_tokens(checkpoint, keep_rate=1)(pixels())
     assert_close(tersa.load(tmp_path / "out")(pixels()), exact, atol=1e-4, rtol=1e-4)
+    code, checked, _ = cli("verify", tmp_path / "out", write(tmp_path / "new/a.png", picture(500)).parent)
+    assert code == 0 and checked.startswith("Exact")
     if not max_drop:
-        assert "No number of images" in out
+        assert "with any number of images" in out
         return
-    more = int(out.partition("About ")[2].split()[0])
-    assert 230 <= len(split(draw_sample([picture(n) for n in range(60 + more)], TASK, 0)).calibration) < 250
+    fewest, more = (int(out.partition(words)[2].split()[0].strip(",")) for words in ("That takes ", "add about "))
+    assert 230 <= len(splits_of([picture(n) for n in range(fewest)], "keep").calibration) < 245
+    assert 460 <= len(splits_of([picture(n) for n in range(100 + more)], "keep").calibration) < 490 and "luck" in out
     wider = out.partition("With --max-drop ")[2].split(",")[0]
     assert "With --min-speedup" in out and cli(*arguments, "--max-drop", wider)[1].startswith("Certified")
 
@@ -112,7 +128,7 @@ def test_with_too_few_images_only_the_mildest_step_ships(checkpoint, quick_costs
 def test_an_embedding_model_with_no_images(tmp_path, quick_costs):
     report = tersa.speedup(tiny_vit(outputs=None), batch=4, reducer="ward", output=tmp_path / "out").report
     assert report["chosen"]["precision"] == "fp32" and report["certificate"]["bound"] is report["budget_met"] is None
-    assert report["indicative"] and report["verdict"].startswith("Undecided: no images")
+    assert report["indicative"] and report["verdict"].startswith("Exact")
     [row] = tersa.predict(tmp_path / "out", write_pictures(tmp_path / "in", ["a.png"]))
     assert len(row["embedding"]) == 32
 
@@ -126,70 +142,75 @@ def test_a_missing_class_is_named_and_limits_the_cut_with_no_draft(checkpoint, p
     files = [row["file"] for row in tersa.predict(checkpoint, photos) if row["label"] != "cat"]
     report = tersa.speedup(checkpoint, files, max_drop=10, reducer="topk", draft=False).report
     assert report["rare_classes"][0] == "cat" and any("cat (0)" in note for note in report["notes"])
-    assert 0.03 < max(trial["budget_spent"] for trial in report["frontier"]) <= 0.1
+    [chosen] = (trial for trial in report["frontier"] if trial["chosen"])
+    assert chosen["schedule"] and chosen["budget_spent"] <= 0.1 and report["certificate"]["mild"]
 
 
-@pytest.mark.parametrize(("right", "kept"), [(0, False), (0.2, False), (0.9, True)])
-def test_labels_of_other_classes_are_dropped(right, kept):
-    sample, logits = draw_sample(PICTURES, TASK, seed=0), np.random.default_rng(0).normal(size=(len(PICTURES), 5))
-    labels = np.where(np.arange(len(logits)) < right * len(logits), logits.argmax(1), logits.argmin(1))
-    sample = with_labels(replace(sample, images=replace(sample.images, original=logits, labels=labels)), None)
-    assert sample.images.labels.tolist() == (labels.tolist() if kept else [-1] * len(labels))
-    assert any("seem not to be its classes" in note for note in sample.notes) != kept
-
-
-@pytest.mark.parametrize(("shift", "kept"), [(0, True), (1, False)])
-def test_several_labels_in_the_wrong_columns_are_dropped(shift, kept):
-    sample, logits = draw_sample(PICTURES, TASK, seed=0), np.random.default_rng(0).normal(size=(len(PICTURES), 5))
-    labels = np.roll(logits > 0, shift, axis=1).astype(int)
-    sample = with_labels(replace(sample, images=replace(sample.images, original=logits, labels=labels)), None)
-    assert (sample.images.labels == (labels if kept else -1)).all()
-
-
-def test_the_sample_is_bounded_and_holds_no_copies(monkeypatch):
-    monkeypatch.setattr("tersa.jobs.speedup.sample.MOST_FOR_DECISIONS", 50)
-    assert len(draw_sample(PICTURES, TASK, seed=0).own) == 50
+def test_the_sample_is_bounded_and_its_copies_count_as_one(monkeypatch):
+    monkeypatch.setattr(TASK, "most_images", 50)
+    assert len(draw_sample(PICTURES, TASK, seed=0).images) == 50
     monkeypatch.undo()
     mirrored = [one.transpose(Image.Transpose.FLIP_LEFT_RIGHT) for one in PICTURES]
-    drawn = draw_sample(PICTURES * 3 + mirrored, TASK, seed=0)
-    assert len(drawn.own) == 60 and "near-copies of others: 180" in drawn.notes[0]
+    assert splits_of(PICTURES * 3).calibration.drawn == 60 == splits_of(PICTURES + mirrored, "merge").calibration.drawn
+    assert splits_of(PICTURES * 3 + mirrored, "keep").calibration.drawn == 120
+    with pytest.raises(tersa.TersaError, match=r"60 of the 120 .*--near-copies keep.*--near-copies merge"):
+        splits_of(PICTURES + mirrored)
 
 
-def test_a_training_split_only_guides_and_trains(tmp_path):
-    write_pictures(tmp_path, [f"{'val' if number < 220 else 'train'}/{number}.png" for number in range(420)])
+@pytest.mark.parametrize(
+    ("others", "certifying"),
+    [
+        ({"val": 220, "test": 30}, {"val"}),
+        ({"test": 100}, {"test"}),
+        ({"val": 60, "test": 30}, {"val", "test"}),
+        ({"more": 90}, {"more"}),
+    ],
+)
+def test_a_training_split_only_guides_and_trains(tmp_path, others, certifying):
+    folders = [name for name, count in (others | {"train": 200}).items() for _ in range(count)]
+    write_pictures(tmp_path, [f"{name}/all/{number}.png" for number, name in enumerate(folders)])
     for number in range(10):
-        shutil.copy(tmp_path / f"val/{number}.png", tmp_path / f"train/copy{number}.png")
-    splits = split(draw_sample(Listing(tmp_path), TASK, seed=0), allowed_changes=0.01)
-    parts = splits.held_back, splits.training, splits.calibration
-    assert [{name.split("/")[0] for name in part.names} for part in parts] == [{"train"}, {"train"}, {"val"}]
-    assert 200 < len(splits.calibration) <= 210
-    assert len({one.tobytes() for part in parts for one in part.pictures}) == sum(map(len, parts)) > 410
+        shutil.copy(tmp_path / f"{folders[0]}/all/{number}.png", tmp_path / f"train/all/copy{number}.png")
+    splits = splits_of(Listing(tmp_path))
+    splits = splits.with_training(splits.training_size(0.01), alike)
+    parts = splits.held_back, splits.training, splits.calibration._images
+    assert [{name.split("/")[0] for name in part.names} for part in parts] == [{"train"}, {"train"}, certifying]
+    assert -15 < len(splits.calibration) - sum(others[name] for name in certifying) <= -10
+    assert len({one.tobytes() for part in parts for one in part.pictures}) == sum(map(len, parts))
     for part in parts:
         assert (part.pictures[-1] == TASK.spec.preprocess.fit(Image.open(tmp_path / part.names[-1]))).all()
+    new = draw_new(Listing(tmp_path), TASK, parts[2].digests).images
+    assert {name.split("/")[0] for name in new.names} - certifying == others.keys() - certifying
 
 
-@pytest.mark.parametrize("distinct", [200, 20])
-def test_the_note_on_the_validation_split_says_what_was_done(tmp_path, distinct):
-    write_pictures(tmp_path, [f"train/{number}.png" for number in range(90)])
-    for number in range(200):
-        write(tmp_path / f"val/{number}.png", picture(100 + number % distinct))
-    drawn = draw_sample(Listing(tmp_path), TASK, seed=0)
-    assert bool(drawn.validation) == any("validation split only" in note for note in drawn.notes) == (distinct > 64)
+def test_a_training_split_alone_certifies_and_says_so(tmp_path):
+    write_pictures(tmp_path, [*(f"train/a/{number}.png" for number in range(9)), "logo.png"])
+    for folder in tmp_path, tmp_path / "train":
+        sample = draw_sample(Listing(folder), TASK, seed=0)
+        assert sample.certifying.all() and "Training images were used" in sample.caveats[0]
+
+
+def test_no_earlier_step_can_reach_a_picture_that_certifies_or_a_label():
+    splits = splits_of([picture(seed) for seed in range(420)])
+    splits = splits.with_training(splits.training_size(0.1), alike)
+    for part in splits.held_back, splits.training:
+        assert len(part.source) == len(part) > 75 and not hasattr(part, "labels")
+        assert not np.isin(part.groups, splits.calibration.identities).any()
 
 
 def test_a_handful_of_images_all_calibrate():
-    splits = split(with_sample_photos(draw_sample(PICTURES[:3], TASK, seed=0), TASK), allowed_changes=0.5)
-    assert (len(splits.calibration), len(splits.training)) == (3, 0) and "crop" in splits.held_back.names[0]
+    splits = splits_of(PICTURES[:3])
+    assert (len(splits.calibration), splits.training_size(0.5)) == (3, 0) and "crop" in splits.held_back.names[0]
 
 
 @pytest.mark.parametrize("allowed", [0.002, 0.01, 0.1])
-def test_the_numbers_of_images_that_are_asked_for_suffice(allowed):
-    def splits(count, allowed):
-        sample = draw_sample(PICTURES[:1], TASK, seed=0)
-        return split(replace(sample, images=sample.images[np.zeros(count, int)], crops=0), allowed)
+def test_the_numbers_of_images_that_are_asked_for_suffice(allowed, monkeypatch):
+    def splits(count):
+        return splits_of(list(np.random.default_rng(0).integers(0, 256, (count, 4, 4, 3), np.uint8)), "keep")
 
-    assert splits(images_to_train(allowed), allowed).training
-    assert len(splits(images_to_calibrate(needed := round(9 / allowed)), 0).calibration) == needed
+    monkeypatch.setattr("tersa.data.near_copies.Seen.adding", lambda seen, *_: seen)
+    assert splits(images_to_train(allowed)).training_size(allowed)
+    assert len(splits(images_to_calibrate(needed := round(3 / allowed))).calibration) == needed
 
 
 def test_work_runs_a_model_once_on_each_image_and_redoes_a_damaged_step():
@@ -222,6 +243,15 @@ def test_outputs_that_are_not_finite_are_never_certified(monkeypatch):
     monkeypatch.setattr(scorer, "outputs", lambda plan, images: outputs(plan, images) / (plan.precision == "fp32"))
     with np.errstate(all="ignore"):
         assert finished(scorer, pareto_front).design.plan.precision == "fp32"
+
+
+def test_the_file_that_ships_is_run_whatever_outputs_were_kept(monkeypatch):
+    scorer = scorer_of(min_cosine=0.9)
+    pareto_front = [scorer.trial(Plan(precision)) for precision in ("fp32", "int8")]
+    assert finished(scorer, pareto_front).design.plan == Plan("int8")
+    ruined = {name: replace(layer, scale=-layer.scale) for name, layer in scorer.backend.int8.items()}
+    monkeypatch.setattr(scorer.backend, "int8", ruined)
+    assert finished(scorer, pareto_front).design.plan == Plan("fp32")
 
 
 def test_a_better_reducer_takes_over_from_the_first(monkeypatch):

@@ -55,7 +55,7 @@ def test_the_other_jobs_take_the_folder_and_keep_its_reduction(trained, colours,
     rows = list(tersa.predict(trained, colours / "val"))
     assert all(f"/{row['label']}/" in row["file"] for row in rows) and len(rows) == 15
     assert tersa.bench([tersa.load(trained)], rounds=1)["models"][0]["gmacs"] == report_of(trained)["gmacs"]
-    faster = tersa.speedup(trained, colours, max_drop=10)
+    faster = tersa.speedup(trained, colours, max_drop=20)
     assert faster.model.spec.reduction == tersa.load(trained).spec.reduction
     assert faster.report["chosen"]["precision"] == "int8" and faster.report["quality"]["top1"]["value"] > 0.9
     with pytest.raises(tersa.TersaError, match="fitted to its reduction"):

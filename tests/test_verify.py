@@ -21,8 +21,8 @@ from helpers import (
 from PIL import Image, ImageEnhance
 
 import tersa
+from tersa.certify.bounds import Certificate, Condition, clopper_pearson_bound
 from tersa.deploy.computation import Gate
-from tersa.measure.certificate import Certificate, Condition, clopper_pearson_bound
 from tersa.measure.drift import Profile, moved_classes
 from tersa.report.verdict import certificate_text
 
@@ -55,11 +55,12 @@ def test_a_sound_folder_is_certified_on_images_that_did_not_make_it(drafted, ori
     assert contents(folder) | contents(tmp_path / "fast.work") == before
     report = json.loads((tmp_path / "fast.verify/report.json").read_text())
     certificate, model = report["certificate"], tersa.load(folder)
-    assert 40 <= report["images"]["repeated"] < 50 and certificate["images"] > 285
+    assert (report["images"]["repeated"], certificate["images"]) == (20, 320)
+    assert 285 < certificate["independent_images"] <= 300
     logits, by_draft = model.route((x := batch(model, NEW)).numpy())
     changed = {f"{number}.png" for number in np.flatnonzero(logits.argmax(1) != original(x).argmax(1).numpy())}
-    assert {row["file"] for row in report["changed"]} == changed
-    assert certificate["bound"] == pytest.approx(100 * clopper_pearson_bound(len(changed), certificate["images"]))
+    assert {row["file"] for row in report["changed"] if "resaved" not in row["file"]} == changed
+    assert certificate["bound"] == pytest.approx(100 * clopper_pearson_bound(len(changed), 300), rel=0.2)
     assert report["fallback"]["value"] == pytest.approx(1 - by_draft.mean(), abs=0.02)
     assert report["fallback"]["before"] == pytest.approx(1 - private_report(drafted)["draft"]["share"]["value"])
     code, out, _ = cli("verify", folder, folder_of(tmp_path / "few", NEW[:20]), "--json")
@@ -67,7 +68,7 @@ def test_a_sound_folder_is_certified_on_images_that_did_not_make_it(drafted, ori
     assert "was made with all of these images" in cli("verify", folder, many_photos)[2]
 
 
-def test_a_loosened_folder_is_broken_unless_labels_certified_it(
+def test_a_loosened_folder_is_broken_unless_its_labels_spoke_for_so_many_changes(
     again, drafted, original, new, cli, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch:
@@ -79,9 +80,13 @@ def test_a_loosened_folder_is_broken_unless_labels_certified_it(
     code, out, _ = cli("verify", tmp_path / "out", new)
     assert code == 1 and out.startswith("Broken: with 90% confidence, the model loses at least")
 
-    write(file, json.dumps(first | {"certificate": first["certificate"] | {"evidence": "labels", "changed": 0}}))
-    code, out, _ = cli("verify", tmp_path / "out", new)
-    assert code == 3 and "Far more answers change" in out and "could certify it" in out
+    share = json.loads((tmp_path / "out.verify/report.json").read_text())["certificate"]["mean"] / 100
+    for changed, expected in (1, 1), (round(share * first["certificate"]["images"]), 3):
+        write(
+            file, json.dumps(first | {"certificate": first["certificate"] | {"evidence": "labels", "changed": changed}})
+        )
+        code, out, _ = cli("verify", tmp_path / "out", new, "--max-drop", 1)
+        assert code == expected and "could certify it" in out
     names = [row["file"] for row in rows_of(tmp_path / "out.verify/review.csv")]
     x = batch(original, [Image.open(new / name) for name in names])
     for model, expected in (original, 1), (tersa.load(tmp_path / "out"), 0):

@@ -29,6 +29,13 @@ def check_batch_and_threads(batch: int | None, threads: int | None) -> None:
             raise TersaError(f"{name} must be a whole number from 1 to {highest}, not {value}.")
 
 
+def check_ranges(**options: tuple[float, float]) -> None:
+    """Refuses an option outside its range. Each comes as its value and its highest value."""
+    for name, (value, highest) in options.items():
+        if not 0 <= value <= highest:
+            raise TersaError(f"{name.replace('_', '-')} must be from 0 to {highest}, not {value}.")
+
+
 def check_seed(seed: int) -> None:
     """Refuses a seed that is out of range."""
     if not 0 <= seed < 2**32:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from tersa.errors import TersaError, Unsupported, first_line
 from tersa.models.outputs import TaskName, check_finite
 from tersa.models.preprocess import Preprocess
-from tersa.models.spec import Spec
+from tersa.models.spec import Run, Spec
 from tersa.models.traced_spec import TracedSpec
 
 FAMILIES = {
@@ -68,6 +68,7 @@ class Original:
     forward: Callable[[nn.Module, Tensor], Tensor] = lambda module, pixels: module(pixels)
     transform: Callable[[Image.Image], Tensor] | None = None  # the model's own preprocessing, to check ours against
     notes: tuple[str, ...] = ()
+    session: Run | None = None  # of a file, which runs with no PyTorch around it
 
     def __call__(self, pixels: Tensor) -> Tensor:
         with inference(self.module):
@@ -123,10 +124,18 @@ class FunctionModule(nn.Module):
         return self.function(self.module, x)
 
 
+def training_parts(module: nn.Module) -> list[nn.Module]:
+    """Lists the parts that are in training mode."""
+    return [part for part in module.modules() if part.training]
+
+
 @contextmanager
-def inference(module: nn.Module) -> Iterator[None]:
-    """Runs a user's live module without gradients or dropout, and leaves each part in the mode that it had."""
-    training = [part for part in module.modules() if part.training]
+def inference(module: nn.Module, training: list[nn.Module] | None = None) -> Iterator[None]:
+    """Runs a user's live module without gradients or dropout, and leaves each part in the mode that it had.
+
+    A caller that knows which parts are `training` spares it the search for them.
+    """
+    training = training_parts(module) if training is None else training
     for part in training:
         part.training = False
     try:

@@ -15,7 +15,7 @@ from tersa.options import read_count
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-EXIT_CODES = {"certified": 0, "broken": 1, "undecided": 3}  # of `verify`; 2 is for a mistake
+EXIT_CODES = {"certified": 0, "exact": 0, "broken": 1, "undecided": 3}  # of `verify`; 2 is for a mistake
 
 Model = Annotated[
     str, Argument(help="A Hugging Face id, a timm name, a name from `tersa list`, a folder or an .onnx file.")
@@ -43,6 +43,15 @@ Classes = Annotated[
     Path | None, Option(help="A file with a class on each line: for CLIP or SigLIP, or to name a head's outputs.")
 ]
 Labels = Annotated[Path | None, Option(help="A table of labels for any of the images, such as a review.")]
+NoFolderLabels = Annotated[bool, Option("--no-folder-labels", help="Use no labels but those of --labels.")]
+NearCopies = Annotated[
+    str | None,
+    Option(
+        help="keep if future images will look like these, as from a fixed camera; merge if not, as with video frames.",
+        metavar="keep|merge",
+        show_default="ask, if there are many",
+    ),
+]
 ImageSize = Annotated[int | None, Option(help="The side of the model's input, in pixels.", show_default="the model's")]
 _channels = partial(Option, metavar="R,G,B", show_default="the model's")
 Mean = Annotated[str | None, _channels(help="What is subtracted from pixels that run from 0 to 1.")]
@@ -92,6 +101,8 @@ def speedup(
     ] = None,
     folder: Annotated[Path | None, Option("--output", "-o", help="The folder to save.")] = None,
     labels: Labels = None,
+    no_folder_labels: NoFolderLabels = False,
+    near_copies: NearCopies = None,
     check: Annotated[bool, Option("--check", help="Only say which tier and task the model would get.")] = False,
     target: Annotated[str, Option(help="Where it will run: onnxruntime, openvino, portable or cuda.")] = "onnxruntime",
     task: Task = None,
@@ -102,10 +113,20 @@ def speedup(
     std: Std = None,
     pixel_range: PixelRange = None,
     max_drop: Annotated[
-        float, Option(help="The budget: points of top-1, IoU or R², or flips per 100 positives.")
-    ] = 1.0,
-    min_cosine: Annotated[float, Option(help="For embeddings or features: the mean cosine to the original.")] = 0.97,
-    min_neighbours: Annotated[float, Option(help="And the share of images that keep their nearest neighbour.")] = 0.9,
+        float | None,
+        Option(help="The budget: points of top-1, IoU or R², or flips per 100 positives.", show_default="1"),
+    ] = None,
+    max_distance: Annotated[
+        float | None,
+        Option(help="For embeddings: the cosine distance within which 95% of the vectors stay.", show_default="0.01"),
+    ] = None,
+    min_cosine: Annotated[
+        float | None,
+        Option(help="For features, or in place of that: the mean cosine to the original.", show_default="0.97"),
+    ] = None,
+    min_neighbours: Annotated[
+        float | None, Option(help="And the share of images that keep their nearest neighbour.", show_default="0.9")
+    ] = None,
     min_recall: Annotated[
         float | None, Option(help="And the share of their ten nearest that they keep.", show_default="0.1 less")
     ] = None,
@@ -139,8 +160,9 @@ def speedup(
         raise tersa.TersaError("Name the folder to save, as in --output fast-model.")
     if draft and no_draft:
         raise tersa.TersaError("Give --draft or --no-draft, and not both.")
-    given = _given(locals() | {"draft": False if no_draft else draft}, "model", "folder", "no_draft", "no_fallback")
-    result = tersa.speedup(model, output=folder, fallback=not no_fallback, **given)
+    arguments = locals() | {"draft": False if no_draft else draft}
+    given = _given(arguments, "model", "folder", "no_draft", "no_fallback", "no_folder_labels")
+    result = tersa.speedup(model, output=folder, fallback=not no_fallback, folder_labels=not no_folder_labels, **given)
     output.show(result.report, as_json, output.check if check or not folder else partial(output.speedup, folder=folder))
 
 
@@ -157,8 +179,11 @@ def verify(
     weights: Weights = None,
     classes: Classes = None,
     labels: Labels = None,
+    no_folder_labels: NoFolderLabels = False,
+    near_copies: NearCopies = None,
     max_drop: Annotated[float | None, _limit(help="Another budget: points of top-1, IoU or R², or flips.")] = None,
-    min_cosine: Annotated[float | None, _limit(help="Another budget for embeddings or features.")] = None,
+    max_distance: Annotated[float | None, _limit(help="Another budget for embeddings: a cosine distance.")] = None,
+    min_cosine: Annotated[float | None, _limit(help="Or, as for features, a mean cosine.")] = None,
     min_neighbours: Annotated[float | None, _limit(help="And for an embedding's nearest neighbour.")] = None,
     min_recall: Annotated[float | None, _limit(help="And for its ten nearest.")] = None,
     reports: Annotated[
@@ -168,12 +193,12 @@ def verify(
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check a saved model on new images. It exits with 0 if certified, 1 if broken and 3 if undecided."""
-    given = _given(locals(), "reports")
+    """Check a saved model on new images. It exits with 0 if certified or exact, 1 if broken and 3 if undecided."""
+    given = _given(locals(), "reports", "no_folder_labels")
     from tersa.deploy.atomic import sibling
 
     reports = reports or sibling(folder, ".verify")
-    report = tersa.verify(output=reports, **given)
+    report = tersa.verify(output=reports, folder_labels=not no_folder_labels, **given)
     output.show(report, as_json, partial(output.verification, folder=reports))
     raise typer.Exit(EXIT_CODES[report["certificate"]["verdict"]])
 

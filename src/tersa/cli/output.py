@@ -48,6 +48,8 @@ def speedup(report: Result, folder: Path) -> None:
         for row in report["levers"]
     )
     _table([["Lever", "GMAC", "ms", SPEEDUP], *rows])
+    if report["reduced_decoding"]:
+        _say("Large JPEGs are decoded at a reduced size. That saves more time than these figures show.")
     _say(*(f"Not used: {lever['name']}. {lever['why']}" for lever in report["unused_levers"]))
     _say(f"Saved to {folder}. The report, with your pictures, is {folder}.work/report.html.")
     _say(*advice(report, str(folder)))

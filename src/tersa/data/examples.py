@@ -24,7 +24,9 @@ Part = TypeVar("Part", bound=Sized)
 
 VALIDATION_SHARE, MAX_VALIDATION = 0.15, 5000
 MAX_CLASSES = 100_000
-THUMBNAIL = Preprocess(resize=(32, 32), crop=(32, 32), interpolation="box", mean=(0, 0, 0), std=(1, 1, 1))
+THUMBNAIL = Preprocess(
+    resize=(32, 32), crop=(32, 32), interpolation="box", mean=(0, 0, 0), std=(1, 1, 1), reduced_decoding=True
+)
 
 
 @dataclass(frozen=True)

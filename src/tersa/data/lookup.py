@@ -5,6 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
+from urllib.parse import quote, unquote
 
 from tersa.data.images import MAX_DEPTH, without_unreadable_twins
 
@@ -18,6 +19,7 @@ class Lookup:
     def __init__(self, root: Path, files: Sequence[Path]) -> None:
         self.by_name: dict[str, list[tuple[tuple[str, ...], Path]]] = defaultdict(list)
         self.by_number: dict[str, list[Path]] = defaultdict(list)  # a spreadsheet saves the id 007 as 7, or as 7.0
+        self.by_path = {file.relative_to(root).as_posix(): file for file in files}
         own_stem = set(without_unreadable_twins(files))
         for file in files:
             relative = file.relative_to(root)
@@ -29,6 +31,10 @@ class Lookup:
                     self.by_name["/".join(parts[start:])].append((parts, file))
 
     def find(self, cell: str) -> list[Path]:
+        """A file's very name, as it stands or as `escaped` writes it, comes before any other match."""
+        path = unquote(cell[2:], errors="surrogateescape") if cell.startswith("./") else cell
+        if path in self.by_path:
+            return [self.by_path[path]]
         if (found := self._find(cell)) or not (number := NUMBER.fullmatch(cell)):
             return found
         return self._find(cell.removesuffix(".0")) or self.by_number.get(number[1], [])[:NAMESAKES]
@@ -45,6 +51,12 @@ class Lookup:
             if found := [file for whole, file in self.by_name.get("/".join(tail), []) if whole == tail]:
                 return found
         return []
+
+
+def escaped(path: str) -> str:
+    """A cell from which `Lookup` finds just this file, whatever characters or bytes its path has."""
+    plain = (char if char.isprintable() and char != "%" else quote(char, errors="surrogateescape") for char in path)
+    return "./" + "".join(plain)
 
 
 def _parts(path: str) -> tuple[str, ...]:

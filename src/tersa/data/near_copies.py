@@ -3,7 +3,7 @@
 Two pictures are compared by the correlation of their thumbnails' edges, at the best shift, turn, mirroring and zoom.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
@@ -104,10 +104,10 @@ class Seen:
     groups: np.ndarray = field(default_factory=_no_digests)  # the digest of the first among its near-copies
     thumbnails: np.ndarray = field(default_factory=partial(np.zeros, 0, np.uint8))
 
-    def adding(self, pictures: Sequence[np.ndarray], digests: np.ndarray) -> Self:
+    def adding(self, picture_at: Callable[[int], np.ndarray], digests: np.ndarray) -> Self:
         firsts = np.sort(np.unique(digests, return_index=True)[1])
         new = firsts[~np.isin(digests[firsts], self.digests)]
-        thumbnails = np.array([*self.thumbnails, *(thumbnails_of(pictures[index]) for index in new)], np.uint8)
+        thumbnails = np.array([*self.thumbnails, *(thumbnails_of(picture_at(index)) for index in new)], np.uint8)
         groups = np.concatenate([self.groups, digests[new]])
         for index, earlier in enumerate(earlier_copies(thumbnails, len(self.groups)), len(self.groups)):
             groups[index] = groups[earlier]

@@ -16,7 +16,7 @@ from tersa.models.network_spec import NetworkSpec
 from tersa.models.spec import Spec
 from tersa.models.traced_spec import TracedSpec
 
-FORMAT_VERSION = 11
+FORMAT_VERSION = 12
 MANIFEST, WEIGHTS, ONNX = "tersa.json", "model.safetensors", "model.onnx"
 ONNX_DATA = "model.onnx.data"  # the weights of a model.onnx that would pass 2 GB
 INPUT = "pixel_values"  # of model.onnx, unless it replaces a file with another
@@ -62,6 +62,7 @@ class Origin(BaseModel, frozen=True):
     weights: str | None = None  # the name of the user's checkpoint
     classes: bool = False  # whether the user gave them
     image_size: PositiveInt | None = None
+    reduced_decoding: bool = False  # whether that is a part of its own preprocessing, as after `train`
     sha256: str  # of its weights
     probe: list[float]  # sums of its outputs on fixed pixels
 

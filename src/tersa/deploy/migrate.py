@@ -18,6 +18,9 @@ def current_fields(fields: dict[str, Any]) -> dict[str, Any]:
     first_by_image = 5 if fields.get("labels") else 6
     if fields.get("precision") == "int8" and fields.get("format_version") in range(first_by_image):
         fields["mixes_batch"] = True
+    # Up to format 11, every large JPEG was decoded at a reduced size.
+    if fields.get("format_version") in range(12) and isinstance(fields.get("preprocess"), dict):
+        fields["preprocess"] = fields["preprocess"] | {"reduced_decoding": True}
     # Up to format 8, a spec had a `draft`: a flag if it was traced, or else null or the draft's own spec.
     draft = fields.pop("draft", None)
     if isinstance(draft, dict) and isinstance(draft.get("trunk"), dict):

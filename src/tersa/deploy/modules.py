@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tersa.adapt.source import FunctionModule, Original, inference
+from tersa.adapt.source import FunctionModule, Original, inference, training_parts
 from tersa.deploy.cuda_graphs import CudaGraphs
 from tersa.deploy.devices import as_run
 from tersa.deploy.folder import Precision
@@ -18,6 +18,8 @@ from tersa.models.build import AnyModel
 from tersa.models.cascade import Cascade
 from tersa.models.spec import Run
 from tersa.models.vit import ViT
+
+CPU_BATCH, GPU_BATCH = 4, 32
 
 
 class RuntimeModule(nn.Module):
@@ -65,13 +67,26 @@ class DeviceModule(nn.Module):
 def original_run(source: Original, device: torch.device) -> Run:
     """The model as its own library runs it, in all of float32's bits."""
     module = source.module if device.type == "cpu" else copy.deepcopy(source.module).to(device)
+    training = training_parts(module)
 
     def forward(pixels: Tensor) -> Tensor:
         exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if pixels.is_cuda else nullcontext()
-        with inference(module), exact:
+        with inference(module, training), exact:
             return source.forward(module, pixels)
 
     return as_run(forward, device)
+
+
+def original_batch(device: torch.device) -> int:
+    """Returns the batch size at which the original runs."""
+    return CPU_BATCH if device.type == "cpu" else GPU_BATCH
+
+
+def timed_original(source: Original, device: torch.device) -> Run:
+    """What a model for this device has to beat. Like that model, it pays for no wrapper of ours."""
+    if device.type != "cpu":
+        return CompiledOriginal(source, device)
+    return source.session or original_run(source, device)
 
 
 class CompiledOriginal:

@@ -5,14 +5,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tersa.deploy.atomic import sibling
 from tersa.errors import TersaError, first_line
 
 AFRESH = "or start afresh with --force instead of --resume"
 
 
-def stopped_work(place: Path) -> TersaError:
+def work_folder(output: Path) -> Path:
+    """Returns the private folder beside the output of `speedup`."""
+    return sibling(output, ".work")
+
+
+def earlier_work(place: Path) -> TersaError:
     """Makes the error for work that a new run would overwrite."""
-    return TersaError(f"{place} holds the work of a stopped run. Go on with --resume, or discard it with --force.")
+    return TersaError(f"{place} holds the work of an earlier run. Go on with --resume, or discard it with --force.")
 
 
 def checked_record(path: Path, read: Callable[[Path], str | bytes], newest: int, run: dict[str, Any]) -> dict[str, Any]:

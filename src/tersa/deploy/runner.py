@@ -28,6 +28,7 @@ class Runner:
     gmacs: Callable[[], float | None] | None = None  # counts its operations, where the spec cannot tell
     workers: int = 1  # batches that run side by side
     with_workers: "Callable[[int], Runner] | None" = None  # the same model, with its threads shared among so many
+    bare: Run | None = None  # what is timed, where `run` has a wrapper of ours that a user would not pay for
 
     def outputs(self, stream: Stream) -> Iterator[tuple[int, np.ndarray, bool]]:
         """Yields each readable picture's position, its output, and whether a draft gave that."""

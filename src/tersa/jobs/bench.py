@@ -122,14 +122,15 @@ def _bench_models(
 
 def _timed(runner: Runner, files: list[Path]) -> Callable[[], object]:
     """Only a cascade's time depends on the image."""
+    run = runner.bare or runner.run
     if runner.spec.cascade and files:
         pictures = [picture for _, picture in Stream(files, runner.spec.preprocess)]
         pictures += [pictures[index % len(pictures)] for index in range(-len(pictures) % runner.batch)]
         normalize = runner.spec.preprocess.normalize
-        return Sweep(runner.run, [normalize(np.stack(group)) for group in batched(pictures, runner.batch)])
+        return Sweep(run, [normalize(np.stack(group)) for group in batched(pictures, runner.batch)])
     if runner.spec.cascade:
         notice("A cascade is timed on noise, which no draft answers. For its mean time, pass --images.", always=True)
-    return partial(runner.run, noise(runner))
+    return partial(run, noise(runner))
 
 
 def _memory_mb(model: str, batch: int, device: str, threads: int) -> float:

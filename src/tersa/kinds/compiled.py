@@ -57,7 +57,8 @@ class Compiled(Kind):
         manifest = self.given.manifest
         model: Any = load(self.given.model, device=device, threads=threads) if manifest else self.given.model
         batch = batch or (manifest.batch if manifest else 1)
-        return Runner(model.spec, as_run(model), model.runtime, batch, model.route, self.notes())
+        bare = getattr(model, "session", None)
+        return Runner(model.spec, as_run(model), model.runtime, batch, model.route, self.notes(), bare=bare)
 
     def notes(self) -> tuple[str, ...]:
         return format_notes(self.given.spec) if self.given.manifest else ()

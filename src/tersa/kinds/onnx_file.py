@@ -54,9 +54,8 @@ class OnnxKind(TracedKind):
         refuse_options("an ONNX file runs on the CPU", device=None if device == "cpu" else device)
         original, fixed = self.original(), self.file.signature.batch or 1
         padded = f", padded to a batch of {fixed}" * bool((batch or fixed) % fixed)
-        return Runner(
-            original.spec, as_run(original), LIBRARY + padded, batch or fixed, notes=original.notes, gmacs=self._gmacs
-        )
+        runner = Runner(original.spec, as_run(original), LIBRARY + padded, batch or fixed, notes=original.notes)
+        return replace(runner, gmacs=self._gmacs, bare=original.session)
 
     def _gmacs(self) -> float | None:
         """None for a graph with branches, which still runs."""
@@ -70,7 +69,7 @@ class OnnxKind(TracedKind):
         preprocess = self._preprocess(notes)
         shape = module(torch.zeros(1, *preprocess.shape)).shape[1:]
         original = describe_module(module, Usage(preprocess))
-        original = replace(original, library=LIBRARY).stated(
+        original = replace(original, library=LIBRARY, session=module.run).stated(
             traced="ONNX file",
             signature=self.file.signature.model_copy(update={"output_shape": tuple(shape)}),
             activation=ACTIVATIONS.get(self.file.last_operator, original.spec.activation),

@@ -73,10 +73,16 @@ def difference_estimate(first: np.ndarray, second: np.ndarray) -> Estimate:
 
 
 def median_estimate(values: np.ndarray) -> Estimate:
-    """Estimates a median by order statistics. Under six values, the interval is their range."""
+    """Under six values, the interval is their range."""
+    return quantile_estimate(values, 0.5)
+
+
+def quantile_estimate(values: np.ndarray, share: float) -> Estimate:
+    """Estimates a quantile by order statistics. The interval reaches no further than the values do."""
     ordered = np.sort(values)
-    rank = max(int(scipy.stats.binom.ppf((1 - CONFIDENCE) / 2, len(values), 0.5)) - 1, 0)
-    return Estimate(float(np.median(values)), float(ordered[rank]), float(ordered[-1 - rank]))
+    below, above = scipy.stats.binom.ppf((1 - CONFIDENCE) / 2, len(values), [share, 1 - share]).astype(int)
+    low, high = ordered[max(below - 1, 0)], ordered[-max(above, 1)]
+    return Estimate(float(np.quantile(values, share)), float(low), float(high))
 
 
 def seeds_estimate(scores: np.ndarray, bounded: bool = True) -> Estimate:

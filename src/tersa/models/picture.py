@@ -24,7 +24,7 @@ FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF"]
 # Most are TIFF files inside, of which Pillow would read the small preview.
 CAMERA_RAW = {".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".rw2", ".raf", ".pef", ".srw"}
 MAX_PIXELS = 160_000_000
-DRAFT_MARGIN = 3  # a large JPEG is decoded at a fraction of its size, but never under this many times the model's
+DRAFT_MARGIN = 3  # reduced decoding leaves a JPEG at least this many times the model's size
 DECODING_BYTES = 800_000_000  # over all threads; a picture that needs more is decoded alone
 SMALL_BYTES = 50_000_000  # up to here the free memory is not looked up
 # Pillow holds 4 bytes a pixel, and a conversion makes a second copy. These decoders hold two more of their own.
@@ -54,7 +54,10 @@ def decoded(
     transparency: Transparency = "white",
     warn: Warn = lambda _: None,
 ) -> Iterator[Image.Image]:
-    """The picture counts against the memory bound until the block ends. A caller's own image is left unchanged."""
+    """The picture counts against the memory bound until the block ends. A caller's own image is left unchanged.
+
+    With a `needed_side`, a large JPEG is decoded at a fraction of its size. That is faster, and changes its pixels.
+    """
     name = picture_name(picture, "The picture")
     if not isinstance(picture, str | os.PathLike | bytes | Image.Image | np.ndarray):
         raise TersaError(f"A picture must be a path, bytes, a PIL image or an array, not {type(picture).__name__}.")
@@ -83,6 +86,16 @@ def read_image(picture: Picture, needed_side: int | None = None, pixel_range: Pi
     """Decodes a picture to upright RGB."""
     with decoded(picture, needed_side, pixel_range) as image:
         return image.copy() if image is picture else image
+
+
+def decodes_smaller(picture: Picture, needed_side: int) -> bool:
+    """Whether a readable picture is a JPEG so large that `decoded` would reduce it."""
+    with _explained(picture_name(picture, "The picture")), ExitStack() as stack:
+        image = _opened(picture, stack)
+        whole = image.size
+        if image is not picture:
+            image.draft(None, (DRAFT_MARGIN * needed_side,) * 2)
+        return image.size != whole
 
 
 def bands(picture: Picture, count: int) -> list[Image.Image]:
@@ -133,7 +146,7 @@ def _opened(picture: Any, stack: ExitStack) -> Image.Image:
             raise ValueError(f"an array must be (height, width), or (height, width, 3) of uint8, not {picture.shape}")
         return Image.fromarray(picture[..., 0] if picture.shape[2:] == (1,) else picture)
     if isinstance(picture, Image.Image):
-        # One that is not yet decoded is read as its file would be: a JPEG at less scale, and colour in all its bits.
+        # One that is not yet decoded is read as its file would be: a JPEG at the same scale, and in all its bits.
         waiting = isinstance(picture, ImageFile.ImageFile) and picture.tile and picture.format in (*FORMATS, "MPO")
         if not (waiting and (file := getattr(picture, "fp", None)) and picture.tell() == 0):
             return picture

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, field_validat
 
 from tersa.errors import TersaError
 from tersa.models.bit_depth import PixelRange, read_pixel_range
-from tersa.models.picture import Picture, Transparency, Warn, bands, decoded
+from tersa.models.picture import Picture, Transparency, Warn, bands, decoded, decodes_smaller
 from tersa.progress import notice
 
 MAX_CHANNELS = 256
@@ -35,6 +35,7 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     bgr: bool = False  # the channels are reversed before they are normalised
     transparency: Transparency = "white"
     keep_shape: bool = False  # with a `resize` of two sides, the picture is scaled to cover them, and not stretched
+    reduced_decoding: bool = False  # a large JPEG is decoded at a fraction of its size
 
     _read_range = field_validator("pixel_range", mode="before")(read_pixel_range)
 
@@ -78,7 +79,12 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     def decoded(self, picture: Picture, warn: Warn = lambda _: None) -> AbstractContextManager[Image.Image]:
         if self.in_bands:
             raise TersaError(f"This job reads only grey and RGB pictures, and the model takes {len(self.mean)} bands.")
-        return decoded(picture, self.longest_side, self.pixel_range, self.transparency, warn)
+        needed_side = self.longest_side if self.reduced_decoding else None
+        return decoded(picture, needed_side, self.pixel_range, self.transparency, warn)
+
+    def could_reduce(self, picture: Picture) -> bool:
+        """Whether turning on reduced decoding would change this readable picture."""
+        return not (self.reduced_decoding or self.in_bands) and decodes_smaller(picture, self.longest_side)
 
     def fit(self, image: Image.Image) -> np.ndarray:
         """(H, W, 3) uint8: an RGB picture, resized and cropped."""
@@ -130,9 +136,15 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     def with_range(self, pixel_range: PixelRange | None) -> Self:
         return self.model_copy(update={"pixel_range": pixel_range or self.pixel_range})
 
+    def with_reduced_decoding(self, reduced: bool = True) -> Self:
+        return self.model_copy(update={"reduced_decoding": reduced})
+
     def to_train(self, pixel_range: PixelRange | None) -> Self:
-        """A new model sees pictures as a viewer does. Without its transparency, a black drawing could be all black."""
-        return self.with_range(pixel_range).model_copy(update={"transparency": "white"})
+        """A new model sees pictures as a viewer does. Without its transparency, a black drawing could be all black.
+
+        It learns from large JPEGs at a reduced size, as it will be served.
+        """
+        return self.with_range(pixel_range).with_reduced_decoding().model_copy(update={"transparency": "white"})
 
     def with_statistics(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> Self:
         """Each is one value, or one per channel."""

@@ -5,7 +5,7 @@ import re
 
 from tersa.progress import printable
 from tersa.report.frame import Report
-from tersa.report.speedup import BUDGETS, FIGURES
+from tersa.report.speedup import FIGURES, budget_text
 from tersa.report.tables import range_text
 from tersa.report.verdict import accuracy_text, original_text
 
@@ -33,7 +33,7 @@ def model_card(report: Report, recipe: str) -> str:
     if len(report["stages"]) > 1:
         figures["Milliseconds in the slow case"] = range_text(cost["slow_milliseconds"], ".1f")
     figures |= {FIGURES[key][0]: range_text(one, FIGURES[key][1]) for key, one in report["quality"].items() if one}
-    terms = "" if report["min_speedup"] else BUDGETS[report["task"]][0].format(**report["budget"]) + " "
+    terms = "" if report["min_speedup"] else budget_text(report) + " "
     checked = f"{images['counts']['calibration']} {'calibration images' if images['own'] else 'sample photos'}"
     drafts = " and ".join(_code(stage["description"]) for stage in report["stages"] if stage["draft"])
     also = f" So does the licence of what its drafts come from: {drafts}." if drafts else ""

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from tersa.report.frame import BLUE, GREY, ORANGE, Report, render_page
-from tersa.report.verdict import BOUNDS, accuracy_text, advice, speed_text
+from tersa.report.verdict import BOUNDS, accuracy_text, advice, changes_text, speed_text
 
 # Each quality figure's title, number format and meaning.
 FIGURES = {
@@ -34,6 +34,13 @@ FIGURES = {
     "original_top1": ("Top-1 before", ".1%", "The original, on the labels."),
     "top1": ("Top-1 after", ".1%", "The new model, on the labels."),
     "kl": ("KL divergence, nats", ".4f", "How far the whole output moved."),
+    "median_distance": ("Median distance", ".2g", "The cosine distance between an image's old and new embedding."),
+    "p99_distance": ("99th percentile of the distances", ".2g", "One image in a hundred moved further."),
+    "noise_distance": (
+        "Distance under one grey level of noise",
+        ".2g",
+        "The median, between the original's own embeddings of a picture with and without that noise.",
+    ),
     "cosine": ("Mean cosine", ".3f", "Between each image's old and new embedding."),
     "neighbours": ("Neighbours kept", ".1%", "Images whose nearest neighbour is still among their five nearest."),
     "recall": ("Recall@10", ".1%", "Of each image's ten nearest by the original, among the other unseen images."),
@@ -48,6 +55,12 @@ FIGURES = {
     "same_pixels": ("Same class", ".2%", "Pixels to which both models give the same class."),
     "same_channel": ("Same largest channel", ".1%", "If the channels are classes, the patches that keep their class."),
 }
+EMBEDDING_LIMITS = {
+    "max_distance": "95% of the vectors stay within a cosine distance of {}.",
+    "min_cosine": "The mean cosine is at least {}.",
+    "min_neighbours": "At least {:.0%} of the nearest neighbours stay among the five nearest.",
+    "min_recall": "The recall@10 is at least {:.0%}.",
+}
 # By task: its budget in words, and the figures to compare candidates by.
 BUDGETS = {
     "classification": ("A drop in top-1, in points, of at most {max_drop}.", ("same_answer", "kl")),
@@ -56,11 +69,7 @@ BUDGETS = {
         ("expected_flips", "flips"),
     ),
     "regression": ("A drop in R² against the original, in points, of at most {max_drop}.", ("r2_drop", "mean_error")),
-    "embedding": (
-        "A mean cosine of at least {min_cosine}, at least {min_neighbours:.0%} of neighbours kept, and a recall@10 "
-        "of at least {min_recall:.0%}.",
-        ("cosine", "recall"),
-    ),
+    "embedding": ("", ("median_distance", "recall")),
     "segmentation": (
         "A drop in mean IoU against the original's masks, in points, of at most {max_drop}.",
         ("mean_iou", "same_pixels"),
@@ -83,7 +92,6 @@ def render(report: Report, pictures: Pictures | None, folder: str, recipe: str) 
         "candidates": len(report["candidates"]) > 1 and _candidates(report),
         "schedule": report["chosen"] and report["chosen"]["schedule"] and _schedule(report["chosen"]),
     }
-    terms, compared = BUDGETS[report["task"]]
     return render_page(
         "speedup.html",
         report=report,
@@ -96,15 +104,23 @@ def render(report: Report, pictures: Pictures | None, folder: str, recipe: str) 
         advice=advice(report, folder),
         folder=shlex.quote(folder),
         recipe=recipe,
-        terms=terms.format(**report["budget"]),
-        compared=compared,
+        terms=budget_text(report),
+        changes=changes_text(report),
+        compared=BUDGETS[report["task"]][1],
     )
+
+
+def budget_text(report: Report) -> str:
+    """Puts the budget into words. An embedding's has only the limits that apply."""
+    limits = {name: value for name, value in report["budget"].items() if value is not None}
+    of_embedding = (text.format(limits[name]) for name, text in EMBEDDING_LIMITS.items() if name in limits)
+    return BUDGETS[report["task"]][0].format(**limits) or " ".join(of_embedding)
 
 
 def _candidates(report: Report) -> Figure:
     """The bounds near the budget. Those far beyond it are off the chart."""
     certificate, rows, figure = report["certificate"], report["candidates"], Figure((8, 3.8), layout="constrained")
-    axes, limit, title = figure.subplots(), certificate["limit"], BOUNDS[certificate["figure"]][0]
+    axes, limit, title = figure.subplots(), certificate["limit"], BOUNDS[certificate["figure"]].title
     speeds, bounds, means = (np.array([row[key] for row in rows]) for key in ("speedup", "bound", "mean"))
     certified, chosen = (np.array([row[key] for row in rows]) for key in ("certified", "chosen"))
     axes.axhline(limit, linestyle="--", color="black", linewidth=1, label="Budget")

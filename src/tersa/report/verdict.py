@@ -1,24 +1,57 @@
 """What `speedup` concluded, in words. The terminal, the page and the model card all say it so."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
+
+from tersa.options import flag_of
 
 Report = dict[str, Any]
 
-SPEEDUP_REPORT_VERSION = 2
-# For each figure that a certificate bounds: its title, its claim, its number format, and its option.
+SPEEDUP_REPORT_VERSION = 3
+WIDER = 1.5  # times the least bound that the images support: the wider budget to suggest
+ONE_LOOK = "Add them all at once: each further try is another chance to pass by luck."
+
+
+class Bounded(NamedTuple):
+    """A figure that a certificate bounds."""
+
+    title: str
+    claim: str  # of the model, with a place for the `bound` and perhaps for a `subject`
+    form: str
+    keyword: str | None  # of the option that sets its limit
+    kept: bool = False  # whether it is a share that is kept, and not a loss
+
+
 BOUNDS = {
-    "drop": ("Drop in top-1, points", "loses at most {} points of top-1", ".2f", "--max-drop"),
-    "flips": ("Flips per 100 positives", "loses at most {} decisions per 100 positives", ".2f", "--max-drop"),
-    "r2_drop": ("Drop in R², points", "loses at most {} points of R²", ".2f", "--max-drop"),
-    "iou_drop": ("Drop in mean IoU, points", "loses at most {} points of mean IoU", ".2f", "--max-drop"),
-    "cosine": ("Mean cosine", "keeps a mean cosine of at least {}", ".3f", "--min-cosine"),
-    "patch_cosine": ("Mean cosine per patch", "keeps a mean cosine per patch of at least {}", ".3f", "--min-cosine"),
-    "neighbours": ("Neighbours kept", "keeps a share of at least {} of nearest neighbours", ".3f", "--min-neighbours"),
-    "recall": ("Recall@10", "keeps a recall@10 of at least {}", ".3f", "--min-recall"),
+    "drop": Bounded("Drop in top-1, points", "loses {bound} points of top-1", ".2f", "max_drop"),
+    "flips": Bounded("Flips per 100 positives", "loses {bound} decisions per 100 positives", ".2f", "max_drop"),
+    "recall_drop": Bounded("Drop in recall, points", "loses {bound} points of its recall of {subject}", ".2f", None),
+    "r2_drop": Bounded("Drop in R², points", "loses {bound} points of R²", ".2f", "max_drop"),
+    "large_errors": Bounded(
+        "Images with an error above one standard deviation, %",
+        "errs by more than one standard deviation on {bound}% of the images",
+        ".2f",
+        "max_drop",
+    ),
+    "iou_drop": Bounded("Drop in mean IoU, points", "loses {bound} points of mean IoU", ".2f", "max_drop"),
+    "within_distance": Bounded(
+        "Vectors within the distance",
+        "keeps {bound} of the vectors within a cosine distance of {subject}",
+        ".1%",
+        None,
+        kept=True,
+    ),
+    "cosine": Bounded("Mean cosine", "keeps a mean cosine of {bound}", ".3f", "min_cosine", kept=True),
+    "patch_cosine": Bounded(
+        "Mean cosine per patch", "keeps a mean cosine per patch of {bound}", ".3f", "min_cosine", kept=True
+    ),
+    "neighbours": Bounded(
+        "Neighbours kept", "keeps a share of {bound} of nearest neighbours", ".3f", "min_neighbours", kept=True
+    ),
+    "recall": Bounded("Recall@10", "keeps a recall@10 of {bound}", ".3f", "min_recall", kept=True),
 }
 CHANGES = {
-    "embedding": "nearest neighbours changed",
+    "embedding": "images lost their nearest neighbour from their five nearest",
     "features": "images have a patch that moved far",
     "segmentation": "masks changed",
 }
@@ -46,24 +79,56 @@ def original_text(report: Report, name: str = "the original") -> str:
 
 def certificate_text(report: Report) -> str:
     """Puts the certificate into words."""
-    certificate = report["certificate"]
-    opening = (certificate["verdict"] or "no budget").capitalize()
-    if not certificate["images"]:
-        return f"{opening}: no images were given, so the model's accuracy is unmeasured."
-    _, claim, form, _ = BOUNDS[certificate["figure"]]
-    bound, limit = f"{certificate['bound']:{form}}", f"{certificate['limit']:g}"
-    if certificate["verdict"] == "broken":
-        claim = claim.replace("most", "least") if "most" in claim else claim.replace("least", "most")
-        bound = f"{certificate['breach']:{form}}"
-        claim += " if changed answers count as lost" * bool(report["review"])
-    opening += f": with {certificate['confidence']:.0%} confidence, the model"
-    what = CHANGES.get(report["task"], "answers changed")
-    changed = f"{certificate['changed']:,} of {certificate['images']:,} {what}"
-    if certificate["verdict"] == "certified":  # the choice among candidates keeps this claim, and no tighter one
-        return f"{opening} {claim.format(limit)}. The bound is {bound}, and {changed}.".replace(" 1 points", " 1 point")
-    return (
-        f"{opening} {claim.format(bound)}{f', against a budget of {limit}' * bool(certificate['verdict'])}. {changed}."
+    certificate, verdict = report["certificate"], report["certificate"]["verdict"]
+    opening = (verdict or "no budget").capitalize()
+    changed = (
+        certificate["images"] and f"{certificate['changed']:,} of {certificate['images']:,} {changes_text(report)}"
     )
+    if verdict == "exact":
+        return f"{opening}: the model computes what the original does, up to rounding.{f' {changed}.' * bool(changed)}"
+    if not changed:
+        return f"{opening}: no images were given, so the model's accuracy is unmeasured."
+    form = BOUNDS[certificate["figure"]].form
+    opening += f": with {certificate['confidence']:.0%} confidence, the model"
+    if verdict == "certified":  # the choice among candidates keeps this claim, and no tighter one
+        claim = _claim(certificate, _limit(certificate))
+        return f"{opening} {claim}. The bound is {certificate['bound']:{form}}, and {changed}.{_backing(certificate)}"
+    if verdict == "broken":
+        claim = _claim(certificate, f"{certificate['breach']:{form}}", beyond=True)
+        claim += " if changed answers count as lost" * bool(report["review"])
+    else:
+        claim = _claim(certificate, f"{certificate['bound']:{form}}")
+    if verdict == "undecided" and certificate["holds"]:
+        return f"{opening} {claim}, but a small class has too few images to show what it loses. {changed}."
+    return f"{opening} {claim}{f', against a budget of {_limit(certificate)}' * bool(verdict)}. {changed}."
+
+
+def changes_text(report: Report) -> str:
+    """Says what the count of changed images counts."""
+    distances = (one["subject"] for one in report["certificate"]["conditions"] if one["figure"] == "within_distance")
+    if distance := next(distances, None):
+        return f"vectors moved further than {distance}"
+    return CHANGES.get(report["task"], "answers changed")
+
+
+def _claim(condition: Report, value: str, beyond: bool = False) -> str:
+    """What is shown of the model: that it is within this value or, if it is broken, `beyond` it."""
+    figure = BOUNDS[condition["figure"]]
+    side = "at least" if figure.kept != beyond else "at most"
+    return figure.claim.format(bound=f"{side} {value}", subject=condition["subject"]).replace(" 1 points", " 1 point")
+
+
+def _limit(condition: Report) -> str:
+    return format(condition["limit"], ".0%" if BOUNDS[condition["figure"]].form.endswith("%") else "g")
+
+
+def _backing(certificate: Report) -> str:
+    """What the secondary conditions add to a certified model's claim."""
+    if not (backing := [one for one in certificate["conditions"] if one["secondary"]]):
+        return ""
+    first = backing[0] | ({"subject": f"each of {len(backing)} small classes"} if len(backing) > 1 else {})
+    ceiling = " The bound on R² counts an error only up to that size." * (first["figure"] == "large_errors")
+    return f" It {_claim(first, _limit(first))}.{ceiling}"
 
 
 def speed_text(report: Report) -> str:
@@ -75,18 +140,8 @@ def speed_text(report: Report) -> str:
 
 def advice(report: Report, folder: str) -> list[str]:
     """What would give a faster model, or a verdict."""
-    certificate, lines = report["certificate"], list[str]()
-    if certificate["verdict"] == "undecided":
-        cure = "No number of images that Tersa can use would certify this budget."
-        if more := certificate["more_images"]:
-            cure = f"About {more:,} {'more ' * bool(certificate['images'])}images would decide; they need no labels."
-        lines.append(f"So only the mildest step was taken: the model is exported, and computes what it did. {cure}")
-    if wider := certificate["wider"]:
-        speed = f"{math.floor(10 * wider['speedup']) / 10:g}"
-        if wider["bound"] is not None:
-            option = f"{BOUNDS[wider['figure']][3]} {_outward(wider['bound'], wider['figure'])}"
-            lines.append(f"With {option}, these images would certify a model about {speed}× as fast as the original.")
-        lines.append(f"With --min-speedup {speed}, Tersa ships a model of that speed, whatever it loses.")
+    certificate = report["certificate"]
+    lines = shortfall_lines(certificate) if certificate["verdict"] in ("exact", "undecided") else []
     if review := report["review"]:
         lines.append(
             f"Label {review['images']:,} images, and the model could be up to {review['speedup']:.0f}× as fast as the "
@@ -96,8 +151,33 @@ def advice(report: Report, folder: str) -> list[str]:
     return lines
 
 
-def _outward(bound: float, figure: str) -> str:
-    """Rounded so that the budget allows it."""
-    if BOUNDS[figure][3] == "--max-drop":
-        return f"{math.ceil(10 * bound) / 10:g}"
-    return f"{max(math.floor(100 * bound) / 100, 0):g}"
+def shortfall_lines(shortfall: Report) -> list[str]:
+    """Says that the images cannot support the budget, and what would."""
+    given, more, fewest = shortfall["given_images"], shortfall["more_images"], shortfall["fewest_more_images"]
+    where = " outside the training split" * shortfall["outside_training"]
+    cause = f"{given:,} different images{where} are too few" if given else "There are no images"
+    lines = ["No faster model can be certified at this budget, with any number of images that Tersa can use."]
+    if more:
+        lines = [
+            f"{cause} to certify a faster model at this budget. That takes {given + fewest:,} at the least. To decide "
+            f"in one go, add about {more:,}, which need no labels. {ONE_LOOK}"
+        ]
+    if wider := shortfall["wider"]:
+        flags = " ".join(f"{flag_of(keyword)} {value:g}" for keyword, value in wider.items())
+        lines.append(f"With {flags}, these images could certify one.")
+    return [*lines, "With --min-speedup, Tersa ships a model of that speed, whatever it loses."]
+
+
+def wider_budget(conditions: list[Report]) -> dict[str, float] | None:
+    """Limits that leave room beyond the bounds that fail. It is None if no option could widen them enough."""
+    wider = dict[str, float]()
+    for condition in filter(lambda one: not one["holds"], conditions):
+        figure = BOUNDS[condition["figure"]]
+        loss = WIDER * (1 - condition["bound"] if figure.kept else condition["bound"])
+        if not figure.keyword or not loss < (1 if figure.kept else 100):
+            return None
+        if figure.kept:
+            wider[figure.keyword] = math.floor(1000 * (1 - loss)) / 1000
+        else:
+            wider[figure.keyword] = max(math.ceil(10 * loss) / 10, wider.get(figure.keyword, 0))
+    return wider or None

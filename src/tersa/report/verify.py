@@ -4,6 +4,7 @@ import numpy as np
 
 from tersa.report.frame import Report, render_page
 from tersa.report.speedup import FIGURES
+from tersa.report.verdict import ONE_LOOK, changes_text
 
 VERIFY_REPORT_VERSION = 1
 SHARES = "classification", "multilabel"  # the tasks whose mix of answers is a share for each label
@@ -49,7 +50,7 @@ def latency_text(report: Report) -> str:
 def advice(report: Report, folder: str) -> list[str]:
     """Says what to do about the verdict. `folder` is the one that holds the review."""
     certificate, lines = report["certificate"], list[str]()
-    if certificate["verdict"] == "certified":
+    if certificate["verdict"] in ("certified", "exact"):
         return lines
     if review := report["review"]:
         effect = "could certify it" if certificate["labels_could_certify"] else "would show what it really loses"
@@ -58,17 +59,18 @@ def advice(report: Report, folder: str) -> list[str]:
             f"{effect}: open {folder}/review.html, and then add --labels FILE."
         )
     if more := certificate["more_images"]:
-        lines.append(f"About {more:,} more images would certify it, if they lose as these do.")
+        lines.append(f"About {more:,} more images would certify it, if they lose as these do. {ONE_LOOK}")
     elif certificate["verdict"] == "broken":
         lines.append(
             "For a model that suits these images, add them to the first ones, and run `speedup` with --resume."
         )
-    elif not certificate["labels_could_certify"]:
-        lines.append("Its loss is too near the budget, or above it, for these images to tell. More of them may.")
+    elif not (certificate["labels_could_certify"] or certificate["holds"]):
+        lines.append(f"Its loss is too near the budget, or above it, for these images to tell. More may. {ONE_LOOK}")
     return lines
 
 
 def render(report: Report, changed: list[np.ndarray], folder: str) -> str:
     """Writes the page of `verify`."""
     words = {"drift": drift_lines(report), "latency": latency_text(report), "advice": advice(report, folder)}
+    words["changes"] = changes_text(report)
     return render_page("verify.html", report=report, pictures=changed, figures=FIGURES, **words)

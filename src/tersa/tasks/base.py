@@ -2,41 +2,30 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, get_args, runtime_checkable
+from typing import Any, ClassVar, get_args
 
 import numpy as np
 from PIL import Image
 
 from tersa.adapt.imagenet import default_labels
+from tersa.certify.budget import Budget, Quality, Tolerance
+from tersa.certify.images import ImageSet, Reference
 from tersa.data.dataset import UNLABELLED, Dataset
 from tersa.data.listing import Listing
 from tersa.data.stream import Stream, reading_notes
 from tersa.deploy.runner import Runner
 from tersa.errors import TersaError
-from tersa.measure.certificate import Condition
-from tersa.measure.intervals import Estimate
 from tersa.models.any_spec import AnySpec
 from tersa.models.outputs import TaskName
 from tersa.models.picture import Picture
+from tersa.options import flag_of
 from tersa.progress import notice
 from tersa.report.drawing import draw_caption
 from tersa.tasks.maps import refuse_map
 
 Row = dict[str, Any]
-Quality = dict[str, Estimate]
 
-EXACT = 1e-4  # stands in for a budget of zero, as a divisor
 ROUNDING = 2e-3  # relative, between two exports of one model
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    """The user's options, from which a task makes its budget."""
-
-    max_drop: float
-    min_cosine: float
-    min_neighbours: float
-    min_recall: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -45,60 +34,14 @@ class RowOptions:
     min_score: float | None = None
 
 
-class Budget(Protocol):
-    """How much a faster model may differ from the original. Arrays have a row per image."""
-
-    def distortion(self, original: np.ndarray, new: np.ndarray) -> float:
-        """A figure steady enough to compare two candidates on a few images."""
-
-    def spent(self, original: np.ndarray, new: np.ndarray) -> float:
-        """About what share of the budget is used. It guides the search, and never decides."""
-
-    def conditions(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> list[Condition]:
-        """What the certificate must show."""
-
-    def quality(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> Quality:
-        """Other figures to report."""
-
-    def can_fail(self, original: np.ndarray) -> bool:
-        """Whether any outputs at all would break it."""
-
-    def changed(self, original: np.ndarray, new: np.ndarray) -> list[int]:
-        """The images whose answer changed, worst first."""
-
-
-@runtime_checkable
-class DecisionBudget(Budget, Protocol):
-    """On decisions, of which a model can be more or less sure. So a stage can answer the images that it is sure of."""
-
-    @property
-    def multilabel(self) -> bool: ...
-
-    def allowed_changes(self, original: np.ndarray) -> float:
-        """The share of the images whose answer may change."""
-
-    def gaps(self, logits: np.ndarray, answering: np.ndarray) -> np.ndarray:
-        """Returns by how much these logits back another model's answers. It is negative where they differ."""
-
-    def decisions(self, logits: np.ndarray) -> np.ndarray:
-        """Returns the decisions, in the form of labels."""
-
-    def disputed(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """Marks each image and output on which the models differ, with no label to say which is right."""
-
-
-def decision_losses(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """A changed decision counts as lost, until a label says otherwise."""
-    return np.where(labels == UNLABELLED, before != after, (before == labels) * 1 - (after == labels))
-
-
 class InferenceTask:
     name: ClassVar[str]  # for --task
     reported: ClassVar[str]  # in reports
     meaning: ClassVar[str]
     has_names = True  # whether each output has one, and so a Grad-CAM
     has_classes: ClassVar[bool] = False  # whether its answers mean nothing without those names
-    limits: ClassVar[tuple[str, ...]] = ("max_drop",)  # the fields of `Tolerance` that its budget reads
+    tolerances: ClassVar[tuple[Tolerance, ...]] = ({"max_drop": 1.0},)  # its budgets, the default first
+    most_images = 1000  # that are drawn; a loss that is rare and large needs more to bound it
     resizes = False  # whether its model may work on a smaller picture, inside its file
     gives_masks = False  # whether its rows have a `mask` for --masks, and `eval` reads true ones
     drafts = False  # whether its budget is a DecisionBudget
@@ -147,6 +90,10 @@ class InferenceTask:
         """Returns notes for the report, from the calibration set."""
         return []
 
+    def noise_floor(self, images: ImageSet, reference: Reference) -> Quality:
+        """Figures on how far the original's own outputs move for next to no reason, to compare the others with."""
+        return {}
+
     def class_rows(self, original: np.ndarray, new: np.ndarray) -> list[Row]:
         """Returns the IoU of each class for the report, if the outputs are masks."""
         return []
@@ -169,10 +116,6 @@ class InferenceTask:
         """How a report shows an image whose answer changed."""
         return picture
 
-    def counts(self, outputs: np.ndarray) -> np.ndarray:
-        """Counts the images that have each label. It is empty if the outputs are no labels."""
-        return np.zeros(0, np.int64)
-
     def mix(self, outputs: np.ndarray) -> np.ndarray:
         """Returns figures for each image, whose means show the mix of answers."""
         return outputs.reshape(len(outputs), -1, outputs.shape[-1]).mean(1)
@@ -187,6 +130,14 @@ class InferenceTask:
 
     def evaluate(self, runner: Runner, listing: Any) -> Row:
         raise NotImplementedError
+
+    def tolerance(self, named: Tolerance) -> Tolerance:
+        """Completes each budget of which the user named a limit, or else gives the default. It refuses other limits."""
+        if others := [name for name in named if not any(name in one for one in self.tolerances)]:
+            own = " or ".join(flag_of(next(iter(one))) for one in self.tolerances)
+            raise TersaError(f"The budget of the task {self.name} has no {flag_of(others[0])}. Use {own}.")
+        chosen = [one for one in self.tolerances if one.keys() & named.keys()] or self.tolerances[:1]
+        return {name: named.get(name, default) for one in chosen for name, default in one.items()}
 
     def budget(self, tolerance: Tolerance, outputs: np.ndarray, notes: list[str]) -> Budget:
         """Makes the budget, from the original's outputs on the search's images."""

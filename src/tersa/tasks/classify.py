@@ -7,17 +7,18 @@ from typing import ClassVar
 import numpy as np
 import scipy
 
+from tersa.certify.bounds import Condition
+from tersa.certify.budget import EXACT, Quality, Tolerance, decision_losses
 from tersa.data.dataset import UNLABELLED
 from tersa.data.listing import Listing
 from tersa.deploy.runner import Runner
 from tersa.errors import TersaError
 from tersa.measure import fidelity
-from tersa.measure.certificate import Condition
 from tersa.measure.intervals import difference_estimate, mean_estimate, share_estimate, with_interval
 from tersa.models.any_spec import AnySpec
 from tersa.models.outputs import probabilities
 from tersa.models.picture import Picture
-from tersa.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance, decision_losses
+from tersa.tasks.base import HeldOut, InferenceTask, Row, RowOptions
 
 POINTS_PER_NAT = 40  # of KL: about what top-1 loses, at the errors that a budget near one point allows
 STEADY_TEMPERATURE = 3.0  # flattens the logits, so that a few doubtful images do not decide a mean over 64
@@ -28,6 +29,7 @@ class Classify(InferenceTask):
     name, reported = "classify", "classification"
     meaning = "The outputs are for classes, of which each image has one"
     drafts = has_classes = True
+    most_images = 4000
 
     def __init__(self, spec: AnySpec, basis: str | None) -> None:
         super().__init__(spec, basis)
@@ -47,9 +49,6 @@ class Classify(InferenceTask):
     def rows(self, output: np.ndarray, options: RowOptions, picture: Picture) -> list[Row]:
         return [self.ranked(output, options.top)]
 
-    def counts(self, outputs: np.ndarray) -> np.ndarray:
-        return np.bincount(outputs.argmax(-1), minlength=outputs.shape[1])
-
     def mix(self, outputs: np.ndarray) -> np.ndarray:
         return _chosen(outputs)
 
@@ -61,9 +60,9 @@ class Classify(InferenceTask):
 
     def budget(self, tolerance: Tolerance, outputs: np.ndarray, notes: list[str]) -> "TopOneBudget":
         if fidelity.expected_drop(outputs, -outputs).mean() >= FLATTEST:
-            return TopOneBudget(tolerance.max_drop)
+            return TopOneBudget(tolerance["max_drop"])
         notes.append("The model's probabilities are nearly even. If its outputs are not classes, pass --task.")
-        return TopOneBudget(tolerance.max_drop, float(outputs.std(-1).mean()) / STEADY_TEMPERATURE)
+        return TopOneBudget(tolerance["max_drop"], float(outputs.std(-1).mean()) / STEADY_TEMPERATURE)
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tersa.certify.bounds import Condition
+from tersa.certify.budget import EXACT, Quality, Tolerance
 from tersa.data.listing import Listing
 from tersa.deploy.runner import Runner
 from tersa.errors import TersaError
 from tersa.measure import fidelity
-from tersa.measure.certificate import Condition
 from tersa.measure.intervals import mean_estimate
 from tersa.models.any_spec import AnySpec
 from tersa.models.picture import Picture
-from tersa.tasks.base import EXACT, InferenceTask, Quality, Row, RowOptions, Tolerance
+from tersa.tasks.base import InferenceTask, Row, RowOptions
 from tersa.tasks.maps import as_vectors, layout_of, sampled
 from tersa.tasks.neighbours import evaluate_neighbours
 
@@ -23,7 +24,7 @@ class Features(InferenceTask):
     name = reported = "features"
     meaning = "The outputs are one vector per patch"
     has_names = False
-    limits = ("min_cosine",)
+    tolerances = ({"min_cosine": 0.97},)
 
     def __init__(self, spec: AnySpec, basis: str | None) -> None:
         super().__init__(spec, basis)
@@ -69,11 +70,9 @@ class Features(InferenceTask):
         return evaluate_neighbours(runner, listing, lambda output: self.patches(output).mean(0))
 
     def budget(self, tolerance: Tolerance, outputs: np.ndarray, notes: list[str]) -> "PatchBudget":
-        if tolerance.max_drop != 1:
-            notes.append("This model gives features, so --min-cosine sets its budget, not --max-drop.")
         if self.layout != "tokens":
             notes.append("The budget is on the cosine. If the channels are the logits of classes, pass --task segment.")
-        return PatchBudget(tolerance.min_cosine)
+        return PatchBudget(tolerance["min_cosine"])
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,18 @@ from typing import ClassVar
 import numpy as np
 import scipy
 
+from tersa.certify.bounds import Condition, ratio_losses
+from tersa.certify.budget import EXACT, Quality, Tolerance, decision_losses
 from tersa.data.classes import ClassNames
 from tersa.data.dataset import UNLABELLED, Dataset
 from tersa.data.labelling import Labelling
 from tersa.data.listing import Listing
 from tersa.data.lookup import folded
 from tersa.deploy.runner import Runner
-from tersa.measure.certificate import Condition, ratio_losses
 from tersa.measure.intervals import mean_estimate, ratio_estimate, share_estimate, with_interval
 from tersa.models.outputs import probabilities
 from tersa.models.picture import Picture
-from tersa.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance, decision_losses
+from tersa.tasks.base import HeldOut, InferenceTask, Row, RowOptions
 
 YES_OR_NO = {
     **dict.fromkeys(["1", "1.0", "true", "yes", "positive", "pos"], 1.0),
@@ -32,6 +33,7 @@ class Multilabel(InferenceTask):
     name = reported = "multilabel"
     meaning = "Each output is for one label, which an image has if its sigmoid score is 0.5 or more"
     drafts = has_classes = True
+    most_images = 4000
 
     def scores(self, output: np.ndarray) -> np.ndarray:
         if self.spec.activation:
@@ -50,9 +52,6 @@ class Multilabel(InferenceTask):
 
     def answer(self, output: np.ndarray) -> Row:
         return super().answer(output) | {"label": ", ".join(self.present(output)) or "no label"}
-
-    def counts(self, outputs: np.ndarray) -> np.ndarray:
-        return _rarer_side(outputs >= 0).sum(0)
 
     def mix(self, outputs: np.ndarray) -> np.ndarray:
         return outputs >= 0
@@ -145,7 +144,7 @@ class Multilabel(InferenceTask):
         return labelling, targets if labelling.mostly(lambda cell: indices(cell) is not None) else targets * np.nan
 
     def budget(self, tolerance: Tolerance, outputs: np.ndarray, notes: list[str]) -> "FlipBudget":
-        return FlipBudget(tolerance.max_drop)
+        return FlipBudget(tolerance["max_drop"])
 
 
 @dataclass(frozen=True)

@@ -5,24 +5,27 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tersa.certify.bounds import Condition, ratio_losses
+from tersa.certify.budget import EXACT, Quality, Tolerance
 from tersa.data.dataset import UNLABELLED
 from tersa.data.listing import Listing
 from tersa.deploy.runner import Runner
 from tersa.errors import TersaError
-from tersa.measure.certificate import Condition, ratio_losses
 from tersa.measure.intervals import mean_estimate, with_interval
 from tersa.models.any_spec import AnySpec
 from tersa.models.picture import Picture
-from tersa.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance
+from tersa.tasks.base import HeldOut, InferenceTask, Row, RowOptions
 from tersa.tasks.maps import as_vectors, layout_of, sampled
 
 SHOWN = 3  # values in a caption
 NOTABLE = 0.25  # of the spread: an error from which an image is listed as changed
+CEILING = 1.0  # of the spread: the largest error that the bound on R² speaks for
 
 
 class Regression(InferenceTask):
     name = reported = "regression"
     meaning = "Each output is a quantity"
+    most_images = 4000
 
     def __init__(self, spec: AnySpec, basis: str | None) -> None:
         self.has_names = len(spec.output_shape) == 1  # and otherwise it is a map, as of depth
@@ -66,7 +69,7 @@ class Regression(InferenceTask):
         return with_interval("mae", mean_estimate(errors.mean(1))) | {"rmse": rmse} | scored.facts()
 
     def budget(self, tolerance: Tolerance, outputs: np.ndarray, notes: list[str]) -> "ErrorBudget":
-        return ErrorBudget(tolerance.max_drop)
+        return ErrorBudget(tolerance["max_drop"])
 
 
 @dataclass(frozen=True)
@@ -82,10 +85,15 @@ class ErrorBudget:
         return float(100 * _worst(original, new).mean() / max(self.max_drop, EXACT))
 
     def conditions(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> list[Condition]:
+        """No sample rules out errors that are rare and without limit, so those beyond the ceiling are counted."""
         errors, deviations = _squares(original, new)
         pairs = zip(100 * errors.T, deviations.T, strict=True)
-        outputs = (Condition("r2_drop", ratio_losses(*pair), self.max_drop, worst=100) for pair in pairs)
-        return [max(outputs, key=lambda condition: condition.bound)]
+        outputs = (Condition("r2_drop", ratio_losses(*pair), self.max_drop, 100 * CEILING**2) for pair in pairs)
+        beyond = 100.0 * (_squared_errors(original, new).max(1) > CEILING**2)
+        return [
+            max(outputs, key=lambda condition: condition.bound),
+            Condition("large_errors", beyond, self.max_drop, worst=100, counted=True, secondary=True),
+        ]
 
     def quality(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> Quality:
         drop = mean_estimate(100 * _worst(original, new))

@@ -9,18 +9,19 @@ from typing import Any, cast
 import numpy as np
 from PIL import Image
 
+from tersa.certify.bounds import Condition, ratio_losses
+from tersa.certify.budget import EXACT, Quality, Tolerance
 from tersa.data.dataset import Dataset
 from tersa.data.listing import Listing
 from tersa.data.masks import IGNORED, Masks, with_masks
 from tersa.deploy.runner import Runner
 from tersa.errors import TersaError
-from tersa.measure.certificate import Condition, ratio_losses
 from tersa.measure.intervals import mean_estimate, with_interval
 from tersa.measure.overlap import Overlap
 from tersa.models.any_spec import AnySpec
 from tersa.models.picture import Picture, in_three_colours, upright_size
 from tersa.report.drawing import class_colours, draw_classes, mask_changes
-from tersa.tasks.base import EXACT, HeldOut, InferenceTask, Quality, Row, RowOptions, Tolerance
+from tersa.tasks.base import HeldOut, InferenceTask, Row, RowOptions
 from tersa.tasks.maps import class_map, pixel_layout
 
 SAMPLED_SIDE = 128  # of the grid of each image's pixels that the budget sees
@@ -137,7 +138,7 @@ class Segment(InferenceTask):
         return with_interval("miou", overlap.mean_iou()) | figures | facts | {"notes": notes + facts["notes"]}
 
     def budget(self, tolerance: Tolerance, outputs: np.ndarray, notes: list[str]) -> "MaskBudget":
-        return MaskBudget(tolerance.max_drop, len(self.labels))
+        return MaskBudget(tolerance["max_drop"], len(self.labels))
 
     def findings(self, budget: Any, quality: Quality, original: np.ndarray) -> list[str]:
         images = (self.mix(original) > 0).sum(0)

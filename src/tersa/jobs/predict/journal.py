@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from tersa.deploy.atomic import locked
-from tersa.deploy.resume import checked_record, stopped_work
+from tersa.deploy.resume import checked_record, earlier_work
 from tersa.errors import TersaError
 from tersa.jobs.predict.answers import Answer
 from tersa.jobs.predict.formats import Format
@@ -94,7 +94,7 @@ def growing_file(
         if os.path.lexists(partial) and not (journal_path.exists() and partial.is_file()):
             raise TersaError(f"{partial} is in the way, and is not an unfinished file of Tersa's. Move it.")
         if partial.exists() and partial.stat().st_size and not (resume or force):
-            raise stopped_work(partial)
+            raise earlier_work(partial)
         entries = _entries(journal_path, partial, run or {}) if resume and partial.exists() else []
         journal = stack.enter_context(journal_path.open("ab"))
         opening = run_line(run or {})

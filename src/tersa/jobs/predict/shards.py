@@ -20,7 +20,7 @@ from typing import Any
 
 from tersa.data.stream import PAUSE_SECONDS, Stream
 from tersa.deploy.atomic import locked, write_file
-from tersa.deploy.resume import stopped_work
+from tersa.deploy.resume import earlier_work
 from tersa.errors import TersaError, first_line
 from tersa.jobs.predict.formats import FORMATS, find_format
 from tersa.jobs.predict.journal import check_run, partial_name, run_line
@@ -92,7 +92,7 @@ def _start(partial: Path, run: Row, resume: bool, force: bool) -> None:
     if resume and (partial / RUN).exists():
         check_run(partial / RUN, run)
     elif any(partial.glob("part-*")) and not force:
-        raise stopped_work(partial)
+        raise earlier_work(partial)
     else:
         shutil.rmtree(partial, ignore_errors=True)
         write_file(partial / RUN, run_line(run))

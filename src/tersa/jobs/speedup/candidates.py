@@ -7,11 +7,12 @@ from typing import Any, cast
 
 import numpy as np
 
+from tersa.certify.budget import DecisionBudget
+from tersa.certify.classes import MILD
+from tersa.certify.images import ImageSet
 from tersa.deploy.export_draft import ExportedDraft
 from tersa.jobs.speedup.backends.base import Design, Plan
-from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.search.scorer import Scorer, Trial
-from tersa.tasks.base import DecisionBudget
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,9 +20,11 @@ class Stage:
     model: Plan | ExportedDraft
     description: str
     time: float  # per image, as a multiple of the baseline's
-    outputs: Callable[[Part], np.ndarray]
-    margins: Callable[[Part], np.ndarray]  # how sure it is of each image; minus infinity where a guard stops it
+    outputs: Callable[[ImageSet], np.ndarray]
+    margins: Callable[[ImageSet], np.ndarray]  # how sure it is of each image; minus infinity where a guard stops it
     facts: dict[str, Any] = field(default_factory=dict)  # of a draft, for the report
+    exact: bool = False  # whether it is the original, up to rounding
+    mild: bool = False  # whether it is the whole model, with few of its tokens dropped
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,24 @@ class Candidate:
     stages: tuple[Stage, ...]  # any drafts, a plan, and perhaps the exact plan; or one draft alone
     thresholds: tuple[float, ...]  # for each stage but the last, the least margin at which it answers
     time: float  # the mean that the held-back images predict
+    spent: float  # the share of the budget that they predict
+    reduced_decoding: bool = False
+
+    @property
+    def exact(self) -> bool:
+        return all(stage.exact for stage in self.stages) and not self.reduced_decoding
+
+    @property
+    def mild(self) -> bool:
+        return all(stage.mild for stage in self.stages)
 
     @property
     def has_fallback(self) -> bool:
         return isinstance(self.stages[-1].model, Plan)
 
-    def answers(self, images: Part) -> tuple[np.ndarray, np.ndarray]:
+    def answers(self, images: ImageSet) -> tuple[np.ndarray, np.ndarray]:
         """The outputs, and the stage that gave each. A stage runs only on the images that reach it."""
+        images = images.decoded(self.reduced_decoding)
         outputs, route = np.empty_like(images.original), np.zeros(len(images), np.int64)
         for number, stage in enumerate(self.stages):
             if len(reached := np.flatnonzero(route == number)):
@@ -49,31 +63,38 @@ class Candidate:
 
     def design(self, exact: Plan) -> Design:
         if isinstance(only := self.stages[-1].model, ExportedDraft):
-            return Design(exact, [only], alone=True)
+            return Design(exact, [only], alone=True, reduced_decoding=self.reduced_decoding)
         gates = list(zip((stage.model for stage in self.stages), self.thresholds, strict=False))
         drafts = [model.answering_from(threshold) for model, threshold in gates if isinstance(model, ExportedDraft)]
         close_call = next((threshold for model, threshold in gates if isinstance(model, Plan)), None)
-        return Design(cast(Plan, self.stages[len(drafts)].model), drafts, close_call)
+        return Design(
+            cast(Plan, self.stages[len(drafts)].model), drafts, close_call, reduced_decoding=self.reduced_decoding
+        )
 
 
 def plan_stage(scorer: Scorer, trial: Trial, in_cascade: bool = False) -> Stage:
     """Turns a plan that was tried into a stage. In a cascade, it is timed one image at a time."""
 
-    def margins(images: Part) -> np.ndarray:
+    def margins(images: ImageSet) -> np.ndarray:
         logits = outputs(images)
         return cast(DecisionBudget, scorer.budget).gaps(logits, logits)
 
     outputs = partial(scorer.outputs, trial.plan)
     time = scorer.plan_time(trial.plan, batch=1) if in_cascade and scorer.batch > 1 else trial.time
-    return Stage(trial.plan, scorer.backend.in_words(trial.plan), time, outputs, margins)
+    plan, exact = trial.plan, scorer.backend.exact
+    mild = plan.reduction == exact.reduction or trial.spent <= MILD
+    return Stage(plan, scorer.backend.in_words(plan), time, outputs, margins, exact=plan == exact, mild=mild)
 
 
 def one_stage(scorer: Scorer, pareto_front: list[Trial]) -> list[Candidate]:
     """Makes a candidate of each plan alone."""
-    return [Candidate((plan_stage(scorer, trial),), (), trial.time) for trial in pareto_front]
+    return [Candidate((plan_stage(scorer, trial),), (), trial.time, trial.spent) for trial in pareto_front]
 
 
 def drafts_alone(scorer: Scorer, drafts: list[Stage]) -> list[Candidate]:
     """The nearest to the original comes first."""
-    ordered = sorted(drafts, key=lambda stage: scorer.distortion(stage.outputs(scorer.images)))
-    return [Candidate((stage,), (), stage.time) for stage in ordered]
+    images = scorer.images
+    ordered = sorted(drafts, key=lambda stage: scorer.distortion(stage.outputs(images)))
+    return [
+        Candidate((one,), (), one.time, scorer.budget.spent(images.original, one.outputs(images))) for one in ordered
+    ]

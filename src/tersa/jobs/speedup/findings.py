@@ -7,25 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from tersa.data.dataset import UNLABELLED
+from tersa.certify.budget import Quality
+from tersa.certify.evidence import Evidence
+from tersa.certify.images import ImageSet
+from tersa.certify.labels import labelled
+from tersa.certify.profiles import baseline
+from tersa.certify.sample import Sample
+from tersa.certify.sequence import Outcome, Tested
+from tersa.certify.shortfall import shortfall
+from tersa.certify.splits import Splits
 from tersa.jobs.speedup.backends.base import RESOLUTION, TOKEN_REDUCTION, Plan
-from tersa.jobs.speedup.baseline import baseline
 from tersa.jobs.speedup.candidates import Candidate
-from tersa.jobs.speedup.cascade.rare import Coverage
-from tersa.jobs.speedup.certify import Outcome, Tested, evidence
-from tersa.jobs.speedup.finish import ORIGINAL, SHIPPED, Finished
-from tersa.jobs.speedup.images import Part
-from tersa.jobs.speedup.labels import labelled
-from tersa.jobs.speedup.sample import Sample, most_images
+from tersa.jobs.speedup.decoding import REDUCED_DECODING
+from tersa.jobs.speedup.finish import ORIGINAL, SHIPPED, Finished, mean_time
+from tersa.jobs.speedup.preparation import Prepared
 from tersa.jobs.speedup.search.scorer import FASTER, Found, Scorer, Trial
-from tersa.jobs.speedup.splits import Splits, images_to_calibrate
 from tersa.jobs.speedup.tiers import Tier
 from tersa.measure.intervals import share_estimate
 from tersa.report.frame import Report
 from tersa.report.speedup import Pictures
-from tersa.tasks.base import InferenceTask, Quality
+from tersa.tasks.base import InferenceTask
 
-TOKEN_PICTURES, CHANGED_PICTURES, PATH_PICTURES = 4, 24, 8
+TOKEN_PICTURES, PATH_PICTURES = 4, 8
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,12 @@ class Findings:
     tier: Tier
     task: InferenceTask
     sample: Sample
+    prepared: Prepared
     splits: Splits
+    evidence: Evidence
     scorer: Scorer
     found: Found
-    candidates: list[Candidate]
-    outcome: Outcome
+    outcome: Outcome[Candidate]
     finished: Finished
     min_speedup: float | None
 
@@ -46,15 +50,16 @@ class Findings:
         """Whether a draft answered each calibration image."""
         return self.finished.tested.route < len(self.finished.design.drafts)
 
-    @cached_property
-    def changed(self) -> list[int]:
-        return self.scorer.budget.changed(self.splits.calibration.original, self.finished.outputs)
+    @property
+    def parts(self) -> dict[str, ImageSet]:
+        """The images, as the report calls them."""
+        return {"search": self.splits.held_back, "training": self.splits.training, "calibration": self.evidence.images}
 
     def figures(self, notes: list[str], no_draft: str, review_file: str) -> Report:
         """All that names no image."""
-        finished, images, budget = self.finished, self.splits.calibration, self.scorer.budget
-        own = bool(self.sample.own)
-        quality, certificate = budget.quality(images.original, finished.outputs, images.labels), self.certificate()
+        finished, images, budget = self.finished, self.evidence.images, self.scorer.budget
+        own, certificate = self.splits.calibration.own, self.certificate()
+        quality = self.evidence.quality(finished.outputs) | self.task.noise_floor(images, self.prepared.reference)
         return {
             "library": self.tier.original.library,
             "target": self.scorer.backend.target.name,
@@ -64,9 +69,10 @@ class Findings:
             "task_assumed": self.task.basis is None,
             "budget": asdict(budget),  # type: ignore[call-overload]
             "min_speedup": self.min_speedup,
-            "budget_met": certificate["verdict"] == "certified" if own and not self.min_speedup else None,
+            "budget_met": finished.tested.holds if own and not self.min_speedup else None,
             "certificate": certificate,
             "review": self.review(review_file),
+            "reduced_decoding": finished.model.preprocess.reduced_decoding,
             "batch": self.scorer.batch,
             "speedup": asdict(finished.speedup),
             "cost": self.cost(),
@@ -75,7 +81,7 @@ class Findings:
             "chosen": None if finished.design.alone else self.plan(finished.design.plan),
             "stages": self.stages,
             "draft": self.draft(),
-            "rare_classes": [(self.task.labels or ())[n] for n in Coverage.of(self.task, self.sample.own).rare],
+            "rare_classes": self.evidence.coverage.lacking_names if own else [],
             "notes": notes + (self.task.findings(budget, quality, images.original) if own else []),
             "levers": self.levers(),
             "unused_levers": [{"name": name, "why": why} for name, why in self.unused(no_draft).items()],
@@ -87,7 +93,7 @@ class Findings:
             "images": {
                 "own": own,
                 "labelled": int(labelled(images.labels).sum()),
-                "counts": {name: len(part) for name, part in self.splits.by_name.items()},
+                "counts": {name: len(part) for name, part in self.parts.items()},
             },
             "baseline": baseline(images, self.task) if own else None,
             "kept": self.scorer.work.kept,
@@ -95,63 +101,50 @@ class Findings:
         }
 
     def with_names(self, report: Report, label_source: str) -> Report:
-        sample, names = self.sample, {name: part.names.tolist() for name, part in self.splits.by_name.items()}
+        sample, names = self.sample, {name: part.names.tolist() for name, part in self.parts.items()}
         return report | {
             "notes": sample.notes + report["notes"],
-            "changed": changes(self.splits.calibration, self.finished.outputs, self.changed, self.task),
+            "changed": self.evidence.changes(self.finished.outputs, self.finished.tested.changed),
             "images": report["images"] | names | {"skipped": sample.skipped, "label_source": label_source},
         }
 
     def certificate(self) -> dict[str, Any]:
-        """Sample photos bound nothing, but they still show the speed to be had."""
-        certificate, own = self.finished.certificate, bool(self.sample.own)
-        found = evidence(certificate, self.splits.calibration, self.changed)
-        if not own:
+        """Sample photos bound nothing. They can still show that an export is exact."""
+        tested, calibration = self.finished.tested, self.splits.calibration
+        found = self.evidence.described(tested.certificate, tested.changed)
+        if not calibration.own:
             blank = {"bound": None, "mean": None}
             found |= blank | {"conditions": [one | blank for one in found["conditions"]]}
-            found |= {"evidence": "none", "images": 0, "changed": None}
-        undecided = not (self.min_speedup or (own and certificate.certified))
-        return {
-            "verdict": None if self.min_speedup else "undecided" if undecided else "certified",
-            **found,
-            "more_images": self.more_images() if undecided else None,
-            "wider": self.wider() if undecided else None,
-        }
-
-    def more_images(self) -> int | None:
-        """Returns how many more images would decide, unless no number up to the limit would."""
-        needed, sample = self.finished.certificate.images_needed(), self.sample
-        if needed is None or images_to_calibrate(needed) > most_images(self.task):
-            return None
-        return max(
-            needed - sample.validation if sample.validation else images_to_calibrate(needed) - len(sample.own), 1
+            found |= {"evidence": "none", "images": 0, "independent_images": 0, "changed": None}
+        found |= {"exact": tested.exact, "mild": tested.candidate.mild, "more_images": None, "wider": None}
+        if self.min_speedup:
+            return {"verdict": None} | found
+        if calibration.own and tested.certificate.certified:
+            return {"verdict": "certified"} | found
+        return (
+            {"verdict": "exact" if tested.exact else "undecided"} | found | shortfall(tested.certificate, calibration)
         )
-
-    def wider(self) -> dict[str, Any] | None:
-        """The fastest model that the images support at about their own least bound."""
-        if not self.sample.own:
-            return {"bound": None, "speedup": self.estimated(self.candidates[len(self.candidates) // 2].time)}
-        if len(reached := self.outcome.tested) < 2:
-            return None
-        loosest = max(reached, key=lambda tested: tested.certificate.excess).certificate.tightest.described()
-        return {"figure": loosest["figure"], "bound": loosest["bound"], "speedup": self.estimated(reached[-1].time)}
 
     def review(self, file: str) -> dict[str, Any] | None:
         if not self.outcome.review:
             return None
         return {
             "images": len(self.outcome.review),
-            "speedup": self.estimated(self.outcome.beyond[-1].time),
+            "speedup": self.estimated(mean_time(self.outcome.beyond[-1])),
             "file": file,
         }
 
     def estimated(self, time: float) -> float:
         """A speed-up over the original, carried over from a time against the shipped model's."""
-        return self.finished.speedup.value * self.finished.tested.time / time
+        return self.finished.speedup.value * mean_time(self.finished.tested) / time
 
     def quoted(self, quality: Quality) -> dict[str, Any]:
         """A drop on sample photos says little of the drop on the user's, so it is null."""
-        hidden = [] if self.sample.own else [name for name in quality if name.endswith(("_drop", "flips", "_iou"))]
+        hidden = (
+            []
+            if self.splits.calibration.own
+            else [name for name in quality if name.endswith(("_drop", "flips", "_iou"))]
+        )
         return _plain(quality) | dict.fromkeys(hidden)
 
     def cost(self) -> dict[str, Any]:
@@ -195,7 +188,9 @@ class Findings:
             "description": candidate.stages[0].description,
             "threshold": (*candidate.thresholds, None)[0],
             "share": asdict(share_estimate(self.drafted)),
-            "guarded": float(np.isinf(candidate.stages[0].margins(self.splits.calibration)).mean()),
+            "guarded": float(
+                np.isinf(candidate.stages[0].margins(self.evidence.images.decoded(candidate.reduced_decoding))).mean()
+            ),
         }
 
     def levers(self) -> list[dict[str, Any]]:
@@ -227,6 +222,9 @@ class Findings:
             "A model without it was fast enough." if self.min_speedup else "No faster model with it was certified."
         )
         reasons = dict[str, str]()
+        if self.prepared.hopeless:
+            levers = backend.low_precision, TOKEN_REDUCTION, "Draft"
+            return dict.fromkeys(levers, "These images cannot certify it at this budget.") | backend.inapplicable()
         if design.plan.precision == "fp32":
             reasons[backend.low_precision] = needless if rounded else "The model has no layers that it would speed up."
             if rounded and (share := rounded.time / self.found.trials[0].time) > FASTER:
@@ -238,13 +236,15 @@ class Findings:
             reasons[RESOLUTION] = needless if tried else "The model takes no smaller picture."
         if not design.drafts:
             reasons["Draft"] = no_draft or needless
+        if self.evidence.images.reducible.any() and not design.reduced_decoding:
+            reasons[REDUCED_DECODING] = "It is used only where it is certified."
         return reasons | backend.inapplicable()
 
     def classes(self) -> list[dict[str, Any]]:
         """Agreement on each class that the original names, the lowest first."""
         if (labels := self.task.classes) is None:
             return []
-        before, after = self.splits.calibration.original.argmax(-1), self.finished.outputs.argmax(-1)
+        before, after = self.evidence.images.original.argmax(-1), self.finished.outputs.argmax(-1)
         rows = [
             {
                 "label": labels[index],
@@ -257,57 +257,42 @@ class Findings:
         return sorted(rows, key=lambda row: (row["same_answer"]["value"], -row["images"]))
 
     def pictures(self) -> Pictures:
-        images = self.splits.calibration
+        images = self.evidence.images
         tokens = self.scorer.backend.token_pictures(self.finished.design.plan, images[:TOKEN_PICTURES])
         easy, hard = (images[self.drafted == path][:PATH_PICTURES].pictures for path in (True, False))
-        return Pictures(tokens, changed_pictures(images, self.finished.outputs, self.changed, self.task), easy, hard)
+        changed = self.evidence.changed_pictures(self.finished.outputs, self.finished.tested.changed)
+        return Pictures(tokens, changed, easy, hard)
 
     def plan(self, plan: Plan) -> dict[str, Any]:
         own = {"precision": plan.precision, "size": plan.size and list(plan.size)}
         return own | plan.reduction.model_dump(mode="json") | self.scorer.backend.described(plan)
 
-    def candidate(self, tested: Tested) -> dict[str, Any]:
-        figure = self.finished.certificate.tightest.figure
-        condition = next(one for one in tested.certificate.conditions if one.figure == figure).described()
+    def candidate(self, tested: Tested[Candidate]) -> dict[str, Any]:
+        shipped = self.finished.tested
+        condition = tested.certificate.conditions[
+            shipped.certificate.conditions.index(shipped.certificate.tightest)
+        ].described()
         return {
             "stages": [stage.description for stage in tested.candidate.stages],
-            "speedup": self.estimated(tested.time),
+            "speedup": self.estimated(mean_time(tested)),
+            "reduced_decoding": tested.candidate.reduced_decoding,
             "bound": condition["bound"],
             "mean": condition["mean"],
             "changed": len(tested.changed),
             "certified": any(tested is one for one in self.outcome.passed),
-            "chosen": tested is self.finished.tested,
+            "chosen": tested.candidate is shipped.candidate,
         }
 
     def trial(self, trial: Trial) -> dict[str, Any]:
         images = self.splits.held_back[: len(trial.outputs)]
+        unlabelled = self.task.unlabelled(len(images))
         return self.plan(trial.plan) | {
             "speedup": self.estimated(trial.time),
             "budget_spent": trial.spent,
             "chosen": trial.plan == self.finished.design.plan and len(images) == len(self.splits.held_back),
             "images": len(images),
-            "quality": self.quoted(self.scorer.budget.quality(images.original, trial.outputs, images.labels)),
+            "quality": self.quoted(self.scorer.budget.quality(images.original, trial.outputs, unlabelled)),
         }
-
-
-def changes(images: Part, outputs: np.ndarray, changed: list[int], task: InferenceTask) -> list[dict[str, Any]]:
-    """Describes each changed answer, for the private report."""
-
-    def label(index: int) -> str | None:
-        return task.classes[images.labels[index]] if task.classes and images.labels[index] != UNLABELLED else None
-
-    return [
-        {"file": images.names[index]}
-        | ({"label": label(index)} if task.labels else {})
-        | task.change(images.original[index], outputs[index])
-        for index in changed
-    ]
-
-
-def changed_pictures(images: Part, outputs: np.ndarray, changed: list[int], task: InferenceTask) -> list[np.ndarray]:
-    """Returns the pictures of the largest changes."""
-    most = changed[:CHANGED_PICTURES]
-    return list(map(task.shown, images[most].pictures, images.original[most], outputs[most]))
 
 
 def _plain(figures: Quality) -> dict[str, Any]:

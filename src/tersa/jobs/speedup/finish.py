@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tersa.certify.evidence import Evidence
+from tersa.certify.images import ImageSet
+from tersa.certify.sequence import Outcome, Tested, judged, run_test
 from tersa.deploy.checked_export import CHECKED_BATCH, check_draft_export
 from tersa.deploy.folder import Files
 from tersa.deploy.modules import RuntimeModule
 from tersa.errors import TersaError
 from tersa.jobs.speedup.backends.base import Design, Plan
 from tersa.jobs.speedup.candidates import Candidate
-from tersa.jobs.speedup.certify import Outcome, Tested, certificate_of, test
-from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.search.scorer import FASTER, Scorer
-from tersa.measure.certificate import Certificate
 from tersa.measure.intervals import Estimate
 from tersa.measure.timer import Timings, on_input, time_interleaved
 from tersa.models.outputs import OutputActivation, as_logits, is_finite
@@ -27,14 +27,23 @@ ORIGINAL, SHIPPED = "Original", "Shipped"
 NOISE = 0.85  # an estimated speed and a measured one differ by about this factor
 
 
+def mean_time(tested: Tested[Candidate]) -> float:
+    """A candidate's time on the calibration set, as a multiple of the baseline's."""
+    return tested.candidate.mean_time(tested.route)
+
+
+def _preference(tested: Tested[Candidate]) -> tuple[bool, float]:
+    """The best comes last. Decoding a large JPEG takes longer than the models that come before that differ."""
+    return tested.candidate.reduced_decoding, -mean_time(tested)
+
+
 @dataclass(frozen=True)
 class Finished:
-    tested: Tested
+    tested: Tested[Candidate]  # by the outputs of these very files
     design: Design
     model: RuntimeModule
     files: Files
     outputs: np.ndarray  # on the calibration set
-    certificate: Certificate
     levers: dict[str, Plan]  # each adds to the one before, up to the design's plan
     timings: Timings  # of the original, each lever, the shipped model and, in a cascade, each stage by its number
 
@@ -46,26 +55,32 @@ class Finished:
 @dataclass(frozen=True)
 class Finisher:
     scorer: Scorer
-    images: Part
+    evidence: Evidence
     original: Run
     original_time: float  # as a multiple of the baseline's
     activation: OutputActivation | None
     signature: Signature | None
 
-    def fastest(self, outcome: Outcome) -> Finished:
+    @property
+    def images(self) -> ImageSet:
+        return self.evidence.images
+
+    def fastest(self, outcome: Outcome[Candidate]) -> Finished:
         """Finishes the fastest certified candidate, or else the mildest. Fewer stages may beat their estimate."""
-        remaining = sorted(outcome.passed, key=lambda tested: -tested.time) or outcome.beyond[:1]
+        remaining = sorted(outcome.passed, key=_preference) or outcome.beyond[:1]
         best: Finished | None = None
         stages = 0
         while remaining:
             tested = remaining.pop()
-            expected = NOISE * self.original_time / tested.time
-            if best and (len(tested.candidate.stages) >= stages or expected <= best.speedup.value):
+            candidate, expected = tested.candidate, NOISE * self.original_time / mean_time(tested)
+            if best and (len(candidate.stages) >= stages or expected <= best.speedup.value):
+                continue
+            if best and best.design.reduced_decoding and not candidate.reduced_decoding:
                 continue
             finished = self.finish(tested)
-            if remaining and not finished.certificate.certified:  # rounding in the whole file has tipped an answer
+            if remaining and not finished.tested.holds:  # rounding in the whole file has tipped an answer
                 continue
-            stages = len(tested.candidate.stages)
+            stages = len(candidate.stages)
             best = max(filter(None, [best, finished]), key=lambda one: one.speedup.value)
         assert best is not None
         return best
@@ -75,7 +90,7 @@ class Finisher:
         most, fastest = self.original_time / min_speedup, self.original_time / candidates[-1].time
         for candidate in candidates:
             if candidate.time <= most or (candidate is candidates[-1] and fastest >= NOISE * min_speedup):
-                finished = self.finish(test(candidate, self.images, self.scorer.budget))
+                finished = self.finish(run_test(candidate, self.evidence))
                 fastest = finished.speedup.value
                 if fastest >= min_speedup and is_finite(finished.outputs):
                     return finished
@@ -85,7 +100,7 @@ class Finisher:
             f"fastest reached about {fastest:.1f}. Try a lower --min-speedup, with --resume to reuse this run's work."
         )
 
-    def finish(self, tested: Tested) -> Finished:
+    def finish(self, tested: Tested[Candidate]) -> Finished:
         notice("Building the file, and testing and timing it as it will be served")
         scorer, backend = self.scorer, self.scorer.backend
         design = replace(tested.candidate.design(backend.exact), activation=self.activation, signature=self.signature)
@@ -95,14 +110,12 @@ class Finisher:
         for draft in design.drafts:
             check_draft_export(draft, pixels, backend.run)
         model, files = backend.ship(design)
-        if design.drafts or design.cascade or design.activation or design.signature or design.plan == backend.exact:
-            outputs = as_logits(self.images.outputs(model.session, scorer.batch, "Testing the file"), design.activation)
-        else:
-            outputs = scorer.outputs(design.plan, self.images)
-        levers, certificate = backend.levers(design.plan), certificate_of(outputs, self.images, scorer.budget)
-        return Finished(tested, design, model, files, outputs, certificate, levers, self.time(tested, levers, model))
+        served = self.images.decoded(design.reduced_decoding).outputs(model.session, scorer.batch, "Testing the file")
+        outputs, levers = as_logits(served, design.activation), backend.levers(design.plan)
+        tested = judged(tested.candidate, outputs, tested.route, self.evidence)
+        return Finished(tested, design, model, files, outputs, levers, self.time(tested, levers, model))
 
-    def time(self, tested: Tested, levers: dict[str, Plan], model: RuntimeModule) -> Timings:
+    def time(self, tested: Tested[Candidate], levers: dict[str, Plan], model: RuntimeModule) -> Timings:
         """A cascade's mean weighs each stage's time by the share of the images that it answers."""
         trim_heap()
         stages, pixels = len(tested.candidate.stages), self.images.batch(self.scorer.batch)

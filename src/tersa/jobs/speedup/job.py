@@ -6,14 +6,23 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from tersa.adapt.classes import Classes
-from tersa.data.listing import Listing
+from tersa.certify.budget import named_limits
+from tersa.certify.classes import MILD
+from tersa.certify.copies import check_reading
+from tersa.certify.evidence import Evidence
+from tersa.certify.labels import read_labels
+from tersa.certify.review import Review
+from tersa.certify.sample import draw_sample, listing_of
+from tersa.certify.sequence import Outcome, certify
+from tersa.data.images import Pictures
 from tersa.deploy.atomic import check_destination, check_not_input, keeping_work, locked
 from tersa.deploy.devices import find_device, torch_threads
 from tersa.deploy.folder import DEFAULT_TARGET
-from tersa.deploy.modules import CompiledOriginal, original_run
+from tersa.deploy.modules import timed_original
 from tersa.deploy.result import Result, write_result
 from tersa.deploy.targets import find_target
 from tersa.errors import TersaError
@@ -22,44 +31,40 @@ from tersa.jobs.speedup import options
 from tersa.jobs.speedup.candidates import Candidate, Stage, drafts_alone, one_stage
 from tersa.jobs.speedup.cascade.drafts import Drafter, Student
 from tersa.jobs.speedup.cascade.order import cascades
-from tersa.jobs.speedup.cascade.rare import Coverage
-from tersa.jobs.speedup.certify import Outcome, certify, test
+from tersa.jobs.speedup.decoding import with_reduced_decoding
+from tersa.jobs.speedup.drafting import class_notes, make_drafts
 from tersa.jobs.speedup.findings import Findings
 from tersa.jobs.speedup.finish import NOISE, Finished, Finisher
-from tersa.jobs.speedup.labels import read_labels, with_labels
-from tersa.jobs.speedup.origin import origin_of
-from tersa.jobs.speedup.reference import with_original
+from tersa.jobs.speedup.preparation import Preparation
+from tersa.jobs.speedup.reference import OriginalOutputs
 from tersa.jobs.speedup.result import checked_result, finished_result, not_alone
-from tersa.jobs.speedup.review import Review
-from tersa.jobs.speedup.sample import Images, draw_sample, most_images, with_sample_photos
 from tersa.jobs.speedup.search.resolution import with_lower_resolutions
 from tersa.jobs.speedup.search.scorer import Aim, Found, Scorer
-from tersa.jobs.speedup.splits import arranged, split
 from tersa.jobs.speedup.tiers import find_tier
 from tersa.jobs.speedup.work import Work
 from tersa.kinds import Model, model_options, resolve
+from tersa.kinds.origin import origin_of
 from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_parameters
 from tersa.models.bit_depth import read_pixel_range
 from tersa.models.preprocess import Preprocess
-from tersa.options import Statistics, check_batch_and_threads
+from tersa.options import Statistics, check_batch_and_threads, check_ranges
 from tersa.progress import notice, showing_progress
 from tersa.resources import default_threads
 from tersa.tasks import introduced
-from tersa.tasks.base import Tolerance
 
-# The share of the budget that the search goes up to. Labels or a later stage can make up for some of a decision's.
-DECISION_AIM, RARE_CLASS_AIM = 2.0, 0.1
-RECALL_BELOW_NEIGHBOURS = 0.1  # by default, so that one option loosens both
+DECISION_AIM = 2.0  # the share of the budget that the search goes up to; labels or a later stage can make up for some
 BYTES_PER_PARAMETER = 9  # in the saved folder: int8, and float32 twice
 
 
 def speedup(
     model_or_name: Model,
-    images: Images = None,
-    max_drop: float = 1.0,
+    images: Pictures | None = None,
+    max_drop: float | None = None,
     *,
     labels: str | os.PathLike[str] | None = None,
+    folder_labels: bool = True,
+    near_copies: str | None = None,
     task: str | None = None,
     weights: str | os.PathLike[str] | None = None,
     classes: Classes | None = None,
@@ -69,8 +74,9 @@ def speedup(
     check: bool = False,
     target: str = DEFAULT_TARGET,
     pixel_range: str | float | Sequence[float] | None = None,
-    min_cosine: float = 0.97,
-    min_neighbours: float = 0.9,
+    max_distance: float | None = None,
+    min_cosine: float | None = None,
+    min_neighbours: float | None = None,
     min_recall: float | None = None,
     min_speedup: float | None = None,
     batch: int = 1,
@@ -89,9 +95,11 @@ def speedup(
 ) -> Result:
     """The fastest form of an image model that is certified within a budget, on this machine and at this batch size.
 
-    A classifier's budget is `max_drop`, in points of top-1. A changed answer counts as lost, unless the folder or the
-    table `labels` says otherwise. An embedding's budget is `min_cosine`, `min_neighbours` and `min_recall`.
+    A classifier's budget is `max_drop`, in points of top-1, and 1 by default. A changed answer counts as lost, unless
+    the table `labels`, or with `folder_labels` the folder, says otherwise. An embedding's budget is `max_distance`,
+    0.01 by default, or else `min_cosine`, `min_neighbours` and `min_recall`.
     With `min_speedup` in their place, it is the most accurate form that is so many times as fast.
+    `near_copies` is "keep" if future images will look like these, as from a fixed camera, or "merge" if they will not.
     `task` says what the outputs mean. For multilabel, regression and segment, `max_drop` is in flips, and in points of
     R² and of mean IoU.
     `weights` is a checkpoint for the named architecture. `classes` names the outputs, or makes CLIP a classifier.
@@ -103,23 +111,22 @@ def speedup(
     With `output`, the folder is checked before the search and saved after it, and `resume` keeps what still holds.
     """
     call, started = Call(speedup, dict(locals())), time.monotonic()
-    options.check_ranges(max_drop=(max_drop, 100), min_cosine=(min_cosine, 1), min_neighbours=(min_neighbours, 1))
-    options.check_ranges(min_recall=(min_recall or 0, 1), seed=(seed, math.inf))
+    limits = named_limits(call.arguments)
+    check_ranges(seed=(seed, math.inf))
+    check_reading(near_copies)
     options.check_method(reducer, draft, fallback, recover, images)
-    options.check_min_speedup(min_speedup, (max_drop, min_cosine, min_neighbours, min_recall) != (1, 0.97, 0.9, None))
+    options.check_min_speedup(min_speedup, bool(limits))
     check_batch_and_threads(batch, threads)
     of_model = model_options(call.arguments)
     folder = None if output is None or check else Path(output)
     levels = read_pixel_range(pixel_range)
-    recall = max(round(min_neighbours - RECALL_BELOW_NEIGHBOURS, 6), 0) if min_recall is None else min_recall
-    tolerance = Tolerance(max_drop, min_cosine, min_neighbours, recall)
     if resume and not folder and not check:
         raise TersaError("To resume, give the output folder of the earlier run.")
     runtime = find_target(target)
     place, threads = find_device(runtime.prepare(device)), threads or default_threads()
 
     with locked(folder) if folder else nullcontext(), showing_progress(progress), torch_threads(threads):
-        listed = Listing(Path(images)) if isinstance(images, str | os.PathLike) else images  # before a download
+        listed = listing_of(images)
         kind = resolve(model_or_name, preprocess, **of_model)
         draft_kind = None if isinstance(draft, bool) else resolve(draft)
         inputs = kind.paths + (draft_kind.paths if draft_kind else ())
@@ -128,6 +135,7 @@ def speedup(
             force = options.check_output(folder, resume, force, runtime)
         tier = find_tier(kind)
         meaning = introduced(tier.spec, task)
+        tolerance = meaning.tolerance(limits)
         notice(f"Tier {tier.number}. {tier.explanation}")
         if check:
             return checked_result(kind.name, tier, meaning)
@@ -139,66 +147,59 @@ def speedup(
         batch = options.served_batch(batch, tier)
         if folder:
             check_destination(folder, force, BYTES_PER_PARAMETER * count_parameters(meaning.spec))
-        one_stage_only, no_draft = options.cascade_limits(meaning, runtime, draft, fallback, max_drop)
+        one_stage_only, no_draft = options.cascade_limits(meaning, runtime, draft, fallback, tolerance)
         student = Student.of(draft_kind) if draft_kind else None
 
         origin = origin_of(kind, tier.original)
         work = Work(origin.probe, folder, resume)
         if len(meaning.spec.output_shape) > 1:  # each task keeps its own sample of a map
             work = work.within(meaning.name)
-        history = work.history()
-        sample = with_sample_photos(draw_sample(listed, meaning, seed, history.seen), meaning)
-        sample, history = arranged(sample, history, seed)
-        table = None if labels is None else read_labels(Path(labels), sample, meaning)
-        notes = tier.notes + ([f"There is no draft. {no_draft}"] if no_draft and recover else [])
+        sample = draw_sample(listed, meaning, seed, folder_labels)
+        table = None if labels is None else read_labels(Path(labels), sample)
+        notes = tier.notes + sample.caveats + ([f"There is no draft. {no_draft}"] if no_draft and recover else [])
         for note in filter(None, [(table.table if table else sample.listed).source, *sample.notes, *notes]):
             notice(note)
-        backend, served = tier.backend(sample.images, threads, runtime), find_device(runtime.device)
+        with work.starting():
+            preparation = Preparation(meaning, tolerance, near_copies, seed, not min_speedup, notes)
+            backend_for = partial(tier.backend, threads=threads, target=runtime)
+            prepared = preparation.run(sample, table, OriginalOutputs(tier.original, place, work), backend_for)
+
+        splits, budget, served = prepared.splits, prepared.budget, find_device(runtime.device)
         machine = describe_machine(served, threads)
-        work.start(history)
-
-        sample = with_original(sample, tier.original, meaning, place, backend, work)
-        sample = with_labels(sample, table)
-        splits = split(sample)
-        budget = meaning.budget(tolerance, splits.held_back.original, notes)
-        if not budget.can_fail(splits.held_back.original):
-            warning = "This budget is so wide that no model could fail it, so it protects nothing."
-            notes.append(warning)
-            notice(warning, always=True)
-        coverage = Coverage.of(meaning, sample.own)
-        notes += coverage.notes(meaning.labels or (), most_images(meaning))
-
-        scorer = Scorer(backend, budget, splits.held_back, batch, work, json.dumps(machine))
+        scorer = Scorer(prepared.backend, budget, splits.held_back, batch, work, json.dumps(machine))
         scorer.say_whether_times_hold()
-        spent = RARE_CLASS_AIM if coverage.overlooked else DECISION_AIM if meaning.drafts else 1
-        original = (original_run if served.type == "cpu" else CompiledOriginal)(tier.original, served)
-        original_time = scorer.time("the original", lambda: original)
-        aim = Aim(spent, NOISE * original_time / min_speedup if min_speedup else math.inf)
-        found = tier.search(scorer, aim, reducer) if fallback else Found([])
-        found = with_lower_resolutions(found, scorer, aim) if meaning.resizes else found
-        drafts = list[Stage]()
-        if not no_draft:
-            drafts, splits = Drafter(scorer, meaning, recover, seed, notes, place).run(sample, coverage, student)
-        if not fallback:
-            candidates = drafts_alone(scorer, drafts)
-        elif one_stage_only:
+        original = timed_original(tier.original, served)
+        original_time = scorer.time("the original, bare", lambda: original)
+        if prepared.hopeless and fallback:
+            found = Found([scorer.trial(prepared.backend.exact)])
             candidates = one_stage(scorer, found.pareto_front)
         else:
-            candidates = cascades(scorer, found.pareto_front, drafts)
-        if not candidates:
-            raise TersaError(" ".join(["No draft could be made, so leave out --no-fallback.", *notes]))
+            drafter, drafts = Drafter(scorer, meaning, recover, seed, notes, place), list[Stage]()
+            if not no_draft:
+                drafts, splits = make_drafts(drafter, student, splits, prepared.reference)
+            spent = MILD if splits.overlooks_a_class(budget) else DECISION_AIM if meaning.drafts else 1
+            aim = Aim(spent, NOISE * original_time / min_speedup if min_speedup else math.inf)
+            found = tier.search(scorer, aim, reducer) if fallback else Found([])
+            found = with_lower_resolutions(found, scorer, aim) if meaning.resizes else found
+            candidates = _ordered(scorer, found, drafts, one_stage_only)
+            candidates = candidates if min_speedup else with_reduced_decoding(candidates, scorer)
 
-        finisher = Finisher(scorer, splits.calibration, original, original_time, tier.activation, tier.signature)
-        outcome, finished = _choose(candidates, finisher, min_speedup, certifies=bool(sample.own))
-        review = Review(meaning, sample, splits.calibration, outcome.review, table)
-        if not (fallback or min_speedup or (outcome.passed and finished.certificate.certified)):
+        evidence = Evidence.of(splits.calibration, budget)
+        notes += class_notes(splits, evidence, has_budget=not min_speedup)
+        if not any(min_speedup or evidence.allows(candidate.mild) for candidate in candidates):
+            raise TersaError(" ".join(["No draft could be made, so leave out --no-fallback.", *notes]))
+        finisher = Finisher(scorer, evidence, original, original_time, tier.activation, tier.signature)
+        outcome, finished = _choose(candidates, finisher, min_speedup)
+        review = Review(meaning, sample.listed, evidence.images, outcome.review, table)
+        if not (fallback or min_speedup or (outcome.passed and finished.tested.holds)):
             raise not_alone(finished, review, call)
 
         with keeping_work(work.folder if folder else None):
             findings = Findings(
-                tier, meaning, sample, splits, scorer, found, candidates, outcome, finished, min_speedup
+                tier, meaning, sample, prepared, splits, evidence, scorer, found, outcome, finished, min_speedup
             )
             facts = {"model": kind.name, "machine": machine, "seed": seed, "seconds": round(time.monotonic() - started)}
+            facts["near_copies"] = near_copies
             facts["resized"] = list(meaning.spec.preprocess.crop) if image_size else None
             result = finished_result(findings, facts, notes, no_draft, review, origin, call, inputs)
             if folder:
@@ -206,17 +207,20 @@ def speedup(
     return result
 
 
+def _ordered(scorer: Scorer, found: Found, drafts: list[Stage], one_stage_only: bool) -> list[Candidate]:
+    """The candidates, from the mildest to the fastest. With no plan to fall back on, each is a draft alone."""
+    if not found.trials:
+        return drafts_alone(scorer, drafts)
+    return one_stage(scorer, found.pareto_front) if one_stage_only else cascades(scorer, found.pareto_front, drafts)
+
+
 def _choose(
-    candidates: list[Candidate], finisher: Finisher, min_speedup: float | None, certifies: bool
-) -> tuple[Outcome, Finished]:
-    """Picks the model to ship. Sample photos certify nothing, so with those it is the mildest."""
-    images, budget = finisher.images, finisher.scorer.budget
+    candidates: list[Candidate], finisher: Finisher, min_speedup: float | None
+) -> tuple[Outcome[Candidate], Finished]:
+    """Picks the model to ship."""
     if min_speedup:
         finished = finisher.fast_enough(candidates, min_speedup)
         return Outcome([], [finished.tested]), finished
-    if certifies:
-        notice(f"Testing the candidates, the mildest first, on {len(images):,} unseen images")
-        outcome = certify(candidates, images, budget)
-    else:
-        outcome = Outcome([], [test(candidates[0], images, budget)])
+    notice(f"Testing the candidates, the mildest first, on {len(finisher.images):,} unseen images")
+    outcome = certify(candidates, finisher.evidence)
     return outcome, finisher.fastest(outcome)

@@ -2,31 +2,27 @@
 
 from pathlib import Path
 
+from tersa.certify.budget import Tolerance
+from tersa.data.images import Pictures
 from tersa.deploy.atomic import check_destination
 from tersa.deploy.folder import MANIFEST, WEIGHTS
+from tersa.deploy.resume import work_folder
 from tersa.deploy.targets.base import Target
 from tersa.errors import TersaError
-from tersa.jobs.speedup.sample import Images
 from tersa.jobs.speedup.tiers import Tier
-from tersa.jobs.speedup.work import check_work_folder, work_folder
+from tersa.jobs.speedup.work import check_work_folder
 from tersa.kinds import Model
 from tersa.nn import Site
 from tersa.nn.reducers import find_reducer
+from tersa.options import check_ranges
 from tersa.progress import notice
 from tersa.tasks.base import InferenceTask
 
 MAX_RECOVER_MINUTES = MAX_SPEEDUP = 10_000
 
 
-def check_ranges(**options: tuple[float, float]) -> None:
-    """Refuses an option outside its range. Each comes as its value and its highest value."""
-    for name, (value, highest) in options.items():
-        if not 0 <= value <= highest:
-            raise TersaError(f"{name.replace('_', '-')} must be from 0 to {highest}, not {value}.")
-
-
 def check_method(
-    reducer: str | None, draft: "bool | Model", fallback: bool, recover: float | None, images: Images
+    reducer: str | None, draft: "bool | Model", fallback: bool, recover: float | None, images: Pictures | None
 ) -> None:
     """Refuses options for the reducer and the draft that contradict one another."""
     if not fallback and (draft is False or reducer):
@@ -80,12 +76,12 @@ def served_batch(batch: int, tier: Tier) -> int:
 
 
 def cascade_limits(
-    task: InferenceTask, target: Target, draft: "bool | Model", fallback: bool, max_drop: float
+    task: InferenceTask, target: Target, draft: "bool | Model", fallback: bool, tolerance: Tolerance
 ) -> tuple[bool, str]:
     """Returns whether the model can have only one stage, and why it can have no draft, if it cannot."""
     if not task.drafts:
         one_stage, reason = True, f"A draft must know when it is sure, which the task {task.name} does not show."
-    elif draft is False or max_drop == 0:
+    elif draft is False or tolerance["max_drop"] == 0:
         one_stage, reason = True, "It was turned off, or the budget is zero."
     elif fallback and not target.cascades:
         one_stage, reason = True, "On a GPU, a draft ships only with --no-fallback."

@@ -1,69 +1,64 @@
 """The original's outputs, which every candidate is held against."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from tersa.adapt.source import Original, reproduces
-from tersa.deploy.modules import original_run
+from tersa.certify.images import ImageSet
+from tersa.deploy.modules import original_batch, original_run
 from tersa.errors import TersaError
 from tersa.jobs.speedup.backends.base import Backend
-from tersa.jobs.speedup.images import Part
-from tersa.jobs.speedup.sample import Sample
 from tersa.jobs.speedup.work import Work
 from tersa.models.any_spec import signature_of
-from tersa.models.outputs import check_finite
 from tersa.models.spec import Run
 from tersa.progress import notice
 from tersa.tasks.base import InferenceTask
 
-BATCH, GPU_BATCH = 4, 32
+KEY, CHECKED_IMAGES = "original", 4
 
 
-def with_original(
-    sample: Sample, model: Original, task: InferenceTask, device: torch.device, backend: Backend, work: Work
-) -> Sample:
-    """Gives each image the original's output, from the work folder where that has it."""
+@dataclass(frozen=True)
+class OriginalOutputs:
+    """Call it with images. It runs the original only on those that the work folder has no output for."""
 
-    def exact() -> Run:
+    model: Original
+    device: torch.device
+    work: Work
+    backend: Backend | None = None  # whose export may stand in for the original
+
+    def __call__(self, images: ImageSet) -> np.ndarray:
+        def announced() -> Run:
+            notice(f"Running the original on {len(images):,} images, to compare faster models with")
+            return self._fastest(images.batch(CHECKED_IMAGES))
+
+        return self.work.outputs(KEY, images, announced, original_batch(self.device), "Running the original")
+
+    def _fastest(self, pixels: np.ndarray) -> Run:
         """On a CPU, the float32 export can be twice as fast as PyTorch. It stands in if it gives the same outputs."""
-        notice(f"Running the original on {len(images) - known:,} images, to compare faster models with")
-        if device.type != "cpu" or signature_of(model.spec):
+        original = original_run(self.model, self.device)
+        if not self.backend or self.device.type != "cpu" or signature_of(self.model.spec):
             return original
-        run, pixels = backend.build(backend.exact), images.batch(BATCH)
+        run = self.backend.build(self.backend.exact)
         return run if reproduces(torch.from_numpy(original(pixels)), torch.from_numpy(run(pixels))) else original
 
-    images, original = sample.images, original_run(model, device)
-    if known := _still_known(images, original, task, work):
-        work.keeping(f"the original's outputs for {known:,} of the {len(images):,} images")
-    outputs = check_outputs(images, work.outputs("original", images, exact, batch_for(device), "Running the original"))
-    if np.allclose(outputs, outputs[0], rtol=1e-5, atol=0):
-        raise TersaError(
-            "The model gives the same output for every image, so no budget could fail. Check that its head is "
-            "trained, and that the images differ."
-        )
-    return replace(sample, images=replace(images, original=outputs))
+    def check_kept(self, images: ImageSet, task: InferenceTask) -> None:
+        """Refuses outputs of another model. A sigmoid can saturate on the probe, so the least sure images run again."""
+        kept = self.work.known(KEY)
+        if not (known := [row for row, digest in enumerate(images.digests) if digest in kept]):
+            return
+        again = images[sorted(known, key=lambda row: abs(kept[images.digests[row]]).max())[:CHECKED_IMAGES]]
+        before = np.stack([kept[digest] for digest in again.digests])
+        if not task.same_up_to_rounding(before, again.in_one_batch(original_run(self.model, self.device))):
+            raise self.work.of_another_model()
+        self.work.keeping(f"the original's outputs for {len(known):,} of the {len(images):,} images")
 
-
-def _still_known(images: Part, original: Run, task: InferenceTask, work: Work) -> int:
-    """How many have an output already. A sigmoid can saturate on the probe, so the least sure of them run again."""
-    kept = work.known("original")
-    known = [index for index, digest in enumerate(images.digests) if digest in kept]
-    if again := images[sorted(known, key=lambda index: abs(kept[images.digests[index]]).max())[:BATCH]]:
-        before, now = np.stack([kept[digest] for digest in again.digests]), again.outputs(original, BATCH, "")
-        if not task.same_up_to_rounding(before, now):
-            raise work.of_another_model()
-    return len(known)
-
-
-def batch_for(device: torch.device) -> int:
-    """Returns the batch size at which the original runs."""
-    return BATCH if device.type == "cpu" else GPU_BATCH
-
-
-def check_outputs(images: Part, outputs: np.ndarray, whose: str = "The model's own") -> np.ndarray:
-    """Refuses outputs that are not finite, and names the image."""
-    for name, output in zip(images.names, outputs, strict=True):
-        check_finite(output, f"{whose} output for {name}")
-    return outputs
+    def check_varied(self) -> None:
+        """Refuses a model that has given every image the same output."""
+        first, *others = self.work.known(KEY).values()
+        if all(np.allclose(output, first, rtol=1e-5, atol=0) for output in others):
+            raise TersaError(
+                "The model gives the same output for every image, so no budget could fail. Check that its head is "
+                "trained, and that the images differ."
+            )

@@ -5,16 +5,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tersa.certify.review import PAGE, REVIEW, Review
 from tersa.deploy.atomic import write_file
 from tersa.deploy.folder import INPUT, Origin
 from tersa.deploy.result import Result, Saved
+from tersa.deploy.resume import work_folder
 from tersa.errors import TersaError
 from tersa.jobs.calls import Call
 from tersa.jobs.speedup.findings import Findings
 from tersa.jobs.speedup.finish import Finished
-from tersa.jobs.speedup.review import PAGE, REVIEW, Review
 from tersa.jobs.speedup.tiers import Tier
-from tersa.jobs.speedup.work import work_folder
 from tersa.report.card import model_card
 from tersa.report.review import SAVED_AS
 from tersa.report.speedup import render
@@ -77,7 +77,7 @@ def after_review(call: Call, output: Path) -> str:
 
 def not_alone(failed: Finished, review: Review, call: Call) -> TersaError:
     """Makes the error for --no-fallback where no draft is certified, and writes the review that could change that."""
-    tightest, changed, images = failed.certificate.tightest, len(failed.tested.changed), len(review.images)
+    tightest, changed, images = failed.tested.certificate.tightest, len(failed.tested.changed), len(review.images)
     cure = "Give more images, widen --max-drop, or leave out --no-fallback."
     if review.disputes and call.arguments["output"] is not None:
         output = Path(call.arguments["output"])
@@ -86,9 +86,10 @@ def not_alone(failed: Finished, review: Review, call: Call) -> TersaError:
         cure = f"Label {len(review.disputes):,} images in {place / PAGE}, and repeat with --resume --labels FILE."
     elif review.disputes:
         cure = "With an `output`, Tersa lists the images whose labels could certify it."
+    about = f" on the recall of {tightest.subject!r}," if tightest.subject else ""
     return TersaError(
         f"The draft alone is not certified, so no model was saved. It changes {changed:,} of {images:,} answers, "
-        f"which gives a bound of {tightest.bound:.2f} against a budget of {tightest.limit:g}. {cure}"
+        f"which gives a bound of {tightest.bound:.2f}{about} against a budget of {tightest.limit:g}. {cure}"
     )
 
 

@@ -11,6 +11,7 @@ from tersa.adapt.importer import import_vit
 from tersa.adapt.probabilities import in_logits
 from tersa.adapt.source import FunctionModule, Original
 from tersa.adapt.wrapped import Split, split_around_backbone
+from tersa.certify.images import ImageSet
 from tersa.deploy.result import checked_size
 from tersa.deploy.targets.base import Target
 from tersa.deploy.traced import trace_module
@@ -19,7 +20,6 @@ from tersa.jobs.speedup.backends.base import Backend
 from tersa.jobs.speedup.backends.onnx_file import OnnxBackend
 from tersa.jobs.speedup.backends.traced import TracedBackend
 from tersa.jobs.speedup.backends.vit import ViTBackend
-from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.search.layers import search_layers
 from tersa.jobs.speedup.search.scorer import Aim, Found, Scorer
 from tersa.jobs.speedup.search.tokens import search_tokens
@@ -63,7 +63,7 @@ class Tier:
         fitted = "The model was trained with its reduction, so that stays, and no other is searched for."
         return [*self.original.notes, *[fitted] * self.fitted]
 
-    def backend(self, images: Part, threads: int, target: Target) -> Backend:
+    def backend(self, images: ImageSet, threads: int, target: Target) -> Backend:
         return (OnnxBackend if self.signature else TracedBackend)(self.original, images, threads, target)
 
     def search(self, scorer: Scorer, aim: Aim, reducer: str | None) -> Found:
@@ -78,7 +78,7 @@ class ViTTier(Tier):
         vit = ViT.from_weights(self.vit.spec.model_copy(update=fields), self.vit.state_dict())
         return replace(self, original=self.original.stated(**fields), vit=vit)
 
-    def backend(self, images: Part, threads: int, target: Target) -> Backend:
+    def backend(self, images: ImageSet, threads: int, target: Target) -> Backend:
         vit, whole = self.vit if self.fitted else self.vit.reduced(Reduction()), self.original.spec
         traced = whole.model_copy(update={"gmacs": count_gmacs(vit.spec)}) if isinstance(whole, TracedSpec) else None
         return ViTBackend(vit, images, threads, target, traced)

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,56 +16,38 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from tersa.deploy.atomic import sibling, write_file
-from tersa.deploy.resume import AFRESH, checked_record, stopped_work
+from tersa.certify.images import ImageSet
+from tersa.deploy.atomic import write_file
+from tersa.deploy.resume import AFRESH, checked_record, earlier_work, work_folder
 from tersa.errors import TersaError
-from tersa.jobs.speedup.images import Part
-from tersa.jobs.speedup.origin import same_outputs
-from tersa.jobs.speedup.splits import History
+from tersa.kinds.origin import same_outputs
 from tersa.models.spec import Run
-from tersa.progress import notice, track
+from tersa.progress import notice
 
 WORK_VERSION = 2
-MARKER, STEPS, FINISHED, HISTORY = "work.json", "steps", "steps/finished", "steps/images.safetensors"
+MARKER, STEPS = "work.json", "steps"
 SAVE_SECONDS = 60
 
 Arrays = dict[str, np.ndarray]
 
 
-def work_folder(output: Path) -> Path:
-    """Returns the private folder beside the output."""
-    return sibling(output, ".work")
-
-
 def check_work_folder(output: Path, force: bool) -> bool:
-    """Whether there is one already. Only with `force` may it be that of a stopped run."""
+    """Whether there is one already. Only with `force` may it hold any work, finished or not."""
     folder = work_folder(output)
     if (folder / MARKER).is_file():
-        if any((folder / STEPS).glob("*")) and not (force or (folder / FINISHED).exists()):
-            raise stopped_work(folder)
+        if any((folder / STEPS).glob("*")) and not force:
+            raise earlier_work(folder)
         return True
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise TersaError(f"{folder} exists and is not Tersa's, but the work would go there. Choose another name.")
     return False
 
 
-def read_history(folder: Path) -> History:
-    """Reads which images a work folder has seen. It is empty if there is no such folder."""
-    try:
-        return History.of(safetensors.numpy.load((folder / HISTORY).read_bytes()))
-    except FileNotFoundError:
-        return History()
-    except (SafetensorError, KeyError) as error:
-        raise TersaError(
-            f"{folder / HISTORY} is damaged, so the images that were used are unknown. Restore it, or remove {folder}."
-        ) from error
-
-
 class Work:
     """Every step depends on the model, which its `probe` stands for. With no output, the folder is temporary."""
 
     def __init__(self, probe: list[float], output: Path | None = None, resume: bool = False) -> None:
-        """It changes nothing until `start`."""
+        """It changes nothing until it is `starting`."""
         self.probe, self.scope, self.kept = probe, "", list[str]()
         self.folder = work_folder(output) if output else Path(tempfile.mkdtemp(prefix="tersa-"))
         if output is None:
@@ -82,13 +64,19 @@ class Work:
     def of_another_model(self) -> TersaError:
         return TersaError(f"{self.folder} is from another model, or other preprocessing. Give that model, {AFRESH}.")
 
-    def history(self) -> History:
-        return read_history(self.folder) if self.resumed else History()
-
-    def start(self, history: History) -> None:
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """If a new run is refused in this block, it leaves no steps, so that the corrected command can simply run."""
         if not self.resumed:
             self._empty(self.folder)
-        write_file(self.folder / HISTORY, safetensors.numpy.save(history.arrays()))
+        try:
+            yield
+        except TersaError:
+            if not self.resumed:
+                shutil.rmtree(self.folder / STEPS, ignore_errors=True)
+                if [entry.name for entry in self.folder.iterdir()] == [MARKER]:
+                    shutil.rmtree(self.folder)
+            raise
 
     def keeping(self, what: str) -> None:
         """Tells the user of a step that is not repeated."""
@@ -124,28 +112,25 @@ class Work:
         saved = self.read(key)
         return dict(zip(saved["digests"], saved["outputs"], strict=True)) if saved else {}
 
-    def outputs(self, key: str, images: Part, model: Callable[[], Run], batch: int, title: str) -> np.ndarray:
+    def outputs(self, key: str, images: ImageSet, model: Callable[[], Run], batch: int, title: str) -> np.ndarray:
         """Returns a model's outputs. It builds the model only if there is an image that it has not run on."""
-        rows = self.known(key)
-        if missing := images[[index for index, digest in enumerate(images.digests) if digest not in rows]]:
+        rows, digests = self.known(key), images.input_digests
+        if missing := images[[row for row, digest in enumerate(digests) if digest not in rows]]:
             run, saved_at = model(), time.monotonic()
-            for start in track(range(0, len(missing), batch), title):
-                some = missing[start : start + batch]
-                pixels = some.pixels()
-                rows.update(zip(some.digests, images.scored(pixels, run(pixels)), strict=True))
-                if start + batch >= len(missing) or time.monotonic() - saved_at > SAVE_SECONDS:
+            for number, some in enumerate(missing.subsets(batch, title), 1):
+                rows.update(zip(some.input_digests, some.in_one_batch(run), strict=True))
+                if number * batch >= len(missing) or time.monotonic() - saved_at > SAVE_SECONDS:
                     self.write(key, {"digests": np.array(list(rows)), "outputs": np.stack(list(rows.values()))})
                     saved_at = time.monotonic()
-        return np.stack([rows[digest] for digest in images.digests])
+        return np.stack([rows[digest] for digest in digests])
 
     def copy_to(self, output: Path, force: bool) -> Path:
-        """Makes it the finished work of that output, and returns its folder."""
+        """Makes it the work of that output, and returns its folder."""
         if (folder := work_folder(output)).resolve() != self.folder.resolve():
             check_work_folder(output, force)
             self._empty(folder)
             for step in (self.folder / STEPS).glob("*.safetensors"):
                 write_file(folder / STEPS / step.name, step.read_bytes())
-        write_file(folder / FINISHED, b"")
         return folder
 
     def _file(self, key: str) -> Path:

@@ -5,30 +5,33 @@ import os
 import time
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tersa.adapt.classes import Classes
+from tersa.certify.budget import named_limits
+from tersa.certify.classes import NO_CONDITION
+from tersa.certify.copies import check_reading, grouped, one_of_each_group
+from tersa.certify.evidence import Evidence
+from tersa.certify.history import History
+from tersa.certify.images import ImageSet
+from tersa.certify.labels import read_labels, with_labels
+from tersa.certify.profiles import profiles
+from tersa.certify.review import PAGE, Review
+from tersa.certify.sample import Sample, draw_new, listing_of
+from tersa.certify.verdict import verdict
 from tersa.data.images import Pictures
 from tersa.data.listing import Listing
+from tersa.data.near_copies import Seen
 from tersa.deploy.atomic import locked, write_file
 from tersa.deploy.devices import find_device, torch_threads
 from tersa.deploy.folder import is_saved
-from tersa.deploy.modules import original_run
+from tersa.deploy.modules import original_batch, original_run
+from tersa.deploy.resume import work_folder
 from tersa.errors import TersaError
 from tersa.jobs.calls import Call
-from tersa.jobs.speedup.baseline import profiles
-from tersa.jobs.speedup.certify import at_best, certificate_of, disputes, evidence
-from tersa.jobs.speedup.findings import changed_pictures, changes
-from tersa.jobs.speedup.images import Part
-from tersa.jobs.speedup.labels import read_labels, with_labels
-from tersa.jobs.speedup.options import check_ranges
-from tersa.jobs.speedup.reference import batch_for, check_outputs
-from tersa.jobs.speedup.review import PAGE, Review
-from tersa.jobs.speedup.sample import Sample, draw_sample, most_images
-from tersa.jobs.speedup.work import read_history, work_folder
 from tersa.jobs.verify.drift import drift
 from tersa.jobs.verify.original import find_original
 from tersa.jobs.verify.served import serve
@@ -44,7 +47,7 @@ from tersa.report.verdict import certificate_text
 from tersa.report.verify import VERIFY_REPORT_VERSION, render
 from tersa.resources import default_threads
 from tersa.tasks import introduced
-from tersa.tasks.base import Budget, DecisionBudget, InferenceTask
+from tersa.tasks.base import InferenceTask
 
 
 def verify(
@@ -55,7 +58,10 @@ def verify(
     weights: str | os.PathLike[str] | None = None,
     classes: Classes | None = None,
     labels: str | os.PathLike[str] | None = None,
+    folder_labels: bool = True,
+    near_copies: str | None = None,
     max_drop: float | None = None,
+    max_distance: float | None = None,
     min_cosine: float | None = None,
     min_neighbours: float | None = None,
     min_recall: float | None = None,
@@ -66,14 +72,15 @@ def verify(
 ) -> Report:
     """Runs a folder from `speedup` and its original on new images. Its `certificate` has the `verdict`.
 
-    That is certified, broken or undecided, against the folder's own budget unless another is given.
+    That is certified, exact, broken or undecided, against the folder's own budget unless another is given.
+    `folder_labels` and `near_copies` are as for `speedup`, and the second is the folder's own by default.
     `original`, `weights` and `classes` name the original, where the folder neither holds it nor can find it.
     `device` is where the original runs, and a folder of the target cuda too.
     With `output`, that folder gets the report and the review. The folder that is checked never changes.
     """
     call, started = Call(verify, dict(locals())), time.monotonic()
-    limits = {"min_cosine": min_cosine, "min_neighbours": min_neighbours, "min_recall": min_recall}
-    check_ranges(max_drop=(max_drop or 0, 100), **{name: (value or 0, 1) for name, value in limits.items()})
+    limits = named_limits(call.arguments)
+    check_reading(near_copies)
     check_batch_and_threads(None, threads)
     place = find_device(device)
     threads = threads or default_threads()
@@ -83,25 +90,31 @@ def verify(
         _check_output(reports, shipped.folder)
 
     with locked(reports) if reports else nullcontext(), showing_progress(progress), torch_threads(threads):
-        task, notes = introduced(shipped.manifest.spec, None), list[str]()
-        tolerance = shipped.tolerance(task, max_drop=max_drop, **limits)
-        listed = Listing(Path(images)) if isinstance(images, str | os.PathLike) else images
+        task, notes = introduced(shipped.original_spec, None), list[str]()
+        tolerance, near_copies = shipped.tolerance(task, limits), near_copies or shipped.first.near_copies
+        listed, earlier = listing_of(images), History.read(work_folder(shipped.folder)).seen
         run = original_run(find_original(shipped, task, original, weights, classes, notes), place)
-        sample = _new_images(listed, task, shipped.folder, notes)
-        given = None if labels is None else read_labels(Path(labels), sample, task)
+        sample = _new_images(listed, task, shipped.folder, earlier, folder_labels, notes)
+        given = None if labels is None else read_labels(Path(labels), sample)
 
         notice(f"Running the original on {len(sample.images):,} images")
-        expected = check_outputs(sample.images, sample.images.outputs(run, batch_for(place), "Running the original"))
-        sample = with_labels(replace(sample, images=replace(sample.images, original=expected)), given)
-        del run  # so that the two models are never in memory together
-        new = sample.images
+        reference = partial(ImageSet.outputs, run=run, batch=original_batch(place), title="Running the original")
+        sample = replace(sample, images=sample.images.answered_by(reference))
+        noise_floor = task.noise_floor(sample.images, reference)
+        del run, reference  # so that the two models are never in memory together
+        budget = task.budget(tolerance, sample.images.original, [])
+        new = grouped(sample, earlier, lambda some: some.original, near_copies)[0].images
+        new = with_labels(new, given, task, budget, sample.notes)
+        evidence = Evidence(task, budget, new, one_of_each_group(new, used=earlier.groups))
+        if near_copies and not len(evidence.independent):
+            raise TersaError(f"{folder} was made with near-copies of all of these images. Give it new ones.")
         served = serve(shipped, task, new, device, threads, notes)
 
-        budget = task.budget(tolerance, expected, [])
-        changed = budget.changed(expected, served.outputs)
-        certificate = _certificate(shipped, served.outputs, new, budget, changed, most_images(task))
-        disputed = disputes(served.outputs, new, budget) if isinstance(budget, DecisionBudget) else {}
-        review = Review(task, sample, new, disputed, given)
+        certificate = verdict(evidence, served.outputs, shipped.standing, near_copies)
+        changed, disputed = evidence.changed(served.outputs), evidence.disputes(served.outputs)
+        quality = evidence.quality(served.outputs) | noise_floor
+        notes += _findings(evidence, shipped) + task.findings(budget, quality, new.original)
+        review = Review(task, sample.listed, new, disputed, given)
         shares = {"passed_on": ~served.accepted, "changed": np.isin(np.arange(len(new)), changed)}
         now = profiles(new, task) | {name: Profile.of(flags) for name, flags in shares.items()}
         report: Report = {
@@ -110,21 +123,22 @@ def verify(
             "model": public_name(folder),
             "task": task.reported,
             "certificate": certificate,
-            "quality": {name: asdict(x) for name, x in budget.quality(expected, served.outputs, new.labels).items()},
-            "class_ious": task.class_rows(expected, served.outputs),
+            "quality": {name: asdict(x) for name, x in quality.items()},
+            "class_ious": task.class_rows(new.original, served.outputs),
+            "rare_classes": evidence.coverage.lacking_names,
             "drift": drift(shipped.profiles, now, task),
             **served.figures(shipped),
             "review": {"images": len(disputed), "file": reports and review.file(reports).name} if disputed else None,
-            "changed": changes(new, served.outputs, changed, task),
+            "changed": evidence.changes(served.outputs, changed),
             "images": {"repeated": sample.repeated, "skipped": sample.skipped},
-            "notes": sample.notes + notes,
+            "notes": sample.notes + sample.caveats + notes,
             "machine": describe_machine(find_device(served.device), threads),
             "seconds": round(time.monotonic() - started),
         }
         report["verdict"] = certificate_text(report)
         if reports:
             write_file(reports / "report.json", json.dumps(report, indent=1).encode())
-            page = render(report, changed_pictures(new, served.outputs, changed, task), reports.name)
+            page = render(report, evidence.changed_pictures(served.outputs, changed), reports.name)
             write_file(reports / "report.html", page.encode())
             review.write(reports, call.repeated(labels=SAVED_AS, progress=True))
     return report
@@ -144,36 +158,33 @@ def _check_output(reports: Path, folder: Path) -> None:
         raise TersaError(f"{reports} is a file. Choose a folder with -o.")
 
 
-def _new_images(images: Pictures | Listing, task: InferenceTask, folder: Path, notes: list[str]) -> Sample:
+def _new_images(
+    images: Pictures | Listing, task: InferenceTask, folder: Path, earlier: Seen, folder_labels: bool, notes: list[str]
+) -> Sample:
     """Those that the folder was made with would flatter it."""
-    work = work_folder(folder)
-    earlier = read_history(work).seen
-    sample = draw_sample(images, task, 0, earlier, only_new=True)
+    sample = draw_new(images, task, earlier.digests, folder_labels)
     if not sample.images:
-        raise TersaError(f"{folder} was made with all of these images. Give it new ones.")
+        which = " outside the training split" * sample.beside_training
+        raise TersaError(f"{folder} was made with all of these images{which}. Give it new ones.")
     if sample.repeated:
-        notes.append(f"Images left out, as {folder.name} was made with them or their near-copies: {sample.repeated:,}.")
+        notes.append(f"Images left out, as {folder.name} was made with them: {sample.repeated:,}.")
     if not earlier.digests.size:
-        notes.append(f"There is no record in {work.name}, so none of these is assumed to have made the model.")
-    if len(sample.images) < len(sample.listed) > most_images(task):
-        notes.append(f"Of the {len(sample.listed):,} images, {most_images(task):,} at most were drawn at random.")
-    return replace(sample, images=sample.images[-sample.validation :])
+        record = work_folder(folder).name
+        notes.append(f"There is no record in {record}, so none of these is assumed to have made the model.")
+    if len(sample.images) == task.most_images < len(sample.listed):
+        notes.append(f"Of the {len(sample.listed):,} images, {task.most_images:,} were drawn at random.")
+    return sample
 
 
-def _certificate(
-    shipped: Shipped, outputs: np.ndarray, images: Part, budget: Budget, changed: list[int], most: int
-) -> dict[str, Any]:
-    """A model that labels certified may change many answers. Only labels can show that it is broken."""
-    certificate = certificate_of(outputs, images, budget)
-    hoped = at_best(outputs, images, budget) if isinstance(budget, DecisionBudget) else certificate
-    breach = (hoped if shipped.used_labels else certificate).breach()
-    verdict = "certified" if certificate.certified else "broken" if breach else "undecided"
-    needed = certificate.images_needed() if verdict == "undecided" else None
-    found = {"verdict": verdict, **evidence(certificate, images, changed), "breach": None}
-    if breach:
-        condition, least = breach
-        found |= condition.described() | {"breach": condition.shown(least)}
-    return found | {
-        "more_images": needed - len(images) if needed and needed <= most else None,
-        "labels_could_certify": hoped.certified and not certificate.certified,
-    }
+def _findings(evidence: Evidence, shipped: Shipped) -> list[str]:
+    """What the images cannot show."""
+    notes = []
+    if copies := len(evidence.images) - len(evidence.independent):
+        notes.append(
+            f"Images that are near-copies of others, or of those that made the model: {copies:,}. Their losses count, "
+            "but they add no confidence."
+        )
+    if evidence.coverage.lacking:
+        allowed = evidence.allows(shipped.standing.mild)
+        notes.append(evidence.coverage.note(NO_CONDITION if allowed else "this model cannot be certified"))
+    return notes

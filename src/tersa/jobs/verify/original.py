@@ -7,9 +7,9 @@ from tersa.adapt.classes import Classes
 from tersa.adapt.probabilities import in_logits
 from tersa.adapt.source import Original
 from tersa.errors import TersaError, Unsupported
-from tersa.jobs.speedup.origin import origin_of, same_outputs
 from tersa.jobs.verify.shipped import Shipped
 from tersa.kinds import Kind, Model, resolve
+from tersa.kinds.origin import origin_of, same_outputs
 from tersa.tasks.base import InferenceTask
 
 
@@ -31,7 +31,7 @@ def find_original(
         classes = classes or spec.labels
     kind = resolve(
         _recorded(shipped) if model is None else model,
-        spec.preprocess,
+        task.spec.preprocess,
         weights=weights,
         classes=classes,
         image_size=origin.image_size if origin else None,
@@ -45,7 +45,7 @@ def find_original(
         if not spec.activation and task.classes is None:
             raise TersaError(f"{shipped.folder} took this model's probabilities for logits. Run `speedup` again.")
         original = in_logits(original)
-    original = original.stated(preprocess=spec.preprocess)
+    original = original.stated(preprocess=task.spec.preprocess)
     if original.spec.output_shape != spec.output_shape:
         raise TersaError(f"{kind.name} has other outputs than {shipped.folder}. Name its original with --original.")
     if origin is None:

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tersa.certify.images import ImageSet
 from tersa.deploy.targets import open_folder
-from tersa.jobs.speedup.images import Part
-from tersa.jobs.speedup.reference import check_outputs
 from tersa.jobs.verify.shipped import Shipped
 from tersa.measure.intervals import mean_estimate, share_estimate
 from tersa.models.outputs import as_logits
@@ -36,7 +35,9 @@ class Served:
         }
 
 
-def serve(shipped: Shipped, task: InferenceTask, images: Part, device: str, threads: int, notes: list[str]) -> Served:
+def serve(
+    shipped: Shipped, task: InferenceTask, images: ImageSet, device: str, threads: int, notes: list[str]
+) -> Served:
     """Runs the shipped files on these images, and times each call."""
 
     def timed(pixels: np.ndarray) -> np.ndarray:
@@ -56,5 +57,6 @@ def serve(shipped: Shipped, task: InferenceTask, images: Part, device: str, thre
     runtime = open_folder(shipped.folder, manifest, threads, device=device)
     for _ in range(2):  # a runtime plans and allocates its memory on its first calls
         runtime(images.batch(manifest.batch))
-    outputs = check_outputs(images, images.outputs(timed, manifest.batch, "Running the model"), "The shipped model's")
+    decoded = images.decoded(manifest.spec.preprocess.reduced_decoding)
+    outputs = images.checked(decoded.outputs(timed, manifest.batch, "Running the model"), "The shipped model's")
     return Served(outputs, np.array(accepted), np.array(seconds), device)

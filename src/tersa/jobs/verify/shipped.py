@@ -1,22 +1,26 @@
 """What a saved folder says of the run that made it. Reports of earlier versions are brought to one form here."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
+from tersa.certify.bounds import clopper_pearson_bound
+from tersa.certify.budget import HIGHEST_LIMITS, Tolerance
+from tersa.certify.verdict import Standing
 from tersa.deploy.folder import Manifest, damaged, read_manifest
+from tersa.deploy.resume import work_folder
 from tersa.errors import TersaError
-from tersa.jobs.speedup.work import work_folder
 from tersa.measure.drift import Profile
+from tersa.models.any_spec import AnySpec
 from tersa.models.checked import first_problem
 from tersa.models.network_spec import NetworkSpec
 from tersa.models.spec import Spec
 from tersa.options import flag_of
-from tersa.tasks.base import InferenceTask, Tolerance
+from tersa.tasks.base import InferenceTask
 
 
 class _Share(BaseModel):
@@ -32,6 +36,8 @@ class _Certificate(BaseModel):
     evidence: str
     images: int
     changed: int | None
+    exact: bool | None = None
+    mild: bool | None = None
 
 
 class _Class(BaseModel):
@@ -42,7 +48,8 @@ class _Class(BaseModel):
 class FirstRun(BaseModel):
     """The parts of its report.json that `verify` reads."""
 
-    budget: dict[str, float] = {}
+    budget: dict[str, float | None] = {}
+    near_copies: Literal["keep", "merge"] | None = None
     min_speedup: float | None = None
     chosen: dict[str, Any] | None = None
     certificate: _Certificate | None = None
@@ -84,23 +91,34 @@ class Shipped:
         return _report(work_folder(self.folder)).original_folder
 
     @property
-    def used_labels(self) -> bool:
-        return self.first.certificate is not None and self.first.certificate.evidence == "labels"
+    def original_spec(self) -> AnySpec:
+        """Its own spec, but with each picture decoded as the original's library does it."""
+        spec, origin = self.manifest.spec, self.manifest.original
+        preprocess = spec.preprocess.with_reduced_decoding(bool(origin and origin.reduced_decoding))
+        return spec.model_copy(update={"preprocess": preprocess})
 
-    def tolerance(self, task: InferenceTask, **given: float | None) -> Tolerance:
-        """The folder's budget, but for what the user gives."""
-        own = {} if self.first.min_speedup else self.first.budget
-        limits = {name: own[name] for name in task.limits if name in own}
-        limits |= {name: value for name, value in given.items() if value is not None}
-        needed = task.limits[0]
-        if unrecognised := limits.keys() - task.limits:
-            raise TersaError(
-                f"The budget of the task {task.name} has no {flag_of(min(unrecognised))}. Use {flag_of(needed)}."
-            )
-        if needed not in limits:
+    @property
+    def standing(self) -> Standing:
+        """Before format 12, a report does not say whether the model is exact or mild, but its parts do."""
+        manifest, chosen, certificate = self.manifest, self.first.chosen or {}, self.first.certificate
+        alone = getattr(manifest.spec, "draft_alone", False)
+        levers = manifest.spec.cascade or alone or chosen.get("schedule") or chosen.get("size")
+        standing = Standing(manifest.precision == "fp32" and not levers, not (self.first.draft or alone))
+        if certificate and certificate.exact is not None and certificate.mild is not None:
+            standing = Standing(certificate.exact, certificate.mild)
+        if certificate and certificate.evidence == "labels":
+            return replace(standing, vouched=clopper_pearson_bound(certificate.changed or 0, certificate.images))
+        return standing
+
+    def tolerance(self, task: InferenceTask, named: Tolerance) -> Tolerance:
+        """The folder's budget, but for the limits that the user names. One that neither gives is not tested."""
+        stated = {} if self.first.min_speedup else self.first.budget
+        own = {name: value for name, value in stated.items() if name in HIGHEST_LIMITS and value is not None}
+        if not (named or own):
             cause = "was made with --min-speedup" if self.first.min_speedup else "has lost its report.json"
-            raise TersaError(f"{self.folder} {cause}, so it states no budget. Give one with {flag_of(needed)}.")
-        return Tolerance(**dict.fromkeys(given, 0.0) | limits)
+            needed = flag_of(next(iter(task.tolerance({}))))
+            raise TersaError(f"{self.folder} {cause}, so it states no budget. Give one with {needed}.")
+        return {name: value for name, value in (own | named).items() if name in task.tolerance(named or own)}
 
     @cached_property
     def profiles(self) -> dict[str, Profile]:

@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 from torch import nn
 
+from tersa.certify.images import ImageSet
 from tersa.deploy.computation import Computation, DraftAlone
 from tersa.deploy.export_draft import ExportedDraft
 from tersa.deploy.folder import MANIFEST, Files, Precision, manifest_bytes
@@ -17,7 +18,6 @@ from tersa.deploy.modules import RuntimeModule
 from tersa.deploy.session import Runtime
 from tersa.deploy.targets import as_signed, find_target
 from tersa.deploy.targets.base import Target
-from tersa.jobs.speedup.images import Part
 from tersa.kinds.footprint import resident_mb
 from tersa.measure.operations import count_gmacs
 from tersa.models.any_spec import AnySpec
@@ -58,6 +58,7 @@ class Design:
     activation: OutputActivation | None = None  # of each stage's logits
     alone: bool = False  # whether its one draft answers every image, so that the plan is left out
     signature: Signature | None = None  # of the file that it replaces
+    reduced_decoding: bool = False  # which only its spec records
 
     @property
     def cascade(self) -> bool:
@@ -96,6 +97,8 @@ class Backend:
         spec, whole = self._draft_alone(design.drafts[0]) if design.alone else self._routed(design)
         if design.activation:
             whole, spec = whole.ending_in(design.activation), spec.model_copy(update={"activation": design.activation})
+        if design.reduced_decoding:
+            spec = spec.model_copy(update={"preprocess": spec.preprocess.with_reduced_decoding()})
         if isinstance(spec, TracedSpec):
             whole = replace(whole, signature=design.signature)
             spec = spec.model_copy(update={"signature": design.signature})
@@ -130,7 +133,7 @@ class Backend:
     def spec(self, design: Design) -> AnySpec:
         raise NotImplementedError
 
-    def to_save(self, design: Design, shipped: nn.Module) -> nn.Module:
+    def to_save(self, design: Design, shipped: RuntimeModule) -> nn.Module:
         """The module whose spec and weights go beside those files."""
         return shipped
 
@@ -156,7 +159,7 @@ class Backend:
     def in_words(self, plan: Plan) -> str:
         raise NotImplementedError
 
-    def token_pictures(self, plan: Plan, images: Part) -> list[dict[str, np.ndarray]]:
+    def token_pictures(self, plan: Plan, images: ImageSet) -> list[dict[str, np.ndarray]]:
         """Per image, by caption."""
         return []
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from tersa.adapt.source import FunctionModule, Original
+from tersa.certify.images import ImageSet
 from tersa.deploy.checked_export import CHECKED_BATCH, check_export
 from tersa.deploy.computation import Computation
 from tersa.deploy.session import RUNTIME_ERRORS
@@ -20,7 +21,6 @@ from tersa.deploy.traced_int8 import Calibrated, calibrate, layers, traced_compu
 from tersa.errors import TersaError, first_line
 from tersa.jobs.speedup.backends.base import INT8_IMAGES, RESOLUTION, SHORTCUT, TOKEN_REDUCTION, Backend, Design, Plan
 from tersa.jobs.speedup.backends.resolution import Size, resizing, smaller_sizes
-from tersa.jobs.speedup.images import Part
 from tersa.models.traced_spec import TracedSpec
 from tersa.progress import notice
 
@@ -28,7 +28,7 @@ USUAL_STRIDE = 32  # a network that joins its maps needs sides that its stride d
 
 
 class TracedBackend(Backend):
-    def __init__(self, original: Original, images: Part, threads: int, target: Target | None = None) -> None:
+    def __init__(self, original: Original, images: ImageSet, threads: int, target: Target | None = None) -> None:
         super().__init__(threads, target)
         notice("Exporting the model")
         assert isinstance(original.spec, TracedSpec)

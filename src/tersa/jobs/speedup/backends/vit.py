@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from torch import nn
 
+from tersa.certify.images import ImageSet
 from tersa.deploy.checked_export import check_export
 from tersa.deploy.computation import Computation
 from tersa.deploy.export import vit_computation
 from tersa.deploy.int8 import Int8Linear, quantize
+from tersa.deploy.modules import RuntimeModule
 from tersa.deploy.targets.base import Target
 from tersa.jobs.speedup.backends.base import INT8_IMAGES, RESOLUTION, SHORTCUT, TOKEN_REDUCTION, Backend, Design, Plan
 from tersa.jobs.speedup.backends.resolution import Size, smaller_sizes, vit_at
-from tersa.jobs.speedup.images import Part
 from tersa.measure.operations import count_gmacs
 from tersa.models.any_spec import AnySpec
 from tersa.models.cascade import Cascade
@@ -30,7 +31,7 @@ FEWEST_PATCHES = 4  # with fewer, there is nothing worth reducing
 
 class ViTBackend(Backend):
     def __init__(
-        self, vit: ViT, images: Part, threads: int, target: Target | None = None, whole: TracedSpec | None = None
+        self, vit: ViT, images: ImageSet, threads: int, target: Target | None = None, whole: TracedSpec | None = None
     ) -> None:
         """`whole` describes the user's module, if the ViT is a part of one."""
         super().__init__(threads, target)
@@ -72,8 +73,12 @@ class ViTBackend(Backend):
     def spec(self, design: Design) -> AnySpec:
         return self.whole.model_copy(update={"cascade": design.cascade}) if self.whole else self.model(design).spec
 
-    def to_save(self, design: Design, shipped: nn.Module) -> nn.Module:
-        return shipped if self.vit.spec.wrapper or design.alone else self.model(design)
+    def to_save(self, design: Design, shipped: RuntimeModule) -> nn.Module:
+        if self.vit.spec.wrapper or design.alone:
+            return shipped
+        model = self.model(design)
+        model.spec = model.spec.model_copy(update={"preprocess": shipped.preprocess})
+        return model
 
     def check(self, plan: Plan, pixels: np.ndarray) -> None:
         vit = self.planned(plan)
@@ -110,7 +115,7 @@ class ViTBackend(Backend):
         kept = f", on {np.mean([patches, *schedule]) / patches:.0%} of its tokens" if schedule else ""
         return f"the model in {plan.precision}{kept}{plan.at}"
 
-    def token_pictures(self, plan: Plan, images: Part) -> list[dict[str, np.ndarray]]:
+    def token_pictures(self, plan: Plan, images: ImageSet) -> list[dict[str, np.ndarray]]:
         arch, schedule = self.vit.spec.architecture, plan.reduction.schedule
         if not schedule or arch.image_size != images.preprocess.crop:
             return []

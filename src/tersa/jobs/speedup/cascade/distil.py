@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tersa.certify.budget import DecisionBudget
+from tersa.certify.images import ImageSet
 from tersa.data.augment import turned
-from tersa.jobs.speedup.images import Part
 from tersa.jobs.train.checkpoint import Checkpoint
 from tersa.jobs.train.cluster import Cluster
 from tersa.jobs.train.loop import Loop, Plan, Task, decays
@@ -19,7 +20,6 @@ from tersa.models.draft import Draft, as_choices
 from tersa.models.spec import Run
 from tersa.models.vit import ViT
 from tersa.progress import track
-from tersa.tasks.base import DecisionBudget
 
 BATCH = 32
 MOST_VIEWS = 48  # of each image; more would only learn them by heart
@@ -32,11 +32,11 @@ SAME_ANSWER = 0.85  # the share of images on which the original must keep its an
 Orientation = tuple[bool, int]  # whether a picture is mirrored, and its quarter turns
 
 
-def orientations(original: Run, images: Part, budget: DecisionBudget) -> list[Orientation]:
+def orientations(original: Run, images: ImageSet, budget: DecisionBudget) -> list[Orientation]:
     """Finds the turns and mirrorings that keep the original's answers. Leaves have no up, but digits do."""
 
     def keeps(mirrored: bool, turns: int) -> bool:
-        views = Part.of([turned(picture, mirrored, turns) for picture in some.pictures], images.preprocess)
+        views = ImageSet.of([turned(picture, mirrored, turns) for picture in some.pictures], images.preprocess)
         return bool((budget.gaps(some.original, views.outputs(original, 4, "")) > 0).mean() >= SAME_ANSWER)
 
     some, (height, width) = images[:BATCH], images.preprocess.crop
@@ -49,7 +49,7 @@ def orientations(original: Run, images: Part, budget: DecisionBudget) -> list[Or
 class Imitation(Task):
     """A view keeps the logits of its plain image, so the original runs once an image."""
 
-    images: Part
+    images: ImageSet
     orientations: list[Orientation]
     frozen: list[nn.Module]
     seed: int

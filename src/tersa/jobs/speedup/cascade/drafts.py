@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tersa.certify.budget import DecisionBudget
+from tersa.certify.images import ImageSet
 from tersa.deploy.export_draft import UNCERTAINTIES, ExportedDraft, Observed, trace_trunk
 from tersa.deploy.int8 import quantize
 from tersa.errors import TersaError
@@ -18,12 +20,8 @@ from tersa.jobs.speedup.candidates import Stage
 from tersa.jobs.speedup.cascade import shapes
 from tersa.jobs.speedup.cascade.distil import Imitation, Orientation, distil, early_layers, orientations
 from tersa.jobs.speedup.cascade.guards import fit_guards, guard_limits, guarded_margins
-from tersa.jobs.speedup.cascade.rare import Coverage
 from tersa.jobs.speedup.cascade.ridge import fit_ridge
-from tersa.jobs.speedup.images import Part
-from tersa.jobs.speedup.sample import Sample
 from tersa.jobs.speedup.search.scorer import Scorer
-from tersa.jobs.speedup.splits import Splits, images_to_train, split
 from tersa.jobs.speedup.work import Arrays
 from tersa.jobs.train.checkpoint import Checkpoint
 from tersa.jobs.train.cluster import Cluster
@@ -34,7 +32,7 @@ from tersa.models.networks.base import Network
 from tersa.models.spec import Run
 from tersa.models.vit import ViT
 from tersa.progress import notice, showing_progress
-from tersa.tasks.base import DecisionBudget, InferenceTask
+from tersa.tasks.base import InferenceTask
 
 DEFAULT_DRAFT = "timm/mobilenetv3_large_100.ra_in1k"
 SMALLEST_GMACS = 0.3  # of an original that the default draft could be much faster than
@@ -58,6 +56,16 @@ class Student:
         return digest([repr(self.model.spec.model_dump(exclude_defaults=True)).encode(), *weights])
 
 
+class Phase(NamedTuple):
+    """A draft's training at one size."""
+
+    key: str  # in the work folder
+    name: str
+    training: ImageSet
+    certifying: np.ndarray
+    minutes: float
+
+
 @dataclass(frozen=True)
 class Drafter:
     scorer: Scorer
@@ -71,29 +79,29 @@ class Drafter:
     def budget(self) -> DecisionBudget:
         return cast(DecisionBudget, self.scorer.budget)
 
-    def run(self, sample: Sample, coverage: Coverage, student: Student | None) -> tuple[list[Stage], Splits]:
-        """The drafts, and the split that they leave for calibration."""
-        backend, untrained = self.scorer.backend, split(sample)
-        if coverage.overlooked or sample.crops:
-            return [], untrained
-        allowed = self.budget.allowed_changes(untrained.held_back.original)
-        splits = split(sample, allowed)
-        trains = bool(splits.training) and not coverage.rare
-        if not student and ((trains and self.minutes != 0) or self.task.spec.outputs == IMAGENET_CLASSES):
-            student = self.default_student()
-        if student and (ready := self.ready_made(student)):
-            return [ready], untrained
-        if not trains:
-            self.notes.extend([] if coverage.rare else [_too_few(allowed)])
-            return [], untrained
-        drafts = self.distilled(student, splits) if student and self.minutes != 0 else []
-        if not drafts and isinstance(backend, ViTBackend) and not (backend.vit.spec.fitted or backend.vit.spec.clca):
-            drafts = [self.first_blocks(backend.vit, splits.training)]
-        return drafts, splits if drafts else untrained
-
-    def default_student(self) -> Student | None:
+    @property
+    def first_blocks_of(self) -> ViT | None:
+        """The original, if its first blocks can be a draft."""
         backend = self.scorer.backend
-        if backend.described(backend.exact)["gmacs"] < SMALLEST_GMACS:
+        if isinstance(backend, ViTBackend) and not (backend.vit.spec.fitted or backend.vit.spec.clca):
+            return backend.vit
+        return None
+
+    def can_train(self, student: Student | None) -> bool:
+        return bool(student and self.minutes != 0) or self.first_blocks_of is not None
+
+    def trained(self, student: Student | None, training: ImageSet, certifying: np.ndarray) -> list[Stage]:
+        """`certifying` identifies the images that no draft may have learnt in an earlier run."""
+        drafts = self.distilled(student, training, certifying) if student and self.minutes != 0 else []
+        if not drafts and (vit := self.first_blocks_of) is not None:
+            return [self.first_blocks(vit, training)]
+        return drafts
+
+    def default_student(self, trains: bool) -> Student | None:
+        """The default, if it could be of use. Untrained, it has only ImageNet's classes."""
+        backend = self.scorer.backend
+        useful = (trains and self.minutes != 0) or self.task.spec.outputs == IMAGENET_CLASSES
+        if not useful or backend.described(backend.exact)["gmacs"] < SMALLEST_GMACS:
             return None
         notice(f"The draft starts from {DEFAULT_DRAFT}. Tersa downloads it once (22 MB); --draft names another.")
         try:
@@ -122,17 +130,18 @@ class Drafter:
         half = len(images) // 2
         return self.stage(self.exported(draft), f"{student.key} as it is", student.name, images[:half], images[half:])
 
-    def distilled(self, student: Student, splits: Splits) -> list[Stage]:
+    def distilled(self, student: Student, training: ImageSet, certifying: np.ndarray) -> list[Stage]:
         """The draft, and a copy that goes on to learn a smaller picture. That is faster, but changes more answers."""
         minutes, stages = float(self.minutes or DEFAULT_MINUTES), list[Stage]()
         key = f"{student.key} for {self.task.name} in {minutes}"
         try:
-            draft, learnt = shapes.with_new_head(student.model, self.task), splits.training.groups[:0]
+            draft, learnt = shapes.with_new_head(student.model, self.task), training.groups[:0]
             for share in 1 - SMALLER_SHARE, SMALLER_SHARE:
-                learnt, facts = self.train(draft, learnt, f"{key} at {share}", student.name, splits, share * minutes)
+                phase = Phase(f"{key} at {share}", student.name, training, certifying, share * minutes)
+                learnt, facts = self.train(draft, learnt, phase)
                 trained = digest(_arrays(draft.trunk.state_dict()).values())
                 name, exported = f"{student.name}, distilled", self.exported(draft)
-                stages.append(self.stage(exported, trained, name, splits.training, splits.held_back, facts))
+                stages.append(self.stage(exported, trained, name, training, self.scorer.images, facts))
                 if not (smaller := shapes.smaller(draft, self.task)):
                     break
                 draft = smaller
@@ -141,16 +150,15 @@ class Drafter:
             self.notes.append(f"A draft from {student.name} is left out, as its training stopped.")
         return stages
 
-    def train(
-        self, draft: Draft, learnt: np.ndarray, key: str, name: str, splits: Splits, minutes: float
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+    def train(self, draft: Draft, learnt: np.ndarray, phase: Phase) -> tuple[np.ndarray, dict[str, Any]]:
         """Trains the draft in place, from an earlier run's weights if those learnt no image that now certifies.
 
         It takes and returns the groups of all images that the weights have learnt. The facts are for the report.
         """
-        work, training, side = self.scorer.work, splits.training, max(draft.spec.size)
+        key, name, training, certifying, minutes = phase
+        work, side = self.scorer.work, max(draft.spec.size)
         kept, views, spent = work.read(key), 0, 0.0
-        if kept and not np.isin(kept["(learnt)"], splits.calibration.groups).any():
+        if kept and not np.isin(kept["(learnt)"], certifying).any():
             learnt = kept.pop("(learnt)")
             views = int(kept.pop("(views)"))
             spent = float(kept.pop("(minutes)"))
@@ -175,7 +183,7 @@ class Drafter:
         with showing_progress(False):
             return orientations(self.scorer.baseline, self.scorer.images, self.budget)
 
-    def first_blocks(self, vit: ViT, training: Part) -> Stage:
+    def first_blocks(self, vit: ViT, training: ImageSet) -> Stage:
         def head() -> Arrays:
             notice("Fitting a draft from the model's own first blocks")
             weight, bias = fit_ridge(self.observer(exported)(training).features, training.original)
@@ -194,17 +202,17 @@ class Drafter:
         static = self.scorer.backend.target.static_int8
         return ExportedDraft(draft, quantize(draft.trunk, map(draft.resized, batches), static))
 
-    def observer(self, exported: ExportedDraft) -> Callable[[Part], Observed]:
+    def observer(self, exported: ExportedDraft) -> Callable[[ImageSet], Observed]:
         """Returns a function that runs the draft as it is now."""
         run, classes = self.scorer.backend.run(exported.observed()), exported.model.spec.classes
         return lambda images: Observed.of(images.outputs(run, 8, "Running a draft"), classes)
 
     def stage(
-        self, exported: ExportedDraft, key: str, name: str, known: Part, unseen: Part, facts: dict | None = None
+        self, exported: ExportedDraft, key: str, name: str, known: ImageSet, unseen: ImageSet, facts: dict | None = None
     ) -> Stage:
         """Fits a draft's guards to the `known` images, sets their limits on the `unseen` ones, and times it."""
 
-        def rows(images: Part) -> list[np.ndarray]:
+        def rows(images: ImageSet) -> list[np.ndarray]:
             def model() -> Run:
                 return lambda pixels: run()(pixels)[:, : classes + UNCERTAINTIES]
 
@@ -225,13 +233,6 @@ class Drafter:
         return Stage(
             exported, description, time, lambda x: rows(x)[0], lambda x: guarded_margins(rows(x)[1], limits), facts
         )
-
-
-def _too_few(allowed: float) -> str:
-    return (
-        f"No draft is trained, as that needs about {images_to_train(allowed):,} different images at this budget. With "
-        "1,500, which need no labels, a draft can make a model of few classes several times faster still."
-    )
 
 
 def _arrays(weights: dict[str, Tensor]) -> Arrays:

@@ -7,10 +7,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from tersa.certify.images import ImageSet
 from tersa.data.degrade import DEGRADATIONS
 from tersa.deploy.export_draft import UNCERTAINTIES, Observed
 from tersa.jobs.speedup.cascade.ridge import fit_ridge, standardization
-from tersa.jobs.speedup.images import Part
 from tersa.models.draft import STATISTICS
 from tersa.models.spec import Limits
 
@@ -19,7 +19,7 @@ STATISTICS_EMPHASIS = 10  # or thousands of features would drown them
 FAMILIAR = 0.995  # the share of ordinary images that each guard lets through
 
 
-def fit_guards(observe: Callable[[Part], Observed], images: Part) -> dict[str, Tensor]:
+def fit_guards(observe: Callable[[ImageSet], Observed], images: ImageSet) -> dict[str, Tensor]:
     """The weights of a draft's guards, by name."""
     clean = observe(images[:GUARD_IMAGES])
     features = torch.from_numpy(clean.features)
@@ -29,7 +29,7 @@ def fit_guards(observe: Callable[[Part], Observed], images: Part) -> dict[str, T
     return {"centre": centre, "scale": scale, "basis": basis} | _detector(clean, observe, images)
 
 
-def _detector(clean: Observed, observe: Callable[[Part], Observed], images: Part) -> dict[str, Tensor]:
+def _detector(clean: Observed, observe: Callable[[ImageSet], Observed], images: ImageSet) -> dict[str, Tensor]:
     """A score for each kind of degradation, from copies of the images that have it."""
     random, numbers = np.random.default_rng(0), np.arange(GUARD_IMAGES // 2)
     kinds = (numbers + numbers // len(images)) % len(DEGRADATIONS)
@@ -37,7 +37,7 @@ def _detector(clean: Observed, observe: Callable[[Part], Observed], images: Part
         np.asarray(DEGRADATIONS[kind](Image.fromarray(picture), random))
         for picture, kind in zip(images[numbers % len(images)].pictures, kinds, strict=True)
     ]
-    degraded = observe(Part.of(pictures, images.preprocess))
+    degraded = observe(ImageSet.of(pictures, images.preprocess))
     inputs = np.concatenate([np.concatenate([seen.statistics, seen.features], 1) for seen in (clean, degraded)])
     targets = np.concatenate([np.zeros((len(clean.features), len(DEGRADATIONS))), np.eye(len(DEGRADATIONS))[kinds]])
     emphasis = torch.where(torch.arange(inputs.shape[1]) < STATISTICS, STATISTICS_EMPHASIS, 1)

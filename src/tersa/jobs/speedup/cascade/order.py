@@ -11,11 +11,11 @@ from typing import NamedTuple, Self, cast
 
 import numpy as np
 
+from tersa.certify.budget import DecisionBudget
+from tersa.certify.images import ImageSet
 from tersa.jobs.speedup.backends.base import Plan
 from tersa.jobs.speedup.candidates import Candidate, Stage, plan_stage
-from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.search.scorer import FASTER, Scorer, Trial
-from tersa.tasks.base import DecisionBudget
 
 TRADE_OFFS = np.geomspace(1e6, 1e-2, 400)
 STAGE_PENALTY = 1.07  # a further stage must save this much time, for the size and the memory that it takes
@@ -33,7 +33,7 @@ class ErrorModel:
     scale: float
 
     @classmethod
-    def fit(cls, stage: Stage, images: Part, budget: DecisionBudget) -> Self:
+    def fit(cls, stage: Stage, images: ImageSet, budget: DecisionBudget) -> Self:
         margins, backing = stage.margins(images), budget.gaps(images.original, stage.outputs(images))
         if not (passing := np.isfinite(margins)).any():
             return cls(stage, margins.repeat(len(BLUR)), math.inf)
@@ -50,7 +50,6 @@ class ErrorModel:
 
 
 class Option(NamedTuple):
-    risk: float
     time: float  # with the penalty for its stages
     candidate: Candidate
 
@@ -83,9 +82,9 @@ class CascadeEstimate:
     def cost(self, trade_off: float) -> float:
         return self.penalized_time + trade_off * float(self.risks.mean())
 
-    def option(self) -> Option:
-        candidate = Candidate(self.stages, self.thresholds, float(self.times.mean()))
-        return Option(float(self.risks.mean()), self.penalized_time, candidate)
+    def option(self, allowed_changes: float) -> Option:
+        spent = float(self.risks.mean()) / allowed_changes
+        return Option(self.penalized_time, Candidate(self.stages, self.thresholds, float(self.times.mean()), spent))
 
 
 def cascades(scorer: Scorer, pareto_front: list[Trial], drafts: list[Stage]) -> list[Candidate]:
@@ -97,7 +96,7 @@ def cascades(scorer: Scorer, pareto_front: list[Trial], drafts: list[Stage]) -> 
         return [ErrorModel.fit(stage, images, budget) for stage in stages]
 
     single = fitted(plan_stage(scorer, trial) for trial in pareto_front)
-    options = [CascadeEstimate.alone(errors).option() for errors in single]
+    options = [CascadeEstimate.alone(errors).option(allowed) for errors in single]
     plans = fitted(plan_stage(scorer, trial, in_cascade=True) for trial in pareto_front)
     last = list(map(CascadeEstimate.alone, plans))
     by_time = fitted(sorted(drafts, key=lambda stage: stage.time))
@@ -111,12 +110,24 @@ def cascades(scorer: Scorer, pareto_front: list[Trial], drafts: list[Stage]) -> 
         checked = [last[0].behind(errors, trade_off) for errors in plans[1:]] if branches else []
         fallbacks |= {one.stages: one for one in (*last, *checked) if one.risks.mean() <= allowed}
         drafted = [_chained(chain, fallback, trade_off) for chain in chains for fallback in fallbacks.values()]
-        options += map(CascadeEstimate.option, [*checked, *drafted])
+        options += [one.option(allowed) for one in (*checked, *drafted)]
 
-    order = options[:1]
-    for option in sorted(options, key=lambda option: (option.risk, option.time)):
+    return _in_order(options)
+
+
+def _in_order(options: list[Option]) -> list[Candidate]:
+    """Of those with next to no risk, only the fastest is tested, and the fastest that a small class would allow."""
+    exact, *others = options
+    safe = [one for one in others if one.candidate.spent <= FIRST_RISK]
+    mild = [one for one in safe if one.candidate.mild]
+    opening = [min(some, key=lambda one: one.time) for some in (mild, safe) if some]
+    risky = sorted(
+        (one for one in others if one.candidate.spent > FIRST_RISK), key=lambda one: (one.candidate.spent, one.time)
+    )
+    order = [exact]
+    for option in *opening, *risky:
         if option.time <= FASTER * order[-1].time:
-            order = [*order[: 1 if option.risk <= FIRST_RISK * allowed else None], option]
+            order.append(option)
     return [option.candidate for option in order]
 
 

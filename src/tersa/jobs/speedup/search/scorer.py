@@ -7,14 +7,14 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from tersa.certify.budget import Budget
+from tersa.certify.images import ImageSet
 from tersa.jobs.speedup.backends.base import Backend, Plan
-from tersa.jobs.speedup.images import Part
 from tersa.jobs.speedup.work import Arrays, Work
 from tersa.measure.timer import on_input, time_interleaved
 from tersa.models.outputs import is_finite
 from tersa.models.spec import Run
 from tersa.progress import notice, showing_progress
-from tersa.tasks.base import Budget
 
 PROBE_IMAGES = 56
 FASTER = 0.97  # of another model's time; above it, a model is not worth its error
@@ -60,7 +60,9 @@ class Found:
 class Scorer:
     """`work` serves any target and machine, `guiding` this target on any machine, and `local` only this one."""
 
-    def __init__(self, backend: Backend, budget: Budget, images: Part, batch: int, work: Work, machine: str) -> None:
+    def __init__(
+        self, backend: Backend, budget: Budget, images: ImageSet, batch: int, work: Work, machine: str
+    ) -> None:
         self.backend, self.budget, self.images, self.batch = backend, budget, images, batch
         self.work, self.guiding = work, work.within(f"{backend.target.name} {images.key}")
         self.local = self.guiding.within(f"{machine} {backend.target.version()}")
@@ -90,8 +92,8 @@ class Scorer:
         self.last_built.clear()
         vars(self).pop("baseline", None)
 
-    def outputs(self, plan: Plan, images: Part) -> np.ndarray:
-        if plan == self.backend.exact and self.backend.reproduces:
+    def outputs(self, plan: Plan, images: ImageSet) -> np.ndarray:
+        if plan == self.backend.exact and self.backend.reproduces and not images.reduced_decoding:
             return images.original
         title = f"Running {self.backend.in_words(plan)}"
         # Another CPU may round a little otherwise, which matters only on the images that certify.
@@ -145,7 +147,7 @@ class Scorer:
         exact = self.backend.in_words(self.backend.exact)
         notice(f"Tried {model}: {self.plan_time(self.backend.exact) / time:.1f}× as fast as {exact}")
 
-    def scored(self, plan: Plan, images: Part, time: float) -> Trial:
+    def scored(self, plan: Plan, images: ImageSet, time: float) -> Trial:
         with showing_progress(False):
             outputs = self.outputs(plan, images)
         spent = self.budget.spent(images.original, outputs) if is_finite(outputs) else math.inf

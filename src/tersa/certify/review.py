@@ -12,19 +12,19 @@ import numpy as np
 import scipy
 from PIL import Image
 
+from tersa.certify.evidence import Disputes
+from tersa.certify.images import LabelledImages
+from tersa.certify.labels import GivenLabels
+from tersa.certify.task import Task
 from tersa.data.classes import ClassNames
-from tersa.data.dataset import UNLABELLED
+from tersa.data.dataset import UNLABELLED, Dataset
+from tersa.data.lookup import escaped
 from tersa.deploy.atomic import write_file
 from tersa.errors import UnreadableImage
-from tersa.jobs.speedup.certify import Disputes
-from tersa.jobs.speedup.images import Part
-from tersa.jobs.speedup.labels import GivenLabels
-from tersa.jobs.speedup.sample import Sample
 from tersa.models.picture import read_image
 from tersa.report.review import LARGE, Answer, Question, render_review
 from tersa.report.rows import csv_line, spreadsheet_file
 from tersa.report.tables import spreadsheet_cell, survives_spreadsheet
-from tersa.tasks.base import InferenceTask
 
 REVIEW, PAGE = "review.csv", "review.html"
 MOST_SHOWN = 500  # images on the page; a later one has the rest
@@ -34,9 +34,9 @@ FEW_CLASSES = 30  # with no more, those behind "another class" get examples too
 
 @dataclass(frozen=True)
 class Review:
-    task: InferenceTask
-    sample: Sample
-    images: Part
+    task: Task
+    listed: Dataset  # with the images' files
+    images: LabelledImages
     disputes: Disputes
     given: GivenLabels | None
 
@@ -75,7 +75,7 @@ class Review:
 
         wanted = dict.fromkeys(self.images.names[list(self.disputes)], self.task.unlabelled(1)[0])
         labels = wanted | (self.given.by_name if self.given else {})
-        body = ([name if spreadsheet_cell(name) == name else f"./{name}", *cells(own)] for name, own in labels.items())
+        body = ([_file_cell(name), *cells(own)] for name, own in labels.items())
         return [["file", *(["label"] if self.task.classes else self.cells)], *body]
 
     @cached_property
@@ -84,7 +84,7 @@ class Review:
 
     def page(self, command: str) -> str:
         shown = dict(islice(self.disputes.items(), MOST_SHOWN))
-        sources = dict(zip(self.sample.listed.names, self.sample.listed.pictures, strict=True))
+        sources = dict(zip(self.listed.names, self.listed.pictures, strict=True))
         pictures = (self._large(index, sources) for index in shown)
         if self.task.classes:
             questions, answers, others = self._which_class(shown)
@@ -108,7 +108,7 @@ class Review:
     def _yes_or_no(self, shown: Disputes) -> tuple[list[Question], dict[str, Answer], list[str]]:
         labels = self.task.labels or ()
         questions = [
-            Question(picture, 1 + int(index), f"Does “{labels[index]}” apply?", [f"{index} 1", f"{index} 0"])
+            Question(picture, 1 + int(index), f"Does “{labels[int(index)]}” apply?", [f"{index} 1", f"{index} 0"])
             for picture, disputed in enumerate(shown.values())
             for index in np.flatnonzero(disputed)
         ]
@@ -120,10 +120,9 @@ class Review:
         return questions, answers, []
 
     @cached_property
-    def _undisputed(self) -> tuple[Part, np.ndarray]:
+    def _undisputed(self) -> tuple[LabelledImages, np.ndarray]:
         """The other images, and the original's probabilities for them."""
-        own = self.sample.own
-        others = own[~np.isin(own.digests, self.images.digests[list(self.disputes)])]
+        others = self.images[~np.isin(self.images.digests, self.images.digests[list(self.disputes)])]
         logits = others.original
         return others, scipy.special.softmax(logits, -1) if self.task.classes else scipy.special.expit(logits)
 
@@ -140,7 +139,12 @@ class Review:
         if not preprocess.in_bands:
             with suppress(UnreadableImage):
                 return read_image(sources[self.images.names[index]], LARGE, preprocess.pixel_range)
-        return self.images[[index]].pictures[0]
+        return self.images.picture(index)
+
+
+def _file_cell(name: str) -> str:
+    """A name stands as it is, unless a spreadsheet or a reader of tables would change it."""
+    return name if name.isprintable() and spreadsheet_cell(name) == name.strip() else escaped(name)
 
 
 def _is_blank(path: Path) -> bool:

@@ -20,9 +20,11 @@ class Condition:
     figure: str  # its name in reports
     losses: np.ndarray
     limit: float
-    worst: float  # the loss of an image that is wholly wrong
+    worst: float  # the loss of an image that is wholly wrong: the ceiling of the losses that the bound speaks for
     counted: bool = False  # whether each loss is `worst`, zero, or minus `worst` for an image that became right
     complement: bool = False  # whether users know it as one minus the loss, as they do a cosine
+    subject: str = ""  # the class or the distance that it is about
+    secondary: bool = False  # whether it only backs up the figure that the user set a limit on
 
     @cached_property
     def bound(self) -> float:
@@ -46,6 +48,10 @@ class Condition:
         return -self.worst * tango_bound(gained, lost, count, confidence) if gained < count else -self.worst
 
     @property
+    def holds(self) -> bool:
+        return self.bound <= self.limit
+
+    @property
     def excess(self) -> float:
         """The bound, as a multiple of the limit."""
         return self.bound / max(self.limit, np.finfo(float).eps)
@@ -53,15 +59,20 @@ class Condition:
     def described(self) -> dict[str, Any]:
         """Describes it for reports, as users know the figure."""
         figures = {"bound": self.bound, "limit": self.limit, "mean": float(self.losses.mean())}
-        return {"figure": self.figure} | {name: self.shown(loss) for name, loss in figures.items()}
+        about = {"figure": self.figure, "subject": self.subject, "secondary": self.secondary, "holds": self.holds}
+        return about | {name: self.shown(loss) for name, loss in figures.items()}
 
     def shown(self, loss: float) -> float:
         return 1 - loss if self.complement else loss
 
-    def images_needed(self) -> int | None:
-        """About how many would bring the bound within the limit, if they lose as these do."""
-        count = len(self.losses)
-        while replace(self, losses=np.resize(self.losses, count)).bound > self.limit:
+    def images_needed(self, in_one_go: bool = False) -> int | None:
+        """About how many would bring the bound within the limit, if they lose as these do.
+
+        Then half of the samples would fail by chance. To decide `in_one_go`, the margin must fit twice.
+        """
+        count, mean = len(self.losses), self.losses.mean()
+        limit = (mean + self.limit) / 2 if in_one_go else self.limit
+        while replace(self, losses=np.resize(self.losses, count)).bound > limit:
             if (count := math.ceil(1.05 * count)) > MOST_PROJECTED:
                 return None
         return count
@@ -73,20 +84,17 @@ class Certificate:
 
     @property
     def tightest(self) -> Condition:
-        return max(self.conditions, key=lambda one: one.excess)
-
-    @property
-    def excess(self) -> float:
-        return self.tightest.excess
+        """The one that a report leads with. A secondary one comes first only if it alone fails."""
+        return max(self.conditions, key=lambda one: (not one.holds, not one.secondary, one.excess))
 
     @property
     def finite(self) -> bool:
-        return math.isfinite(self.excess)
+        return math.isfinite(self.tightest.excess)
 
     @property
     def certified(self) -> bool:
         """A model that breaks any one condition passes that one in 10% of samples at most, so none needs more."""
-        return all(one.bound <= one.limit for one in self.conditions)
+        return all(one.holds for one in self.conditions)
 
     def breach(self) -> tuple[Condition, float] | None:
         """A condition that is surely broken, with its lower bound. Each is a chance to err, so they share the 10%."""
@@ -99,9 +107,14 @@ class Certificate:
         conditions = [one.described() for one in self.conditions]
         return self.tightest.described() | {"confidence": CONFIDENCE, "conditions": conditions}
 
-    def images_needed(self) -> int | None:
-        counts = [one.images_needed() for one in self.conditions]
-        return None if None in counts else max(filter(None, counts))
+    def images_needed(self, images: int, in_one_go: bool = False) -> int | None:
+        """About how many would do, in place of these `images`. A class's condition is on a part of them."""
+        growth = 1.0
+        for one in self.conditions:
+            if (needed := one.images_needed(in_one_go)) is None:
+                return None
+            growth = max(growth, needed / len(one.losses))
+        return math.ceil(growth * images)
 
 
 def clopper_pearson_bound(lost: int, count: int) -> float:

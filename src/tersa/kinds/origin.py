@@ -10,8 +10,7 @@ import torch
 
 from tersa.adapt.source import Original
 from tersa.deploy.folder import Origin
-from tersa.kinds import Kind
-from tersa.kinds.base import Given
+from tersa.kinds.base import Given, Kind
 from tersa.options import public_name
 
 PROBES, SUMS = 2, 16  # pictures, and the numbers that are kept of each one's output
@@ -27,6 +26,7 @@ def origin_of(kind: Kind, original: Original) -> Origin:
         weights=None if given.weights is None else public_name(given.weights),
         classes=given.classes is not None,
         image_size=given.image_size,
+        reduced_decoding=original.spec.preprocess.reduced_decoding,
         sha256=kind.checksum() or _checksum(original),
         probe=_probe(original),
     )

@@ -1,0 +1,120 @@
+"""Some of a job's images, with what is known of each."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from tersa.data.near_copies import short_digest
+from tersa.data.spool import Spool
+from tersa.models.outputs import check_finite
+from tersa.models.preprocess import Preprocess
+from tersa.models.spec import Run
+from tersa.progress import track
+
+Reference: TypeAlias = Callable[["ImageSet"], np.ndarray]  # gives the original's outputs for some images
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet:
+    """Each array has a row per image. It has no labels."""
+
+    source: Sequence[np.ndarray]  # the pictures, as (H, W, 3) uint8
+    numbers: np.ndarray  # of these, in the source, as the original's own library decodes them
+    reduced: np.ndarray  # the same under reduced decoding, which changes only a large JPEG
+    names: np.ndarray
+    original: np.ndarray  # the original's outputs, which are empty until it has run
+    preprocess: Preprocess
+    digests: np.ndarray
+    groups: np.ndarray  # the same for near-copies, in any run
+    scored: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda _, outputs: outputs  # as `InferenceTask.scored`
+    reduced_decoding: bool = False  # whether a model gets the `reduced` pictures
+
+    @classmethod
+    def of(cls, pictures: Sequence[np.ndarray], preprocess: Preprocess, names: Sequence[str] = (), **rest: Any) -> Self:
+        count = len(pictures)
+        numbers, named = np.arange(count), np.array(names or [""] * count, object)
+        digests = np.array(list(map(short_digest, pictures)), np.uint64)
+        return cls(pictures, numbers, numbers, named, np.empty((count, 0)), preprocess, digests, digests, **rest)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, rows: slice | np.ndarray | list[int]) -> Self:
+        arrays: dict[str, Any] = {name: one[rows] for name, one in vars(self).items() if isinstance(one, np.ndarray)}
+        return replace(self, **arrays)
+
+    @property
+    def key(self) -> str:
+        """A hash of these images, for the steps that depend on them."""
+        return hashlib.sha256(self.digests.tobytes()).hexdigest()
+
+    @property
+    def reducible(self) -> np.ndarray:
+        """Whether reduced decoding changes each picture."""
+        return self.reduced != self.numbers
+
+    @property
+    def input_digests(self) -> np.ndarray:
+        """They tell apart the two decodings of a picture, too."""
+        return self.digests ^ (self.reducible & self.reduced_decoding).astype(np.uint64)
+
+    def picture(self, row: int) -> np.ndarray:
+        return self.source[(self.reduced if self.reduced_decoding else self.numbers)[row]]
+
+    @property
+    def pictures(self) -> list[np.ndarray]:
+        return [self.picture(row) for row in range(len(self))]
+
+    def decoded(self, reduced: bool) -> Self:
+        return replace(self, reduced_decoding=reduced)
+
+    def answered_by(self, reference: Reference) -> Self:
+        """Adds the original's outputs."""
+        return replace(self, original=self.checked(reference(self), "The model's own"))
+
+    def checked(self, outputs: np.ndarray, whose: str) -> np.ndarray:
+        """Refuses outputs that are not finite, and names the image."""
+        for name, output in zip(self.names, outputs, strict=True):
+            check_finite(output, f"{whose} output for {name}")
+        return outputs
+
+    def detached(self) -> "ImageSet":
+        """A copy from which no other picture, and no label, can be reached."""
+        spool, kept = Spool(self.preprocess.crop, self.preprocess.layers), np.union1d(self.numbers, self.reduced)
+        for number in kept:
+            spool.append(self.source[number])
+        numbers, reduced = np.searchsorted(kept, [self.numbers, self.reduced])
+        known = self.names, self.original, self.preprocess, self.digests, self.groups, self.scored
+        return ImageSet(spool, numbers, reduced, *known)
+
+    def pixels(self) -> np.ndarray:
+        return self.preprocess.normalize(np.stack(self.pictures))
+
+    def batch(self, size: int) -> np.ndarray:
+        """Exactly `size` images, going round again if they run out."""
+        return self[np.arange(size) % len(self)].pixels()
+
+    def batches(self, size: int, title: str) -> Iterator[np.ndarray]:
+        return (some.pixels() for some in self.subsets(size, title))
+
+    def subsets(self, size: int, title: str) -> Iterator[Self]:
+        return (self[start : start + size] for start in track(range(0, len(self), size), title))
+
+    def outputs(self, run: Run, batch: int, title: str) -> np.ndarray:
+        return np.concatenate([some.in_one_batch(run) for some in self.subsets(batch, title)])
+
+    def in_one_batch(self, run: Run) -> np.ndarray:
+        """The original's pixels choose which parts of a map are scored, so that all models are scored on the same."""
+        pixels = self.pixels()
+        return self.scored(self.decoded(False).pixels() if self.reduced_decoding else pixels, run(pixels))
+
+
+@dataclass(frozen=True, eq=False)
+class LabelledImages(ImageSet):
+    """Only the certificate, and what reports on it, gets these."""
+
+    labels: np.ndarray = field(kw_only=True)
+    splits: np.ndarray = field(kw_only=True)  # of the user's folder: "train", "validation", "test" or None

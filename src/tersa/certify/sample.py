@@ -1,0 +1,162 @@
+"""Reads the user's images once, in a random order."""
+
+import hashlib
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from tersa.certify.images import LabelledImages
+from tersa.certify.task import Task
+from tersa.data.dataset import UNLABELLED, Dataset
+from tersa.data.images import Pictures, find_images, given_pictures
+from tersa.data.listing import Listing
+from tersa.data.near_copies import short_digest
+from tersa.data.splits import split_named
+from tersa.data.spool import Spool
+from tersa.data.stream import Stream, reading_notes
+from tersa.errors import TersaError
+from tersa.models.picture import Picture
+
+Given = TypeVar("Given", bound=Pictures | None)
+
+FEWEST_TO_SPLIT = 80  # with fewer, sample photos guide the search
+FEWEST_VALIDATION = 200  # with so many, the validation split alone calibrates, and a test split stays unused
+
+
+@dataclass(frozen=True)
+class Sample:
+    task: Task
+    images: LabelledImages
+    listed: Dataset  # all that the user gave
+    beside_training: bool  # whether there is a training split that must not certify
+    caveats: list[str]  # on what the certificate rests on; they name no file
+    notes: list[str]  # which may name the user's files
+    skipped: list[str]
+    repeated: int  # images that were left out, as an earlier run had used them
+
+    @property
+    def certifying(self) -> np.ndarray:
+        """Whether each image may certify."""
+        return (self.images.splits != "train") | (not self.beside_training)
+
+
+def listing_of(images: Given) -> Given | Listing:
+    """Lists a folder, so that a mistake in it is found before any download."""
+    return Listing(Path(images)) if isinstance(images, str | os.PathLike) else images
+
+
+def draw_sample(images: Pictures | Listing | None, task: Task, seed: int, folder_labels: bool = True) -> Sample:
+    """Draws the images that make and certify a model. A training split comes first."""
+    listed, labels = _listed(images, task, folder_labels)
+    training, others = _without_training(listed)
+    if len(validation := others.split("validation")) >= FEWEST_VALIDATION:
+        others = validation
+    pools = [pool for pool in (training, others) if pool]
+    return _drawn(pools, listed, labels, task, seed, set(), _caveats(images, listed, others))
+
+
+def draw_new(images: Pictures | Listing, task: Task, used: np.ndarray, folder_labels: bool = True) -> Sample:
+    """Draws images that can check a finished model: none whose digest is `used`, and none of a training split."""
+    listed, labels = _listed(images, task, folder_labels)
+    others = _without_training(listed)[1]
+    sample = _drawn([others], listed, labels, task, 0, set(used.tolist()), _caveats(images, listed, others))
+    # The model may have been made from a picture's other decoding.
+    drawn = sample.images
+    digests = np.array([short_digest(drawn.source[number]) for number in drawn.reduced], np.uint64)
+    new = drawn[~np.isin(digests, used)]
+    return replace(sample, images=new, repeated=sample.repeated + len(drawn) - len(new))
+
+
+def _without_training(listed: Dataset) -> tuple[Dataset, Dataset]:
+    """The training split and the rest. If there is no other split, and no more than stray images, all are the rest."""
+    others = listed.subset(index for index, split in enumerate(listed.splits) if split != "train")
+    if any(others.splits) or len(others) >= FEWEST_TO_SPLIT:
+        return listed.split("train"), others
+    return listed.subset([]), listed
+
+
+def _caveats(images: object, listed: Dataset, certifying: Dataset) -> list[str]:
+    if "train" in certifying.splits or (isinstance(images, Listing) and split_named(images.path.name) == "train"):
+        return ["Training images were used. If the model was trained on them, it may lose more on new ones."]
+    if len(certifying) == len(listed):
+        return []
+    only_validation = set(certifying.splits) == {"validation"}
+    which = "from the validation split only" if only_validation else "from outside the training split"
+    return [f"The certificate is {which}: a model is surer of what it was trained on."]
+
+
+def _drawn(
+    pools: list[Dataset], listed: Dataset, labels: np.ndarray, task: Task, seed: int, used: set[int], caveats: list[str]
+) -> Sample:
+    preprocess, names = task.spec.preprocess, list[str]()
+    spool, skipped, warnings, repeated = Spool(preprocess.crop, preprocess.layers), list[str](), list[str](), 0
+    for pool in pools:
+        most = task.most_images // len(pools)
+        drawn, full = pool.subset(_random_order(pool.names, most, seed)), len(names) + most
+        stream = Stream(drawn.pictures, preprocess, all_may_fail=pool is not pools[-1])
+        for position, picture in stream:
+            if used and short_digest(picture) in used:
+                repeated += 1
+                continue
+            names.append(drawn.names[position])
+            spool.append(picture)
+            if len(names) == full:
+                break
+        skipped += stream.skipped
+        warnings += stream.warnings
+
+    row_of = {name: row for row, name in enumerate(listed.names)}
+    rows = [row_of[name] for name in names]
+    splits = np.array(listed.splits, object)[rows]
+    images = LabelledImages.of(spool, preprocess, names, scored=task.scored, labels=labels[rows], splits=splits)
+    images = _with_reduced(images, spool, [listed.pictures[row] for row in rows])
+    beside_training = "train" in listed.splits and "train" not in pools[-1].splits
+    notes = [*listed.notes, *reading_notes(skipped, warnings)]
+    return Sample(task, images, listed, beside_training, caveats, notes, skipped, repeated)
+
+
+def _with_reduced(images: LabelledImages, spool: Spool, pictures: list[Picture]) -> LabelledImages:
+    """Reads the large JPEGs once more, as reduced decoding gives them."""
+    preprocess, reduced = images.preprocess, images.numbers.copy()
+    if not (large := [row for row, picture in enumerate(pictures) if preprocess.could_reduce(picture)]):
+        return images
+    faster = preprocess.with_reduced_decoding()
+    for position, picture in Stream([pictures[row] for row in large], faster, "Reading large JPEGs at a reduced size"):
+        reduced[large[position]] = len(spool)
+        spool.append(picture)
+    return replace(images, reduced=reduced)
+
+
+def _random_order(names: list[str], most: int, seed: int) -> np.ndarray:
+    """Where only some are drawn, each name decides its own place, so that adding images displaces few."""
+    if len(names) <= most:
+        return np.random.default_rng(seed).permutation(len(names))
+    return np.argsort([hashlib.sha256(os.fsencode(f"{seed} {name}")).hexdigest() for name in names])
+
+
+def _listed(images: Pictures | Listing | None, task: Task, folder_labels: bool) -> tuple[Dataset, np.ndarray]:
+    if isinstance(images, Listing):
+        if folder_labels or not task.drafts:
+            return task.known_labels(images)
+        listed = replace(images.matched(None), source="Labels: the folder's are not read.")
+        return listed, task.unlabelled(len(listed))
+    pictures = list[Picture]()
+    for image in [] if images is None else given_pictures(images):
+        pictures += find_images(image) if isinstance(image, Path) else [image]
+    if images is not None and not pictures:
+        raise TersaError("The list of images is empty. Pass some, or None to use sample photos.")
+    count = len(pictures)
+    return Dataset(_names(pictures), pictures, [None] * count, [UNLABELLED] * count, []), task.unlabelled(count)
+
+
+def _names(pictures: list[Picture]) -> list[str]:
+    """A file's name is its path from the folder that holds them all."""
+    files = [picture for picture in pictures if isinstance(picture, Path)]
+    root = os.path.commonpath([file.absolute().parent for file in files]) if files else ""
+    return [
+        Path(os.path.relpath(picture, root)).as_posix() if isinstance(picture, Path) else f"image {index}"
+        for index, picture in enumerate(pictures)
+    ]

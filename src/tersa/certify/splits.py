@@ -1,0 +1,175 @@
+"""Splits the sample once. An image that any earlier step has read never certifies."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import accumulate, islice, pairwise
+from typing import Self
+
+import numpy as np
+
+from tersa.certify.budget import Budget
+from tersa.certify.classes import Coverage
+from tersa.certify.copies import grouped, one_of_each_group, unstated_reading
+from tersa.certify.history import History
+from tersa.certify.images import ImageSet, LabelledImages, Reference
+from tersa.certify.labels import GivenLabels, with_labels
+from tersa.certify.sample import FEWEST_TO_SPLIT, Sample
+from tersa.certify.task import Task
+from tersa.data.samples import sample_crops
+from tersa.errors import TersaError
+
+SAMPLE_CROPS = 64
+FEWEST_HELD_BACK, MOST_HELD_BACK = 32, 128
+CALIBRATION_SHARE = 0.55  # at least, where a draft is trained
+EXPECTED_CHANGES = 2.5  # that the budget must allow on the calibration set; with under 2.3, nothing is ever certified
+FEWEST_TO_TRAIN = 75
+LARGE_GROUP = 0.01  # of the images
+
+
+@dataclass(frozen=True)
+class CalibrationSet:
+    """The images that certify. It shows no picture, output or label: only `Evidence` opens it."""
+
+    _images: LabelledImages  # one of each group, and then their near-copies
+    task: Task
+    own: bool  # whether they are the user's, and not sample photos
+    beside_training: bool  # whether a training split supplies all that the earlier steps read
+    drawn: int  # how many different images the user gave outside such a split
+
+    def __len__(self) -> int:
+        """How many independent images it has."""
+        return len(np.unique(self._images.groups))
+
+    @property
+    def identities(self) -> np.ndarray:
+        """The digests of its images and of their groups, which no draft may have learnt."""
+        return np.union1d(self._images.groups, self._images.digests)
+
+    def checked(self, reference: Reference, given: GivenLabels | None, budget: Budget, notes: list[str]) -> Self:
+        """Runs the original on it, and holds the labels against that."""
+        images = self._images.answered_by(reference)
+        return replace(self, _images=with_labels(images, given, self.task, budget, notes))
+
+    def giving_up(self, count: int) -> tuple[ImageSet, Self]:
+        """Its first images, and a calibration set without them or their near-copies."""
+        given = self._images[:count]
+        return given.detached(), replace(self, _images=self._images[~np.isin(self._images.groups, given.groups)])
+
+
+@dataclass(frozen=True)
+class Splits:
+    held_back: ImageSet  # guides the search, and orders the candidates
+    training: ImageSet  # for drafts to learn from
+    calibration: CalibrationSet
+    spare: ImageSet  # the rest of a training split
+    sample_photos: bool  # whether those are what is held back, as the user's images are too few to spare any
+
+    def coverage(self, budget: Budget, without: int = 0) -> Coverage:
+        """The classes of the images that may be read, for a calibration set `without` so many training images."""
+        calibration = self.calibration
+        outputs = np.concatenate([part.original for part in (self.held_back, self.training) if part])
+        calibrating = len(calibration) - (0 if calibration.beside_training else without)
+        return Coverage.of(calibration.task, budget, outputs, calibrating=calibrating)
+
+    def overlooks_a_class(self, budget: Budget) -> bool:
+        """Whether the images that may be read already show that only a mild model can be certified."""
+        return not self.sample_photos and self.coverage(budget).overlooked
+
+    def training_size(self, allowed_changes: float) -> int:
+        """How many images a draft could learn from, given the share of answers that may change."""
+        calibration, spared = self.calibration, len(self.spare)
+        if not calibration.beside_training:
+            calibrating = max(CALIBRATION_SHARE * calibration.drawn, EXPECTED_CHANGES / allowed_changes)
+            spared = len(calibration) - math.ceil(calibrating)
+        return spared if spared >= FEWEST_TO_TRAIN else 0
+
+    def with_training(self, count: int, reference: Reference) -> Self:
+        """Sets so many images aside for good, whether or not a draft then learns from them."""
+        if self.calibration.beside_training:
+            return replace(self, training=self.spare.answered_by(reference))
+        training, calibration = self.calibration.giving_up(count)
+        return replace(self, training=training, calibration=calibration)
+
+
+def split(
+    sample: Sample, reference: Reference, history: History, seed: int, near_copies: str | None = None
+) -> tuple[Splits, History]:
+    """Holds some images back for the search. Near-copies stay on one side. No part has the original's outputs yet."""
+    sample, seen = grouped(sample, history.seen, reference, near_copies)
+    training, others = sample.images[~sample.certifying], sample.images[sample.certifying]
+    firsts = others[one_of_each_group(others, used=training.groups)]
+    if others and not firsts and (near_copies or np.isin(others.digests, training.digests).all()):
+        raise TersaError("Every image outside the training split is a copy of one in it. Add new ones to certify on.")
+    if not near_copies and (question := unstated_reading(others, len(firsts))):
+        raise question
+    training = training[one_of_each_group(training)]
+    if copies := len(sample.images) - len(training) - len(firsts):
+        sample.notes.append(f"Images that are copies or near-copies of others, and count as one with them: {copies}.")
+
+    before, drawn = history.order if history.seed == seed else history.order[:0], len(firsts)
+    held = _held_back(len(training) + drawn)
+    if beside_training := len(training) >= FEWEST_HELD_BACK:
+        training = _arranged(training, before, held)
+        order, held_back, spare = np.concatenate([training.groups, firsts.groups]), training[:held], training[held:]
+    elif drawn >= FEWEST_TO_SPLIT:
+        firsts = _arranged(_large_groups_last(firsts, others), before, held)
+        order, held_back, spare, firsts = firsts.groups, firsts[:held], firsts[:0], firsts[held:]
+    else:
+        photos = _sample_photos(sample.task, SAMPLE_CROPS if others else 2 * SAMPLE_CROPS)
+        order, held_back, spare = firsts.groups, photos[:SAMPLE_CROPS], photos[:0]
+    images = _with_near_copies(firsts, others) if others else photos[SAMPLE_CROPS:]
+    calibration = CalibrationSet(images, sample.task, bool(others), beside_training, drawn)
+    sample_photos = not beside_training and drawn < FEWEST_TO_SPLIT
+    splits = Splits(held_back.detached(), spare[:0].detached(), calibration, spare.detached(), sample_photos)
+    return splits, History(seen, order, seed)
+
+
+def _arranged(images: LabelledImages, before: np.ndarray, held: int) -> LabelledImages:
+    """The last run's images keep their order, and so their parts. New ones join each part, as far as it grows."""
+    ranks = {group: rank for rank, group in enumerate(before)}
+    new = [row for row, group in enumerate(images.groups) if group not in ranks]
+    old = sorted((ranks[group], row) for row, group in enumerate(images.groups) if group in ranks)
+    ends = 0, _held_back(len(before)), len(before) - math.ceil(CALIBRATION_SHARE * len(before)), len(before)
+    held_back, training, calibration = (
+        [row for rank, row in old if start <= rank < stop] for start, stop in pairwise(accumulate(ends, max))
+    )
+    wanted = max(held - len(held_back), 0)
+    return images[[*held_back, *new[:wanted], *training, *new[wanted:], *calibration]]
+
+
+def _large_groups_last(firsts: LabelledImages, images: LabelledImages) -> LabelledImages:
+    """They calibrate. If a fixed camera's images all went to training, the certificate would miss their losses."""
+    groups, sizes = np.unique(images.groups, return_counts=True)
+    large = groups[sizes > max(LARGE_GROUP * len(images), np.median(sizes))]
+    return firsts[np.argsort(np.isin(firsts.groups, large), kind="stable")]
+
+
+def _with_near_copies(firsts: LabelledImages, images: LabelledImages) -> LabelledImages:
+    row_of = {number: row for row, number in enumerate(images.numbers)}
+    copies = np.isin(images.groups, firsts.groups) & ~np.isin(images.numbers, firsts.numbers)
+    return images[[*(row_of[number] for number in firsts.numbers), *np.flatnonzero(copies)]]
+
+
+def _sample_photos(task: Task, count: int) -> LabelledImages:
+    crops, preprocess = dict(islice(sample_crops(2 * SAMPLE_CROPS).items(), count)), task.spec.preprocess
+    pictures = [preprocess.from_rgb(crop) for crop in crops.values()]
+    unknown = {"labels": task.unlabelled(count), "splits": np.full(count, None)}
+    return LabelledImages.of(pictures, preprocess, list(crops), scored=task.scored, **unknown)
+
+
+def images_to_calibrate(count: int) -> int:
+    """How many must be given, for so many to calibrate."""
+    total = count
+    while total >= FEWEST_TO_SPLIT and total - _held_back(total) < count:
+        total += 1
+    return total
+
+
+def images_to_train(allowed_changes: float) -> int:
+    """Returns about how many images must be given, for a draft to be trained."""
+    spared = MOST_HELD_BACK + FEWEST_TO_TRAIN
+    return math.ceil(max(spared / (1 - CALIBRATION_SHARE), spared + EXPECTED_CHANGES / allowed_changes))
+
+
+def _held_back(count: int) -> int:
+    return min(max(count // 5, FEWEST_HELD_BACK), MOST_HELD_BACK)
