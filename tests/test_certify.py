@@ -156,6 +156,13 @@ def test_labels_speak_only_for_the_share_that_changed_then():
     assert [judged(count) for count in (2, 48, 80)] == ["certified", "undecided", "broken"]
 
 
+def test_rounding_does_not_break_an_exact_model_at_a_budget_of_zero():
+    original = np.random.default_rng(0).normal(size=(300, 2))
+    evidence = evidence_of(task_of("ab", "regression"), ErrorBudget(0), original)
+    found = [verdict(evidence, original + shift, Standing(exact=True), None)["verdict"] for shift in (1e-5, 0.1)]
+    assert found == ["exact", "broken"]
+
+
 def test_a_regression_counts_the_errors_beyond_its_ceiling():
     original = np.random.default_rng(0).normal(size=(2000, 4))
     beyond = np.arange(2000)[:, None] // 6 == np.arange(4)

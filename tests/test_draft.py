@@ -275,7 +275,7 @@ def test_no_draft_is_trained_for_more_classes_than_the_images_could_show(again, 
 
 
 def test_too_few_images_for_a_draft_are_told_how_many_it_needs(again, many_photos):
-    report = again(max_drop=3, images=sorted(many_photos.iterdir())[:300])
+    report = again(max_drop=3, images=sorted(many_photos.iterdir())[:200])
     assert report["images"]["training"] == []
     assert any(f"needs about {images_to_train(0.03):,} different images" in note for note in report["notes"])
 

@@ -85,8 +85,9 @@ def test_a_loosened_folder_is_broken_unless_its_labels_spoke_for_so_many_changes
         write(
             file, json.dumps(first | {"certificate": first["certificate"] | {"evidence": "labels", "changed": changed}})
         )
-        code, out, _ = cli("verify", tmp_path / "out", new, "--max-drop", 1)
-        assert code == expected and "could certify it" in out
+        assert cli("verify", tmp_path / "out", new, "--max-drop", 1)[0] == expected
+    code, out, _ = cli("verify", tmp_path / "out", new)
+    assert code == 3 and "could certify it" in out
     names = [row["file"] for row in rows_of(tmp_path / "out.verify/review.csv")]
     x = batch(original, [Image.open(new / name) for name in names])
     for model, expected in (original, 1), (tersa.load(tmp_path / "out"), 0):

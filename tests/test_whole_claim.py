@@ -14,7 +14,7 @@ from helpers import PREPROCESS, task_of, write
 from PIL import Image
 
 import tersa
-from tersa.certify.copies import grouped, one_of_each_group
+from tersa.certify.copies import by_answers, by_pixels, one_of_each_group
 from tersa.certify.evidence import Evidence
 from tersa.certify.history import History
 from tersa.certify.labels import with_labels
@@ -91,7 +91,7 @@ def for_speedup(folder, task, original, near_copies=None, **limits):
 
 def for_verify(folder, task, original, near_copies=None, **limits):
     sample = draw_new(Listing(folder), task, History().seen.digests)
-    images = grouped(sample, History().seen, original, near_copies)[0].images.answered_by(original)
+    images = by_answers(*by_pixels(sample, History().seen, near_copies), original).images.answered_by(original)
     budget = task.budget(task.tolerance(limits), images.original, [])
     return Evidence(task, budget, with_labels(images, None, task, budget, []), one_of_each_group(images))
 
@@ -219,7 +219,7 @@ def test_the_frames_of_a_few_clips_count_as_those_clips(folder_with, near_copies
     evidence = for_verify(folder, task, original, near_copies, max_drop=2)
     assert "certified" not in verdicts(evidence, losing_clips(0.021), 40, near_copies)
     if near_copies is None:
-        with pytest.raises(tersa.TersaError, match="570 of the 600 images"):
+        with pytest.raises(tersa.TersaError, match="At least 540 of the 600 images"):
             for_speedup(folder, task, original)
         return
     evidence = for_speedup(folder, task, original, near_copies, max_drop=10)

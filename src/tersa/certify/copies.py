@@ -6,6 +6,7 @@ import numpy as np
 
 from tersa.certify.images import ImageSet, Reference
 from tersa.certify.sample import Sample
+from tersa.certify.task import Task
 from tersa.data.near_copies import Seen
 from tersa.errors import TersaError
 
@@ -19,23 +20,20 @@ def check_reading(near_copies: str | None) -> None:
         raise TersaError(f"near-copies must be keep or merge, not {near_copies!r}.")
 
 
-def grouped(sample: Sample, earlier: Seen, reference: Reference, near_copies: str | None) -> tuple[Sample, Seen]:
-    """Gives near-copies one group. With `keep`, only identical pictures share one."""
+def by_pixels(sample: Sample, earlier: Seen, near_copies: str | None) -> tuple[Sample, Seen]:
+    """Gives pictures that look the same one group. With `keep`, only identical ones share it."""
     images = sample.images
     seen = earlier.adding(images.picture, images.digests)
-    if near_copies == "keep":
-        return sample, seen
-    images = replace(images, groups=seen.groups_of(images.digests))
-    if sample.task.drafts:
-        images = replace(images, groups=_by_answer(sample, images, seen, reference))
-    return replace(sample, images=images), seen
+    groups = images.digests if near_copies == "keep" else seen.groups_of(images.digests)
+    return replace(sample, images=replace(images, groups=groups)), seen
 
 
-def _by_answer(sample: Sample, images: ImageSet, seen: Seen, reference: Reference) -> np.ndarray:
-    """Pictures that get different answers are no copies. The first that was ever seen names each new group."""
+def by_answers(sample: Sample, seen: Seen, reference: Reference) -> Sample:
+    """Parts pictures that get different answers, as those are no copies. The first ever seen names each new group."""
+    images = sample.images
     shared = np.flatnonzero(np.isin(images.groups, images.groups[images.groups != images.digests]))
-    if not len(shared):
-        return images.groups
+    if not (sample.task.drafts and len(shared)):
+        return sample
     ranks = {digest: rank for rank, digest in enumerate(seen.digests)}
     rows = sorted(shared.tolist(), key=lambda row: ranks[images.digests[row]])
     answers = sample.task.mix(images[rows].answered_by(reference).original)
@@ -43,7 +41,15 @@ def _by_answer(sample: Sample, images: ImageSet, seen: Seen, reference: Referenc
     for row, answer in zip(rows, answers, strict=True):
         own = parts.setdefault(groups[row], {answer.tobytes(): groups[row]})
         groups[row] = own.setdefault(answer.tobytes(), images.digests[row])
-    return groups
+    return replace(sample, images=replace(images, groups=groups))
+
+
+def most_groups(images: ImageSet, task: Task) -> int:
+    """How many groups `by_answers` could leave. It takes no run of the original to tell."""
+    label_sets = min(2 ** len(task.labels or ()), len(images)) if task.drafts else 1
+    answers = len(task.classes) if task.classes else label_sets
+    different = images[np.unique(images.digests, return_index=True)[1]]
+    return int(np.minimum(np.unique(different.groups, return_counts=True)[1], answers).sum())
 
 
 def one_of_each_group(images: ImageSet, used: np.ndarray | None = None) -> np.ndarray:
@@ -59,7 +65,7 @@ def unstated_reading(images: ImageSet, independent: int) -> TersaError | None:
     if different - independent <= MOST_UNASKED * different:
         return None
     return TersaError(
-        f"{different - independent:,} of the {different:,} images that could certify are near-copies of others. If "
+        f"At least {different - independent:,} of the {different:,} images that could certify are near-copies. If "
         "future images will look like these, as from a fixed camera, pass --near-copies keep, and each one counts. If "
         "they will not, as with frames of a few videos or augmented copies, pass --near-copies merge, and each group "
         "counts as one."

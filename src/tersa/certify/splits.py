@@ -9,7 +9,7 @@ import numpy as np
 
 from tersa.certify.budget import Budget
 from tersa.certify.classes import Coverage
-from tersa.certify.copies import grouped, one_of_each_group, unstated_reading
+from tersa.certify.copies import by_answers, by_pixels, most_groups, one_of_each_group, unstated_reading
 from tersa.certify.history import History
 from tersa.certify.images import ImageSet, LabelledImages, Reference
 from tersa.certify.labels import GivenLabels, with_labels
@@ -95,13 +95,19 @@ def split(
     sample: Sample, reference: Reference, history: History, seed: int, near_copies: str | None = None
 ) -> tuple[Splits, History]:
     """Holds some images back for the search. Near-copies stay on one side. No part has the original's outputs yet."""
-    sample, seen = grouped(sample, history.seen, reference, near_copies)
+
+    def ask(independent: int) -> None:
+        if not near_copies and (question := unstated_reading(sample.images[sample.certifying], independent)):
+            raise question
+
+    sample, seen = by_pixels(sample, history.seen, near_copies)
+    ask(most_groups(sample.images[sample.certifying], sample.task))
+    sample = by_answers(sample, seen, reference)
     training, others = sample.images[~sample.certifying], sample.images[sample.certifying]
     firsts = others[one_of_each_group(others, used=training.groups)]
     if others and not firsts and (near_copies or np.isin(others.digests, training.digests).all()):
         raise TersaError("Every image outside the training split is a copy of one in it. Add new ones to certify on.")
-    if not near_copies and (question := unstated_reading(others, len(firsts))):
-        raise question
+    ask(len(firsts))
     training = training[one_of_each_group(training)]
     if copies := len(sample.images) - len(training) - len(firsts):
         sample.notes.append(f"Images that are copies or near-copies of others, and count as one with them: {copies}.")

@@ -40,6 +40,8 @@ def _judged(evidence: Evidence, outputs: np.ndarray, standing: Standing, merged:
     allowed = evidence.allows(standing.mild)
     found = evidence.described(certificate, changed) | {"breach": None, "more_images": None}
     found["labels_could_certify"] = allowed and not certificate.certified and evidence.at_best(outputs).certified
+    if standing.exact and evidence.is_exact(outputs):
+        return found | {"verdict": "certified" if certificate.certified else "exact"}
 
     # However few its images, a small class can show that it has lost its recall.
     unexcused = _without_vouched(evidence, outputs, changed, standing.vouched)
@@ -50,8 +52,6 @@ def _judged(evidence: Evidence, outputs: np.ndarray, standing: Standing, merged:
         return found | condition.described() | {"verdict": "broken", "breach": condition.shown(least)}
     if certificate.certified and allowed:
         return found | {"verdict": "certified"}
-    if standing.exact and evidence.is_exact(outputs):
-        return found | {"verdict": "exact"}
     count = len(evidence.independent)
     needed = None if certificate.certified else certificate.images_needed(count, in_one_go=True)
     more = needed - count if needed and needed <= evidence.task.most_images else None

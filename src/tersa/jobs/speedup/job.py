@@ -162,7 +162,7 @@ def speedup(
         with work.starting():
             preparation = Preparation(meaning, tolerance, near_copies, seed, not min_speedup, notes)
             backend_for = partial(tier.backend, threads=threads, target=runtime)
-            prepared = preparation.run(sample, table, OriginalOutputs(tier.original, place, work), backend_for)
+            prepared = preparation.run(sample, table, OriginalOutputs(tier.original, place, work, backend_for))
 
         splits, budget, served = prepared.splits, prepared.budget, find_device(runtime.device)
         machine = describe_machine(served, threads)

@@ -1,11 +1,9 @@
 """All that comes before the search. Whatever would make a certificate worthless, or impossible, shows here."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tersa.certify.budget import Budget, Tolerance
 from tersa.certify.history import History
-from tersa.certify.images import ImageSet
 from tersa.certify.labels import GivenLabels
 from tersa.certify.sample import Sample
 from tersa.certify.shortfall import expected_shortfall, shortfall_of
@@ -35,21 +33,15 @@ class Preparation:
     has_budget: bool  # and not a speed in its place
     notes: list[str]
 
-    def run(
-        self,
-        sample: Sample,
-        table: GivenLabels | None,
-        reference: OriginalOutputs,
-        backend_for: Callable[[ImageSet], Backend],
-    ) -> Prepared:
+    def run(self, sample: Sample, table: GivenLabels | None, reference: OriginalOutputs) -> Prepared:
         work, told = reference.work, len(sample.notes)
         history = History.read(work.folder)
         reference.check_kept(sample.images, self.task)
         splits, history = split(sample, reference, history, self.seed, self.near_copies)
         history.write(work.folder)
 
-        backend = backend_for(splits.held_back)
-        reference = replace(reference, backend=backend)
+        backend = reference.backend_for(splits.held_back)
+        reference = replace(reference, backend_for=lambda _: backend)
         held_back = splits.held_back.answered_by(reference)
         budget = self.task.budget(self.tolerance, held_back.original, self.notes)
         if not budget.can_fail(held_back.original):

@@ -1,5 +1,6 @@
 """The original's outputs, which every candidate is held against."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ from tersa.progress import notice
 from tersa.tasks.base import InferenceTask
 
 KEY, CHECKED_IMAGES = "original", 4
+WORTH_AN_EXPORT = 100  # images
 
 
 @dataclass(frozen=True)
@@ -26,21 +28,22 @@ class OriginalOutputs:
     model: Original
     device: torch.device
     work: Work
-    backend: Backend | None = None  # whose export may stand in for the original
+    backend_for: Callable[[ImageSet], Backend]  # whose export may stand in for the original
 
     def __call__(self, images: ImageSet) -> np.ndarray:
         def announced() -> Run:
             notice(f"Running the original on {len(images):,} images, to compare faster models with")
-            return self._fastest(images.batch(CHECKED_IMAGES))
+            return self._fastest(images)
 
         return self.work.outputs(KEY, images, announced, original_batch(self.device), "Running the original")
 
-    def _fastest(self, pixels: np.ndarray) -> Run:
+    def _fastest(self, images: ImageSet) -> Run:
         """On a CPU, the float32 export can be twice as fast as PyTorch. It stands in if it gives the same outputs."""
         original = original_run(self.model, self.device)
-        if not self.backend or self.device.type != "cpu" or signature_of(self.model.spec):
+        if len(images) < WORTH_AN_EXPORT or self.device.type != "cpu" or signature_of(self.model.spec):
             return original
-        run = self.backend.build(self.backend.exact)
+        backend, pixels = self.backend_for(images), images.batch(CHECKED_IMAGES)
+        run = backend.build(backend.exact)
         return run if reproduces(torch.from_numpy(original(pixels)), torch.from_numpy(run(pixels))) else original
 
     def check_kept(self, images: ImageSet, task: InferenceTask) -> None:

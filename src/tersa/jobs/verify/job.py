@@ -13,7 +13,7 @@ import numpy as np
 from tersa.adapt.classes import Classes
 from tersa.certify.budget import named_limits
 from tersa.certify.classes import NO_CONDITION
-from tersa.certify.copies import check_reading, grouped, one_of_each_group
+from tersa.certify.copies import by_answers, by_pixels, check_reading, one_of_each_group
 from tersa.certify.evidence import Evidence
 from tersa.certify.history import History
 from tersa.certify.images import ImageSet
@@ -103,8 +103,8 @@ def verify(
         noise_floor = task.noise_floor(sample.images, reference)
         del run, reference  # so that the two models are never in memory together
         budget = task.budget(tolerance, sample.images.original, [])
-        new = grouped(sample, earlier, lambda some: some.original, near_copies)[0].images
-        new = with_labels(new, given, task, budget, sample.notes)
+        sample = by_answers(*by_pixels(sample, earlier, near_copies), lambda some: some.original)
+        new = with_labels(sample.images, given, task, budget, sample.notes)
         evidence = Evidence(task, budget, new, one_of_each_group(new, used=earlier.groups))
         if near_copies and not len(evidence.independent):
             raise TersaError(f"{folder} was made with near-copies of all of these images. Give it new ones.")
