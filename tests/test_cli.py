@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 import transformers
-from helpers import tiny_vit, write, write_pictures
+from helpers import picture, tiny_vit, write, write_pictures
 from PIL import Image
 
 import tersa
@@ -75,6 +76,24 @@ def test_a_silent_hub_is_asked_once_and_the_cache_is_used(checkpoint, photos, tm
     write(tmp_path / "models--some--vit/refs/main", "1" * 40)
     write(tmp_path / "models--some--vit/refs/v2", "0" * 40)
     assert list(tersa.predict("hf-hub:some/vit@v2", photos / "0")) == list(tersa.predict(checkpoint, photos / "0"))
+
+
+def test_transformers_is_never_let_fetch_kernels(checkpoint, tmp_path, monkeypatch):
+    def built(model, *arguments):
+        allowed.append(os.environ["USE_HUB_KERNELS"])
+        build(model, *arguments)
+
+    allowed, build = [], transformers.PreTrainedModel.__init__
+    config = transformers.GPT2Config(
+        vocab_size=256, n_embd=16, n_head=2, n_layer=1, bos_token_id=None, eos_token_id=None
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")
+    monkeypatch.setattr(transformers.PreTrainedModel, "__init__", built)
+    for weights in None, checkpoint / "model.safetensors":
+        next(tersa.predict(checkpoint, picture(), weights=weights))
+    assert not tersa.load(tmp_path).use_kernels
+    assert len(allowed) > 3 and set(allowed) == {"NO"} and os.environ["USE_HUB_KERNELS"] == "YES"
 
 
 def test_the_hub_is_never_asked_to_convert_a_pickle(checkpoint, monkeypatch):

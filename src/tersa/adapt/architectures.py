@@ -13,7 +13,7 @@ from torch import nn
 from tersa.adapt import from_timm, from_torchvision, from_transformers
 from tersa.adapt.checkpoints import Checkpoint, aligned, loaded, rows_of
 from tersa.adapt.detectors import DETECTION, refuse_detector
-from tersa.adapt.hub import from_pretrained
+from tersa.adapt.hub import from_pretrained, without_hub_code
 from tersa.errors import TersaError, first_line
 
 TORCHVISION = "torchvision/"
@@ -101,6 +101,7 @@ def _segmenter(name: str, checkpoint: Checkpoint) -> nn.Module:
     return loaded(torchvision.models.get_model(name, weights_backbone=None, num_classes=classes), checkpoint)
 
 
+@without_hub_code()
 def of_transformers(name: str, config: dict[str, Any], checkpoint: Checkpoint) -> nn.Module:
     """transformers loads them, as it knows the names that its earlier versions gave."""
     settings = from_pretrained(transformers.AutoConfig, name, trust_remote_code=False)

@@ -43,11 +43,18 @@ def download(name: str, filename: str) -> Path:
     return Path(hf_hub_download(place, filename, revision=revision, local_files_only=offline(name)))
 
 
+@contextmanager
+def without_hub_code() -> Iterator[None]:
+    """By default, transformers fetches kernels from the hub for a model that it builds, and runs them on a GPU."""
+    with environment(USE_HUB_KERNELS="NO"):
+        yield
+
+
 def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
     """Calls `from_pretrained` of a class of transformers, from the disk if the hub does not answer."""
     place, revision = repository(name)
     # If a model has only a pickle, transformers asks the hub to convert it, which opens a pull request there.
-    with environment(DISABLE_SAFETENSORS_CONVERSION="1"):
+    with environment(DISABLE_SAFETENSORS_CONVERSION="1"), without_hub_code():
         return kind.from_pretrained(place, revision=revision or "main", local_files_only=offline(name), **options)
 
 

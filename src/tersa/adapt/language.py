@@ -19,7 +19,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tersa.adapt.compress.model import SETTINGS, SITES, compress
 from tersa.adapt.compress.site import COMPRESSION_VERSION, Compression
-from tersa.adapt.hub import download, from_pretrained, quietly, refuse_checkpoints
+from tersa.adapt.hub import download, from_pretrained, quietly, refuse_checkpoints, without_hub_code
 from tersa.adapt.source import loading
 from tersa.adapt.towers import REDUCTION, REDUCTION_VERSION, TowerReduction, reduce_tower
 from tersa.adapt.vision_language import reads_pictures
@@ -51,6 +51,7 @@ def writes_text(config: Any) -> bool:
     )
 
 
+@without_hub_code()
 def fetch_pretrained(name: str) -> Any:
     """Loads a model in float32, as the class that saved it, and compresses it again if it was compressed."""
     config = fetch_config(name)
