@@ -30,13 +30,17 @@ from tersa.tasks.classify import TopOneBudget
 from tersa.tasks.regression import ErrorBudget
 
 
-def checked(logits, in_folder=None, in_table=None, name="classify", splits=None):
+def checked(logits, in_folder=None, in_table=None, name="classify", splits=None, by_position=False):
     """The labels that are used, and the notes."""
     task, notes = task_of([f"kind {number}" for number in range(logits.shape[1])], name), []
     budget = task.budget({"max_drop": 1}, logits, [])
     images = evidence_of(task, budget, logits, in_folder).images
     images = replace(images, names=np.arange(len(logits)), splits=images.splits if splits is None else splits)
-    given = None if in_table is None else GivenLabels(dict(enumerate(in_table)), Dataset([], [], [], [], []))
+    given = (
+        None
+        if in_table is None
+        else GivenLabels(dict(enumerate(in_table)), Dataset([], [], [], [], [], by_position=by_position))
+    )
     return with_labels(images, given, task, budget, notes).labels, " ".join(notes)
 
 
@@ -74,7 +78,7 @@ def test_a_split_that_is_numbered_in_its_own_way_stops_the_job():
 
 
 @pytest.mark.parametrize("share", [0.1, 1])
-def test_a_table_in_the_wrong_order_stops_the_job_and_a_review_does_not(share):
+def test_a_table_in_the_wrong_order_stops_the_job_and_a_review_by_name_does_not(share):
     truth = np.arange(900) % 2
     logits = answering(truth, 2)
     with pytest.raises(tersa.TersaError, match="of --labels have two readings"):
@@ -82,6 +86,8 @@ def test_a_table_in_the_wrong_order_stops_the_job_and_a_review_does_not(share):
     margins = abs(logits[:, 0] - logits[:, 1])
     review = np.where(margins < np.quantile(margins, 0.06), logits.argmax(1) ^ (np.arange(900) % 4 > 0), -1)
     assert (checked(logits, None, review)[0] == review).all()
+    with pytest.raises(tersa.TersaError, match="own name for its class"):
+        checked(logits, None, review, by_position=True)
 
 
 def test_a_review_of_other_classes_stops_the_job():

@@ -115,7 +115,9 @@ def test_a_review_certifies_a_faster_model_and_repeats_no_work(
     best, second = logits.topk(2).indices.T.tolist()
     truth = [*best[:4], *second[4:]]
     write(
-        review, filled := "file,label\n" + "".join(f"{row['file']},{n}\n" for row, n in zip(rows, truth, strict=True))
+        review,
+        filled := "file,label\n"
+        + "".join(f'{row["file"]},"{original.labels[n]}"\n' for row, n in zip(rows, truth, strict=True)),
     )
     report = again(max_drop=3, labels=review)
     certificate = report["certificate"]

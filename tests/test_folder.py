@@ -119,6 +119,15 @@ def test_a_segmenter_of_format_11_keeps_opening_and_knowing_its_file(tmp_path):
     assert tersa.verify(tmp_path / "fast", list(map(picture, range(900, 940))))["certificate"]["verdict"] == "certified"
 
 
+def test_a_folder_of_format_12_keeps_its_reduced_decoding_and_the_originals_full_one(tmp_path):
+    """Never regenerate the archive."""
+    shutil.unpack_archive(SAVED / "format-12.tar.xz", tmp_path, filter="data")
+    [row] = tersa.Predictor(tmp_path / "fast")(tmp_path / "large.jpg")
+    np.testing.assert_allclose(row["embedding"], np.load(tmp_path / "embedding.npy"), atol=1e-4)
+    report = tersa.verify(tmp_path / "fast", tmp_path / "large.jpg")
+    assert report["certificate"]["figure"] == "within_distance" and report["quality"]["median_distance"]["value"] > 1e-8
+
+
 def edit(**changes):
     return lambda content: json.dumps(json.loads(content) | changes).encode()
 

@@ -104,7 +104,7 @@ def test_the_draft_ships_alone_only_once_it_is_certified(
 
     rows = rows_of(tmp_path / "out.work/review.csv")
     best, second = original(batch(original, [Image.open(many_photos / row["file"]) for row in rows])).topk(2).indices.T
-    lines = [f"{row['file']},{label}" for row, label in zip(rows, [*best[:4], *second[4:]], strict=True)]
+    lines = [f'{row["file"]},"{original.labels[n]}"' for row, n in zip(rows, [*best[:4], *second[4:]], strict=True)]
     report = again(labels=write(tmp_path / "labels.csv", "\n".join(["file,label", *lines])), **options)
     assert report["budget_met"] and report["chosen"] is None and [row["draft"] for row in report["stages"]] == [True]
     assert report["cost"]["milliseconds"] == report["cost"]["slow_milliseconds"]

@@ -92,7 +92,7 @@ def test_a_loosened_folder_is_broken_unless_its_labels_spoke_for_so_many_changes
     x = batch(original, [Image.open(new / name) for name in names])
     for model, expected in (original, 1), (tersa.load(tmp_path / "out"), 0):
         truth = [*original(x[:3]).argmax(1), *model(x[3:]).argmax(1)]
-        lines = [f"{name},{label}" for name, label in zip(names, truth, strict=True)]
+        lines = [f'{name},"{original.labels[label]}"' for name, label in zip(names, truth, strict=True)]
         labels = write(tmp_path / "labels.csv", "\n".join(["file,label", *lines]))
         assert cli("verify", tmp_path / "out", new, "--labels", labels)[0] == expected
     assert not (tmp_path / "out.verify/review.html").exists()

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +67,10 @@ def with_labels(
     of_table = LabelCheck(images, budget, names, "of --labels", "To use none of them, leave out --labels.")
     is_review = labelled(stated).sum() < SHORT_TABLE or (stated != UNLABELLED).mean() <= 0.5
     in_folder = of_folder.credible(in_folder, notes)
-    stated = of_table.credible_review(stated) if is_review else of_table.credible(stated, notes)
+    if is_review:
+        of_table.check_review(stated, by_position=bool(given and given.table.by_position))
+    else:
+        stated = of_table.credible(stated, notes)
     return replace(images, labels=np.where(stated == UNLABELLED, in_folder, stated))
 
 
@@ -102,45 +104,60 @@ class LabelCheck:
         notes.append(f"The labels {self.where} for {named} go unused, as the original agrees with them only by chance.")
         return np.where(np.isin(labels if labels.ndim == 1 else range(labels.shape[1]), unrelated), UNLABELLED, labels)
 
-    def credible_review(self, labels: np.ndarray) -> np.ndarray:
-        """On the hard images of a review, the original may well be wrong. It is still seldom far off."""
+    def check_review(self, labels: np.ndarray, by_position: bool) -> None:
+        """On the hard images of a review, the original may well be wrong. It is still seldom far off.
+
+        Numbers that favour the new model could as well be in another order. Only names have one reading.
+        """
         if not (known := labelled(labels)).any():
-            return labels
+            return
         logits = self.images.original
         margins = self.budget.gaps(logits, logits)
         self._refuse_wrong(labels, known & (margins > np.median(margins)))
+        stated, answers = self._memberships(labels, known)
+        if by_position and (moves := better_order(stated, answers)):
+            raise self._two_readings(stated, answers, moves)
         if labels.ndim == 1:
             ranks = (logits[known] > np.take_along_axis(logits[known], labels[known, None], 1)).sum(1)
             best = max(len(self.names) // 5, 2)
             halfway = (1 + best / len(self.names)) / 2  # from chance to all, of the labels that are among its best
             far_off = scipy.stats.binom.cdf((ranks < best).sum(), len(ranks), halfway) < BY_CHANCE
             if far_off or (len(ranks) >= SHORT_TABLE and (ranks == 0).mean() < LEAST_RIGHT):
-                raise self._near_chance(float((ranks == 0).mean()))
-        return labels
+                raise self._near_chance(stated, answers)
 
     def _refuse_wrong(self, labels: np.ndarray, rows: np.ndarray) -> Informedness:
-        """Stops if these rows' labels surely fit other classes better, or surely do not fit their own."""
-        decisions = self.budget.decisions(self.images.original[rows])
-        stated, answers = (memberships(one, len(self.names)) for one in (labels[rows], decisions))
-        right = float(((stated == 1) & (answers == 1)).sum() / max((stated == 1).sum(), 1))
+        """Stops if these rows' labels surely fit other classes better, or surely fit none."""
+        stated, answers = self._memberships(labels, rows)
         moves, reordered = better_order(stated, answers), answers.copy()
         reordered[:, list(moves)] = answers[:, list(moves.values())]
         if (agreement := Informedness.of(stated, reordered)).low:
-            raise self._near_chance(right)
+            raise self._near_chance(stated, answers)
         if moves:
-            meant = (
-                f"{self.names[old]!r} meant {self.names[new]!r}" for old, new in islice(moves.items(), NAMED_MOVES)
-            )
-            raise TersaError(
-                f"The labels {self.where} have two readings. As they stand, the original gets {right:.0%} of them "
-                f"right. It would get more if {', '.join(meant)}{', and so on' * (len(moves) > NAMED_MOVES)}. If the "
-                f"classes are in another order, give the labels the model's own class names. {self.cure}"
-            )
+            raise self._two_readings(stated, answers, moves)
         return agreement
 
-    def _near_chance(self, right: float) -> TersaError:
+    def _memberships(self, labels: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """By these labels, and by the original."""
+        decisions = self.budget.decisions(self.images.original[rows])
+        return memberships(labels[rows], len(self.names)), memberships(decisions, len(self.names))
+
+    def _two_readings(self, stated: np.ndarray, answers: np.ndarray, moves: dict[int, int]) -> TersaError:
+        meant = [f"{self.names[old]!r} meant {self.names[new]!r}" for old, new in moves.items()]
         return TersaError(
-            f"The original gets {right:.0%} of the labels {self.where} right, which is not far above chance. Either "
-            "they are not its classes, as with the numbers of cameras, or the model does poorly on these images. "
-            f"Such labels would hide what a faster model loses, so correct them or the model's options. {self.cure}"
+            f"The labels {self.where} have two readings. As they stand, the original gets {_right(stated, answers)} of "
+            f"them right. It would get more if {', '.join(meant[:NAMED_MOVES])}"
+            f"{', and so on' * (len(meant) > NAMED_MOVES)}. Say which is meant: give each image the model's own name "
+            f"for its class. {self.cure}"
         )
+
+    def _near_chance(self, stated: np.ndarray, answers: np.ndarray) -> TersaError:
+        return TersaError(
+            f"The original gets {_right(stated, answers)} of the labels {self.where} right, which is not far above "
+            "chance. Either they are not its classes, as with the numbers of cameras, or the model does poorly on "
+            "these images. Such labels would hide what a faster model loses, so correct them or the model's options. "
+            f"{self.cure}"
+        )
+
+
+def _right(stated: np.ndarray, answers: np.ndarray) -> str:
+    return f"{answers[stated == 1].sum() / max((stated == 1).sum(), 1):.0%}"

@@ -16,6 +16,7 @@ class Dataset:
     labels: list[int]  # a class index per picture, or UNLABELLED
     notes: list[str]
     source: str = ""  # a sentence on where the labels came from
+    by_position: bool = False  # whether they are numbers, which were taken as the positions of a model's outputs
 
     def __len__(self) -> int:
         return len(self.names)
@@ -29,6 +30,7 @@ class Dataset:
             [self.labels[index] for index in chosen],
             self.notes,
             self.source,
+            self.by_position,
         )
 
     def split(self, name: str | None) -> "Dataset":

@@ -73,7 +73,7 @@ class Listing:
         if by_position:
             source = f"{labelling.source}. Numbers are taken as the model's outputs, so 0 is {classes[0]!r}"
             labelling = replace(labelling, source=source)
-        return self.dataset(labelling, labels, notes)
+        return replace(self.dataset(labelling, labels, notes), by_position=bool(by_position))
 
     def dataset(self, labelling: Labelling, labels: list[int], notes: Sequence[str] = ()) -> Dataset:
         count = len(labels) - labels.count(UNLABELLED)

@@ -39,6 +39,7 @@ SMALLEST_GMACS = 0.3  # of an original that the default draft could be much fast
 DEFAULT_MINUTES, SMALLER_SHARE = 5.0, 0.2  # of training, and the share of them for the smaller copy
 LEAST_MORE = 0.25  # of those minutes, for a draft that goes on to learn added images
 IMAGENET_CLASSES = 1000
+TIMED_ROUNDS = 48  # a draft's rounds are so short that one busy second would spoil the usual dozen
 
 
 @dataclass(frozen=True)
@@ -227,7 +228,7 @@ class Drafter:
         draft.spec = draft.spec.model_copy(update={"directions": draft.basis.shape[1], "limits": limits})
 
         description = f"{name} at {'×'.join(map(str, draft.spec.size))}"
-        time = self.scorer.time(key, run, batch=1)
+        time = self.scorer.time(key, run, TIMED_ROUNDS, batch=1)
         self.scorer.announce(f"a draft, {description}", time)
         facts = {"views": 0, "minutes": 0.0, "gmacs": count_gmacs(draft.spec.trunk)} | (facts or {})
         return Stage(
