@@ -125,11 +125,11 @@ class Coverage:
 
     def note(self, effect: str) -> str:
         """Names the classes that lack images, says what follows, and how many to bring."""
-        lacking = self.lacking
-        shown = lacking if len(lacking) <= NAMED_CLASSES else lacking[:2]
-        names = "; ".join(f"{self.names[index]} ({self.counts[index]})" for index in shown)
-        opening = f"These small classes have too few images to show what they lose, so {effect}: {names}"
-        counted = f"The counts are among {self.images:,} of the images."
-        if shown != lacking:
-            return f"{opening}; and {len(lacking) - len(shown)} more. {counted}"
-        return f"{opening}. {counted} Bring each class up to {ADVISED * self.needed:,} images, or to an even share."
+        lacking, reason = self.lacking, f"have too few images to show what they lose, so {effect}"
+        if len(lacking) > NAMED_CLASSES:
+            return f"{len(lacking):,} classes {reason}."
+        names = "; ".join(f"{self.names[index]} ({self.counts[index]})" for index in lacking)
+        return (
+            f"These small classes {reason}: {names}. The counts are among {self.images:,} of the images. Bring each "
+            f"class up to {ADVISED * self.needed:,} images, or to an even share."
+        )

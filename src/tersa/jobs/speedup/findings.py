@@ -218,13 +218,15 @@ class Findings:
         design, backend, rounded = self.finished.design, self.scorer.backend, self.found.rounded
         if design.alone:
             return {}
-        needless = (
-            "A model without it was fast enough." if self.min_speedup else "No faster model with it was certified."
-        )
+        needless = "No faster model with it was certified."
+        if self.min_speedup:
+            needless = "A model without it was fast enough."
         reasons = dict[str, str]()
         if self.prepared.hopeless:
-            levers = backend.low_precision, TOKEN_REDUCTION, "Draft"
-            return dict.fromkeys(levers, "These images cannot certify it at this budget.") | backend.inapplicable()
+            untried = dict.fromkeys(
+                [backend.low_precision, TOKEN_REDUCTION, "Draft"], "These images cannot certify it."
+            )
+            return untried | ({"Draft": no_draft} if no_draft else {}) | backend.inapplicable()
         if design.plan.precision == "fp32":
             reasons[backend.low_precision] = needless if rounded else "The model has no layers that it would speed up."
             if rounded and (share := rounded.time / self.found.trials[0].time) > FASTER:

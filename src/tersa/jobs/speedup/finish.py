@@ -125,16 +125,16 @@ class Finisher:
         if is_plan:
             seconds = time_interleaved(on_input(runs | {last: model.session}, pixels), time_limit=25).seconds
             return Timings(seconds | {SHIPPED: seconds[last]})
-        calls = on_input(runs, pixels)
+        calls, images = on_input(runs, pixels), self.images.decoded(tested.candidate.reduced_decoding)
         for stage in range(stages):
-            calls |= on_input({str(stage): model.session}, self.answered_by(tested.route == stage))
+            calls |= on_input({str(stage): model.session}, self.one_batch(images[tested.route == stage]))
         seconds = time_interleaved(calls, time_limit=25).seconds
         mean = sum((tested.route == stage).mean() * seconds[str(stage)] for stage in range(stages))
         return Timings(seconds | {SHIPPED: np.asarray(mean)})
 
-    def answered_by(self, chosen: np.ndarray) -> np.ndarray:
-        """One batch. If no image reached this stage, noise stands in, which no draft is sure of."""
-        batch, images = self.scorer.batch, self.images[chosen]
+    def one_batch(self, images: ImageSet) -> np.ndarray:
+        """Of a stage's images. If none reached it, noise stands in, which no draft is sure of."""
+        batch = self.scorer.batch
         if images:
             return images.batch(batch)
         return np.random.default_rng(0).normal(0, 9, (batch, *images.preprocess.shape)).astype(np.float32)
