@@ -4,6 +4,7 @@ import errno
 import io
 import itertools
 import struct
+import threading
 import time
 import zlib
 from contextlib import suppress
@@ -70,6 +71,12 @@ def test_a_large_jpeg_is_decoded_smaller_to_the_same_input(tmp_path):
     small = read_image(path, needed_side=32)
     assert small.width == 250
     assert np.abs(PREPROCESS(small) - PREPROCESS(read_image(path))).mean() * 127.5 < 1
+
+
+def test_a_stream_that_is_left_unfinished_holds_no_thread():
+    before = set(threading.enumerate())
+    next(unfinished := iter(Stream([picture(seed) for seed in range(40)], PREPROCESS)))
+    assert set(threading.enumerate()) <= before and len(list(unfinished)) == 39
 
 
 def test_clutter_is_ignored_and_links_do_not_loop(tmp_path):

@@ -36,7 +36,7 @@ class Stream:
         title: str = "Reading images",
         all_may_fail: bool = False,
     ) -> None:
-        self.all_may_fail = all_may_fail
+        self.all_may_fail, self.decoders = all_may_fail, min(default_threads(), MOST_DECODERS)
         self.pictures, self.preprocess, self.title = pictures, preprocess, title
         self.skipped, self.warnings = list[str](), list[str]()
 
@@ -45,27 +45,31 @@ class Stream:
         ready: deque[tuple[np.ndarray | UnreadableImage, list[str]]] = deque()
         unannounced: deque[UnreadableImage] = deque()  # held back, so that a wholly broken folder gets one message
         any_read = False
-        with ThreadPoolExecutor(min(default_threads(), MOST_DECODERS)) as pool:
-            for position in track(range(len(self.pictures)), self.title):
-                if not ready:
-                    ready.extend(pool.map(self._decode, self.pictures[position : position + CHUNK]))
-                result, warnings = ready.popleft()
-                self.warnings += warnings
-                for warning in warnings if len(self.warnings) <= WARNINGS_SHOWN else ():
-                    notice(warning, always=True)
-                if isinstance(result, UnreadableImage):
-                    self.skipped.append(str(result))
-                    unannounced.append(result)
-                else:
-                    any_read = True
-                    yield position, result
-                while any_read and unannounced:
-                    notice(f"Skipped: {unannounced.popleft()}", always=True)
+        for position in track(range(len(self.pictures)), self.title):
+            if not ready:
+                ready.extend(self._decode_all(self.pictures[position : position + CHUNK]))
+            result, warnings = ready.popleft()
+            self.warnings += warnings
+            for warning in warnings if len(self.warnings) <= WARNINGS_SHOWN else ():
+                notice(warning, always=True)
+            if isinstance(result, UnreadableImage):
+                self.skipped.append(str(result))
+                unannounced.append(result)
+            else:
+                any_read = True
+                yield position, result
+            while any_read and unannounced:
+                notice(f"Skipped: {unannounced.popleft()}", always=True)
         if not self.pictures:
             raise TersaError("The list of images is empty.")
         if not any_read and not self.all_may_fail:
             count = len(self.skipped)
             raise TersaError(self.skipped[0] + (f" None of the {count} images can be read." if count > 1 else ""))
+
+    def _decode_all(self, pictures: Sequence[Picture]) -> list[tuple[np.ndarray | UnreadableImage, list[str]]]:
+        """No pool outlasts a yield. The collector may close a generator in any thread, where a join can deadlock."""
+        with ThreadPoolExecutor(self.decoders) as pool:
+            return list(pool.map(self._decode, pictures))
 
     def _decode(self, picture: Picture, attempt: int = 1) -> tuple[np.ndarray | UnreadableImage, list[str]]:
         try:

@@ -36,7 +36,8 @@ class Runner:
         if self.workers == 1:
             yield from chain.from_iterable(map(self.on, batched(named, self.batch)))
             return
-        with ThreadPoolExecutor(self.workers) as pool:
+        pool = ThreadPoolExecutor(self.workers)
+        try:
             running: deque[Future[list[tuple[int, np.ndarray, bool]]]] = deque()
             for group in batched(named, self.batch):
                 running.append(pool.submit(self.on, group))
@@ -44,6 +45,8 @@ class Runner:
                     yield from running.popleft().result()
             for future in running:
                 yield from future.result()
+        finally:  # the collector may run this in any thread, where a join can deadlock
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def on(self, group: list[tuple[int, str, np.ndarray]]) -> list[tuple[int, np.ndarray, bool]]:
         """One batch, from each picture's position, name and resized pixels."""
