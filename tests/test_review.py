@@ -131,7 +131,7 @@ def test_each_flipped_label_is_a_question_and_its_answer_counts(tmp_path, labels
         file = saved_labels(page, tmp_path)
     given = read_labels(file, sample)
     images = with_labels(review.images, given, review.task, evidence.budget, [])
-    [condition] = evidence.budget.conditions(images.original, new, images.labels)
+    condition, *_ = evidence.budget.conditions(images.original, new, images.labels)
     positives = 24 if len(labels) > 1 else 1
     assert condition.losses.mean() == pytest.approx(100 * (2 - len(flips)) / positives) and not given.table.notes
     rest = Review(review.task, review.listed, images, replace(evidence, images=images).disputes(new), given)

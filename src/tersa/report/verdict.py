@@ -25,6 +25,12 @@ class Bounded(NamedTuple):
 BOUNDS = {
     "drop": Bounded("Drop in top-1, points", "loses {bound} points of top-1", ".2f", "max_drop"),
     "flips": Bounded("Flips per 100 positives", "loses {bound} decisions per 100 positives", ".2f", "max_drop"),
+    "many_flips": Bounded(
+        "Images with very many flips, %",
+        "loses over twice the labels of an ordinary image on {bound}% of the images",
+        ".2f",
+        "max_drop",
+    ),
     "recall_drop": Bounded("Drop in recall, points", "loses {bound} points of its recall of {subject}", ".2f", None),
     "r2_drop": Bounded("Drop in R², points", "loses {bound} points of R²", ".2f", "max_drop"),
     "large_errors": Bounded(
@@ -81,13 +87,12 @@ def certificate_text(report: Report) -> str:
     """Puts the certificate into words."""
     certificate, verdict = report["certificate"], report["certificate"]["verdict"]
     opening = (verdict or "no budget").capitalize()
-    changed = (
-        certificate["images"] and f"{certificate['changed']:,} of {certificate['images']:,} {changes_text(report)}"
-    )
+    exact = f"{opening}: the model computes what the original does, up to rounding."
+    if not certificate["images"]:
+        return exact if verdict == "exact" else f"{opening}: no images were given, so its accuracy is unmeasured."
+    changed = f"{certificate['changed']:,} of {certificate['images']:,} {changes_text(report)}"
     if verdict == "exact":
-        return f"{opening}: the model computes what the original does, up to rounding.{f' {changed}.' * bool(changed)}"
-    if not changed:
-        return f"{opening}: no images were given, so the model's accuracy is unmeasured."
+        return f"{exact} {changed}."
     form = BOUNDS[certificate["figure"]].form
     opening += f": with {certificate['confidence']:.0%} confidence, the model"
     if verdict == "certified":  # the choice among candidates keeps this claim, and no tighter one
@@ -124,11 +129,14 @@ def _limit(condition: Report) -> str:
 
 def _backing(certificate: Report) -> str:
     """What the secondary conditions add to a certified model's claim."""
-    if not (backing := [one for one in certificate["conditions"] if one["secondary"]]):
-        return ""
-    first = backing[0] | ({"subject": f"each of {len(backing)} small classes"} if len(backing) > 1 else {})
-    ceiling = " The bound on R² counts an error only up to that size." * (first["figure"] == "large_errors")
-    return f" It {_claim(first, _limit(first))}.{ceiling}"
+    backing = [one for one in certificate["conditions"] if one["secondary"]]
+    classes = [one for one in backing if one["subject"]]
+    if len(classes) > 1:
+        classes = [classes[0] | {"subject": f"each of {len(classes)} small classes"}]
+    ceiling = ", and the bound speaks only for losses up to that size"
+    claims = [_claim(one, _limit(one)) + ceiling for one in backing if not one["subject"]]
+    claims += [_claim(one, _limit(one)) for one in classes]
+    return "".join(f" It {claim}." for claim in claims)
 
 
 def speed_text(report: Report) -> str:

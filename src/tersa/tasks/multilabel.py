@@ -1,5 +1,6 @@
 """Any number of labels per image, or one yes-or-no output. The budget is on the decisions that flip."""
 
+import math
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -159,10 +160,15 @@ class FlipBudget:
         return float(divergence.sum(1).mean())
 
     def conditions(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> list[Condition]:
+        """The ceiling is an ordinary image whose labels are all replaced by wrong ones. Those beyond it are counted."""
         flips = decision_losses(self.decisions(original), self.decisions(new), labels).sum(1)
         positives = _positives_by_image(original)
-        worst = 100 * np.ceil(positives.mean()) / positives.mean()  # an ordinary image that loses all of its labels
-        return [Condition("flips", ratio_losses(100 * flips, positives), self.max_drop, float(worst))]
+        ceiling = min(2 * math.ceil(positives.mean()), original.shape[1])
+        worst, beyond = float(100 * ceiling / positives.mean()), 100.0 * (flips > ceiling)
+        conditions = [Condition("flips", ratio_losses(100 * flips, positives), self.max_drop, worst)]
+        if original.shape[1] > 2:  # or no image could go beyond
+            conditions.append(Condition("many_flips", beyond, self.max_drop, worst=100, counted=True, secondary=True))
+        return conditions
 
     def allowed_changes(self, original: np.ndarray) -> float:
         return float(self.max_drop / 100 * _positives_by_image(original).mean())
