@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 import timm
 import torch
-from helpers import PREPROCESS, pixels, randomized, tiny_vit
+from helpers import PREPROCESS, needs_cuda, pixels, randomized, tiny_vit
 from torch.testing import assert_close
 
 from tersa import TersaError
@@ -63,6 +63,16 @@ def design_of(*forms, **switches):
     backend, drafts = backend_of(**switches), [draft_of(form, **switches) for form in forms]
     logits, drafted = backend.model(Design(PLAN, drafts, close_call=0)).route(X)
     return Design(PLAN, drafts, gaps(logits[~drafted], False).quantile(0.49).item())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("form", ["network", "small ViT", "first blocks"])
+def test_every_draft_runs_in_half_precision(form, device):
+    model = backend_of().model(design_of(form))
+    logits, drafted = model.route(X)
+    ours, by_draft = DeviceModule(model, torch.device(device), "fp16").route(X.numpy())
+    assert (by_draft == drafted.numpy()).mean() > 0.8 and by_draft.any()
+    assert np.median(abs(ours - logits.detach().numpy())) < 0.02
 
 
 def is_sure(draft, image):

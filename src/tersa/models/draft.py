@@ -88,7 +88,8 @@ class Draft(nn.Module):
             rare = logits[:, list(self.spec.rare)].amax(1) - (0 if self.spec.multilabel else logits.amax(1))
         standard, basis = (widened(features) - self.centre) * self.scale, widened(self.basis)
         unfamiliar = (standard - standard @ basis @ basis.T).norm(dim=1)
-        degraded = self.detector(torch.cat([image_statistics(pixel_values).to(features.dtype), features], 1)).amax(1)
+        seen = torch.cat([image_statistics(pixel_values), widened(features)], 1)
+        degraded = F.linear(seen, widened(self.detector.weight), widened(self.detector.bias)).amax(1)
         margin = -gaps(logits, self.spec.multilabel)
         if isinstance(self.trunk, ViT):  # its logits' error grows with the residual, so a gap counts for less there
             margin = margin / (unfamiliar.square() / self.width + FLAT)
