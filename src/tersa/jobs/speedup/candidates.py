@@ -67,9 +67,8 @@ class Candidate:
         gates = list(zip((stage.model for stage in self.stages), self.thresholds, strict=False))
         drafts = [model.answering_from(threshold) for model, threshold in gates if isinstance(model, ExportedDraft)]
         close_call = next((threshold for model, threshold in gates if isinstance(model, Plan)), None)
-        return Design(
-            cast(Plan, self.stages[len(drafts)].model), drafts, close_call, reduced_decoding=self.reduced_decoding
-        )
+        plan = cast(Plan, self.stages[len(drafts)].model)
+        return Design(plan, drafts, close_call, reduced_decoding=self.reduced_decoding)
 
 
 def plan_stage(scorer: Scorer, trial: Trial, in_cascade: bool = False) -> Stage:

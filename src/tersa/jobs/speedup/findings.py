@@ -121,9 +121,8 @@ class Findings:
             return {"verdict": None} | found
         if calibration.own and tested.certificate.certified:
             return {"verdict": "certified"} | found
-        return (
-            {"verdict": "exact" if tested.exact else "undecided"} | found | shortfall(tested.certificate, calibration)
-        )
+        found |= shortfall(tested.certificate, calibration)
+        return {"verdict": "exact" if tested.exact else "undecided"} | found
 
     def review(self, file: str) -> dict[str, Any] | None:
         if not self.outcome.review:
@@ -140,12 +139,8 @@ class Findings:
 
     def quoted(self, quality: Quality) -> dict[str, Any]:
         """A drop on sample photos says little of the drop on the user's, so it is null."""
-        hidden = (
-            []
-            if self.splits.calibration.own
-            else [name for name in quality if name.endswith(("_drop", "flips", "_iou"))]
-        )
-        return _plain(quality) | dict.fromkeys(hidden)
+        drops = [name for name in quality if name.endswith(("_drop", "flips", "_iou"))]
+        return _plain(quality) | dict.fromkeys([] if self.splits.calibration.own else drops)
 
     def cost(self) -> dict[str, Any]:
         finished, batch = self.finished, self.scorer.batch
@@ -184,13 +179,12 @@ class Findings:
         if not self.finished.design.drafts:
             return None
         candidate = self.finished.tested.candidate
+        images = self.evidence.images.decoded(candidate.reduced_decoding)
         return candidate.stages[0].facts | {
             "description": candidate.stages[0].description,
             "threshold": (*candidate.thresholds, None)[0],
             "share": asdict(share_estimate(self.drafted)),
-            "guarded": float(
-                np.isinf(candidate.stages[0].margins(self.evidence.images.decoded(candidate.reduced_decoding))).mean()
-            ),
+            "guarded": float(np.isinf(candidate.stages[0].margins(images)).mean()),
         }
 
     def levers(self) -> list[dict[str, Any]]:
@@ -271,9 +265,8 @@ class Findings:
 
     def candidate(self, tested: Tested[Candidate]) -> dict[str, Any]:
         shipped = self.finished.tested
-        condition = tested.certificate.conditions[
-            shipped.certificate.conditions.index(shipped.certificate.tightest)
-        ].described()
+        leading = shipped.certificate.conditions.index(shipped.certificate.tightest)
+        condition = tested.certificate.conditions[leading].described()
         return {
             "stages": [stage.description for stage in tested.candidate.stages],
             "speedup": self.estimated(mean_time(tested)),

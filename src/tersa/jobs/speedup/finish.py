@@ -33,7 +33,7 @@ def mean_time(tested: Tested[Candidate]) -> float:
 
 
 def _preference(tested: Tested[Candidate]) -> tuple[bool, float]:
-    """The best comes last. Decoding a large JPEG takes longer than the models that come before that differ."""
+    """The best comes last. Reduced decoding counts first, as no model's time shows what it saves."""
     return tested.candidate.reduced_decoding, -mean_time(tested)
 
 
