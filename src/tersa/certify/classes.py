@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -72,13 +73,13 @@ class Coverage:
         counts = memberships(decisions if labels is None else presumed(decisions, labels), len(names)).sum(0)
         return cls(names, counts, len(original), RECALL_BUDGET * budget.max_drop, calibrating)
 
-    @property
+    @cached_property
     def needed(self) -> int:
         """The fewest images of a class that can show its condition. A limit of all of its recall needs none."""
         share = max(self.limit, EXACT) / 100
         return math.ceil(math.log(1 - CONFIDENCE) / math.log(1 - share)) if share < 1 else 0
 
-    @property
+    @cached_property
     def small(self) -> list[int]:
         """Those with under half of an even share, the smallest first."""
         if not self.needed:
@@ -86,13 +87,18 @@ class Coverage:
         small = np.flatnonzero(2 * len(self.counts) * self.counts < self.counts.sum())
         return sorted(small.tolist(), key=self.counts.__getitem__)
 
-    @property
+    @cached_property
     def lacking(self) -> list[int]:
         """The small classes that have too few calibration images. No draft is trained beside one."""
         scale = (self.calibrating or self.images) / self.images
         return [index for index in self.small if scale * self.counts[index] < self.needed]
 
     @property
+    def shown(self) -> list[int]:
+        """The small classes that have images enough for a condition of their own."""
+        return self.small[len(self.lacking) :]
+
+    @cached_property
     def overlooked(self) -> bool:
         """Whether one of those is small and lacking beyond doubt. Then only a mild model may ship.
 

@@ -60,8 +60,7 @@ class Evidence:
         if not is_finite(outputs):
             conditions = self.certificate(self.images.original).conditions
             return Certificate([replace(one, losses=np.full(len(one.losses), math.inf)) for one in conditions])
-        shown = [index for index in self.coverage.small if index not in self.coverage.lacking]
-        by_reading = (self.conditions(outputs, rows, shown, labels) for rows in self.readings)
+        by_reading = (self.conditions(outputs, rows, self.coverage.shown, labels) for rows in self.readings)
         return Certificate([max(alike, key=lambda one: one.bound) for alike in zip(*by_reading, strict=True)])
 
     def conditions(

@@ -65,7 +65,8 @@ def draw_new(images: Pictures | Listing, task: Task, used: np.ndarray, folder_la
     sample = _drawn([others], listed, labels, task, 0, set(used.tolist()), _caveats(images, listed, others))
     # The model may have been made from a picture's other decoding.
     drawn = sample.images
-    digests = np.array([short_digest(drawn.source[number]) for number in drawn.reduced], np.uint64)
+    digests, large = drawn.digests.copy(), np.flatnonzero(drawn.reducible)
+    digests[large] = [short_digest(drawn.source[number]) for number in drawn.reduced[large]]
     new = drawn[~np.isin(digests, used)]
     return replace(sample, images=new, repeated=sample.repeated + len(drawn) - len(new))
 

@@ -62,7 +62,11 @@ class Splits:
     training: ImageSet  # for drafts to learn from
     calibration: CalibrationSet
     spare: ImageSet  # the rest of a training split
-    sample_photos: bool  # whether those are what is held back, as the user's images are too few to spare any
+
+    @property
+    def sample_photos(self) -> bool:
+        """Whether those are what is held back, as the user's images are too few to spare any."""
+        return not self.calibration.beside_training and self.calibration.drawn < FEWEST_TO_SPLIT
 
     def coverage(self, budget: Budget, without: int = 0) -> Coverage:
         """The classes of the images that may be read, for a calibration set `without` so many training images."""
@@ -125,8 +129,7 @@ def split(
         order, held_back, spare = firsts.groups, photos[:SAMPLE_CROPS], photos[:0]
     images = _with_near_copies(firsts, others) if others else photos[SAMPLE_CROPS:]
     calibration = CalibrationSet(images, sample.task, bool(others), beside_training, drawn)
-    sample_photos = not beside_training and drawn < FEWEST_TO_SPLIT
-    splits = Splits(held_back.detached(), spare[:0].detached(), calibration, spare.detached(), sample_photos)
+    splits = Splits(held_back.detached(), spare[:0].detached(), calibration, spare.detached())
     return splits, History(seen, order, seed)
 
 

@@ -19,10 +19,11 @@ class Lookup:
     def __init__(self, root: Path, files: Sequence[Path]) -> None:
         self.by_name: dict[str, list[tuple[tuple[str, ...], Path]]] = defaultdict(list)
         self.by_number: dict[str, list[Path]] = defaultdict(list)  # a spreadsheet saves the id 007 as 7, or as 7.0
-        self.by_path = {file.relative_to(root).as_posix(): file for file in files}
+        self.by_path = dict[str, Path]()
         own_stem = set(without_unreadable_twins(files))
         for file in files:
             relative = file.relative_to(root)
+            self.by_path[relative.as_posix()] = file
             if file in own_stem and (number := NUMBER.fullmatch(file.stem)):
                 self.by_number[number[1]].append(file)
             short = relative.with_suffix("") if file in own_stem else relative
