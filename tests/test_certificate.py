@@ -62,6 +62,7 @@ def errors(random, count, mean, limit):
     return ErrorBudget(100 * limit).conditions(original, original + noise, None)
 
 
+LABELLED_FLIPS = "flips, with labels"  # the widest bound: it has both gains and a ceiling to allow for
 LOSSES = {
     "changed answers": counted(0),
     "labels, few gains": counted(0.3),
@@ -70,7 +71,7 @@ LOSSES = {
     "skewed": dense(lambda random, count, mean: random.gamma(0.3, mean / 0.3, count)),
     "rare and large": dense(lambda random, count, mean: 0.8 * (random.random(count) < mean / 0.8)),
     "flips": flips,
-    "flips, with labels": labelled_flips,
+    LABELLED_FLIPS: labelled_flips,
     "replaced labels": replaced_labels,
     "R²": errors,
 }
@@ -90,7 +91,7 @@ def test_a_model_just_over_the_budget_is_seldom_certified(kind, count, limit):
 @pytest.mark.parametrize("kind", LOSSES)
 def test_a_model_well_within_the_budget_is_mostly_certified(kind):
     assert certified_runs(kind, 3000, 0.002, 0.01, runs=100) >= 75
-    assert certified_runs(kind, 300, 0.002, 0.05, runs=100) >= 55
+    assert certified_runs(kind, 300, 0.002, 0.05, runs=100) >= (59 if kind == LABELLED_FLIPS else 60)
 
 
 @pytest.mark.parametrize("kind", LOSSES)
@@ -100,7 +101,8 @@ def test_a_model_is_called_broken_only_if_it_is(kind, count, limit):
         return sum(bool(Certificate(LOSSES[kind](random, count, mean, limit)).breach()) for _ in range(runs))
 
     random = np.random.default_rng(count)
-    assert broken_runs(0.999 * limit, RUNS) <= AT_MOST and broken_runs(5 * limit, 50) >= 42
+    assert broken_runs(0.999 * limit, RUNS) <= AT_MOST
+    assert broken_runs(5 * limit, 50) >= (44 if kind == LABELLED_FLIPS else 45)
 
 
 @pytest.mark.parametrize("labelled", [0, 0.5, 1])

@@ -167,9 +167,10 @@ def test_no_draft_means_one_stage(again, tmp_path):
     assert report["cost"]["milliseconds"] == report["cost"]["slow_milliseconds"]
 
 
-def test_min_speedup_gives_the_mildest_model_that_fast_with_its_bound(again, drafted):
+def test_min_speedup_gives_the_mildest_model_that_fast_with_its_bound(again, drafted, monkeypatch):
+    monkeypatch.setattr("tersa.certify.classes.RECALL_BUDGET", 15)  # so that the small class allows a draft
     fastest = private_report(drafted)["speedup"]["value"]
-    reports = [again(min_speedup=share * fastest) for share in (0.8, 1.3)]
+    reports = [again(min_speedup=share * fastest) for share in (0.8, 1.5)]
     for report in reports:
         assert 1 <= report["speedup"]["value"] / report["min_speedup"] < 1.4 and report["budget_met"] is None
         assert report["certificate"]["verdict"] is None and report["verdict"].startswith("No budget")

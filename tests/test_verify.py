@@ -60,7 +60,8 @@ def test_a_sound_folder_is_certified_on_images_that_did_not_make_it(drafted, ori
     logits, by_draft = model.route((x := batch(model, NEW)).numpy())
     changed = {f"{number}.png" for number in np.flatnonzero(logits.argmax(1) != original(x).argmax(1).numpy())}
     assert {row["file"] for row in report["changed"] if "resaved" not in row["file"]} == changed
-    assert certificate["bound"] == pytest.approx(100 * clopper_pearson_bound(len(changed), 300), rel=0.2)
+    readings = (len(changed), certificate["independent_images"]), (len(report["changed"]), 320)
+    assert certificate["bound"] == pytest.approx(100 * max(clopper_pearson_bound(*counts) for counts in readings))
     assert report["fallback"]["value"] == pytest.approx(1 - by_draft.mean(), abs=0.02)
     assert report["fallback"]["before"] == pytest.approx(1 - private_report(drafted)["draft"]["share"]["value"])
     code, out, _ = cli("verify", folder, folder_of(tmp_path / "few", NEW[:20]), "--json")
@@ -85,7 +86,8 @@ def test_a_loosened_folder_is_broken_unless_its_labels_spoke_for_so_many_changes
         write(
             file, json.dumps(first | {"certificate": first["certificate"] | {"evidence": "labels", "changed": changed}})
         )
-        assert cli("verify", tmp_path / "out", new, "--max-drop", 1)[0] == expected
+        code, out, _ = cli("verify", tmp_path / "out", new, "--max-drop", 1)
+        assert code == expected and ("Far more answers change" in out) == (expected == 1)
     code, out, _ = cli("verify", tmp_path / "out", new)
     assert code == 3 and "could certify it" in out
     names = [row["file"] for row in rows_of(tmp_path / "out.verify/review.csv")]
