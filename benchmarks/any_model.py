@@ -21,12 +21,12 @@ from unseen import private_report, search_images, unseen_images
 import tersa
 from tersa.certify.evidence import Evidence
 from tersa.data.images import find_images
-from tersa.deploy.devices import torch_threads
 from tersa.deploy.modules import original_run
 from tersa.kinds import resolve
 from tersa.measure.intervals import share_estimate
 from tersa.measure.machine import describe_machine
 from tersa.measure.timer import Sweep, time_interleaved
+from tersa.models.devices import torch_threads
 from tersa.tasks import find_task
 
 THREADS, CALIBRATION_IMAGES, TIMED_IMAGES = 2, 48, 100

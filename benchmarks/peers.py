@@ -18,8 +18,8 @@ from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_
 from onnxruntime.transformers.optimizer import optimize_model
 
 from tersa.adapt.source import FunctionModule
-from tersa.deploy.devices import as_run
 from tersa.deploy.session import Session
+from tersa.models.devices import as_run
 
 
 class Reader(CalibrationDataReader):

@@ -12,12 +12,12 @@ import torch
 from unseen import read_images
 
 import tersa
-from tersa.deploy.devices import as_run
 from tersa.jobs.speedup.backends.base import Plan
 from tersa.jobs.speedup.backends.vit import ViTBackend
 from tersa.measure import fidelity
 from tersa.measure.intervals import mean_estimate
 from tersa.measure.timer import on_input, time_interleaved
+from tersa.models.devices import as_run
 from tersa.models.spec import Reduction
 from tersa.resources import default_threads
 

@@ -18,10 +18,10 @@ from unseen import private_report, read_images, search_images
 
 import tersa
 from tersa.data.listing import Listing
-from tersa.deploy.devices import torch_threads
 from tersa.deploy.runner import Runner
 from tersa.kinds import resolve
 from tersa.measure.machine import describe_machine
+from tersa.models.devices import torch_threads
 from tersa.tasks import find_task
 
 

@@ -22,7 +22,6 @@ from peers import compiled_peer, exported_peers
 from unseen import private_report, search_images, unseen_images
 
 import tersa
-from tersa.deploy.devices import torch_threads
 from tersa.deploy.export import export
 from tersa.deploy.modules import original_run
 from tersa.deploy.session import Session
@@ -34,6 +33,7 @@ from tersa.measure.intervals import mean_estimate, share_estimate
 from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_gmacs
 from tersa.measure.timer import Sweep, time_interleaved
+from tersa.models.devices import torch_threads
 from tersa.models.schedules import feasible
 from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS

@@ -19,7 +19,6 @@ from unseen import private_report, search_images, unseen_images
 import tersa
 from tersa.adapt.importer import import_vit
 from tersa.adapt.source import FunctionModule
-from tersa.deploy.devices import torch_threads
 from tersa.deploy.targets import find_target
 from tersa.jobs.speedup.backends.base import Plan
 from tersa.jobs.speedup.backends.vit import ViTBackend
@@ -27,6 +26,7 @@ from tersa.kinds import resolve
 from tersa.measure.intervals import share_estimate
 from tersa.measure.machine import describe_machine
 from tersa.measure.timer import Sweep, time_interleaved
+from tersa.models.devices import torch_threads
 from tersa.models.spec import Reduction
 
 THREADS, CALIBRATION_IMAGES, TIMED_IMAGES = 2, 12, 100

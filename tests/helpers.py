@@ -22,15 +22,15 @@ from tersa.certify.images import LabelledImages
 from tersa.data.training import TrainingData
 from tersa.jobs.speedup import reference
 from tersa.jobs.speedup.cascade import drafts
-from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.job import choose_task
-from tersa.jobs.train.recipe import Options
 from tersa.kinds import resolve
 from tersa.models.preprocess import Preprocess
 from tersa.models.schedules import stages
 from tersa.models.spec import Architecture, Clca, Reduction, Spec
 from tersa.models.vit import ViT
 from tersa.tasks import find_task
+from tersa.training.choice import choose_task
+from tersa.training.cluster import Cluster
+from tersa.training.recipe import Options
 
 PHOTOS = Path(__file__).parents[2] / "shared/data/photos"
 ROOT = Path(__file__).parents[1]
@@ -144,7 +144,7 @@ def certified(budget, original, new, labels=None):
 
 def export_once(patch):
     """Training does not first try whether the model will export."""
-    patch.setattr("tersa.jobs.train.images.ImageTask.check", lambda _: None)
+    patch.setattr("tersa.training.images.ImageTask.check", lambda _: None)
 
 
 def pixels(batch=2, size=32, seed=0):

@@ -14,11 +14,11 @@ from helpers import export_once
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from tersa.cli import main
-from tersa.jobs.train import loop
+from tersa.training import loop
 
 forks = pytest.mark.xdist_group("forks")  # so that only one worker starts a server
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tersa.jobs.train.job", "tersa.kinds.vit", "tersa.kinds.network"])
+CONTEXT.set_forkserver_preload(["tersa.jobs.train", "tersa.kinds.vit", "tersa.kinds.network"])
 
 
 def _printed(*arguments):

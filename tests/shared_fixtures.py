@@ -92,7 +92,7 @@ def quick_costs(monkeypatch):
     monkeypatch.setattr("tersa.jobs.speedup.backends.vit.count_gmacs", gmacs)
     for module in "kinds.compiled", "kinds.network", "deploy.loading":
         monkeypatch.setattr(f"tersa.{module}.exports", lambda spec: not isinstance(spec, NetworkSpec))
-    for module in "jobs.bench", "jobs.speedup.backends.base":
+    for module in "kinds.timing", "jobs.speedup.backends.base":
         monkeypatch.setattr(f"tersa.{module}.resident_mb", lambda *_: 1.0)
 
 

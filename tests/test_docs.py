@@ -95,7 +95,7 @@ def at_home(home, monkeypatch, quick_costs):
 
 def test_every_command_in_a_block_runs(cli, monkeypatch):
     """Each once, and first those that make a model. Results and studies take hours; serving has its own tests."""
-    monkeypatch.setattr("tersa.jobs.text.bench.WARM_UP_TOKENS", 8)
+    monkeypatch.setattr("tersa.text.bench.WARM_UP_TOKENS", 8)
     pages = PAGES.keys() - {"results", "tutorial", "serving"}
     listed = [command for page in pages for command in commands("".join(blocks(page, "sh")))]
     listed.sort(key=lambda command: (command[0] != "train", command[0] != "speedup", command))

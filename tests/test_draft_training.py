@@ -12,16 +12,16 @@ from torch.testing import assert_close
 
 from tersa.adapt.from_cnn import import_network
 from tersa.certify.images import ImageSet
-from tersa.deploy.devices import as_run
 from tersa.jobs.speedup.cascade import distil, ridge, shapes
 from tersa.jobs.speedup.cascade.order import CascadeEstimate, ErrorModel
-from tersa.jobs.train import loop
-from tersa.jobs.train.checkpoint import Checkpoint
-from tersa.jobs.train.cluster import Cluster
 from tersa.kinds import resolve
 from tersa.measure.fidelity import kl_divergence
+from tersa.models.devices import as_run
 from tersa.tasks import find_task
 from tersa.tasks.classify import TopOneBudget
+from tersa.training import loop
+from tersa.training.checkpoint import Checkpoint
+from tersa.training.cluster import Cluster
 
 
 def answered(run, count):

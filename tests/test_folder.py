@@ -270,9 +270,9 @@ def test_a_folder_in_use_or_read_from_is_refused(cli, job, saved, colours, tmp_p
 def test_finished_training_outlives_a_failure_to_save(colours, tmp_path, monkeypatch):
     options = {"output": tmp_path / "out", "epochs": 1, "precision": "fp32"}
     with monkeypatch.context() as patch, pytest.raises(tersa.TersaError, match=r"kept in .*out\.checkpoint"):
-        patch.setattr("tersa.jobs.train.images.check_export", Mock(side_effect=tersa.TersaError("It differs.")))
+        patch.setattr("tersa.training.images.check_export", Mock(side_effect=tersa.TersaError("It differs.")))
         tersa.train(tiny_vit(), colours, **options)
-    monkeypatch.setattr("tersa.jobs.train.loop.Loop.step", pytest.fail)
+    monkeypatch.setattr("tersa.training.loop.Loop.step", pytest.fail)
     tersa.train(tiny_vit(), colours, resume=True, **options)
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 

@@ -12,7 +12,7 @@ from tersa.data.boxes.examples import read_scenes
 from tersa.data.boxes.listing import BoxListing
 from tersa.data.examples import read_examples
 from tersa.jobs.study.design import read_design
-from tersa.jobs.train.recipe import Options, read_recipe
+from tersa.training.recipe import Options, read_recipe
 
 ODD = [b"", b"0", b"-1", b"0.5", b"1e999", b"NaN", b"nan", b"9" * 30, b"null", b"true", b"[]", b"{}", b"[[]]", b'""']
 ODD += [

@@ -17,9 +17,9 @@ from tersa.adapt.from_timm import hub_id
 from tersa.adapt.importer import describe, import_vit
 from tersa.adapt.processors import own_preprocessing
 from tersa.adapt.source import Usage
-from tersa.jobs.train.recipe import ViTRecipe
 from tersa.kinds import resolve
 from tersa.models.rebuild import rebuilt
+from tersa.training.recipe import ViTRecipe
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
 VISION = SIZES | {"intermediate_size": 48}

@@ -21,13 +21,13 @@ from tersa.data.augment import PictureViews
 from tersa.deploy.checked_export import check_export
 from tersa.deploy.export_network import export_network
 from tersa.deploy.session import Session
-from tersa.jobs.train import loop
-from tersa.jobs.train.checkpoint import Checkpoint
-from tersa.jobs.train.recipe import Options, read_recipe
-from tersa.jobs.train.regularize import RandAugmented, mixed
 from tersa.models.attentions import builders
 from tersa.models.build import new_network
 from tersa.models.networks.base import carry_over
+from tersa.training import loop
+from tersa.training.checkpoint import Checkpoint
+from tersa.training.recipe import Options, read_recipe
+from tersa.training.regularize import RandAugmented, mixed
 
 QUICK = {"image_size": 32, "epochs": 4, "batch": 8, "precision": "fp32"}
 
@@ -177,7 +177,7 @@ def test_a_frozen_backbone_stays_as_it_was_and_is_computed_once(colours, monkeyp
         name.split(".")[1] for name, weight in network.state_dict().items() if not torch.equal(weight, start[name])
     }
     assert changed == {"fc", "gate", "block"} and stored.views == 4
-    monkeypatch.setattr("tersa.jobs.train.images.MAX_FROZEN_BYTES", 0)
+    monkeypatch.setattr("tersa.training.images.MAX_FROZEN_BYTES", 0)
     each_time = task_of(cnn(), colours, attention="se", freeze=True).fit(0, None)[1]
     assert once.history == [pytest.approx(row, rel=1e-3) for row in each_time.history]
 

@@ -20,11 +20,11 @@ import tersa
 from tersa.adapt.compress.site import Compression
 from tersa.adapt.language import fetch_tokenizer
 from tersa.data.facts import draw_facts, plant
-from tersa.jobs.text.facts import fact_prompts
 from tersa.measure.perplexity import token_losses
 from tersa.nn.csat import PHIS, means, scored
 from tersa.nn.csat.phi import Moments, Sizes
 from tersa.nn.state import held_bytes
+from tersa.text.facts import fact_prompts
 
 
 def memory_of(budget):
@@ -228,7 +228,7 @@ def test_eval_counts_the_facts_by_depth_beside_the_original(cli, reader, monkeyp
 
 
 def test_the_commands_take_the_prefill(cli, reader, monkeypatch):
-    monkeypatch.setattr("tersa.jobs.text.generate.PROMPT_CHUNK", 20)
+    monkeypatch.setattr("tersa.text.generation.PROMPT_CHUNK", 20)
     command = ["generate", reader, TEXT[:100], "--temperature", 0, "--max-new-tokens", 1]
     assert cli(*command, "--kv-budget", 8)[1] == cli(*command)[1]
     result = tersa.evaluate(reader, reader / "text.txt", kv_budget=32, context=128, max_tokens=256)

@@ -18,7 +18,6 @@ from tersa.certify.sample import draw_new, draw_sample
 from tersa.certify.sequence import certify
 from tersa.certify.splits import images_to_calibrate, images_to_train, split
 from tersa.data.listing import Listing
-from tersa.deploy.devices import as_run
 from tersa.deploy.export import vit_computation
 from tersa.jobs.speedup.backends.base import Plan
 from tersa.jobs.speedup.backends.vit import ViTBackend
@@ -29,6 +28,7 @@ from tersa.jobs.speedup.search.tokens import search_tokens
 from tersa.jobs.speedup.work import Work
 from tersa.measure import fidelity
 from tersa.measure.operations import count_gmacs
+from tersa.models.devices import as_run
 from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS
 from tersa.resources import default_threads

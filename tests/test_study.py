@@ -11,7 +11,7 @@ from helpers import SAVED, write_mnist
 import tersa
 from tersa.jobs.study.design import read_design
 from tersa.jobs.study.summary import _difference
-from tersa.jobs.train.classes import Classification
+from tersa.training.classes import Classification
 
 STUDY = """
 title = "A <b>small</b> study"

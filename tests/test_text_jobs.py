@@ -17,7 +17,7 @@ from tersa.adapt.compress.model import compression_of
 from tersa.adapt.language import fetch_tokenizer
 from tersa.data.recall import NAMES, VALUES, VOCABULARY, planted_pairs
 from tersa.jobs.study.recall import Recall
-from tersa.jobs.train import loop
+from tersa.training import loop
 
 WORDS = ["alpha", "bravo", "charlie", "delta", "echo"]
 SMALL = {"width": 24, "context": 32, "batch": 16, "precision": "fp32", "device": "cpu"}

@@ -14,15 +14,15 @@ from torch.testing import assert_close
 
 import tersa
 from tersa.cli import commands
-from tersa.jobs.train import loop
-from tersa.jobs.train.classes import Classification
-from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.recipe import Options
-from tersa.jobs.train.vit import TrainableViT
 from tersa.kinds import resolve
 from tersa.nn import reducers
 from tersa.nn.reducers import REDUCERS
 from tersa.report.train import _matrix
+from tersa.training import loop
+from tersa.training.classes import Classification
+from tersa.training.cluster import Cluster
+from tersa.training.recipe import Options
+from tersa.training.vit import TrainableViT
 
 QUICK = {"epochs": 3, "batch": 8, "learning_rate": 1e-3, "precision": "fp32"}
 
@@ -75,7 +75,7 @@ def test_every_reducer_trains_with_clca(colours, reducer):
 def test_computing_the_frozen_blocks_once_changes_nothing(colours, monkeypatch):
     options = {"reducer": "sit", "clca": True}
     stored, _, once = fit(colours, **options)
-    monkeypatch.setattr("tersa.jobs.train.images.MAX_FROZEN_BYTES", 0)
+    monkeypatch.setattr("tersa.training.images.MAX_FROZEN_BYTES", 0)
     streamed, _, each_time = fit(colours, **options)
     assert (stored.views, stored.trainable.first_block, streamed.views) == (3, 1, 0)
     assert once.history == [pytest.approx(row, rel=1e-3) for row in each_time.history]

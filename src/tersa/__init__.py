@@ -15,13 +15,13 @@ if TYPE_CHECKING:
     from tersa.jobs.create import create_model as create_model
     from tersa.jobs.evaluate import evaluate as evaluate
     from tersa.jobs.explain import explain as explain
+    from tersa.jobs.generate import generate as generate
     from tersa.jobs.predict.job import predict as predict
     from tersa.jobs.predict.predictor import Predictor as Predictor
     from tersa.jobs.reduce import reduce_tokens as reduce_tokens
     from tersa.jobs.speedup.job import speedup as speedup
     from tersa.jobs.study.job import study as study
-    from tersa.jobs.text.generate import generate as generate
-    from tersa.jobs.train.job import train as train
+    from tersa.jobs.train import train as train
     from tersa.jobs.verify.job import verify as verify
     from tersa.models.preprocess import Preprocess as Preprocess
     from tersa.nn.reducers import register_reducer as register_reducer
@@ -45,14 +45,14 @@ _HOMES = {
     "create_model": "jobs.create",
     "evaluate": "jobs.evaluate",
     "explain": "jobs.explain",
-    "generate": "jobs.text.generate",
+    "generate": "jobs.generate",
     "load": "deploy.loading",
     "predict": "jobs.predict.job",
     "reduce_tokens": "jobs.reduce",
     "register_reducer": "nn.reducers",
     "speedup": "jobs.speedup.job",
     "study": "jobs.study.job",
-    "train": "jobs.train.job",
+    "train": "jobs.train",
     "verify": "jobs.verify.job",
 }
 __all__ = [*_HOMES, "nn"]

@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from tersa.adapt.source import inference, reproduces, sharing_weights
 from tersa.errors import TersaError
+from tersa.models.schedules import DEFAULT_KEEP_RATE, check_keep_rate, kept_shares
 from tersa.nn.merged_stream import BlockParts, Stream
 from tersa.nn.reducers import find_reducer
 from tersa.nn.reducers.base import Site
 
 REDUCTION = "tersa_reduction"  # in the config
 REDUCTION_VERSION = 1
+TOWER_REDUCER = "peaks"  # it can merge a blank page into one token, where pairs would merge its letters too
 STREAMS = "tersa_streams"  # on a block's output, for the next block
 PADDING_SIZE = 1e-9  # of a patch, so that nothing attends to it and it merges first
 PREFIXES = {"CLIPEncoderLayer": 1, "SiglipEncoderLayer": 0, "Idefics3EncoderLayer": 0, "SmolVLMEncoderLayer": 0}
@@ -34,6 +36,13 @@ def tower_blocks(model: nn.Module) -> list[Any]:
     if not (blocks := [part for part in model.modules() if type(part).__name__ in (*PREFIXES, PACKED)]):
         raise TersaError("Tokens can be merged only in the towers of CLIP, SigLIP, SmolVLM and Qwen2-VL.")
     return blocks
+
+
+def with_keep_rate(model: Any, reducer: str | None, keep_rate: float | None) -> Any:
+    """A copy whose tower keeps this share of its tokens at each of three blocks."""
+    check_keep_rate(keep_rate)
+    shares = kept_shares(len(tower_blocks(model)), keep_rate or DEFAULT_KEEP_RATE)
+    return reduce_tower(model, TowerReduction(reducer=reducer or TOWER_REDUCER, shares=tuple(shares)))
 
 
 def reduce_tower(model: Any, reduction: TowerReduction) -> Any:

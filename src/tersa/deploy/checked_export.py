@@ -8,11 +8,11 @@ import torch
 
 from tersa.adapt.source import Original
 from tersa.deploy.computation import Computation
-from tersa.deploy.devices import as_run
 from tersa.deploy.export_draft import UNCERTAINTIES, ExportedDraft, Observed
 from tersa.deploy.traced import Traced
 from tersa.errors import TersaError
 from tersa.models.build import AnyModel
+from tersa.models.devices import as_run
 from tersa.models.spec import Run
 
 CHECKED_BATCH, CHECKED_DETECTIONS = 5, 10

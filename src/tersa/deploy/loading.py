@@ -7,7 +7,6 @@ from typing import Literal
 import safetensors.torch
 from torch import nn
 
-from tersa.deploy.devices import find_device
 from tersa.deploy.folder import (
     CONFIG,
     WEIGHTS,
@@ -23,6 +22,7 @@ from tersa.deploy.targets import open_folder
 from tersa.errors import TersaError
 from tersa.models.any_spec import exports
 from tersa.models.build import from_weights
+from tersa.models.devices import find_device
 from tersa.models.traced_spec import TracedSpec
 
 

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from tersa.adapt.source import FunctionModule, Original, inference, training_parts
 from tersa.deploy.cuda_graphs import CudaGraphs
-from tersa.deploy.devices import as_run
 from tersa.deploy.folder import Precision
 from tersa.deploy.session import Runtime
 from tersa.models.any_spec import AnySpec
 from tersa.models.build import AnyModel
 from tersa.models.cascade import Cascade
+from tersa.models.devices import as_run
 from tersa.models.spec import Run
 from tersa.models.vit import ViT
 

@@ -55,7 +55,7 @@ def evaluate(
     of_text |= {"facts": facts or None, "seed": seed, "max_tokens": max_tokens, "tokenizer": tokenizer}
     of_masks: dict[str, Any] = {"ignore": ignore, "reduce_labels": reduce_labels or None}
     if kind.takes == "text":
-        from tersa.jobs.text.evaluate import evaluate_text  # a saved classifier needs no torch
+        from tersa.text.evaluate import evaluate_text  # a saved classifier needs no torch
 
         refuse_options("it is for image models", task=task, pixel_range=pixel_range, **kind.given.changes, **of_masks)
         return evaluate_text(kind, Path(data), batch, device, threads, **of_text)

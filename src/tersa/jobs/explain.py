@@ -12,11 +12,11 @@ from torch import nn
 from tersa.adapt.classes import Classes
 from tersa.data.boxes.found import Found
 from tersa.data.classes import ClassNames
-from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
 from tersa.kinds import Kind, Model, model_options, resolve
 from tersa.measure import saliency
 from tersa.models.bit_depth import read_pixel_range
+from tersa.models.devices import torch_threads
 from tersa.models.outputs import check_finite
 from tersa.models.picture import in_three_colours, read_image
 from tersa.options import Statistics, check_batch_and_threads, refuse_options
@@ -96,7 +96,7 @@ def _check_paths(image: Path, target: Path, force: bool) -> None:
 
 
 def _of_text(kind: Kind, file: Path, target: Path, threads: int | None) -> dict[str, Any]:
-    from tersa.jobs.text.explain import text_panels  # transformers takes seconds to import
+    from tersa.text.explain import text_panels  # transformers takes seconds to import
 
     with torch_threads(threads):
         panels = text_panels(kind, file)

@@ -7,20 +7,25 @@ from typing import Any
 import torch
 
 from tersa.adapt.importer import import_vit
-from tersa.adapt.towers import TowerReduction, reduce_tower, tower_blocks
+from tersa.adapt.towers import with_keep_rate
 from tersa.adapt.vision_language import reads_pictures
 from tersa.errors import TersaError
 from tersa.kinds import Model, resolve
 from tersa.kinds.language import causal
 from tersa.models.preprocess import Preprocess
 from tersa.models.rebuild import at_image_size, rebuilt
-from tersa.models.schedules import DEFAULT_KEEP_RATE, DEFAULT_REDUCER, feasible, kept_shares, staged_schedule, stages
+from tersa.models.schedules import (
+    DEFAULT_KEEP_RATE,
+    DEFAULT_REDUCER,
+    check_keep_rate,
+    feasible,
+    staged_schedule,
+    stages,
+)
 from tersa.models.spec import Clca, Reduction
 from tersa.nn.reducers import find_reducer
 from tersa.options import refuse_options
 from tersa.progress import caution
-
-TOWER_REDUCER = "peaks"  # it can merge a blank page into one token, where pairs would merge its letters too
 
 
 def reduce_tokens(
@@ -42,8 +47,7 @@ def reduce_tokens(
     A vision-language model comes back as a transformers model, whose tower merges its tokens with `peaks`.
     """
     find_reducer(DEFAULT_REDUCER if reducer is None else reducer)
-    if keep_rate is not None and not 0 < keep_rate <= 1:
-        raise TersaError(f"keep_rate must be above 0 and at most 1, not {keep_rate}.")
+    check_keep_rate(keep_rate)
     if schedule is not None and not all(isinstance(count, Integral) and count > 0 for count in schedule):
         raise TersaError(f"A schedule holds token counts: whole numbers above 0, not {list(schedule)}.")
     if image_size is not None and not (isinstance(image_size, Integral) and image_size > 0):
@@ -51,7 +55,7 @@ def reduce_tokens(
     if reads_pictures(getattr(kind := resolve(model_or_name, preprocess), "config", None)):
         others = {"schedule": schedule, "clca": clca or None, "image_size": image_size, "preprocess": preprocess}
         refuse_options("a vision-language model takes only a reducer and a keep_rate", **others)
-        return _with_reduced_tower(causal(kind).on(torch.device("cpu")), reducer, keep_rate)
+        return with_keep_rate(causal(kind).on(torch.device("cpu")), reducer, keep_rate)
     source = kind.source()
     vit = import_vit(source)
     for note in source.notes:
@@ -72,8 +76,3 @@ def reduce_tokens(
         model, fresh = rebuilt(vit, spec)
     model.spec = spec.model_copy(update={"fitted": spec.fitted or bool(fresh)})
     return model
-
-
-def _with_reduced_tower(model: Any, reducer: str | None, keep_rate: float | None) -> Any:
-    shares = kept_shares(len(tower_blocks(model)), keep_rate or DEFAULT_KEEP_RATE)
-    return reduce_tower(model, TowerReduction(reducer=reducer or TOWER_REDUCER, shares=tuple(shares)))

@@ -208,7 +208,7 @@ class Kind:
 
     @contextmanager
     def running(self, batch: int | None, device: str, threads: int | None) -> Iterator[Runner]:
-        from tersa.deploy.devices import torch_threads
+        from tersa.models.devices import torch_threads
 
         with torch_threads(threads):
             yield self.runner(batch, device, threads)

@@ -50,8 +50,8 @@ class Compiled(Kind):
 
     def runner(self, batch: int | None, device: str, threads: int | None) -> Runner:
         """Opens it in PyTorch. With no `batch`, it runs at the one that it was tuned for."""
-        from tersa.deploy.devices import as_run, find_device
         from tersa.deploy.loading import load
+        from tersa.models.devices import as_run, find_device
 
         find_device(device)
         manifest = self.given.manifest

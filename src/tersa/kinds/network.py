@@ -13,7 +13,6 @@ from tersa.adapt.from_cnn import import_network, is_cnn, untrained_spec
 from tersa.adapt.from_timm import is_vit
 from tersa.adapt.importer import bare
 from tersa.adapt.source import Original
-from tersa.deploy.devices import as_run, find_device
 from tersa.deploy.export_network import export_network
 from tersa.deploy.modules import DeviceModule
 from tersa.deploy.runner import Runner
@@ -25,6 +24,7 @@ from tersa.measure import saliency
 from tersa.measure.saliency import recorded_coefficients
 from tersa.models.any_spec import exports
 from tersa.models.build import new_network
+from tersa.models.devices import as_run, find_device
 from tersa.models.network_spec import NetworkSpec
 from tersa.models.networks.base import Network, carry_over, spec_of
 from tersa.models.outputs import check_finite

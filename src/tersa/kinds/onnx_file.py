@@ -11,7 +11,6 @@ from tersa.adapt.any_module import describe_module
 from tersa.adapt.detectors import refuse_detector
 from tersa.adapt.sidecars import Sidecars, stretched
 from tersa.adapt.source import Original, Usage
-from tersa.deploy.devices import as_run
 from tersa.deploy.folder import MANIFEST, own_files
 from tersa.deploy.onnx_file import LIBRARY, OnnxFile, OnnxModule
 from tersa.deploy.onnx_import import import_graph
@@ -19,6 +18,7 @@ from tersa.deploy.runner import Runner
 from tersa.errors import TersaError
 from tersa.kinds.base import Given
 from tersa.kinds.traced import TracedKind
+from tersa.models.devices import as_run
 from tersa.models.outputs import OutputActivation
 from tersa.models.preprocess import Preprocess
 from tersa.options import read_statistics, refuse_options

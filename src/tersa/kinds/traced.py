@@ -9,13 +9,13 @@ import torch
 from tersa.adapt.any_module import describe_module
 from tersa.adapt.importer import unwrapped
 from tersa.adapt.source import FunctionModule, Original, sharing_weights
-from tersa.deploy.devices import find_device
 from tersa.deploy.modules import original_run
 from tersa.deploy.runner import Runner
 from tersa.errors import Unsupported
 from tersa.kinds.base import Kind
 from tersa.measure import saliency
 from tersa.measure.operations import gmacs_of
+from tersa.models.devices import find_device
 
 
 class BlackBox:

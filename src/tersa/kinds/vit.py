@@ -11,7 +11,6 @@ from tersa.adapt.any_module import OWN_CODE, library_of
 from tersa.adapt.importer import checked_preprocessing, describe, import_vit
 from tersa.adapt.source import Source, unsupported
 from tersa.adapt.transformers_vit import FAMILIES
-from tersa.deploy.devices import as_run, find_device
 from tersa.deploy.export import export
 from tersa.deploy.modules import DeviceModule, original_run
 from tersa.deploy.result import checked_size
@@ -20,6 +19,7 @@ from tersa.kinds.base import Given
 from tersa.kinds.traced import TracedKind
 from tersa.measure import saliency
 from tersa.models.cascade import Cascade
+from tersa.models.devices import as_run, find_device
 from tersa.models.spec import Reduction, Spec
 from tersa.models.vit import ViT
 from tersa.report.explain import Panel

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tersa.errors import TersaError
 from tersa.models.spec import Architecture
 from tersa.nn.reducers import find_reducer
 
@@ -36,3 +37,9 @@ def staged_schedule(arch: Architecture, reducer: str, keep_rate: float) -> Sched
     """Returns the schedule that keeps `keep_rate` of the tokens at each stage."""
     wanted = [arch.patches * share for share in kept_shares(arch.depth, keep_rate)[:-1]]
     return feasible(arch.patches, wanted, find_reducer(reducer).fewest)
+
+
+def check_keep_rate(keep_rate: float | None) -> None:
+    """Refuses one that is no share of the tokens."""
+    if keep_rate is not None and not 0 < keep_rate <= 1:
+        raise TersaError(f"keep_rate must be above 0 and at most 1, not {keep_rate}.")

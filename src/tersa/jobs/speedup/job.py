@@ -20,13 +20,11 @@ from tersa.certify.sample import draw_sample, listing_of
 from tersa.certify.sequence import Outcome, certify
 from tersa.data.images import Pictures
 from tersa.deploy.atomic import check_destination, check_not_input, keeping_work, locked
-from tersa.deploy.devices import find_device, torch_threads
 from tersa.deploy.folder import DEFAULT_TARGET
 from tersa.deploy.modules import timed_original
 from tersa.deploy.result import Result, write_result
 from tersa.deploy.targets import find_target
 from tersa.errors import TersaError
-from tersa.jobs.calls import Call
 from tersa.jobs.speedup import options
 from tersa.jobs.speedup.candidates import Candidate, Stage, drafts_alone, one_stage
 from tersa.jobs.speedup.cascade.drafts import Drafter, Student
@@ -47,9 +45,11 @@ from tersa.kinds.origin import origin_of
 from tersa.measure.machine import describe_machine
 from tersa.measure.operations import count_parameters
 from tersa.models.bit_depth import read_pixel_range
+from tersa.models.devices import find_device, torch_threads
 from tersa.models.preprocess import Preprocess
 from tersa.options import Statistics, check_batch_and_threads, check_ranges
 from tersa.progress import notice, showing_progress
+from tersa.report.calls import Call
 from tersa.resources import default_threads
 from tersa.tasks import introduced
 

@@ -11,10 +11,10 @@ from tersa.deploy.folder import INPUT, Origin
 from tersa.deploy.result import Result, Saved
 from tersa.deploy.resume import work_folder
 from tersa.errors import TersaError
-from tersa.jobs.calls import Call
 from tersa.jobs.speedup.findings import Findings
 from tersa.jobs.speedup.finish import Finished
 from tersa.jobs.speedup.tiers import Tier
+from tersa.report.calls import Call
 from tersa.report.card import model_card
 from tersa.report.review import SAVED_AS
 from tersa.report.speedup import render

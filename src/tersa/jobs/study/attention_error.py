@@ -18,12 +18,6 @@ from tersa.data.text import Texts, encoder, read_corpus, tokens_digest
 from tersa.errors import TersaError
 from tersa.jobs.study.captured import Window, capture
 from tersa.jobs.study.decoder_fit import DecoderFit, relative_errors, seeded
-from tersa.jobs.train.checkpoint import Checkpoint
-from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.experiment import Outcome
-from tersa.jobs.train.loop import Progress
-from tersa.jobs.train.recipe import KvRecipe, Options
-from tersa.jobs.train.text import weights_digest
 from tersa.kinds.base import Given
 from tersa.kinds.language import Language
 from tersa.measure.perplexity import windows_of
@@ -33,6 +27,12 @@ from tersa.nn.csat import DECODERS
 from tersa.nn.csat.decoders import Ista
 from tersa.nn.csat.layer import SPARSITY, STEPS
 from tersa.nn.state import Groups
+from tersa.training.checkpoint import Checkpoint
+from tersa.training.cluster import Cluster
+from tersa.training.experiment import Outcome
+from tersa.training.loop import Progress
+from tersa.training.recipe import KvRecipe, Options
+from tersa.training.text import weights_digest
 
 USUAL_WINDOWS = 8
 SCORED_QUERIES = 8  # per window and head; few, as basis pursuit solves a linear program for each

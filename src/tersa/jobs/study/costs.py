@@ -9,29 +9,30 @@ from typing import Any
 
 import torch
 
-from tersa.jobs.bench import bench
 from tersa.jobs.study.attention_error import ErrorProbe, attend
 from tersa.jobs.study.questions import Questions
 from tersa.jobs.study.reading import Reading
-from tersa.jobs.text.bench import time_models
-from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.experiment import Experiment
-from tersa.jobs.train.text import TokenTask
 from tersa.kinds import resolve
+from tersa.kinds.timing import time_kinds
 from tersa.measure.machine import describe_machine
 from tersa.measure.timer import time_interleaved
+from tersa.text.bench import time_models
+from tersa.training.cluster import Cluster
+from tersa.training.experiment import Experiment
+from tersa.training.text import TokenTask
 
-ROUNDS, DECODED_TOKENS = 6, 32
+IMAGE_ROUNDS, ROUNDS, DECODED_TOKENS = 20, 6, 32
 
 
 def image_costs(tasks: Iterable[Experiment], cluster: Cluster, folder: Path) -> dict[str, Any]:
-    """Saves each variant, and measures it with `bench`."""
+    """Saves each variant, and measures it as `bench` does."""
     with tempfile.TemporaryDirectory(prefix=".costs-", dir=folder) as scratch:
         folders = list[Path]()
         for task in tasks:
             folders.append(Path(scratch, str(len(folders))))
             resolve(task.model(0)).save(folders[-1])
-        measured = bench(folders, device=str(cluster.device), threads=cluster.threads)
+        kinds = [resolve(one, for_inference=True, only_timed=True) for one in folders]
+        measured = time_kinds(kinds, [], 1, IMAGE_ROUNDS, str(cluster.device), cluster.threads)
     return measured | {"models": [row | {"model": None} for row in measured["models"]]}
 
 

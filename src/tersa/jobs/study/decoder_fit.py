@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from tersa.adapt.compress.site import Compression
 from tersa.errors import TersaError
-from tersa.jobs.train.checkpoint import Checkpoint
-from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.experiment import Experiment
-from tersa.jobs.train.loop import Loop, Plan, Progress
-from tersa.jobs.train.recipe import Recipe
 from tersa.nn.csat import PHIS
+from tersa.training.checkpoint import Checkpoint
+from tersa.training.cluster import Cluster
+from tersa.training.experiment import Experiment
+from tersa.training.loop import Loop, Plan, Progress
+from tersa.training.recipe import Recipe
 
 
 class DecoderFit(Experiment):

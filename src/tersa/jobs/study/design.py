@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from tersa.errors import TersaError
-from tersa.jobs.train.recipe import Options, check_keys, with_folders_beside
 from tersa.models.checked import first_problem
 from tersa.options import beside, path_from, read_toml
+from tersa.training.recipe import Options, check_keys, with_folders_beside
 
 STUDY_VERSION = 1
 MAX_RUNS = 10_000

@@ -13,7 +13,6 @@ import numpy as np
 
 from tersa.data.training import TrainingData
 from tersa.deploy.atomic import locked
-from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
 from tersa.jobs.study.attention_error import Activations, ErrorProbe
 from tersa.jobs.study.costs import COSTS
@@ -24,17 +23,18 @@ from tersa.jobs.study.reading import Reading
 from tersa.jobs.study.recall import AssociativeRecall, Recall
 from tersa.jobs.study.store import Store, current_run
 from tersa.jobs.study.summary import Run, summarize
-from tersa.jobs.train.checkpoint import Checkpoint
-from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.experiment import Experiment
-from tersa.jobs.train.job import choose_task
 from tersa.kinds import resolve
 from tersa.kinds.language import causal
+from tersa.models.devices import torch_threads
 from tersa.options import check_batch_and_threads
 from tersa.progress import notice, showing_progress
 from tersa.report.frame import Report
 from tersa.report.study import as_csv, as_html, as_markdown
 from tersa.report.tables import METRICS
+from tersa.training.checkpoint import Checkpoint
+from tersa.training.choice import choose_task
+from tersa.training.cluster import Cluster
+from tersa.training.experiment import Experiment
 
 
 def study(

@@ -17,10 +17,10 @@ from tersa.data.stream import batched
 from tersa.data.text import Texts
 from tersa.errors import TersaError
 from tersa.jobs.study.trocr import Keys, TrOcr
-from tersa.jobs.train.text import weights_digest
 from tersa.nn.causal import attend_to_rows
 from tersa.nn.csat.phi import Rows
 from tersa.progress import track
+from tersa.training.text import weights_digest
 
 USUAL_LINES, MOST_LINES = 200, 2000  # trocr-base keeps 28 MB on disk for each
 TRAINING_SHARE = 5  # LISTA learns from a fifth as many

@@ -11,19 +11,19 @@ import numpy as np
 import torch
 
 from tersa.adapt.compress.model import compress
+from tersa.adapt.towers import with_keep_rate
 from tersa.adapt.vision_language import on_model, question_inputs
 from tersa.data.images import SUFFIXES, find_files
 from tersa.data.questions import LETTERS, Question, about_pages, about_photos
-from tersa.jobs.reduce import reduce_tokens
 from tersa.jobs.study.decoder_fit import seeded
-from tersa.jobs.train.checkpoint import Checkpoint
-from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.experiment import Experiment, Outcome
-from tersa.jobs.train.loop import Progress
-from tersa.jobs.train.recipe import Options, QuestionRecipe
-from tersa.jobs.train.text import weights_digest
 from tersa.kinds.language import Language
 from tersa.progress import track
+from tersa.training.checkpoint import Checkpoint
+from tersa.training.cluster import Cluster
+from tersa.training.experiment import Experiment, Outcome
+from tersa.training.loop import Progress
+from tersa.training.recipe import Options, QuestionRecipe
+from tersa.training.text import weights_digest
 
 USUAL_QUESTIONS, ANSWER_TOKENS = 100, 14
 
@@ -45,7 +45,7 @@ class Questions(Experiment):
 
     def model(self, seed: int) -> Any:
         model, recipe = self.kind.on(self.cluster.device), self.recipe
-        model = reduce_tokens(model, recipe.reducer, recipe.keep_rate) if recipe.reducer or recipe.keep_rate else model
+        model = with_keep_rate(model, recipe.reducer, recipe.keep_rate) if recipe.reducer or recipe.keep_rate else model
         return compress(model, seeded(self.settings, seed)) if self.settings else model
 
     def fit(self, seed: int, checkpoint: Checkpoint | None, select: bool = True) -> tuple[Any, Progress]:

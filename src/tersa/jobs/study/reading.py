@@ -11,15 +11,15 @@ from tersa.adapt.compress.site import Compression
 from tersa.errors import TersaError
 from tersa.jobs.study.decoder_fit import DecoderFit, seeded
 from tersa.jobs.study.lines import EncodedLines
-from tersa.jobs.train.checkpoint import Checkpoint
-from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.experiment import Outcome
-from tersa.jobs.train.loop import Progress
-from tersa.jobs.train.recipe import CsatRecipe, Options, ReadingRecipe, Recipe
 from tersa.measure.edits import character_errors
 from tersa.models.checked import checked
 from tersa.nn.csat import DECODERS
 from tersa.nn.csat.layer import SPARSITY, STEPS
+from tersa.training.checkpoint import Checkpoint
+from tersa.training.cluster import Cluster
+from tersa.training.experiment import Outcome
+from tersa.training.loop import Progress
+from tersa.training.recipe import CsatRecipe, Options, ReadingRecipe, Recipe
 
 TIMED_TOKENS = 12
 

@@ -9,11 +9,11 @@ import torch
 
 from tersa.data.recall import NAMES, VOCABULARY, planted, planted_pairs
 from tersa.errors import TersaError
-from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.experiment import Outcome
-from tersa.jobs.train.recipe import Options, ShapeRecipe
-from tersa.jobs.train.text import IGNORED, TokenTask
 from tersa.kinds.language import Language
+from tersa.training.cluster import Cluster
+from tersa.training.experiment import Outcome
+from tersa.training.recipe import Options, ShapeRecipe
+from tersa.training.text import IGNORED, TokenTask
 
 SEQUENCES_PER_EPOCH = 1024  # new ones in each
 GROUPS, SEQUENCES_PER_GROUP = 16, 64  # to test on

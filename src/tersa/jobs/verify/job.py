@@ -26,12 +26,10 @@ from tersa.data.images import Pictures
 from tersa.data.listing import Listing
 from tersa.data.near_copies import Seen
 from tersa.deploy.atomic import locked, write_file
-from tersa.deploy.devices import find_device, torch_threads
 from tersa.deploy.folder import is_saved
 from tersa.deploy.modules import original_batch, original_run
 from tersa.deploy.resume import work_folder
 from tersa.errors import TersaError
-from tersa.jobs.calls import Call
 from tersa.jobs.verify.drift import drift
 from tersa.jobs.verify.original import find_original
 from tersa.jobs.verify.served import serve
@@ -39,8 +37,10 @@ from tersa.jobs.verify.shipped import Shipped
 from tersa.kinds import Model
 from tersa.measure.drift import Profile
 from tersa.measure.machine import describe_machine
+from tersa.models.devices import find_device, torch_threads
 from tersa.options import check_batch_and_threads, public_name
 from tersa.progress import notice, showing_progress
+from tersa.report.calls import Call
 from tersa.report.frame import Report
 from tersa.report.review import SAVED_AS
 from tersa.report.verdict import certificate_text

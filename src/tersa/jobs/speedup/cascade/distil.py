@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from tersa.certify.budget import DecisionBudget
 from tersa.certify.images import ImageSet
 from tersa.data.augment import turned
-from tersa.jobs.train.checkpoint import Checkpoint
-from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.loop import Loop, Plan, Task, decays
 from tersa.models.draft import Draft, as_choices
 from tersa.models.spec import Run
 from tersa.models.vit import ViT
 from tersa.progress import track
+from tersa.training.checkpoint import Checkpoint
+from tersa.training.cluster import Cluster
+from tersa.training.loop import Loop, Plan, Task, decays
 
 BATCH = 32
 MOST_VIEWS = 48  # of each image; more would only learn them by heart

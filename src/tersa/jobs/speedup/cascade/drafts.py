@@ -23,8 +23,6 @@ from tersa.jobs.speedup.cascade.guards import fit_guards, guard_limits, guarded_
 from tersa.jobs.speedup.cascade.ridge import fit_ridge
 from tersa.jobs.speedup.search.scorer import Scorer
 from tersa.jobs.speedup.work import Arrays
-from tersa.jobs.train.checkpoint import Checkpoint
-from tersa.jobs.train.cluster import Cluster
 from tersa.kinds import Kind, resolve
 from tersa.measure.operations import count_gmacs
 from tersa.models.draft import Draft
@@ -33,6 +31,8 @@ from tersa.models.spec import Run
 from tersa.models.vit import ViT
 from tersa.progress import notice, showing_progress
 from tersa.tasks.base import InferenceTask
+from tersa.training.checkpoint import Checkpoint
+from tersa.training.cluster import Cluster
 
 DEFAULT_DRAFT = "timm/mobilenetv3_large_100.ra_in1k"
 SMALLEST_GMACS = 0.3  # of an original that the default draft could be much faster than

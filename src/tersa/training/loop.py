@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from tersa.errors import TersaError
-from tersa.jobs.train.checkpoint import Checkpoint
-from tersa.jobs.train.cluster import Cluster, Precision
 from tersa.progress import notice, track
+from tersa.training.checkpoint import Checkpoint
+from tersa.training.cluster import Cluster, Precision
 
 WARM_UP = 0.1  # of the steps
 MAX_GRADIENT_NORM = 1.0

@@ -10,12 +10,12 @@ from torch import Tensor
 from tersa.adapt.compress.model import SITES, as_written, compress, usual_prefill
 from tersa.data.training import TrainingData
 from tersa.errors import TersaError
-from tersa.jobs.text.evaluate import figures
-from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.recipe import KvRecipe
-from tersa.jobs.train.text import LanguageModelling
 from tersa.kinds.language import Language
 from tersa.measure.perplexity import perplexity_ratio, second_halves
+from tersa.text.evaluate import figures
+from tersa.training.cluster import Cluster
+from tersa.training.recipe import KvRecipe
+from tersa.training.text import LanguageModelling
 
 FITTED_TOKENS, SCORED_TOKENS = 2**16, 2**14
 COMPARED_POSITIONS = 256  # per window, as the logits of a large vocabulary cost more than the layers do

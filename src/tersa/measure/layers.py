@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
 from tersa.measure.machine import describe_machine
 from tersa.measure.memory import attention_traffic, peak_bytes
@@ -17,6 +16,7 @@ from tersa.measure.operations import gmacs_of
 from tersa.measure.timer import time_interleaved
 from tersa.models.attentions import Build, builders
 from tersa.models.checked import checked
+from tersa.models.devices import torch_threads
 from tersa.models.room import check_room
 from tersa.models.sequence.spec import Mixing
 from tersa.nn.local_global import LocalGlobalAttention

@@ -9,10 +9,6 @@ from torch import Tensor
 
 from tersa.data.examples import Examples
 from tersa.data.stream import batched
-from tersa.jobs.train.cluster import Cluster, Precision
-from tersa.jobs.train.inputs import Batch, Fields
-from tersa.jobs.train.recipe import Options, ViTRecipe
-from tersa.jobs.train.trainable import Sample, Trainable
 from tersa.kinds.vit import ViTKind
 from tersa.measure.operations import count_gmacs
 from tersa.models.rebuild import rebuilt
@@ -20,6 +16,10 @@ from tersa.models.schedules import stages
 from tersa.models.spec import Reduction, Spec
 from tersa.models.vit import State, ViT
 from tersa.nn.reducers import BUILT_IN
+from tersa.training.cluster import Cluster, Precision
+from tersa.training.inputs import Batch, Fields
+from tersa.training.recipe import Options, ViTRecipe
+from tersa.training.trainable import Sample, Trainable
 
 FRESH_BOOST = 10  # new weights learn this much faster than pretrained ones
 TYPICAL_WEIGHT = 0.03  # as a standard deviation

@@ -10,11 +10,11 @@ import numpy as np
 
 from tersa.deploy.folder import CONFIG, WEIGHTS
 from tersa.errors import TersaError
-from tersa.jobs.train.checkpoint import Checkpoint
-from tersa.jobs.train.cluster import Cluster, Precision
-from tersa.jobs.train.loop import Loop, Plan, Progress, Task
-from tersa.jobs.train.recipe import NAME_A_MODEL, Recipe
 from tersa.options import public_name
+from tersa.training.checkpoint import Checkpoint
+from tersa.training.cluster import Cluster, Precision
+from tersa.training.loop import Loop, Plan, Progress, Task
+from tersa.training.recipe import NAME_A_MODEL, Recipe
 
 Finished = tuple[dict[str, Any], Any, Any]  # a task's part of the report, the model to return, and what to save
 

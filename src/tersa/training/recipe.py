@@ -10,7 +10,6 @@ from pydantic import BaseModel, Field, field_validator
 
 from tersa.data.augment import Augment
 from tersa.errors import TersaError
-from tersa.jobs.train.cluster import Precision
 from tersa.models.attentions import checked_mixing, saved_name
 from tersa.models.bit_depth import PixelRange, read_pixel_range
 from tersa.models.checked import checked
@@ -21,6 +20,7 @@ from tersa.models.sequence.spec import MAX_DECODER_STEPS, MAX_MEASUREMENTS, Deco
 from tersa.models.spec import Clca, Reduction, Spec
 from tersa.nn.reducers import find_reducer
 from tersa.options import MAX_BATCH, beside, read_toml, refuse_options
+from tersa.training.cluster import Precision
 
 RECIPE_VERSION = 1
 NAME_A_MODEL = "teacher", "tokenizer"

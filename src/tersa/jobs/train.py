@@ -9,25 +9,20 @@ from typing import Any
 
 from tersa.data.training import TrainingData
 from tersa.deploy.atomic import check_destination, check_not_input, keeping_work, locked
-from tersa.deploy.devices import torch_threads
 from tersa.deploy.result import Result, write_result
 from tersa.errors import TersaError
-from tersa.jobs.train.boxes import Detection
-from tersa.jobs.train.checkpoint import LOG, Checkpoint, log_text
-from tersa.jobs.train.classes import Classification
-from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.images import ImageTask
-from tersa.jobs.train.kv_fit import KvFit
-from tersa.jobs.train.recipe import KvRecipe, Options, TextRecipe, read_recipe
-from tersa.jobs.train.text import LanguageModelling
-from tersa.kinds import Kind, Model, resolve
-from tersa.kinds.language import causal
+from tersa.kinds import Model, resolve
 from tersa.measure.machine import describe_machine
+from tersa.models.devices import torch_threads
 from tersa.models.preprocess import Preprocess
 from tersa.options import check_batch_and_threads, public_name
 from tersa.progress import notice, showing_progress
 from tersa.report.frame import REPORT_VERSION
 from tersa.report.train import render, verdict
+from tersa.training.checkpoint import LOG, Checkpoint, log_text
+from tersa.training.choice import choose_task
+from tersa.training.cluster import Cluster
+from tersa.training.recipe import Options, read_recipe
 
 MAY_CHANGE = {"learning_rate", "precision"}  # on resuming, as they are the cures for a loss that turned NaN
 
@@ -98,20 +93,6 @@ def train(
                 write_result(result, target, force)
                 checkpoint.remove()
     return result
-
-
-def choose_task(
-    model: Kind, data: TrainingData, options: Options, cluster: Cluster
-) -> ImageTask[Any] | LanguageModelling:
-    """Data with boxes makes a detector, unless the model cannot be one or the options ask for a linear head."""
-    if model.takes == "text" and options.kv_budget is not None:
-        return KvFit(causal(model), data, KvRecipe.of(options, "a fit to --kv-budget"), cluster)
-    if model.takes == "text":
-        return LanguageModelling(causal(model), data, TextRecipe.of(options, "a language model"), cluster)
-    if pixel_range := options.pixel_range or model.given.pixel_range:
-        options = options.model_copy(update={"pixel_range": pixel_range})
-    detects = options.head != "linear" if options.head else model.can_detect and data.boxes
-    return (Detection if detects else Classification)(model, data, options, cluster)
 
 
 def _checkpoint_folder(output: Path | None, inputs: tuple[Path, ...], resume: bool, force: bool) -> Path | None:

@@ -11,8 +11,8 @@ from accelerate.utils import gather, gather_object, reduce
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tersa.deploy.devices import find_device
 from tersa.errors import TersaError
+from tersa.models.devices import find_device
 from tersa.resources import default_threads
 
 Item = TypeVar("Item")

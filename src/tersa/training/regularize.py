@@ -13,11 +13,11 @@ from torchvision.transforms import InterpolationMode, RandAugment
 from tersa.data.augment import PictureViews
 from tersa.data.classes import ClassNames
 from tersa.errors import TersaError
-from tersa.jobs.train.cluster import Cluster
 from tersa.kinds import resolve
 from tersa.models.outputs import as_logits, check_finite
 from tersa.models.preprocess import Preprocess
 from tersa.tasks import find_task
+from tersa.training.cluster import Cluster
 
 TEACHER_SHARE = 0.5  # of the target; the label is the rest
 

@@ -8,29 +8,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import LogitsProcessorList, TextStreamer
+from transformers import TextStreamer
 
 from tersa.adapt.compress.model import compress
 from tersa.adapt.source import inference
+from tersa.adapt.towers import with_keep_rate
 from tersa.adapt.vision_language import on_model, question_inputs
 from tersa.data.images import Pictures, given_pictures
 from tersa.data.text import encoder, read_pieces, special_tokens_around
-from tersa.deploy.devices import find_device, torch_threads
 from tersa.errors import TersaError
-from tersa.jobs.reduce import reduce_tokens
 from tersa.kinds import Model
 from tersa.kinds.language import resolve_language
 from tersa.measure.cache import check_cache
-from tersa.models.language.base import LanguageModel
+from tersa.models.devices import find_device, torch_threads
 from tersa.models.language.cache import cache_bytes
 from tersa.models.language.limits import check_length, length_limit
-from tersa.models.outputs import check_finite
 from tersa.models.picture import read_image
 from tersa.options import check_batch_and_threads, check_seed, refuse_options
 from tersa.progress import notice
+from tersa.text.generation import PROMPT_CHUNK, generation_options
 
 USUAL_NEW_TOKENS, MAX_PICTURES = 200, 64
-PROMPT_CHUNK = 2048  # for other people's models; ours cut a prompt themselves, and skip most of it
 
 
 class _Stream(TextStreamer):
@@ -89,7 +87,7 @@ def generate(
         ids = of_pictures.pop("input_ids")[0].tolist()
     wanted = max_new_tokens or max(min(USUAL_NEW_TOKENS, length_limit(config) - len(ids)), 1)
     check_length(config, len(ids) + wanted, "Shorten the prompt, or lower --max-new-tokens.")
-    opened: Any = kind.on(target) if keep_rate is None else reduce_tokens(kind.on(target), keep_rate=keep_rate)
+    opened: Any = kind.on(target) if keep_rate is None else with_keep_rate(kind.on(target), None, keep_rate)
     opened = compress(opened, settings) if settings else opened
     stream = _Stream(tokenizer, on_text)
     check_cache(opened, len(ids) + wanted)
@@ -111,26 +109,6 @@ def generate(
         "token_ms": 1000 * (later[-1] - first) / len(later) if later else None,
         "cache_mb": cache_bytes(output.cache) / 1e6,
     }
-
-
-def generation_options(model: Any, inputs: torch.Tensor, new_tokens: int) -> dict[str, Any]:
-    """Returns the keywords of `generate` for one prompt."""
-    options: dict[str, Any] = {
-        "attention_mask": torch.ones_like(inputs),
-        "max_new_tokens": new_tokens,
-        "num_beams": 1,
-        "use_cache": True,
-        "logits_processor": LogitsProcessorList([_checked]),
-        "return_dict_in_generate": True,
-    }
-    if isinstance(model, LanguageModel):
-        return options | {"cache": model.new_cache(inputs.shape[1] + new_tokens)}
-    return options | ({"prefill_chunk_size": PROMPT_CHUNK} if inputs.shape[1] > PROMPT_CHUNK else {})
-
-
-def _checked(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    check_finite(scores.amax(-1))  # a token that is ruled out has minus infinity
-    return scores
 
 
 def _check(prompt: str | None, file: object, new: int | None, temperature: float, top_p: float, seed: int) -> None:

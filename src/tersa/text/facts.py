@@ -10,9 +10,9 @@ import torch
 from tersa.data.facts import Fact, draw_facts, plant, question
 from tersa.data.text import encoder, special_tokens_around
 from tersa.errors import TersaError
-from tersa.jobs.text.generate import generation_options
 from tersa.measure.intervals import share_estimate, with_interval
 from tersa.progress import track
+from tersa.text.generation import generation_options
 
 USUAL_PROMPTS = 40
 SPARE_TOKENS = 8  # for an answer that is wordier than the fact, and for a text that is cut anew into more tokens

@@ -10,16 +10,16 @@ from tersa.data.boxes.examples import Scenes, has_masks
 from tersa.data.boxes.found import Found
 from tersa.data.boxes.views import SceneViews
 from tersa.data.training import TrainingData
-from tersa.jobs.train.cluster import Cluster, Precision
-from tersa.jobs.train.experiment import Outcome
-from tersa.jobs.train.images import ImageTask
-from tersa.jobs.train.inputs import Batch, Inputs
-from tersa.jobs.train.network import TrainableNetwork, detector_spec
-from tersa.jobs.train.recipe import CnnRecipe, Options
 from tersa.kinds import Kind
 from tersa.measure.detection import AveragePrecision, detection_figures
 from tersa.models.networks.base import spec_of
 from tersa.models.networks.detectors import Detector, Target
+from tersa.training.cluster import Cluster, Precision
+from tersa.training.experiment import Outcome
+from tersa.training.images import ImageTask
+from tersa.training.inputs import Batch, Inputs
+from tersa.training.network import TrainableNetwork, detector_spec
+from tersa.training.recipe import CnnRecipe, Options
 
 CLASSES_APART = 8  # a study scores each class, if there are no more
 

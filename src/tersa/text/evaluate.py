@@ -9,15 +9,15 @@ import numpy as np
 from tersa.adapt.compress.model import compress, compression_of
 from tersa.adapt.source import inference
 from tersa.data.text import Texts, encoder, read_tokens
-from tersa.deploy.devices import find_device, torch_threads
 from tersa.errors import TersaError
-from tersa.jobs.text.facts import USUAL_PROMPTS, fact_figures, fact_prompts, found_facts
 from tersa.kinds import Kind
 from tersa.kinds.language import causal
 from tersa.measure.cache import check_cache
 from tersa.measure.intervals import with_interval
 from tersa.measure.perplexity import perplexity, perplexity_ratio, second_halves, token_losses, windows_of
+from tersa.models.devices import find_device, torch_threads
 from tersa.options import check_seed, refuse_options
+from tersa.text.facts import USUAL_PROMPTS, fact_figures, fact_prompts, found_facts
 
 TOKENS_AT_ONCE = 1024
 STREAMING_FORGETS = "A streaming cache is compressed before the question is read. To keep facts, use --prefill exact."

@@ -11,10 +11,6 @@ from torch import Tensor, nn
 
 from tersa.data.examples import Examples
 from tersa.errors import TersaError
-from tersa.jobs.train.cluster import Cluster, Precision
-from tersa.jobs.train.inputs import Batch, Fields
-from tersa.jobs.train.recipe import CnnClassRecipe, CnnRecipe, Options, PixelRecipe
-from tersa.jobs.train.trainable import Sample, Trainable
 from tersa.kinds.network import NetworkKind
 from tersa.models.attentions import builders
 from tersa.models.build import new_network
@@ -25,6 +21,10 @@ from tersa.models.sequence.spec import MAX_PIXEL_SIDE
 from tersa.models.uniform import SIZES
 from tersa.nn.fade_in import FadeIn
 from tersa.nn.local_global import LocalGlobalAttention
+from tersa.training.cluster import Cluster, Precision
+from tersa.training.inputs import Batch, Fields
+from tersa.training.recipe import CnnClassRecipe, CnnRecipe, Options, PixelRecipe
+from tersa.training.trainable import Sample, Trainable
 
 SMALLEST_SIDE = 16
 NARROW_SIDE = 32  # up to here a backbone's stride may pass its map's side, with the fault that `Depthwise` avoids

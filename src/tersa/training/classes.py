@@ -18,19 +18,19 @@ from tersa.data.examples import Examples
 from tersa.data.splits import split_named
 from tersa.data.training import TrainingData
 from tersa.errors import TersaError
-from tersa.jobs.train.cluster import Cluster, Precision
-from tersa.jobs.train.experiment import Outcome
-from tersa.jobs.train.images import ImageTask
-from tersa.jobs.train.inputs import Batch, Inputs
-from tersa.jobs.train.network import network_classifier
-from tersa.jobs.train.recipe import ClassRecipe, Options
-from tersa.jobs.train.regularize import RandAugmented, Teacher, mixed
-from tersa.jobs.train.trainable import Trainable
-from tersa.jobs.train.vit import TrainableViT
 from tersa.kinds.base import ADVICE, Kind
 from tersa.kinds.network import NetworkKind
 from tersa.kinds.vit import ViTKind
 from tersa.measure.intervals import share_estimate
+from tersa.training.cluster import Cluster, Precision
+from tersa.training.experiment import Outcome
+from tersa.training.images import ImageTask
+from tersa.training.inputs import Batch, Inputs
+from tersa.training.network import network_classifier
+from tersa.training.recipe import ClassRecipe, Options
+from tersa.training.regularize import RandAugmented, Teacher, mixed
+from tersa.training.trainable import Trainable
+from tersa.training.vit import TrainableViT
 
 TRAINABLES: dict[type[Kind], Callable[..., Trainable[Any]]] = {ViTKind: TrainableViT, NetworkKind: network_classifier}
 

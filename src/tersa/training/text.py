@@ -16,12 +16,6 @@ from tersa.adapt.compress.model import SETTINGS
 from tersa.data.text import tokens_digest
 from tersa.data.training import TrainingData
 from tersa.deploy.language import SavedText
-from tersa.jobs.text.evaluate import figures, scoring_batch
-from tersa.jobs.train.checkpoint import BYTES_PER_PARAMETER
-from tersa.jobs.train.cluster import Cluster, Precision
-from tersa.jobs.train.experiment import Experiment, Finished, Outcome
-from tersa.jobs.train.loop import Progress, decays
-from tersa.jobs.train.recipe import CorpusRecipe, ShapeRecipe
 from tersa.kinds.language import Language
 from tersa.measure.perplexity import group_means, token_losses, windows_of
 from tersa.models.language.base import LanguageModel
@@ -29,6 +23,12 @@ from tersa.models.language.sizes import new_language_model
 from tersa.models.language.tlinformer import TLinFormer, TLinFormerConfig
 from tersa.models.room import check_room
 from tersa.models.sequence.spec import Mixing
+from tersa.text.evaluate import figures, scoring_batch
+from tersa.training.checkpoint import BYTES_PER_PARAMETER
+from tersa.training.cluster import Cluster, Precision
+from tersa.training.experiment import Experiment, Finished, Outcome
+from tersa.training.loop import Progress, decays
+from tersa.training.recipe import CorpusRecipe, ShapeRecipe
 
 TOKENS_PER_STEP, TOKENS_PER_RUN, MOST_EPOCHS = 2048, 3_000_000, 20
 NARROW = 128  # up to this width a model counts as tiny

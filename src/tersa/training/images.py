@@ -14,18 +14,18 @@ from tersa.deploy.folder import ONNX, WEIGHTS, onnx_files
 from tersa.deploy.modules import DeviceModule, RuntimeModule
 from tersa.deploy.result import Saved, checked_size
 from tersa.deploy.session import Session
-from tersa.jobs.train.checkpoint import BYTES_PER_PARAMETER
-from tersa.jobs.train.cluster import Cluster
-from tersa.jobs.train.experiment import Experiment, Finished
-from tersa.jobs.train.inputs import Batch, Frozen, Inputs, Pixels, Views
-from tersa.jobs.train.loop import Progress, decays
-from tersa.jobs.train.recipe import ImageRecipe
-from tersa.jobs.train.trainable import Trainable
 from tersa.kinds import resolve
 from tersa.measure.operations import count_gmacs
 from tersa.progress import notice, track
 from tersa.report.tables import METRICS
 from tersa.resources import total_memory
+from tersa.training.checkpoint import BYTES_PER_PARAMETER
+from tersa.training.cluster import Cluster
+from tersa.training.experiment import Experiment, Finished
+from tersa.training.inputs import Batch, Frozen, Inputs, Pixels, Views
+from tersa.training.loop import Progress, decays
+from tersa.training.recipe import ImageRecipe
+from tersa.training.trainable import Trainable
 
 MAX_FROZEN_BYTES = 1_500_000_000
 SCORING_BATCH = 16

@@ -5,12 +5,12 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from tersa.jobs.train.cluster import Cluster, Precision
-from tersa.jobs.train.inputs import Batch, Fields
-from tersa.jobs.train.recipe import ImageRecipe
 from tersa.models.any_spec import AnySpec
 from tersa.models.networks.base import Network
 from tersa.models.vit import ViT
+from tersa.training.cluster import Cluster, Precision
+from tersa.training.inputs import Batch, Fields
+from tersa.training.recipe import ImageRecipe
 
 Model = TypeVar("Model", ViT, Network)
 Sample = Callable[[list[list[int]]], Iterator[Batch]]  # batches of training images, from their indices

@@ -13,17 +13,17 @@ import torch
 
 from tersa.adapt.compress.model import compress, compression_of
 from tersa.adapt.source import inference
+from tersa.adapt.towers import with_keep_rate
 from tersa.adapt.vision_language import on_model, question_inputs, reads_pictures, text_config
 from tersa.data.images import find_images
 from tersa.data.samples import sample_crops
-from tersa.deploy.devices import torch_threads
 from tersa.errors import TersaError
-from tersa.jobs.reduce import reduce_tokens
 from tersa.kinds import Model
 from tersa.kinds.language import resolve_language
 from tersa.measure.cache import cache_size
 from tersa.measure.machine import describe_machine
 from tersa.measure.timer import Timings, time_interleaved
+from tersa.models.devices import torch_threads
 from tersa.models.language.base import LanguageModel
 from tersa.models.language.cache import cache_bytes
 from tersa.models.language.limits import check_length, length_limit
@@ -81,7 +81,7 @@ def bench_text(
         named.append((name, opened))
         named += [(f"{name}, budget {own.budget}", compress(opened, own))] if own else []
         if keep_rate is not None:
-            named.append((f"{name}, keep rate {keep_rate:g}", reduce_tokens(opened, keep_rate=keep_rate)))
+            named.append((f"{name}, keep rate {keep_rate:g}", with_keep_rate(opened, None, keep_rate)))
         asked += [prompt] * (len(named) - len(asked))
     # Each holds the prompt's cache, and one writes on a copy of its own.
     caches = [batch * cache_size(model, max(sizes)[0]) for _, model in named]

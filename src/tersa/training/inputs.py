@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 from tersa.data.augment import PictureViews
 from tersa.data.boxes.views import SceneViews
 from tersa.data.stream import batched
-from tersa.jobs.train.cluster import Cluster, Precision
 from tersa.progress import track
+from tersa.training.cluster import Cluster, Precision
 
 FROZEN_BATCH = 8
 

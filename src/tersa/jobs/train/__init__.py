@@ -1,1 +1,0 @@
-"""Training: one loop, which a task supplies with data, a loss and a score."""
