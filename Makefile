@@ -8,12 +8,14 @@ OUT ?= fast-vit
 # 500 photos can certify two points. Sample photos certify nothing, so with those the demo asks for a speed.
 ARGS ?= $(if $(IMAGES),--max-drop 2,--min-speedup 2.5 --no-draft)
 
+SUITE ?= suite
+
 BIN := $(VENV)/bin
 
 # Few of torch's thousands of modules are ever imported, so they are compiled on first use, not by pip.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test runtimes test-oldest lint benchmark
+.PHONY: demo test runtimes test-oldest lint suite
 
 demo: $(VENV)/.installed
 	$(BIN)/tersa speedup "$(MODEL)" $(if $(IMAGES),"$(IMAGES)") -o "$(OUT)" $(ARGS)
@@ -42,11 +44,10 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-benchmark: $(VENV)/.installed
+# Takes about two hours. SUITE_ARGS may name some --rows, or the checkout of a --release to compare with.
+suite: $(VENV)/.installed
 	$(BIN)/pip install --quiet nncf  # a peer only; no dependency of Tersa, as it reports usage unless stopped
-	test -d "$(OUT)" || $(MAKE) demo
-	$(BIN)/python benchmarks/speedup.py "$(MODEL)" "$(IMAGES)" "$(OUT)"
-	$(BIN)/python benchmarks/operators.py "$(OUT)"
+	$(BIN)/python benchmarks/suite.py "$(DATA)" "$(SUITE)" $(SUITE_ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -14,7 +14,7 @@ from PIL import Image, ImageEnhance, ImageFilter
 from unseen import read_images
 
 import tersa
-from tersa.deploy.session import Session
+from tersa.graph.session import Session
 from tersa.kinds import resolve
 from tersa.measure.intervals import difference_estimate
 

@@ -20,9 +20,11 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from tersa.deploy.folder import INPUT, read_manifest
-from tersa.deploy.graph import Graph
-from tersa.deploy.session import Session
+from tersa.deploy.folder import read_manifest
+from tersa.graph.files import INPUT
+from tersa.graph.saving import session_of
+from tersa.graph.session import Session
+from tersa.graph.writer import Writer
 from tersa.measure.operations import count_gmacs
 from tersa.measure.timer import time_interleaved
 from tersa.resources import default_threads
@@ -60,10 +62,10 @@ def profile(model, pixels, threads):
 
 def bare_product(rows, inner, columns, threads):
     """A call that is nothing but int8 products on weights in the cache, and its GMAC."""
-    graph, weight = Graph(), np.random.default_rng(0).integers(-63, 64, (inner, columns), np.int8)
-    product = graph.op("MatMulInteger", graph.op("Cast", INPUT, to=onnx.TensorProto.UINT8), weight)
-    first = graph.op("Cast", graph.slice(product, stop=1), to=onnx.TensorProto.FLOAT)
-    session = Session(graph.finish([inner], first, "first", [1]), threads)
+    writer, weight = Writer.new((rows, inner)), np.random.default_rng(0).integers(-63, 64, (inner, columns), np.int8)
+    product = writer.op("MatMulInteger", writer.op("Cast", writer.input, to=onnx.TensorProto.UINT8), weight)
+    first = writer.op("Cast", writer.slice(product, stop=1), to=onnx.TensorProto.FLOAT)
+    session = session_of(writer.finish(first, (rows, 1)), threads)
     return partial(session, np.ones((rows, inner), np.float32)), rows * inner * columns / 1e9
 
 
@@ -76,8 +78,8 @@ def main():
     pixels = np.random.default_rng(0).standard_normal((1, 3, *spec.preprocess.crop), np.float32)
 
     groups = Counter()
-    for (name, operator), milliseconds in profile(model, pixels, arguments.threads).items():
-        groups["Merging" if "part_" in name else GROUPS.get(operator, "The rest")] += milliseconds
+    for (_, operator), milliseconds in profile(model, pixels, arguments.threads).items():
+        groups[GROUPS.get(operator, "Merging, and the rest")] += milliseconds
     print("| Operators | ms | Share |\n|---|---|---|")
     for group, milliseconds in groups.most_common():
         print(f"| {group} | {milliseconds:.1f} | {milliseconds / groups.total():.1%} |")

@@ -18,8 +18,7 @@ from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_
 from onnxruntime.transformers.optimizer import optimize_model
 
 from tersa.adapt.source import FunctionModule
-from tersa.deploy.session import Session
-from tersa.models.devices import as_run
+from tersa.graph.session import Session
 
 
 class Reader(CalibrationDataReader):
@@ -28,13 +27,6 @@ class Reader(CalibrationDataReader):
 
     def get_next(self):
         return next(self.batches, None)
-
-
-def compiled_peer(source):
-    compiled = torch.compile(
-        FunctionModule(source.module, source.forward).eval(), dynamic=False, options={"freezing": True}
-    )
-    return {"torch.compile fp32": as_run(compiled)}
 
 
 def exported_peers(source, calibration, threads):

@@ -9,16 +9,16 @@ import argparse
 from pathlib import Path
 
 import torch
-from unseen import read_images
+from unseen import builder_of, read_images
 
 import tersa
-from tersa.jobs.speedup.backends.base import Plan
-from tersa.jobs.speedup.backends.vit import ViTBackend
+from tersa.levers.int8 import Int8
+from tersa.levers.shortcut import Shortcut
+from tersa.levers.tokens import TokenReduction
 from tersa.measure import fidelity
 from tersa.measure.intervals import mean_estimate
 from tersa.measure.timer import on_input, time_interleaved
 from tersa.models.devices import as_run
-from tersa.models.spec import Reduction
 from tersa.resources import default_threads
 
 # No weights were trained at 512, so those of 384 get their positions resampled.
@@ -31,12 +31,12 @@ CALIBRATION_IMAGES = 4
 def rows(side, folder, count):
     vit = tersa.reduce_tokens(MODELS[side], keep_rate=1, image_size=side)
     arch, sample = vit.spec.architecture, read_images(folder, vit.spec, count=count + CALIBRATION_IMAGES)
-    images, backend = sample[:count], ViTBackend(vit, sample[count:], default_threads())
-    original, reductions = images.outputs(as_run(vit), 1, ""), {"whole": Reduction(shortcut=False)}
+    images, builder = sample[:count], builder_of(vit, sample[count:], default_threads())
+    original, plans = images.outputs(as_run(vit), 1, ""), {"whole": (Int8(),)}
     for rate in KEEP_RATES:
         counts = (round(arch.patches * rate ** sum(cut <= block for cut in CUTS)) for block in range(1, arch.depth))
-        reductions[str(rate)] = Reduction(reducer="peaks", schedule=tuple(counts))
-    runs = {name: backend.build(Plan("int8", reduction)) for name, reduction in reductions.items()}
+        plans[str(rate)] = Shortcut(), TokenReduction("peaks", tuple(counts)), Int8()
+    runs = {name: builder.runtime(plan) for name, plan in plans.items()}
     timings = time_interleaved(on_input(runs, images.batch(1)), rounds=8)
     for name in map(str, KEEP_RATES):
         kl = mean_estimate(fidelity.kl_divergence(original, images.outputs(runs[name], 1, "")))

@@ -14,20 +14,17 @@ from pathlib import Path
 import numpy as np
 import torch
 from peers import in_openvino
-from unseen import private_report, search_images, unseen_images
+from unseen import builder_of, private_report, search_images, unseen_images
 
 import tersa
-from tersa.adapt.importer import import_vit
 from tersa.adapt.source import FunctionModule
-from tersa.deploy.targets import find_target
-from tersa.jobs.speedup.backends.base import Plan
-from tersa.jobs.speedup.backends.vit import ViTBackend
 from tersa.kinds import resolve
+from tersa.levers.int8 import Int8
+from tersa.levers.tokens import TokenReduction
 from tersa.measure.intervals import share_estimate
 from tersa.measure.machine import describe_machine
 from tersa.measure.timer import Sweep, time_interleaved
 from tersa.models.devices import torch_threads
-from tersa.models.spec import Reduction
 
 THREADS, CALIBRATION_IMAGES, TIMED_IMAGES = 2, 12, 100
 PEERS = "OpenVINO int8, NNCF", "OpenVINO"
@@ -60,11 +57,11 @@ def main():
             print(f"The draft of {folder.name} answers {share_estimate(drafted):.0%} of {len(batches)} images.")
             calls[f"{folder.name}, an image that falls back"] = Sweep(session, [batches[drafted.argmin()]])
     fastest = max((one for one in report["frontier"] if one["budget_spent"] <= 1), key=lambda one: one["speedup"])
-    vit, reduction = import_vit(source), Reduction(reducer=fastest["reducer"], schedule=fastest["schedule"])
+    reduction = TokenReduction(fastest["reducer"], tuple(fastest["schedule"]))
     for name in "onnxruntime", "portable", "openvino":
-        backend = ViTBackend(vit, calibration[:8], THREADS, find_target(name))
-        for precision in "fp32", "int8":
-            calls[f"{name} {precision}"] = Sweep(backend.build(Plan(precision, reduction)), batches[:3])
+        builder = builder_of(arguments.model, calibration[:8], THREADS, name, classes=arguments.classes)
+        for plan in (*builder.exact, reduction), (*builder.exact, reduction, Int8()):
+            calls[f"{name} {builder.precision(plan)}"] = Sweep(builder.runtime(plan), batches[:3])
     timings = time_interleaved(calls, rounds=8, time_limit=110, warm_ups=1)
 
     print(describe_machine(torch.device("cpu"), THREADS), reduction, sep="\n")

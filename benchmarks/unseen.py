@@ -1,4 +1,4 @@
-"""The images on which a saved folder may be judged."""
+"""What the benchmarks share: the images on which a saved folder may be judged, and a builder of plans."""
 
 import json
 from pathlib import Path
@@ -7,12 +7,23 @@ import numpy as np
 
 from tersa.certify.images import LabelledImages
 from tersa.data.listing import Listing
+from tersa.jobs.speedup.subject import import_model
+from tersa.kinds import resolve
 from tersa.models.picture import read_image
+from tersa.search.builder import Builder
+from tersa.search.work import Work
+from tersa.targets import find_target
 from tersa.tasks import find_task
 
 
 def private_report(folder):
     return json.loads(Path(f"{folder}.work/report.json").read_text())
+
+
+def builder_of(model, images, threads, target="onnxruntime", **options):
+    """It builds any plan for a ViT, with int8 calibrated on these images."""
+    original, vit, *_ = import_model(resolve(model, **options))
+    return Builder(original, vit, find_task(original.spec), find_target(target), images, threads, Work([]))
 
 
 def read_images(folder, spec, keep=lambda name: True, count=None, change=lambda image: image):

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tersa.jobs.speedup.backends.traced import TracedBackend
+from tersa.graph.nodes import LAYER, is_constant, macs
 from tersa.measure.timer import Sweep, Timings
-from tersa.models.draft import gaps
+from tersa.models.draft import Draft, gaps
+from tersa.models.vit import ViT
 
 INT8 = 0.4  # of float32's time
 DRAFT = 2e-5  # the tests' drafts are hardly smaller than their models, so all count as this small
@@ -21,23 +22,25 @@ def gmacs(spec):
     return (tokens * arch.width * (4 * arch.width + 2 * arch.mlp_width + 2 * tokens)).sum() / 1e9
 
 
-def plan_seconds(backend, plan):
-    if isinstance(backend, TracedBackend):
-        traced = backend.traces[plan.size]
-        return traced.gmacs - (1 - INT8) * sum(traced.macs(backend.layers[n].node) for n in plan.layers) / 1e9
-    full = gmacs(backend.planned(plan).spec)
-    return full * (INT8 if plan.precision != "fp32" else 1)
+def stage_seconds(clock, stage):
+    rounded = stage.precision != "fp32"
+    if isinstance(draft := getattr(stage.module, "module", None) or stage.module, Draft):
+        return DRAFT * (1 if not rounded else INT8 if isinstance(draft.trunk, ViT) else clock.int8_network)
+    if isinstance(stage.module, ViT):
+        return gmacs(stage.module.spec) * (INT8 if rounded else 1)
+    in_float = {node.outputs[0].name for node in stage.graph if LAYER in node.meta and is_constant(node.inputs[1])}
+    in_int8 = [node for node in stage.root.graph if LAYER in node.meta and node.outputs[0].name not in in_float]
+    return stage.gmacs - (1 - INT8) * sum(map(macs, in_int8)) / 1e9 + 1e-9
 
 
-def design_seconds(backend, design, model, pixels):
+def design_seconds(clock, design, runtime, pixels):
     """A close call is known by the gap in the final answer."""
-    full = plan_seconds(backend, design.plan)
+    seconds, drafts = [stage_seconds(clock, stage) for stage in design.stages], len(design.drafts)
     if not design.cascade:
-        return len(pixels) * (DRAFT if design.alone else full)
-    logits, drafted = model.route(pixels)
-    close = gaps(torch.from_numpy(logits), model.spec.task == "multilabel").numpy() < (design.close_call or 0)
-    rest = ~drafted * (full + close * plan_seconds(backend, backend.exact))
-    return (DRAFT * len(design.drafts) + rest).sum()
+        return len(pixels) * seconds[0]
+    logits, drafted = runtime.route(pixels)
+    close = gaps(torch.from_numpy(logits), design.spec.task == "multilabel").numpy() < (design.close_call or 0)
+    return clock.routing * (sum(seconds[:drafts]) + ~drafted * (seconds[drafts] + close * seconds[-1])).sum()
 
 
 def true_seconds(call):
@@ -53,6 +56,7 @@ class NoisyClock:
     noise: float = 0.02
     spikes: float = 0.05
     routing: float = 1.0  # how much slower a cascade is than the sum of its stages
+    int8_network: float = 1.2  # of a CNN draft's time in float32, as on a CPU without VNNI
 
     def time_interleaved(self, runs, rounds=20, time_limit=None):
         true = np.array([true_seconds(call) for call in runs.values()])

@@ -18,15 +18,23 @@ from playwright.sync_api import sync_playwright
 
 from tersa.certify.bounds import Certificate
 from tersa.certify.evidence import Evidence
-from tersa.certify.images import LabelledImages
+from tersa.certify.images import ImageSet, LabelledImages
 from tersa.data.training import TrainingData
+from tersa.graph.calibration import calibrate
+from tersa.graph.int8 import quantized
 from tersa.jobs.speedup import reference
 from tersa.jobs.speedup.cascade import drafts
+from tersa.jobs.speedup.cascade import stages as draft_stages
+from tersa.jobs.speedup.subject import import_model
 from tersa.kinds import resolve
 from tersa.models.preprocess import Preprocess
 from tersa.models.schedules import stages
 from tersa.models.spec import Architecture, Clca, Reduction, Spec
 from tersa.models.vit import ViT
+from tersa.search.builder import Builder
+from tersa.search.work import Work
+from tersa.targets import find_target
+from tersa.targets.design import Design, Variant
 from tersa.tasks import find_task
 from tersa.training.choice import choose_task
 from tersa.training.cluster import Cluster
@@ -98,8 +106,32 @@ def training_task(model, data, device="cpu", **options):
 
 def quick_draft(patch):
     """Short training and mild cuts, so that a poor draft pays."""
-    patch.setattr("tersa.jobs.speedup.job.DECISION_AIM", 0.05)
+    patch.setattr("tersa.jobs.speedup.preparation.DECISION_AIM", 0.05)
     patch.setattr("tersa.jobs.speedup.cascade.distil.MOST_VIEWS", 24)
+    patch.setattr("tersa.jobs.speedup.cascade.views.MOST_MIXED", 1)
+
+
+def builder_of(model, pictures, target="onnxruntime", preprocess=None, threads=1, **options):
+    """For any model that `speedup` takes, with these pictures held back."""
+    original, vit, *_ = import_model(resolve(model, preprocess, **options))
+    fit = original.spec.preprocess
+    images = pictures if isinstance(pictures, ImageSet) else ImageSet.of([fit.read(one) for one in pictures], fit)
+    task, runtime = find_task(original.spec, options.get("task")), find_target(target)
+    return Builder(original, vit, task, runtime, images, threads, Work([]))
+
+
+def in_int8(graph, x, static=False, per_token=False):
+    """All of its layers, calibrated on these pixels."""
+    calibration = calibrate(graph, lambda: np.asarray(x)[:, None], 1, static)
+    return quantized(graph, calibration, calibration.macs, per_token)
+
+
+def design_of_graph(graph, spec, precision="fp32"):
+    return Design(spec, (Variant(None, lambda: graph, precision),))
+
+
+def file_of(graph, spec, target="onnxruntime"):
+    return find_target(target).build(design_of_graph(graph, spec))["model.onnx"]
 
 
 def evidence_of(task, budget, original, labels=None, pictures=None):
@@ -134,7 +166,12 @@ def rows_of(file):
 
 
 def forbid_repeats(monkeypatch):
-    for owner, name in (drafts, "distil"), (drafts, "fit_ridge"), (drafts, "fit_guards"), (reference, "reproduces"):
+    for owner, name in (
+        (drafts, "distil"),
+        (drafts, "fit_ridge"),
+        (draft_stages, "fit_guards"),
+        (reference, "reproduces"),
+    ):
         monkeypatch.setattr(owner, name, lambda *_, name=name: pytest.fail(f"{name} was repeated"))
 
 

@@ -4,14 +4,14 @@ import copy
 import hashlib
 import os
 import sys
-from functools import cache
+from functools import cache, cached_property, partial
 from unittest.mock import MagicMock
 
 import onnx
 import pytest
 import torch
 import transformers
-from clock import DRAFT, NoisyClock, design_seconds, gmacs
+from clock import NoisyClock, design_seconds, gmacs
 from helpers import copy_run, export_once, picture, quick_draft, randomized, write_colours, write_pictures, write_shapes
 from hypothesis import settings
 from torch.onnx._internal.exporter._registration import ONNXRegistry
@@ -19,14 +19,13 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 import tersa
 from tersa.cli import main
 from tersa.data import near_copies
-from tersa.deploy import trace
 from tersa.deploy.atomic import write_file
-from tersa.deploy.session import Runtime
+from tersa.graph import trace
 from tersa.jobs.speedup import finish
-from tersa.jobs.speedup.backends.base import Backend
-from tersa.jobs.speedup.search import scorer
 from tersa.measure.operations import count_gmacs
 from tersa.models.network_spec import NetworkSpec
+from tersa.search import scorer
+from tersa.search.builder import Built
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -71,7 +70,7 @@ def remembered():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(near_copies, "earlier_copies", earlier_copies)
-        patch.setattr("tersa.jobs.speedup.backends.vit.count_gmacs", cache(count_gmacs))
+        patch.setattr("tersa.targets.design.count_gmacs", cache(count_gmacs))
         patch.setattr(ONNXRegistry, "from_torchlib", registry)
         patch.setattr(torch.nn.Linear, "reset_parameters", lambda layer: layer.weight.is_meta or fill(layer))
         yield
@@ -89,10 +88,10 @@ def no_polish():
 @pytest.fixture
 def quick_costs(monkeypatch):
     """For tests of something else: no CNN is traced, no process measures memory, no search counts operations."""
-    monkeypatch.setattr("tersa.jobs.speedup.backends.vit.count_gmacs", gmacs)
+    monkeypatch.setattr("tersa.targets.design.count_gmacs", gmacs)
     for module in "kinds.compiled", "kinds.network", "deploy.loading":
         monkeypatch.setattr(f"tersa.{module}.exports", lambda spec: not isinstance(spec, NetworkSpec))
-    for module in "kinds.timing", "jobs.speedup.backends.base":
+    for module in "kinds.timing", "jobs.speedup.shipping":
         monkeypatch.setattr(f"tersa.{module}.resident_mb", lambda *_: 1.0)
 
 
@@ -101,19 +100,15 @@ def clock():
     """Every search reads it in place of the real one."""
     clock = NoisyClock()
 
-    ship = Backend.ship
+    def timed(built):
+        runtime = opened(built)
+        runtime.seconds = partial(design_seconds, clock, built.design, runtime)
+        return runtime
 
-    def timed_ship(backend, design):
-        def seconds(pixels):
-            return design_seconds(backend, design, model, pixels) * (clock.routing if design.cascade else 1)
-
-        model, files = ship(backend, design)
-        model.session.seconds = seconds
-        return model, files
-
+    opened, runtime = Built.runtime.func, cached_property(timed)
+    runtime.__set_name__(Built, "runtime")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Backend, "ship", timed_ship)
-        patch.setattr(Runtime, "seconds", lambda _, pixels: len(pixels) * DRAFT, raising=False)  # only drafts run bare
+        patch.setattr(Built, "runtime", runtime)
         patch.setattr("tersa.measure.timer.SAMPLE_SECONDS", 1e-9)  # where the real clock runs, one call is a sample
         for module in scorer, finish:
             patch.setattr(module, "time_interleaved", clock.time_interleaved)

@@ -20,9 +20,9 @@ from tersa.certify.labels import GivenLabels, with_labels
 from tersa.certify.verdict import Standing, verdict
 from tersa.data.dataset import Dataset
 from tersa.deploy.modules import timed_original
-from tersa.deploy.session import Runtime
 from tersa.jobs import bench
 from tersa.kinds import resolve
+from tersa.models.runtime import Runtime
 from tersa.models.traced_spec import TracedSpec
 from tersa.report.verdict import certificate_text
 from tersa.tasks import find_task

@@ -165,7 +165,7 @@ def tlinformer_page(model, prompt, written, **_):
     "page", [page for page in PAGES if blocks(page, "python") and page not in ("tutorial", "serving", "local-global")]
 )
 def test_every_python_example_does_what_its_page_says(page, monkeypatch):
-    monkeypatch.setattr("tersa.jobs.speedup.search.tokens.SEARCHED_REDUCERS", ["topk"])
+    monkeypatch.setattr("tersa.levers.tokens.SEARCHED_REDUCERS", ["topk"])
     monkeypatch.setitem(REDUCERS, "longest", REDUCERS["topk"])  # to be removed afterwards
     for earlier in "fast-vit", "fast-vit.work", "leaves", "small-cache":
         shutil.rmtree(earlier, ignore_errors=True)

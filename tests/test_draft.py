@@ -179,7 +179,7 @@ def test_min_speedup_gives_the_mildest_model_that_fast_with_its_bound(again, dra
 
 
 def test_a_speed_out_of_reach_is_refused_and_the_folder_stays(again, tmp_path, monkeypatch):
-    monkeypatch.setattr("tersa.jobs.speedup.options.MAX_SPEEDUP", 10**9)
+    monkeypatch.setattr("tersa.jobs.speedup.request.MAX_SPEEDUP", 10**9)
     with pytest.raises(tersa.TersaError, match="times as fast"):
         again(min_speedup=10**9, draft=False)
     assert private_report(tmp_path / "out")["budget"]["max_drop"] == 3
@@ -192,7 +192,7 @@ def test_a_stopped_run_goes_on_where_it_was(again, drafted, tmp_path, monkeypatc
     shutil.rmtree(tmp_path / "out")
     shutil.rmtree(tmp_path / "out.work")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("tersa.jobs.speedup.job.certify", stop)
+        patch.setattr("tersa.jobs.speedup.finish.certify", stop)
         again(max_drop=3)
     assert [path.name for path in tmp_path.iterdir()] == ["out.work"]
     forbid_repeats(monkeypatch)
@@ -284,7 +284,7 @@ def test_too_few_images_for_a_draft_are_told_how_many_it_needs(again, many_photo
 
 
 def test_a_class_that_the_images_lack_keeps_its_recall(checkpoint, original, monkeypatch, quick_costs):
-    monkeypatch.setattr(drafts.Drafter, "stage", pytest.fail)
+    monkeypatch.setattr(drafts, "Trained", pytest.fail)
     images = [picture(seed) for seed in range(700)]
     x = batch(original, images)
     absent = original(x).argmax(-1) == 2

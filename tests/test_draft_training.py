@@ -12,9 +12,10 @@ from torch.testing import assert_close
 
 from tersa.adapt.from_cnn import import_network
 from tersa.certify.images import ImageSet
-from tersa.jobs.speedup.cascade import distil, ridge, shapes
+from tersa.jobs.speedup.cascade import distil, shapes, views
 from tersa.jobs.speedup.cascade.order import CascadeEstimate, ErrorModel
 from tersa.kinds import resolve
+from tersa.measure import ridge
 from tersa.measure.fidelity import kl_divergence
 from tersa.models.devices import as_run
 from tersa.tasks import find_task
@@ -78,20 +79,22 @@ def test_distillation_helps_on_unseen_images_and_leaves_its_start_alone(kind, mo
     start = tiny_vit(depth=2) if kind == "vit" else import_network(timm.create_model("test_resnet"))
     before = {name: weight.clone() for name, weight in start.state_dict().items()}
     images, draft = answered(as_run(teacher), 120), shapes.with_new_head(start, find_task(teacher.spec))
-    task = distil.Imitation(images[:80], [(False, 0)], distil.early_layers(draft), seed=0)
-    views, _ = distil.distil(draft, task, 1e9, Cluster("cpu"), Checkpoint(tmp_path, {}))
+    task = distil.Imitation(images[:80], images[:0], [(False, 0)], distil.frozen_layers(draft), seed=0)
+    seen, _ = distil.distil(draft, task, 1e9, Cluster("cpu"), Checkpoint(tmp_path, {}))
     original, new = images[80:].original, images[80:].outputs(as_run(lambda x: draft(x)[0]), 20, "")
-    assert views == 16 * 80 and kl_divergence(original, new).mean() < 0.5 * kl_divergence(original, 0 * new).mean()
+    assert seen == 16 * 80 and kl_divergence(original, new).mean() < 0.5 * kl_divergence(original, 0 * new).mean()
     assert_close(start.state_dict(), before, atol=0, rtol=0)
 
 
-def test_only_a_pretrained_networks_early_layers_stay_as_they_are(monkeypatch, tmp_path):
+def test_only_a_pretrained_networks_frozen_layers_stay_as_they_are(monkeypatch, tmp_path):
     monkeypatch.setattr(distil, "MOST_VIEWS", 2)
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
     start, task = import_network(timm.create_model("test_resnet")), find_task(tiny_vit().spec)
-    assert not distil.early_layers(shapes.with_new_head(start, task))
+    assert not distil.frozen_layers(shapes.with_new_head(start, task))
     draft = shapes.with_new_head(randomized(start), task)
-    imitation = distil.Imitation(answered(as_run(tiny_vit()), 64), [(False, 0)], distil.early_layers(draft), seed=0)
+    imitation = distil.Imitation(
+        images := answered(as_run(tiny_vit()), 64), images[:0], [(False, 0)], distil.frozen_layers(draft), seed=0
+    )
     distil.distil(draft, imitation, 1e9, Cluster("cpu"), Checkpoint(tmp_path, {}))
     before, after = start.backbone.state_dict(), draft.trunk.backbone.state_dict()
     changed = {name.partition(".")[0] for name in before if not torch.equal(before[name], after[name])}
@@ -108,19 +111,19 @@ def test_only_a_pretrained_networks_early_layers_stay_as_they_are(monkeypatch, t
     ids=["colour", "up and down", "one corner"],
 )
 def test_only_the_views_that_keep_the_originals_answers_are_used(read, count):
-    assert len(distil.orientations(read, answered(read, 32), TopOneBudget(1))) == count
+    assert len(views.orientations(lambda images: read(images.pixels()), answered(read, 32), TopOneBudget(1))) == count
 
 
 def test_a_stages_error_model_tells_how_often_it_changes_an_answer():
     random = np.random.default_rng(0)
     ours = random.uniform(0, 10, 20_000)
     theirs = 2 * ours + random.laplace(0, 1.5, len(ours))
-    stage = SimpleNamespace(model=None, time=0.1, margins=lambda _: ours, outputs=lambda _: np.c_[ours, 0 * ours])
+    stage = SimpleNamespace(is_draft=True, time=0.1, margins=lambda _: ours, outputs=lambda _: np.c_[ours, 0 * ours])
     errors = ErrorModel.fit(stage, SimpleNamespace(original=np.c_[theirs, 0 * ours]), TopOneBudget(1))
     assert errors.scale == pytest.approx(0.75, rel=0.05)
     assert errors.risks.mean() == pytest.approx((theirs < 0).mean(), rel=0.1)
     # Its threshold is the cheapest at that trade-off.
-    cascade = CascadeEstimate((None,), (), np.ones(len(errors.margins)), np.zeros(len(errors.margins))).behind(
+    cascade = CascadeEstimate((stage,), (), np.ones(len(errors.margins)), np.zeros(len(errors.margins))).behind(
         errors, trade_off=50
     )
     thresholds = np.linspace(0, 6, 61)

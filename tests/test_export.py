@@ -2,14 +2,13 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import needs_cuda, pixels, tiny_vit
+from helpers import file_of, in_int8, needs_cuda, pixels, tiny_vit
 from torch.testing import assert_close
 
-from tersa.deploy import int8
-from tersa.deploy.export import export, vit_computation
-from tersa.deploy.graph import Graph
 from tersa.deploy.modules import DeviceModule, RuntimeModule
-from tersa.deploy.session import Session
+from tersa.graph.from_vit import export, vit_graph
+from tersa.graph.session import Session
+from tersa.graph.writer import Writer
 from tersa.nn.reducers import REDUCERS
 
 FORMS = [
@@ -23,7 +22,7 @@ FORMS = [
 
 def assert_exports(vit, plain=True):
     """With the newest operators, and with the plain ones."""
-    for model in [export(vit), vit_computation(vit).plain()] if plain else [export(vit)]:
+    for model in [export(vit), file_of(vit_graph(vit), vit.spec, "portable")] if plain else [export(vit)]:
         onnx.checker.check_model(model)
         exported = RuntimeModule(vit.spec, Session(model))
         for batch in 1, 3:
@@ -59,40 +58,17 @@ def test_every_form_exports(form, schedule):
 
 def test_the_file_is_standard_onnx_whose_int8_cannot_saturate():
     vit = tiny_vit("ward", (50, 40, 30))
-    content = vit_computation(vit, int8.quantize(vit, [pixels()])).onnx()
+    content = file_of(in_int8(vit_graph(vit), pixels()), vit.spec)
     graph = onnx.load_from_string(content).graph
     body = onnx.helper.get_node_attr_value(graph.node[0], "body")
     constants = [*graph.initializer, *body.initializer]
     weights = [onnx.numpy_helper.to_array(t).astype(int) for t in constants if t.data_type == onnx.TensorProto.INT8]
     assert len(weights) == 1 + 4 * 6
-    assert 2 * 255 * max(np.abs(weight).max() for weight in weights) < 2**15
+    pairs = [weight.reshape(-1, 2, weight.shape[1]) for weight in weights]
+    assert 255 * max(max(pair.clip(0).sum(1).max(), -pair.clip(max=0).sum(1).min()) for pair in pairs) < 2**15
     assert {node.domain for node in (*graph.node, *body.node)} == {""}
     assert [entry.name for entry in (*graph.input, *graph.output)] == ["pixel_values", "logits"]
     assert b".py" not in content
-
-
-def test_smoothing_outlier_channels_cuts_the_int8_error(monkeypatch):
-    vit = tiny_vit(mlp_width=256)
-    with torch.no_grad():
-        for block in vit.blocks:
-            block.mlp.up.weight[0] *= 60
-            block.mlp.down.weight[:, 0] /= 60
-
-    def error():
-        model = RuntimeModule(vit.spec, Session(vit_computation(vit, int8.quantize(vit, [pixels(16, seed=1)])).onnx()))
-        return (model(pixels(16)) - vit(pixels(16))).norm() / vit(pixels(16)).norm()
-
-    smoothed = error()
-    monkeypatch.setattr(int8, "OUTLIER_RATIO", np.inf)
-    assert smoothed < 0.05
-    assert smoothed < error() / 2
-
-
-def test_the_bias_absorbs_the_mean_error():
-    vit, x = tiny_vit(), pixels(4) + 1
-    layer, patches = int8.quantize(vit, [x])["embed"], vit.patches(x)
-    quantized = int8.round_activations(patches).numpy() @ (layer.weight * layer.scale) + layer.bias
-    np.testing.assert_allclose(quantized.mean((0, 1)), vit.embed(patches).mean((0, 1)).detach(), atol=1e-5)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -105,8 +81,8 @@ def test_half_precision_follows_float32(device, reducer):
 
 
 def test_indices_are_64_bits_where_numpys_default_is_32(monkeypatch):
-    real, graph = np.asarray, Graph()
+    real, writer = np.asarray, Writer.new((2,))
     with monkeypatch.context() as patch:
         patch.setattr(np, "asarray", lambda x, *a, **k: real(x, np.int32) if isinstance(x, list) else real(x, *a, **k))
-        graph.op("Reshape", "x", [1, 2])
-    assert graph.model.graph.initializer[0].data_type == onnx.TensorProto.INT64
+        shape = writer.value([1, 2])
+    assert shape.dtype == onnx.TensorProto.INT64

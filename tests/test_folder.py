@@ -20,7 +20,7 @@ from torch.testing import assert_close
 import tersa
 from tersa.deploy.atomic import locked, write_folder
 from tersa.deploy.folder import CONFIG, PROCESSOR_CONFIG, read_manifest
-from tersa.jobs.speedup.work import Work
+from tersa.search.work import Work
 
 OLD = {"tersa.json": b"old", "model.onnx": b"old"}
 REPORTS = "report.json", "report.html"

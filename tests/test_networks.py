@@ -18,9 +18,9 @@ from torch.testing import assert_close
 import tersa
 from tersa.adapt.from_cnn import import_network, untrained_spec
 from tersa.data.augment import PictureViews
-from tersa.deploy.checked_export import check_export
-from tersa.deploy.export_network import export_network
-from tersa.deploy.session import Session
+from tersa.graph.checks import check_export
+from tersa.graph.from_network import export_network
+from tersa.graph.session import Session
 from tersa.models.attentions import builders
 from tersa.models.build import new_network
 from tersa.models.networks.base import carry_over

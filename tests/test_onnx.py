@@ -11,17 +11,28 @@ import pytest
 import torch
 import torchvision
 import transformers as hf
-from helpers import PREPROCESS, SAVED, picture, pixels, quick_draft, randomized, tiny_vit, write, write_pictures
+from helpers import (
+    PREPROCESS,
+    SAVED,
+    builder_of,
+    picture,
+    pixels,
+    quick_draft,
+    randomized,
+    tiny_vit,
+    write,
+    write_pictures,
+)
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from torch import nn
 
 import tersa
-from tersa.certify.images import ImageSet
-from tersa.deploy.targets import find_target
-from tersa.jobs.speedup.backends.base import Design, Plan
-from tersa.jobs.speedup.tiers import find_tier
+from tersa.jobs.speedup.candidates import Candidate, Stage
+from tersa.jobs.speedup.shipping import design_of
+from tersa.jobs.speedup.subject import import_model
 from tersa.kinds import resolve
+from tersa.levers.int8 import Int8
 
 CLASSES = ["a", "b", "c", "d"]
 STATED = {"mean": 0.5, "std": 0.5, "classes": CLASSES}
@@ -106,42 +117,41 @@ def called(session, pictures):
     return session.run(None, {name: x if shape[3] == 3 else x.transpose(0, 3, 1, 2).copy()})[0]
 
 
-def backend_of(file, target="onnxruntime", **options):
-    tier = find_tier(resolve(file, **options))
-    preprocess = tier.spec.preprocess
-    images = ImageSet.of([preprocess.read(one) for one in PICTURES[:8]], preprocess)
-    return tier, tier.backend(images, 1, find_target(target)), images
+def builder_for(file, target="onnxruntime", **options):
+    return import_model(resolve(file, **options)).activation, builder_of(file, PICTURES[:8], target, **options)
+
+
+def shipped(builder, plan, activation):
+    candidate = Candidate((Stage(plan, "", 1, None, None),), (), 1, 0)
+    return builder.build(design_of(builder, candidate, activation))
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_comes_back_as_a_file_that_is_called_alike(form, tmp_path):
     file = FORMS[form](tmp_path / "model.onnx")
-    tier, backend, images = backend_of(file, **({"classes": CLASSES} if "uint8" in form else STATED))
+    activation, builder = builder_for(file, **({"classes": CLASSES} if "uint8" in form else STATED))
     old = onnxruntime.InferenceSession(file)
     expected, is_int8 = called(old, PICTURES[:5]), form in ("QDQ", "QOperator", "dynamic")
-    assert (backend.exact.precision == "int8") == is_int8 and backend.traced.gmacs > 5e-5
-    assert bool(backend.layers) != is_int8
-    assert tier.activation == (
-        "sigmoid" if form == "sigmoid" else "softmax" if abs(expected[0].sum() - 1) < 0.02 else None
-    )
+    assert (builder.root.precision == "int8") == is_int8 and builder.root.gmacs > 5e-5
+    assert (Int8 in builder.levers) != is_int8
+    assert activation == ("sigmoid" if form == "sigmoid" else "softmax" if abs(expected[0].sum() - 1) < 0.02 else None)
 
-    rounded = Plan("int8", layers=frozenset(range(len(backend.layers))))
-    for plan, tolerance in (backend.exact, 1e-4 if backend.reproduces else 0.02), (rounded, 0.2):
-        model, files = backend.ship(Design(plan, activation=tier.activation, signature=tier.signature))
+    for plan, tolerance in ((), 1e-4 if builder.reproduces else 0.02), ((Int8(),), 0.2):
+        files = (built := shipped(builder, plan, activation)).files
         onnx.checker.check_model(onnx.load_from_string(files["model.onnx"]))
         new = onnxruntime.InferenceSession(files["model.onnx"])
         assert ends(new) == ends(old)
         np.testing.assert_allclose(found := called(new, PICTURES[:5]), expected, atol=tolerance * abs(expected).max())
-        own = model.session(images.batch(5))
+        own = built.runtime(builder.images.batch(5))
         np.testing.assert_allclose(own[: len(found)], found.reshape(len(found), -1), atol=1e-3)
 
 
 @pytest.mark.parametrize("target", ["portable", "openvino"])
 def test_other_targets_keep_the_layout_and_the_type(target):
-    tier, backend, images = backend_of(file := SAVED / "onnx/keras-uint8.onnx", target, classes=CLASSES)
-    model, _ = backend.ship(Design(backend.exact, activation=tier.activation, signature=tier.signature))
+    activation, builder = builder_for(file := SAVED / "onnx/keras-uint8.onnx", target, classes=CLASSES)
+    built = shipped(builder, (), activation)
     expected = called(onnxruntime.InferenceSession(file), PICTURES)
-    np.testing.assert_allclose(model.session(images.batch(2))[:1], expected, atol=1e-5)
+    np.testing.assert_allclose(built.runtime(builder.images.batch(2))[:1], expected, atol=1e-5)
 
 
 class Bytes(nn.Module):
@@ -342,9 +352,9 @@ def test_files_that_are_links_into_a_cache_are_read(tmp_path):
         (tmp_path / "blobs/model.onnx_data").rename(tmp_path / "blobs/2")
     )
     (file := tmp_path / "snapshot/model.onnx").symlink_to(tmp_path / "blobs/1")
-    _, backend, images = backend_of(file, **STATED)
-    expected = network()(torch.from_numpy(images.batch(2))).detach()
-    np.testing.assert_allclose(backend.build(backend.exact)(images.batch(2)), expected, atol=1e-4)
+    _, builder = builder_for(file, **STATED)
+    expected = network()(torch.from_numpy(builder.images.batch(2))).detach()
+    np.testing.assert_allclose(builder.runtime(())(builder.images.batch(2)), expected, atol=1e-4)
 
 
 def test_a_detector_is_refused_in_the_first_message(tmp_path, cli):

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from helpers import pixels, tiny_vit
+from helpers import file_of, pixels, tiny_vit
 from torch.testing import assert_close
 
-from tersa.deploy.export import export, vit_computation
-from tersa.deploy.session import Session
+from tersa.graph.from_vit import export, vit_graph
+from tersa.graph.session import Session
 from tersa.models.positions import coordinates, merged_rotations, pair_offsets, rotated
 from tersa.report.pictures import token_groups
 
@@ -67,7 +67,7 @@ def test_each_patch_gets_the_token_that_holds_it(reducer):
 )
 def test_the_export_follows_pytorch(reducer, switches):
     vit, x = placed_vit(reducer, SCHEDULE if reducer else (), **switches), pixels(3)
-    for file in export(vit), vit_computation(vit).plain():
+    for file in export(vit), file_of(vit_graph(vit), vit.spec, "portable"):
         np.testing.assert_allclose(Session(file)(x.numpy()), vit(x).detach(), atol=2e-4)
 
 

@@ -9,10 +9,14 @@ from test_traced import PICTURES, decisive
 from torch import nn
 
 import tersa
-from tersa.deploy.computation import Computation, Gate
-from tersa.deploy.session import Session
+from tersa.graph.session import Session
+from tersa.graph.writer import Writer
 from tersa.kinds import resolve
+from tersa.models.draft import gaps
 from tersa.models.outputs import as_logits
+from tersa.models.traced_spec import TracedSpec
+from tersa.targets.design import Design, Variant
+from tersa.targets.routing import file_for_any_batch
 
 ENDINGS = {
     "softmax": nn.Softmax(1),
@@ -91,14 +95,16 @@ def test_speedup_bounds_its_decisions_and_ships_its_probabilities(name, outputs,
 
 @pytest.mark.parametrize("name", ENDINGS)
 def test_every_stage_of_a_cascade_ends_in_it(name):
-    def flat(graph, x):
-        return graph.op("Flatten", x)
+    def stage(operator):
+        writer = Writer.new((1, 3, 1, 1))
+        return Variant(None, lambda: writer.finish(writer.op(operator, writer.op("Flatten", writer.input)), (1, 3)))
 
-    gate = Gate(lambda graph, x: (graph.op("Neg", flat(graph, x)), graph.slice(flat(graph, x), stop=1)), 0, 23, True)
-    cascade = Computation(flat, (3, 1, 1), "logits", (3,)).behind([gate]).ending_in(name)
     x = pixels(9, size=1)
-    logits = x.flatten(1) * x[:, 0, 0].sign()
-    outputs = Session(cascade.onnx())(x.numpy())
+    margins = gaps(-x.flatten(1), False)
+    spec = TracedSpec(traced="Any", preprocess=PREPROCESS.at_size(1), output_shape=(3,), activation=name)
+    cascade = Design(spec, (stage("Neg"), stage("Identity")), close_call=(least := float(margins.mean())))
+    logits = x.flatten(1) * torch.where(margins >= least, -1, 1)[:, None]
+    outputs = Session(file_for_any_batch(cascade))(x.numpy())
     np.testing.assert_allclose(outputs, ENDINGS[name](logits), atol=1e-6)
     undone = torch.from_numpy(as_logits(outputs, name))
     np.testing.assert_allclose(undone.diff(), logits.diff(), atol=1e-4)

@@ -11,10 +11,10 @@ import tersa
 from tersa.certify.history import History
 from tersa.certify.sample import draw_sample
 from tersa.certify.splits import split
-from tersa.deploy.session import Runtime
-from tersa.jobs.speedup import job
-from tersa.jobs.speedup.search import tokens
-from tersa.jobs.speedup.work import Work
+from tersa.jobs.speedup import preparation
+from tersa.levers import tokens
+from tersa.models.runtime import Runtime
+from tersa.search.work import Work
 from tersa.tasks import find_task
 
 TASK = find_task(tiny_vit().spec)
@@ -27,7 +27,7 @@ def alike(images):
 
 def parts_of(pictures, history, seed=0):
     splits, history = split(draw_sample(pictures, TASK, seed), alike, history, seed, "merge")
-    splits = splits.with_training(splits.training_size(0.1), alike)
+    splits = splits.with_training(splits.training_size(0.1))
     return [set(part.groups) for part in (splits.held_back, splits.training, splits.calibration._images)], history
 
 
@@ -79,11 +79,11 @@ def test_another_machine_times_and_certifies_again_and_keeps_the_rest(again, dra
         timed.append(1)
         return time_interleaved(*arguments, **options)
 
-    timed, time_interleaved, describe, ran = [], clock.time_interleaved, job.describe_machine, Runtime.route
-    monkeypatch.setattr("tersa.jobs.speedup.search.scorer.time_interleaved", counted)
+    timed, time_interleaved, describe, ran = [], clock.time_interleaved, preparation.describe_machine, Runtime.route
+    monkeypatch.setattr("tersa.search.scorer.time_interleaved", counted)
     monkeypatch.setattr(tokens, "_fit_planner", pytest.fail)
     assert "the timings" in " ".join(again(max_drop=3)["kept"]) and not timed
-    monkeypatch.setattr(job, "describe_machine", lambda *given: describe(*given) | {"cpu": "Another"})
+    monkeypatch.setattr(preparation, "describe_machine", lambda *given: describe(*given) | {"cpu": "Another"})
     monkeypatch.setattr("tersa.jobs.speedup.reference.reproduces", pytest.fail)
     monkeypatch.setattr(Runtime, "route", lambda *given: (lambda rows, flags: (1.0002 * rows, flags))(*ran(*given)))
     report, first = again(max_drop=3), private_report(drafted)

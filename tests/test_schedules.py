@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tersa.jobs.speedup.search.schedules import Planner, even_schedule, probe_schedules
+from tersa.levers.schedules import Planner, even_schedule, probe_schedules
 from tersa.models.schedules import feasible
 from tersa.nn.reducers import REDUCERS
 

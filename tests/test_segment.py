@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 import transformers as hf
-from helpers import PREPROCESS, certified, needs_chromium, opened, picture, pixels, randomized, write
+from helpers import PREPROCESS, builder_of, certified, needs_chromium, opened, picture, pixels, randomized, write
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -16,12 +16,9 @@ from test_import import timm_model
 from torch import nn
 
 import tersa
-from tersa.certify.images import ImageSet
-from tersa.deploy.targets import find_target
-from tersa.jobs.speedup.backends.base import Plan
-from tersa.jobs.speedup.tiers import find_tier
 from tersa.kinds import resolve
-from tersa.models.spec import Reduction
+from tersa.levers.resolution import Resolution
+from tersa.levers.tokens import TokenReduction
 from tersa.models.traced_spec import TracedSpec
 from tersa.tasks import find_task
 from tersa.tasks.maps import class_map
@@ -133,17 +130,16 @@ class OnPatches(nn.Module):
         return self.head(self.backbone.forward_features(x)[:, 1:]).mT.unflatten(2, self.backbone.patch_embed.grid_size)
 
 
-def backend_of(model):
-    tier = find_tier(resolve(model, PREPROCESS, task="segment"))
-    return tier.backend(ImageSet.of([PREPROCESS.read(one) for one in PICTURES[:6]], PREPROCESS), 1, find_target())
+def builder_for(model):
+    return builder_of(model, PICTURES[:6], preprocess=PREPROCESS, task="segment")
 
 
 def test_a_vit_works_on_fewer_patches_and_puts_them_back():
-    backend, x = backend_of(model := OnPatches().eval()), pixels()
-    arch, size = backend.vit.spec.architecture, [*backend.smaller_sizes()][-1]
-    merged = Plan("fp32", Reduction(reducer="topk", schedule=(arch.patches - 2,) * (arch.depth - 1)))
-    assert size == (16, 16) and backend.planned(merged)(x).shape == model(x).shape
-    found = backend.build(Plan("fp32", size=size))(x.numpy())
+    builder, x = builder_for(model := OnPatches().eval()), pixels()
+    arch, size = builder.vit.spec.architecture, [*Resolution.options(builder)][-1].size
+    merged = (TokenReduction("topk", (arch.patches - 2,) * (arch.depth - 1)),)
+    assert size == (16, 16) and builder.variant(merged).module(x).shape == model(x).shape
+    found = builder.runtime((Resolution(size),))(x.numpy())
     (backbone := model.backbone).set_input_size(size)
     norm, backbone.norm = backbone.norm, nn.Identity()
     patches = backbone.forward_features(F.interpolate(x, size, mode="bilinear"))[:, 1:].mT
@@ -153,11 +149,11 @@ def test_a_vit_works_on_fewer_patches_and_puts_them_back():
 
 
 def test_a_traced_model_works_on_a_smaller_picture_if_it_takes_one():
-    backend, x = backend_of(Strongest(torch.sin)), pixels()
-    size = next(backend.smaller_sizes())
+    builder, x = builder_for(Strongest(torch.sin)), pixels()
+    size = next(Resolution.options(builder)).size
     expected = F.interpolate(F.interpolate(x, size, mode="bilinear").sin(), 32, mode="bilinear")
-    np.testing.assert_allclose(backend.build(Plan("fp32", size=size))(x.numpy()), expected, atol=1e-4)
-    assert not [*backend_of(Strongest(lambda x: x + torch.ones(32))).smaller_sizes()]
+    np.testing.assert_allclose(builder.runtime((Resolution(size),))(x.numpy()), expected, atol=1e-4)
+    assert not [*Resolution.options(builder_for(Strongest(lambda x: x + torch.ones(32))))]
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +166,7 @@ def fast(tmp_path_factory):
     for number, one in enumerate(PICTURES):
         write(home / f"data/images/{number}.png", one), write(home / f"data/masks/{number}.png", truth(one))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tersa.jobs.speedup.backends.base.resident_mb", lambda *_: 1.0)
+        patch.setattr("tersa.jobs.speedup.shipping.resident_mb", lambda *_: 1.0)
         tersa.speedup(home / "own.onnx", home / "data", 6, output=home / "fast", **OPTIONS)
     return home / "fast"
 

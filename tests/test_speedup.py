@@ -7,7 +7,18 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from helpers import PHOTOS, needs_cuda, needs_photos, picture, pixels, quick_draft, tiny_vit, write, write_pictures
+from helpers import (
+    PHOTOS,
+    builder_of,
+    needs_cuda,
+    needs_photos,
+    picture,
+    pixels,
+    quick_draft,
+    tiny_vit,
+    write,
+    write_pictures,
+)
 from PIL import Image
 from torch.testing import assert_close
 
@@ -18,20 +29,22 @@ from tersa.certify.sample import draw_new, draw_sample
 from tersa.certify.sequence import certify
 from tersa.certify.splits import images_to_calibrate, images_to_train, split
 from tersa.data.listing import Listing
-from tersa.deploy.export import vit_computation
-from tersa.jobs.speedup.backends.base import Plan
-from tersa.jobs.speedup.backends.vit import ViTBackend
+from tersa.graph.from_vit import vit_graph
 from tersa.jobs.speedup.candidates import one_stage
 from tersa.jobs.speedup.finish import Finisher
-from tersa.jobs.speedup.search.scorer import Aim, Scorer
-from tersa.jobs.speedup.search.tokens import search_tokens
-from tersa.jobs.speedup.work import Work
+from tersa.jobs.speedup.searching import Scope, search
+from tersa.levers.int8 import Int8, calibration_of
+from tersa.levers.shortcut import Shortcut
+from tersa.levers.tokens import TokenReduction
 from tersa.measure import fidelity
 from tersa.measure.operations import count_gmacs
 from tersa.models.devices import as_run
 from tersa.models.spec import Reduction
 from tersa.nn.reducers import REDUCERS
 from tersa.resources import default_threads
+from tersa.search.plan import lever_in
+from tersa.search.scorer import Aim, Scorer
+from tersa.search.work import Work
 from tersa.tasks import find_task
 from tersa.tasks.classify import TopOneBudget
 from tersa.tasks.embedding import EmbeddingBudget
@@ -42,17 +55,23 @@ PICTURES = [picture(seed) for seed in range(60)]
 TASK = find_task(tiny_vit().spec)
 
 
-def scorer_of(min_cosine=0.97):
+EXACT, ROUNDED = (Shortcut(),), (Shortcut(), Int8())
+
+
+def scorer_of(min_cosine=0.97, reducer=None):
     images = draw_sample(PICTURES, find_task((vit := tiny_vit(outputs=None)).spec), seed=0).images
     images = replace(images, original=images.outputs(as_run(vit), 4, ""))
-    return Scorer(ViTBackend(vit, images, 1), EmbeddingBudget(min_cosine, 0), images, 8, Work([]), "")
+    return Scorer(builder_of(vit, images), EmbeddingBudget(min_cosine, 0), 8, "", {"reducer": reducer})
+
+
+def searched(scorer):
+    return search(scorer, Scope(Aim(1), False, True, True, True, 0), []).pareto_front
 
 
 def finished(scorer, pareto_front):
-    task, original = find_task(scorer.backend.vit.spec), as_run(scorer.backend.vit)
-    evidence = Evidence(task, scorer.budget, scorer.images, np.arange(len(scorer.images)))
-    finisher = Finisher(scorer, evidence, original, scorer.time("original", lambda: original), None, None)
-    return finisher.fastest(certify(one_stage(scorer, pareto_front), evidence))
+    evidence = Evidence(scorer.builder.task, scorer.budget, scorer.images, np.arange(len(scorer.images)))
+    finisher = Finisher(scorer, evidence, as_run(scorer.builder.vit), None)
+    return finisher.fastest(certify(one_stage(scorer, pareto_front), evidence)).tested.candidate.plan
 
 
 def splits_of(images, near_copies=None):
@@ -91,10 +110,10 @@ def test_on_a_very_noisy_machine_the_search_still_ends_near_the_fastest(clock, m
     def operations(seed, noise, spikes):
         for name, value in {"seed": seed, "noise": noise, "spikes": spikes}.items():
             monkeypatch.setattr(clock, name, value)
-        pareto_front = search_tokens(scorer_of(), Aim(1), "topk").pareto_front
-        assert pareto_front[0].plan == Plan("fp32") and pareto_front[-1].plan.precision == "int8"
+        pareto_front = searched(scorer := scorer_of(reducer="topk"))
+        assert pareto_front[0].plan == EXACT and Int8() in pareto_front[-1].plan
         assert all(a.distortion < b.distortion and a.time > b.time for a, b in pairwise(pareto_front))
-        return count_gmacs(tiny_vit(outputs=None).reduced(pareto_front[-1].plan.reduction).spec)
+        return scorer.builder.variant(pareto_front[-1].plan).gmacs
 
     noisy = max(operations(seed, 0.08, 0.15) for seed in range(3))
     assert noisy < 1.15 * operations(0, 0, 0) < count_gmacs(tiny_vit().spec)
@@ -107,7 +126,7 @@ def test_too_few_images_are_named_before_any_search_and_the_model_is_exact(
     folder = write_pictures(tmp_path / "in", [f"{number}.png" for number in range(100)])
     arguments = "speedup", checkpoint, folder, "--reducer", "topk", "-o", tmp_path / "out", "--resume"
     with monkeypatch.context() as patch:
-        patch.setattr("tersa.jobs.speedup.tiers.search_tokens", pytest.fail)
+        patch.setattr("tersa.search.scorer.Scorer.trial", pytest.fail)
         code, out, err = cli(*arguments, "--max-drop", max_drop)
     assert code == 0 and out.startswith("Exact: the model computes what the original does")
     assert err.index("faster model") < err.index("Running the original on 68")
@@ -134,7 +153,7 @@ def test_an_embedding_model_with_no_images(tmp_path, quick_costs):
 
 
 def test_an_int8_embedding_does_not_depend_on_its_batch():
-    run, x = scorer_of().backend.build(Plan("int8")), (pixels(4) * torch.arange(1, 5)[:, None, None, None]).numpy()
+    run, x = scorer_of().builder.runtime(ROUNDED), (pixels(4) * torch.arange(1, 5)[:, None, None, None]).numpy()
     assert np.array_equal(run(x), np.concatenate([run(one[None]) for one in x]))
 
 
@@ -172,7 +191,7 @@ def test_a_training_split_only_guides_and_trains(tmp_path, others, certifying):
     for number in range(10):
         shutil.copy(tmp_path / f"{folders[0]}/all/{number}.png", tmp_path / f"train/all/copy{number}.png")
     splits = splits_of(Listing(tmp_path))
-    splits = splits.with_training(splits.training_size(0.01), alike)
+    splits = splits.with_training(splits.training_size(0.01))
     parts = splits.held_back, splits.training, splits.calibration._images
     assert [{name.split("/")[0] for name in part.names} for part in parts] == [{"train"}, {"train"}, certifying]
     assert -15 < len(splits.calibration) - sum(others[name] for name in certifying) <= -10
@@ -192,7 +211,7 @@ def test_a_training_split_alone_certifies_and_says_so(tmp_path):
 
 def test_no_earlier_step_can_reach_a_picture_that_certifies_or_a_label():
     splits = splits_of([picture(seed) for seed in range(420)])
-    splits = splits.with_training(splits.training_size(0.1), alike)
+    splits = splits.with_training(splits.training_size(0.1))
     for part in splits.held_back, splits.training:
         assert len(part.source) == len(part) > 75 and not hasattr(part, "labels")
         assert not np.isin(part.groups, splits.calibration.identities).any()
@@ -229,29 +248,29 @@ def test_work_runs_a_model_once_on_each_image_and_redoes_a_damaged_step():
 def test_a_wrong_export_is_never_shipped(monkeypatch):
     scorer = scorer_of(min_cosine=-1)
     monkeypatch.setattr(
-        "tersa.jobs.speedup.backends.vit.vit_computation",
-        lambda vit, int8=None: vit_computation(vit.reduced(Reduction(reducer="topk", schedule=(9, 9, 9)))),
+        "tersa.targets.design.vit_graph",
+        lambda vit: vit_graph(vit.reduced(Reduction(reducer="topk", schedule=(9, 9, 9)))),
     )
     with pytest.raises(tersa.TersaError, match="differs from PyTorch"):
-        finished(scorer, [scorer.trial(Plan("fp32"))])
+        finished(scorer, [scorer.exact])
 
 
 def test_outputs_that_are_not_finite_are_never_certified(monkeypatch):
     scorer = scorer_of(min_cosine=-1)
-    pareto_front, outputs = [scorer.trial(Plan(precision)) for precision in ("fp32", "int8")], scorer.outputs
-    assert finished(scorer, pareto_front).design.plan.precision == "int8"
-    monkeypatch.setattr(scorer, "outputs", lambda plan, images: outputs(plan, images) / (plan.precision == "fp32"))
+    pareto_front, outputs = [scorer.exact, scorer.rounded], scorer.outputs
+    assert finished(scorer, pareto_front) == ROUNDED
+    monkeypatch.setattr(scorer, "outputs", lambda plan, images: outputs(plan, images) / (plan == EXACT))
     with np.errstate(all="ignore"):
-        assert finished(scorer, pareto_front).design.plan.precision == "fp32"
+        assert finished(scorer, pareto_front) == EXACT
 
 
 def test_the_file_that_ships_is_run_whatever_outputs_were_kept(monkeypatch):
     scorer = scorer_of(min_cosine=0.9)
-    pareto_front = [scorer.trial(Plan(precision)) for precision in ("fp32", "int8")]
-    assert finished(scorer, pareto_front).design.plan == Plan("int8")
-    ruined = {name: replace(layer, scale=-layer.scale) for name, layer in scorer.backend.int8.items()}
-    monkeypatch.setattr(scorer.backend, "int8", ruined)
-    assert finished(scorer, pareto_front).design.plan == Plan("fp32")
+    pareto_front = [scorer.exact, scorer.rounded]
+    assert finished(scorer, pareto_front) == ROUNDED
+    linears = calibration_of(scorer.builder.root, scorer.builder).linears
+    linears |= {name: replace(layer, scale=-layer.scale) for name, layer in linears.items()}
+    assert finished(scorer, pareto_front) == EXACT
 
 
 def test_a_better_reducer_takes_over_from_the_first(monkeypatch):
@@ -260,8 +279,8 @@ def test_a_better_reducer_takes_over_from_the_first(monkeypatch):
             return super().forward(tokens._replace(values=-tokens.values), remove)
 
     monkeypatch.setitem(REDUCERS, "vandal", Vandal)
-    monkeypatch.setattr("tersa.jobs.speedup.search.tokens.SEARCHED_REDUCERS", ["vandal", "ward"])
-    assert search_tokens(scorer_of(), Aim(1), None).pareto_front[-1].plan.reduction.reducer == "ward"
+    monkeypatch.setattr("tersa.levers.tokens.SEARCHED_REDUCERS", ["vandal", "ward"])
+    assert lever_in(searched(scorer_of())[-1].plan, TokenReduction).reducer == "ward"
 
 
 @needs_cuda
@@ -278,7 +297,7 @@ def test_real_weights_on_real_photos():
     """ViT-B/16: the labels match, int8 costs little, and our reducers beat ToMe on one schedule."""
     vit = tersa.reduce_tokens("google/vit-base-patch16-224", keep_rate=1)
     drawn = draw_sample(Listing(PHOTOS), find_task(vit.spec), seed=0).images
-    images, backend = drawn[250:258], ViTBackend(vit, drawn[:4], default_threads())
+    images, builder = drawn[250:258], builder_of(vit, drawn[:4], threads=default_threads())
     original = images.outputs(as_run(vit), 4, "")
     assert (original.argmax(-1) == images.labels).mean() > 0.8
 
@@ -290,7 +309,7 @@ def test_real_weights_on_real_photos():
         distortion(as_run(vit.reduced(Reduction(reducer=name, schedule=schedule))))
         for name in ("peaks", "ward", "tome")
     )
-    assert distortion(backend.build(Plan("int8", Reduction()))) < 0.0006
+    assert distortion(builder.runtime(ROUNDED)) < 0.0006
     assert max(peaks, ward) < 0.9 * tome
 
 

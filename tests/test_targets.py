@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,11 @@ from helpers import (
     CHROMIUM,
     PREPROCESS,
     blocks,
+    builder_of,
     copy_run,
+    design_of_graph,
+    file_of,
+    in_int8,
     lively,
     needs_chromium,
     needs_cuda,
@@ -28,23 +31,22 @@ from helpers import (
     tiny_vit,
 )
 from playwright.sync_api import sync_playwright
-from test_cascade import backend_of, draft_of
+from test_cascade import X as DRAFTED_X
+from test_cascade import builder_for, draft_of, joined
 from test_traced import Function, Hybrid
 from torch import nn
 
 import tersa
 from tersa.adapt.importer import describe
-from tersa.deploy import int8
-from tersa.deploy.export import vit_computation
+from tersa.adapt.running import CompiledOriginal
 from tersa.deploy.hub_configs import hub_configs
-from tersa.deploy.modules import CompiledOriginal
-from tersa.deploy.session import DRAFTED, DRAFTED_OUTPUT, Session
-from tersa.deploy.targets import cuda, find_target
-from tersa.deploy.traced import trace_module
-from tersa.deploy.traced_int8 import calibrate, traced_computation
-from tersa.jobs.speedup.backends.base import Design, Plan
+from tersa.graph.from_module import trace_module
+from tersa.graph.from_vit import vit_graph
+from tersa.graph.session import DRAFTED, DRAFTED_OUTPUT, Session
+from tersa.levers.int8 import Int8
 from tersa.measure.timer import on_input
 from tersa.models.traced_spec import TracedSpec
+from tersa.targets import cuda, find_target
 
 RUNTIMES = Path(sys.prefix, "runtimes")
 needs_runtimes = pytest.mark.skipif(not RUNTIMES.is_dir(), reason="needs `make runtimes`")
@@ -77,7 +79,7 @@ def home(tmp_path_factory, drafted, checkpoint, many_photos):
     picture(5).save(home / "cat.jpg")
     with pytest.MonkeyPatch.context() as patch:
         quick_draft(patch)
-        patch.setattr("tersa.jobs.speedup.backends.base.resident_mb", lambda *_: 1.0)
+        patch.setattr("tersa.jobs.speedup.shipping.resident_mb", lambda *_: 1.0)
         patch.setattr("tersa.jobs.speedup.reference.reproduces", lambda *_: pytest.fail("The original ran again"))
         for target in "openvino", "portable":
             folder = copy_run(drafted, home / f"fast-{target}")
@@ -107,7 +109,7 @@ def test_the_report_the_loaders_and_the_recipes_agree(drafted, home, many_photos
 
 def test_openvino_runs_it_in_int8_and_reports_no_usage():
     vit, target = tiny_vit(), find_target("openvino")
-    files = target.build(vit_computation(vit, int8.quantize(vit, [pixels(8)], static=True)), "int8")
+    files = target.build(design_of_graph(in_int8(vit_graph(vit), pixels(8), static=True), vit.spec))
     steps = [step.get_rt_info() for step in target.open(files, 1).model.get_runtime_model().get_ops()]
     kinds = [(step["layerType"].astype(str), step["runtimePrecision"].astype(str)) for step in steps]
     assert sum(kind in (("FullyConnected", "u8"), ("FullyConnected", "i8")) for kind in kinds) == 1 + 4 * 6
@@ -116,7 +118,7 @@ def test_openvino_runs_it_in_int8_and_reports_no_usage():
 
 def test_openvino_takes_a_cut_of_one_token():
     vit, target = tiny_vit("peaks", (63, 2, 1)), find_target("openvino")
-    actual = target.open(target.build(vit_computation(vit), "fp32"), 1)(pixels().numpy())
+    actual = target.open(target.build(design_of_graph(vit_graph(vit), vit.spec)), 1)(pixels().numpy())
     np.testing.assert_allclose(actual, vit(pixels()).detach(), atol=1e-4)
 
 
@@ -135,7 +137,7 @@ def portable_files(home):
         vit = tiny_vit(
             reducer, (50, 49, 30) if reducer == "peaks" else (50, 40, 30), norm="rms", activation="gelu_tanh"
         )
-        file = vit_computation(vit, int8.quantize(vit, [torch.from_numpy(X)], static=True)).plain()
+        file = file_of(in_int8(vit_graph(vit), X, static=True), vit.spec, "portable")
         (home / f"fast-portable/{reducer}.onnx").write_bytes(file)
     np.save(home / "x.npy", X)
     files = sorted(home.glob("fast-portable/*.onnx"))
@@ -247,20 +249,25 @@ def test_a_card_that_the_user_edited_is_kept(result, tmp_path, capfd):
 
 @pytest.mark.parametrize("name", ["openvino", "portable"])
 def test_a_traced_model_with_int8_behind_another_stage(name):
-    model, target = lively(Hybrid()), find_target(name)
-    full = trace_module(model, pixels(1))
-    rounded = traced_computation(SPEC, calibrate(full, lambda: X[:, None], 1, static=True), range(8))
-    expected = model(torch.from_numpy(X)).detach().numpy()
-    gate = traced_computation(SPEC, full).unless_close(float(np.median(np.diff(np.sort(expected)[:, -2:]))), False)
-    files = target.build(rounded.behind([replace(gate, is_draft=True)]), "int8")
-    actual, drafted = target.open(files, 1, cascade=True).route(X)
-    errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    assert drafted.mean() == 0.5 and errors[drafted].max() < 1e-4 < errors[~drafted].min() < errors.max() < 0.1
+    model = lively(Hybrid())
+    model.head.append(nn.Linear(4, 5))
+    builder = builder_of(model, [picture(seed) for seed in range(900, 924)], name, PREPROCESS)
+    built = builder.build(joined(builder, [draft := draft_of("network")], (Int8(),)))
+    x = DRAFTED_X.numpy()
+    actual, drafted = built.runtime.route(x)
+    expected = np.where(drafted[:, None], draft.module(DRAFTED_X)[0].detach(), builder.runtime((Int8(),))(x))
+    np.testing.assert_allclose(actual, expected, atol=1e-3)
+    errors = np.linalg.norm(builder.runtime((Int8(),))(X) - (exact := builder.runtime(())(X)), axis=1)
+    assert 0 < drafted.mean() < 1 and 1e-4 < min(errors := errors / np.linalg.norm(exact, axis=1)) < errors.max() < 0.1
+
+
+def shaped(graph):
+    return SPEC.model_copy(update={"output_shape": graph.outputs[0].shape.numpy()[1:]})
 
 
 def test_newer_operators_are_spelt_out_or_refused():
     def plain(function):
-        return traced_computation(SPEC, trace_module(Function(function), pixels(1))).plain()
+        return file_of(graph := trace_module(Function(function), pixels(1)), shaped(graph), "portable")
 
     def mixed(y):
         first, second = nn.functional.mish(y).chunk(2, 1)
@@ -277,7 +284,7 @@ def test_newer_operators_are_spelt_out_or_refused():
 
 def test_static_int8_is_near_float32_at_any_batch():
     vit, x = tiny_vit(), pixels(16)
-    session = Session(vit_computation(vit, int8.quantize(vit, [pixels(16, seed=1)], static=True)).plain())
+    session = Session(file_of(in_int8(vit_graph(vit), pixels(16, seed=1), static=True), vit.spec, "portable"))
     assert 0 < np.linalg.norm(session(x.numpy()) - vit(x).detach().numpy()) < 0.08 * vit(x).norm()
     np.testing.assert_allclose(session(x[:1].numpy()), session(x.numpy())[:1], atol=0.05)
 
@@ -285,7 +292,7 @@ def test_static_int8_is_near_float32_at_any_batch():
 @pytest.mark.parametrize("form", [{}, {"rotary": "halves", "relative_bias": True, "norm": "rms"}])
 def test_the_cuda_file_is_float16_with_listed_operators(form):
     vit, target = tiny_vit("peaks", (50, 40, 30), **form), find_target("cuda")
-    files = target.build(vit_computation(vit), "fp16")
+    files = target.build(design_of_graph(vit_graph(vit), vit.spec, "fp16"))
     onnx.checker.check_model(model := onnx.load_from_string(files["model.onnx"]))
     assert {node.op_type for node in model.graph.node} <= cuda.OPERATORS
     matrices = [tensor for tensor in model.graph.initializer if tensor.dims in ([32, 64], [64, 32])]
@@ -318,7 +325,7 @@ def test_a_gpu_is_timed_with_its_input_in_place(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(torch, "compile", lambda module, **_: module)
     vit = tiny_vit()
-    session = cuda.DeviceSession(vit_computation(vit).plain(), 1, (provider, {}), device, 0)
+    session = cuda.DeviceSession(file_of(vit_graph(vit), vit.spec, "portable"), 1, (provider, {}), device, 0)
     baseline = CompiledOriginal(describe(vit), torch.device(device))
     calls, expected = on_input({"file": session, "original": baseline}, X), vit(torch.from_numpy(X)).detach().numpy()
     [ours], theirs = calls["file"](), calls["original"]()
@@ -349,8 +356,8 @@ def test_the_drafted_output_is_what_onnx_would_write():
 
 @pytest.mark.parametrize("target", ["onnxruntime", "openvino", "portable"])
 def test_each_recipe_gets_the_logits_of_a_draft_alone(target, tmp_path):
-    design = Design(Plan("fp32"), [draft_of("network")], alone=True)
-    model, files = backend_of(target).ship(design)
+    built = (builder := builder_for(target)).build(design := joined(builder, [draft_of("network")]))
+    model, files = built.runtime, built.files
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     exec(find_target(target).recipe(str(tmp_path), design.cascade), names := {"pixels": X[:1]})

@@ -3,12 +3,11 @@
 import json
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 import torch
 import transformers as hf
-from helpers import PREPROCESS, lively, picture, pixels, quick_draft, randomized, tiny_vit
+from helpers import PREPROCESS, file_of, lively, picture, pixels, quick_draft, randomized, tiny_vit
 from test_import import VISION, timm_model, transformers_model
 from torch import nn
 from torch.testing import assert_close
@@ -17,11 +16,9 @@ import tersa
 from tersa.adapt.any_module import describe_module
 from tersa.adapt.source import Usage
 from tersa.adapt.wrapped import split_around_backbone
-from tersa.deploy import graph
-from tersa.deploy.conv_int8 import DAMPING, compensated
-from tersa.deploy.session import Session
-from tersa.deploy.traced import trace_module
-from tersa.deploy.traced_int8 import calibrate, layers, traced_computation
+from tersa.graph import saving
+from tersa.graph.from_module import trace_module
+from tersa.graph.session import Session
 from tersa.measure.saliency import by_occlusion
 from tersa.models.spec import Wrapper
 from tersa.models.traced_spec import TracedSpec
@@ -57,10 +54,6 @@ class Hybrid(nn.Module):
         return self.head(self.mlp((x + self.residual(x)).relu().flatten(2).mT).mean(1))
 
 
-def export_traced(*arguments):
-    return traced_computation(*arguments).onnx()
-
-
 def decisive(model, last, gain=3):
     """Its answer depends on the picture."""
     with torch.no_grad():
@@ -81,41 +74,10 @@ def fast_hybrid(hybrid, many_photos, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         quick_draft(patch)
         patch.setattr("tersa.jobs.speedup.cascade.distil.VIT_RATE", 3e-3)
-        patch.setattr("tersa.jobs.speedup.backends.base.resident_mb", lambda *_: 1.0)
+        patch.setattr("tersa.jobs.speedup.shipping.resident_mb", lambda *_: 1.0)
         draft = tiny_vit(outputs=None, depth=1, patch_size=(8, 8))
         options = {"preprocess": PREPROCESS, "classes": list("abcd"), "draft": draft}
         return folder, tersa.speedup(hybrid.train(), many_photos, max_drop=5, output=folder, **options)
-
-
-def test_rounding_with_compensation_follows_its_equations():
-    """Each weight is rounded once the later ones have moved to their least-squares best, given the earlier."""
-    random = torch.Generator().manual_seed(0)
-    x, exact = (
-        torch.randn(6, 3, generator=random) @ torch.randn(3, 40, generator=random),
-        20 * torch.randn(5, 6, generator=random),
-    )
-    damped, expected = (x @ x.T) / (x @ x.T).diag().mean() + DAMPING * torch.eye(6), exact.clone()
-    for done in range(6):
-        errors = exact[:, :done] - expected[:, :done]
-        best = exact[:, done:] + errors @ damped[:done, done:] @ damped[done:, done:].inverse()
-        expected[:, done] = best[:, 0].round().clamp(-63, 63)
-    assert_close(levels := compensated(exact, x @ x.T), expected)
-    assert ((levels - exact) @ x).norm() < 0.8 * ((exact.round() - exact) @ x).norm()
-
-
-def test_any_layers_can_be_int8_and_equalising_changes_nothing(hybrid):
-    x = np.stack([PREPROCESS(one) for one in PICTURES[:40]])
-    traced, expected = trace_module(hybrid, pixels(1)), hybrid.eval()(torch.from_numpy(x[24:])).detach().numpy()
-    calibrated = calibrate(traced, lambda: x[:24, None], threads=1)
-    spec = TracedSpec(traced="Hybrid", preprocess=PREPROCESS, output_shape=(4,))
-    assert [layer.is_conv for layer in layers(traced)] == [True] * 5 + [False] * 3
-    assert any(not np.allclose(calibrated.traced.constants[name], old) for name, old in traced.constants.items())
-    np.testing.assert_allclose(Session(export_traced(spec, calibrated.traced))(x[24:]), expected, atol=1e-3)
-    for chosen in range(8), *([index] for index in range(8)), [0, 2, 4, 6]:
-        onnx.checker.check_model(content := export_traced(spec, calibrated, chosen))
-        actual = (session := Session(content))(x[24:])
-        assert 0 < np.linalg.norm(actual - expected) < 0.1 * np.linalg.norm(expected)
-        np.testing.assert_array_equal(session(x[-1:]), actual[-1:])
 
 
 def test_any_module_comes_back_certified_with_int8_and_a_draft(fast_hybrid, hybrid):
@@ -123,9 +85,9 @@ def test_any_module_comes_back_certified_with_int8_and_a_draft(fast_hybrid, hybr
     report, x = result.report, torch.from_numpy(np.stack([PREPROCESS(picture(seed)) for seed in range(900, 1000)]))
     assert (report["tier"], report["budget_met"], report["chosen"]["precision"]) == (3, True, "int8")
     assert "distilled" in report["draft"]["description"] and 0 < report["draft"]["share"]["value"] < 1
-    assert [lever["name"] for lever in report["unused_levers"]] == ["Token reduction", "Last-block shortcut"]
-    assert len({trial["int8_layers"] for trial in report["frontier"]}) > 2
-    assert "Layers in int8" in (folder / "report.html").read_text()
+    assert [lever["name"] for lever in report["unused_levers"]] == ["Last-block shortcut", "Token reduction"]
+    assert len({trial.get("int8_layers") for trial in report["frontier"]}) > 2
+    assert "layers in int8" in (folder / "report.html").read_text()
     assert_close(outputs := tersa.load(folder)(x), result.model(x))
     assert (outputs.argmax(1) == hybrid.eval()(x).argmax(1)).float().mean() > 0.9
 
@@ -261,7 +223,7 @@ LOW, HIGH = torch.tensor(-0.1), torch.tensor(0.1)
 def test_what_the_exporter_alone_gets_wrong_still_exports(function):
     model = Function(function)
     spec = TracedSpec(traced="Function", preprocess=PREPROCESS, output_shape=(4,))
-    actual = Session(export_traced(spec, trace_module(model, pixels(1))))(pixels().numpy())
+    actual = Session(file_of(trace_module(model, pixels(1)), spec))(pixels().numpy())
     np.testing.assert_allclose(actual, model(pixels()).detach(), atol=1e-5)
 
 
@@ -283,8 +245,8 @@ def test_check_says_the_tier_and_the_task_and_writes_nothing(cli, checkpoint, tm
 
 
 def test_weights_too_large_for_one_file_go_beside_it(checkpoint, tmp_path, monkeypatch, quick_costs):
-    monkeypatch.setattr(graph, "LARGE_CONSTANT", 2000)
-    monkeypatch.setattr(graph, "MAX_INLINE", 0)
+    monkeypatch.setattr(saving, "LARGE_CONSTANT", 2000)
+    monkeypatch.setattr(saving, "MAX_INLINE", 0)
     result = tersa.speedup(checkpoint, PICTURES[:60], max_drop=10, reducer="topk", output=(folder := tmp_path / "fast"))
     plain = onnxruntime.InferenceSession(folder / "model.onnx").run(None, {"pixel_values": pixels().numpy()})
     for outputs in result.model(pixels()), tersa.load(folder)(pixels()):

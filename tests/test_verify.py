@@ -22,7 +22,6 @@ from PIL import Image, ImageEnhance
 
 import tersa
 from tersa.certify.bounds import Certificate, Condition, clopper_pearson_bound
-from tersa.deploy.computation import Gate
 from tersa.measure.drift import Profile, moved_classes
 from tersa.report.verdict import certificate_text
 
@@ -73,9 +72,7 @@ def test_a_loosened_folder_is_broken_unless_its_labels_spoke_for_so_many_changes
     again, drafted, original, new, cli, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(
-            Gate, "accepts", lambda _, graph, uncertainty: graph.op("LessOrEqual", uncertainty, np.float32(1e9))
-        )
+        patch.setattr("tersa.targets.design.Design.most_doubt", lambda *_: 1e9)
         again(min_speedup=0.9 * private_report(drafted)["speedup"]["value"])
     first = json.loads(shutil.copy(drafted / "report.json", file := tmp_path / "out/report.json").read_text())
     code, out, _ = cli("verify", tmp_path / "out", new)
@@ -135,7 +132,7 @@ def resnet(tmp_path_factory, many_photos):
     lively(transformers.ResNetModel(config)).save_pretrained(home / "models/small")
     transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(home / "models/small")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tersa.jobs.speedup.backends.base.resident_mb", lambda *_: 1.0)
+        patch.setattr("tersa.jobs.speedup.shipping.resident_mb", lambda *_: 1.0)
         images = sorted(many_photos.iterdir())[:120]
         tersa.speedup(home / "models/small", images, min_cosine=0.9, min_neighbours=0.5, output=home / "fast")
     return home

@@ -20,6 +20,7 @@ from tersa.errors import TersaError
 SHORT_TABLE = 20  # labels; with fewer, a table is taken for a review, whatever share of the images it covers
 LEAST_RIGHT = 0.05  # of a review's labels, for the original
 NAMED_MOVES = 4
+MODEST = 0.25  # the quantile of the original's own margins
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,25 @@ def with_labels(
     else:
         stated = of_table.credible(stated, notes)
     return replace(images, labels=np.where(stated == UNLABELLED, in_folder, stated))
+
+
+def bear_out(logits: np.ndarray, labels: np.ndarray, task: Task, budget: DecisionBudget) -> bool:
+    """Whether the original agrees with these labels far above chance, and in no other order more."""
+    if not (known := labelled(labels)).any():
+        return False
+    stated, answers = (memberships(one[known], len(class_names(task))) for one in (labels, budget.decisions(logits)))
+    agreement = Informedness.of(stated, answers)
+    return agreement.high and not len(agreement.unrelated) and not better_order(stated, answers)
+
+
+def agreeing_with(logits: np.ndarray, labels: np.ndarray, budget: DecisionBudget) -> np.ndarray:
+    """Moves logits, where they need it, until they give each label with a modest margin."""
+    margin = np.quantile(budget.gaps(logits, logits), MODEST)
+    if budget.multilabel:
+        return np.select([labels == 1, labels == 0], [logits.clip(min=margin), logits.clip(max=-margin)], logits)
+    own = labels[:, None] == np.arange(logits.shape[1])
+    rivals = np.where(own, -np.inf, logits).max(1, keepdims=True)
+    return np.where(own, np.maximum(logits, rivals + margin), logits).astype(logits.dtype)
 
 
 @dataclass(frozen=True)

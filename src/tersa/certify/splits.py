@@ -7,12 +7,12 @@ from typing import Self
 
 import numpy as np
 
-from tersa.certify.budget import Budget
+from tersa.certify.budget import Budget, DecisionBudget
 from tersa.certify.classes import Coverage
 from tersa.certify.copies import by_answers, by_pixels, most_groups, one_of_each_group, unstated_reading
 from tersa.certify.history import History
 from tersa.certify.images import ImageSet, LabelledImages, Reference
-from tersa.certify.labels import GivenLabels, with_labels
+from tersa.certify.labels import GivenLabels, agreeing_with, bear_out, labelled, with_labels
 from tersa.certify.sample import FEWEST_TO_SPLIT, Sample
 from tersa.certify.task import Task
 from tersa.data.samples import sample_crops
@@ -62,6 +62,8 @@ class Splits:
     training: ImageSet  # for drafts to learn from
     calibration: CalibrationSet
     spare: ImageSet  # the rest of a training split
+    spare_labels: np.ndarray  # if the folder labels the calibration set too
+    labelled: int  # how many images of the calibration set it labels
 
     @property
     def sample_photos(self) -> bool:
@@ -71,7 +73,7 @@ class Splits:
     def coverage(self, budget: Budget, without: int = 0) -> Coverage:
         """The classes of the images that may be read, for a calibration set `without` so many training images."""
         calibration = self.calibration
-        outputs = np.concatenate([part.original for part in (self.held_back, self.training) if part])
+        outputs = np.concatenate([part.original for part in (self.held_back, self.training) if part.original.size])
         calibrating = len(calibration) - (0 if calibration.beside_training else without)
         return Coverage.of(calibration.task, budget, outputs, calibrating=calibrating)
 
@@ -87,12 +89,20 @@ class Splits:
             spared = len(calibration) - math.ceil(calibrating)
         return spared if spared >= FEWEST_TO_TRAIN else 0
 
-    def with_training(self, count: int, reference: Reference) -> Self:
+    def with_training(self, count: int) -> Self:
         """Sets so many images aside for good, whether or not a draft then learns from them."""
         if self.calibration.beside_training:
-            return replace(self, training=self.spare.answered_by(reference))
+            return replace(self, training=self.spare)
         training, calibration = self.calibration.giving_up(count)
-        return replace(self, training=training, calibration=calibration)
+        return replace(self, training=training, calibration=calibration, labelled=min(self.labelled, len(calibration)))
+
+    def to_learn(self, budget: DecisionBudget) -> tuple[ImageSet, int]:
+        """The training set, with its outputs moved to agree with a training split's labels; and how many those are."""
+        training, task = self.training, self.calibration.task
+        if not (self.calibration.beside_training and bear_out(training.original, self.spare_labels, task, budget)):
+            return training, 0
+        targets = agreeing_with(training.original, self.spare_labels, budget)
+        return replace(training, original=targets), int(labelled(self.spare_labels).sum())
 
 
 def split(
@@ -129,7 +139,10 @@ def split(
         order, held_back, spare = firsts.groups, photos[:SAMPLE_CROPS], photos[:0]
     images = _with_near_copies(firsts, others) if others else photos[SAMPLE_CROPS:]
     calibration = CalibrationSet(images, sample.task, bool(others), beside_training, drawn)
-    splits = Splits(held_back.detached(), spare[:0].detached(), calibration, spare.detached())
+    # Where a changed answer counts as lost, a draft must follow the original even where that is wrong.
+    known = int(labelled(images.labels[one_of_each_group(images)]).sum())
+    labels = spare.labels if known else sample.task.unlabelled(len(spare))
+    splits = Splits(held_back.detached(), spare[:0].detached(), calibration, spare.detached(), labels, known)
     return splits, History(seen, order, seed)
 
 

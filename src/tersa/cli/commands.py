@@ -137,7 +137,7 @@ def speedup(
     reducer: Annotated[str | None, Option(help="Use only this reducer.", show_default="the best of five")] = None,
     draft: Annotated[
         str | None,
-        Option(help="The small model that answers easy images.", metavar="MODEL", show_default="a MobileNetV3"),
+        Option(help="The small model that answers easy images.", metavar="MODEL", show_default="EfficientNet-Lite0"),
     ] = None,
     no_draft: Annotated[bool, Option("--no-draft", help="One stage, so all images take the same time.")] = False,
     no_fallback: Annotated[bool, Option("--no-fallback", help="Ship the draft alone, if it is certified.")] = False,

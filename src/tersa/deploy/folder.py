@@ -4,54 +4,30 @@ import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from tersa.deploy.migrate import current_fields
 from tersa.errors import TersaError, first_line
+from tersa.graph.files import ONNX, ONNX_DATA, Files
 from tersa.models.any_spec import AnySpec
 from tersa.models.checked import first_problem
 from tersa.models.network_spec import NetworkSpec
+from tersa.models.runtime import Precision
 from tersa.models.spec import Spec
 from tersa.models.traced_spec import TracedSpec
+from tersa.targets import DEFAULT_TARGET
 
-FORMAT_VERSION = 12
-MANIFEST, WEIGHTS, ONNX = "tersa.json", "model.safetensors", "model.onnx"
-ONNX_DATA = "model.onnx.data"  # the weights of a model.onnx that would pass 2 GB
-INPUT = "pixel_values"  # of model.onnx, unless it replaces a file with another
+FORMAT_VERSION = 13
+MANIFEST, WEIGHTS = "tersa.json", "model.safetensors"
 CARD = "README.md"
 EXPORT_KEY = "tersa_export"  # in a config.json that only stands in for those libraries
 CONFIG, PROCESSOR_CONFIG = "config.json", "preprocessor_config.json"  # for the libraries of Hugging Face
 EDITABLE = CARD, CONFIG, PROCESSOR_CONFIG
-DEFAULT_TARGET = "onnxruntime"
 MAX_MANIFEST_BYTES = 50_000_000
 
-Files = dict[str, bytes]  # by name
-Precision = Literal["fp32", "fp16", "int8"]
 SPECS: dict[str, type[AnySpec]] = {"backbone": NetworkSpec, "traced": TracedSpec}  # by a key that only each has
-
-
-class WithExternalData(bytes):
-    """An ONNX file whose weights are too large for it, and so lie in a second file."""
-
-    data: bytes
-
-    def __new__(cls, model: bytes, data: bytes | bytearray) -> Self:
-        joined = super().__new__(cls, model)
-        joined.data = cast(bytes, data)
-        return joined
-
-
-def onnx_files(model: bytes) -> dict[str, bytes]:
-    """Returns a model's one or two files, by their names in a saved folder."""
-    data = getattr(model, "data", None)
-    return {ONNX: model} | ({ONNX_DATA: data} if data else {})
-
-
-def onnx_model(files: Files) -> bytes:
-    """Joins the files that `onnx_files` gave."""
-    return WithExternalData(files[ONNX], files[ONNX_DATA]) if ONNX_DATA in files else files[ONNX]
 
 
 class Origin(BaseModel, frozen=True):

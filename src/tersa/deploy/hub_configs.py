@@ -5,7 +5,8 @@ from typing import Any
 
 from PIL import Image
 
-from tersa.deploy.folder import CONFIG, EXPORT_KEY, FORMAT_VERSION, INPUT, PROCESSOR_CONFIG
+from tersa.deploy.folder import CONFIG, EXPORT_KEY, FORMAT_VERSION, PROCESSOR_CONFIG
+from tersa.graph.files import INPUT
 from tersa.models.any_spec import AnySpec, signature_of
 from tersa.models.spec import output_name
 

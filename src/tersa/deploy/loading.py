@@ -18,7 +18,7 @@ from tersa.deploy.folder import (
 )
 from tersa.deploy.migrate import current_weights
 from tersa.deploy.modules import DeviceModule, RuntimeModule
-from tersa.deploy.targets import open_folder
+from tersa.deploy.opening import open_folder, target_of
 from tersa.errors import TersaError
 from tersa.models.any_spec import exports
 from tersa.models.build import from_weights
@@ -48,7 +48,8 @@ def load(
 
         return load_transformers(path).to(target)
     manifest = read_manifest(path)
-    if runtime == "fastest" and target.type in ("cpu", manifest.target) and exports(manifest.spec):
+    devices = "cpu", target_of(path, manifest).made_for
+    if runtime == "fastest" and target.type in devices and exports(manifest.spec):
         return RuntimeModule(manifest.spec, open_folder(path, manifest, threads, device=device))
     if isinstance(manifest.spec, TracedSpec):
         raise TersaError(

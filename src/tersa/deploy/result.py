@@ -11,23 +11,16 @@ import safetensors.torch
 from torch import nn
 
 from tersa.deploy.atomic import check_destination, check_not_input, locked, write_folder
-from tersa.deploy.folder import (
-    CARD,
-    DEFAULT_TARGET,
-    MANIFEST,
-    WEIGHTS,
-    Files,
-    Origin,
-    Precision,
-    manifest_bytes,
-    own_files,
-)
+from tersa.deploy.folder import CARD, MANIFEST, WEIGHTS, Origin, manifest_bytes, own_files
 from tersa.deploy.hub_configs import hub_configs
 from tersa.errors import TersaError
+from tersa.graph.files import Files
 from tersa.measure.operations import count_parameters
 from tersa.models.any_spec import AnySpec
+from tersa.models.runtime import Precision
 from tersa.progress import notice
 from tersa.resources import total_memory, trim_heap
+from tersa.targets import DEFAULT_TARGET
 
 if TYPE_CHECKING:
     from tersa.deploy.language import SavedText

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 import numpy as np
 
 from tersa.adapt.hub import download
-from tersa.deploy.folder import CONFIG, Manifest, holds_text_model, is_saved, onnx_files, read_manifest
+from tersa.deploy.folder import CONFIG, Manifest, holds_text_model, is_saved, read_manifest
 from tersa.deploy.runner import Runner
 from tersa.errors import TersaError, Unsupported
+from tersa.graph.files import onnx_files
 from tersa.models.bit_depth import PixelRange
 from tersa.models.network_spec import MAX_SIDE
 from tersa.models.preprocess import Preprocess

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tersa.deploy.migrate import format_notes
+from tersa.deploy.opening import open_folder, target_of
 from tersa.deploy.runner import Runner
-from tersa.deploy.targets import open_folder
 from tersa.errors import Unsupported
 from tersa.kinds.base import Given, Kind
 from tersa.models.any_spec import exports
@@ -43,7 +43,8 @@ class Compiled(Kind):
         manifest = self.given.manifest
         assert manifest is not None
         session, batch = open_folder(Path(self.given.model), manifest, threads, workers), batch or manifest.batch
-        in_float32 = manifest.precision == "fp16" and manifest.target != "cuda"  # it was only checked in float16
+        on_cpu = target_of(Path(self.given.model), manifest).made_for == "cpu"
+        in_float32 = manifest.precision == "fp16" and on_cpu  # it was only checked in float16
         runtime = f"{session.name} {'fp32' if in_float32 else manifest.precision}"
         with_workers = partial(self.opened, batch, threads)
         return Runner(manifest.spec, session, runtime, batch, session.route, self.notes(), None, workers, with_workers)

@@ -13,10 +13,10 @@ from tersa.adapt.from_cnn import import_network, is_cnn, untrained_spec
 from tersa.adapt.from_timm import is_vit
 from tersa.adapt.importer import bare
 from tersa.adapt.source import Original
-from tersa.deploy.export_network import export_network
 from tersa.deploy.modules import DeviceModule
 from tersa.deploy.runner import Runner
 from tersa.errors import TersaError, Unsupported
+from tersa.graph.from_network import export_network
 from tersa.kinds import resolve
 from tersa.kinds.base import Given, Kind
 from tersa.kinds.traced import TracedKind

@@ -12,10 +12,11 @@ from tersa.adapt.detectors import refuse_detector
 from tersa.adapt.sidecars import Sidecars, stretched
 from tersa.adapt.source import Original, Usage
 from tersa.deploy.folder import MANIFEST, own_files
-from tersa.deploy.onnx_file import LIBRARY, OnnxFile, OnnxModule
-from tersa.deploy.onnx_import import import_graph
 from tersa.deploy.runner import Runner
 from tersa.errors import TersaError
+from tersa.graph.from_onnx import import_graph
+from tersa.graph.nodes import graph_gmacs
+from tersa.graph.onnx_file import LIBRARY, OnnxFile, OnnxModule
 from tersa.kinds.base import Given
 from tersa.kinds.traced import TracedKind
 from tersa.models.devices import as_run
@@ -60,7 +61,7 @@ class OnnxKind(TracedKind):
     def _gmacs(self) -> float | None:
         """None for a graph with branches, which still runs."""
         with suppress(TersaError):
-            return import_graph(self.file, self.original().spec.preprocess.shape).gmacs
+            return graph_gmacs(import_graph(self.file, self.original().spec.preprocess.shape))
         return None
 
     @cached_property

@@ -8,8 +8,8 @@ import torch
 
 from tersa.adapt.any_module import describe_module
 from tersa.adapt.importer import unwrapped
+from tersa.adapt.running import original_run
 from tersa.adapt.source import FunctionModule, Original, sharing_weights
-from tersa.deploy.modules import original_run
 from tersa.deploy.runner import Runner
 from tersa.errors import Unsupported
 from tersa.kinds.base import Kind

@@ -9,12 +9,13 @@ import torch
 
 from tersa.adapt.any_module import OWN_CODE, library_of
 from tersa.adapt.importer import checked_preprocessing, describe, import_vit
+from tersa.adapt.running import original_run
 from tersa.adapt.source import Source, unsupported
 from tersa.adapt.transformers_vit import FAMILIES
-from tersa.deploy.export import export
-from tersa.deploy.modules import DeviceModule, original_run
+from tersa.deploy.modules import DeviceModule
 from tersa.deploy.result import checked_size
 from tersa.deploy.runner import Runner
+from tersa.graph.from_vit import export
 from tersa.kinds.base import Given
 from tersa.kinds.traced import TracedKind
 from tersa.measure import saliency

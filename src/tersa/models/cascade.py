@@ -60,4 +60,5 @@ class Cascade(nn.Module):
         with torch.device("meta"):
             whole = ViT(self.fallback.spec.model_copy(update={"reduction": Reduction()})).eval()
         weights = dict(chain(self.fallback.named_parameters(), self.fallback.named_buffers()))
+        weights = {name: weights[name] for name in whole.state_dict()}
         return logits.index_put((close,), torch.func.functional_call(whole, weights, pixel_values[close]))

@@ -1,6 +1,7 @@
 """A draft: a small classifier, and the uncertainties that say when it must not answer."""
 
-from typing import Self
+import copy
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -16,7 +17,21 @@ from tersa.nn.precision import full_precision, widened
 
 FLAT = 1e-5  # keeps logarithms and quotients finite, as for a blank image
 STATISTICS = 12  # numbers that `image_statistics` gives
+UNCERTAINTIES = 3  # that a new draft has: the margin, and the two guards'
 DEGRADATIONS = 4  # that the detector scores: blur, darkness, compression and noise
+
+
+class Observed(NamedTuple):
+    """All that a draft computes. Each has a row per image."""
+
+    logits: np.ndarray
+    uncertainties: np.ndarray
+    statistics: np.ndarray
+    features: np.ndarray
+
+    @classmethod
+    def of(cls, rows: np.ndarray, classes: int) -> Self:
+        return cls(*np.split(rows, np.cumsum([classes, UNCERTAINTIES, STATISTICS]), axis=1))
 
 
 class Draft(nn.Module):
@@ -55,6 +70,29 @@ class Draft(nn.Module):
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
         """(B, C) logits, and (B, F) features."""
         return self.read(self.resized(pixel_values))
+
+    def observed(self, pixel_values: Tensor) -> Tensor:
+        """Each row holds the fields of `Observed`."""
+        logits, features = self(pixel_values)
+        uncertainties = self.uncertainties(pixel_values, logits, features)[:, :UNCERTAINTIES]
+        return torch.cat([logits, uncertainties, image_statistics(pixel_values), features], 1)
+
+    @property
+    def observed_width(self) -> int:
+        return self.spec.classes + UNCERTAINTIES + STATISTICS + self.width
+
+    def with_guards(self, weights: dict[str, Tensor]) -> Self:
+        """A copy with these weights for its guards."""
+        spec = self.spec.model_copy(update={"directions": weights["basis"].shape[1]})
+        draft = self.blank(spec, self.preprocess)
+        draft.load_state_dict(self.state_dict() | weights, assign=True)
+        return draft.requires_grad_(False)
+
+    def answering_from(self, margin: float) -> Self:
+        """The same weights, with this threshold."""
+        draft, limits = copy.copy(self), self.spec.limits.model_copy(update={"margin": -margin})
+        draft.spec = self.spec.model_copy(update={"limits": limits})
+        return draft
 
     def resized(self, pixel_values: Tensor) -> Tensor:
         """What the trunk starts from."""
@@ -99,7 +137,7 @@ class Draft(nn.Module):
 def moments(maps: Tensor) -> tuple[Tensor, Tensor]:
     """Each channel's mean and deviation."""
     maps = widened(maps)
-    mean, square = (F.adaptive_avg_pool2d(x, 1).flatten(1) for x in (maps, maps * maps))
+    mean, square = (x.mean((2, 3), keepdim=True).flatten(1) for x in (maps, maps * maps))
     return mean, (F.relu(square - mean * mean) + FLAT).sqrt()
 
 

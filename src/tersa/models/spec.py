@@ -109,6 +109,7 @@ class Reduction(BaseModel, frozen=True, extra="forbid"):
     reducer: str | None = None
     schedule: tuple[Size, ...] = ()  # patch tokens left after each block but the last
     shortcut: bool = True  # the last block computes only the tokens that are read
+    head_blocks: tuple[Size, ...] = ()  # counted from 1; a linear layer reads them, and corrects the output
 
     def steps(self, architecture: Architecture) -> list[tuple[int, int]]:
         """Per block, how many patch tokens enter and how many leave."""
@@ -162,6 +163,10 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
             raise ValueError("there must be one pair of head widths per block")
         if any(draft.classes != len(self.labels or ()) for draft in self.drafts):
             raise ValueError("a draft must have the model's classes")
+        if (blocks := self.reduction.head_blocks) and (self.clca or len(self.output_shape) > 1):
+            raise ValueError("only a vector can be corrected, and not under CLCA")
+        if blocks != tuple(block for block in range(self.architecture.depth + 1) if block in blocks):
+            raise ValueError("the head's blocks must be the model's, in order")
         if self.clca is not None:
             if any(stage >= self.architecture.depth for stage in self.clca.stages):
                 raise ValueError("CLCA's stages must come before the last block")

@@ -43,8 +43,10 @@ class ViT(nn.Module):
         self.input_norm = new_norm(arch, arch.width) if arch.input_norm else None
         self.blocks = nn.ModuleList(_blocks(spec))
         self.cache_steps = _cache_steps(spec)
-        self.norm = self.attention_pool = self.projection = self.head = self.aggregation = None
-        self.summarized: set[int] = set()  # the blocks whose class token goes to the aggregation head
+        self.norm = self.attention_pool = self.projection = self.head = self.aggregation = self.correction = None
+        self.summarized: set[int] = (
+            set()
+        )  # the blocks whose class token goes to the aggregation head, or the correction
         if clca and clca.head and arch.outputs:
             self.summarized = {stage - 1 for stage in (*clca.stages, arch.depth)}
             self.aggregation = AggregationHead(arch.width, len(self.summarized), arch.outputs)
@@ -53,6 +55,11 @@ class ViT(nn.Module):
             self.attention_pool = AttentionPool(arch) if arch.pooling == "attention" else None
             self.projection = nn.Linear(arch.pooled_width, arch.projection) if arch.projection else None
             self.head = nn.Linear(arch.projection or arch.pooled_width, arch.outputs) if arch.outputs else None
+        if blocks := spec.reduction.head_blocks:
+            self.summarized = {block - 1 for block in blocks}
+            self.correction = nn.Linear(len(blocks) * arch.width, spec.output_shape[0])
+            for weight in self.correction.parameters():
+                nn.init.zeros_(weight)
 
     @classmethod
     def from_weights(cls, spec: Spec, weights: dict[str, Tensor]) -> Self:
@@ -62,9 +69,11 @@ class ViT(nn.Module):
         model.load_state_dict(weights, assign=True)
         return model.eval()
 
-    def reduced(self, reduction: Reduction) -> Self:
-        """The same weights, shared, under another reduction."""
-        return self.from_weights(self.spec.model_copy(update={"reduction": reduction}), self.state_dict())
+    def reduced(self, reduction: Reduction, correction: dict[str, Tensor] | None = None) -> Self:
+        """The same weights, shared, under another reduction. A correction is fitted to one, so it does not carry over."""
+        weights = {name: weight for name, weight in self.state_dict().items() if not name.startswith("correction.")}
+        weights |= {f"correction.{name}": weight for name, weight in (correction or {}).items()}
+        return self.from_weights(self.spec.model_copy(update={"reduction": reduction}), weights)
 
     def forward(self, pixel_values: Tensor) -> Tensor:
         return self.finish(self.advance(self.start(self.unwrapped(pixel_values))))
@@ -111,6 +120,11 @@ class ViT(nn.Module):
     def finish(self, state: State) -> Tensor:
         if self.aggregation is not None:
             return self.aggregation(state.summaries)
+        output = self.read_out(state)
+        return output if self.correction is None else output + self.correction(state.summaries.flatten(1))
+
+    def read_out(self, state: State) -> Tensor:
+        """The model's own output, from the last block."""
         x, sizes, arch, wrapper = state.x, state.sizes, self.spec.architecture, self.spec.wrapper
         if not arch.pools:
             x = self.in_place(x if self.norm is None else self.norm(x), state.holders)

@@ -39,3 +39,16 @@ def token_picture(picture: np.ndarray, groups: np.ndarray, arch: Architecture) -
     edges = (np.diff(owner, axis=0, prepend=owner[:1]) != 0) | (np.diff(owner, axis=1, prepend=owner[:, :1]) != 0)
     canvas[edges] = (canvas[edges] + 255) / 2
     return canvas.astype(np.uint8)
+
+
+def token_pictures(vit: ViT, pictures: list[np.ndarray], pixels: np.ndarray) -> list[dict[str, np.ndarray]]:
+    """Each picture, by caption: as it is, halfway through the reductions, and after them."""
+    arch, schedule = vit.spec.architecture, vit.spec.reduction.schedule
+    if arch.image_size != vit.preprocess.crop or not (stages := token_groups(vit, pixels) if schedule else {}):
+        return []
+    blocks = sorted({[*stages][len(stages) // 2], [*stages][-1]})
+    return [
+        {"Input": picture}
+        | {f"{schedule[n - 1]} after block {n}": token_picture(picture, stages[n][index], arch) for n in blocks}
+        for index, picture in enumerate(pictures)
+    ]

@@ -9,11 +9,12 @@ import torch
 from tersa.data.augment import Augment
 from tersa.data.examples import Examples, Part
 from tersa.data.stream import batched
-from tersa.deploy.checked_export import CHECKED_BATCH, check_export
-from tersa.deploy.folder import ONNX, WEIGHTS, onnx_files
+from tersa.deploy.folder import WEIGHTS
 from tersa.deploy.modules import DeviceModule, RuntimeModule
 from tersa.deploy.result import Saved, checked_size
-from tersa.deploy.session import Session
+from tersa.graph.checks import CHECKED_BATCH, check_export
+from tersa.graph.files import ONNX, onnx_files
+from tersa.graph.session import Session
 from tersa.kinds import resolve
 from tersa.measure.operations import count_gmacs
 from tersa.progress import notice, track

@@ -10,26 +10,39 @@ import numpy as np
 from tersa.certify.budget import DecisionBudget
 from tersa.certify.classes import MILD
 from tersa.certify.images import ImageSet
-from tersa.deploy.export_draft import ExportedDraft
-from tersa.jobs.speedup.backends.base import Design, Plan
-from tersa.jobs.speedup.search.scorer import Scorer, Trial
+from tersa.models.runtime import Precision
+from tersa.search.plan import Plan, only_rounds
+from tersa.search.scorer import Scorer, Trial
+from tersa.targets.design import Variant
+
+SECOND_COPY = 1.3  # a stage in another precision must save this much time, as it cannot share the other's weights
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    model: Plan | ExportedDraft
+    model: Plan | Variant  # a form of the whole model, or a draft
     description: str
-    time: float  # per image, as a multiple of the baseline's
+    time: float  # per image, as a multiple of the exact plan's
     outputs: Callable[[ImageSet], np.ndarray]
     margins: Callable[[ImageSet], np.ndarray]  # how sure it is of each image; minus infinity where a guard stops it
     facts: dict[str, Any] = field(default_factory=dict)  # of a draft, for the report
     exact: bool = False  # whether it is the original, up to rounding
     mild: bool = False  # whether it is the whole model, with few of its tokens dropped
+    precision: Precision | None = None  # of a form of the whole model
+
+    @property
+    def is_draft(self) -> bool:
+        return isinstance(self.model, Variant)
+
+
+def size_penalty(stages: tuple[Stage, ...]) -> float:
+    """The factor by which their time counts for more, for the size of their file."""
+    return SECOND_COPY if len({stage.precision for stage in stages if not stage.is_draft}) > 1 else 1.0
 
 
 @dataclass(frozen=True)
 class Candidate:
-    stages: tuple[Stage, ...]  # any drafts, a plan, and perhaps the exact plan; or one draft alone
+    stages: tuple[Stage, ...]  # any drafts, a plan, and perhaps one that only rounds; or one draft alone
     thresholds: tuple[float, ...]  # for each stage but the last, the least margin at which it answers
     time: float  # the mean that the held-back images predict
     spent: float  # the share of the budget that they predict
@@ -45,7 +58,7 @@ class Candidate:
 
     @property
     def has_fallback(self) -> bool:
-        return isinstance(self.stages[-1].model, Plan)
+        return not self.stages[-1].is_draft
 
     def answers(self, images: ImageSet) -> tuple[np.ndarray, np.ndarray]:
         """The outputs, and the stage that gave each. A stage runs only on the images that reach it."""
@@ -61,14 +74,10 @@ class Candidate:
     def mean_time(self, route: np.ndarray) -> float:
         return float(np.cumsum([stage.time for stage in self.stages])[route].mean())
 
-    def design(self, exact: Plan) -> Design:
-        if isinstance(only := self.stages[-1].model, ExportedDraft):
-            return Design(exact, [only], alone=True, reduced_decoding=self.reduced_decoding)
-        gates = list(zip((stage.model for stage in self.stages), self.thresholds, strict=False))
-        drafts = [model.answering_from(threshold) for model, threshold in gates if isinstance(model, ExportedDraft)]
-        close_call = next((threshold for model, threshold in gates if isinstance(model, Plan)), None)
-        plan = cast(Plan, self.stages[len(drafts)].model)
-        return Design(plan, drafts, close_call, reduced_decoding=self.reduced_decoding)
+    @property
+    def plan(self) -> Plan | None:
+        """That of the first stage after the drafts."""
+        return next((stage.model for stage in self.stages if not isinstance(stage.model, Variant)), None)
 
 
 def plan_stage(scorer: Scorer, trial: Trial, in_cascade: bool = False) -> Stage:
@@ -80,9 +89,9 @@ def plan_stage(scorer: Scorer, trial: Trial, in_cascade: bool = False) -> Stage:
 
     outputs = partial(scorer.outputs, trial.plan)
     time = scorer.plan_time(trial.plan, batch=1) if in_cascade and scorer.batch > 1 else trial.time
-    plan, exact = trial.plan, scorer.backend.exact
-    mild = plan.reduction == exact.reduction or trial.spent <= MILD
-    return Stage(plan, scorer.backend.in_words(plan), time, outputs, margins, exact=plan == exact, mild=mild)
+    plan, builder = trial.plan, scorer.builder
+    mild, precision = only_rounds(plan) or trial.spent <= MILD, builder.precision(plan)
+    return Stage(plan, builder.in_words(plan), time, outputs, margins, {}, plan == builder.exact, mild, precision)
 
 
 def one_stage(scorer: Scorer, pareto_front: list[Trial]) -> list[Candidate]:

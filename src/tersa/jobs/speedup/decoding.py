@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from tersa.jobs.speedup.candidates import Candidate
-from tersa.jobs.speedup.search.scorer import Scorer
+from tersa.search.scorer import Scorer
 
 REDUCED_DECODING = "Reduced JPEG decoding"
 
@@ -14,6 +14,6 @@ def with_reduced_decoding(candidates: list[Candidate], scorer: Scorer) -> list[C
     images = scorer.images
     if not (candidates and images.reducible.any()):
         return candidates
-    spent = scorer.scored(scorer.backend.exact, images.decoded(reduced=True), time=0).spent
+    spent = scorer.scored(scorer.builder.exact, images.decoded(reduced=True), time=0).spent
     milder = [candidates[0], *takewhile(lambda candidate: candidate.spent <= spent, candidates[1:])]
     return milder + [replace(candidate, reduced_decoding=True) for candidate in candidates[len(milder) - 1 :]]

@@ -1,34 +1,70 @@
 """Decides whether a draft can be made, and sets its training set aside before anything reads that."""
 
+from dataclasses import dataclass, replace
+
 from tersa.certify.classes import NO_CONDITION, NO_TRAINING, ONLY_MILD, Coverage, even_share_by_chance
 from tersa.certify.evidence import Evidence
-from tersa.certify.images import Reference
 from tersa.certify.splits import Splits, images_to_train
 from tersa.jobs.speedup.candidates import Stage
 from tersa.jobs.speedup.cascade.drafts import Drafter, Student
+from tersa.jobs.speedup.cascade.stages import draft_stages
+from tersa.jobs.speedup.cascade.teacher import Teacher
+from tersa.progress import notice
 
 
-def make_drafts(
-    drafter: Drafter, student: Student | None, splits: Splits, reference: Reference
-) -> tuple[list[Stage], Splits]:
-    """Returns the drafts, and the splits that they leave."""
+@dataclass(frozen=True)
+class Drafting:
+    """How the drafts are to be made."""
+
+    drafter: Drafter
+    student: Student | None  # or else the original's first blocks
+    trains: bool  # or else the student has the classes already
+
+
+def plan_drafts(drafter: Drafter, student: Student | None, splits: Splits) -> tuple[Drafting | None, Splits]:
+    """It reads only the held-back images, so that the original need not run on those that it sets aside."""
     budget = drafter.budget
     if splits.sample_photos or splits.overlooks_a_class(budget):
-        return [], splits
+        return None, splits
     allowed = budget.allowed_changes(splits.held_back.original)
     count = splits.training_size(allowed)
     obstacle = _obstacle(splits.coverage(budget, without=count), count, allowed)
     student = student or drafter.default_student(trains=not obstacle)
-    if student and (ready := drafter.ready_made(student)):
-        return [ready], splits
+    if student and drafter.has_the_classes(student):
+        return Drafting(drafter, student, trains=False), splits
     if obstacle or not drafter.can_train(student):
         drafter.notes.extend(filter(None, [obstacle]))
-        return [], splits
-    splits = splits.with_training(count, reference)
-    if (coverage := splits.coverage(budget)).lacking:
-        drafter.notes.extend([] if coverage.overlooked else [coverage.note(NO_TRAINING)])
-        return [], splits
-    return drafter.trained(student, splits.training, splits.calibration.identities), splits
+        return None, splits
+    return Drafting(drafter, student, trains=True), splits.with_training(count)
+
+
+def with_answered_training(
+    drafting: Drafting | None, splits: Splits, teacher: Teacher
+) -> tuple[Drafting | None, Splits]:
+    """The teacher labels the training set. If that shows a small class with too few images, no draft is trained."""
+    if not (drafting and drafting.trains):
+        return drafting, replace(splits, training=splits.training[:0])
+    splits = replace(splits, training=splits.training.answered_by(teacher))
+    if (coverage := splits.coverage(drafting.drafter.budget)).lacking:
+        drafting.drafter.notes.extend([] if coverage.overlooked else [coverage.note(NO_TRAINING)])
+        return None, splits
+    return drafting, splits
+
+
+def make_drafts(drafting: Drafting | None, splits: Splits) -> list[Stage]:
+    """Trains the drafts, if they need that, and fits their guards."""
+    if drafting is None:
+        return []
+    drafter, held_back = drafting.drafter, splits.held_back
+    if drafting.student and not drafting.trains:
+        half = len(held_back) // 2
+        return draft_stages(drafter.scorer, drafter.as_it_is(drafting.student), held_back[:half], held_back[half:])
+    training, labelled = splits.to_learn(drafter.budget)
+    if labelled:
+        drafter.notes.append(f"The draft learns from the labels of {labelled:,} images of the training split, too.")
+        notice(drafter.notes[-1])
+    drafts = drafter.trained(drafting.student, training, splits.calibration.identities)
+    return draft_stages(drafter.scorer, drafts, training, held_back)
 
 
 def class_notes(splits: Splits, evidence: Evidence, has_budget: bool) -> list[str]:

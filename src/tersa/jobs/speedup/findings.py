@@ -1,6 +1,7 @@
 """Gathers what the job found into the report's figures and pictures."""
 
 import math
+import time
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -12,96 +13,114 @@ from tersa.certify.evidence import Evidence
 from tersa.certify.images import ImageSet
 from tersa.certify.labels import labelled
 from tersa.certify.profiles import baseline
-from tersa.certify.sample import Sample
 from tersa.certify.sequence import Outcome, Tested
 from tersa.certify.shortfall import shortfall
-from tersa.certify.splits import Splits
-from tersa.jobs.speedup.backends.base import RESOLUTION, TOKEN_REDUCTION, Plan
 from tersa.jobs.speedup.candidates import Candidate
 from tersa.jobs.speedup.decoding import REDUCED_DECODING
 from tersa.jobs.speedup.finish import ORIGINAL, SHIPPED, Finished, mean_time
-from tersa.jobs.speedup.preparation import Prepared
-from tersa.jobs.speedup.search.scorer import FASTER, Found, Scorer, Trial
-from tersa.jobs.speedup.tiers import Tier
+from tersa.jobs.speedup.preparation import Job, machine_of
+from tersa.jobs.speedup.shipping import memory_mb
 from tersa.measure.intervals import share_estimate
+from tersa.models.spec import Reduction
+from tersa.models.vit import ViT
 from tersa.report.frame import Report
+from tersa.report.pictures import token_pictures
 from tersa.report.speedup import Pictures
-from tersa.tasks.base import InferenceTask
+from tersa.report.verdict import SPEEDUP_REPORT_VERSION
+from tersa.search.plan import Plan, lever_in
+from tersa.search.scorer import FASTER, Found, Trial
+from tersa.targets.design import Design
 
 TOKEN_PICTURES, PATH_PICTURES = 4, 8
 
 
 @dataclass(frozen=True)
 class Findings:
-    tier: Tier
-    task: InferenceTask
-    sample: Sample
-    prepared: Prepared
-    splits: Splits
+    job: Job
     evidence: Evidence
-    scorer: Scorer
     found: Found
     outcome: Outcome[Candidate]
     finished: Finished
-    min_speedup: float | None
+
+    @property
+    def design(self) -> Design:
+        return self.finished.built.design
+
+    @property
+    def shipped(self) -> Candidate:
+        return self.finished.tested.candidate
 
     @property
     def drafted(self) -> np.ndarray:
         """Whether a draft answered each calibration image."""
-        return self.finished.tested.route < len(self.finished.design.drafts)
+        return self.finished.tested.route < len(self.design.drafts)
 
     @property
     def parts(self) -> dict[str, ImageSet]:
         """The images, as the report calls them."""
-        return {"search": self.splits.held_back, "training": self.splits.training, "calibration": self.evidence.images}
-
-    def figures(self, notes: list[str], no_draft: str, review_file: str) -> Report:
-        """All that names no image."""
-        finished, images, budget = self.finished, self.evidence.images, self.scorer.budget
-        own, certificate = self.splits.calibration.own, self.certificate()
-        quality = self.evidence.quality(finished.outputs) | self.task.noise_floor(images, self.prepared.reference)
         return {
-            "library": self.tier.original.library,
-            "target": self.scorer.backend.target.name,
-            "tier": self.tier.number,
-            "tier_explanation": self.tier.explanation,
-            "task": self.task.reported,
-            "task_assumed": self.task.basis is None,
+            "search": self.job.splits.held_back,
+            "training": self.job.splits.training,
+            "calibration": self.evidence.images,
+        }
+
+    def figures(self, review_file: str) -> Report:
+        """All that names no image."""
+        finished, images, budget = self.finished, self.evidence.images, self.job.scorer.budget
+        own, certificate = self.job.splits.calibration.own, self.certificate()
+        quality = self.evidence.quality(finished.outputs) | self.job.subject.task.noise_floor(
+            images, self.job.reference
+        )
+        request, subject = self.job.request, self.job.subject
+        return {
+            "format_version": SPEEDUP_REPORT_VERSION,
+            "model": subject.kind.name,
+            "machine": machine_of(request),
+            "seed": request.seed,
+            "seconds": round(time.monotonic() - request.started),
+            "near_copies": request.near_copies,
+            "resized": list(subject.task.spec.preprocess.crop) if request.call.arguments["image_size"] else None,
+            "library": subject.original.library,
+            "target": request.target.name,
+            "tier": subject.tier,
+            "tier_explanation": subject.explanation,
+            "task": self.job.subject.task.reported,
+            "task_assumed": self.job.subject.task.basis is None,
             "budget": asdict(budget),  # type: ignore[call-overload]
-            "min_speedup": self.min_speedup,
-            "budget_met": finished.tested.holds if own and not self.min_speedup else None,
+            "min_speedup": self.job.request.min_speedup,
+            "budget_met": finished.tested.holds if own and not self.job.request.min_speedup else None,
             "certificate": certificate,
             "review": self.review(review_file),
-            "reduced_decoding": finished.model.preprocess.reduced_decoding,
-            "batch": self.scorer.batch,
+            "reduced_decoding": self.design.spec.preprocess.reduced_decoding,
+            "batch": self.job.scorer.batch,
             "speedup": asdict(finished.speedup),
             "cost": self.cost(),
             "quality": self.quoted(quality),
             "indicative": not own or len(images) < 100,
-            "chosen": None if finished.design.alone else self.plan(finished.design.plan),
+            "chosen": None if self.shipped.plan is None else self.plan(self.shipped.plan),
             "stages": self.stages,
             "draft": self.draft(),
             "rare_classes": self.evidence.coverage.lacking_names if own else [],
-            "notes": notes + (self.task.findings(budget, quality, images.original) if own else []),
+            "notes": self.job.notes + (self.job.subject.task.findings(budget, quality, images.original) if own else []),
             "levers": self.levers(),
-            "unused_levers": [{"name": name, "why": why} for name, why in self.unused(no_draft).items()],
+            "unused_levers": [{"name": name, "why": why} for name, why in self.unused().items()],
             "candidates": [self.candidate(one) for one in self.outcome.tested if own and one.certificate.finite],
             "frontier": [self.trial(trial) for trial in self.found.trials if math.isfinite(trial.spent)],
             "reducers": [self.trial(trial) for trial in self.found.reducers if math.isfinite(trial.spent)],
             "classes": self.classes(),
-            "class_ious": self.task.class_rows(images.original, finished.outputs),
+            "class_ious": self.job.subject.task.class_rows(images.original, finished.outputs),
             "images": {
                 "own": own,
                 "labelled": int(labelled(images.labels).sum()),
                 "counts": {name: len(part) for name, part in self.parts.items()},
             },
-            "baseline": baseline(images, self.task) if own else None,
-            "kept": self.scorer.work.kept,
+            "baseline": baseline(images, self.job.subject.task) if own else None,
+            "kept": self.job.scorer.work.kept,
             "timing_rounds": finished.timings.rounds,
         }
 
     def with_names(self, report: Report, label_source: str) -> Report:
-        sample, names = self.sample, {name: part.names.tolist() for name, part in self.parts.items()}
+        sample, names = self.job.sample, {name: part.names.tolist() for name, part in self.parts.items()}
         return report | {
             "notes": sample.notes + report["notes"],
             "changed": self.evidence.changes(self.finished.outputs, self.finished.tested.changed),
@@ -110,14 +129,14 @@ class Findings:
 
     def certificate(self) -> dict[str, Any]:
         """Sample photos bound nothing. They can still show that an export is exact."""
-        tested, calibration = self.finished.tested, self.splits.calibration
+        tested, calibration = self.finished.tested, self.job.splits.calibration
         found = self.evidence.described(tested.certificate, tested.changed)
         if not calibration.own:
             blank = {"bound": None, "mean": None}
             found |= blank | {"conditions": [one | blank for one in found["conditions"]]}
             found |= {"evidence": "none", "images": 0, "independent_images": 0, "changed": None}
         found |= {"exact": tested.exact, "mild": tested.candidate.mild, "more_images": None, "wider": None}
-        if self.min_speedup:
+        if self.job.request.min_speedup:
             return {"verdict": None} | found
         if calibration.own and tested.certificate.certified:
             return {"verdict": "certified"} | found
@@ -140,10 +159,10 @@ class Findings:
     def quoted(self, quality: Quality) -> dict[str, Any]:
         """A drop on sample photos says little of the drop on the user's, so it is null."""
         drops = [name for name in quality if name.endswith(("_drop", "flips", "_iou"))]
-        return _plain(quality) | dict.fromkeys([] if self.splits.calibration.own else drops)
+        return _plain(quality) | dict.fromkeys([] if self.job.splits.calibration.own else drops)
 
     def cost(self) -> dict[str, Any]:
-        finished, batch = self.finished, self.scorer.batch
+        finished, batch = self.finished, self.job.scorer.batch
         timings, mean = finished.timings, finished.timings.milliseconds(SHIPPED)
         paths = [timings.milliseconds(name) for name in timings.seconds if name.isdecimal()]
         figures = {"milliseconds": mean, "slow_milliseconds": max([mean, *paths], key=lambda one: one.value)}
@@ -151,8 +170,8 @@ class Findings:
             figures["over_int8"] = timings.speedup(SHIPPED, over="int8")
         sizes = {
             "images_per_second": 1000 * batch / mean.value,
-            "file_mb": sum(map(len, finished.files.values())) / 1e6,
-            "memory_mb": self.scorer.backend.memory_mb(finished.model, finished.design.plan, finished.files, batch),
+            "file_mb": sum(map(len, finished.built.files.values())) / 1e6,
+            "memory_mb": memory_mb(finished.built, batch),
         }
         return {"over_int8": None} | _plain(figures) | sizes
 
@@ -161,22 +180,22 @@ class Findings:
         """Each one's time is that of an image which it answers, the stages before it included."""
         tested, timings, rows = self.finished.tested, self.finished.timings, []
         for number, stage in enumerate(tested.candidate.stages):
-            answered, timed = tested.route == number, str(number) if self.finished.design.cascade else SHIPPED
+            answered, timed = tested.route == number, str(number) if self.design.cascade else SHIPPED
             rows.append(
                 {
                     "description": stage.description,
-                    "draft": not isinstance(stage.model, Plan),
+                    "draft": stage.is_draft,
                     "threshold": (*tested.candidate.thresholds, None)[number],
                     "share": asdict(share_estimate(answered)),
                     "milliseconds": asdict(timings.milliseconds(timed)) if answered.any() else None,
-                    "gmacs": self.plan(stage.model)["gmacs"] if isinstance(stage.model, Plan) else stage.facts["gmacs"],
+                    "gmacs": self.design.stages[number].gmacs,
                 }
             )
         return rows
 
     def draft(self) -> dict[str, Any] | None:
         """The first draft. The share is that of all of them."""
-        if not self.finished.design.drafts:
+        if not self.design.drafts:
             return None
         candidate = self.finished.tested.candidate
         images = self.evidence.images.decoded(candidate.reduced_decoding)
@@ -189,13 +208,11 @@ class Findings:
 
     def levers(self) -> list[dict[str, Any]]:
         finished, timings = self.finished, self.finished.timings
-        # The first lever changes only the runtime, so its plan is also the original's.
-        plans = {ORIGINAL: finished.levers[self.scorer.backend.name]} | finished.levers
-        gmacs = {name: self.plan(plan)["gmacs"] for name, plan in plans.items()}
-        if finished.design.cascade or finished.design.alone:
+        gmacs = {name: self.plan(plan)["gmacs"] for name, plan in ({ORIGINAL: ()} | finished.levers).items()}
+        if self.design.cascade or self.design.alone:
             gmacs[SHIPPED] = float(np.cumsum([row["gmacs"] for row in self.stages])[finished.tested.route].mean())
-        cascade = f"{'Draft' if finished.design.drafts else 'Close calls in fp32'}, mean over images"
-        cascade = "The draft alone" if finished.design.alone else cascade
+        cascade = f"{'Draft' if self.design.drafts else f'Close calls in {self.design.stages[-1].precision}'}, mean over images"
+        cascade = "The draft alone" if self.design.alone else cascade
         return [
             {
                 "name": cascade if name == SHIPPED else name,
@@ -207,38 +224,35 @@ class Findings:
             for previous, name in zip([ORIGINAL, *gmacs], gmacs, strict=False)
         ]
 
-    def unused(self, no_draft: str) -> dict[str, str]:
+    def unused(self) -> dict[str, str]:
         """The levers that the model did not get, each with the reason."""
-        design, backend, rounded = self.finished.design, self.scorer.backend, self.found.rounded
-        if design.alone:
+        if (plan := self.shipped.plan) is None:
             return {}
+        job, reasons = self.job, dict[str, str]()
         needless = "No faster model with it was certified."
-        if self.min_speedup:
+        if job.request.min_speedup:
             needless = "A model without it was fast enough."
-        reasons = dict[str, str]()
-        if self.prepared.hopeless:
-            untried = dict.fromkeys(
-                [backend.low_precision, TOKEN_REDUCTION, "Draft"], "These images cannot certify it."
-            )
-            return untried | ({"Draft": no_draft} if no_draft else {}) | backend.inapplicable()
-        if design.plan.precision == "fp32":
-            reasons[backend.low_precision] = needless if rounded else "The model has no layers that it would speed up."
-            if rounded and (share := rounded.time / self.found.trials[0].time) > FASTER:
-                reasons[backend.low_precision] = f"On this machine it took {share:.0%} of float32's time."
-        if not design.plan.reduction.schedule:
-            reasons[TOKEN_REDUCTION] = needless
-        if self.task.resizes and not design.plan.size:
-            tried = any(trial.plan.size for trial in self.found.trials)
-            reasons[RESOLUTION] = needless if tried else "The model takes no smaller picture."
-        if not design.drafts:
-            reasons["Draft"] = no_draft or needless
-        if self.evidence.images.reducible.any() and not design.reduced_decoding:
+        if job.scope.hopeless:
+            needless = "These images cannot certify it."
+        for lever, obstacle in job.scorer.builder.obstacles.items():
+            tried = [trial for trial in self.found.trials if lever_in(trial.plan, lever)]
+            if obstacle or not (tried or job.scope.hopeless):
+                reasons[lever.title] = obstacle or "It could not have paid here, so it was not tried."
+            elif lever.precision and tried and tried[0].time > FASTER:
+                reasons[lever.title] = f"On this machine it took {tried[0].time:.0%} of float32's time."
+            else:
+                reasons[lever.title] = needless
+            if lever_in(plan, lever):
+                del reasons[lever.title]
+        if not self.design.drafts:
+            reasons["Draft"] = job.no_draft or needless
+        if self.evidence.images.reducible.any() and not self.shipped.reduced_decoding:
             reasons[REDUCED_DECODING] = "It is used only where it is certified."
-        return reasons | backend.inapplicable()
+        return reasons
 
     def classes(self) -> list[dict[str, Any]]:
         """Agreement on each class that the original names, the lowest first."""
-        if (labels := self.task.classes) is None:
+        if (labels := self.job.subject.task.classes) is None:
             return []
         before, after = self.evidence.images.original.argmax(-1), self.finished.outputs.argmax(-1)
         rows = [
@@ -254,14 +268,23 @@ class Findings:
 
     def pictures(self) -> Pictures:
         images = self.evidence.images
-        tokens = self.scorer.backend.token_pictures(self.finished.design.plan, images[:TOKEN_PICTURES])
+        vits = [stage.module for stage in self.design.stages if isinstance(stage.module, ViT)]
+        shown = images[:TOKEN_PICTURES]
+        tokens = token_pictures(vits[0], shown.pictures, shown.pixels()) if vits else []
         easy, hard = (images[self.drafted == path][:PATH_PICTURES].pictures for path in (True, False))
         changed = self.evidence.changed_pictures(self.finished.outputs, self.finished.tested.changed)
         return Pictures(tokens, changed, easy, hard)
 
     def plan(self, plan: Plan) -> dict[str, Any]:
-        own = {"precision": plan.precision, "size": plan.size and list(plan.size)}
-        return own | plan.reduction.model_dump(mode="json") | self.scorer.backend.described(plan)
+        builder = self.job.scorer.builder
+        variant = builder.variant(plan)
+        spec = variant.module.spec if isinstance(variant.module, ViT) else None
+        row: dict[str, Any] = {"precision": variant.precision, "size": None, "gmacs": variant.gmacs}
+        row |= (spec.reduction if spec else Reduction(shortcut=False)).model_dump(mode="json")
+        row["patches"] = spec and spec.architecture.patches
+        for lever in plan:
+            row |= lever.facts(builder)
+        return row | {"description": builder.in_words(plan)}
 
     def candidate(self, tested: Tested[Candidate]) -> dict[str, Any]:
         shipped = self.finished.tested
@@ -279,14 +302,14 @@ class Findings:
         }
 
     def trial(self, trial: Trial) -> dict[str, Any]:
-        images = self.splits.held_back[: len(trial.outputs)]
-        unlabelled = self.task.unlabelled(len(images))
+        images = self.job.splits.held_back[: len(trial.outputs)]
+        unlabelled = self.job.subject.task.unlabelled(len(images))
         return self.plan(trial.plan) | {
             "speedup": self.estimated(trial.time),
             "budget_spent": trial.spent,
-            "chosen": trial.plan == self.finished.design.plan and len(images) == len(self.splits.held_back),
+            "chosen": trial.plan == self.shipped.plan and len(images) == len(self.job.splits.held_back),
             "images": len(images),
-            "quality": self.quoted(self.scorer.budget.quality(images.original, trial.outputs, unlabelled)),
+            "quality": self.quoted(self.job.scorer.budget.quality(images.original, trial.outputs, unlabelled)),
         }
 
 

@@ -1,50 +1,50 @@
-"""Builds the very file that ships, certifies it once more, and times it against the original."""
+"""Certifies the candidates, builds the very file that ships, certifies that once more, and times it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from tersa.certify.evidence import Evidence
 from tersa.certify.images import ImageSet
-from tersa.certify.sequence import Outcome, Tested, judged, run_test
-from tersa.deploy.checked_export import CHECKED_BATCH, check_draft_export
-from tersa.deploy.folder import Files
-from tersa.deploy.modules import RuntimeModule
+from tersa.certify.sequence import Outcome, Tested, certify, judged, run_test
 from tersa.errors import TersaError
-from tersa.jobs.speedup.backends.base import Design, Plan
-from tersa.jobs.speedup.candidates import Candidate
-from tersa.jobs.speedup.search.scorer import FASTER, Scorer
+from tersa.graph.checks import CHECKED_BATCH
+from tersa.jobs.speedup.candidates import Candidate, size_penalty
+from tersa.jobs.speedup.drafting import class_notes
+from tersa.jobs.speedup.preparation import Job
+from tersa.jobs.speedup.searching import NOISE
+from tersa.jobs.speedup.shipping import check_exports, design_of
 from tersa.measure.intervals import Estimate
 from tersa.measure.timer import Timings, on_input, time_interleaved
 from tersa.models.outputs import OutputActivation, as_logits, is_finite
 from tersa.models.spec import Run
-from tersa.models.traced_spec import Signature
 from tersa.progress import notice
 from tersa.resources import trim_heap
+from tersa.search.builder import Built
+from tersa.search.plan import Plan, lever_in, with_lever
+from tersa.search.scorer import FASTER, Scorer
 
 ORIGINAL, SHIPPED = "Original", "Shipped"
-NOISE = 0.85  # an estimated speed and a measured one differ by about this factor
 
 
 def mean_time(tested: Tested[Candidate]) -> float:
-    """A candidate's time on the calibration set, as a multiple of the baseline's."""
+    """A candidate's time on the calibration set, as a multiple of the exact plan's."""
     return tested.candidate.mean_time(tested.route)
 
 
 def _preference(tested: Tested[Candidate]) -> tuple[bool, float]:
     """The best comes last. Reduced decoding counts first, as no model's time shows what it saves."""
-    return tested.candidate.reduced_decoding, -mean_time(tested)
+    return tested.candidate.reduced_decoding, -mean_time(tested) * size_penalty(tested.candidate.stages)
 
 
 @dataclass(frozen=True)
 class Finished:
     tested: Tested[Candidate]  # by the outputs of these very files
-    design: Design
-    model: RuntimeModule
-    files: Files
+    built: Built
     outputs: np.ndarray  # on the calibration set
-    levers: dict[str, Plan]  # each adds to the one before, up to the design's plan
+    levers: dict[str, Plan]  # each adds to the one before, up to the candidate's plan
     timings: Timings  # of the original, each lever, the shipped model and, in a cascade, each stage by its number
 
     @property
@@ -57,9 +57,11 @@ class Finisher:
     scorer: Scorer
     evidence: Evidence
     original: Run
-    original_time: float  # as a multiple of the baseline's
     activation: OutputActivation | None
-    signature: Signature | None
+
+    @cached_property
+    def original_time(self) -> float:
+        return self.scorer.original_time(self.original)
 
     @property
     def images(self) -> ImageSet:
@@ -75,7 +77,7 @@ class Finisher:
             candidate, expected = tested.candidate, NOISE * self.original_time / mean_time(tested)
             if best and (len(candidate.stages) >= stages or expected <= best.speedup.value):
                 continue
-            if best and best.design.reduced_decoding and not candidate.reduced_decoding:
+            if best and best.tested.candidate.reduced_decoding and not candidate.reduced_decoding:
                 continue
             finished = self.finish(tested)
             if remaining and not finished.tested.holds:  # rounding in the whole file has tipped an answer
@@ -102,32 +104,36 @@ class Finisher:
 
     def finish(self, tested: Tested[Candidate]) -> Finished:
         notice("Building the file, and testing and timing it as it will be served")
-        scorer, backend = self.scorer, self.scorer.backend
-        design = replace(tested.candidate.design(backend.exact), activation=self.activation, signature=self.signature)
-        scorer.free_memory()
-        pixels = self.images.batch(CHECKED_BATCH)
-        backend.check(design.plan, pixels)
-        for draft in design.drafts:
-            check_draft_export(draft, pixels, backend.run)
-        model, files = backend.ship(design)
-        served = self.images.decoded(design.reduced_decoding).outputs(model.session, scorer.batch, "Testing the file")
-        outputs, levers = as_logits(served, design.activation), backend.levers(design.plan)
-        tested = judged(tested.candidate, outputs, tested.route, self.evidence)
-        return Finished(tested, design, model, files, outputs, levers, self.time(tested, levers, model))
+        builder, candidate = self.scorer.builder, tested.candidate
+        builder.free_memory()
+        check_exports(builder, candidate, self.images.batch(CHECKED_BATCH))
+        built = builder.build(design_of(builder, candidate, self.activation))
+        images = self.images.decoded(candidate.reduced_decoding)
+        outputs = as_logits(images.outputs(built.runtime, self.scorer.batch, "Testing the file"), self.activation)
+        tested, levers = judged(candidate, outputs, tested.route, self.evidence), self.levers(candidate.plan or ())
+        return Finished(tested, built, outputs, levers, self.time(tested, levers, built.runtime))
 
-    def time(self, tested: Tested[Candidate], levers: dict[str, Plan], model: RuntimeModule) -> Timings:
+    def levers(self, plan: Plan) -> dict[str, Plan]:
+        """By their headings. The first changes only the runtime, and each of the others adds one lever."""
+        builder = self.scorer.builder
+        plans: dict[str, Plan] = {builder.target.runtime: ()}
+        for lever in filter(None, (lever_in(plan, kind) for kind in builder.levers)):
+            plans[lever.heading] = with_lever([*plans.values()][-1], lever)
+        return plans
+
+    def time(self, tested: Tested[Candidate], levers: dict[str, Plan], shipped: Run) -> Timings:
         """A cascade's mean weighs each stage's time by the share of the images that it answers."""
         trim_heap()
         stages, pixels = len(tested.candidate.stages), self.images.batch(self.scorer.batch)
         *earlier, last = levers
-        is_plan, build = stages == 1 and tested.candidate.has_fallback, self.scorer.backend.build
+        is_plan, build = stages == 1 and tested.candidate.has_fallback, self.scorer.builder.runtime
         runs = {ORIGINAL: self.original} | {name: build(levers[name]) for name in (earlier if is_plan else levers)}
         if is_plan:
-            seconds = time_interleaved(on_input(runs | {last: model.session}, pixels), time_limit=25).seconds
+            seconds = time_interleaved(on_input(runs | {last: shipped}, pixels), time_limit=25).seconds
             return Timings(seconds | {SHIPPED: seconds[last]})
         calls, images = on_input(runs, pixels), self.images.decoded(tested.candidate.reduced_decoding)
         for stage in range(stages):
-            calls |= on_input({str(stage): model.session}, self.one_batch(images[tested.route == stage]))
+            calls |= on_input({str(stage): shipped}, self.one_batch(images[tested.route == stage]))
         seconds = time_interleaved(calls, time_limit=25).seconds
         mean = sum((tested.route == stage).mean() * seconds[str(stage)] for stage in range(stages))
         return Timings(seconds | {SHIPPED: np.asarray(mean)})
@@ -138,3 +144,18 @@ class Finisher:
         if images:
             return images.batch(batch)
         return np.random.default_rng(0).normal(0, 9, (batch, *images.preprocess.shape)).astype(np.float32)
+
+
+def choose(job: Job, candidates: list[Candidate], evidence: Evidence) -> tuple[Outcome[Candidate], Finished]:
+    """Picks the model to ship."""
+    min_speedup = job.request.min_speedup
+    job.notes.extend(class_notes(job.splits, evidence, has_budget=not min_speedup))
+    if not any(min_speedup or evidence.allows(candidate.mild) for candidate in candidates):
+        raise TersaError(" ".join(["No draft could be made, so leave out --no-fallback.", *job.notes]))
+    finisher = Finisher(job.scorer, evidence, job.baseline, job.subject.activation)
+    if min_speedup:
+        finished = finisher.fast_enough(candidates, min_speedup)
+        return Outcome([], [finished.tested]), finished
+    notice(f"Testing the candidates, the mildest first, on {len(evidence.images):,} unseen images")
+    outcome = certify(candidates, evidence)
+    return outcome, finisher.fastest(outcome)

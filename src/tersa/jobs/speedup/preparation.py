@@ -1,65 +1,196 @@
 """All that comes before the search. Whatever would make a certificate worthless, or impossible, shows here."""
 
+import json
+import math
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
 
-from tersa.certify.budget import Budget, Tolerance
+from tersa.certify.classes import MILD
 from tersa.certify.history import History
-from tersa.certify.labels import GivenLabels
-from tersa.certify.sample import Sample
+from tersa.certify.images import ImageSet
+from tersa.certify.labels import GivenLabels, read_labels
+from tersa.certify.sample import Given, Sample, draw_sample
 from tersa.certify.shortfall import expected_shortfall, shortfall_of
 from tersa.certify.splits import Splits, split
-from tersa.jobs.speedup.backends.base import Backend
+from tersa.data.listing import Listing
+from tersa.deploy.atomic import check_destination
+from tersa.deploy.folder import Origin
+from tersa.errors import TersaError
+from tersa.jobs.speedup.cascade.drafts import Drafter, Student
+from tersa.jobs.speedup.cascade.teacher import Teacher
+from tersa.jobs.speedup.drafting import Drafting, plan_drafts, with_answered_training
 from tersa.jobs.speedup.reference import OriginalOutputs
+from tersa.jobs.speedup.request import Request
+from tersa.jobs.speedup.searching import DECISION_AIM, NOISE, Scope
+from tersa.jobs.speedup.subject import Subject
+from tersa.kinds.origin import origin_of
+from tersa.measure.machine import describe_machine
+from tersa.measure.operations import count_parameters
+from tersa.models.any_spec import signature_of
+from tersa.models.devices import find_device
+from tersa.models.spec import Run
 from tersa.progress import notice
 from tersa.report.verdict import Report, shortfall_lines
-from tersa.tasks.base import InferenceTask
+from tersa.search.builder import Builder
+from tersa.search.scorer import Aim, Scorer
+from tersa.search.work import Work
+
+BYTES_PER_PARAMETER = 9  # in the saved folder: int8, and float32 twice
 
 
 @dataclass(frozen=True)
-class Prepared:
+class Job:
+    """What the later steps start from."""
+
+    request: Request
+    subject: Subject
+    origin: Origin
+    sample: Sample
+    table: GivenLabels | None
     splits: Splits
-    backend: Backend
     reference: OriginalOutputs
-    budget: Budget
-    hopeless: bool  # whether the images could not certify even a model that changes nothing
+    scorer: Scorer
+    scope: Scope
+    drafting: Drafting | None
+    no_draft: str  # why there can be none
+    baseline: Run  # the original, as the target times it
+    notes: list[str]  # for the report
 
 
-@dataclass(frozen=True)
-class Preparation:
-    task: InferenceTask
-    tolerance: Tolerance
-    near_copies: str | None
-    seed: int
-    has_budget: bool  # and not a speed in its place
-    notes: list[str]
+def prepare(request: Request, subject: Subject, listed: Given | Listing) -> Job:
+    """Draws and splits the images, runs the original on them, and checks their labels."""
+    task, batch = subject.task, _served_batch(request, subject)
+    _check_options(request, subject)
+    one_stage, no_draft = _cascade_limits(request, subject)
+    student = Student.of(subject.draft) if subject.draft else None
+    origin = origin_of(subject.kind, subject.original)
+    work = Work(origin.probe, request.folder, request.resume)
+    if len(task.spec.output_shape) > 1:  # each task keeps its own sample of a map
+        work = work.within(task.name)
+    sample = draw_sample(listed, task, request.seed, request.folder_labels)
+    table = None if request.labels is None else read_labels(Path(request.labels), sample)
+    notes = subject.notes + sample.caveats + [f"There is no draft. {no_draft}"] * bool(no_draft and request.recover)
+    for note in filter(None, [(table.table if table else sample.listed).source, *sample.notes, *notes]):
+        notice(note)
 
-    def run(self, sample: Sample, table: GivenLabels | None, reference: OriginalOutputs) -> Prepared:
-        work, told = reference.work, len(sample.notes)
-        history = History.read(work.folder)
-        reference.check_kept(sample.images, self.task)
-        splits, history = split(sample, reference, history, self.seed, self.near_copies)
-        history.write(work.folder)
-
-        backend = reference.backend_for(splits.held_back)
-        reference = replace(reference, backend_for=lambda _: backend)
-        held_back = splits.held_back.answered_by(reference)
-        budget = self.task.budget(self.tolerance, held_back.original, self.notes)
-        if not budget.can_fail(held_back.original):
-            self.notes.append("This budget is so wide that no model could fail it, so it protects nothing.")
-            notice(self.notes[-1], always=True)
+    with work.starting():
+        told = len(sample.notes)
+        splits, reference, builder = _split(request, subject, sample, work)
+        scorer = _scorer(request, subject, builder, batch, notes)
         # The held-back images tell at once, but only the calibration set can tell for sure.
-        expected = None if splits.sample_photos else expected_shortfall(held_back, splits.calibration, budget)
-        self._announce(expected)
-
-        calibration = splits.calibration.checked(reference, table, budget, sample.notes)
+        expected = (
+            None if splits.sample_photos else expected_shortfall(scorer.images, splits.calibration, scorer.budget)
+        )
+        _announce(expected, request)
+        teacher = Teacher(scorer, reference, request.device)
+        drafter = Drafter(scorer, teacher, request.recover, request.seed, notes)
+        drafting, splits = (None, splits) if no_draft else plan_drafts(drafter, student, splits)
+        calibration = splits.calibration.checked(reference, table, scorer.budget, sample.notes)
         reference.check_varied()
         for note in sample.notes[told:]:
             notice(note)
-        found = shortfall_of(calibration, budget)
-        self._announce(None if expected else found)
-        splits = replace(splits, held_back=held_back, calibration=calibration)
-        return Prepared(splits, backend, reference, budget, hopeless=self.has_budget and bool(found))
+        found = shortfall_of(calibration, scorer.budget)
+        _announce(None if expected else found, request)
 
-    def _announce(self, shortfall: Report | None) -> None:
-        if shortfall and self.has_budget:
-            notice(" ".join(shortfall_lines(shortfall)), always=True)
+    splits = replace(splits, calibration=calibration)
+    hopeless = bool(found) and not request.min_speedup and request.fallback
+    drafting, splits = with_answered_training(None if hopeless else drafting, splits, teacher)
+    builder.training = splits.training
+    baseline = request.target.baseline(subject.original)
+    aim = _aim(request, subject, splits, scorer, baseline)
+    scope = Scope(aim, hopeless, one_stage, request.fallback, not request.min_speedup, splits.labelled)
+    return Job(
+        request, subject, origin, sample, table, splits, reference, scorer, scope, drafting, no_draft, baseline, notes
+    )
+
+
+def machine_of(request: Request) -> dict[str, Any]:
+    """Describes where the model will be timed."""
+    return describe_machine(find_device(request.target.device), request.threads)
+
+
+def _split(request: Request, subject: Subject, sample: Sample, work: Work) -> tuple[Splits, OriginalOutputs, Builder]:
+    """Of the parts, only the held-back one has the original's outputs yet."""
+
+    def exported(images: ImageSet) -> Run:
+        builder = builder_for(images, request.threads, work)
+        return builder.runtime(builder.exact)
+
+    builder_for = partial(Builder, subject.original, subject.vit, subject.task, request.target)
+    reference = OriginalOutputs(subject.original, request.device, work, exported)
+    history = History.read(work.folder)
+    reference.check_kept(sample.images, subject.task)
+    splits, history = split(sample, reference, history, request.seed, request.near_copies)
+    history.write(work.folder)
+
+    builder = builder_for(splits.held_back, request.threads, work)
+    builder.runtime(builder.exact)  # a model that cannot be exported fails before the long work
+    reference = replace(reference, exported=lambda _: builder.runtime(builder.exact))
+    builder.images = splits.held_back.answered_by(reference)
+    return replace(splits, held_back=builder.images), reference, builder
+
+
+def _scorer(request: Request, subject: Subject, builder: Builder, batch: int, notes: list[str]) -> Scorer:
+    budget = subject.task.budget(subject.tolerance, builder.images.original, notes)
+    if not budget.can_fail(builder.images.original):
+        notes.append("This budget is so wide that no model could fail it, so it protects nothing.")
+        notice(notes[-1], always=True)
+    scorer = Scorer(builder, budget, batch, json.dumps(machine_of(request)), request.call.arguments)
+    scorer.say_whether_times_hold()
+    return scorer
+
+
+def _aim(request: Request, subject: Subject, splits: Splits, scorer: Scorer, baseline: Run) -> Aim:
+    spent = MILD if splits.overlooks_a_class(scorer.budget) else DECISION_AIM if subject.task.drafts else 1
+    if not request.min_speedup:
+        return Aim(spent, math.inf)
+    return Aim(spent, NOISE * scorer.original_time(baseline) / request.min_speedup)
+
+
+def _announce(shortfall: Report | None, request: Request) -> None:
+    if shortfall and not request.min_speedup:
+        notice(" ".join(shortfall_lines(shortfall)), always=True)
+
+
+def _check_options(request: Request, subject: Subject) -> None:
+    """Refuses those that this model cannot follow."""
+    if subject.fitted and request.reducer:
+        raise TersaError("This model's weights are fitted to its reduction, so leave out --reducer.")
+    if subject.tier == 3 and request.reducer:
+        raise TersaError(f"Leave out --reducer, which is for vision transformers. {subject.explanation}")
+    ships_traced = subject.tier > 1 and (request.fallback or signature_of(subject.original.spec))
+    if ships_traced and not request.target.takes_traced:
+        raise TersaError(
+            "A model that is traced, in whole or in part, is made only for the CPU. Choose another target."
+        )
+    if request.folder:
+        check_destination(request.folder, request.replaces, BYTES_PER_PARAMETER * count_parameters(subject.task.spec))
+
+
+def _served_batch(request: Request, subject: Subject) -> int:
+    """An ONNX file with a fixed batch is timed at that size, as fewer images would take it as long."""
+    signature = signature_of(subject.original.spec)
+    fixed = (signature and signature.batch) or 1
+    if request.batch % fixed:
+        notice(f"The file takes {fixed} images at a time, so it is made for that batch size", always=True)
+    return fixed if request.batch % fixed else request.batch
+
+
+def _cascade_limits(request: Request, subject: Subject) -> tuple[bool, str]:
+    """Returns whether the model can have only one stage, and why it can have no draft, if it cannot."""
+    task, draft = subject.task, request.draft
+    if not task.drafts:
+        one_stage, reason = True, f"A draft must know when it is sure, which the task {task.name} does not show."
+    elif draft is False or subject.tolerance["max_drop"] == 0:
+        one_stage, reason = True, "It was turned off, or the budget is zero."
+    elif request.fallback and not request.target.cascades:
+        one_stage, reason = True, "On a GPU, a draft ships only with --no-fallback."
+    elif task.spec.preprocess.in_bands:
+        one_stage, reason = False, "Drafts are made only for grey and RGB images."
+    else:
+        return False, ""
+    if not (isinstance(draft, bool) and request.fallback):
+        raise TersaError(f"Leave out {'--no-fallback' if isinstance(draft, bool) else '--draft'}. {reason}")
+    return one_stage, reason

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from tersa.adapt.running import original_batch, original_run
 from tersa.adapt.source import Original, reproduces
 from tersa.certify.images import ImageSet
-from tersa.deploy.modules import original_batch, original_run
 from tersa.errors import TersaError
-from tersa.jobs.speedup.backends.base import Backend
-from tersa.jobs.speedup.work import Work
 from tersa.models.any_spec import signature_of
 from tersa.models.spec import Run
 from tersa.progress import notice
+from tersa.search.work import Work
 from tersa.tasks.base import InferenceTask
 
 KEY, CHECKED_IMAGES = "original", 4
@@ -28,7 +27,7 @@ class OriginalOutputs:
     model: Original
     device: torch.device
     work: Work
-    backend_for: Callable[[ImageSet], Backend]  # whose export may stand in for the original
+    exported: Callable[[ImageSet], Run]  # the exact plan, which may stand in for the original
 
     def __call__(self, images: ImageSet) -> np.ndarray:
         def announced() -> Run:
@@ -42,8 +41,7 @@ class OriginalOutputs:
         original = original_run(self.model, self.device)
         if len(images) < WORTH_AN_EXPORT or self.device.type != "cpu" or signature_of(self.model.spec):
             return original
-        backend, pixels = self.backend_for(images), images.batch(CHECKED_IMAGES)
-        run = backend.build(backend.exact)
+        run, pixels = self.exported(images), images.batch(CHECKED_IMAGES)
         return run if reproduces(torch.from_numpy(original(pixels)), torch.from_numpy(run(pixels))) else original
 
     def check_kept(self, images: ImageSet, task: InferenceTask) -> None:

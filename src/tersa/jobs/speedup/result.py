@@ -3,71 +3,60 @@
 import json
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tersa.certify.review import PAGE, REVIEW, Review
-from tersa.deploy.atomic import write_file
-from tersa.deploy.folder import INPUT, Origin
-from tersa.deploy.result import Result, Saved
+from tersa.deploy.atomic import keeping_work, write_file
+from tersa.deploy.modules import RuntimeModule
+from tersa.deploy.result import Result, Saved, write_result
 from tersa.deploy.resume import work_folder
 from tersa.errors import TersaError
+from tersa.graph.files import INPUT
 from tersa.jobs.speedup.findings import Findings
 from tersa.jobs.speedup.finish import Finished
-from tersa.jobs.speedup.tiers import Tier
+from tersa.jobs.speedup.shipping import to_save
+from tersa.jobs.speedup.subject import Subject
+from tersa.models.any_spec import signature_of
 from tersa.report.calls import Call
 from tersa.report.card import model_card
 from tersa.report.review import SAVED_AS
 from tersa.report.speedup import render
 from tersa.report.verdict import SPEEDUP_REPORT_VERSION, verdict
-from tersa.tasks.base import InferenceTask
 
 
-def finished_result(
-    findings: Findings,
-    facts: dict[str, Any],
-    notes: list[str],
-    no_draft: str,
-    review: Review,
-    origin: Origin,
-    call: Call,
-    inputs: tuple[Path, ...],
-) -> Result:
-    """Gathers the model, its reports and its private files, ready to be saved."""
+def saved_result(findings: Findings) -> Result:
+    """Gathers the model, its reports and its private files, and saves them if the user named a folder."""
+    job, finished, request = findings.job, findings.finished, findings.job.request
+    review = Review(job.subject.task, job.sample.listed, findings.evidence.images, findings.outcome.review, job.table)
+    if not (request.fallback or request.min_speedup or (findings.outcome.passed and finished.tested.holds)):
+        raise not_alone(finished, review, request.call)
+    with keeping_work(job.scorer.work.folder if request.folder else None):
+        result = _result(findings, review)
+        if request.folder:
+            write_result(result, request.folder, request.replaces)
+    return result
 
+
+def _result(findings: Findings, review: Review) -> Result:
     def write_private(output: Path, force: bool) -> None:
-        place = work.copy_to(output, force)
-        review.write(place, after_review(call, output))
+        place = job.scorer.work.copy_to(output, force)
+        review.write(place, after_review(job.request.call, output))
         write_file(place / "report.json", json.dumps(private, indent=1).encode())
         write_file(place / "report.html", page.encode(errors="replace"))
 
-    finished, backend, work = findings.finished, findings.scorer.backend, findings.scorer.work
-    folder = None if call.arguments["output"] is None else Path(call.arguments["output"])
-    file = review.file(work_folder(folder)).name if folder else REVIEW
-    public = {"format_version": SPEEDUP_REPORT_VERSION} | facts | findings.figures(notes, no_draft, file)
+    job, built, folder = findings.job, findings.finished.built, findings.job.request.folder
+    design, inputs = built.design, job.subject.inputs
+    public = findings.figures(review.file(work_folder(folder)).name if folder else REVIEW)
     public = {"verdict": verdict(public)} | public
-    private = findings.with_names(public, (review.given.table if review.given else findings.sample.listed).source)
-    private["original_folder"] = str(inputs[0]) if origin.place in ("folder", "file") else None
+    private = findings.with_names(public, (job.table.table if job.table else job.sample.listed).source)
+    private["original_folder"] = str(inputs[0]) if job.origin.place in ("folder", "file") else None
 
-    name, signature = folder.name if folder else "FOLDER", finished.design.signature
-    recipe = partial(
-        backend.target.recipe, cascade=finished.design.cascade, input_name=signature.input if signature else INPUT
-    )
+    name, signature = folder.name if folder else "FOLDER", signature_of(design.spec)
+    recipe = partial(built.target.recipe, cascade=design.cascade, input_name=signature.input if signature else INPUT)
     page = render(private, findings.pictures(), name, recipe(name))
-    texts = {
-        "report.json": json.dumps(public, indent=1),
-        "report.html": render(public, None, name, recipe(name)),
-    }
-    saved = Saved(
-        backend.to_save(finished.design, finished.model),
-        finished.files,
-        finished.design.plan.precision,
-        findings.scorer.batch,
-        texts,
-        backend.target.name,
-        model_card(public, recipe(".")),
-        origin,
-    )
-    return Result(finished.model, private, saved, inputs, write_private)
+    texts = {"report.json": json.dumps(public, indent=1), "report.html": render(public, None, name, recipe(name))}
+    card, batch = model_card(public, recipe(".")), job.scorer.batch
+    saved = Saved(to_save(built), built.files, design.precision, batch, texts, built.target.name, card, job.origin)
+    return Result(RuntimeModule(design.spec, built.runtime), private, saved, inputs, write_private)
 
 
 def after_review(call: Call, output: Path) -> str:
@@ -93,19 +82,19 @@ def not_alone(failed: Finished, review: Review, call: Call) -> TersaError:
     )
 
 
-def checked_result(name: str, tier: Tier, task: InferenceTask) -> Result:
+def checked_result(subject: Subject) -> Result:
     """Makes the result of --check, which has no model to save."""
-    spec = tier.original.spec
+    name, task, spec = subject.kind.name, subject.task, subject.original.spec
     report = {
         "format_version": SPEEDUP_REPORT_VERSION,
-        "verdict": f"{name} gets tier {tier.number}, and the task {task.name}{' is assumed' * (task.basis is None)}.",
+        "verdict": f"{name} gets tier {subject.tier}, and the task {task.name}{' is assumed' * (task.basis is None)}.",
         "model": name,
-        "tier": tier.number,
-        "tier_explanation": tier.explanation,
+        "tier": subject.tier,
+        "tier_explanation": subject.explanation,
         "task": task.reported,
         "task_assumed": task.basis is None,
         "input_shape": list(spec.preprocess.shape),
         "output_shape": list(spec.output_shape),
-        "notes": list(tier.original.notes),
+        "notes": list(subject.original.notes),
     }
-    return Result(tier.original.module, report, None)
+    return Result(subject.original.module, report, None)

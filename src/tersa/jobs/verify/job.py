@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tersa.adapt.classes import Classes
+from tersa.adapt.running import original_batch, original_run
 from tersa.certify.budget import named_limits
 from tersa.certify.classes import NO_CONDITION
 from tersa.certify.copies import by_answers, by_pixels, check_reading, one_of_each_group
@@ -27,7 +28,6 @@ from tersa.data.listing import Listing
 from tersa.data.near_copies import Seen
 from tersa.deploy.atomic import locked, write_file
 from tersa.deploy.folder import is_saved
-from tersa.deploy.modules import original_batch, original_run
 from tersa.deploy.resume import work_folder
 from tersa.errors import TersaError
 from tersa.jobs.verify.drift import drift

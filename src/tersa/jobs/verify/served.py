@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tersa.certify.images import ImageSet
-from tersa.deploy.targets import open_folder
+from tersa.deploy.opening import open_folder, target_of
 from tersa.jobs.verify.shipped import Shipped
 from tersa.measure.intervals import mean_estimate, share_estimate
 from tersa.models.outputs import as_logits
@@ -50,7 +50,7 @@ def serve(
     notice(f"Running {shipped.folder.name}")
     trim_heap()
     manifest, seconds, accepted = shipped.manifest, list[float](), list[bool]()
-    if manifest.target != "cuda":
+    if target_of(shipped.folder, manifest).made_for == "cpu":
         device = "cpu"
     elif device == "cpu":
         notes.append("This model is for a GPU, but ran on the CPU, which rounds otherwise. Add --device cuda.")

@@ -10,39 +10,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tersa.certify.budget import DecisionBudget
 from tersa.certify.images import ImageSet
 from tersa.data.augment import turned
+from tersa.jobs.speedup.cascade.views import Orientation
 from tersa.models.draft import Draft, as_choices
-from tersa.models.spec import Run
 from tersa.models.vit import ViT
 from tersa.progress import track
 from tersa.training.checkpoint import Checkpoint
 from tersa.training.cluster import Cluster
 from tersa.training.loop import Loop, Plan, Task, decays
 
-BATCH = 32
+BATCH = 16  # a larger one's maps are too big for the allocator to keep, which can halve the speed
+MIXED_SHARE = 0.5  # of the views
 MOST_VIEWS = 48  # of each image; more would only learn them by heart
-NETWORK_RATE, VIT_RATE = 2e-3, 1e-4
+NETWORK_RATE, VIT_RATE = 1e-3, 1e-4
 TEMPERATURE = 2.0
 LOGIT_WEIGHT = 0.25  # of the logits' squared error, which keeps them on the original's scale
 SMALLEST_CROP = 0.8  # of each side
-SAME_ANSWER = 0.85  # the share of images on which the original must keep its answer, for a change of view to be used
-
-Orientation = tuple[bool, int]  # whether a picture is mirrored, and its quarter turns
-
-
-def orientations(original: Run, images: ImageSet, budget: DecisionBudget) -> list[Orientation]:
-    """Finds the turns and mirrorings that keep the original's answers. Leaves have no up, but digits do."""
-
-    def keeps(mirrored: bool, turns: int) -> bool:
-        views = ImageSet.of([turned(picture, mirrored, turns) for picture in some.pictures], images.preprocess)
-        return bool((budget.gaps(some.original, views.outputs(original, 4, "")) > 0).mean() >= SAME_ANSWER)
-
-    some, (height, width) = images[:BATCH], images.preprocess.crop
-    step = 1 if height == width else 2
-    mirrors, turns = [False, True] if keeps(True, 0) else [False], range(0, 4, step) if keeps(False, step) else [0]
-    return [(mirrored, count) for mirrored in mirrors for count in turns]
 
 
 @dataclass
@@ -50,6 +34,7 @@ class Imitation(Task):
     """A view keeps the logits of its plain image, so the original runs once an image."""
 
     images: ImageSet
+    mixed: ImageSet
     orientations: list[Orientation]
     frozen: list[nn.Module]
     seed: int
@@ -60,10 +45,16 @@ class Imitation(Task):
 
     def batches(self, indices: list[list[int]], epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
         for batch in indices:
-            images = self.images[np.array(batch) % len(self.images)]
-            views = self.views(images.pictures, np.random.default_rng([self.seed, *batch]))
-            pixels = torch.from_numpy(images.preprocess.normalize(views))
-            yield pixels.to(self.device), torch.from_numpy(images.original).to(self.device)
+            random = np.random.default_rng([self.seed, *batch])
+            mixed = round(MIXED_SHARE * len(batch)) if self.mixed else 0
+            parts = (
+                self.images[np.array(batch[mixed:]) % len(self.images)],
+                self.mixed[random.integers(len(self.mixed) or 1, size=mixed)],
+            )
+            views = self.views([picture for part in parts for picture in part.pictures], random)
+            targets = np.concatenate([part.original for part in parts])
+            pixels = self.images.preprocess.normalize(views)
+            yield torch.from_numpy(pixels).to(self.device), torch.from_numpy(targets).to(self.device)
 
     def views(self, pictures: list[np.ndarray], random: np.random.Generator) -> np.ndarray:
         """Draws a view of each picture. They share one size, from which the draft resizes them."""
@@ -116,8 +107,8 @@ def distil(
     return progress.step * BATCH, (time.monotonic() - started) / 60
 
 
-def early_layers(draft: Draft) -> list[nn.Module]:
-    """A pretrained network's layers of large maps. They would take most of a step's time, and have least to learn."""
+def frozen_layers(draft: Draft) -> list[nn.Module]:
+    """A pretrained network's layers of large maps, and its depthwise ones. They are slow, and have least to learn."""
     if isinstance(draft.trunk, ViT) or len(draft.spec.taps) < 2:
         return []
     modules = list(draft.trunk.backbone.modules())
@@ -125,7 +116,8 @@ def early_layers(draft: Draft) -> list[nn.Module]:
     layers = [module for module in modules[: modules.index(last) + 1] if [*module.parameters(recurse=False)]]
     variances = (layer.get_buffer("running_var") for layer in layers if isinstance(layer, nn.BatchNorm2d))
     untrained = any((variance == 1).all() for variance in variances)
-    return [] if untrained else layers
+    depthwise = [module for module in modules if isinstance(module, nn.Conv2d) and module.groups > 1]
+    return [] if untrained else layers + depthwise
 
 
 def distillation_loss(logits: Tensor, targets: Tensor, multilabel: bool = False) -> Tensor:

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from tersa.certify.images import ImageSet
 from tersa.data.degrade import DEGRADATIONS
-from tersa.deploy.export_draft import UNCERTAINTIES, Observed
-from tersa.jobs.speedup.cascade.ridge import fit_ridge, standardization
-from tersa.models.draft import STATISTICS
+from tersa.measure.ridge import fit_ridge, standardization
+from tersa.models.draft import STATISTICS, UNCERTAINTIES, Observed
 from tersa.models.spec import Limits
 
 GUARD_IMAGES, DIRECTIONS = 512, 64

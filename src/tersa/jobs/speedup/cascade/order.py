@@ -13,12 +13,13 @@ import numpy as np
 
 from tersa.certify.budget import DecisionBudget
 from tersa.certify.images import ImageSet
-from tersa.jobs.speedup.backends.base import Plan
-from tersa.jobs.speedup.candidates import Candidate, Stage, plan_stage
-from tersa.jobs.speedup.search.scorer import FASTER, Scorer, Trial
+from tersa.jobs.speedup.candidates import Candidate, Stage, plan_stage, size_penalty
+from tersa.search.plan import only_rounds
+from tersa.search.scorer import FASTER, Scorer, Trial
 
 TRADE_OFFS = np.geomspace(1e6, 1e-2, 400)
 STAGE_PENALTY = 1.07  # a further stage must save this much time, for the size and the memory that it takes
+MOST_DRAFTS = 2
 FIRST_RISK = 0.02  # of the budget; each milder candidate would be one more chance to stop, and gain little
 HEAVY_TAILS = 1.5  # rounding and merging move a few logits much further than their mean error tells
 BLUR = np.linspace(-1, 1, 32)  # so few images leave gaps among their margins, where a model would seem never to err
@@ -39,7 +40,7 @@ class ErrorModel:
             return cls(stage, margins.repeat(len(BLUR)), math.inf)
         ours, theirs = margins[passing], backing[passing]
         slope = ours @ theirs / max(ours @ ours, np.finfo(float).tiny)
-        noise = abs(theirs - slope * ours).mean() * (HEAVY_TAILS if isinstance(stage.model, Plan) else 1)
+        noise = abs(theirs - slope * ours).mean() * (1 if stage.is_draft else HEAVY_TAILS)
         blurred = abs(margins[:, None] + np.quantile(ours, 0.15) * BLUR)
         blurred[~passing] = -np.inf
         return cls(stage, blurred.ravel(), float(noise / slope) if slope > 0 else math.inf)
@@ -77,7 +78,7 @@ class CascadeEstimate:
 
     @property
     def penalized_time(self) -> float:
-        return float(self.times.mean() * STAGE_PENALTY ** len(self.thresholds))
+        return float(self.times.mean() * STAGE_PENALTY ** len(self.thresholds) * size_penalty(self.stages))
 
     def cost(self, trade_off: float) -> float:
         return self.penalized_time + trade_off * float(self.risks.mean())
@@ -89,7 +90,7 @@ class CascadeEstimate:
 
 def cascades(scorer: Scorer, pareto_front: list[Trial], drafts: list[Stage]) -> list[Candidate]:
     """The first is the exact plan. Each of the others is the safest that is clearly faster than the one before."""
-    budget, images, branches = cast(DecisionBudget, scorer.budget), scorer.images, scorer.backend.target.branches
+    budget, images, branches = cast(DecisionBudget, scorer.budget), scorer.images, scorer.builder.target.branches
     allowed = budget.allowed_changes(images.original)
 
     def fitted(stages: Iterable[Stage]) -> list[ErrorModel]:
@@ -99,20 +100,37 @@ def cascades(scorer: Scorer, pareto_front: list[Trial], drafts: list[Stage]) -> 
     options = [CascadeEstimate.alone(errors).option(allowed) for errors in single]
     plans = fitted(plan_stage(scorer, trial, in_cascade=True) for trial in pareto_front)
     last = list(map(CascadeEstimate.alone, plans))
+    # A close call goes to a plan that only rounds. In the same precision, the two share their weights.
+    whole = [number for number, trial in enumerate(pareto_front) if only_rounds(trial.plan)]
+    pairs = [(plans[first], last[second]) for second in whole for first in range(second + 1, len(plans)) if branches]
     by_time = fitted(sorted(drafts, key=lambda stage: stage.time))
-    most_drafts = len(drafts) if branches else 1
+    most_drafts = MOST_DRAFTS if branches else 1
     chains = [chain for count in range(1, 1 + most_drafts) for chain in combinations(by_time, count)]
 
     # The guards send every unusual image to the fallback, so that must be within the budget by itself.
-    exact = pareto_front[0]
-    fallbacks = {one.stages: one for one, trial in zip(last, pareto_front, strict=True) if _only_rounds(trial, exact)}
+    # Slight rounding tips close calls both ways, so it loses far fewer answers than it changes.
+    fallbacks = {last[number].stages: last[number] for number in whole if pareto_front[number].spent <= 1}
     for trade_off in TRADE_OFFS:
-        checked = [last[0].behind(errors, trade_off) for errors in plans[1:]] if branches else []
+        checked = [second.behind(first, trade_off) for first, second in pairs]
         fallbacks |= {one.stages: one for one in (*last, *checked) if one.risks.mean() <= allowed}
         drafted = [_chained(chain, fallback, trade_off) for chain in chains for fallback in fallbacks.values()]
         options += [one.option(allowed) for one in (*checked, *drafted)]
 
     return _in_order(options)
+
+
+def share_passed_on(scorer: Scorer, drafts: list[Stage], labelled: int) -> float:
+    """About the least share of the images that one of the drafts could leave to the fallback, within the budget.
+
+    Labels show which changes are losses. Those cancel, until chance alone would fill the budget.
+    """
+    budget = cast(DecisionBudget, scorer.budget)
+    allowed = budget.allowed_changes(scorer.images.original)
+    changes, shares = max(allowed / 2, labelled * allowed**2), []
+    for errors in (ErrorModel.fit(stage, scorer.images, budget) for stage in drafts):
+        risks = np.sort(errors.risks[np.isfinite(errors.margins)])
+        shares.append(1 - (risks.cumsum() <= changes * len(errors.margins)).sum() / len(errors.margins))
+    return min(shares)
 
 
 def _in_order(options: list[Option]) -> list[Candidate]:
@@ -129,11 +147,6 @@ def _in_order(options: list[Option]) -> list[Candidate]:
         if option.time <= FASTER * order[-1].time:
             order.append(option)
     return [option.candidate for option in order]
-
-
-def _only_rounds(trial: Trial, exact: Trial) -> bool:
-    """Slight rounding tips close calls both ways, so it loses far fewer answers than it changes."""
-    return trial.plan.reduction == exact.plan.reduction and trial.spent <= 1
 
 
 def _chained(drafts: tuple[ErrorModel, ...], fallback: CascadeEstimate, trade_off: float) -> CascadeEstimate:

@@ -1,0 +1,96 @@
+"""The rows of `suite.py`. Run as a program, it makes one row's folder, with only what the manual describes.
+
+So it runs on an earlier release too: python benchmarks/suite_rows.py HOME ROW FOLDER
+"""
+
+import csv
+import json
+import resource
+import shutil
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import tersa
+
+THREADS = 2
+VIT, DINO, SIGLIP = "google/vit-base-patch16-224", "facebook/dinov2-small", "google/siglip-base-patch16-224"
+CNNS = {"leaves-resnet": "timm/resnet50.a1_in1k", "leaves-convnext": "timm/convnext_tiny.in12k_ft_in1k"}
+
+
+@dataclass(frozen=True)
+class Row:
+    """Its paths start at the suite's home."""
+
+    title: str
+    model: str
+    images: str
+    unseen: str | None  # or else the calibration set
+    options: dict = field(default_factory=dict)
+    resumes: str | None = None  # the row whose work it goes on from
+    reviewed: bool = False
+
+
+UNLABELLED, LABELLED, VALIDATION, OTHERS = "data/leaves-unlabelled", "data/leaves", "data/leaves/val", "other-leaves"
+ROWS = {
+    "leaves": Row("ViT-B/16 on leaves, no labels", "leaves-vit", UNLABELLED, VALIDATION),
+    "reviewed": Row("The same, after the review", "leaves-vit", UNLABELLED, VALIDATION, {}, "leaves", reviewed=True),
+    "labelled": Row("The same, with a labelled folder", "leaves-vit", LABELLED, OTHERS),
+    "photos-2": Row("ViT-B/16 on photos, `--max-drop 2`", VIT, "photos", None, {"max_drop": 2}),
+    "photos-1": Row("The same, `--max-drop 1`", VIT, "photos", None, {"max_drop": 1}, "photos-2"),
+    "resnet": Row("ResNet-50 on leaves, no labels", "leaves-resnet", UNLABELLED, VALIDATION),
+    "resnet-labelled": Row("The same, with a labelled folder", "leaves-resnet", LABELLED, OTHERS),
+    "convnext": Row("ConvNeXt-T on leaves, no labels", "leaves-convnext", UNLABELLED, VALIDATION),
+    "convnext-labelled": Row("The same, with a labelled folder", "leaves-convnext", LABELLED, OTHERS),
+    "dino": Row("DINOv2-small's embeddings", DINO, "some-photos", "other-photos"),
+    "dino-0.97": Row(
+        "The same, `--min-cosine 0.97`", DINO, "some-photos", "other-photos", {"min_cosine": 0.97}, "dino"
+    ),
+    "siglip": Row("SigLIP's embeddings", SIGLIP, "some-photos", "other-photos"),
+    "cells": Row(
+        "The cells' segmenter, `--max-drop 5`", "segmenter", "segmenter/train", "segmenter/test", {"max_drop": 5}
+    ),
+}
+
+
+def model_of(row, home):
+    """The model, and the options that describe it."""
+    if row.model != "segmenter":
+        return (home / row.model if (home / row.model).exists() else row.model), {}
+    from cells_segmenter import CLASSES, PREPROCESS, Segmenter
+
+    return Segmenter(home / row.model).eval(), {"task": "segment", "classes": CLASSES, "preprocess": PREPROCESS}
+
+
+def true_labels(home):
+    with (home / "data/leaves-answers.csv").open(encoding="utf-8") as file:
+        return {row["file"]: row["label"] for row in csv.DictReader(file)}
+
+
+def filled_review(work, home):
+    """The data set's own labels stand in for a reviewer."""
+    with (work / "review.csv").open(encoding="utf-8-sig") as file:
+        asked, labels = [row["file"] for row in csv.DictReader(file)], true_labels(home)
+    with (filled := work.with_suffix(".csv")).open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("file", "label"), *((name, labels[name]) for name in asked)])
+    return filled
+
+
+def make(home, row, folder):
+    started, work = time.monotonic(), Path(f"{folder}.work")
+    model, options = model_of(row, home)
+    if row.resumes:
+        shutil.copytree(folder.with_name(f"{row.resumes}.work"), work, dirs_exist_ok=True)
+    if row.reviewed:
+        options["labels"] = filled_review(work, home)
+    tersa.speedup(model, home / row.images, threads=THREADS, output=folder, resume=True, **options, **row.options)
+    cost = {
+        "minutes": (time.monotonic() - started) / 60,
+        "gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
+    }
+    (work / "command.json").write_text(json.dumps(cost))
+
+
+if __name__ == "__main__":
+    make(Path(sys.argv[1]), ROWS[sys.argv[2]], Path(sys.argv[3]))

@@ -1,0 +1,71 @@
+"""The layers of a graph that can run in int8."""
+
+from typing import NamedTuple
+
+import numpy as np
+from onnx_ir import Graph, Node, Value
+
+from tersa.graph.nodes import LAYER, array, is_constant, only_reader, operand, options, static_shape
+
+FEWEST_WEIGHTS = 256
+
+
+class Layer(NamedTuple):
+    node: Node
+    output: Value  # with its bias added
+    added: Value | None  # that bias
+
+    @property
+    def name(self) -> str:
+        return str(self.node.outputs[0].name)
+
+    @property
+    def is_conv(self) -> bool:
+        return self.node.op_type == "Conv"
+
+    @property
+    def input(self) -> Value:
+        return operand(self.node, 0)
+
+    @property
+    def weight(self) -> np.ndarray:
+        """Its first axis is the output's."""
+        weight = array(self.node.inputs[1])
+        return weight if self.is_conv or options(self.node).get("transB") else weight.T
+
+    @property
+    def bias(self) -> np.ndarray:
+        return np.zeros(len(self.weight), np.float32) if self.added is None else array(self.added)
+
+
+def layers(graph: Graph) -> list[Layer]:
+    """Lists those that the front end marked, and that are worth quantising."""
+    return [layer for node in graph if LAYER in node.meta and (layer := _layer(node))]
+
+
+def _layer(node: Node) -> Layer | None:
+    output, bias, settings = node.outputs[0], next(iter(node.inputs[2:]), None), options(node)
+    layer = Layer(node, output, bias)
+    outputs = layer.weight.shape[:1]
+    if bias and not (is_constant(bias) and array(bias).shape == outputs):
+        return None
+    if layer.is_conv:  # one of a single position, as in squeeze-and-excitation, has nothing to gain
+        plain = layer.weight.ndim == 4 and settings.get("auto_pad", "NOTSET") == "NOTSET"
+        return layer if plain and static_shape(output)[2:] != (1, 1) else None
+    scaled = settings.get("transA", 0) or (settings.get("alpha", 1), settings.get("beta", 1)) != (1, 1)
+    if layer.weight.ndim != 2 or layer.weight.size < FEWEST_WEIGHTS or scaled:
+        return None
+    if not bias and (add := only_reader(output, ["Add"])):
+        other = add.inputs[add.inputs[0] is output]
+        if is_constant(other) and array(other).shape == outputs:
+            return Layer(node, add.outputs[0], other)
+    return layer
+
+
+def norm_before(x: Value) -> Node | None:
+    """Returns the normalisation that gives this value, if a scale for each channel can be folded into it."""
+    norm = x.producer()
+    if norm is None or norm.op_type not in ("LayerNormalization", "RMSNormalization") or x is not norm.outputs[0]:
+        return None
+    weights = list(filter(None, norm.inputs[1:]))
+    return norm if all(is_constant(weight) and array(weight).ndim == 1 for weight in weights) else None

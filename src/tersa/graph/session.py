@@ -1,0 +1,63 @@
+"""Runs an ONNX file. It does not import torch."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as state
+
+from tersa.errors import TersaError
+from tersa.graph.files import ONNX_DATA, onnx_files
+from tersa.models.runtime import Runtime
+from tersa.resources import default_threads, trim_heap
+
+onnxruntime.disable_telemetry_events()
+
+RUNTIME_ERRORS = (
+    state.Fail,
+    state.InvalidArgument,
+    state.InvalidGraph,
+    state.InvalidProtobuf,
+    state.NotImplemented,
+    state.RuntimeException,
+)
+DRAFTED = "drafted"  # inside a cascade's file: 1 for each image that a draft answered, and 0 for the others
+# A model that has only that output, as bytes, since onnx is slow to import. Protocol buffers merge when joined.
+DRAFTED_OUTPUT = b": b\x1e\n\x07drafted\x12\x13\n\x11\x08\x01\x12\r\n\x07\x12\x05batch\n\x02\x08\x01"
+
+
+class Session(Runtime):
+    name = "ONNX Runtime"
+
+    def __init__(
+        self,
+        model: bytes | Path,
+        threads: int | None = None,
+        cascade: bool = False,
+        workers: int = 1,
+        provider: tuple[str, dict[str, Any]] | None = None,
+    ) -> None:
+        """The threads are shared among `workers` calls at a time."""
+        options = onnxruntime.SessionOptions()
+        if isinstance(model, bytes):
+            if data := onnx_files(model).get(ONNX_DATA):
+                options.add_external_initializers_from_files_in_memory([ONNX_DATA], [data], [len(data)])
+            model = model + DRAFTED_OUTPUT if cascade else model
+        options.intra_op_num_threads = (threads or default_threads()) // workers
+        options.log_severity_level = 4  # what it would log as an error, it also raises
+        # Threads that spin between calls would take the cores from decoding, or from the model timed next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._session = onnxruntime.InferenceSession(model, options, providers=[provider or "CPUExecutionProvider"])
+        if provider and provider[0] not in self._session.get_providers():  # it would go on, on the CPU
+            raise TersaError(f"ONNX Runtime could not start its {provider[0]}. Check its versions of CUDA and cuDNN.")
+        # The session keeps the whole file, only to start again with another provider if this one fails.
+        self._session.disable_fallback()
+        self._session._model_bytes = None
+        trim_heap()  # loading frees as much again as the model holds
+        first = self._session.get_inputs()[0]
+        self._input, batch = first.name, first.shape[0]
+        self.fixed_batch = batch if isinstance(batch, int) and batch > 0 else None
+
+    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
+        return self._session.run(None, {self._input: pixels})

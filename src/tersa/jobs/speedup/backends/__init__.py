@@ -1,1 +1,0 @@
-"""Turns a plan into something that runs, for each kind of model."""

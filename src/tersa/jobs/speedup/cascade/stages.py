@@ -1,0 +1,122 @@
+"""Turns drafts into stages: each in the better of its precisions, with its guards, and timed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from onnx_ir import Graph
+
+from tersa.adapt.source import FunctionModule
+from tersa.certify.images import ImageSet
+from tersa.graph.from_draft import draft_graph, trace_trunk
+from tersa.jobs.speedup.candidates import Stage
+from tersa.jobs.speedup.cascade.guards import fit_guards, guard_limits, guarded_margins
+from tersa.models.draft import UNCERTAINTIES, Draft, Observed
+from tersa.models.spec import Run
+from tersa.models.traced_spec import TracedSpec
+from tersa.progress import showing_progress
+from tersa.search.builder import Builder, Built
+from tersa.search.plan import Plan
+from tersa.search.scorer import Scorer
+from tersa.search.work import as_arrays, as_tensors
+from tersa.targets.design import Design, Variant
+
+TIMED_ROUNDS = 24  # a draft's rounds are so short that one busy second would spoil the usual dozen
+ROUNDING_PAYS = 0.9  # of float32's time
+HARMLESS = 1.1  # times its distortion in float32, with which a rounded draft takes that one's place
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    """A draft whose guards are yet to be fitted."""
+
+    model: Draft
+    name: str
+    facts: dict[str, Any] = field(default_factory=lambda: {"views": 0, "minutes": 0.0})  # for the report
+
+
+@dataclass(frozen=True, eq=False)
+class _Form:
+    """A draft in one precision."""
+
+    trained: Trained
+    plan: Plan
+    trunk: Callable[[], Graph | None]
+    builder: Builder
+
+    def variant(self, draft: Draft) -> Variant:
+        return self.builder.variant(self.plan, Variant(draft, lambda: draft_graph(draft, self.trunk())))
+
+
+def observer(builder: Builder, variant: Variant) -> Built:
+    """A model whose rows hold the fields of `Observed`."""
+    draft = variant.module
+    spec = TracedSpec(traced="draft", preprocess=draft.preprocess, output_shape=(draft.observed_width,))
+    observed = Variant(FunctionModule(draft, type(draft).observed), lambda: variant.graph, variant.precision)
+    return builder.build(Design(spec, (observed,)))
+
+
+def observed(built: Built, images: ImageSet, classes: int) -> Observed:
+    """Runs an `observer`."""
+    return Observed.of(images.outputs(built.runtime, 8, "Running a draft"), classes)
+
+
+def draft_stages(scorer: Scorer, drafts: list[Trained], known: ImageSet, unseen: ImageSet) -> list[Stage]:
+    """Their guards are fitted to the `known` images, and get their limits on the `unseen` ones."""
+    builder = scorer.builder
+    plans: list[Plan] = [(), *((lever(),) for lever in builder.obstacles if lever.precision)]
+    forms = [
+        _Form(one, plan, partial(builder.remembered, one, partial(trace_trunk, one.model)), builder)
+        for one in drafts
+        for plan in plans
+    ]
+    built = {form: observer(builder, form.variant(form.trained.model)) for form in forms}
+    # They are timed together, as the choice between them turns on a tenth of a millisecond.
+    runs = {f"{number} {one.digest}": partial(getattr, one, "runtime") for number, one in enumerate(built.values())}
+    times = dict(zip(forms, scorer.times(runs, TIMED_ROUNDS, batch=1), strict=True)) if forms else {}
+    kept = [
+        form
+        for start in range(0, len(forms), len(plans))
+        for form in _worth_trying(scorer, forms[start : start + len(plans)], built, times)
+    ]
+    return [_stage(scorer, form, built[form], times[form], known, unseen) for form in kept]
+
+
+def _worth_trying(
+    scorer: Scorer, forms: list[_Form], built: dict[_Form, Built], times: dict[_Form, float]
+) -> list[_Form]:
+    """Of one draft's forms, of which the first is in float32."""
+
+    def distortion(form: _Form) -> float:
+        with showing_progress(False):
+            return scorer.distortion(observed(built[form], scorer.images, form.trained.model.spec.classes).logits)
+
+    plain, *others = forms
+    faster = [form for form in others if times[form] <= ROUNDING_PAYS * times[plain]]
+    return faster if any(distortion(form) <= HARMLESS * distortion(plain) for form in faster) else [plain, *faster]
+
+
+def _stage(scorer: Scorer, form: _Form, unguarded: Built, time: float, known: ImageSet, unseen: ImageSet) -> Stage:
+    def rows(images: ImageSet) -> list[np.ndarray]:
+        def model() -> Run:
+            return lambda pixels: built.runtime(pixels)[:, : classes + UNCERTAINTIES]
+
+        return np.split(scorer.local.outputs(built.digest, images, model, 8, "Running a draft"), [classes], axis=1)
+
+    def guards() -> dict[str, np.ndarray]:
+        return as_arrays(fit_guards(partial(observed, unguarded, classes=classes), known))
+
+    classes = form.trained.model.spec.classes
+    fitted = scorer.guiding.once(f"guards of {unguarded.digest} on {known.key}", guards)
+    variant = form.variant(draft := form.trained.model.with_guards(as_tensors(fitted)))
+    built = observer(scorer.builder, variant)
+    limits = guard_limits(rows(unseen)[1])
+    draft.spec = draft.spec.model_copy(update={"limits": limits})
+
+    words = [lever.words(scorer.builder) for lever in form.plan]
+    description = " ".join([form.trained.name, "at", "×".join(map(str, draft.spec.size)), *words])
+    scorer.announce(f"a draft, {description}", time)
+    facts = form.trained.facts | {"gmacs": variant.gmacs, "precision": variant.precision}
+    return Stage(variant, description, time, lambda x: rows(x)[0], lambda x: guarded_margins(rows(x)[1], limits), facts)

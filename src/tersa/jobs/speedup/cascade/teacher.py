@@ -1,0 +1,26 @@
+"""The fastest form of the original that is near enough to it for a draft to learn from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from tersa.certify.images import ImageSet, Reference
+from tersa.search.scorer import FASTER, Scorer
+
+NEAR_ENOUGH = 1.0  # of the budget; a draft's own error is several times that
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """Call it with images that only train."""
+
+    scorer: Scorer
+    reference: Reference
+    device: torch.device  # where that runs
+
+    def __call__(self, images: ImageSet) -> np.ndarray:
+        rounded = self.scorer.rounded if self.device.type == "cpu" else None
+        if rounded and rounded.time <= FASTER and rounded.spent <= NEAR_ENOUGH:
+            return self.scorer.outputs(rounded.plan, images, guiding=True)
+        return self.reference(images)

@@ -1,0 +1,52 @@
+"""What a draft learns from, beside the images as they are."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from tersa.certify.budget import DecisionBudget
+from tersa.certify.images import ImageSet, Reference
+from tersa.data.augment import turned
+from tersa.data.spool import Spool
+from tersa.progress import notice, showing_progress
+
+ASKED_IMAGES = 32
+SAME_ANSWER = 0.85  # the share of those on which the original must keep its answer, for a change of view to be used
+MOST_MIXED = 4  # views for each image
+AT_ONCE = 256
+
+Orientation = tuple[bool, int]  # whether a picture is mirrored, and its quarter turns
+
+
+def orientations(teacher: Reference, images: ImageSet, budget: DecisionBudget) -> list[Orientation]:
+    """Finds the turns and mirrorings that keep the original's answers. Leaves have no up, but digits do."""
+
+    def keeps(mirrored: bool, turns: int) -> bool:
+        views = ImageSet.of([turned(picture, mirrored, turns) for picture in some.pictures], images.preprocess)
+        return bool((budget.gaps(some.original, teacher(views)) > 0).mean() >= SAME_ANSWER)
+
+    some, (height, width) = images[:ASKED_IMAGES], images.preprocess.crop
+    step = 1 if height == width else 2
+    mirrors, turns = [False, True] if keeps(True, 0) else [False], range(0, 4, step) if keeps(False, step) else [0]
+    return [(mirrored, count) for mirrored in mirrors for count in turns]
+
+
+def mixed_views(images: ImageSet, turns: list[Orientation], teacher: Reference, seconds: float, seed: int) -> ImageSet:
+    """Blends of two images (mixup), which the teacher labels until its time is up. They show its boundaries."""
+    notice(f"The original labels blends of two images for the draft, for up to {seconds:.0f} s")
+    random, deadline = np.random.default_rng(seed), time.monotonic() + seconds
+    spool, outputs = Spool(images.preprocess.crop, images.preprocess.layers), list[np.ndarray]()
+    while len(spool) < MOST_MIXED * len(images) and (not outputs or time.monotonic() < deadline):
+        blends = [_blend(images, (len(spool) + row) % len(images), turns, random) for row in range(AT_ONCE)]
+        with showing_progress(False):
+            outputs.append(teacher(ImageSet.of(blends, images.preprocess)))
+        for blend in blends:
+            spool.append(blend)
+    return replace(ImageSet.of(spool, images.preprocess), original=np.concatenate(outputs))
+
+
+def _blend(images: ImageSet, row: int, turns: list[Orientation], random: np.random.Generator) -> np.ndarray:
+    other = turned(images.picture(int(random.integers(len(images)))), *turns[random.integers(len(turns))])
+    share = np.float32(random.uniform(0.5, 1))
+    return (share * images.picture(row) + (1 - share) * other).round().astype(np.uint8)

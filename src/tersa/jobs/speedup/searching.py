@@ -1,0 +1,49 @@
+"""Searches the target's levers, for as long as that can still pay, and puts the candidates in order."""
+
+from dataclasses import dataclass
+
+from tersa.jobs.speedup.candidates import Candidate, Stage, drafts_alone, one_stage
+from tersa.jobs.speedup.cascade.order import cascades, share_passed_on
+from tersa.jobs.speedup.decoding import with_reduced_decoding
+from tersa.progress import notice
+from tersa.search.scorer import Aim, Found, Scorer
+
+DECISION_AIM = 2.0  # the share of the budget that the search goes up to; labels or a later stage can make up for some
+NOISE = 0.85  # an estimated speed and a measured one differ by about this factor
+FEW_PASSED_ON = 0.03  # of the images; for so few, a faster fallback would save next to nothing
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What the search may try."""
+
+    aim: Aim
+    hopeless: bool  # whether the images could not certify even a model that changes nothing
+    one_stage: bool
+    fallback: bool
+    has_budget: bool  # and not a speed in its place
+    labelled: int  # about how many calibration images the folder labels, where a changed answer need not be lost
+
+
+def search(scorer: Scorer, scope: Scope, drafts: list[Stage]) -> Found:
+    """Finds forms of the whole model. Each lever adds its own to those of the levers before it."""
+    if scope.hopeless or not scope.fallback:
+        return Found((scorer.exact,) if scope.fallback else ())
+    found = Found(tuple(filter(None, [scorer.exact, scorer.rounded])))
+    if scope.has_budget and drafts and share_passed_on(scorer, drafts, scope.labelled) <= FEW_PASSED_ON:
+        notice("A draft should answer nearly every image, so no faster fallback is searched for")
+        return found
+    for lever in scorer.builder.levers:
+        found = found if lever.lossless else lever.search(scorer, found, scope.aim)
+    return found
+
+
+def order(scorer: Scorer, scope: Scope, found: Found, drafts: list[Stage]) -> list[Candidate]:
+    """The candidates, from the mildest to the fastest. With no plan to fall back on, each is a draft alone."""
+    if not found.trials:
+        candidates = drafts_alone(scorer, drafts)
+    elif scope.one_stage or scope.hopeless:
+        candidates = one_stage(scorer, found.pareto_front)
+    else:
+        candidates = cascades(scorer, found.pareto_front, drafts)
+    return with_reduced_decoding(candidates, scorer) if scope.has_budget and not scope.hopeless else candidates

@@ -1,0 +1,150 @@
+"""The user's model, imported as far as Tersa can. That is its tier, which decides the levers that it gets."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tersa.adapt.importer import import_vit
+from tersa.adapt.probabilities import in_logits
+from tersa.adapt.source import FunctionModule, Original
+from tersa.adapt.wrapped import Split, split_around_backbone
+from tersa.certify.budget import Tolerance
+from tersa.deploy.result import checked_size
+from tersa.errors import TersaError, Unsupported
+from tersa.graph.from_module import trace_module
+from tersa.jobs.speedup.request import Request
+from tersa.kinds import Kind, model_options, resolve
+from tersa.models.any_spec import signature_of
+from tersa.models.bit_depth import read_pixel_range
+from tersa.models.outputs import OutputActivation
+from tersa.models.spec import Reduction, Step, Wrapper
+from tersa.models.vit import ViT
+from tersa.progress import notice
+from tersa.tasks import find_task, introduced
+from tersa.tasks.base import InferenceTask
+
+
+class Imported(NamedTuple):
+    original: Original  # a classifier's gives logits
+    vit: ViT | None  # the same function, with no reduction unless its weights were fitted to one
+    explanation: str
+    activation: OutputActivation | None = None  # that the user's model ends in
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Its specs state the task, as the saved model states the one that it was certified for."""
+
+    kind: Kind
+    original: Original
+    vit: ViT | None
+    explanation: str
+    activation: OutputActivation | None
+    task: InferenceTask
+    tolerance: Tolerance
+    draft: Kind | None  # the model that the user named for that
+
+    @property
+    def tier(self) -> int:
+        return 3 if self.vit is None else 2 if self.vit.spec.wrapper else 1
+
+    @property
+    def fitted(self) -> bool:
+        """Whether the weights were trained with a reduction."""
+        return bool(self.vit and self.vit.spec.fitted)
+
+    @property
+    def inputs(self) -> tuple[Path, ...]:
+        return self.kind.paths + (self.draft.paths if self.draft else ())
+
+    @property
+    def notes(self) -> list[str]:
+        fitted = "The model was trained with its reduction, so that stays, and no other is searched for."
+        return [*self.original.notes, *[fitted] * self.fitted]
+
+
+def import_subject(request: Request) -> Subject:
+    """Resolves the model, once."""
+    given = request.call.arguments
+    kind = resolve(given["model_or_name"], given["preprocess"], **model_options(given))
+    draft = None if isinstance(request.draft, bool) else resolve(request.draft)
+    request.check_output(kind.paths + (draft.paths if draft else ()))
+    original, vit, explanation, activation = import_model(kind)
+    task = introduced((original.stated(activation=activation) if activation else original).spec, given["task"])
+    tolerance = task.tolerance(request.limits)
+    preprocess = task.spec.preprocess.with_range(read_pixel_range(given["pixel_range"]))
+    stated = {"task": task.name, "labels": task.labels, "preprocess": preprocess}
+    original = original.stated(**stated)
+    vit = vit and ViT.from_weights(vit.spec.model_copy(update=stated), vit.state_dict())
+    task = type(task)(original.spec, task.basis)
+    subject = Subject(kind, original, vit, explanation, activation, task, tolerance, draft)
+    notice(f"Tier {subject.tier}. {explanation}")
+    return subject
+
+
+def import_model(kind: Kind) -> Imported:
+    """Imports the whole model, or else the ViT in it, or else nothing."""
+    try:
+        source = kind.source()
+        checked_size(source.spec)
+        vit = import_vit(source, copied=not kind.given.named)  # a user may go on training a live module
+        return Imported(source, _unreduced(vit), "It is imported as Tersa's own ViT, so every lever can apply.")
+    except Unsupported:
+        original = kind.original()
+        checked_size(original.spec)
+    task = find_task(original.spec, kind.given.task)
+    activation = original.spec.activation if task.drafts else None
+    if activation:
+        if activation.endswith("softmax") and task.classes is None:
+            raise TersaError("The model ends in a softmax, which gives each image one class. Leave out --task.")
+        original = in_logits(original)
+    if signature_of(original.spec):
+        explanation = "It is an ONNX file, which allows int8 and a draft. The new file is called in the same way."
+        return Imported(original, None, explanation, activation)
+    try:
+        if split := split_around_backbone(original):
+            _check_stated(split, kind)
+            explanation = f"The {split.backbone} in it is imported, so every lever can apply. The rest is traced."
+            return Imported(original, _unreduced(_wrapped(split, original)), explanation, activation)
+        reason = "It holds no vision transformer of a family that Tersa can import."
+    except Unsupported as error:
+        reason = error.cause
+    return Imported(original, None, f"{reason} So it is traced as a whole, which allows int8 and a draft.", activation)
+
+
+def _unreduced(vit: ViT) -> ViT:
+    return vit if vit.spec.fitted else vit.reduced(Reduction(shortcut=False))
+
+
+def _check_stated(split: Split, kind: Kind) -> None:
+    if split.before and not (kind.given.preprocess or kind.given.has_statistics):
+        raise TersaError(
+            f"The module changes its input before its {split.backbone} gets it. So it could expect that backbone's "
+            "usual preprocessing, or do a part of it itself. State its input with preprocess=tersa.Preprocess(...)."
+        )
+
+
+def _wrapped(split: Split, original: Original) -> ViT:
+    def step(module: FunctionModule, shape: tuple[int, ...]) -> Step:
+        run = partial(_in_float32, module)
+        try:
+            x = torch.zeros(1, *shape)
+            return Step(run, trace_module(module, x), tuple(run(x).shape[1:]))
+        except TersaError as error:
+            raise Unsupported(f"The part around its {split.backbone} does not export on its own.") from error
+
+    arch, preprocess = split.vit.spec.architecture, original.spec.preprocess
+    before = step(split.before, preprocess.shape) if split.before else None
+    wrapper = Wrapper(before, step(split.after, (arch.prefix + arch.patches, arch.width)))
+    return ViT.from_weights(
+        split.vit.spec.model_copy(update={"wrapper": wrapper, "preprocess": preprocess}), split.vit.state_dict()
+    )
+
+
+def _in_float32(module: nn.Module, x: Tensor) -> Tensor:
+    with torch.autocast("cpu", enabled=False):
+        return module(x.float())

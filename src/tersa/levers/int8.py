@@ -1,0 +1,110 @@
+"""Int8, in all of a model's layers or only in those where it does the least harm."""
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
+from typing import Any, Self
+
+import numpy as np
+from onnx_ir import Graph
+
+from tersa.graph.calibration import Calibration, calibrate
+from tersa.graph.int8 import quantized
+from tersa.graph.layers import layers
+from tersa.graph.nodes import static_shape
+from tersa.progress import showing_progress, track
+from tersa.search.builder import Builder, digest
+from tersa.search.plan import Lever, Plan, lever_in, with_lever
+from tersa.search.scorer import FASTER, Aim, Found, Scorer
+from tersa.targets.design import Variant
+
+CALIBRATION_IMAGES = 24
+MOST_GROUPS, HARM_IMAGES = 16, 16  # the layers' harm is measured in groups of neighbours, on a few images
+SLIGHT = 0.5  # of the aim; where all of the layers spend less, no choice among them is tried
+
+
+@dataclass(frozen=True)
+class Int8(Lever):
+    title = precision = "int8"
+
+    layers: tuple[int, ...] | None = None  # by their numbers; None for all
+    per_token: bool = False  # whether each token has its own scale, in the layers where that cuts the noise most
+
+    @classmethod
+    def obstacle(cls, builder: Builder) -> str | None:
+        return None if layers(builder.root.graph) else "The model has no layers that it would speed up."
+
+    @classmethod
+    def options(cls, builder: Builder) -> Iterator[Self]:
+        """Between float layers, an int8 convolution must convert its maps both ways, which can cost more than it saves."""
+        every = layers(builder.root.graph)
+        if 0 < len(linear := tuple(number for number, layer in enumerate(every) if not layer.is_conv)) < len(every):
+            yield cls(linear)
+        yield cls()
+
+    @classmethod
+    def search(cls, scorer: Scorer, found: Found, aim: Aim) -> Found:
+        """Where int8 pays, it tries a scale per token and then, if the harm is not slight, only some of the layers."""
+        if not (finest := scorer.rounded) or finest.time > FASTER:
+            return found
+        builder, lever = scorer.builder, lever_in(finest.plan, cls) or cls()
+        if any(len(layer.floor) for layer in calibration_of(builder.root, builder).linears.values()):
+            lever = replace(lever, per_token=True)
+            found = found.adding([finest := scorer.trial(with_lever(finest.plan, lever))])
+        if finest.spent <= SLIGHT * aim.spent:
+            return found
+        return found.adding(map(scorer.trial, scorer.sampled_plans(_by_harm(scorer, finest.plan, lever)[:-1], aim)))
+
+    def apply(self, variant: Variant, builder: Builder) -> Variant:
+        def rewrite(graph: Graph) -> Graph:
+            calibration = calibration_of(variant.root, builder)
+            names = [layer.name for layer in layers(variant.root.graph)]
+            chosen = names if self.layers is None else [names[number] for number in self.layers]
+            return quantized(graph, calibration, chosen, self.per_token)
+
+        return variant.rounded("int8", rewrite)
+
+    def words(self, builder: Builder) -> str:
+        some = "with {int8_layers} of its {layers} layers " if self.layers is not None else ""
+        return some.format(**self.facts(builder)) + "in int8" + " with a scale per token" * self.per_token
+
+    def facts(self, builder: Builder) -> dict[str, Any]:
+        count = len(layers(builder.root.graph))
+        return {"int8_layers": count if self.layers is None else len(self.layers), "layers": count}
+
+
+def calibration_of(variant: Variant, builder: Builder) -> Calibration:
+    """One calibration serves every plan that has these layers."""
+
+    def kept() -> Calibration:
+        every = layers(variant.graph)
+        places = [(layer.name, static_shape(layer.input)) for layer in every]
+        weights = digest(layer.weight.sum(0).copy() for layer in every)
+        return Calibration.of(builder.work.once(f"int8 of {places} {weights} on {images.key}, {static}", measured))
+
+    def measured() -> dict[str, np.ndarray]:
+        return calibrate(variant.graph, partial(images.batches, 1, "Preparing int8"), builder.threads, static).arrays()
+
+    images, static = builder.images[:CALIBRATION_IMAGES], builder.target.static_int8
+    return builder.remembered((Int8, variant), kept)
+
+
+def _by_harm(scorer: Scorer, whole: Plan, lever: Int8) -> list[Plan]:
+    """From mild to severe. Each adds the layers with the least harm for their work."""
+
+    def plan(chosen: tuple[int, ...]) -> Plan:
+        return with_lever(whole, replace(lever, layers=tuple(sorted(chosen))))
+
+    def price(group: tuple[int, ...]) -> float:
+        with showing_progress(False):
+            harm = scorer.distortion(scorer.outputs(plan(group), scorer.images[:HARM_IMAGES]))
+        return harm / sum(macs[number] for number in group)
+
+    root = scorer.builder.root
+    macs = [calibration_of(root, scorer.builder).macs[layer.name] for layer in layers(root.graph)]
+    numbers = lever.layers or range(len(macs))
+    groups = [tuple(part.tolist()) for part in np.array_split(numbers, min(len(numbers), MOST_GROUPS))]
+    prices = {group: price(group) for group in track(groups, "Measuring what int8 costs in each layer")}
+    return list(map(plan, accumulate(sorted(groups, key=prices.__getitem__), operator.add)))

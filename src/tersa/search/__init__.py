@@ -1,0 +1,1 @@
+"""Builds, times and scores plans. A plan is a tuple of levers."""

@@ -1,0 +1,168 @@
+"""Times and scores plans. Every result is kept in the work folder."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Self
+
+import numpy as np
+
+from tersa.certify.budget import Budget
+from tersa.certify.images import ImageSet
+from tersa.measure.timer import on_input, time_interleaved
+from tersa.models.outputs import is_finite
+from tersa.models.spec import Run
+from tersa.progress import notice, showing_progress
+from tersa.search.builder import Builder
+from tersa.search.plan import Plan, with_lever
+
+PROBE_IMAGES = 56
+FASTER = 0.97  # of another model's time; above it, a model is not worth its error
+SAMPLED_DEPTHS = np.array([0.3, 0.55, 0.75, 0.9, 1])  # of the way to the most severe plan that the search allows
+
+
+@dataclass(frozen=True)
+class Trial:
+    plan: Plan
+    time: float  # as a multiple of the exact plan's
+    outputs: np.ndarray  # on the first of the held-back images
+    distortion: float
+    spent: float
+
+
+@dataclass(frozen=True)
+class Aim:
+    """How far the search goes: until a plan spends this share of the budget, and takes no more than this time."""
+
+    spent: float
+    time: float = math.inf
+
+    def allows(self, trial: Trial) -> bool:
+        return trial.spent <= self.spent or (trial.time > self.time and math.isfinite(trial.spent))
+
+
+@dataclass(frozen=True)
+class Found:
+    trials: tuple[Trial, ...] = ()  # on all of the held-back images; the first is exact
+    reducers: tuple[Trial, ...] = ()  # each on the same schedule
+
+    def adding(self, trials: Iterable[Trial], reducers: Iterable[Trial] = ()) -> Self:
+        return replace(self, trials=(*self.trials, *trials), reducers=(*self.reducers, *reducers))
+
+    @property
+    def pareto_front(self) -> list[Trial]:
+        """The trials from the exact one on, each less accurate and faster than the one before."""
+        front = list(self.trials[:1])
+        for trial in sorted(self.trials[1:], key=lambda trial: trial.distortion):
+            if trial.time <= FASTER * front[-1].time and math.isfinite(trial.distortion):
+                front.append(trial)
+        return front
+
+
+class Scorer:
+    """`work` serves any target and machine, `guiding` this target on any machine, and `local` only this one."""
+
+    def __init__(
+        self, builder: Builder, budget: Budget, batch: int, machine: str, options: Mapping[str, Any] | None = None
+    ) -> None:
+        """`options` are the user's, by their keywords."""
+        self.builder, self.budget, self.batch, self.options = builder, budget, batch, options or {}
+        self.images, self.work, target = builder.images, builder.work, builder.target
+        self.guiding = self.work.within(f"{target.name} {self.images.key}")
+        self.local = self.guiding.within(f"{machine} {target.version()}")
+        self._digests = dict[Plan, str]()
+
+    @cached_property
+    def exact(self) -> Trial:
+        return self.scored(self.builder.exact, self.images, time=1.0)
+
+    @cached_property
+    def rounded(self) -> Trial | None:
+        """The fastest form in a low precision, with no other change."""
+        builder = self.builder
+        options = [option for lever in builder.levers if lever.precision for option in lever.options(builder)]
+        plans = [with_lever(builder.exact, option) for option in options]
+        return self.trial(min(plans, key=self.plan_time)) if plans else None
+
+    def starts(self, aim: Aim) -> list[Trial]:
+        """What a further lever is added to: low precision if that pays, and float32 unless that leaves ample room."""
+        rounded = self.rounded
+        if not (rounded and rounded.time <= FASTER and aim.allows(rounded)):
+            return [self.exact]
+        return [rounded] if rounded.spent <= aim.spent / 2 else [rounded, self.exact]
+
+    def say_whether_times_hold(self) -> None:
+        if self.local.has("started"):
+            self.work.keeping("the timings, as the machine, the libraries and the target are the same")
+        elif self.work.resumed:
+            notice("The machine, a library, the target or the images differ, so all is timed and certified again")
+        self.local.listed("started", lambda: True)
+
+    def outputs(self, plan: Plan, images: ImageSet, guiding: bool = False) -> np.ndarray:
+        """They are kept under the hash of the files that gave them. `guiding` ones never certify."""
+        if plan == self.builder.exact and self.builder.reproduces and not images.reduced_decoding:
+            return images.original
+        if plan not in self._digests:
+            self._digests[plan] = self.builder.built(plan).digest
+        title = f"Running {self.builder.in_words(plan)}"
+        # Another CPU may round a little otherwise, which matters only on the images that certify.
+        work = self.guiding if guiding or np.isin(images.digests, self.images.digests).all() else self.local
+        return work.outputs(self._digests[plan], images, partial(self.builder.runtime, plan), self.batch, title)
+
+    def times(self, models: Mapping[str, Callable[[], Run]], rounds: int = 12, batch: int | None = None) -> list[float]:
+        """Per image. Each is timed interleaved with the exact plan, which cancels the machine's drift over the search.
+
+        A stage of a cascade runs at a `batch` of one.
+        """
+
+        def measured() -> list[float]:
+            calls = on_input({"exact": self.builder.runtime(self.builder.exact)}, self.images.batch(self.batch))
+            calls |= on_input({key: model() for key, model in models.items()}, self.images.batch(size))
+            with showing_progress(False):
+                timings = time_interleaved(calls, rounds, time_limit=rounds / 2)
+            return [self.batch / size / timings.speedup(key, over="exact").value for key in models]
+
+        size = batch or self.batch
+        return self.local.listed(f"times of {list(models)} at {size} of {self.batch}, {rounds} rounds", measured)
+
+    def plan_time(self, plan: Plan, rounds: int = 12, batch: int | None = None) -> float:
+        return self.times({repr(plan): partial(self.builder.runtime, plan)}, rounds, batch)[0]
+
+    def original_time(self, baseline: Run) -> float:
+        return self.times({"the original, bare": lambda: baseline})[0]
+
+    def trial(self, plan: Plan) -> Trial:
+        trial = self.scored(plan, self.images, self.plan_time(plan))
+        self.announce(self.builder.in_words(plan), trial.time)
+        return trial
+
+    def probe(self, plan: Plan, timed: bool = True) -> Trial:
+        """A quick trial."""
+        return self.scored(plan, self.images[:PROBE_IMAGES], self.plan_time(plan, rounds=6) if timed else math.nan)
+
+    def scored(self, plan: Plan, images: ImageSet, time: float) -> Trial:
+        with showing_progress(False):
+            outputs = self.outputs(plan, images)
+        spent = self.budget.spent(images.original, outputs) if is_finite(outputs) else math.inf
+        return Trial(plan, time, outputs, self.distortion(outputs), spent)
+
+    def distortion(self, outputs: np.ndarray) -> float:
+        """Infinite if half precision has overflowed."""
+        return self.budget.distortion(self.images.original[: len(outputs)], outputs) if is_finite(outputs) else math.inf
+
+    def count_allowed(self, plans: list[Plan], aim: Aim) -> int:
+        """Bisects plans from mild to severe for how many the aim allows, with the first to reach its time."""
+        low, high, timed = 0, len(plans), math.isfinite(aim.time)
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if aim.allows(self.probe(plans[middle], timed)) else (low, middle)
+        return min(low + timed, len(plans))
+
+    def sampled_plans(self, plans: list[Plan], aim: Aim) -> list[Plan]:
+        """A few of the plans that the aim allows, closer together towards its edge."""
+        counts = np.unique(np.ceil(SAMPLED_DEPTHS * self.count_allowed(plans, aim)).astype(np.int64))
+        return [plans[count - 1] for count in counts if count]
+
+    def announce(self, model: str, time: float) -> None:
+        notice(f"Tried {model}: {1 / time:.1f}× as fast as {self.builder.in_words(self.builder.exact)}")

@@ -1,0 +1,141 @@
+"""The one calibration and the one quantiser, against their equations."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from helpers import PREPROCESS, builder_of, file_of, in_int8, lively, picture, pixels, tiny_vit
+from hypothesis import given
+from hypothesis import strategies as st
+from test_traced import Hybrid
+from torch import nn
+from torch.testing import assert_close
+
+from tersa.graph import linear_int8, rounding
+from tersa.graph.calibration import Calibration, calibrate
+from tersa.graph.conv_int8 import equalized
+from tersa.graph.from_module import trace_module
+from tersa.graph.from_vit import vit_graph
+from tersa.graph.int8 import quantized
+from tersa.graph.layers import layers
+from tersa.graph.saving import session_of
+from tersa.graph.session import Session
+from tersa.levers.int8 import Int8
+from tersa.levers.tokens import TokenReduction
+from tersa.models.traced_spec import TracedSpec
+
+X = np.stack([PREPROCESS(picture(seed)) for seed in range(40)])
+
+
+def error(graph, expected, x=X[24:]):
+    return np.linalg.norm(session_of(graph, 1)(x) - expected) / np.linalg.norm(expected)
+
+
+def worst_pair(levels):
+    """The most that two neighbours of (out, in) weights can add up to, with inputs of 255."""
+    pairs = np.asarray(levels, int)[:, : levels.shape[1] // 2 * 2].reshape(len(levels), -1, 2)
+    return 255 * max(pairs.clip(0).sum(2).max(), -pairs.clip(max=0).sum(2).min())
+
+
+@pytest.mark.parametrize("lazy", [2, 64])
+def test_rounding_with_compensation_follows_its_equations(lazy, monkeypatch):
+    """Each weight is rounded once the later ones have moved to their least-squares best, given the earlier."""
+    monkeypatch.setattr(rounding, "LAZY_COLUMNS", lazy)
+    random = torch.Generator().manual_seed(0)
+    x = torch.randn(6, 3, generator=random) @ torch.randn(3, 40, generator=random)
+    exact = 20 * torch.randn(5, 6, generator=random)
+    damped, expected = (x @ x.T) / (x @ x.T).diag().mean() + rounding.DAMPING * torch.eye(6), exact.clone()
+    for done in range(6):
+        errors = exact[:, :done] - expected[:, :done]
+        best = exact[:, done:] + errors @ damped[:done, done:] @ damped[done:, done:].inverse()
+        expected[:, done] = best[:, 0].round().clamp(-63, 63)
+    assert_close(levels := rounding.compensated(exact, x @ x.T, paired=False), expected)
+    assert ((levels - exact) @ x).norm() < 0.8 * ((exact.round() - exact) @ x).norm()
+
+
+@given(st.integers(0, 1000), st.integers(2, 41), st.booleans())
+def test_no_two_neighbours_can_saturate(seed, inputs, paired):
+    random = torch.Generator().manual_seed(seed)
+    weight = torch.randn(7, inputs, generator=random) + seed % 3 - 1
+    x = torch.randn(50, 2, generator=random) @ torch.randn(2, inputs, generator=random)
+    scale = rounding.weight_scales(weight, paired)
+    levels = rounding.rounded(weight / scale[:, None], rounding.block_moments(x), paired)
+    assert worst_pair(levels) < 2**15 and levels.abs().max() <= (127 if paired else 63)
+    assert (scale <= rounding.weight_scales(weight, False)).all()
+
+
+def test_a_convolutions_neighbours_are_its_channels():
+    graph = trace_module(lively(Hybrid()), pixels(1))
+    convs = [calibrate(graph, lambda: X[:8, None], 1).convs[layer.name] for layer in layers(graph)[:5]]
+    stem, grouped, pointwise, depthwise, _ = (conv.levels.transpose(0, 2, 3, 1) for conv in convs)
+    for levels in stem, grouped, pointwise:
+        assert worst_pair(levels.reshape(len(levels), -1)) < 2**15
+    assert [abs(levels).max() > 63 for levels in (stem, grouped, pointwise, depthwise)] == [True, False, True, True]
+
+
+def test_any_layers_can_be_int8_and_equalising_changes_nothing():
+    graph, spec = (
+        trace_module(model := lively(Hybrid()), pixels(1)),
+        TracedSpec(traced="Hybrid", preprocess=PREPROCESS, output_shape=(4,)),
+    )
+    expected, every = model.eval()(torch.from_numpy(X[24:])).detach().numpy(), layers(graph)
+    calibration = Calibration.of(calibrate(graph, lambda: X[:24, None], threads=1).arrays())
+    assert [layer.is_conv for layer in every] == [True] * 5 + [False] * 3
+    assert any(gain.max() > 1.1 for gain in calibration.gains.values())
+    assert error(equalized(graph, calibration.gains), expected) < 1e-4
+    for chosen in range(8), *([index] for index in range(8)), [0, 2, 4, 6]:
+        content = file_of(quantized(graph, calibration, [every[index].name for index in chosen]), spec)
+        onnx.checker.check_model(content)
+        actual = (session := Session(content))(X[24:])
+        assert 0 < np.linalg.norm(actual - expected) < 0.1 * np.linalg.norm(expected)
+        np.testing.assert_array_equal(session(X[-1:]), actual[-1:])
+    assert error(graph, expected) < 1e-5
+
+
+@pytest.mark.parametrize("norm", ["layer", "rms"])
+def test_smoothing_outlier_channels_cuts_the_error(norm, monkeypatch):
+    vit = tiny_vit(mlp_width=256, norm=norm).requires_grad_(False)
+    for block in vit.blocks:
+        block.mlp.up.weight[0] *= 60
+        block.mlp.down.weight[:, 0] /= 60
+        block.norm2.weight[1] *= 30
+        block.mlp.up.weight[:, 1] /= 30
+    expected = vit(torch.from_numpy(X[24:])).numpy()
+    smoothed = error(in_int8(vit_graph(vit), X[:24]), expected)
+    plain = lambda inputs: linear_int8.Transform(0 * inputs.total, 0 * inputs.total + 1)  # noqa: E731
+    monkeypatch.setattr(linear_int8.LinearInputs, "best_transform", plain)
+    assert smoothed < 0.05 and smoothed < error(in_int8(vit_graph(vit), X[:24]), expected) / 2
+
+
+class OneLayer(nn.Module):
+    """Its tokens are rows of pixels, of which the first is far larger. The second product stands for a head."""
+
+    def __init__(self, loud):
+        super().__init__()
+        self.layer, self.sizes = nn.Linear(96, 8), torch.tensor([loud] + [1.0] * 31)[:, None]
+
+    def forward(self, x):
+        return (self.layer((x.transpose(1, 2).flatten(2) + 1) * self.sizes) / self.sizes) @ torch.eye(8)
+
+
+def test_a_scale_per_token_is_used_only_where_it_pays():
+    for loud in 100.0, 1.0:
+        graph, x = trace_module(model := lively(OneLayer(loud)), pixels(1)), pixels(16).numpy()
+        expected = model(torch.from_numpy(x)).detach().numpy()
+        by_image, by_token = (error(in_int8(graph, x, per_token=each), expected, x) for each in (False, True))
+        assert by_token < by_image / 10 if loud > 1 else by_token == by_image
+
+
+def test_the_bias_absorbs_the_mean_error():
+    graph, x = trace_module(model := lively(OneLayer(1.0)), pixels(1)), pixels(4)
+    errors = session_of(in_int8(graph, x), 1)(x.numpy()) - model(x).detach().numpy()
+    assert abs(errors.mean((0, 1))).max() < 1e-5 < 1e-3 < errors.std()
+
+
+def test_one_calibration_serves_every_cut_and_any_choice_of_a_vits_layers(monkeypatch):
+    builder, cut = builder_of(tiny_vit(), [picture(seed) for seed in range(8)]), TokenReduction("topk", (50, 40, 30))
+    whole = builder.built((Int8(),)).files["model.onnx"]
+    monkeypatch.setattr("tersa.levers.int8.calibrate", pytest.fail)
+    some = builder.built((cut, Int8((0, 5, 6)))).files["model.onnx"]
+    assert [file.count(b"\x0dMatMulInteger") for file in (whole, some)] == [25, 3]
+    assert builder.in_words((cut, Int8((0, 5, 6)))) == "the model with 3 of its 25 layers in int8, on 72% of its tokens"
