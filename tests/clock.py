@@ -17,7 +17,8 @@ DRAFT = 2e-5  # the tests' drafts are hardly smaller than their models, so all c
 
 def gmacs(spec):
     """Of the blocks alone, by formula, as counting takes a tenth of a second for each candidate."""
-    arch = spec.architecture
+    if not (arch := getattr(spec, "architecture", None)):
+        return DRAFT
     tokens = arch.prefix + np.array([entering for entering, _ in spec.reduction.steps(arch)])
     return (tokens * arch.width * (4 * arch.width + 2 * arch.mlp_width + 2 * tokens)).sum() / 1e9
 

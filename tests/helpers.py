@@ -148,6 +148,14 @@ def task_of(labels, name="classify"):
     return find_task(spec.model_copy(update={"labels": tuple(labels), "architecture": architecture}), name)
 
 
+def contrary_answers(original, files):
+    """A reviewer's, who finds the original wrong but on the first four, and wherever it is surer than usual."""
+    top = original(batch(original, map(Image.open, files))).topk(2)
+    usual = -original(batch(original, map(picture, range(200)))).topk(2).values.diff().median()
+    agrees = (-top.values.diff()[:, 0] > usual) | (torch.arange(len(files)) < 4)
+    return torch.where(agrees, *top.indices.T).tolist()
+
+
 def private_report(folder):
     return json.loads(Path(f"{folder}.work/report.json").read_text())
 

@@ -19,12 +19,11 @@ from tersa.certify.images import ImageSet
 from tersa.certify.labels import GivenLabels, with_labels
 from tersa.certify.verdict import Standing, verdict
 from tersa.data.dataset import Dataset
-from tersa.deploy.modules import timed_original
-from tersa.jobs import bench
-from tersa.kinds import resolve
+from tersa.kinds import resolve, timing
 from tersa.models.runtime import Runtime
 from tersa.models.traced_spec import TracedSpec
 from tersa.report.verdict import certificate_text
+from tersa.targets import find_target
 from tersa.tasks import find_task
 from tersa.tasks.classify import TopOneBudget
 from tersa.tasks.regression import ErrorBudget
@@ -291,9 +290,9 @@ def test_an_onnx_file_is_timed_with_no_wrapper(tmp_path):
         small (float[1, 3, 8, 8] x) => (float[1, 3] scores) { means = GlobalAveragePool(x) scores = Flatten(means) }""")
     onnx.save(model, tmp_path / "small.onnx")
     kind = resolve(tmp_path / "small.onnx", for_inference=True, only_timed=True)
-    assert isinstance(timed_original(kind.original(), torch.device("cpu")), Runtime)
+    assert isinstance(find_target().baseline(kind.original()), Runtime)
     for one in kind, resolve(tersa.load(SAVED / "format-1")):
-        assert isinstance(bench._timed(one.runner(1, "cpu", 1), []).func, Runtime)
+        assert isinstance(timing._timed(one.runner(1, "cpu", 1), []).func, Runtime)
 
 
 def test_finished_work_outlasts_its_folder(checkpoint, tmp_path, quick_costs):

@@ -9,6 +9,7 @@ import timm
 import torch
 from helpers import (
     batch,
+    contrary_answers,
     forbid_repeats,
     needs_cuda,
     picture,
@@ -111,9 +112,7 @@ def test_a_review_certifies_a_faster_model_and_repeats_no_work(
     rows = rows_of(review)
     assert len(rows) == first["review"]["images"] and not any(row["label"] for row in rows)
     assert {row["file"] for row in rows} < set(first["images"]["calibration"])
-    logits = original(batch(original, [Image.open(many_photos / row["file"]) for row in rows]))
-    best, second = logits.topk(2).indices.T.tolist()
-    truth = [*best[:4], *second[4:]]
+    truth = contrary_answers(original, [many_photos / row["file"] for row in rows])
     write(
         review,
         filled := "file,label\n"

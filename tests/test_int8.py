@@ -1,5 +1,7 @@
 """The one calibration and the one quantiser, against their equations."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -23,6 +25,8 @@ from tersa.graph.session import Session
 from tersa.levers.int8 import Int8
 from tersa.levers.tokens import TokenReduction
 from tersa.models.traced_spec import TracedSpec
+from tersa.search.scorer import Aim, Found, Scorer
+from tersa.tasks.classify import TopOneBudget
 
 X = np.stack([PREPROCESS(picture(seed)) for seed in range(40)])
 
@@ -139,3 +143,17 @@ def test_one_calibration_serves_every_cut_and_any_choice_of_a_vits_layers(monkey
     some = builder.built((cut, Int8((0, 5, 6)))).files["model.onnx"]
     assert [file.count(b"\x0dMatMulInteger") for file in (whole, some)] == [25, 3]
     assert builder.in_words((cut, Int8((0, 5, 6)))) == "the model with 3 of its 25 layers in int8, on 72% of its tokens"
+
+
+@pytest.mark.parametrize("model", [tiny_vit(), lively(Hybrid())], ids=["vit", "traced"])
+def test_where_int8_does_harm_the_search_leaves_the_worst_layers_out(model):
+    builder = builder_of(model, [picture(seed) for seed in range(24)], preprocess=PREPROCESS)
+    builder.images = replace(builder.images, original=builder.runtime(())(builder.images.pixels()))
+    scorer = Scorer(builder, TopOneBudget(1), 8, "")
+    assert all(
+        trial.plan[-1].layers is None for trial in Int8.search(scorer, Found(), Aim(9 * scorer.rounded.spent)).trials
+    )
+    trials = Int8.search(scorer, Found(), Aim(scorer.rounded.spent / 2)).trials
+    some = [trial for trial in trials if trial.plan[-1].layers]
+    assert len(some) > 1 and some[0].distortion < some[-1].distortion < scorer.rounded.distortion
+    assert some[0].time > some[-1].time > scorer.rounded.time

@@ -79,7 +79,11 @@ def with_training(vit):
 @pytest.mark.parametrize("switches", [{}, {"outputs": None}, {"prefix": 0, "class_token": False, "pooling": "mean"}])
 def test_the_refitted_head_is_a_ridge_regression_on_what_the_cut_changed(switches):
     builder = with_training(tiny_vit(**switches).requires_grad_(False))
-    cut, training, x = builder.variant(CUT).module.requires_grad_(False), builder.training, torch.from_numpy(builder.images.pixels())
+    cut, training, x = (
+        builder.variant(CUT).module.requires_grad_(False),
+        builder.training,
+        torch.from_numpy(builder.images.pixels()),
+    )
 
     def read(pixels):
         states = [cut.advance(cut.start(pixels), stop=block).x for block in (1, 2, 3, 4)]
@@ -90,8 +94,8 @@ def test_the_refitted_head_is_a_ridge_regression_on_what_the_cut_changed(switche
     expected, plan = cut(x) + read(x) @ weight.T + bias, (*CUT, RefittedHead(CUT))
     for actual in builder.variant(plan).module(x).detach().numpy(), builder.runtime(plan)(x.numpy()):
         assert np.median(abs(actual - expected.numpy())) < 1e-3
-    original = builder.images.original
-    assert np.linalg.norm(expected - original) < 0.7 * np.linalg.norm(cut(x) - original)
+    original = torch.from_numpy(builder.images.original)
+    assert (expected - original).norm() < 0.7 * (cut(x) - original).norm()
 
 
 def test_the_head_replaces_a_cut_that_it_mends_and_leaves_the_original_whole():

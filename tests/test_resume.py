@@ -4,7 +4,16 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import batch, forbid_repeats, picture, private_report, rows_of, tiny_vit, write, write_pictures
+from helpers import (
+    contrary_answers,
+    forbid_repeats,
+    picture,
+    private_report,
+    rows_of,
+    tiny_vit,
+    write,
+    write_pictures,
+)
 from PIL import Image
 
 import tersa
@@ -64,14 +73,17 @@ def test_with_images_added_the_original_runs_on_those_and_the_draft_goes_on(agai
     monkeypatch.setattr(Work, "outputs", counted)
     second = again(images=folder, **options)
     before, after = first["images"], second["images"]
-    assert sum(ran) == sum(after["counts"].values()) - sum(before["counts"].values()) > 190
+    # Those that only train go through int8.
+    assert sum(ran) == sum(len({*after[part]} - {*before[part]}) for part in ("search", "calibration")) > 130
     assert set(before["training"]) < set(after["training"]) and set(before["calibration"]) < set(after["calibration"])
     assert second["draft"]["views"] > first["draft"]["views"] and "the draft at 32 px" in second["kept"]
     assert second["budget_met"]
 
     # Another seed would put images that the draft has learnt among those that certify it.
     third = again(images=folder, seed=1, **options)
-    assert [line for line in third["kept"] if "draft" in line] == [] and sum(ran) <= 200
+    assert [line for line in third["kept"] if "draft" in line] == [] and sum(ran) <= 700 - len(
+        {*before["search"], *before["calibration"]}
+    )
 
 
 def test_another_machine_times_and_certifies_again_and_keeps_the_rest(again, drafted, clock, monkeypatch, capfd):
@@ -103,8 +115,8 @@ def test_the_draft_ships_alone_only_once_it_is_certified(
     assert (folder / "model.onnx").read_bytes() == (drafted / "model.onnx").read_bytes()
 
     rows = rows_of(tmp_path / "out.work/review.csv")
-    best, second = original(batch(original, [Image.open(many_photos / row["file"]) for row in rows])).topk(2).indices.T
-    lines = [f'{row["file"]},"{original.labels[n]}"' for row, n in zip(rows, [*best[:4], *second[4:]], strict=True)]
+    truth = contrary_answers(original, [many_photos / row["file"] for row in rows])
+    lines = [f'{row["file"]},"{original.labels[n]}"' for row, n in zip(rows, truth, strict=True)]
     report = again(labels=write(tmp_path / "labels.csv", "\n".join(["file,label", *lines])), **options)
     assert report["budget_met"] and report["chosen"] is None and [row["draft"] for row in report["stages"]] == [True]
     assert report["cost"]["milliseconds"] == report["cost"]["slow_milliseconds"]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import (
     batch,
+    contrary_answers,
     copy_run,
     needs_chromium,
     opened,
@@ -73,12 +74,13 @@ def test_from_the_first_key_to_the_certified_folder(
     )
     first, rows = private_report("out"), rows_of(tmp_path / "out.work/review.csv")
     answers = original(batch(original, [Image.open(many_photos / row["file"]) for row in rows])).argmax(1)
+    truth = contrary_answers(original, [many_photos / row["file"] for row in rows])
     with opened(tmp_path / "out.work/review.html") as page:
         places = []
         for number, own in enumerate(answers):
             places.append((names := offered(page)).index(original.labels[own]))
             assert page.locator("#answers img").count() >= len(names) > 1
-            answer(page, names[places[-1] - (number >= 4)])
+            answer(page, names[places[-1] - int(truth[number] != own)])
         assert 0.2 < np.mean(np.array(places) == 0) < 0.8
         file, command = saved_labels(page, tmp_path), shlex.split(page.locator("#command").inner_text())
     assert [row["file"] for row in rows_of(file)] == [row["file"] for row in rows] and cli(*command[1:])[0] == 0

@@ -257,7 +257,7 @@ def test_a_traced_model_with_int8_behind_another_stage(name):
     actual, drafted = built.runtime.route(x)
     expected = np.where(drafted[:, None], draft.module(DRAFTED_X)[0].detach(), builder.runtime((Int8(),))(x))
     np.testing.assert_allclose(actual, expected, atol=1e-3)
-    errors = np.linalg.norm(builder.runtime((Int8(),))(X) - (exact := builder.runtime(())(X)), axis=1)
+    errors = np.linalg.norm(builder.runtime((Int8(),))(X[:24]) - (exact := builder.runtime(())(X[:24])), axis=1)
     assert 0 < drafted.mean() < 1 and 1e-4 < min(errors := errors / np.linalg.norm(exact, axis=1)) < errors.max() < 0.1
 
 

@@ -73,7 +73,7 @@ def test_a_loosened_folder_is_broken_unless_its_labels_spoke_for_so_many_changes
 ):
     with monkeypatch.context() as patch:
         patch.setattr("tersa.targets.design.Design.most_doubt", lambda *_: 1e9)
-        again(min_speedup=0.9 * private_report(drafted)["speedup"]["value"])
+        again(min_speedup=1.2 * private_report(drafted)["speedup"]["value"])
     first = json.loads(shutil.copy(drafted / "report.json", file := tmp_path / "out/report.json").read_text())
     code, out, _ = cli("verify", tmp_path / "out", new)
     assert code == 1 and out.startswith("Broken: with 90% confidence, the model loses at least")

@@ -15,6 +15,8 @@ MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # options of glibc's mallopt
+LARGE_BLOCK = 32 * 2**20  # bytes; its own threshold settles there
 
 
 def default_threads() -> int:
@@ -86,6 +88,23 @@ def _text(file: Path) -> str:
     with contextlib.suppress(OSError):
         return file.read_text()
     return ""
+
+
+@contextlib.contextmanager
+def reusing_memory() -> Iterator[None]:
+    """glibc hands a large block back as soon as it is freed. Getting it anew can halve a small network's training speed."""
+
+    def allow(mappings: int, spare: int) -> None:
+        if platform.libc_ver()[0] == "glibc":
+            for option, value in {M_MMAP_MAX: mappings, M_TRIM_THRESHOLD: spare, M_MMAP_THRESHOLD: LARGE_BLOCK}.items():
+                ctypes.CDLL(None).mallopt(option, value)
+
+    allow(mappings=0, spare=2**30)
+    try:
+        yield
+    finally:
+        allow(mappings=2**16, spare=2 * LARGE_BLOCK)
+        trim_heap()
 
 
 def trim_heap() -> None:

@@ -137,12 +137,12 @@ def speedup(
     reducer: Annotated[str | None, Option(help="Use only this reducer.", show_default="the best of five")] = None,
     draft: Annotated[
         str | None,
-        Option(help="The small model that answers easy images.", metavar="MODEL", show_default="EfficientNet-Lite0"),
+        Option(help="The small model that answers easy images.", metavar="MODEL", show_default="a MobileNetV3"),
     ] = None,
     no_draft: Annotated[bool, Option("--no-draft", help="One stage, so all images take the same time.")] = False,
     no_fallback: Annotated[bool, Option("--no-fallback", help="Ship the draft alone, if it is certified.")] = False,
     recover: Annotated[
-        float | None, Option(help="How long to train the draft.", metavar="MINUTES", show_default="up to 5")
+        float | None, Option(help="How long to train the draft.", metavar="MINUTES", show_default="up to 2.5")
     ] = None,
     device: Annotated[
         str | None, Option(help="Where the original runs and the draft trains.", show_default="the target's")

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from tersa.adapt.source import FunctionModule, inference
 from tersa.errors import TersaError, first_line
 from tersa.graph.nodes import marked_foreign
+from tersa.graph.pooling import with_global_pooling
 from tersa.graph.trace import traced
 
 TRACED_OPSET = 20  # the first with Gelu
@@ -72,7 +73,7 @@ def foreign_graph(proto: onnx.GraphProto, opset: int) -> ir.Graph:
     for name, weight in weights.items():
         graph.initializers[name].const_value = weight
     graph.opset_imports.update({node.domain: 1 for node in graph} | {"": opset})
-    return marked_foreign(graph)
+    return marked_foreign(with_global_pooling(graph))
 
 
 def has_subgraph(node: onnx.NodeProto) -> bool:

@@ -23,7 +23,7 @@ from tersa.search.work import Arrays, as_arrays, as_tensors
 from tersa.targets.design import Variant
 
 BLOCKS = 4  # that it reads
-MOST_IMAGES = 600
+MOST_IMAGES = 500
 WORTH_MENDING = 0.3  # of the budget
 
 

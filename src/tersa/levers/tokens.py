@@ -15,7 +15,7 @@ from tersa.nn.reducers import REDUCERS
 from tersa.progress import notice, showing_progress, track
 from tersa.search.builder import Builder
 from tersa.search.plan import Lever, Plan, lever_in, with_lever
-from tersa.search.scorer import FASTER, PROBE_IMAGES, Aim, Found, Scorer, Trial
+from tersa.search.scorer import FASTER, PROBE_IMAGES, PROBE_ROUNDS, Aim, Found, Scorer, Trial
 from tersa.targets.design import Variant
 
 # The first is the one to beat. The rest need training, or save no more time than `topk`.
@@ -43,12 +43,14 @@ class TokenReduction(Lever):
     @classmethod
     def search(cls, scorer: Scorer, found: Found, aim: Aim) -> Found:
         """Tries a few schedules, from mild to severe."""
-        reducers = [named] if (named := scorer.options.get("reducer")) else SEARCHED_REDUCERS
+        reducers = (
+            [named] if (named := scorer.options.get("reducer")) else SEARCHED_REDUCERS[: 1 if aim.brief else None]
+        )
         # Harm is measured where it is cheapest, unless that precision's rounding hides it.
         rounded = scorer.rounded
         cheapest = rounded and rounded.time <= FASTER and rounded.distortion < MAX_ROUNDING_DISTORTION
         probed = rounded if rounded and cheapest else scorer.exact
-        planner = cache(partial(_fit_planner, scorer, probed.plan, reducers[0]))
+        planner = cache(partial(_fit_planner, scorer, probed.plan, reducers[0], aim.brief))
         for start in (trial.plan for trial in scorer.starts(aim)):
             key = f"schedules for {start} of {reducers} at {scorer.batch} for {scorer.budget} and {aim}"
             if scorer.guiding.has(key):
@@ -107,7 +109,7 @@ def _searched(
     )
 
 
-def _fit_planner(scorer: Scorer, start: Plan, reducer: str) -> Planner:
+def _fit_planner(scorer: Scorer, start: Plan, reducer: str, brief: bool) -> Planner:
     notice("Measuring what it costs to drop tokens at each block")
     patches, blocks = _sizes(scorer.builder)
     fewest, whole = REDUCERS[reducer].fewest, (patches,) * blocks
@@ -117,7 +119,7 @@ def _fit_planner(scorer: Scorer, start: Plan, reducer: str) -> Planner:
     times, harms = dict[Schedule, float](), dict[Schedule, float]()
     for schedule in track(dict.fromkeys([*extremes, whole, *probes]), "Measuring blocks"):
         plan = with_lever(start, TokenReduction(reducer, schedule))
-        times[schedule] = scorer.plan_time(plan, rounds=24 if schedule in extremes else 6)
+        times[schedule] = scorer.plan_time(plan, PROBE_ROUNDS * (1 if brief or schedule not in extremes else 4))
         if schedule == whole or schedule in probes:
             # A cut harms every target alike, so only the first to try it scores it.
             key, images = f"cut {reducer} {schedule}", scorer.images[:PROBE_IMAGES]

@@ -56,6 +56,8 @@ class Draft(nn.Module):
             self.width = 2 * sum(one.shape[1] for one in self.trunk.blank_maps())
         self.head = nn.Linear(self.width, spec.classes) if spec.new_head else None
         self.detector = nn.Linear(STATISTICS + self.width, DEGRADATIONS)
+        for weight in self.detector.parameters():  # or the same draft would not give the same file
+            nn.init.zeros_(weight)
         # How the training images' features are standardised, and their principal directions.
         self.register_buffer("centre", torch.zeros(self.width))
         self.register_buffer("scale", torch.ones(self.width))

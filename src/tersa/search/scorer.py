@@ -18,6 +18,7 @@ from tersa.search.builder import Builder
 from tersa.search.plan import Plan, with_lever
 
 PROBE_IMAGES = 56
+ROUNDS, PROBE_ROUNDS = 10, 4  # of timing
 FASTER = 0.97  # of another model's time; above it, a model is not worth its error
 SAMPLED_DEPTHS = np.array([0.3, 0.55, 0.75, 0.9, 1])  # of the way to the most severe plan that the search allows
 
@@ -37,6 +38,7 @@ class Aim:
 
     spent: float
     time: float = math.inf
+    brief: bool = False  # whether a draft answers most images, so that finer choices would hardly show
 
     def allows(self, trial: Trial) -> bool:
         return trial.spent <= self.spent or (trial.time > self.time and math.isfinite(trial.spent))
@@ -110,7 +112,9 @@ class Scorer:
         work = self.guiding if guiding or np.isin(images.digests, self.images.digests).all() else self.local
         return work.outputs(self._digests[plan], images, partial(self.builder.runtime, plan), self.batch, title)
 
-    def times(self, models: Mapping[str, Callable[[], Run]], rounds: int = 12, batch: int | None = None) -> list[float]:
+    def times(
+        self, models: Mapping[str, Callable[[], Run]], rounds: int = ROUNDS, batch: int | None = None
+    ) -> list[float]:
         """Per image. Each is timed interleaved with the exact plan, which cancels the machine's drift over the search.
 
         A stage of a cascade runs at a `batch` of one.
@@ -126,7 +130,7 @@ class Scorer:
         size = batch or self.batch
         return self.local.listed(f"times of {list(models)} at {size} of {self.batch}, {rounds} rounds", measured)
 
-    def plan_time(self, plan: Plan, rounds: int = 12, batch: int | None = None) -> float:
+    def plan_time(self, plan: Plan, rounds: int = ROUNDS, batch: int | None = None) -> float:
         return self.times({repr(plan): partial(self.builder.runtime, plan)}, rounds, batch)[0]
 
     def original_time(self, baseline: Run) -> float:
@@ -139,7 +143,7 @@ class Scorer:
 
     def probe(self, plan: Plan, timed: bool = True) -> Trial:
         """A quick trial."""
-        return self.scored(plan, self.images[:PROBE_IMAGES], self.plan_time(plan, rounds=6) if timed else math.nan)
+        return self.scored(plan, self.images[:PROBE_IMAGES], self.plan_time(plan, PROBE_ROUNDS) if timed else math.nan)
 
     def scored(self, plan: Plan, images: ImageSet, time: float) -> Trial:
         with showing_progress(False):
@@ -161,7 +165,8 @@ class Scorer:
 
     def sampled_plans(self, plans: list[Plan], aim: Aim) -> list[Plan]:
         """A few of the plans that the aim allows, closer together towards its edge."""
-        counts = np.unique(np.ceil(SAMPLED_DEPTHS * self.count_allowed(plans, aim)).astype(np.int64))
+        depths = SAMPLED_DEPTHS[::2] if aim.brief else SAMPLED_DEPTHS
+        counts = np.unique(np.ceil(depths * self.count_allowed(plans, aim)).astype(np.int64))
         return [plans[count - 1] for count in counts if count]
 
     def announce(self, model: str, time: float) -> None:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir import DataType, Graph, Value
 
 from tersa.graph.from_draft import gap
-from tersa.graph.nodes import takes_one_image
+from tersa.graph.nodes import static_shape, takes_one_image
 from tersa.graph.plain import spell_out
 from tersa.graph.saving import onnx_bytes
 from tersa.graph.session import DRAFTED
@@ -129,7 +129,7 @@ def _finish(design: Design, writer: Writer, result: Value, columns: dict[str, Va
         output.name, output.dtype, output.shape = name, kind, ir.Shape([batch, *shape])
         writer.graph.outputs.append(output)
 
-    batch = list(writer.input.shape or ())[0]
+    batch = (static_shape(writer.input) or [BATCH])[0]
     if signature := signature_of(design.spec):
         kind = _kind(signature.output_type)
         result = writer.op("Cast", writer.op("Reshape", result, [-1, *signature.output_shape]), to=kind)

@@ -27,6 +27,7 @@ from tersa.search.plan import Plan, lever_in, with_lever
 from tersa.search.scorer import FASTER, Scorer
 
 ORIGINAL, SHIPPED = "Original", "Shipped"
+TIMED_SECONDS = 15
 
 
 def mean_time(tested: Tested[Candidate]) -> float:
@@ -129,12 +130,12 @@ class Finisher:
         is_plan, build = stages == 1 and tested.candidate.has_fallback, self.scorer.builder.runtime
         runs = {ORIGINAL: self.original} | {name: build(levers[name]) for name in (earlier if is_plan else levers)}
         if is_plan:
-            seconds = time_interleaved(on_input(runs | {last: shipped}, pixels), time_limit=25).seconds
+            seconds = time_interleaved(on_input(runs | {last: shipped}, pixels), time_limit=TIMED_SECONDS).seconds
             return Timings(seconds | {SHIPPED: seconds[last]})
         calls, images = on_input(runs, pixels), self.images.decoded(tested.candidate.reduced_decoding)
         for stage in range(stages):
             calls |= on_input({str(stage): shipped}, self.one_batch(images[tested.route == stage]))
-        seconds = time_interleaved(calls, time_limit=25).seconds
+        seconds = time_interleaved(calls, time_limit=TIMED_SECONDS).seconds
         mean = sum((tested.route == stage).mean() * seconds[str(stage)] for stage in range(stages))
         return Timings(seconds | {SHIPPED: np.asarray(mean)})
 

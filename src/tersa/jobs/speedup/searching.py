@@ -1,6 +1,6 @@
 """Searches the target's levers, for as long as that can still pay, and puts the candidates in order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tersa.jobs.speedup.candidates import Candidate, Stage, drafts_alone, one_stage
 from tersa.jobs.speedup.cascade.order import cascades, share_passed_on
@@ -11,6 +11,7 @@ from tersa.search.scorer import Aim, Found, Scorer
 DECISION_AIM = 2.0  # the share of the budget that the search goes up to; labels or a later stage can make up for some
 NOISE = 0.85  # an estimated speed and a measured one differ by about this factor
 FEW_PASSED_ON = 0.03  # of the images; for so few, a faster fallback would save next to nothing
+SOME_PASSED_ON = 0.5
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,13 @@ def search(scorer: Scorer, scope: Scope, drafts: list[Stage]) -> Found:
     if scope.hopeless or not scope.fallback:
         return Found((scorer.exact,) if scope.fallback else ())
     found = Found(tuple(filter(None, [scorer.exact, scorer.rounded])))
-    if scope.has_budget and drafts and share_passed_on(scorer, drafts, scope.labelled) <= FEW_PASSED_ON:
+    passed_on = share_passed_on(scorer, drafts, scope.labelled) if drafts and scope.has_budget else 1
+    if passed_on <= FEW_PASSED_ON:
         notice("A draft should answer nearly every image, so no faster fallback is searched for")
         return found
+    aim = replace(scope.aim, brief=passed_on <= SOME_PASSED_ON)
     for lever in scorer.builder.levers:
-        found = found if lever.lossless else lever.search(scorer, found, scope.aim)
+        found = found if lever.lossless else lever.search(scorer, found, aim)
     return found
 
 

@@ -16,14 +16,15 @@ from tersa.jobs.speedup.cascade.views import Orientation
 from tersa.models.draft import Draft, as_choices
 from tersa.models.vit import ViT
 from tersa.progress import track
+from tersa.resources import reusing_memory
 from tersa.training.checkpoint import Checkpoint
 from tersa.training.cluster import Cluster
 from tersa.training.loop import Loop, Plan, Task, decays
 
-BATCH = 16  # a larger one's maps are too big for the allocator to keep, which can halve the speed
-MIXED_SHARE = 0.5  # of the views
-MOST_VIEWS = 48  # of each image; more would only learn them by heart
-NETWORK_RATE, VIT_RATE = 1e-3, 1e-4
+BATCH = 32
+MIXED_SHARE = 0.75  # of the views
+MOST_VIEWS = 64  # of each image; more would only learn them by heart
+NETWORK_RATE, VIT_RATE = 2e-3, 1e-4
 TEMPERATURE = 2.0
 LOGIT_WEIGHT = 0.25  # of the logits' squared error, which keeps them on the original's scale
 SMALLEST_CROP = 0.8  # of each side
@@ -31,7 +32,7 @@ SMALLEST_CROP = 0.8  # of each side
 
 @dataclass
 class Imitation(Task):
-    """A view keeps the logits of its plain image, so the original runs once an image."""
+    """A crop keeps the logits of its picture, so the original runs once for each image and each mixed view."""
 
     images: ImageSet
     mixed: ImageSet
@@ -47,24 +48,23 @@ class Imitation(Task):
         for batch in indices:
             random = np.random.default_rng([self.seed, *batch])
             mixed = round(MIXED_SHARE * len(batch)) if self.mixed else 0
-            parts = (
-                self.images[np.array(batch[mixed:]) % len(self.images)],
-                self.mixed[random.integers(len(self.mixed) or 1, size=mixed)],
-            )
-            views = self.views([picture for part in parts for picture in part.pictures], random)
-            targets = np.concatenate([part.original for part in parts])
+            plain = self.images[np.array(batch[mixed:]) % len(self.images)]
+            blends = self.mixed[random.integers(len(self.mixed) or 1, size=mixed)]
+            # A turn changes the original's logits, and a mixed view is there to teach just those.
+            upright = [(mirrored, turns) for mirrored, turns in self.orientations if not turns]
+            pictures = [*_oriented(plain, self.orientations, random), *_oriented(blends, upright, random)]
+            views, targets = self.cropped(pictures, random), np.concatenate([plain.original, blends.original])
             pixels = self.images.preprocess.normalize(views)
             yield torch.from_numpy(pixels).to(self.device), torch.from_numpy(targets).to(self.device)
 
-    def views(self, pictures: list[np.ndarray], random: np.random.Generator) -> np.ndarray:
-        """Draws a view of each picture. They share one size, from which the draft resizes them."""
+    def cropped(self, pictures: list[np.ndarray], random: np.random.Generator) -> np.ndarray:
+        """Draws a crop of each picture. They share one size, from which the draft resizes them."""
         whole = np.array(self.images.preprocess.crop)
         size = np.ceil(whole * random.uniform(SMALLEST_CROP, 1)).astype(np.int64)
         views = []
         for picture in pictures:
             top, left = random.integers(whole - size + 1)
-            view = turned(picture, *self.orientations[random.integers(len(self.orientations))])
-            views.append(view[top : top + size[0], left : left + size[1]])
+            views.append(picture[top : top + size[0], left : left + size[1]])
         return np.stack(views)
 
     def loss(self, model: Draft, batch: tuple[Tensor, Tensor]) -> Tensor:
@@ -79,6 +79,10 @@ class Imitation(Task):
             {"params": [x for name, x in weights if decays(name, x) == decay], "lr": rate, "weight_decay": 0.02 * decay}
             for decay in (True, False)
         ]
+
+
+def _oriented(images: ImageSet, orientations: list[Orientation], random: np.random.Generator) -> list[np.ndarray]:
+    return [turned(picture, *orientations[random.integers(len(orientations))]) for picture in images.pictures]
 
 
 class _TimedLoop(Loop):
@@ -101,7 +105,7 @@ def distil(
     for layer in task.frozen:
         layer.requires_grad_(False)
     plan = Plan(1, BATCH, "fp32", task.seed, select=False, seconds=60 * minutes)
-    with cluster.own_generators(), torch.enable_grad():
+    with cluster.own_generators(), torch.enable_grad(), reusing_memory():
         progress = _TimedLoop(task, draft, plan, cluster, checkpoint).run()
     draft.cpu().requires_grad_(False)
     return progress.step * BATCH, (time.monotonic() - started) / 60

@@ -30,12 +30,12 @@ from tersa.tasks.base import InferenceTask
 from tersa.training.checkpoint import Checkpoint
 from tersa.training.cluster import Cluster
 
-DEFAULT_DRAFT = "timm/efficientnet_lite0.ra_in1k"  # of plain convolutions, so it is fast and true in int8
+DEFAULT_DRAFT = "timm/mobilenetv3_large_100.ra_in1k"
 SMALLEST_GMACS = 0.3  # of an original that the default draft could be much faster than
 DEFAULT_MINUTES, SMALLER_SHARE = 2.5, 0.2  # of training, and the share of them for the smaller copy
 LEAST_MORE = 0.25  # of those minutes, for a draft that goes on to learn added images
 IMAGENET_CLASSES = 1000
-LABELLING_SHARE = 0.2  # of the minutes, which the teacher gets on top of them for mixed views
+LABELLING_SHARE = 1 / 3  # of the minutes, which the teacher gets on top of them for mixed views
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Drafter:
         useful = (trains and self.minutes != 0) or self.task.spec.outputs == IMAGENET_CLASSES
         if not useful or self.scorer.builder.root.gmacs < SMALLEST_GMACS:
             return None
-        notice(f"The draft starts from {DEFAULT_DRAFT}. Tersa downloads it once (19 MB); --draft names another.")
+        notice(f"The draft starts from {DEFAULT_DRAFT}. Tersa downloads it once (22 MB); --draft names another.")
         try:
             return Student.of(resolve(DEFAULT_DRAFT))
         except TersaError:

@@ -13,8 +13,9 @@ from tersa.progress import notice, showing_progress
 
 ASKED_IMAGES = 32
 SAME_ANSWER = 0.85  # the share of those on which the original must keep its answer, for a change of view to be used
-MOST_MIXED = 4  # views for each image
-AT_ONCE = 256
+MOST_MIXED = 8  # views for each image
+ONLY_TURNED = 0.4  # of the views with a turn
+AT_ONCE = 128
 
 Orientation = tuple[bool, int]  # whether a picture is mirrored, and its quarter turns
 
@@ -33,20 +34,24 @@ def orientations(teacher: Reference, images: ImageSet, budget: DecisionBudget) -
 
 
 def mixed_views(images: ImageSet, turns: list[Orientation], teacher: Reference, seconds: float, seed: int) -> ImageSet:
-    """Blends of two images (mixup), which the teacher labels until its time is up. They show its boundaries."""
-    notice(f"The original labels blends of two images for the draft, for up to {seconds:.0f} s")
+    """Turned images, and blends of two (mixup), which the teacher labels until its time is up. They show its boundaries."""
+    notice(f"The original labels mixed views for the draft, for up to {seconds:.0f} s")
     random, deadline = np.random.default_rng(seed), time.monotonic() + seconds
     spool, outputs = Spool(images.preprocess.crop, images.preprocess.layers), list[np.ndarray]()
     while len(spool) < MOST_MIXED * len(images) and (not outputs or time.monotonic() < deadline):
-        blends = [_blend(images, (len(spool) + row) % len(images), turns, random) for row in range(AT_ONCE)]
+        views = [_mixed(images, (len(spool) + row) % len(images), turns, random) for row in range(AT_ONCE)]
         with showing_progress(False):
-            outputs.append(teacher(ImageSet.of(blends, images.preprocess)))
-        for blend in blends:
-            spool.append(blend)
+            outputs.append(teacher(ImageSet.of(views, images.preprocess)))
+        for view in views:
+            spool.append(view)
     return replace(ImageSet.of(spool, images.preprocess), original=np.concatenate(outputs))
 
 
-def _blend(images: ImageSet, row: int, turns: list[Orientation], random: np.random.Generator) -> np.ndarray:
-    other = turned(images.picture(int(random.integers(len(images)))), *turns[random.integers(len(turns))])
+def _mixed(images: ImageSet, row: int, turns: list[Orientation], random: np.random.Generator) -> np.ndarray:
+    """The image turned, or else upright and blended with another."""
+    picture, (mirrored, quarters) = images.picture(row), turns[random.integers(len(turns))]
+    if quarters and random.random() < ONLY_TURNED:
+        return np.ascontiguousarray(turned(picture, mirrored, quarters))
+    other = turned(images.picture(int(random.integers(len(images)))), mirrored, quarters)
     share = np.float32(random.uniform(0.5, 1))
-    return (share * images.picture(row) + (1 - share) * other).round().astype(np.uint8)
+    return (share * picture + (1 - share) * other).round().astype(np.uint8)
