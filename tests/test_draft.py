@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -246,6 +247,46 @@ def test_any_small_network_is_distilled_once(again, tmp_path, monkeypatch):
     np.testing.assert_allclose(logits[drafted], plain(x).detach()[drafted], atol=1e-3)
     forbid_repeats(monkeypatch)
     assert again(max_drop=10, draft=student)["certificate"] == report["certificate"] and drafted.any()
+
+
+def test_a_network_runs_in_int8_where_that_is_faster(again, clock, tmp_path, monkeypatch):
+    monkeypatch.setattr(clock, "int8_network", 0.5)
+    torch.manual_seed(0)
+    report = again(max_drop=10, draft=timm.create_model("test_resnet"))
+    assert report["draft"]["precision"] == "int8" and report["budget_met"]
+    fast, plain = (tersa.load(tmp_path / "out", runtime=runtime) for runtime in ("fastest", "torch"))
+    logits, drafted = fast.route((x := batch(fast, UNSEEN[:50])).numpy())
+    assert 1e-3 < np.median(abs(logits - plain(x).detach().numpy())[drafted]) < 0.1 * logits.std()
+
+
+def test_behind_a_draft_that_answers_nearly_all_no_tokens_are_searched(again, monkeypatch):
+    monkeypatch.setattr("tersa.levers.tokens.TokenReduction.search", pytest.fail)
+    report = again(max_drop=60)
+    assert report["budget_met"] and report["draft"]["share"]["value"] > 0.9
+    assert [trial["description"] for trial in report["frontier"]] == ["the model in fp32", "the model in int8"]
+
+
+@pytest.mark.parametrize("labels", ["right", "swapped", "none outside"])
+def test_a_draft_learns_a_training_splits_labels_where_they_can_count(
+    checkpoint, original, tmp_path, monkeypatch, labels
+):
+    """By these labels, the original is wrong on its closest calls."""
+
+    def learnt(_, student, training, *rest):
+        raise StopIteration(training)
+
+    logits = original(batch(original, pictures := [picture(seed) for seed in range(420)]))
+    top = logits.topk(2)
+    truth = torch.where(-top.values.diff()[:, 0] > (-top.values.diff()).quantile(0.1), *top.indices.T).numpy()
+    for number, (one, label) in enumerate(zip(pictures, truth, strict=True)):
+        folder = f"train/{3 - label if labels == 'swapped' else label}" if number < 220 else f"val/{label}"
+        write(tmp_path / ("val" if labels == "none outside" and number >= 220 else folder) / f"{number}.png", one)
+    monkeypatch.setattr(drafts.Drafter, "trained", learnt)
+    with pytest.raises(StopIteration) as stop:
+        tersa.speedup(checkpoint, tmp_path, 20)
+    rows = [int(Path(name).stem) for name in stop.value.value.names]
+    expected = truth[rows] if labels == "right" else logits.argmax(1).numpy()[rows]
+    assert max(rows) < 220 and (stop.value.value.original.argmax(1) == expected).mean() > 0.98
 
 
 def test_a_smaller_model_that_has_the_classes_needs_no_training(again, original, monkeypatch):

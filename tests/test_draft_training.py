@@ -114,11 +114,37 @@ def test_only_the_views_that_keep_the_originals_answers_are_used(read, count):
     assert len(views.orientations(lambda images: read(images.pixels()), answered(read, 32), TopOneBudget(1))) == count
 
 
+def test_mixed_views_have_the_teachers_own_logits_and_end_with_its_time(monkeypatch):
+    def teacher(images):
+        return images.outputs(run, 64, "")
+
+    images, turns = answered(run := as_run(tiny_vit()), 40), [(False, 0), (False, 1)]
+    mixed = views.mixed_views(images, turns, teacher, 1e9, seed=0)
+    np.testing.assert_allclose(mixed.original, teacher(mixed), atol=1e-5)
+    turned = {np.rot90(one).tobytes() for one in images.pictures}
+    assert (
+        len(mixed) >= views.MOST_MIXED * 40 and 0.1 < np.mean([one.tobytes() in turned for one in mixed.pictures]) < 0.3
+    )
+    assert len(views.mixed_views(images, turns, teacher, 0, seed=0)) == views.AT_ONCE
+
+
+def test_a_mixed_view_is_not_turned_again(monkeypatch):
+    monkeypatch.setattr(distil, "SMALLEST_CROP", 1)
+    images = answered(as_run(tiny_vit()), 2)
+    task = distil.Imitation(images[:1], images[1:], [(False, turns) for turns in range(4)], [], seed=0)
+    [(x, targets)] = task.batches([list(range(32))], 0)
+    is_mixed = (targets.numpy() == images.original[1]).all(1)
+    assert is_mixed.mean() == distil.MIXED_SHARE and (x[is_mixed].numpy() == images[1:].pixels()).all()
+    assert len(x[~is_mixed].unique(dim=0)) > 1
+
+
 def test_a_stages_error_model_tells_how_often_it_changes_an_answer():
     random = np.random.default_rng(0)
     ours = random.uniform(0, 10, 20_000)
     theirs = 2 * ours + random.laplace(0, 1.5, len(ours))
-    stage = SimpleNamespace(is_draft=True, time=0.1, margins=lambda _: ours, outputs=lambda _: np.c_[ours, 0 * ours])
+    stage = SimpleNamespace(
+        is_draft=True, precision=None, time=0.1, margins=lambda _: ours, outputs=lambda _: np.c_[ours, 0 * ours]
+    )
     errors = ErrorModel.fit(stage, SimpleNamespace(original=np.c_[theirs, 0 * ours]), TopOneBudget(1))
     assert errors.scale == pytest.approx(0.75, rel=0.05)
     assert errors.risks.mean() == pytest.approx((theirs < 0).mean(), rel=0.1)

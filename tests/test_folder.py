@@ -128,6 +128,19 @@ def test_a_folder_of_format_12_keeps_its_reduced_decoding_and_the_originals_full
     assert report["certificate"]["figure"] == "within_distance" and report["quality"]["median_distance"]["value"] > 1e-8
 
 
+def test_a_folder_of_format_13_keeps_its_refitted_head(tmp_path):
+    """Never regenerate the archive. Its close calls go to the same int8 weights, with the model's own head."""
+    shutil.unpack_archive(SAVED / "format-13.tar.xz", tmp_path, filter="data")
+    x, expected = torch.linspace(0, 300, 6 * 3 * 32 * 32).sin().view(6, 3, 32, 32), np.load(tmp_path / "logits.npz")
+    for runtime, tolerance in ("torch", 1e-3), ("fastest", 0.05):
+        model = tersa.load(tmp_path / "fast", runtime=runtime)
+        assert np.median(abs(model(x).detach().numpy() - expected["torch"])) < tolerance
+    assert model.spec.reduction.head_blocks == (1, 2) and model.spec.close_call
+    np.testing.assert_allclose(
+        tersa.reduce_tokens(tmp_path / "fast", keep_rate=1)(x).detach(), expected["original"], atol=1e-4
+    )
+
+
 def edit(**changes):
     return lambda content: json.dumps(json.loads(content) | changes).encode()
 

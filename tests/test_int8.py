@@ -149,11 +149,10 @@ def test_one_calibration_serves_every_cut_and_any_choice_of_a_vits_layers(monkey
 def test_where_int8_does_harm_the_search_leaves_the_worst_layers_out(model):
     builder = builder_of(model, [picture(seed) for seed in range(24)], preprocess=PREPROCESS)
     builder.images = replace(builder.images, original=builder.runtime(())(builder.images.pixels()))
-    scorer = Scorer(builder, TopOneBudget(1), 8, "")
-    assert all(
-        trial.plan[-1].layers is None for trial in Int8.search(scorer, Found(), Aim(9 * scorer.rounded.spent)).trials
-    )
-    trials = Int8.search(scorer, Found(), Aim(scorer.rounded.spent / 2)).trials
+    spent = Scorer(builder, TopOneBudget(1), 8, "").rounded.spent
+    loose, scorer = (Scorer(builder, TopOneBudget(spent * times), 8, "") for times in (10, 0.5))
+    assert all(trial.plan[-1].layers is None for trial in Int8.search(loose, Found(), Aim(1)).trials)
+    trials = Int8.search(scorer, Found(), Aim(1)).trials
     some = [trial for trial in trials if trial.plan[-1].layers]
     assert len(some) > 1 and some[0].distortion < some[-1].distortion < scorer.rounded.distortion
     assert some[0].time > some[-1].time > scorer.rounded.time

@@ -92,7 +92,7 @@ def _text(file: Path) -> str:
 
 @contextlib.contextmanager
 def reusing_memory() -> Iterator[None]:
-    """glibc hands a large block back as soon as it is freed. Getting it anew can halve a small network's training speed."""
+    """glibc hands a large block back as soon as it is freed. Getting it anew can halve the speed of training."""
 
     def allow(mappings: int, spare: int) -> None:
         if platform.libc_ver()[0] == "glibc":

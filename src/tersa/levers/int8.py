@@ -22,7 +22,8 @@ from tersa.targets.design import Variant
 
 CALIBRATION_IMAGES = 24
 MOST_GROUPS, HARM_IMAGES = 16, 16  # the layers' harm is measured in groups of neighbours, on a few images
-SLIGHT = 0.5  # of the aim; where all of the layers spend less, no choice among them is tried
+# Of the budget. Where all of the layers spend less, no choice among them is tried. In a cascade, noise costs time too.
+SLIGHT, SLIGHT_IN_A_CASCADE = 0.5, 0.2
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Int8(Lever):
 
     @classmethod
     def options(cls, builder: Builder) -> Iterator[Self]:
-        """Between float layers, an int8 convolution must convert its maps both ways, which can cost more than it saves."""
+        """Between float layers, an int8 convolution converts its maps both ways, which can cost more than it saves."""
         every = layers(builder.root.graph)
         if 0 < len(linear := tuple(number for number, layer in enumerate(every) if not layer.is_conv)) < len(every):
             yield cls(linear)
@@ -53,9 +54,10 @@ class Int8(Lever):
         if any(len(layer.floor) for layer in calibration_of(builder.root, builder).linears.values()):
             lever = replace(lever, per_token=True)
             found = found.adding([finest := scorer.trial(with_lever(finest.plan, lever))])
-        if finest.spent <= SLIGHT * aim.spent:
+        if finest.spent <= (SLIGHT_IN_A_CASCADE if builder.task.drafts else SLIGHT):
             return found
-        return found.adding(map(scorer.trial, scorer.sampled_plans(_by_harm(scorer, finest.plan, lever)[:-1], aim)))
+        partial_plans = _by_harm(scorer, finest.plan, lever)[:-1]
+        return found.adding(map(scorer.trial, scorer.sampled_plans(partial_plans, replace(aim, brief=True))))
 
     def apply(self, variant: Variant, builder: Builder) -> Variant:
         def rewrite(graph: Graph) -> Graph:

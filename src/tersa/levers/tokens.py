@@ -96,7 +96,9 @@ def _searched(
     planner, rivals = fitted(), list[Trial]()
     notice(f"Searching for how many tokens each block needs, for {scorer.builder.in_words(start)}")
     plans = _plans(planner, start, reducers[0])
-    if plans and len(reducers) > 1:
+    if not (plans and aim.allows(scorer.probe(plans[0], timed=math.isfinite(aim.time)))):
+        return [], []
+    if len(reducers) > 1:
         # Which reducer is best depends on how deep the cut is, so they meet at the edge.
         rivals = _compared(scorer, plans[max(scorer.count_allowed(plans, aim) - 1, 0)], planner.patches, reducers)
         # Their times differ by a few per cent, as timings do by chance, so time gets no more weight than this.

@@ -70,7 +70,7 @@ class ViT(nn.Module):
         return model.eval()
 
     def reduced(self, reduction: Reduction, correction: dict[str, Tensor] | None = None) -> Self:
-        """The same weights, shared, under another reduction. A correction is fitted to one, so it does not carry over."""
+        """The same weights, shared, under another reduction. A correction fits only one, so it stays behind."""
         weights = {name: weight for name, weight in self.state_dict().items() if not name.startswith("correction.")}
         weights |= {f"correction.{name}": weight for name, weight in (correction or {}).items()}
         return self.from_weights(self.spec.model_copy(update={"reduction": reduction}), weights)

@@ -37,7 +37,7 @@ class Lever:
 
     @classmethod
     def search(cls, scorer: "Scorer", found: "Found", aim: "Aim") -> "Found":
-        """Adds its trials to those of the levers before it. By default it tries each option, until the aim is passed."""
+        """Adds its trials to those of the levers before it. By default it tries each option within the aim."""
         trials = []
         for start in scorer.starts(aim):
             for option in cls.options(scorer.builder):

@@ -38,7 +38,7 @@ class Aim:
 
     spent: float
     time: float = math.inf
-    brief: bool = False  # whether a draft answers most images, so that finer choices would hardly show
+    brief: bool = False  # whether finer choices would hardly show, as behind a draft that answers most images
 
     def allows(self, trial: Trial) -> bool:
         return trial.spent <= self.spent or (trial.time > self.time and math.isfinite(trial.spent))

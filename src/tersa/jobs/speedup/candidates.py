@@ -15,8 +15,6 @@ from tersa.search.plan import Plan, only_rounds
 from tersa.search.scorer import Scorer, Trial
 from tersa.targets.design import Variant
 
-SECOND_COPY = 1.3  # a stage in another precision must save this much time, as it cannot share the other's weights
-
 
 @dataclass(frozen=True, eq=False)
 class Stage:
@@ -35,11 +33,6 @@ class Stage:
         return isinstance(self.model, Variant)
 
 
-def size_penalty(stages: tuple[Stage, ...]) -> float:
-    """The factor by which their time counts for more, for the size of their file."""
-    return SECOND_COPY if len({stage.precision for stage in stages if not stage.is_draft}) > 1 else 1.0
-
-
 @dataclass(frozen=True)
 class Candidate:
     stages: tuple[Stage, ...]  # any drafts, a plan, and perhaps one that only rounds; or one draft alone
@@ -47,6 +40,7 @@ class Candidate:
     time: float  # the mean that the held-back images predict
     spent: float  # the share of the budget that they predict
     reduced_decoding: bool = False
+    size_penalty: float = 1.0  # the factor by which its time counts for more, for the size of its file
 
     @property
     def exact(self) -> bool:

@@ -63,7 +63,7 @@ def make_drafts(drafting: Drafting | None, splits: Splits) -> list[Stage]:
     if labelled:
         drafter.notes.append(f"The draft learns from the labels of {labelled:,} images of the training split, too.")
         notice(drafter.notes[-1])
-    drafts = drafter.trained(drafting.student, training, splits.calibration.identities)
+    drafts = drafter.trained(drafting.student, training, splits.calibration.identities, labelled > 0)
     return draft_stages(drafter.scorer, drafts, training, held_back)
 
 

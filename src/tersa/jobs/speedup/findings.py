@@ -27,9 +27,10 @@ from tersa.report.frame import Report
 from tersa.report.pictures import token_pictures
 from tersa.report.speedup import Pictures
 from tersa.report.verdict import SPEEDUP_REPORT_VERSION
-from tersa.search.plan import Plan, lever_in
+from tersa.search.plan import Lever, Plan, lever_in
 from tersa.search.scorer import FASTER, Found, Trial
 from tersa.targets.design import Design
+from tersa.tasks.base import InferenceTask
 
 TOKEN_PICTURES, PATH_PICTURES = 4, 8
 
@@ -41,6 +42,10 @@ class Findings:
     found: Found
     outcome: Outcome[Candidate]
     finished: Finished
+
+    @property
+    def task(self) -> InferenceTask:
+        return self.job.subject.task
 
     @property
     def design(self) -> Design:
@@ -68,9 +73,7 @@ class Findings:
         """All that names no image."""
         finished, images, budget = self.finished, self.evidence.images, self.job.scorer.budget
         own, certificate = self.job.splits.calibration.own, self.certificate()
-        quality = self.evidence.quality(finished.outputs) | self.job.subject.task.noise_floor(
-            images, self.job.reference
-        )
+        quality = self.evidence.quality(finished.outputs) | self.task.noise_floor(images, self.job.reference)
         request, subject = self.job.request, self.job.subject
         return {
             "format_version": SPEEDUP_REPORT_VERSION,
@@ -84,11 +87,11 @@ class Findings:
             "target": request.target.name,
             "tier": subject.tier,
             "tier_explanation": subject.explanation,
-            "task": self.job.subject.task.reported,
-            "task_assumed": self.job.subject.task.basis is None,
+            "task": self.task.reported,
+            "task_assumed": self.task.basis is None,
             "budget": asdict(budget),  # type: ignore[call-overload]
-            "min_speedup": self.job.request.min_speedup,
-            "budget_met": finished.tested.holds if own and not self.job.request.min_speedup else None,
+            "min_speedup": request.min_speedup,
+            "budget_met": finished.tested.holds if own and not request.min_speedup else None,
             "certificate": certificate,
             "review": self.review(review_file),
             "reduced_decoding": self.design.spec.preprocess.reduced_decoding,
@@ -101,20 +104,20 @@ class Findings:
             "stages": self.stages,
             "draft": self.draft(),
             "rare_classes": self.evidence.coverage.lacking_names if own else [],
-            "notes": self.job.notes + (self.job.subject.task.findings(budget, quality, images.original) if own else []),
+            "notes": self.job.notes + (self.task.findings(budget, quality, images.original) if own else []),
             "levers": self.levers(),
             "unused_levers": [{"name": name, "why": why} for name, why in self.unused().items()],
             "candidates": [self.candidate(one) for one in self.outcome.tested if own and one.certificate.finite],
             "frontier": [self.trial(trial) for trial in self.found.trials if math.isfinite(trial.spent)],
             "reducers": [self.trial(trial) for trial in self.found.reducers if math.isfinite(trial.spent)],
             "classes": self.classes(),
-            "class_ious": self.job.subject.task.class_rows(images.original, finished.outputs),
+            "class_ious": self.task.class_rows(images.original, finished.outputs),
             "images": {
                 "own": own,
                 "labelled": int(labelled(images.labels).sum()),
                 "counts": {name: len(part) for name, part in self.parts.items()},
             },
-            "baseline": baseline(images, self.job.subject.task) if own else None,
+            "baseline": baseline(images, self.task) if own else None,
             "kept": self.job.scorer.work.kept,
             "timing_rounds": finished.timings.rounds,
         }
@@ -211,8 +214,8 @@ class Findings:
         gmacs = {name: self.plan(plan)["gmacs"] for name, plan in ({ORIGINAL: ()} | finished.levers).items()}
         if self.design.cascade or self.design.alone:
             gmacs[SHIPPED] = float(np.cumsum([row["gmacs"] for row in self.stages])[finished.tested.route].mean())
-        cascade = f"{'Draft' if self.design.drafts else f'Close calls in {self.design.stages[-1].precision}'}, mean over images"
-        cascade = "The draft alone" if self.design.alone else cascade
+        cascade = "Draft" if self.design.drafts else f"Close calls in {self.design.stages[-1].precision}"
+        cascade = "The draft alone" if self.design.alone else f"{cascade}, mean over images"
         return [
             {
                 "name": cascade if name == SHIPPED else name,
@@ -235,24 +238,25 @@ class Findings:
         if job.scope.hopeless:
             needless = "These images cannot certify it."
         for lever, obstacle in job.scorer.builder.obstacles.items():
-            tried = [trial for trial in self.found.trials if lever_in(trial.plan, lever)]
-            if obstacle or not (tried or job.scope.hopeless):
-                reasons[lever.title] = obstacle or "It could not have paid here, so it was not tried."
-            elif lever.precision and tried and tried[0].time > FASTER:
-                reasons[lever.title] = f"On this machine it took {tried[0].time:.0%} of float32's time."
-            else:
-                reasons[lever.title] = needless
-            if lever_in(plan, lever):
-                del reasons[lever.title]
+            if not lever_in(plan, lever):
+                reasons[lever.title] = obstacle or self.why_not(lever) or needless
         if not self.design.drafts:
             reasons["Draft"] = job.no_draft or needless
         if self.evidence.images.reducible.any() and not self.shipped.reduced_decoding:
             reasons[REDUCED_DECODING] = "It is used only where it is certified."
         return reasons
 
+    def why_not(self, lever: type[Lever]) -> str | None:
+        """Why the search gave no candidate with it, if it gave none."""
+        if not (tried := [trial for trial in self.found.trials if lever_in(trial.plan, lever)]):
+            return None if self.job.scope.hopeless else "The search found no use for it."
+        if lever.precision and tried[0].time > FASTER:
+            return f"On this machine it took {tried[0].time:.0%} of float32's time."
+        return None
+
     def classes(self) -> list[dict[str, Any]]:
         """Agreement on each class that the original names, the lowest first."""
-        if (labels := self.job.subject.task.classes) is None:
+        if (labels := self.task.classes) is None:
             return []
         before, after = self.evidence.images.original.argmax(-1), self.finished.outputs.argmax(-1)
         rows = [
@@ -303,7 +307,7 @@ class Findings:
 
     def trial(self, trial: Trial) -> dict[str, Any]:
         images = self.job.splits.held_back[: len(trial.outputs)]
-        unlabelled = self.job.subject.task.unlabelled(len(images))
+        unlabelled = self.task.unlabelled(len(images))
         return self.plan(trial.plan) | {
             "speedup": self.estimated(trial.time),
             "budget_spent": trial.spent,

@@ -11,7 +11,7 @@ from tersa.certify.images import ImageSet
 from tersa.certify.sequence import Outcome, Tested, certify, judged, run_test
 from tersa.errors import TersaError
 from tersa.graph.checks import CHECKED_BATCH
-from tersa.jobs.speedup.candidates import Candidate, size_penalty
+from tersa.jobs.speedup.candidates import Candidate
 from tersa.jobs.speedup.drafting import class_notes
 from tersa.jobs.speedup.preparation import Job
 from tersa.jobs.speedup.searching import NOISE
@@ -37,7 +37,7 @@ def mean_time(tested: Tested[Candidate]) -> float:
 
 def _preference(tested: Tested[Candidate]) -> tuple[bool, float]:
     """The best comes last. Reduced decoding counts first, as no model's time shows what it saves."""
-    return tested.candidate.reduced_decoding, -mean_time(tested) * size_penalty(tested.candidate.stages)
+    return tested.candidate.reduced_decoding, -mean_time(tested) * tested.candidate.size_penalty
 
 
 @dataclass(frozen=True)

@@ -88,9 +88,11 @@ class Drafter:
     def can_train(self, student: Student | None) -> bool:
         return bool(student and self.minutes != 0) or self.first_blocks_of is not None
 
-    def trained(self, student: Student | None, training: ImageSet, certifying: np.ndarray) -> list[Trained]:
+    def trained(
+        self, student: Student | None, training: ImageSet, certifying: np.ndarray, labelled: bool
+    ) -> list[Trained]:
         """`certifying` identifies the images that no draft may have learnt in an earlier run."""
-        drafts = self.distilled(student, training, certifying) if student and self.minutes != 0 else []
+        drafts = self.distilled(student, training, certifying, labelled) if student and self.minutes != 0 else []
         if not drafts and (vit := self.first_blocks_of) is not None:
             return [self.first_blocks(vit, training)]
         return drafts
@@ -127,10 +129,10 @@ class Drafter:
         notice(f"{student.name} has the model's classes already, so it needs no training")
         return [Trained(draft, student.name) for draft in [shapes.as_it_is(student.model, self.task)] if draft]
 
-    def distilled(self, student: Student, training: ImageSet, certifying: np.ndarray) -> list[Trained]:
+    def distilled(self, student: Student, training: ImageSet, certifying: np.ndarray, labelled: bool) -> list[Trained]:
         """The draft, and a copy that goes on to learn a smaller picture. That is faster, but changes more answers."""
         minutes, drafts = float(self.minutes or DEFAULT_MINUTES), list[Trained]()
-        key = f"{student.key} for {self.task.name} in {minutes}"
+        key = f"{student.key} for {self.task.name} in {minutes}{' with labels' * labelled}"
         try:
             draft, learnt = shapes.with_new_head(student.model, self.task), training.groups[:0]
             for share in 1 - SMALLER_SHARE, SMALLER_SHARE:
@@ -196,6 +198,6 @@ class Drafter:
             return as_arrays({"head.weight": weight, "head.bias": bias})
 
         draft = shapes.first_blocks(vit, self.task)
-        fitted = self.scorer.work.once(f"first blocks for {self.task.name} on {training.key}", head)
+        fitted = self.scorer.work.once(f"first blocks for {digest([training.original])} on {training.key}", head)
         draft.load_state_dict(as_tensors(fitted), strict=False)
         return Trained(draft, "the model's first blocks")

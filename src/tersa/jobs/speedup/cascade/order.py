@@ -13,12 +13,13 @@ import numpy as np
 
 from tersa.certify.budget import DecisionBudget
 from tersa.certify.images import ImageSet
-from tersa.jobs.speedup.candidates import Candidate, Stage, plan_stage, size_penalty
+from tersa.jobs.speedup.candidates import Candidate, Stage, plan_stage
 from tersa.search.plan import only_rounds
 from tersa.search.scorer import FASTER, Scorer, Trial
 
 TRADE_OFFS = np.geomspace(1e6, 1e-2, 400)
 STAGE_PENALTY = 1.07  # a further stage must save this much time, for the size and the memory that it takes
+FLOAT_PENALTY = 1.3  # likewise for the model's float32 weights, which are four times its int8 ones
 MOST_DRAFTS = 2
 FIRST_RISK = 0.02  # of the budget; each milder candidate would be one more chance to stop, and gain little
 HEAVY_TAILS = 1.5  # rounding and merging move a few logits much further than their mean error tells
@@ -77,15 +78,20 @@ class CascadeEstimate:
         return CascadeEstimate((errors.stage, *self.stages), (threshold, *self.thresholds), times, risks)
 
     @property
+    def size_penalty(self) -> float:
+        return FLOAT_PENALTY if any(stage.precision == "fp32" for stage in self.stages) else 1.0
+
+    @property
     def penalized_time(self) -> float:
-        return float(self.times.mean() * STAGE_PENALTY ** len(self.thresholds) * size_penalty(self.stages))
+        return float(self.times.mean() * STAGE_PENALTY ** len(self.thresholds) * self.size_penalty)
 
     def cost(self, trade_off: float) -> float:
         return self.penalized_time + trade_off * float(self.risks.mean())
 
     def option(self, allowed_changes: float) -> Option:
         spent = float(self.risks.mean()) / allowed_changes
-        return Option(self.penalized_time, Candidate(self.stages, self.thresholds, float(self.times.mean()), spent))
+        candidate = Candidate(self.stages, self.thresholds, float(self.times.mean()), spent, False, self.size_penalty)
+        return Option(self.penalized_time, candidate)
 
 
 def cascades(scorer: Scorer, pareto_front: list[Trial], drafts: list[Stage]) -> list[Candidate]:

@@ -1,4 +1,4 @@
-"""Turns drafts into stages: each in the better of its precisions, with its guards, and timed."""
+"""Turns drafts into stages: each in float32 or in int8, with its guards, and timed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -66,7 +66,7 @@ def observed(built: Built, images: ImageSet, classes: int) -> Observed:
 def draft_stages(scorer: Scorer, drafts: list[Trained], known: ImageSet, unseen: ImageSet) -> list[Stage]:
     """Their guards are fitted to the `known` images, and get their limits on the `unseen` ones."""
     builder = scorer.builder
-    plans: list[Plan] = [(), *((lever(),) for lever in builder.obstacles if lever.precision)]
+    plans: list[Plan] = [(), *((lever(),) for lever in builder.obstacles if lever.precision == "int8")]
     forms = [
         _Form(one, plan, partial(builder.remembered, one, partial(trace_trunk, one.model)), builder)
         for one in drafts

@@ -34,7 +34,7 @@ def orientations(teacher: Reference, images: ImageSet, budget: DecisionBudget) -
 
 
 def mixed_views(images: ImageSet, turns: list[Orientation], teacher: Reference, seconds: float, seed: int) -> ImageSet:
-    """Turned images, and blends of two (mixup), which the teacher labels until its time is up. They show its boundaries."""
+    """Turned images, and blends of two (mixup), which the teacher labels until its time is up."""
     notice(f"The original labels mixed views for the draft, for up to {seconds:.0f} s")
     random, deadline = np.random.default_rng(seed), time.monotonic() + seconds
     spool, outputs = Spool(images.preprocess.crop, images.preprocess.layers), list[np.ndarray]()
