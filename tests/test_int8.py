@@ -136,6 +136,12 @@ def test_the_bias_absorbs_the_mean_error():
     assert abs(errors.mean((0, 1))).max() < 1e-5 < 1e-3 < errors.std()
 
 
+@pytest.mark.parametrize("spread", [0, 1e-4])
+def test_inputs_that_hardly_vary_are_calibrated_too(spread):
+    graph, x = trace_module(model := lively(OneLayer(1.0)), pixels(1)), 3.3 + spread * pixels(8)
+    assert error(in_int8(graph, x), model(x).detach().numpy(), x.numpy()) < 1e-3
+
+
 def test_one_calibration_serves_every_cut_and_any_choice_of_a_vits_layers(monkeypatch):
     builder, cut = builder_of(tiny_vit(), [picture(seed) for seed in range(8)]), TokenReduction("topk", (50, 40, 30))
     whole = builder.built((Int8(),)).files["model.onnx"]
@@ -155,4 +161,4 @@ def test_where_int8_does_harm_the_search_leaves_the_worst_layers_out(model):
     trials = Int8.search(scorer, Found(), Aim(1)).trials
     some = [trial for trial in trials if trial.plan[-1].layers]
     assert len(some) > 1 and some[0].distortion < some[-1].distortion < scorer.rounded.distortion
-    assert some[0].time > some[-1].time > scorer.rounded.time
+    assert {*some[0].plan[-1].layers} < {*some[-1].plan[-1].layers}

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import PREPROCESS, batch, builder_of, picture, pixels, tiny_vit
+from test_traced import Around, dinov2
 from torch.testing import assert_close
 from toy_lever import FewerBlocks
 
@@ -71,7 +72,7 @@ def test_outputs_are_kept_under_the_hash_of_the_file(monkeypatch):
 def with_training(vit):
     images = ImageSet.of([PREPROCESS.read(one) for one in PICTURES], PREPROCESS)
     images = replace(images, original=images.outputs(as_run(vit), 50, ""))
-    builder = builder_of(vit, images[:60])
+    builder = builder_of(vit, images[:60], preprocess=PREPROCESS)
     builder.training = images[60:]
     return builder
 
@@ -96,6 +97,15 @@ def test_the_refitted_head_is_a_ridge_regression_on_what_the_cut_changed(switche
         assert np.median(abs(actual - expected.numpy())) < 1e-3
     original = torch.from_numpy(builder.images.original)
     assert (expected - original).norm() < 0.7 * (cut(x) - original).norm()
+
+
+def test_the_head_corrects_what_a_users_own_head_gives():
+    model = Around(dinov2(), lambda backbone, head, x: head(backbone(x).pooler_output)).eval().requires_grad_(False)
+    builder = with_training(model)
+    cut = (TokenReduction("topk", (3,) * (builder.vit.spec.architecture.depth - 1)),)
+    x, original, refitted = builder.images.pixels(), builder.images.original, (*cut, RefittedHead(cut))
+    before, after = (np.linalg.norm(builder.runtime(plan)(x) - original) for plan in (cut, refitted))
+    assert after < 0.8 * before and builder.variant(refitted).gmacs == builder.variant(cut).gmacs
 
 
 def test_the_head_replaces_a_cut_that_it_mends_and_leaves_the_original_whole():

@@ -16,7 +16,9 @@ from test_import import timm_model
 from torch import nn
 
 import tersa
+from tersa.graph.nodes import is_constant
 from tersa.kinds import resolve
+from tersa.levers.int8 import Int8
 from tersa.levers.resolution import Resolution
 from tersa.levers.tokens import TokenReduction
 from tersa.models.traced_spec import TracedSpec
@@ -146,6 +148,26 @@ def test_a_vit_works_on_fewer_patches_and_puts_them_back():
     spread = F.interpolate(patches.unflatten(2, backbone.patch_embed.grid_size), arch.grid, mode="bilinear")
     expected = model.head(norm(spread.movedim(1, 3))).movedim(3, 1)
     np.testing.assert_allclose(found, expected.detach(), atol=1e-3)
+
+
+def test_a_vits_decoder_gets_int8_at_any_size():
+    class Decoded(OnPatches):
+        def __init__(self):
+            super().__init__()
+            self.decoder = nn.Sequential(
+                nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 1), nn.ReLU(), nn.Conv2d(8, 3, 1)
+            )
+
+        def forward(self, x):
+            return self.decoder(super().forward(x))
+
+    x = (builder := builder_for(randomized(Decoded()))).images.pixels()
+    for start in (), (next(Resolution.options(builder)),):
+        expected, plan = builder.runtime(start)(x), (*start, Int8())
+        assert (
+            sum(node.op_type == "Conv" and not is_constant(node.inputs[1]) for node in builder.variant(plan).graph) == 2
+        )
+        assert np.linalg.norm(builder.runtime(plan)(x) - expected) < 0.1 * np.linalg.norm(expected)
 
 
 def test_a_traced_model_works_on_a_smaller_picture_if_it_takes_one():

@@ -20,7 +20,6 @@ from tersa.errors import TersaError
 SHORT_TABLE = 20  # labels; with fewer, a table is taken for a review, whatever share of the images it covers
 LEAST_RIGHT = 0.05  # of a review's labels, for the original
 NAMED_MOVES = 4
-MODEST = 0.25  # the quantile of the original's own margins
 
 
 @dataclass(frozen=True)
@@ -85,8 +84,8 @@ def bear_out(logits: np.ndarray, labels: np.ndarray, task: Task, budget: Decisio
 
 
 def agreeing_with(logits: np.ndarray, labels: np.ndarray, budget: DecisionBudget) -> np.ndarray:
-    """Moves logits, where they need it, until they give each label with a modest margin."""
-    margin = np.quantile(budget.gaps(logits, logits), MODEST)
+    """Moves logits, where they need it, until they give each label with their usual margin."""
+    margin = np.median(budget.gaps(logits, logits))
     if budget.multilabel:
         return np.select([labels == 1, labels == 0], [logits.clip(min=margin), logits.clip(max=-margin)], logits)
     own = labels[:, None] == np.arange(logits.shape[1])

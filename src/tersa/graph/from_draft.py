@@ -45,7 +45,7 @@ class _DraftWriter:
         if trunk is None:
             self.logits, self.features = self.read_vit()
         else:
-            [both], classes = writer.inline("trunk", trunk, self.resized()), draft.spec.classes
+            [both], classes = writer.inline("trunk/", trunk, self.resized()), draft.spec.classes
             self.logits, self.features = writer.slice(both, stop=classes), writer.slice(both, classes)
 
     def resized(self) -> Value:

@@ -40,7 +40,7 @@ def vit_graph(vit: ViT) -> Graph:
 def unwrapped(writer: Writer, spec: Spec, pixels: Value) -> Value:
     """Writes what the user's module does to the pixels before its ViT gets them."""
     if spec.wrapper and spec.wrapper.before:
-        return writer.inline("before", spec.wrapper.before.traced, pixels)[0]
+        return writer.inline("before/", spec.wrapper.before.traced, pixels)[0]
     return pixels
 
 
@@ -89,7 +89,7 @@ class VitWriter:
             x = self.positions.in_place(self.norm(vit.norm, x))
             if wrapper and wrapper.after:
                 spread = self.op("Gather", x, wrapper.spread(arch), axis=1)
-                return self.inline("after", wrapper.after.traced, spread)[0]
+                return self.inline("after/", wrapper.after.traced, spread)[0]
             return x
         if arch.final_norm == "before_pooling":
             x = self.pool(self.norm(vit.norm, x), sizes)
@@ -123,7 +123,7 @@ class VitWriter:
             mean = self.op("ReduceMean", rows, [1], keepdims=0)
             widths = block.attention.key.out_features, block.attention.out.in_features
             x, sizes, destinations = self.inline(
-                "reducer",
+                "reducer/",
                 reducer_graph(block.reducer, length, *widths, one=block.remove == 1),
                 x,
                 keys,

@@ -53,6 +53,7 @@ class LinearInputs:
         self.layers, self.weight = layers, torch.from_numpy(np.concatenate([layer.weight for layer in layers]))
         self.total, self.count, self.rows = torch.zeros(self.weight.shape[1]), 0, 0
         self.moments = block_moments(self.total[None])
+        self.origin = self.total  # of the moments; near the mean, so that float32 does not lose a small spread
         self.extremes, self.samples = list[Tensor](), list[Tensor]()
 
     def add(self, x: Tensor) -> None:
@@ -62,16 +63,18 @@ class LinearInputs:
         self.extremes.append(torch.stack(x.aminmax(dim=0)))
         x = x[torch.randperm(len(x), generator=torch.Generator().manual_seed(self.count))[:MOMENT_ROWS]]
         self.samples.append(x[:SAMPLED_ROWS].clone())
+        self.origin = self.origin if self.count else x.mean(0)
+        x = x - self.origin
         self.total, self.count = self.total + x.sum(0), self.count + len(x)
         for moment, added in zip(self.moments, block_moments(x), strict=True):
             moment += added
 
     def quantized(self, static: bool) -> dict[str, Int8Linear]:
         """By each layer's name. The bias takes up the mean error of both roundings."""
-        transform, mean = self.best_transform(), self.total / self.count
+        transform, offset = self.best_transform(), self.total / self.count
         weight, paired = self.weight / transform.smoothing, not static
         scale = weight_scales(weight, paired)
-        blocks = zip(self.moments, mean.split(BLOCK), transform.smoothing.split(BLOCK), strict=True)
+        blocks = zip(self.moments, offset.split(BLOCK), transform.smoothing.split(BLOCK), strict=True)
         covariances = [(moment / self.count - mu.outer(mu)) * s.outer(s) for moment, mu, s in blocks]
         levels = rounded(weight / scale[:, None], covariances, paired)
 
@@ -86,6 +89,7 @@ class LinearInputs:
         pays = not static and by_token.square().mean() < TOKEN_PAYS * by_image.square().mean()
 
         def bias(errors: Tensor) -> np.ndarray:
+            mean = self.origin + offset
             exact = self.weight @ mean + torch.from_numpy(np.concatenate([layer.bias for layer in self.layers]))
             return (exact - scale * (levels @ (transform(mean) + errors.mean((0, 1))))).numpy()
 

@@ -11,7 +11,7 @@ from onnx_ir import DataType, Graph, Node, Value
 from torch import Tensor
 
 from tersa.graph.files import INPUT
-from tersa.graph.nodes import image_shape, static_shape
+from tersa.graph.nodes import LAYER, image_shape, static_shape
 
 OPSET = 23  # the first with Attention
 BATCH = "batch"
@@ -72,8 +72,8 @@ class Writer:
             return x
         return self.op("Slice", x, [start], [np.iinfo(np.int64).max if stop is None else stop], [1])
 
-    def inline(self, name: str, other: Graph, *operands: Operand, mark: str | None = None) -> list[Value]:
-        """Copies another graph into this one, with `name` before its values' names, and returns its outputs."""
+    def inline(self, prefix: str, other: Graph, *operands: Operand, mark: str | None = None) -> list[Value]:
+        """Copies another graph into this one, with a prefix on its values' names, and returns its outputs."""
         copy = other.clone()
         for formal, operand in zip(copy.inputs, operands, strict=True):
             formal.replace_all_uses_with(self.value(operand), replace_graph_outputs=False)
@@ -87,7 +87,7 @@ class Writer:
         for node in nodes:
             node.meta.update({mark: True} if mark else {})
             for output in node.outputs:
-                output.name = output.name and f"{name}/{output.name}"
+                output.name = output.name and f"{prefix}{output.name}"
         self._add(nodes)
         for domain, version in other.opset_imports.items():
             self.graph.opset_imports[domain] = max(version, self.graph.opset_imports.get(domain, 0))
@@ -139,11 +139,12 @@ def replace_value(old: Value, new: Value) -> None:
 
 
 def chained(*graphs: Graph) -> Graph:
-    """Joins graphs for one image, each to the output of the one before."""
+    """Joins graphs for one image, each to the output of the one before. The first with layers keeps its names."""
+    model = next((graph for graph in graphs if any(LAYER in node.meta for node in graph)), None)
     writer = Writer.new((1, *image_shape(graphs[0])), graphs[0].opset_imports[""])
     x = writer.input
     for number, graph in enumerate(graphs):
-        [x] = writer.inline(str(number), graph, x)
+        [x] = writer.inline("" if graph is model else f"{number}/", graph, x)
     return writer.finish(x, static_shape(graphs[-1].outputs[0]))
 
 

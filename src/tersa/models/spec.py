@@ -209,7 +209,8 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
     def without_wrapper(self) -> Self:
         size, channels = self.architecture.image_size, self.architecture.channels
         preprocess = self.preprocess.model_copy(update={"crop": size}).with_channels(channels)
-        return self.model_copy(update={"wrapper": None, "preprocess": preprocess})
+        reduction = self.reduction.model_copy(update={"head_blocks": ()}) if self.wrapper else self.reduction
+        return self.model_copy(update={"wrapper": None, "preprocess": preprocess, "reduction": reduction})
 
     @property
     def aggregates(self) -> bool:

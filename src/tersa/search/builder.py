@@ -110,7 +110,11 @@ class Builder:
         return self._built[plan]
 
     def runtime(self, plan: Plan) -> Runtime:
-        return self.built(plan).runtime
+        built = self.built(plan)
+        runtime = built.runtime
+        if plan == self.exact:  # which stays open, and whose files are the largest
+            vars(built).pop("files", None)
+        return runtime
 
     def free_memory(self) -> None:
         self._built.clear()

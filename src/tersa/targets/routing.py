@@ -91,7 +91,7 @@ def _routed(design: Design, number: int, writer: Writer, pixels: Value) -> list[
 def _stage(design: Design, number: int, writer: Writer, pixels: Value) -> tuple[Value, Value | None]:
     """Its output and, if that is needed, its doubt."""
     stage, doubt = design.stages[number], None
-    [result] = writer.inline(str(number), stage.graph, pixels)
+    [result] = writer.inline(f"{number}/", stage.graph, pixels)
     if stage.is_draft:
         classes, limits = stage.module.spec.classes, stage.module.spec.limits
         doubt = _guarded(writer, writer.slice(result, classes, classes + UNCERTAINTIES), limits.values)

@@ -8,7 +8,6 @@ from tersa.certify.splits import Splits, images_to_train
 from tersa.jobs.speedup.candidates import Stage
 from tersa.jobs.speedup.cascade.drafts import Drafter, Student
 from tersa.jobs.speedup.cascade.stages import draft_stages
-from tersa.jobs.speedup.cascade.teacher import Teacher
 from tersa.progress import notice
 
 
@@ -38,13 +37,11 @@ def plan_drafts(drafter: Drafter, student: Student | None, splits: Splits) -> tu
     return Drafting(drafter, student, trains=True), splits.with_training(count)
 
 
-def with_answered_training(
-    drafting: Drafting | None, splits: Splits, teacher: Teacher
-) -> tuple[Drafting | None, Splits]:
+def with_answered_training(drafting: Drafting | None, splits: Splits) -> tuple[Drafting | None, Splits]:
     """The teacher labels the training set. If that shows a small class with too few images, no draft is trained."""
     if not (drafting and drafting.trains):
         return drafting, replace(splits, training=splits.training[:0])
-    splits = replace(splits, training=splits.training.answered_by(teacher))
+    splits = replace(splits, training=splits.training.answered_by(drafting.drafter.teacher))
     if (coverage := splits.coverage(drafting.drafter.budget)).lacking:
         drafting.drafter.notes.extend([] if coverage.overlooked else [coverage.note(NO_TRAINING)])
         return None, splits

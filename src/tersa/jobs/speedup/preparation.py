@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tersa.certify.budget import Budget
 from tersa.certify.classes import MILD
 from tersa.certify.history import History
 from tersa.certify.images import ImageSet
@@ -15,20 +16,17 @@ from tersa.certify.sample import Given, Sample, draw_sample
 from tersa.certify.shortfall import expected_shortfall, shortfall_of
 from tersa.certify.splits import Splits, split
 from tersa.data.listing import Listing
-from tersa.deploy.atomic import check_destination
 from tersa.deploy.folder import Origin
-from tersa.errors import TersaError
 from tersa.jobs.speedup.cascade.drafts import Drafter, Student
 from tersa.jobs.speedup.cascade.teacher import Teacher
 from tersa.jobs.speedup.drafting import Drafting, plan_drafts, with_answered_training
+from tersa.jobs.speedup.options import cascade_limits, check_options, served_batch
 from tersa.jobs.speedup.reference import OriginalOutputs
 from tersa.jobs.speedup.request import Request
 from tersa.jobs.speedup.searching import DECISION_AIM, NOISE, Scope
 from tersa.jobs.speedup.subject import Subject
 from tersa.kinds.origin import origin_of
 from tersa.measure.machine import describe_machine
-from tersa.measure.operations import count_parameters
-from tersa.models.any_spec import signature_of
 from tersa.models.devices import find_device
 from tersa.models.spec import Run
 from tersa.progress import notice
@@ -36,8 +34,6 @@ from tersa.report.verdict import Report, shortfall_lines
 from tersa.search.builder import Builder
 from tersa.search.scorer import Aim, Scorer
 from tersa.search.work import Work
-
-BYTES_PER_PARAMETER = 9  # in the saved folder: int8, and float32 twice
 
 
 @dataclass(frozen=True)
@@ -61,15 +57,14 @@ class Job:
 
 def prepare(request: Request, subject: Subject, listed: Given | Listing) -> Job:
     """Draws and splits the images, runs the original on them, and checks their labels."""
-    task, batch = subject.task, _served_batch(request, subject)
-    _check_options(request, subject)
-    one_stage, no_draft = _cascade_limits(request, subject)
+    check_options(request, subject)
+    one_stage, no_draft = cascade_limits(request, subject)
     student = Student.of(subject.draft) if subject.draft else None
     origin = origin_of(subject.kind, subject.original)
     work = Work(origin.probe, request.folder, request.resume)
-    if len(task.spec.output_shape) > 1:  # each task keeps its own sample of a map
-        work = work.within(task.name)
-    sample = draw_sample(listed, task, request.seed, request.folder_labels)
+    if len(subject.task.spec.output_shape) > 1:  # each task keeps its own sample of a map
+        work = work.within(subject.task.name)
+    sample = draw_sample(listed, subject.task, request.seed, request.folder_labels)
     table = None if request.labels is None else read_labels(Path(request.labels), sample)
     notes = subject.notes + sample.caveats + [f"There is no draft. {no_draft}"] * bool(no_draft and request.recover)
     for note in filter(None, [(table.table if table else sample.listed).source, *sample.notes, *notes]):
@@ -78,25 +73,15 @@ def prepare(request: Request, subject: Subject, listed: Given | Listing) -> Job:
     with work.starting():
         told = len(sample.notes)
         splits, reference, builder = _split(request, subject, sample, work)
-        scorer = _scorer(request, subject, builder, batch, notes)
-        # The held-back images tell at once, but only the calibration set can tell for sure.
-        expected = (
-            None if splits.sample_photos else expected_shortfall(scorer.images, splits.calibration, scorer.budget)
-        )
-        _announce(expected, request)
-        teacher = Teacher(scorer, reference, request.device)
-        drafter = Drafter(scorer, teacher, request.recover, request.seed, notes)
+        scorer = _scorer(request, subject, builder, notes)
+        drafter = Drafter(scorer, Teacher(scorer, reference, request.device), request.recover, request.seed, notes)
         drafting, splits = (None, splits) if no_draft else plan_drafts(drafter, student, splits)
-        calibration = splits.calibration.checked(reference, table, scorer.budget, sample.notes)
-        reference.check_varied()
+        splits, lacking = _checked(request, sample, table, splits, reference, scorer.budget)
         for note in sample.notes[told:]:
             notice(note)
-        found = shortfall_of(calibration, scorer.budget)
-        _announce(None if expected else found, request)
 
-    splits = replace(splits, calibration=calibration)
-    hopeless = bool(found) and not request.min_speedup and request.fallback
-    drafting, splits = with_answered_training(None if hopeless else drafting, splits, teacher)
+    hopeless = lacking and request.fallback and not request.min_speedup
+    drafting, splits = with_answered_training(None if hopeless else drafting, splits)
     builder.training = splits.training
     baseline = request.target.baseline(subject.original)
     aim = _aim(request, subject, splits, scorer, baseline)
@@ -132,12 +117,13 @@ def _split(request: Request, subject: Subject, sample: Sample, work: Work) -> tu
     return replace(splits, held_back=builder.images), reference, builder
 
 
-def _scorer(request: Request, subject: Subject, builder: Builder, batch: int, notes: list[str]) -> Scorer:
+def _scorer(request: Request, subject: Subject, builder: Builder, notes: list[str]) -> Scorer:
     budget = subject.task.budget(subject.tolerance, builder.images.original, notes)
     if not budget.can_fail(builder.images.original):
         notes.append("This budget is so wide that no model could fail it, so it protects nothing.")
         notice(notes[-1], always=True)
-    scorer = Scorer(builder, budget, batch, json.dumps(machine_of(request)), request.call.arguments)
+    batch, machine = served_batch(request, subject), json.dumps(machine_of(request))
+    scorer = Scorer(builder, budget, batch, machine, request.call.arguments)
     scorer.say_whether_times_hold()
     return scorer
 
@@ -149,48 +135,25 @@ def _aim(request: Request, subject: Subject, splits: Splits, scorer: Scorer, bas
     return Aim(spent, NOISE * scorer.original_time(baseline) / request.min_speedup)
 
 
-def _announce(shortfall: Report | None, request: Request) -> None:
-    if shortfall and not request.min_speedup:
-        notice(" ".join(shortfall_lines(shortfall)), always=True)
+def _checked(
+    request: Request,
+    sample: Sample,
+    table: GivenLabels | None,
+    splits: Splits,
+    reference: OriginalOutputs,
+    budget: Budget,
+) -> tuple[Splits, bool]:
+    """Runs the original on the calibration set. Also returns whether that is too small to certify anything."""
 
+    def announce(shortfall: Report | None) -> None:
+        if shortfall and not request.min_speedup:
+            notice(" ".join(shortfall_lines(shortfall)), always=True)
 
-def _check_options(request: Request, subject: Subject) -> None:
-    """Refuses those that this model cannot follow."""
-    if subject.fitted and request.reducer:
-        raise TersaError("This model's weights are fitted to its reduction, so leave out --reducer.")
-    if subject.tier == 3 and request.reducer:
-        raise TersaError(f"Leave out --reducer, which is for vision transformers. {subject.explanation}")
-    ships_traced = subject.tier > 1 and (request.fallback or signature_of(subject.original.spec))
-    if ships_traced and not request.target.takes_traced:
-        raise TersaError(
-            "A model that is traced, in whole or in part, is made only for the CPU. Choose another target."
-        )
-    if request.folder:
-        check_destination(request.folder, request.replaces, BYTES_PER_PARAMETER * count_parameters(subject.task.spec))
-
-
-def _served_batch(request: Request, subject: Subject) -> int:
-    """An ONNX file with a fixed batch is timed at that size, as fewer images would take it as long."""
-    signature = signature_of(subject.original.spec)
-    fixed = (signature and signature.batch) or 1
-    if request.batch % fixed:
-        notice(f"The file takes {fixed} images at a time, so it is made for that batch size", always=True)
-    return fixed if request.batch % fixed else request.batch
-
-
-def _cascade_limits(request: Request, subject: Subject) -> tuple[bool, str]:
-    """Returns whether the model can have only one stage, and why it can have no draft, if it cannot."""
-    task, draft = subject.task, request.draft
-    if not task.drafts:
-        one_stage, reason = True, f"A draft must know when it is sure, which the task {task.name} does not show."
-    elif draft is False or subject.tolerance["max_drop"] == 0:
-        one_stage, reason = True, "It was turned off, or the budget is zero."
-    elif request.fallback and not request.target.cascades:
-        one_stage, reason = True, "On a GPU, a draft ships only with --no-fallback."
-    elif task.spec.preprocess.in_bands:
-        one_stage, reason = False, "Drafts are made only for grey and RGB images."
-    else:
-        return False, ""
-    if not (isinstance(draft, bool) and request.fallback):
-        raise TersaError(f"Leave out {'--no-fallback' if isinstance(draft, bool) else '--draft'}. {reason}")
-    return one_stage, reason
+    # The held-back images tell at once, but only the calibration set can tell for sure.
+    expected = None if splits.sample_photos else expected_shortfall(splits.held_back, splits.calibration, budget)
+    announce(expected)
+    calibration = splits.calibration.checked(reference, table, budget, sample.notes)
+    reference.check_varied()
+    found = shortfall_of(calibration, budget)
+    announce(None if expected else found)
+    return replace(splits, calibration=calibration), bool(found)

@@ -61,6 +61,7 @@ class Phase(NamedTuple):
     training: ImageSet
     certifying: np.ndarray
     minutes: float
+    labelled: bool
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,7 @@ class Drafter:
         try:
             draft, learnt = shapes.with_new_head(student.model, self.task), training.groups[:0]
             for share in 1 - SMALLER_SHARE, SMALLER_SHARE:
-                phase = Phase(f"{key} at {share}", student.name, training, certifying, share * minutes)
+                phase = Phase(f"{key} at {share}", student.name, training, certifying, share * minutes, labelled)
                 learnt, facts = self.train(draft, learnt, phase)
                 drafts.append(Trained(draft, f"{student.name}, distilled", facts))
                 if not (smaller := shapes.smaller(draft, self.task)):
@@ -152,7 +153,7 @@ class Drafter:
 
         It takes and returns the groups of all images that the weights have learnt. The facts are for the report.
         """
-        key, name, training, certifying, minutes = phase
+        key, name, training, certifying, minutes, labelled = phase
         work, side = self.scorer.work, max(draft.spec.size)
         kept, views, spent = work.read(key), 0, 0.0
         if kept and not np.isin(kept["(learnt)"], certifying).any():
@@ -167,7 +168,8 @@ class Drafter:
         device, threads = self.teacher.device, self.scorer.builder.threads
         further = " further" if views else ""
         notice(f"Training {name}{further} at {side} px on {len(training):,} images, for up to {minutes:.2g} min")
-        task = Imitation(training, self.mixed(training), self.orientations, frozen_layers(draft), self.seed, device)
+        mixed = training[:0] if labelled else self.mixed(training)  # they would teach it the original's errors
+        task = Imitation(training, mixed, self.orientations, frozen_layers(draft), self.seed, device)
         checkpoint = Checkpoint(work.path(f"{key} {training.key} after {views}"), {})
         more = distil(draft, task, minutes, Cluster(str(device), threads), checkpoint)
         learnt, facts = np.union1d(learnt, training.groups), {"views": views + more[0], "minutes": spent + more[1]}

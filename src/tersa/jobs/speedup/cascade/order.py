@@ -19,7 +19,8 @@ from tersa.search.scorer import FASTER, Scorer, Trial
 
 TRADE_OFFS = np.geomspace(1e6, 1e-2, 400)
 STAGE_PENALTY = 1.07  # a further stage must save this much time, for the size and the memory that it takes
-FLOAT_PENALTY = 1.3  # likewise for the model's float32 weights, which are four times its int8 ones
+FLOAT_PENALTY = 1.15  # likewise for the model's float32 weights, which are four times its int8 ones
+OTHER_STAGES = 0.9  # of the time of the candidate before, as other stages err on other images and so may stop the test
 MOST_DRAFTS = 2
 FIRST_RISK = 0.02  # of the budget; each milder candidate would be one more chance to stop, and gain little
 HEAVY_TAILS = 1.5  # rounding and merging move a few logits much further than their mean error tells
@@ -150,7 +151,8 @@ def _in_order(options: list[Option]) -> list[Candidate]:
     )
     order = [exact]
     for option in *opening, *risky:
-        if option.time <= FASTER * order[-1].time:
+        same_stages = option.candidate.stages == order[-1].candidate.stages
+        if option.time <= (FASTER if same_stages else OTHER_STAGES) * order[-1].time:
             order.append(option)
     return [option.candidate for option in order]
 
