@@ -65,6 +65,7 @@ class Builder:
         self.original, self.vit, self.task, self.target = original, vit, task, target
         self.images, self.threads, self.work = images, threads, work
         self.training = images[:0]  # once some are set aside
+        self.kept_open = set[Plan]()  # that others are timed beside
         self._remembered, self._built = dict[object, Any](), dict[Plan, Built]()
         file = file_of(original)
         # Whether the exact plan's rounding is so slight that the original's outputs can stand for its own.
@@ -103,9 +104,10 @@ class Builder:
         return Built(design, self.target, self.threads)
 
     def built(self, plan: Plan) -> Built:
-        """It keeps the last one, and the exact one."""
+        """It keeps the last one, the exact one, and those in `kept_open`."""
         if plan not in self._built:
-            self._built = {one: built for one, built in self._built.items() if self.exact in (plan, one)}
+            kept = {self.exact, *self.kept_open}
+            self._built = {one: built for one, built in self._built.items() if kept & {plan, one}}
             self._built[plan] = self.build(Design(self.spec, (self.variant(plan),)))
         return self._built[plan]
 

@@ -85,7 +85,12 @@ class Scorer:
         builder = self.builder
         options = [option for lever in builder.levers if lever.precision for option in lever.options(builder)]
         plans = [with_lever(builder.exact, option) for option in options]
-        return self.trial(min(plans, key=self.plan_time)) if plans else None
+        times = {plan: self.times({repr(plan): partial(builder.runtime, plan)}, self.exact)[0] for plan in plans}
+        if not times:
+            return None
+        builder.kept_open.add(plan := min(times, key=times.__getitem__))
+        self.announce(builder.in_words(plan), times[plan])
+        return self.scored(plan, self.images, times[plan])
 
     def starts(self, aim: Aim) -> list[Trial]:
         """What a further lever is added to: low precision if that pays, and float32 unless that leaves ample room."""
@@ -113,28 +118,31 @@ class Scorer:
         return work.outputs(self._digests[plan], images, partial(self.builder.runtime, plan), self.batch, title)
 
     def times(
-        self, models: Mapping[str, Callable[[], Run]], rounds: int = ROUNDS, batch: int | None = None
+        self, models: Mapping[str, Callable[[], Run]], beside: Trial, rounds: int = ROUNDS, batch: int | None = None
     ) -> list[float]:
-        """Per image. Each is timed interleaved with the exact plan, which cancels the machine's drift over the search.
+        """Per image. They are timed interleaved with a plan of known time, which cancels the machine's drift.
 
         A stage of a cascade runs at a `batch` of one.
         """
 
         def measured() -> list[float]:
-            calls = on_input({"exact": self.builder.runtime(self.builder.exact)}, self.images.batch(self.batch))
+            calls = on_input({"known": self.builder.runtime(beside.plan)}, self.images.batch(self.batch))
             calls |= on_input({key: model() for key, model in models.items()}, self.images.batch(size))
             with showing_progress(False):
                 timings = time_interleaved(calls, rounds, time_limit=rounds / 2)
-            return [self.batch / size / timings.speedup(key, over="exact").value for key in models]
+            return [self.batch / size / timings.speedup(key, over="known").value for key in models]
 
         size = batch or self.batch
-        return self.local.listed(f"times of {list(models)} at {size} of {self.batch}, {rounds} rounds", measured)
+        key = f"times of {list(models)} at {size} beside {beside.plan} at {self.batch}, {rounds} rounds"
+        return [beside.time * share for share in self.local.listed(key, measured)]
 
     def plan_time(self, plan: Plan, rounds: int = ROUNDS, batch: int | None = None) -> float:
-        return self.times({repr(plan): partial(self.builder.runtime, plan)}, rounds, batch)[0]
+        """Beside a plan of its own precision, as a busy machine slows each precision by another factor."""
+        rounded = self.rounded if any(lever.precision for lever in plan) else None
+        return self.times({repr(plan): partial(self.builder.runtime, plan)}, rounded or self.exact, rounds, batch)[0]
 
     def original_time(self, baseline: Run) -> float:
-        return self.times({"the original, bare": lambda: baseline})[0]
+        return self.times({"the original, bare": lambda: baseline}, self.exact)[0]
 
     def trial(self, plan: Plan) -> Trial:
         trial = self.scored(plan, self.images, self.plan_time(plan))

@@ -1,12 +1,10 @@
 """Turns drafts into stages: each in float32 or in int8, with its guards, and timed."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from onnx_ir import Graph
 
 from tersa.adapt.source import FunctionModule
 from tersa.certify.images import ImageSet
@@ -43,11 +41,19 @@ class _Form:
 
     trained: Trained
     plan: Plan
-    trunk: Callable[[], Graph | None]
     builder: Builder
 
     def variant(self, draft: Draft) -> Variant:
-        return self.builder.variant(self.plan, Variant(draft, lambda: draft_graph(draft, self.trunk())))
+        """With any guards. Its trunk is traced only once."""
+        trunk = partial(self.builder.remembered, self.trained, partial(trace_trunk, self.trained.model))
+        return self.builder.variant(self.plan, Variant(draft, lambda: draft_graph(draft, trunk())))
+
+    @cached_property
+    def unguarded(self) -> Built:
+        return observer(self.builder, self.variant(self.trained.model))
+
+    def observe(self, images: ImageSet) -> Observed:
+        return observed(self.unguarded, images, self.trained.model.spec.classes)
 
 
 def observer(builder: Builder, variant: Variant) -> Built:
@@ -65,51 +71,42 @@ def observed(built: Built, images: ImageSet, classes: int) -> Observed:
 
 def draft_stages(scorer: Scorer, drafts: list[Trained], known: ImageSet, unseen: ImageSet) -> list[Stage]:
     """Their guards are fitted to the `known` images, and get their limits on the `unseen` ones."""
-    builder = scorer.builder
-    plans: list[Plan] = [(), *((lever(),) for lever in builder.obstacles if lever.precision == "int8")]
-    forms = [
-        _Form(one, plan, partial(builder.remembered, one, partial(trace_trunk, one.model)), builder)
-        for one in drafts
-        for plan in plans
-    ]
-    built = {form: observer(builder, form.variant(form.trained.model)) for form in forms}
-    # They are timed together, as the choice between them turns on a tenth of a millisecond.
-    runs = {f"{number} {one.digest}": partial(getattr, one, "runtime") for number, one in enumerate(built.values())}
-    times = dict(zip(forms, scorer.times(runs, TIMED_ROUNDS, batch=1), strict=True)) if forms else {}
-    kept = [
-        form
-        for start in range(0, len(forms), len(plans))
-        for form in _worth_trying(scorer, forms[start : start + len(plans)], built, times)
-    ]
-    return [_stage(scorer, form, built[form], times[form], known, unseen) for form in kept]
+    roundings = [(lever(),) for lever in scorer.builder.obstacles if lever.precision == "int8"]
+    by_draft = [[_Form(draft, plan, scorer.builder) for plan in [(), *roundings]] for draft in drafts]
+    times = _times(scorer, [form for forms in by_draft for form in forms]) if drafts else {}
+    kept = [form for forms in by_draft for form in _worth_trying(scorer, forms, times)]
+    return [_stage(scorer, form, times[form], known, unseen) for form in kept]
 
 
-def _worth_trying(
-    scorer: Scorer, forms: list[_Form], built: dict[_Form, Built], times: dict[_Form, float]
-) -> list[_Form]:
+def _times(scorer: Scorer, forms: list[_Form]) -> dict[_Form, float]:
+    """They are timed together, as the choice between them turns on a tenth of a millisecond."""
+    files = [form.unguarded for form in forms]
+    runs = {f"{number} {one.digest}": partial(getattr, one, "runtime") for number, one in enumerate(files)}
+    return dict(zip(forms, scorer.times(runs, scorer.rounded or scorer.exact, TIMED_ROUNDS, batch=1), strict=True))
+
+
+def _worth_trying(scorer: Scorer, forms: list[_Form], times: dict[_Form, float]) -> list[_Form]:
     """Of one draft's forms, of which the first is in float32."""
 
     def distortion(form: _Form) -> float:
         with showing_progress(False):
-            return scorer.distortion(observed(built[form], scorer.images, form.trained.model.spec.classes).logits)
+            return scorer.distortion(form.observe(scorer.images).logits)
 
     plain, *others = forms
     faster = [form for form in others if times[form] <= ROUNDING_PAYS * times[plain]]
     return faster if any(distortion(form) <= HARMLESS * distortion(plain) for form in faster) else [plain, *faster]
 
 
-def _stage(scorer: Scorer, form: _Form, unguarded: Built, time: float, known: ImageSet, unseen: ImageSet) -> Stage:
+def _stage(scorer: Scorer, form: _Form, time: float, known: ImageSet, unseen: ImageSet) -> Stage:
     def rows(images: ImageSet) -> list[np.ndarray]:
         def model() -> Run:
             return lambda pixels: built.runtime(pixels)[:, : classes + UNCERTAINTIES]
 
         return np.split(scorer.local.outputs(built.digest, images, model, 8, "Running a draft"), [classes], axis=1)
 
-    def guards() -> dict[str, np.ndarray]:
-        return as_arrays(fit_guards(partial(observed, unguarded, classes=classes), known))
-
     classes = form.trained.model.spec.classes
-    fitted = scorer.guiding.once(f"guards of {unguarded.digest} on {known.key}", guards)
+    key = f"guards of {form.unguarded.digest} on {known.key}"
+    fitted = scorer.guiding.once(key, lambda: as_arrays(fit_guards(form.observe, known)))
     variant = form.variant(draft := form.trained.model.with_guards(as_tensors(fitted)))
     built = observer(scorer.builder, variant)
     limits = guard_limits(rows(unseen)[1])
