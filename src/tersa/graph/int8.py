@@ -25,9 +25,8 @@ def quantized(graph: Graph, calibration: Calibration, chosen: Collection[str], p
             inputs[key] = _Input(layer, int8, per_token)
         replace_value(layer.output, inputs[key].product(Writer.before(layer.node), int8))
         graph.remove({layer.node, *filter(None, [layer.output.producer()])}, safe=True)
-    if any(
-        not len(one.static) for one in inputs.values()
-    ):  # a call has one scale, so an answer would depend on its batch
+    # With one scale for each call, an answer would depend on its batch.
+    if any(not len(one.static) for one in inputs.values()):
         graph.inputs[0].shape = Shape([1, *image_shape(graph)])
     return graph
 
@@ -55,9 +54,9 @@ class _Input:
         levels, step, zero = self.levels
         product = op("Cast", op("MatMulInteger", levels, int8.levels, zero), to=DataType.FLOAT)
         product = op("Mul", product, op("Mul", step, int8.scale))
-        return (
-            op("Add", op("Mul", product, self.peaks), int8.token_bias) if self.peaks else op("Add", product, int8.bias)
-        )
+        if self.peaks is None:
+            return op("Add", product, int8.bias)
+        return op("Add", op("Mul", product, self.peaks), int8.token_bias)
 
 
 def _transformed(writer: Writer, x: Value, int8: Int8Linear) -> Value:
@@ -81,7 +80,7 @@ def _quantize_maps(graph: Graph, calibration: Calibration, convs: dict[Node, Int
             levels[x] = op("QuantizeLinear", x, *_step_and_zero(ranges[x.name]))
         return op("DequantizeLinear", levels[x], *_step_and_zero(ranges[x.name]))
 
-    ranges: dict[str | None, np.ndarray] = {**calibration.ranges}  # type: ignore[dict-item]
+    ranges = dict[str | None, np.ndarray](calibration.ranges.items())
     levels, in_int8 = dict[Value, Value](), set[Value | None]()
     for node in list(graph) if convs else ():
         output, maps = node.outputs[0], node.inputs[: 1 if node.op_type in ("Conv", *CLIPS) else None]

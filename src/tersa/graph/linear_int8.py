@@ -14,7 +14,7 @@ SAMPLED_ROWS, MOMENT_ROWS = 32, 256  # of each image
 RANGE_QUANTILE = 0.9  # of the images' extremes. A network's few large activations matter, so little is clipped.
 QUIETEST = 0.5  # of the median channel; one that is quieter on these few images may not be so on others
 PAYS = 0.75  # the share of a layer's rounding noise that may be left, after a step that takes a pass over its input
-TOKEN_PAYS = 0.5
+TOKEN_PAYS = 0.5  # the same for a scale per token, which takes three
 
 
 @dataclass(frozen=True)
@@ -81,12 +81,9 @@ class LinearInputs:
         samples, extremes = transform(torch.stack(self.samples)), self.ranges(transform)
         fixed = static_range(extremes) if static else np.zeros(0, np.float32)
         by_image = _static_error(samples, fixed) if static else _error(samples, _steps(extremes)[:, None, None])
-        floor = samples.amin(2).neg().clamp_min(1e-6).median()
-        peaks = samples.amax(2, keepdim=True).clamp_min(floor)
-        by_token = _error(
-            samples, peaks * _steps(torch.stack((samples / peaks).flatten(1).aminmax(dim=1), 1))[:, None, None]
-        )
+        floor, by_token = _with_token_scales(samples)
         pays = not static and by_token.square().mean() < TOKEN_PAYS * by_image.square().mean()
+        floor = floor if pays else floor[:0]
 
         def bias(errors: Tensor) -> np.ndarray:
             mean = self.origin + offset
@@ -97,7 +94,7 @@ class LinearInputs:
         ends = np.cumsum([len(layer.weight) for layer in self.layers])[:-1]
         parts = (np.split(one, ends) for one in (as_int8(levels), scale.numpy(), bias(by_image), bias(by_token)))
         return {
-            layer.name: Int8Linear(own.T.copy(), steps, plain, *shared, floor[None].numpy()[: int(pays)], of_token)
+            layer.name: Int8Linear(own.T.copy(), steps, plain, *shared, floor, of_token)
             for layer, own, steps, plain, of_token in zip(self.layers, *parts, strict=True)
         }
 
@@ -134,6 +131,14 @@ class LinearInputs:
 def _steps(extremes: Tensor) -> Tensor:
     """As DynamicQuantizeLinear finds them."""
     return ((extremes[:, 1].clamp_min(0) - extremes[:, 0].clamp_max(0)) / 255).clamp_min(1e-12)
+
+
+def _with_token_scales(samples: Tensor) -> tuple[np.ndarray, Tensor]:
+    """The floor of the tokens' peaks, and the errors. A floor at the usual depth below zero spares a pass for that."""
+    floor = samples.amin(2).neg().clamp_min(1e-6).median()
+    peaks = samples.amax(2, keepdim=True).clamp_min(floor)
+    extremes = torch.stack((samples / peaks).flatten(1).aminmax(dim=1), 1)
+    return floor[None].numpy(), _error(samples, peaks * _steps(extremes)[:, None, None])
 
 
 def _error(x: Tensor, step: Tensor) -> Tensor:

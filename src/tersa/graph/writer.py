@@ -40,9 +40,9 @@ class Writer:
     def input(self) -> Value:
         return self.graph.inputs[0]
 
-    def finish(self, result: Value, shape: Sequence[int | str]) -> Graph:
-        """Gives the graph its float32 output."""
-        result.dtype, result.shape = DataType.FLOAT, ir.Shape(shape)
+    def finish(self, result: Value, shape: Sequence[int | str | None] | None) -> Graph:
+        """Gives the graph a float32 output."""
+        result.dtype, result.shape = DataType.FLOAT, None if shape is None else ir.Shape(shape)
         self.graph.outputs.append(result)
         return self.graph
 
@@ -76,7 +76,7 @@ class Writer:
         """Copies another graph into this one, with a prefix on its values' names, and returns its outputs."""
         copy = other.clone()
         for formal, operand in zip(copy.inputs, operands, strict=True):
-            formal.replace_all_uses_with(self.value(operand), replace_graph_outputs=False)
+            formal.replace_all_uses_with(self.value(operand))
         nodes, constants, outputs = list(copy), list(copy.initializers.values()), list(copy.outputs)
         outputs = [self.value(operands[copy.inputs.index(one)]) if one.is_graph_input() else one for one in outputs]
         copy.outputs.clear()
@@ -103,7 +103,7 @@ class Writer:
         inner = self._subgraph(ir.val("image", DataType.FLOAT, shape))
         for result in body(inner, inner.op("Unsqueeze", inner.input, [0])):
             # ONNX Runtime 1.23 must be told the rank, which it cannot infer through an If.
-            inner.finish(inner.op("Squeeze", result, [0]), [None] * rank)  # type: ignore[list-item]
+            inner.finish(inner.op("Squeeze", result, [0]), [None] * rank)
         return self.multi_op("Scan", len(inner.graph.outputs), batch, num_scan_inputs=1, body=inner.graph)
 
     def either(self, condition: Value, *branches: Callable[["Writer"], list[Value]]) -> Sequence[Value]:
@@ -111,7 +111,7 @@ class Writer:
         then, otherwise = self._subgraph(), self._subgraph()
         for inner, write in zip((then, otherwise), branches, strict=True):
             for result in write(inner):
-                inner.finish(inner.op("Identity", result), ()).outputs[-1].shape = None
+                inner.finish(inner.op("Identity", result), None)
         return self.multi_op(
             "If", len(then.graph.outputs), condition, then_branch=then.graph, else_branch=otherwise.graph
         )

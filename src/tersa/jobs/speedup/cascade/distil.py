@@ -51,7 +51,7 @@ class Imitation(Task):
             plain = self.images[np.array(batch[mixed:]) % len(self.images)]
             blends = self.mixed[random.integers(len(self.mixed) or 1, size=mixed)]
             # A turn changes the original's logits, and a mixed view is there to teach just those.
-            upright = [(mirrored, turns) for mirrored, turns in self.orientations if not turns]
+            upright = [orientation for orientation in self.orientations if orientation[1] == 0]
             pictures = [*_oriented(plain, self.orientations, random), *_oriented(blends, upright, random)]
             views, targets = self.cropped(pictures, random), np.concatenate([plain.original, blends.original])
             pixels = self.images.preprocess.normalize(views)

@@ -128,7 +128,8 @@ class Drafter:
 
     def as_it_is(self, student: Student) -> list[Trained]:
         notice(f"{student.name} has the model's classes already, so it needs no training")
-        return [Trained(draft, student.name) for draft in [shapes.as_it_is(student.model, self.task)] if draft]
+        draft = shapes.as_it_is(student.model, self.task)
+        return [Trained(draft, student.name)] if draft else []
 
     def distilled(self, student: Student, training: ImageSet, certifying: np.ndarray, labelled: bool) -> list[Trained]:
         """The draft, and a copy that goes on to learn a smaller picture. That is faster, but changes more answers."""

@@ -53,7 +53,7 @@ class ErrorModel:
 
 
 class Option(NamedTuple):
-    time: float  # with the penalty for its stages
+    time: float  # with the penalties for its stages and its size
     candidate: Candidate
 
 
