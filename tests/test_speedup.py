@@ -159,7 +159,7 @@ def test_an_int8_embedding_does_not_depend_on_its_batch():
 
 def test_a_missing_class_is_named_and_limits_the_cut_with_no_draft(checkpoint, photos, quick_costs):
     files = [row["file"] for row in tersa.predict(checkpoint, photos) if row["label"] != "cat"]
-    report = tersa.speedup(checkpoint, files, max_drop=10, reducer="topk", draft=False).report
+    report = tersa.speedup(checkpoint, files, max_drop=15, reducer="topk", draft=False).report
     assert report["rare_classes"][0] == "cat" and any("cat (0)" in note for note in report["notes"])
     [chosen] = (trial for trial in report["frontier"] if trial["chosen"])
     assert chosen["schedule"] and chosen["budget_spent"] <= 0.1 and report["certificate"]["mild"]

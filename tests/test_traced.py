@@ -86,7 +86,7 @@ def test_any_module_comes_back_certified_with_int8_and_a_draft(fast_hybrid, hybr
     assert (report["tier"], report["budget_met"], report["chosen"]["precision"]) == (3, True, "int8")
     assert "distilled" in report["draft"]["description"] and 0 < report["draft"]["share"]["value"] < 1
     assert [lever["name"] for lever in report["unused_levers"]] == ["Last-block shortcut", "Token reduction"]
-    assert "layers in int8" in (folder / "report.html").read_text()
+    assert "8 of its 8 layers run in int8" in (folder / "report.html").read_text()
     assert_close(outputs := tersa.load(folder)(x), result.model(x))
     assert (outputs.argmax(1) == hybrid.eval()(x).argmax(1)).float().mean() > 0.9
 

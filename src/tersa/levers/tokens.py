@@ -21,6 +21,7 @@ from tersa.targets.design import Variant
 # The first is the one to beat. The rest need training, or save no more time than `topk`.
 SEARCHED_REDUCERS = ["peaks", "ward", "tome", "evit", "topk"]
 MAX_ROUNDING_DISTORTION = 0.01  # a distortion from rounding that would hide the effect of a cut
+BRIEF_ROUNDS = 4  # of timing
 FEWEST_PATCHES = 4  # with fewer, there is nothing worth reducing
 
 Timed = tuple[str, Schedule, float]  # a reducer, its schedule and its time
@@ -96,9 +97,7 @@ def _searched(
     planner, rivals = fitted(), list[Trial]()
     notice(f"Searching for how many tokens each block needs, for {scorer.builder.in_words(start)}")
     plans = _plans(planner, start, reducers[0])
-    if not (plans and aim.allows(scorer.probe(plans[0], timed=math.isfinite(aim.time)))):
-        return [], []
-    if len(reducers) > 1:
+    if plans and len(reducers) > 1:
         # Which reducer is best depends on how deep the cut is, so they meet at the edge.
         rivals = _compared(scorer, plans[max(scorer.count_allowed(plans, aim) - 1, 0)], planner.patches, reducers)
         # Their times differ by a few per cent, as timings do by chance, so time gets no more weight than this.
@@ -121,7 +120,9 @@ def _fit_planner(scorer: Scorer, start: Plan, reducer: str, brief: bool) -> Plan
     times, harms = dict[Schedule, float](), dict[Schedule, float]()
     for schedule in track(dict.fromkeys([*extremes, whole, *probes]), "Measuring blocks"):
         plan = with_lever(start, TokenReduction(reducer, schedule))
-        times[schedule] = scorer.plan_time(plan, PROBE_ROUNDS * (1 if brief or schedule not in extremes else 4))
+        times[schedule] = scorer.plan_time(
+            plan, BRIEF_ROUNDS if brief else PROBE_ROUNDS * (4 if schedule in extremes else 1)
+        )
         if schedule == whole or schedule in probes:
             # A cut harms every target alike, so only the first to try it scores it.
             key, images = f"cut {reducer} {schedule}", scorer.images[:PROBE_IMAGES]

@@ -18,7 +18,7 @@ from tersa.search.builder import Builder
 from tersa.search.plan import Plan, with_lever
 
 PROBE_IMAGES = 56
-ROUNDS, PROBE_ROUNDS = 10, 4  # of timing
+ROUNDS, PROBE_ROUNDS = 12, 6  # of timing
 FASTER = 0.97  # of another model's time; above it, a model is not worth its error
 SAMPLED_DEPTHS = np.array([0.3, 0.55, 0.75, 0.9, 1])  # of the way to the most severe plan that the search allows
 
