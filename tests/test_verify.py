@@ -5,10 +5,12 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from helpers import (
     SAVED,
     batch,
+    contrary_answers,
     copy_run,
     lively,
     picture,
@@ -73,7 +75,9 @@ def test_a_loosened_folder_is_broken_unless_its_labels_spoke_for_so_many_changes
 ):
     with monkeypatch.context() as patch:
         patch.setattr("tersa.targets.design.Design.most_doubt", lambda *_: 1e9)
-        again(min_speedup=1.2 * private_report(drafted)["speedup"]["value"])
+        patch.setattr("tersa.levers.tokens.TokenReduction.search", lambda _, found, aim: found)  # so it takes a draft
+        patch.setattr("tersa.certify.classes.RECALL_BUDGET", 15)  # so that the small class allows one
+        assert again(min_speedup=0.9 * private_report(drafted)["speedup"]["value"])["draft"]
     first = json.loads(shutil.copy(drafted / "report.json", file := tmp_path / "out/report.json").read_text())
     code, out, _ = cli("verify", tmp_path / "out", new)
     assert code == 1 and out.startswith("Broken: with 90% confidence, the model loses at least")
@@ -89,8 +93,10 @@ def test_a_loosened_folder_is_broken_unless_its_labels_spoke_for_so_many_changes
     assert code == 3 and "could certify it" in out
     names = [row["file"] for row in rows_of(tmp_path / "out.verify/review.csv")]
     x = batch(original, [Image.open(new / name) for name in names])
+    answers = original(x).argmax(1)
+    agrees = answers == torch.tensor(contrary_answers(original, [new / name for name in names]))
     for model, expected in (original, 1), (tersa.load(tmp_path / "out"), 0):
-        truth = [*original(x[:3]).argmax(1), *model(x[3:]).argmax(1)]
+        truth = torch.where(agrees, answers, model(x).argmax(1))
         lines = [f'{name},"{original.labels[label]}"' for name, label in zip(names, truth, strict=True)]
         labels = write(tmp_path / "labels.csv", "\n".join(["file,label", *lines]))
         assert cli("verify", tmp_path / "out", new, "--labels", labels)[0] == expected
