@@ -18,9 +18,7 @@ from tersa.graph.conv_int8 import ConvInputs, Int8Conv, chains, equalized, equal
 from tersa.graph.layers import Layer, layers
 from tersa.graph.linear_int8 import Int8Linear, LinearInputs, static_range
 from tersa.graph.nodes import is_float, static_shape
-from tersa.graph.saving import onnx_bytes
-from tersa.graph.session import Session
-from tersa.graph.writer import exposing
+from tersa.graph.saving import session_of
 
 CLIPS = "Relu", "Clip"  # a quantiser's own range does their work
 FOLLOWERS = "Add", "Concat", "MaxPool"  # they stay in int8 if their inputs are
@@ -111,6 +109,6 @@ def _activations(
 ) -> Iterator[dict[Value, Tensor]]:
     if not values:
         return
-    session = Session(onnx_bytes(exposing(graph, [str(x.name) for x in values])), threads)
+    session = session_of(graph, threads, [str(x.name) for x in values])
     for pixels in images():
         yield dict(zip(values, map(torch.from_numpy, session.outputs(pixels)), strict=True))

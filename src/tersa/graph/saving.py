@@ -1,7 +1,7 @@
 """Turns a finished graph into a file, with its weights where a runtime is fastest with them."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import accumulate, count
 
 import numpy as np
@@ -12,7 +12,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from tersa.graph.files import ONNX_DATA, WithExternalData
 from tersa.graph.nodes import array
 from tersa.graph.session import Session
-from tersa.graph.writer import Writer
+from tersa.graph.writer import Writer, exposing
 from tersa.resources import trim_heap
 
 IR_VERSIONS = {17: 8}  # by opset, where an old runtime must read it
@@ -41,9 +41,9 @@ def onnx_bytes(
     return WithExternalData(content, data) if data else content
 
 
-def session_of(graph: Graph, threads: int | None) -> Session:
-    """Opens a graph as it is, for Tersa's own use."""
-    return Session(onnx_bytes(graph.clone()), threads)
+def session_of(graph: Graph, threads: int | None, exposed: Sequence[str] = ()) -> Session:
+    """Opens a graph for Tersa's own use. It gives the `exposed` values, if any are named, in place of its output."""
+    return Session(onnx_bytes(exposing(graph, exposed) if exposed else graph.clone()), threads)
 
 
 def _lift_weights(graph: Graph, packs: bool) -> None:

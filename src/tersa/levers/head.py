@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from tersa.graph.from_vit import SUMMARIES
-from tersa.graph.saving import onnx_bytes
-from tersa.graph.session import Session
-from tersa.graph.writer import exposing
+from tersa.graph.saving import session_of
 from tersa.levers.tokens import TokenReduction
 from tersa.measure.ridge import fit_ridge
 from tersa.models.vit import ViT
@@ -74,7 +72,7 @@ def _blocks(vit: ViT) -> tuple[int, ...]:
 def _fitted(plan: Plan, builder: Builder) -> dict[str, Tensor]:
     def fit() -> Arrays:
         graph = builder.variant(with_lever(plan, RefittedHead(None))).graph
-        session = Session(onnx_bytes(exposing(graph, [str(graph.outputs[0].name), SUMMARIES])), builder.threads)
+        session = session_of(graph, builder.threads, [str(graph.outputs[0].name), SUMMARIES])
         rows = [session.outputs(pixels) for pixels in images.batches(1, "Refitting the head")]
         outputs, summaries = map(np.concatenate, zip(*rows, strict=True))
         weight, bias = fit_ridge(summaries, images.original - outputs)

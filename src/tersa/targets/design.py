@@ -40,9 +40,9 @@ class Variant:
 
     @property
     def gmacs(self) -> float:
-        if self.is_draft or isinstance(self.module, ViT):
-            return count_gmacs(self.module.spec.trunk if self.is_draft else self.module.spec)
-        return graph_gmacs(self.root.graph)
+        if self.is_draft:
+            return count_gmacs(self.module.spec.trunk)
+        return count_gmacs(self.module.spec) if isinstance(self.module, ViT) else graph_gmacs(self.root.graph)
 
     def with_vit(self, vit: ViT) -> Self:
         return replace(self, module=vit, export=lambda: vit_graph(vit), derived_from=self.root)
