@@ -56,7 +56,8 @@ class TrainableNetwork(Trainable[Network]):
         pixels = math.prod(spec.preprocess.crop)
         usual = 8 if spec.detects else min(32, PIXELS_PER_STEP // pixels) if spec.mixing else 32
         batch = math.ceil(usual / cluster.size) * cluster.size
-        self.recipe = recipe.with_defaults(learning_rate=1e-3 if self.base else 3e-3, batch=batch)
+        rate = 3e-3 if self.base is None else 1e-3 if recipe.freeze or self.base.batch_norms() else 1e-4
+        self.recipe = recipe.with_defaults(learning_rate=rate, batch=batch)
         if cluster.device.type == "cpu" and min(spec.preprocess.crop) <= NARROW_SIDE:
             self.recipe = self.recipe.with_defaults(precision="fp32")
         if spec.mixing:
@@ -107,7 +108,7 @@ class TrainableNetwork(Trainable[Network]):
         self, model: Network, sample: Sample, size: int, cluster: Cluster, precision: Precision
     ) -> None:
         """Every process reads the same images, so all end with the same statistics."""
-        norms = [layer for layer in model.backbone.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
+        norms = model.batch_norms()
         if self.freeze or not norms:
             return
         batch, momenta = min(self.recipe.batch // cluster.size, size), [norm.momentum for norm in norms]

@@ -7,6 +7,7 @@ from typing import Any
 import timm
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from tersa.errors import TersaError, Unsupported, first_line
 from tersa.models.attentions import builders, saved_name
@@ -78,6 +79,10 @@ class Network(nn.Module):
     def classifier_names(self) -> tuple[str, ...]:
         """How the names of the weights begin that belong to particular classes."""
         raise NotImplementedError
+
+    def batch_norms(self) -> list[_BatchNorm]:
+        """The backbone's. Without any, as in ConvNeXt, pretrained weights bear only a transformer's learning rate."""
+        return [layer for layer in self.backbone.modules() if isinstance(layer, _BatchNorm)]
 
     @torch.no_grad()
     def blank_maps(self) -> list[Tensor]:

@@ -24,7 +24,7 @@ from tersa.training.loop import Loop, Plan, Task, decays
 BATCH = 32
 MIXED_SHARE = 0.75  # of the views
 MOST_VIEWS = 64  # of each image; more would only learn them by heart
-NETWORK_RATE, VIT_RATE = 2e-3, 1e-4
+BATCH_NORM_RATE, RATE = 2e-3, 1e-4  # with BatchNorm, and without
 TEMPERATURE = 2.0
 LOGIT_WEIGHT = 0.25  # of the logits' squared error, which keeps them on the original's scale
 SMALLEST_CROP = 0.8  # of each side
@@ -74,7 +74,8 @@ class Imitation(Task):
         return distillation_loss(model.trunk(model.resized(pixels)).float(), targets, model.spec.multilabel)
 
     def parameter_groups(self, model: Draft) -> list[dict[str, Any]]:
-        rate, weights = VIT_RATE if isinstance(model.trunk, ViT) else NETWORK_RATE, [*model.trunk.named_parameters()]
+        rate = BATCH_NORM_RATE if not isinstance(model.trunk, ViT) and model.trunk.batch_norms() else RATE
+        weights = [*model.trunk.named_parameters()]
         return [
             {"params": [x for name, x in weights if decays(name, x) == decay], "lr": rate, "weight_decay": 0.02 * decay}
             for decay in (True, False)
