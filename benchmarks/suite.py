@@ -64,7 +64,18 @@ def make_model(name, data, home):
     elif name == "segmenter":
         python(HERE / "cells_segmenter.py", data / "cells", home / name)
     elif name in CNNS:
-        python("-m", "tersa", "train", CNNS[name], data / "leaves", "-o", home / name, "--epochs", 5, "--resume")
+        python(
+            "-m",
+            "tersa",
+            "train",
+            CNNS[name][0],
+            data / "leaves",
+            "-o",
+            home / name,
+            "--epochs",
+            CNNS[name][1],
+            "--resume",
+        )
 
 
 def make_folder(name, home, place, source):

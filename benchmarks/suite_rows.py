@@ -16,7 +16,10 @@ import tersa
 
 THREADS = 2
 VIT, DINO, SIGLIP = "google/vit-base-patch16-224", "facebook/dinov2-small", "google/siglip-base-patch16-224"
-CNNS = {"leaves-resnet": "timm/resnet50.a1_in1k", "leaves-convnext": "timm/convnext_tiny.in12k_ft_in1k"}
+CNNS = {  # with their epochs
+    "leaves-resnet": ("timm/resnet50.a1_in1k", 5),
+    "leaves-convnext": ("timm/convnext_tiny.in12k_ft_in1k", 3),
+}
 
 
 @dataclass(frozen=True)

@@ -120,10 +120,10 @@ def builder_of(model, pictures, target="onnxruntime", preprocess=None, threads=1
     return Builder(original, vit, task, runtime, images, threads, Work([]))
 
 
-def in_int8(graph, x, static=False, per_token=False):
+def in_int8(graph, x, static=False, inputs="by image"):
     """All of its layers, calibrated on these pixels."""
     calibration = calibrate(graph, lambda: np.asarray(x)[:, None], 1, static)
-    return quantized(graph, calibration, calibration.macs, per_token)
+    return quantized(graph, calibration, calibration.macs, inputs)
 
 
 def design_of_graph(graph, spec, precision="fp32"):

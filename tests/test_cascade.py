@@ -173,7 +173,7 @@ def test_in_int8_an_answer_does_not_depend_on_its_batch():
 
 def test_the_stage_for_close_calls_shares_the_fallbacks_int8_weights(monkeypatch):
     monkeypatch.setattr("tersa.graph.saving.LARGE_CONSTANT", 1000)
-    builder, plans = builder_for(), [(*PLAN, Int8()), (Shortcut(), Int8(per_token=True))]
+    builder, plans = builder_for(), [(*PLAN, Int8()), (Shortcut(), Int8(inputs="by token"))]
     first, second = (builder.runtime(plan)(X.numpy()) for plan in plans)
     close = (margins := gaps(torch.from_numpy(first), False).numpy()) < (least := float(np.median(margins)))
     built = builder.build(joined(builder, [], *plans, close_call=least))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
 from helpers import PREPROCESS, builder_of, file_of, in_int8, lively, picture, pixels, tiny_vit
@@ -126,8 +127,22 @@ def test_a_scale_per_token_is_used_only_where_it_pays():
     for loud in 100.0, 1.0:
         graph, x = trace_module(model := lively(OneLayer(loud)), pixels(1)), pixels(16).numpy()
         expected = model(torch.from_numpy(x)).detach().numpy()
-        by_image, by_token = (error(in_int8(graph, x, per_token=each), expected, x) for each in (False, True))
+        by_image, by_token = (error(in_int8(graph, x, inputs=each), expected, x) for each in ("by image", "by token"))
         assert by_token < by_image / 10 if loud > 1 else by_token == by_image
+
+
+def test_an_input_that_is_rounded_twice_leaves_only_the_error_of_the_weights():
+    graph, x = trace_module(lively(OneLayer(30.0)), pixels(1)), pixels(16).numpy()
+    calibration, layer, expected = calibrate(graph, lambda: x[:, None], 1), layers(graph)[0], graph.clone()
+    int8, rounded_layer = calibration.linears[layer.name], layers(expected)[0]
+    weight = int8.levels * int8.scale
+    rounded_layer.node.inputs[1].const_value = ir.Tensor(weight * int8.smoothing[:, None])
+    rounded_layer.added.const_value = ir.Tensor(int8.fine_bias + int8.shift @ weight)
+    outputs = session_of(expected, 1)(x)
+    once, twice = (
+        error(quantized(graph, calibration, [layer.name], each), outputs, x) for each in ("by image", "twice")
+    )
+    assert twice < once / 100
 
 
 def test_the_bias_absorbs_the_mean_error():
@@ -158,7 +173,7 @@ def test_where_int8_does_harm_the_search_leaves_the_worst_layers_out(model):
     spent = Scorer(builder, TopOneBudget(1), 8, "").rounded.spent
     loose, scorer = (Scorer(builder, TopOneBudget(spent * times), 8, "") for times in (10, 0.5))
     assert all(trial.plan[-1].layers is None for trial in Int8.search(loose, Found(), Aim(1)).trials)
-    trials = Int8.search(scorer, Found(), Aim(1)).trials
+    trials = Int8.search(scorer, Found(), Aim(1, close_calls=True)).trials
     some = [trial for trial in trials if trial.plan[-1].layers]
     assert len(some) > 1 and some[0].distortion < some[-1].distortion < scorer.rounded.distortion
     assert {*some[0].plan[-1].layers} < {*some[-1].plan[-1].layers}

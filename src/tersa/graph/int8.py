@@ -1,6 +1,6 @@
 """The one quantiser. It rewrites any of a graph's layers in int8, in the patterns that a runtime fuses."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from onnx_ir import DataType, Graph, Node, Shape, Value
@@ -8,13 +8,13 @@ from onnx_ir import DataType, Graph, Node, Shape, Value
 from tersa.graph.calibration import CLIPS, FOLLOWERS, Calibration
 from tersa.graph.conv_int8 import Int8Conv, equalized
 from tersa.graph.layers import Layer, layers, norm_before
-from tersa.graph.linear_int8 import Int8Linear
+from tersa.graph.linear_int8 import Inputs, Int8Linear
 from tersa.graph.nodes import array, image_shape, only_reader, operand, options
 from tersa.graph.writer import Writer, replace_value
 
 
-def quantized(graph: Graph, calibration: Calibration, chosen: Collection[str], per_token: bool = False) -> Graph:
-    """A copy with the layers of these names in int8. With `per_token`, each token has its own scale where that pays."""
+def quantized(graph: Graph, calibration: Calibration, chosen: Collection[str], rounding: Inputs = "by image") -> Graph:
+    """A copy with the layers of these names in int8."""
     graph = equalized(graph, calibration.gains)
     every = [layer for layer in layers(graph) if layer.name in chosen]
     _quantize_maps(graph, calibration, {layer.node: calibration.convs[layer.name] for layer in every if layer.is_conv})
@@ -22,7 +22,7 @@ def quantized(graph: Graph, calibration: Calibration, chosen: Collection[str], p
     for layer in (layer for layer in every if not layer.is_conv):
         int8 = calibration.linears[layer.name]
         if (key := (layer.input, int8.smoothing.tobytes() + int8.shift.tobytes())) not in inputs:
-            inputs[key] = _Input(layer, int8, per_token)
+            inputs[key] = _Input(layer, int8, rounding)
         replace_value(layer.output, inputs[key].product(Writer.before(layer.node), int8))
         graph.remove({layer.node, *filter(None, [layer.output.producer()])}, safe=True)
     # With one scale for each call, an answer would depend on its batch.
@@ -34,16 +34,19 @@ def quantized(graph: Graph, calibration: Calibration, chosen: Collection[str], p
 class _Input:
     """A value in int8, for all of the linear layers that read it."""
 
-    def __init__(self, layer: Layer, int8: Int8Linear, per_token: bool) -> None:
-        writer, self.static, self.peaks = Writer.before(layer.node), int8.static, None
+    def __init__(self, layer: Layer, int8: Int8Linear, rounding: Inputs) -> None:
+        writer, self.static, self.peaks, self.rest = Writer.before(layer.node), int8.static, None, None
         x = _transformed(writer, layer.input, int8)
-        if per_token and len(int8.floor):
+        if rounding == "by token" and len(int8.floor):
             self.peaks = writer.op("Max", writer.op("ReduceMax", x, [-1]), int8.floor)
             x = writer.op("Div", x, self.peaks)
         if len(self.static):
-            self.levels = [writer.op("QuantizeLinear", x, *_step_and_zero(self.static))]
-        else:
-            self.levels = list(writer.multi_op("DynamicQuantizeLinear", 3, x))
+            self.levels: Sequence[Value] = [writer.op("QuantizeLinear", x, *_step_and_zero(self.static))]
+            return
+        self.levels = writer.multi_op("DynamicQuantizeLinear", 3, x)
+        if rounding == "twice":
+            rest = writer.op("Sub", x, writer.op("DequantizeLinear", *self.levels))
+            self.rest = writer.multi_op("DynamicQuantizeLinear", 3, rest)
 
     def product(self, writer: Writer, int8: Int8Linear) -> Value:
         op = writer.op
@@ -51,12 +54,17 @@ class _Input:
             weight = op("DequantizeLinear", int8.levels, int8.scale, np.zeros(len(int8.scale), np.int8), axis=1)
             x = op("DequantizeLinear", *self.levels, *_step_and_zero(self.static))
             return op("Add", op("MatMul", x, weight), int8.bias)
-        levels, step, zero = self.levels
-        product = op("Cast", op("MatMulInteger", levels, int8.levels, zero), to=DataType.FLOAT)
-        product = op("Mul", product, op("Mul", step, int8.scale))
-        if self.peaks is None:
-            return op("Add", product, int8.bias)
-        return op("Add", op("Mul", product, self.peaks), int8.token_bias)
+        product = _integer_product(writer, int8, *self.levels)
+        if self.rest:
+            return op("Add", op("Add", product, int8.fine_bias), _integer_product(writer, int8, *self.rest))
+        if self.peaks:
+            return op("Add", op("Mul", product, self.peaks), int8.token_bias)
+        return op("Add", product, int8.bias)
+
+
+def _integer_product(writer: Writer, int8: Int8Linear, levels: Value, step: Value, zero: Value) -> Value:
+    product = writer.op("Cast", writer.op("MatMulInteger", levels, int8.levels, zero), to=DataType.FLOAT)
+    return writer.op("Mul", product, writer.op("Mul", step, int8.scale))
 
 
 def _transformed(writer: Writer, x: Value, int8: Int8Linear) -> Value:

@@ -1,7 +1,7 @@
 """A linear layer in int8. Its input is first centred and smoothed, where that is free or pays."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ QUIETEST = 0.5  # of the median channel; one that is quieter on these few images
 PAYS = 0.75  # the share of a layer's rounding noise that may be left, after a step that takes a pass over its input
 TOKEN_PAYS = 0.5  # the same for a scale per token, which takes three
 
+# How an input is rounded: with one scale, with one for each token where that pays, or twice, which gives 16 bits.
+Inputs = Literal["by image", "by token", "twice"]
+
 
 @dataclass(frozen=True)
 class Int8Linear:
@@ -29,6 +32,7 @@ class Int8Linear:
     static: np.ndarray  # the step and the zero point of its input; it is empty if they are found on each call
     floor: np.ndarray  # the least peak that a token is divided by; it is empty if a scale per token would not pay
     token_bias: np.ndarray  # (out,), the bias with that scale
+    fine_bias: np.ndarray  # (out,), the bias for an input that is rounded twice
 
 
 class Transform(NamedTuple):
@@ -92,10 +96,11 @@ class LinearInputs:
 
         shared = transform.smoothing.numpy(), (-transform.centre * transform.smoothing).numpy(), fixed
         ends = np.cumsum([len(layer.weight) for layer in self.layers])[:-1]
-        parts = (np.split(one, ends) for one in (as_int8(levels), scale.numpy(), bias(by_image), bias(by_token)))
+        biases = map(bias, (by_image, by_token, torch.zeros_like(by_image)))
+        parts = (np.split(one, ends) for one in (as_int8(levels), scale.numpy(), *biases))
         return {
-            layer.name: Int8Linear(own.T.copy(), steps, plain, *shared, floor, of_token)
-            for layer, own, steps, plain, of_token in zip(self.layers, *parts, strict=True)
+            layer.name: Int8Linear(own.T.copy(), steps, plain, *shared, floor, *finer)
+            for layer, own, steps, plain, *finer in zip(self.layers, *parts, strict=True)
         }
 
     def best_transform(self) -> Transform:

@@ -13,6 +13,7 @@ from onnx_ir import Graph
 from tersa.graph.calibration import Calibration, calibrate
 from tersa.graph.int8 import quantized
 from tersa.graph.layers import layers
+from tersa.graph.linear_int8 import Inputs
 from tersa.graph.nodes import static_shape
 from tersa.progress import showing_progress, track
 from tersa.search.builder import Builder, digest
@@ -24,6 +25,7 @@ CALIBRATION_IMAGES = 24
 MOST_GROUPS, HARM_IMAGES = 16, 16  # the layers' harm is measured in groups of neighbours, on a few images
 # Of the budget. Where all of the layers spend less, no choice among them is tried. In a cascade, noise costs time too.
 SLIGHT, SLIGHT_IN_A_CASCADE = 0.5, 0.2
+INPUTS_IN_WORDS = {"by image": "", "by token": " with a scale per token", "twice": " with 16-bit inputs"}
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Int8(Lever):
     title = precision = "int8"
 
     layers: tuple[int, ...] | None = None  # by their numbers; None for all
-    per_token: bool = False  # whether each token has its own scale, in the layers where that cuts the noise most
+    inputs: Inputs = "by image"
 
     @classmethod
     def obstacle(cls, builder: Builder) -> str | None:
@@ -47,14 +49,17 @@ class Int8(Lever):
 
     @classmethod
     def search(cls, scorer: Scorer, found: Found, aim: Aim) -> Found:
-        """Where int8 pays, it tries a scale per token and then, if the harm is not slight, only some of the layers."""
+        """Where int8 pays, it tries finer inputs and then, if the harm is not slight, only some of the layers."""
         if not (finest := scorer.rounded) or finest.time > FASTER:
             return found
         builder, lever = scorer.builder, lever_in(finest.plan, cls) or cls()
-        if any(len(layer.floor) for layer in calibration_of(builder.root, builder).linears.values()):
-            lever = replace(lever, per_token=True)
+        dynamic = [one for one in calibration_of(builder.root, builder).linears.values() if not len(one.static)]
+        if dynamic and aim.close_calls:  # so few images are close calls that its time hardly counts
+            found = found.adding([scorer.trial(with_lever(finest.plan, replace(lever, inputs="twice")))])
+        if any(len(layer.floor) for layer in dynamic):
+            lever = replace(lever, inputs="by token")
             found = found.adding([finest := scorer.trial(with_lever(finest.plan, lever))])
-        if finest.spent <= (SLIGHT_IN_A_CASCADE if builder.task.drafts else SLIGHT):
+        if finest.spent <= (SLIGHT_IN_A_CASCADE if aim.close_calls else SLIGHT):
             return found
         partial_plans = _by_harm(scorer, finest.plan, lever)[:-1]
         return found.adding(map(scorer.trial, scorer.sampled_plans(partial_plans, replace(aim, brief=True))))
@@ -64,13 +69,13 @@ class Int8(Lever):
             calibration = calibration_of(variant.root, builder)
             names = [layer.name for layer in layers(variant.root.graph)]
             chosen = names if self.layers is None else [names[number] for number in self.layers]
-            return quantized(graph, calibration, chosen, self.per_token)
+            return quantized(graph, calibration, chosen, self.inputs)
 
         return variant.rounded("int8", rewrite)
 
     def words(self, builder: Builder) -> str:
         some = "with {int8_layers} of its {layers} layers " if self.layers is not None else ""
-        return some.format(**self.facts(builder)) + "in int8" + " with a scale per token" * self.per_token
+        return some.format(**self.facts(builder)) + "in int8" + INPUTS_IN_WORDS[self.inputs]
 
     def facts(self, builder: Builder) -> dict[str, Any]:
         count = len(layers(builder.root.graph))
@@ -84,7 +89,9 @@ def calibration_of(variant: Variant, builder: Builder) -> Calibration:
         every = layers(variant.graph)
         places = [(layer.name, static_shape(layer.input)) for layer in every]
         weights = digest(layer.weight.sum(0).copy() for layer in every)
-        return Calibration.of(builder.work.once(f"int8 of {places} {weights} on {images.key}, {static}", measured))
+        return Calibration.of(
+            builder.work.once(f"int8 layers of {places} {weights} on {images.key}, {static}", measured)
+        )
 
     def measured() -> dict[str, np.ndarray]:
         return calibrate(variant.graph, partial(images.batches, 1, "Preparing int8"), builder.threads, static).arrays()

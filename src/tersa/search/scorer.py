@@ -20,7 +20,8 @@ from tersa.search.plan import Plan, with_lever
 PROBE_IMAGES = 56
 ROUNDS, PROBE_ROUNDS = 12, 6  # of timing
 FASTER = 0.97  # of another model's time; above it, a model is not worth its error
-SAMPLED_DEPTHS = np.array([0.3, 0.55, 0.75, 0.9, 1])  # of the way to the most severe plan that the search allows
+# Of the way to the most severe plan that the search allows.
+SAMPLED_DEPTHS, BRIEF_DEPTHS = np.array([0.3, 0.55, 0.75, 0.9, 1]), np.array([0.3, 0.55, 0.8])
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Aim:
     spent: float
     time: float = math.inf
     brief: bool = False  # whether finer choices would hardly show, as behind a draft that answers most images
+    close_calls: bool = False  # whether a last stage may mend those
 
     def allows(self, trial: Trial) -> bool:
         return trial.spent <= self.spent or (trial.time > self.time and math.isfinite(trial.spent))
@@ -173,7 +175,7 @@ class Scorer:
 
     def sampled_plans(self, plans: list[Plan], aim: Aim) -> list[Plan]:
         """A few of the plans that the aim allows, closer together towards its edge."""
-        depths = SAMPLED_DEPTHS[::2] if aim.brief else SAMPLED_DEPTHS
+        depths = BRIEF_DEPTHS if aim.brief else SAMPLED_DEPTHS
         counts = np.unique(np.ceil(depths * self.count_allowed(plans, aim)).astype(np.int64))
         return [plans[count - 1] for count in counts if count]
 

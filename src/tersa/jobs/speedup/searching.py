@@ -35,7 +35,8 @@ def search(scorer: Scorer, scope: Scope, drafts: list[Stage]) -> Found:
     if passed_on <= FEW_PASSED_ON:
         notice("A draft should answer nearly every image, so no faster fallback is searched for")
         return found
-    aim = replace(scope.aim, brief=passed_on <= SOME_PASSED_ON)
+    close_calls = not scope.one_stage and scorer.builder.target.branches
+    aim = replace(scope.aim, brief=passed_on <= SOME_PASSED_ON, close_calls=close_calls)
     for lever in scorer.builder.levers:
         found = found if lever.lossless else lever.search(scorer, found, aim)
     return found
@@ -48,5 +49,5 @@ def order(scorer: Scorer, scope: Scope, found: Found, drafts: list[Stage]) -> li
     elif scope.one_stage or scope.hopeless:
         candidates = one_stage(scorer, found.pareto_front)
     else:
-        candidates = cascades(scorer, found.pareto_front, drafts)
+        candidates = cascades(scorer, found, drafts)
     return with_reduced_decoding(candidates, scorer) if scope.has_budget and not scope.hopeless else candidates

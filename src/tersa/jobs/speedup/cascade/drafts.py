@@ -32,7 +32,9 @@ from tersa.training.cluster import Cluster
 
 DEFAULT_DRAFT = "timm/mobilenetv3_large_100.ra_in1k"
 SMALLEST_GMACS = 0.3  # of an original that the default draft could be much faster than
-DEFAULT_MINUTES, SMALLER_SHARE = 2.5, 0.2  # of training, and the share of them for the smaller copy
+DEFAULT_MINUTES = 2.5  # of training
+SHARES = 0.8, 0.2  # of those, for each size from the largest down
+LABELLED_SHARES = 0.4, 0.2, 0.2  # labels are learnt sooner than logits, and may certify a still smaller draft
 LEAST_MORE = 0.25  # of those minutes, for a draft that goes on to learn added images
 IMAGENET_CLASSES = 1000
 LABELLING_SHARE = 1 / 3  # of the minutes, which the teacher gets on top of them for mixed views
@@ -132,13 +134,13 @@ class Drafter:
         return [Trained(draft, student.name)] if draft else []
 
     def distilled(self, student: Student, training: ImageSet, certifying: np.ndarray, labelled: bool) -> list[Trained]:
-        """The draft, and a copy that goes on to learn a smaller picture. That is faster, but changes more answers."""
+        """The draft, and copies that go on to learn smaller pictures. Those are faster, but change more answers."""
         minutes, drafts = float(self.minutes or DEFAULT_MINUTES), list[Trained]()
         key = f"{student.key} for {self.task.name} in {minutes}{' with labels' * labelled}"
         try:
             draft, learnt = shapes.with_new_head(student.model, self.task), training.groups[:0]
-            for share in 1 - SMALLER_SHARE, SMALLER_SHARE:
-                phase = Phase(f"{key} at {share}", student.name, training, certifying, share * minutes, labelled)
+            for size, share in enumerate(LABELLED_SHARES if labelled else SHARES):
+                phase = Phase(f"{key}, size {size}", student.name, training, certifying, share * minutes, labelled)
                 learnt, facts = self.train(draft, learnt, phase)
                 drafts.append(Trained(draft, f"{student.name}, distilled", facts))
                 if not (smaller := shapes.smaller(draft, self.task)):

@@ -13,7 +13,8 @@ from tersa.measure.ridge import fit_ridge, standardization
 from tersa.models.draft import STATISTICS, UNCERTAINTIES, Observed
 from tersa.models.spec import Limits
 
-GUARD_IMAGES, DIRECTIONS = 512, 64
+GUARD_IMAGES, DEGRADED_IMAGES, DIRECTIONS = 320, 256, 64
+LIMIT_IMAGES = 400  # of the training set, beside those held back, which are too few to show so high a quantile
 STATISTICS_EMPHASIS = 10  # or thousands of features would drown them
 FAMILIAR = 0.995  # the share of ordinary images that each guard lets through
 
@@ -30,7 +31,7 @@ def fit_guards(observe: Callable[[ImageSet], Observed], images: ImageSet) -> dic
 
 def _detector(clean: Observed, observe: Callable[[ImageSet], Observed], images: ImageSet) -> dict[str, Tensor]:
     """A score for each kind of degradation, from copies of the images that have it."""
-    random, numbers = np.random.default_rng(0), np.arange(GUARD_IMAGES // 2)
+    random, numbers = np.random.default_rng(0), np.arange(DEGRADED_IMAGES)
     kinds = (numbers + numbers // len(images)) % len(DEGRADATIONS)
     pictures = [
         np.asarray(DEGRADATIONS[kind](Image.fromarray(picture), random))
@@ -46,7 +47,8 @@ def _detector(clean: Observed, observe: Callable[[ImageSet], Observed], images: 
 
 def guard_limits(uncertainties: np.ndarray) -> Limits:
     """Sets the guards' limits, from images that they were not fitted to. The margin's limit of zero passes all."""
-    unfamiliar, degraded = np.quantile(uncertainties[:, 1:], FAMILIAR, axis=0).astype(np.float32).tolist()
+    limits = np.quantile(uncertainties[:, 1:], FAMILIAR, axis=0, method="weibull")  # which new images pass as often
+    unfamiliar, degraded = limits.astype(np.float32).tolist()
     return Limits(unfamiliar=unfamiliar, degraded=degraded)
 
 

@@ -6,6 +6,7 @@ A trade-off, the time that a changed answer is worth, sets all of the thresholds
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple, Self, cast
 
@@ -15,7 +16,7 @@ from tersa.certify.budget import DecisionBudget
 from tersa.certify.images import ImageSet
 from tersa.jobs.speedup.candidates import Candidate, Stage, plan_stage
 from tersa.search.plan import only_rounds
-from tersa.search.scorer import FASTER, Scorer, Trial
+from tersa.search.scorer import FASTER, Found, Scorer, Trial
 
 TRADE_OFFS = np.geomspace(1e6, 1e-2, 400)
 STAGE_PENALTY = 1.07  # a further stage must save this much time, for the size and the memory that it takes
@@ -47,7 +48,7 @@ class ErrorModel:
         blurred[~passing] = -np.inf
         return cls(stage, blurred.ravel(), float(noise / slope) if slope > 0 else math.inf)
 
-    @property
+    @cached_property
     def risks(self) -> np.ndarray:
         return np.exp(-np.maximum(self.margins, 0) / self.scale) / 2 if self.scale else np.zeros(len(self.margins))
 
@@ -95,7 +96,7 @@ class CascadeEstimate:
         return Option(self.penalized_time, candidate)
 
 
-def cascades(scorer: Scorer, pareto_front: list[Trial], drafts: list[Stage]) -> list[Candidate]:
+def cascades(scorer: Scorer, found: Found, drafts: list[Stage]) -> list[Candidate]:
     """The first is the exact plan. Each of the others is the safest that is clearly faster than the one before."""
     budget, images, branches = cast(DecisionBudget, scorer.budget), scorer.images, scorer.builder.target.branches
     allowed = budget.allowed_changes(images.original)
@@ -103,23 +104,33 @@ def cascades(scorer: Scorer, pareto_front: list[Trial], drafts: list[Stage]) -> 
     def fitted(stages: Iterable[Stage]) -> list[ErrorModel]:
         return [ErrorModel.fit(stage, images, budget) for stage in stages]
 
-    single = fitted(plan_stage(scorer, trial) for trial in pareto_front)
-    options = [CascadeEstimate.alone(errors).option(allowed) for errors in single]
-    plans = fitted(plan_stage(scorer, trial, in_cascade=True) for trial in pareto_front)
-    last = list(map(CascadeEstimate.alone, plans))
-    # A close call goes to a plan that only rounds. In the same precision, the two share their weights.
-    whole = [number for number, trial in enumerate(pareto_front) if only_rounds(trial.plan)]
-    pairs = [(plans[first], last[second]) for second in whole for first in range(second + 1, len(plans)) if branches]
+    def in_cascade(trials: list[Trial]) -> list[ErrorModel]:
+        return fitted(stages[trial.plan] for trial in trials)
+
+    front, whole = found.pareto_front, [trial for trial in found.trials if only_rounds(trial.plan)]
+    stages = {trial.plan: plan_stage(scorer, trial, in_cascade=True) for trial in (*front, *whole)}
+    options = [
+        CascadeEstimate.alone(one).option(allowed) for one in fitted(plan_stage(scorer, trial) for trial in front)
+    ]
+    plans, last = in_cascade(front), list(map(CascadeEstimate.alone, in_cascade(whole)))
+    # A close call goes to a finer plan that only rounds. In the same precision, the two share their weights.
+    pairs = [
+        (errors, finer)
+        for trial, errors in zip(front, plans, strict=True)
+        for other, finer in zip(whole, last, strict=True)
+        if branches and other.distortion < trial.distortion
+    ]
+    unchecked = list(map(CascadeEstimate.alone, plans))
     by_time = fitted(sorted(drafts, key=lambda stage: stage.time))
     most_drafts = MOST_DRAFTS if branches else 1
     chains = [chain for count in range(1, 1 + most_drafts) for chain in combinations(by_time, count)]
 
     # The guards send every unusual image to the fallback, so that must be within the budget by itself.
     # Slight rounding tips close calls both ways, so it loses far fewer answers than it changes.
-    fallbacks = {last[number].stages: last[number] for number in whole if pareto_front[number].spent <= 1}
+    fallbacks = {one.stages: one for one, trial in zip(last, whole, strict=True) if trial.spent <= 1}
     for trade_off in TRADE_OFFS:
         checked = [second.behind(first, trade_off) for first, second in pairs]
-        fallbacks |= {one.stages: one for one in (*last, *checked) if one.risks.mean() <= allowed}
+        fallbacks |= {one.stages: one for one in (*unchecked, *checked) if one.risks.mean() <= allowed}
         drafted = [_chained(chain, fallback, trade_off) for chain in chains for fallback in fallbacks.values()]
         options += [one.option(allowed) for one in (*checked, *drafted)]
 

@@ -10,7 +10,7 @@ from tersa.adapt.source import FunctionModule
 from tersa.certify.images import ImageSet
 from tersa.graph.from_draft import draft_graph, trace_trunk
 from tersa.jobs.speedup.candidates import Stage
-from tersa.jobs.speedup.cascade.guards import fit_guards, guard_limits, guarded_margins
+from tersa.jobs.speedup.cascade.guards import GUARD_IMAGES, LIMIT_IMAGES, fit_guards, guard_limits, guarded_margins
 from tersa.models.draft import UNCERTAINTIES, Draft, Observed
 from tersa.models.spec import Run
 from tersa.models.traced_spec import TracedSpec
@@ -70,7 +70,7 @@ def observed(built: Built, images: ImageSet, classes: int) -> Observed:
 
 
 def draft_stages(scorer: Scorer, drafts: list[Trained], known: ImageSet, unseen: ImageSet) -> list[Stage]:
-    """Their guards are fitted to the `known` images, and get their limits on the `unseen` ones."""
+    """Their guards are fitted to some `known` images, and get their limits on the others and the `unseen` ones."""
     roundings = [(lever(),) for lever in scorer.builder.obstacles if lever.precision == "int8"]
     by_draft = [[_Form(draft, plan, scorer.builder) for plan in [(), *roundings]] for draft in drafts]
     times = _times(scorer, [form for forms in by_draft for form in forms]) if drafts else {}
@@ -105,11 +105,12 @@ def _stage(scorer: Scorer, form: _Form, time: float, known: ImageSet, unseen: Im
         return np.split(scorer.local.outputs(built.digest, images, model, 8, "Running a draft"), [classes], axis=1)
 
     classes = form.trained.model.spec.classes
-    key = f"guards of {form.unguarded.digest} on {known.key}"
+    key = f"guards of {form.unguarded.digest} on {known[:GUARD_IMAGES].key}"
     fitted = scorer.guiding.once(key, lambda: as_arrays(fit_guards(form.observe, known)))
     variant = form.variant(draft := form.trained.model.with_guards(as_tensors(fitted)))
     built = observer(scorer.builder, variant)
-    limits = guard_limits(rows(unseen)[1])
+    unfitted = unseen, known[GUARD_IMAGES:][:LIMIT_IMAGES]
+    limits = guard_limits(np.concatenate([rows(images)[1] for images in unfitted if images]))
     draft.spec = draft.spec.model_copy(update={"limits": limits})
 
     words = [lever.words(scorer.builder) for lever in form.plan]
