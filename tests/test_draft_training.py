@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from tersa.adapt.from_cnn import import_network
 from tersa.certify.images import ImageSet
-from tersa.jobs.speedup.cascade import distil, shapes, views
+from tersa.jobs.speedup.cascade import distil, guards, shapes, views
 from tersa.jobs.speedup.cascade.order import CascadeEstimate, ErrorModel
 from tersa.kinds import resolve
 from tersa.measure import ridge
@@ -136,6 +136,12 @@ def test_a_mixed_view_is_not_turned_again(monkeypatch):
     is_mixed = (targets.numpy() == images.original[1]).all(1)
     assert is_mixed.mean() == distil.MIXED_SHARE and (x[is_mixed].numpy() == images[1:].pixels()).all()
     assert len(x[~is_mixed].unique(dim=0)) > 1
+
+
+def test_each_guard_lets_its_stated_share_of_new_images_through():
+    random = np.random.default_rng(0)
+    limits = [guards.guard_limits(random.uniform(size=(300, 3))) for _ in range(400)]
+    assert np.mean([one.values[1:3] for one in limits], 0) == pytest.approx([guards.FAMILIAR] * 2, abs=5e-4)
 
 
 def test_a_stages_error_model_tells_how_often_it_changes_an_answer():

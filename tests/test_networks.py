@@ -146,6 +146,12 @@ def test_uniform_trains_from_nothing_and_leaves_as_onnx(cli, colours, tmp_path, 
     assert "gets tier 3, and the task classify." in cli("speedup", out, "--check")[1]
 
 
+def test_pretrained_weights_without_batch_norm_learn_slowly_unless_they_are_frozen(colours):
+    convnext = timm.create_model("test_convnext", num_classes=3)
+    tasks = task_of(cnn(), colours), task_of(convnext, colours), task_of(convnext, colours, freeze=True)
+    assert [task.recipe.learning_rate for task in tasks] == [1e-3, 1e-4, 1e-3]
+
+
 def test_alpha_is_logged_and_learns_unless_it_is_fixed(colours):
     learned, fixed = (
         task_of(cnn(), colours, attention=name).fit(0, None)[1].history

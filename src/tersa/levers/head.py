@@ -14,7 +14,7 @@ from tersa.graph.saving import session_of
 from tersa.levers.tokens import TokenReduction
 from tersa.measure.ridge import fit_ridge
 from tersa.models.vit import ViT
-from tersa.search.builder import Builder
+from tersa.search.builder import Builder, digest
 from tersa.search.plan import Lever, Plan, lever_in, with_lever
 from tersa.search.scorer import Aim, Found, Scorer, Trial
 from tersa.search.work import Arrays, as_arrays, as_tensors
@@ -79,4 +79,5 @@ def _fitted(plan: Plan, builder: Builder) -> dict[str, Tensor]:
         return as_arrays({"weight": weight, "bias": bias})
 
     images = builder.training[:MOST_IMAGES]
-    return as_tensors(builder.work.once(f"head for {plan} in {builder.target.name} on {images.key}", fit))
+    key = f"head for {plan} in {builder.target.name} on {images.key}, to {digest([images.original])}"
+    return as_tensors(builder.work.once(key, fit))

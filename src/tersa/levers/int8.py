@@ -18,7 +18,7 @@ from tersa.graph.nodes import static_shape
 from tersa.progress import showing_progress, track
 from tersa.search.builder import Builder, digest
 from tersa.search.plan import Lever, Plan, lever_in, with_lever
-from tersa.search.scorer import FASTER, Aim, Found, Scorer
+from tersa.search.scorer import Aim, Found, Scorer
 from tersa.targets.design import Variant
 
 CALIBRATION_IMAGES = 24
@@ -50,13 +50,13 @@ class Int8(Lever):
     @classmethod
     def search(cls, scorer: Scorer, found: Found, aim: Aim) -> Found:
         """Where int8 pays, it tries finer inputs and then, if the harm is not slight, only some of the layers."""
-        if not (finest := scorer.rounded) or finest.time > FASTER:
+        if not (finest := scorer.paying):
             return found
         builder, lever = scorer.builder, lever_in(finest.plan, cls) or cls()
         dynamic = [one for one in calibration_of(builder.root, builder).linears.values() if not len(one.static)]
         if dynamic and aim.close_calls:  # so few images are close calls that its time hardly counts
             found = found.adding([scorer.trial(with_lever(finest.plan, replace(lever, inputs="twice")))])
-        if any(len(layer.floor) for layer in dynamic):
+        if any(len(layer.floor) for layer in dynamic) and not aim.brief:
             lever = replace(lever, inputs="by token")
             found = found.adding([finest := scorer.trial(with_lever(finest.plan, lever))])
         if finest.spent <= (SLIGHT_IN_A_CASCADE if aim.close_calls else SLIGHT):

@@ -15,7 +15,7 @@ from tersa.nn.reducers import REDUCERS
 from tersa.progress import notice, showing_progress, track
 from tersa.search.builder import Builder
 from tersa.search.plan import Lever, Plan, lever_in, with_lever
-from tersa.search.scorer import FASTER, PROBE_IMAGES, PROBE_ROUNDS, Aim, Found, Scorer, Trial
+from tersa.search.scorer import PROBE_IMAGES, PROBE_ROUNDS, Aim, Found, Scorer, Trial
 from tersa.targets.design import Variant
 
 # The first is the one to beat. The rest need training, or save no more time than `topk`.
@@ -48,9 +48,8 @@ class TokenReduction(Lever):
             [named] if (named := scorer.options.get("reducer")) else SEARCHED_REDUCERS[: 1 if aim.brief else None]
         )
         # Harm is measured where it is cheapest, unless that precision's rounding hides it.
-        rounded = scorer.rounded
-        cheapest = rounded and rounded.time <= FASTER and rounded.distortion < MAX_ROUNDING_DISTORTION
-        probed = rounded if rounded and cheapest else scorer.exact
+        rounded = scorer.paying
+        probed = rounded if rounded and rounded.distortion < MAX_ROUNDING_DISTORTION else scorer.exact
         planner = cache(partial(_fit_planner, scorer, probed.plan, reducers[0], aim.brief))
         for start in (trial.plan for trial in scorer.starts(aim)):
             key = f"schedules for {start} of {reducers} at {scorer.batch} for {scorer.budget} and {aim}"

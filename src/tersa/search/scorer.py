@@ -94,10 +94,15 @@ class Scorer:
         self.announce(builder.in_words(plan), times[plan])
         return self.scored(plan, self.images, times[plan])
 
+    @property
+    def paying(self) -> Trial | None:
+        """That form, if it is faster than the exact one."""
+        return self.rounded if self.rounded and self.rounded.time <= FASTER else None
+
     def starts(self, aim: Aim) -> list[Trial]:
         """What a further lever is added to: low precision if that pays, and float32 unless that leaves ample room."""
-        rounded = self.rounded
-        if not (rounded and rounded.time <= FASTER and aim.allows(rounded)):
+        rounded = self.paying
+        if not (rounded and aim.allows(rounded)):
             return [self.exact]
         return [rounded] if rounded.spent <= aim.spent / 2 else [rounded, self.exact]
 

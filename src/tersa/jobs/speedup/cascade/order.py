@@ -4,10 +4,9 @@ A trade-off, the time that a changed answer is worth, sets all of the thresholds
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import combinations
+from functools import cached_property, partial
+from itertools import combinations, product
 from typing import NamedTuple, Self, cast
 
 import numpy as np
@@ -16,7 +15,7 @@ from tersa.certify.budget import DecisionBudget
 from tersa.certify.images import ImageSet
 from tersa.jobs.speedup.candidates import Candidate, Stage, plan_stage
 from tersa.search.plan import only_rounds
-from tersa.search.scorer import FASTER, Found, Scorer, Trial
+from tersa.search.scorer import FASTER, Found, Scorer
 
 TRADE_OFFS = np.geomspace(1e6, 1e-2, 400)
 STAGE_PENALTY = 1.07  # a further stage must save this much time, for the size and the memory that it takes
@@ -98,42 +97,29 @@ class CascadeEstimate:
 
 def cascades(scorer: Scorer, found: Found, drafts: list[Stage]) -> list[Candidate]:
     """The first is the exact plan. Each of the others is the safest that is clearly faster than the one before."""
-    budget, images, branches = cast(DecisionBudget, scorer.budget), scorer.images, scorer.builder.target.branches
-    allowed = budget.allowed_changes(images.original)
+    budget, branches = cast(DecisionBudget, scorer.budget), scorer.builder.target.branches
+    allowed = budget.allowed_changes(scorer.images.original)
+    fit = partial(ErrorModel.fit, images=scorer.images, budget=budget)
 
-    def fitted(stages: Iterable[Stage]) -> list[ErrorModel]:
-        return [ErrorModel.fit(stage, images, budget) for stage in stages]
-
-    def in_cascade(trials: list[Trial]) -> list[ErrorModel]:
-        return fitted(stages[trial.plan] for trial in trials)
-
-    front, whole = found.pareto_front, [trial for trial in found.trials if only_rounds(trial.plan)]
-    stages = {trial.plan: plan_stage(scorer, trial, in_cascade=True) for trial in (*front, *whole)}
-    options = [
-        CascadeEstimate.alone(one).option(allowed) for one in fitted(plan_stage(scorer, trial) for trial in front)
-    ]
-    plans, last = in_cascade(front), list(map(CascadeEstimate.alone, in_cascade(whole)))
+    front = found.pareto_front
+    whole = [trial for trial in found.trials if only_rounds(trial.plan) and math.isfinite(trial.distortion)]
+    errors = {trial.plan: fit(plan_stage(scorer, trial, in_cascade=True)) for trial in (*front, *whole)}
+    last = {plan: CascadeEstimate.alone(one) for plan, one in errors.items()}
     # A close call goes to a finer plan that only rounds. In the same precision, the two share their weights.
-    pairs = [
-        (errors, finer)
-        for trial, errors in zip(front, plans, strict=True)
-        for other, finer in zip(whole, last, strict=True)
-        if branches and other.distortion < trial.distortion
-    ]
-    unchecked = list(map(CascadeEstimate.alone, plans))
-    by_time = fitted(sorted(drafts, key=lambda stage: stage.time))
+    pairs = [(one, finer) for one, finer in product(front, whole) if branches and finer.distortion < one.distortion]
+    by_time = sorted(map(fit, drafts), key=lambda one: one.stage.time)
     most_drafts = MOST_DRAFTS if branches else 1
     chains = [chain for count in range(1, 1 + most_drafts) for chain in combinations(by_time, count)]
 
+    options = [CascadeEstimate.alone(fit(plan_stage(scorer, trial))).option(allowed) for trial in front]
     # The guards send every unusual image to the fallback, so that must be within the budget by itself.
     # Slight rounding tips close calls both ways, so it loses far fewer answers than it changes.
-    fallbacks = {one.stages: one for one, trial in zip(last, whole, strict=True) if trial.spent <= 1}
+    fallbacks = {last[trial.plan].stages: last[trial.plan] for trial in whole if trial.spent <= 1}
     for trade_off in TRADE_OFFS:
-        checked = [second.behind(first, trade_off) for first, second in pairs]
-        fallbacks |= {one.stages: one for one in (*unchecked, *checked) if one.risks.mean() <= allowed}
+        checked = [last[finer.plan].behind(errors[one.plan], trade_off) for one, finer in pairs]
+        fallbacks |= {one.stages: one for one in (*last.values(), *checked) if one.risks.mean() <= allowed}
         drafted = [_chained(chain, fallback, trade_off) for chain in chains for fallback in fallbacks.values()]
         options += [one.option(allowed) for one in (*checked, *drafted)]
-
     return _in_order(options)
 
 

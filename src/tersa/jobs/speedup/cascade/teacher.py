@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from tersa.certify.images import ImageSet, Reference
-from tersa.search.scorer import FASTER, Scorer
+from tersa.search.scorer import Scorer
 
 NEAR_ENOUGH = 1.0  # of the budget; a draft's own error is several times that
 
@@ -20,7 +20,7 @@ class Teacher:
     device: torch.device  # where that runs
 
     def __call__(self, images: ImageSet) -> np.ndarray:
-        rounded = self.scorer.rounded if self.device.type == "cpu" else None
-        if rounded and rounded.time <= FASTER and rounded.spent <= NEAR_ENOUGH:
+        rounded = self.scorer.paying if self.device.type == "cpu" else None
+        if rounded and rounded.spent <= NEAR_ENOUGH:
             return self.scorer.outputs(rounded.plan, images, guiding=True)
         return self.reference(images)
