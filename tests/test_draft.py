@@ -305,7 +305,7 @@ def test_without_its_download_or_its_training_the_first_blocks_are_the_draft(aga
     report = again(max_drop=3)
     assert "first blocks" in report["draft"]["description"] and "downloads it" in capfd.readouterr().err
     assert any("could not be downloaded" in note for note in report["notes"])
-    monkeypatch.setattr("tersa.jobs.speedup.cascade.distil.VIT_RATE", 1e30)
+    monkeypatch.setattr("tersa.jobs.speedup.cascade.distil.RATE", 1e30)
     report = again(max_drop=3, draft=tiny_vit(outputs=None))
     assert "first blocks" in report["draft"]["description"]
     assert any("its training stopped" in note for note in report["notes"])

@@ -74,7 +74,7 @@ def test_ridge_is_strong_on_noise_and_weak_on_a_clean_signal():
 @pytest.mark.parametrize("kind", ["network", "vit"])
 def test_distillation_helps_on_unseen_images_and_leaves_its_start_alone(kind, monkeypatch, tmp_path):
     monkeypatch.setattr(distil, "MOST_VIEWS", 16)
-    monkeypatch.setattr(distil, "VIT_RATE", 3e-3)
+    monkeypatch.setattr(distil, "RATE", 3e-3)
     teacher = tiny_vit()
     start = tiny_vit(depth=2) if kind == "vit" else import_network(timm.create_model("test_resnet"))
     before = {name: weight.clone() for name, weight in start.state_dict().items()}

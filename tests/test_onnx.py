@@ -162,7 +162,7 @@ class Bytes(nn.Module):
 def test_a_file_gets_a_draft_and_serves_every_job(tmp_path, many_photos, monkeypatch, quick_costs, cli):
     """The file takes 8-bit pixels with their channels last, two at a time, and gives probabilities."""
     quick_draft(monkeypatch)
-    monkeypatch.setattr("tersa.jobs.speedup.cascade.distil.VIT_RATE", 3e-3)
+    monkeypatch.setattr("tersa.jobs.speedup.cascade.distil.RATE", 3e-3)
     file, model = tmp_path / "own/mine.ONNX", nn.Sequential(Bytes(), network(nn.Softmax(1))).eval()
     file.parent.mkdir()
     with warnings.catch_warnings(action="ignore"):

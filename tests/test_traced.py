@@ -73,7 +73,7 @@ def fast_hybrid(hybrid, many_photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("traced") / "fast"
     with pytest.MonkeyPatch.context() as patch:
         quick_draft(patch)
-        patch.setattr("tersa.jobs.speedup.cascade.distil.VIT_RATE", 3e-3)
+        patch.setattr("tersa.jobs.speedup.cascade.distil.RATE", 3e-3)
         patch.setattr("tersa.jobs.speedup.shipping.resident_mb", lambda *_: 1.0)
         draft = tiny_vit(outputs=None, depth=1, patch_size=(8, 8))
         options = {"preprocess": PREPROCESS, "classes": list("abcd"), "draft": draft}
