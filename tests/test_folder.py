@@ -141,6 +141,14 @@ def test_a_folder_of_format_13_keeps_its_refitted_head(tmp_path):
     )
 
 
+def test_a_folder_of_format_14_keeps_its_letterbox_and_its_argmax(tmp_path):
+    """Never regenerate the archive. Its file gives each pixel's strongest colour, with the channels as BGR."""
+    shutil.unpack_archive(SAVED / "format-14.tar.xz", tmp_path, filter="data")
+    mask = np.arange(3).repeat(20)[None].repeat(20, 0)
+    [row] = tersa.Predictor(tmp_path / "fast")(np.uint8(255 * np.eye(3)[mask]))
+    assert (row["mask"] == 2 - mask).mean() > 0.95 and row["shares"]["red"] == pytest.approx(1 / 3, abs=0.03)
+
+
 def edit(**changes):
     return lambda content: json.dumps(json.loads(content) | changes).encode()
 
@@ -155,7 +163,7 @@ def edit(**changes):
         ("tersa.json", edit(labels=["a"]), "one label per output"),
         ("tersa.json", edit(architecture={}), "architecture.image_size"),
         ("tersa.json", lambda content: content.replace(b'"depth": 4', b'"depth": 9999999999'), "architecture.depth"),
-        ("tersa.json", edit(format_version=14, unknown=1), "format version 14, newer"),
+        ("tersa.json", edit(format_version=15, unknown=1), "format version 15, newer"),
         ("tersa.json", lambda content: content.replace(b"0.5", b"NaN", 1), "preprocess.mean.0"),
         ("tersa.json", edit(target="tflite"), "unknown target"),
         ("model.onnx", None, "model.onnx is missing"),

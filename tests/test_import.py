@@ -16,7 +16,7 @@ import tersa
 from tersa.adapt.from_timm import hub_id
 from tersa.adapt.importer import describe, import_vit
 from tersa.adapt.processors import own_preprocessing
-from tersa.adapt.source import Usage
+from tersa.adapt.usage import Usage
 from tersa.kinds import resolve
 from tersa.models.rebuild import rebuilt
 from tersa.training.recipe import ViTRecipe
@@ -161,14 +161,14 @@ def test_timm_naflex_at_a_stated_size():
 @pytest.mark.parametrize(("kind", "options"), [case[:2] for case in TRANSFORMERS if case[0] != "Aimv2Model"])
 def test_every_family_gives_its_tokens_at_another_size(kind, options):
     """The import itself compares them with the original's."""
-    vit = import_vit(describe(transformers_model(kind, options), Usage(image_size=48, features=True)))
+    vit = import_vit(describe(transformers_model(kind, options), Usage(image_size=48, task="features")))
     assert vit(pixels(size=48)).shape == (2, vit.spec.architecture.prefix + 36, 32)
 
 
 @pytest.mark.parametrize("name", ["plain", "eva-02", "dinov3", "perception encoder"])
 def test_timm_gives_its_tokens_at_another_size(name):
     model = timm_model(**TIMM[name])
-    vit = import_vit(describe(model, Usage(image_size=48, features=True)))
+    vit = import_vit(describe(model, Usage(image_size=48, task="features")))
     assert model.patch_embed.img_size == (32, 32)
     model.set_input_size(img_size=(48, 48))
     assert_close(vit(pixels(size=48)), model.forward_features(pixels(size=48)), atol=2e-5, rtol=1e-4)
@@ -214,7 +214,7 @@ def test_torchvision_gives_its_tokens_as_features():
     model, seen = randomized(torchvision.models.VisionTransformer(32, 8, 2, 2, 32, 48, num_classes=7)), []
     model.encoder.register_forward_hook(lambda _, __, tokens: seen.append(tokens))
     model(pixels())
-    assert_close(import_vit(describe(model, Usage(features=True)))(pixels()), seen[0], atol=1e-4, rtol=1e-4)
+    assert_close(import_vit(describe(model, Usage(task="features")))(pixels()), seen[0], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("size", [(640, 480), (301, 499), (20, 31), (3000, 40)])

@@ -174,6 +174,8 @@ def test_where_int8_does_harm_the_search_leaves_the_worst_layers_out(model):
     loose, scorer = (Scorer(builder, TopOneBudget(spent * times), 8, "") for times in (10, 0.5))
     assert all(trial.plan[-1].layers is None for trial in Int8.search(loose, Found(), Aim(1)).trials)
     trials = Int8.search(scorer, Found(), Aim(1, close_calls=True)).trials
-    some = [trial for trial in trials if trial.plan[-1].layers]
+    linear = next(Int8.options(builder)).layers
+    some = [trial for trial in trials if trial.plan[-1].layers not in (None, linear)]
+    assert {trial.plan[-1] for trial in trials} >= {Int8(linear, "twice"), *[Int8(linear)] * bool(linear)}
     assert len(some) > 1 and some[0].distortion < some[-1].distortion < scorer.rounded.distortion
     assert {*some[0].plan[-1].layers} < {*some[-1].plan[-1].layers}

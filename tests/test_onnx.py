@@ -1,5 +1,6 @@
 """A user's own ONNX file as MODEL."""
 
+import contextlib
 import json
 import shutil
 import warnings
@@ -81,6 +82,57 @@ def quantized(file, form):
     return file
 
 
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Branch(nn.Module):
+    def forward(self, x):
+        if x.sum() > 0:
+            return x
+        return -x
+
+
+def branching(file):
+    with warnings.catch_warnings(action="ignore"):
+        return exported(file, torch.jit.script(nn.Sequential(Branch(), network(Branch()))))
+
+
+def optimised(file, model):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(file)
+    onnxruntime.InferenceSession(exported(file.with_stem("plain"), model, opset_version=14, **FREE), options)
+    return file
+
+
+def with_auto_pad(mode):
+    def change(model):
+        for node in (node for node in model.graph.node if node.op_type == "Conv"):
+            node.attribute.remove(next(one for one in node.attribute if one.name == "pads"))
+            node.attribute.append(onnx.helper.make_attribute("auto_pad", mode))
+
+    return lambda file: changed(exported(file, **FREE), change)
+
+
+def swin():
+    sizes = {
+        "image_size": 32,
+        "patch_size": 2,
+        "embed_dim": 16,
+        "depths": [2, 2],
+        "num_heads": [1, 2],
+        "window_size": 4,
+    }
+    model = hf.SwinForImageClassification(hf.SwinConfig(num_labels=4, attn_implementation="eager", **sizes))
+    return nn.Sequential(randomized(model), Function(lambda output: output.logits)).eval()
+
+
 def fixed_vit():
     return randomized(torchvision.models.VisionTransformer(32, 8, 1, 2, 32, 32, num_classes=4))
 
@@ -91,6 +143,17 @@ FORMS = {
         file, fixed_vit(), 3, dynamo=True, opset_version=23
     ),
     "attention in a batch of 2": lambda file: exported(file, fixed_vit(), 2, opset_version=14),
+    "opset 7": lambda file: exported(file, opset_version=7, **FREE),
+    "tokens before a batch of 17": lambda file: exported(file, fixed_vit(), 17, opset_version=14),
+    "windows in a batch of 4": lambda file: exported(file, swin(), 4, opset_version=17),
+    "a free batch that is reshaped to one row": lambda file: exported(
+        file, network(Function(lambda x: x.view(1, 4))), **FREE
+    ),
+    "no batch in its output": lambda file: exported(file, network(Function(lambda x: x[0]))),
+    "branches": branching,
+    "fused convolutions": lambda file: optimised(file, network()),
+    "fused attention": lambda file: optimised(file, fixed_vit()),
+    **{mode: with_auto_pad(mode) for mode in ("SAME_UPPER", "SAME_LOWER", "VALID")},
     "sigmoid": lambda file: exported(file, network(nn.Sigmoid()), output_names=["Identity_9"]),
     "not flattened": lambda file: exported(file, network(nn.Unflatten(1, (4, 1, 1)))),
     "float16": lambda file: changed(exported(file, network(nn.Softmax(1)), **FREE), convert_float_to_float16),
@@ -131,19 +194,20 @@ def test_each_form_comes_back_as_a_file_that_is_called_alike(form, tmp_path):
     file = FORMS[form](tmp_path / "model.onnx")
     activation, builder = builder_for(file, **({"classes": CLASSES} if "uint8" in form else STATED))
     old = onnxruntime.InferenceSession(file)
-    expected, is_int8 = called(old, PICTURES[:5]), form in ("QDQ", "QOperator", "dynamic")
+    pictures = (4 * PICTURES[:5])[: 1 if "one row" in form else 17]
+    expected, is_int8 = called(old, pictures), form in ("QDQ", "QOperator", "dynamic")
     assert (builder.root.precision == "int8") == is_int8 and builder.root.gmacs > 5e-5
     assert (Int8 in builder.levers) != is_int8
-    assert activation == ("sigmoid" if form == "sigmoid" else "softmax" if abs(expected[0].sum() - 1) < 0.02 else None)
+    assert activation == ("sigmoid" if form == "sigmoid" else "softmax" if expected.min() >= 0 else None)
 
     for plan, tolerance in ((), 1e-4 if builder.reproduces else 0.02), ((Int8(),), 0.2):
         files = (built := shipped(builder, plan, activation)).files
         onnx.checker.check_model(onnx.load_from_string(files["model.onnx"]))
         new = onnxruntime.InferenceSession(files["model.onnx"])
-        assert ends(new) == ends(old)
-        np.testing.assert_allclose(found := called(new, PICTURES[:5]), expected, atol=tolerance * abs(expected).max())
+        assert ends(new) == ends(old) or "one row" in form
+        np.testing.assert_allclose(found := called(new, pictures), expected, atol=tolerance * abs(expected).max())
         own = built.runtime(builder.images.batch(5))
-        np.testing.assert_allclose(own[: len(found)], found.reshape(len(found), -1), atol=1e-3)
+        np.testing.assert_allclose(own[: found.size // 4], found.reshape(-1, 4)[:5], atol=1e-3)
 
 
 @pytest.mark.parametrize("target", ["portable", "openvino"])
@@ -152,6 +216,55 @@ def test_other_targets_keep_the_layout_and_the_type(target):
     built = shipped(builder, (), activation)
     expected = called(onnxruntime.InferenceSession(file), PICTURES)
     np.testing.assert_allclose(built.runtime(builder.images.batch(2))[:1], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("model", [network(nn.Softmax(1)), fixed_vit()], ids=["cnn", "vit"])
+def test_a_portable_file_keeps_a_free_batch(model, tmp_path):
+    file = exported(tmp_path / "model.onnx", model, 2, opset_version=14, **FREE)
+    activation, builder = builder_for(file, "portable", **STATED)
+    content, old = shipped(builder, (Int8(),), activation).files["model.onnx"], onnxruntime.InferenceSession(file)
+    new, expected = onnxruntime.InferenceSession(content), called(old, PICTURES[:5])
+    assert ends(new)[0] == ends(old)[0] and b"Scan" not in content
+    np.testing.assert_allclose(called(new, PICTURES[:5]), expected, atol=0.2 * abs(expected).max())
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "portable", "openvino"])
+def test_a_final_argmax_is_kept_and_the_scores_before_it_are_used(target, tmp_path):
+    file = exported(tmp_path / "model.onnx", network(nn.Softmax(1), Function(lambda x: x.argmax(1).int())), **FREE)
+    activation, builder = builder_for(file, target, **STATED)
+    built, expected = shipped(builder, (), activation), network(nn.Softmax(1))(torch.tensor(builder.images.batch(5)))
+    np.testing.assert_allclose(built.runtime(builder.images.batch(5)), expected.detach(), atol=1e-5)
+    assert next(tersa.predict(file, PICTURES[0], **STATED))["score"] == pytest.approx(
+        expected[0].max().item(), abs=0.02
+    )
+    if target != "openvino":
+        old, new = map(onnxruntime.InferenceSession, (file, built.files["model.onnx"]))
+        assert ends(new) == ends(old) and (called(new, PICTURES) == called(old, PICTURES)).all()
+
+
+def test_one_of_several_outputs_is_kept_and_layers_in_float_are_named(tmp_path, quick_costs):
+    model = network(Function(lambda x: (x[:, :2], x.argmax(1))))
+    file = exported(tmp_path / "model.onnx", model, output_names=["some", "best"], **FREE)
+    options = STATED | {"output_name": "best", "draft": False, "output": tmp_path / "fast"}
+    report = tersa.speedup(file, PICTURES[:100], 30, **options).report
+    assert "leaves out some. A file from `speedup` has only the output best." in " ".join(report["notes"])
+    assert [name for name, *_ in ends(onnxruntime.InferenceSession(tmp_path / "fast/model.onnx"))] == ["x", "best"]
+    assert tersa.verify(tmp_path / "fast", PICTURES[100:])["certificate"]["verdict"] == "certified"
+    builder = builder_for(file, output_name="best", **STATED)[1]
+    assert Int8((1,)).float_layers(builder) == ["/0/0.0/Conv (Conv)", "/0/0.6/Gemm (Gemm)"]
+    assert report["float_layers"] == ["/0/0.6/Gemm (Gemm)"] * (report["chosen"]["precision"] == "int8")
+
+
+def test_a_damaged_file_gives_a_result_or_a_message(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    content = stating(author="Rene")(exported(tmp_path / "model.onnx", model)).read_bytes()
+    [expected] = tersa.predict(tmp_path / "model.onnx", PICTURES[0], **STATED)
+    (file := tmp_path / "other.onnx").write_bytes(content.replace(b"Rene", b"Ren\xe9"))
+    assert list(tersa.predict(file, PICTURES[0], **STATED)) == [expected]
+    for place in range(0, len(content), 2):
+        file.write_bytes(content[:place] + bytes([content[place] ^ (0x80, 1)[place % 4 // 2]]) + content[place + 1 :])
+        with contextlib.suppress(tersa.TersaError):
+            list(tersa.predict(file, PICTURES[0], scores="logits", **STATED))
 
 
 class Bytes(nn.Module):
@@ -217,6 +330,7 @@ PostProcess:
 COLOURS = {"mean": (0.1, 0.2, 0.3), "std": (0.4, 0.5, 0.6)}
 TIMM = COLOURS | {"input_size": [3, 32, 32], "crop_pct": 0.875, "interpolation": "bicubic"}
 ULTRALYTICS = {"author": "Ultralytics", "task": "classify", "imgsz": "[32, 32]", "names": str(dict(enumerate(CLASSES)))}
+STANDARD = {"Image.BitmapPixelFormat": "Bgr8", "labels": "a,b,c,d"}
 
 
 def described(folder, files=(), metadata=(), place="model.onnx", **options):
@@ -229,8 +343,11 @@ def described(folder, files=(), metadata=(), place="model.onnx", **options):
 @pytest.mark.parametrize(
     ("files", "metadata", "expected"),
     [
-        ({"inference.yml": PADDLE}, {}, COLOURS | {"resize": 36}),
+        ({"inference.yml": PADDLE}, {}, COLOURS | {"resize": (36, 36), "keep_shape": True, "antialias": False}),
         ({"config.json": {"pretrained_cfg": TIMM, "label_names": CLASSES}}, {}, COLOURS | {"resize": 36}),
+        ({"inference.yml": PADDLE.replace("36}", "36, backend: pil}")}, {}, {"antialias": True}),
+        ({}, STANDARD | {"image.nominalpixelrange": "normalized_1_1"}, {"bgr": True, "mean": (0.5,) * 3}),
+        ({}, STANDARD | {"Image.NominalPixelRange": "NominalRange_0_255"}, {"std": (1 / 255,) * 3}),
         ({}, ULTRALYTICS, {"mean": (0, 0, 0), "std": (1, 1, 1), "resize": 32}),
         ({"labels.txt": "\ufeffa\r\nb\r\nc\r\nd\r\n"}, {"mean": "[0.1, 0.2, 0.3]", "std": "0.4,0.5,0.6"}, COLOURS),
     ],
@@ -291,23 +408,6 @@ def stating(**metadata):
     return lambda file: changed(file, lambda model: onnx.helper.set_model_props(model, metadata))
 
 
-class ArgMax(nn.Module):
-    def forward(self, x):
-        return x.argmax(1)
-
-
-class Branch(nn.Module):
-    def forward(self, x):
-        if x.sum() > 0:
-            return x
-        return -x
-
-
-def branching(file):
-    with warnings.catch_warnings(action="ignore"):
-        exported(file, torch.jit.script(network(Branch())))
-
-
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
@@ -323,15 +423,16 @@ def branching(file):
         (lambda file: beside("labels.txt", "d\nc\nb\na")(stating(**ULTRALYTICS)(file)), {}, "and labels.txt differ"),
         (beside("config.json", "{"), STATED, "config.json cannot be read"),
         (beside("inference.yml", PADDLE.replace("ToCHW", "Pad")), {}, "cannot reproduce its step PadImage"),
-        (lambda file: changed(file, with_operator), STATED, "custom operator acme::Relu"),
+        (lambda file: changed(file, with_operator), STATED, "acme:Relu.*custom operators"),
         (lambda file: changed(file, outside("../secret")), STATED, "outside its own folder"),
         (lambda file: changed(file, outside("/etc/hostname")), STATED, "outside its own folder"),
         (linked, STATED, "outside its own folder"),
         (lambda file: changed(file, outside("gone.data")), STATED, "gone.data, which is missing"),
-        (lambda file: changed(file, with_output("features")), STATED, "extract_model"),
+        (lambda file: changed(file, with_output("features")), STATED, "features. Pick one with --output-name"),
         (lambda file: changed(file, with_output("pred_boxes")), STATED, "is a detector"),
-        (lambda file: exported(file, network(ArgMax())), STATED, "is int64.*no final argmax"),
-        (branching, STATED, "its If is control flow"),
+        (str, STATED | {"output_name": "x"}, "has no output 'x'"),
+        (lambda file: exported(file, network(Function(lambda x: x > 0))), STATED, "is bool.*--output-name"),
+        (str, STATED | {"resize": "40,40"}, "but --resize gives 3×40×40. Give that size with --crop"),
         (lambda file: file.write_bytes(file.read_bytes()[:999]), STATED, "not an ONNX model, or not a whole one"),
         (lambda file: file.write_text(""), STATED, "not an ONNX model"),
         (lambda file: file.unlink(), STATED, "does not exist"),
@@ -343,15 +444,15 @@ def test_a_refusal_names_its_cause(change, options, message, tmp_path):
         tersa.speedup(file, **options)
 
 
-def test_files_that_are_links_into_a_cache_are_read(tmp_path):
-    """As the Hugging Face cache keeps them."""
-    model = onnx.load(exported(tmp_path / "blobs/1"))
-    onnx.save(model, tmp_path / "blobs/1", "protobuf", save_as_external_data=True, location="model.onnx_data")
-    (tmp_path / "snapshot").mkdir()
-    (tmp_path / "snapshot/model.onnx_data").symlink_to(
-        (tmp_path / "blobs/model.onnx_data").rename(tmp_path / "blobs/2")
-    )
-    (file := tmp_path / "snapshot/model.onnx").symlink_to(tmp_path / "blobs/1")
+@pytest.mark.parametrize("blobs", [("models--a/blobs",) * 2, ("blobs/1a", "blobs/2b")])
+def test_files_that_are_links_into_a_cache_are_read(blobs, tmp_path):
+    """As the Hugging Face cache keeps them, for one repository or for all."""
+    model = onnx.load(plain := exported(tmp_path / "model.onnx"))
+    onnx.save(model, plain, save_as_external_data=True, location="model.onnx_data")
+    (file := tmp_path / "models--a/snapshots/0/onnx/model.onnx").parent.mkdir(parents=True)
+    for number, name in enumerate(["model.onnx", "model.onnx_data"]):
+        (blob := tmp_path / blobs[number] / str(number)).parent.mkdir(parents=True, exist_ok=True)
+        file.with_name(name).symlink_to((tmp_path / name).rename(blob))
     _, builder = builder_for(file, **STATED)
     expected = network()(torch.from_numpy(builder.images.batch(2))).detach()
     np.testing.assert_allclose(builder.runtime(())(builder.images.batch(2)), expected, atol=1e-4)

@@ -48,13 +48,33 @@ def batch(preprocess, pictures):
         (lambda x: x.log_softmax(1).exp(), "softmax"),
         (lambda x: torch.stack([x.sigmoid(), torch.sigmoid(2 * x)]).mean(0), "sigmoid"),
         (lambda x: {"logits": x[:, 0].sigmoid()}, "sigmoid"),
+        (lambda x: (x / 8 + 0.5).clamp(0, 1), "sigmoid"),
+        (lambda x: (x.softmax(1) * 255).round() / 255, "softmax"),
         (lambda x: x * 0.001 + 0.4, None),
-        (lambda x: x.sigmoid() * (x * 0.001 + 0.4), None),
+        (lambda x: -2 - x.abs(), None),
         (lambda x: 50 + x.sigmoid(), None),
     ],
 )
 def test_the_activation_is_found_by_what_the_module_does(function, activation):
     assert resolve(Ending(function), PREPROCESS).original().spec.activation == activation
+
+
+def test_values_that_could_be_either_stop_the_job_unless_the_user_or_their_images_decide():
+    narrow = Ending(lambda x: 0.45 + 0.04 * x.tanh(), outputs=1)
+    with pytest.raises(tersa.TersaError, match="--scores probabilities or --scores logits"):
+        next(tersa.predict(narrow, PICTURES[0], preprocess=PREPROCESS))
+    for scores, labels in ("logits", ["0"]), ("probabilities", []):
+        assert next(tersa.predict(narrow, PICTURES[0], preprocess=PREPROCESS, scores=scores))["labels"] == labels
+    assert "values" in next(tersa.predict(narrow, PICTURES[0], preprocess=PREPROCESS, task="regression"))
+    with pytest.raises(tersa.TersaError, match="Leave out --scores probabilities"):
+        resolve(Ending(nn.Identity()), PREPROCESS, scores="probabilities").original()
+
+    class Flat(nn.Module):
+        def forward(self, x):
+            return 0.45 - 5.0 * (x.flatten(1).std(1, keepdim=True) == 0)
+
+    rows = tersa.predict(Flat(), [PICTURES[0], np.zeros((9, 9, 3), np.uint8)], preprocess=PREPROCESS)
+    assert [row["labels"] for row in rows] == [["0"], []]
 
 
 @pytest.mark.parametrize("name", ENDINGS)
@@ -102,7 +122,7 @@ def test_every_stage_of_a_cascade_ends_in_it(name):
     x = pixels(9, size=1)
     margins = gaps(-x.flatten(1), False)
     spec = TracedSpec(traced="Any", preprocess=PREPROCESS.at_size(1), output_shape=(3,), activation=name)
-    cascade = Design(spec, (stage("Neg"), stage("Identity")), close_call=(least := float(margins.mean())))
+    cascade = Design(spec, (stage("Neg"), stage("Identity")), (least := float(margins.mean())), name)
     logits = x.flatten(1) * torch.where(margins >= least, -1, 1)[:, None]
     outputs = Session(file_for_any_batch(cascade))(x.numpy())
     np.testing.assert_allclose(outputs, ENDINGS[name](logits), atol=1e-6)
@@ -122,3 +142,14 @@ def test_a_subclass_of_a_known_vit_is_asked_too(checkpoint):
         scores.append(next(tersa.predict(model, PICTURES[0]))["score"])
         assert "also gives severity" in " ".join(tersa.speedup(model, check=True).report["notes"])
     assert scores[0] == pytest.approx(scores[1])
+    [row] = tersa.predict(model, PICTURES[0], output_name="severity", task="regression")
+    assert len(row["values"]) == 1
+
+
+def test_one_of_a_modules_several_outputs_is_named(tmp_path, quick_costs):
+    model = Ending(lambda x: (x[:, :2], x.softmax(1)))
+    with pytest.raises(tersa.TersaError, match=r"the outputs 0, 1\. Pick one with --output-name"):
+        resolve(model, PREPROCESS).original()
+    options = {"preprocess": PREPROCESS, "output_name": "1", "draft": False}
+    tersa.speedup(model, PICTURES[:100], 30, output=tmp_path / "fast", **options)
+    assert tersa.verify(tmp_path / "fast", PICTURES[100:], original=model)["certificate"]["verdict"] == "certified"

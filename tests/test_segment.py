@@ -16,6 +16,9 @@ from test_import import timm_model
 from torch import nn
 
 import tersa
+from tersa.adapt.processors import reproduced, saved_processor
+from tersa.adapt.usage import Usage
+from tersa.data.listing import Listing
 from tersa.graph.nodes import is_constant
 from tersa.kinds import resolve
 from tersa.levers.int8 import Int8
@@ -255,6 +258,24 @@ LEGEND = {"labelmap.txt": "# label:color_rgb:parts:actions\n=blue:0,9,0::\nRed:0
 VOC = {f"{folder}/7.png": picture() for folder in ("JPEGImages", "SegmentationClass", "SegmentationObject")}
 VOC |= {"ImageSets/Segmentation/val.txt": "0\n1\n2\n3\n4\n5\n", "ImageSets/Segmentation/train.txt": "7"}
 PLAIN = "images/{}.png", "masks/{}.png"
+CITYSCAPES = "leftImg8bit/val/ulm/{}_leftImg8bit.png", "gtFine/val/ulm/{}_gtFine_labelIds.png"
+HIDDEN = {
+    "gtFine/val/ulm/0_gtFine_color.png": picture(),
+    "leftImg8bit/test/bonn/0_leftImg8bit.png": picture(),
+    "gtFine/test/bonn/0_gtFine_labelIds.png": Image.new("L", (48, 40), 1),
+}
+
+
+def in_palette(places, palette):
+    (mask := Image.fromarray(places.astype(np.uint8))).putpalette(palette)
+    return mask
+
+
+def shuffled_palette(colours):
+    """Each mask gets an order of its own, as from a program that makes PNG files smaller."""
+    palette, places = np.unique(colours.reshape(-1, 3), axis=0, return_inverse=True)
+    order = np.random.default_rng(int(places.sum())).permutation(len(palette))
+    return in_palette(order.argsort()[places].reshape(colours.shape[:2]), palette[order].ravel().tolist())
 
 
 def write_masks(folder, names=PLAIN, stored=Image.fromarray, files=()):
@@ -282,6 +303,13 @@ def write_masks(folder, names=PLAIN, stored=Image.fromarray, files=()):
         ({"stored": lambda x: Image.fromarray(x).convert("RGB")}, {}),
         ({"stored": lambda x: Image.fromarray(2 - x), "files": {"_classes.csv": "v;c\r\n0; =blue\n1;1;\n2; red"}}, {}),
         ({"stored": with_border(255)}, {}),
+        ({"names": ("a/{}.png", "b/{}.png")}, {}),
+        ({"names": ("test/images/0{}_test.png", "test/1st_manual/0{}_manual1.gif")}, {}),
+        ({"names": ("images/{}.png", "truth/{}.png"), "files": {"masks/0.png": picture()}}, {"masks": "truth"}),
+        ({"stored": lambda x: shuffled_palette(np.dstack([x] * 3))}, {}),
+        ({"stored": lambda x: in_palette(x, [0, 0, 0, 128, 128, 128, 255, 255, 255])}, {}),
+        ({"stored": lambda x: in_palette(x, [0, 0, 0, 128, 0, 0, 0, 128, 0])}, {}),
+        ({"names": CITYSCAPES, "stored": lambda x: Image.fromarray(np.uint8([7, 8, 11])[x]), "files": HIDDEN}, {}),
         ({"stored": with_border(9)}, {"ignore": 9}),
         ({"stored": with_border(0, shift=1)}, {"reduce_labels": True}),
     ],
@@ -298,13 +326,73 @@ def test_eval_reads_masks_as_people_keep_them(layout, options, tmp_path):
     assert result["miou_interval"][0] < result["miou"] == pytest.approx(ious.mean()) and result["images"] == 6
 
 
-def test_white_is_the_second_of_two_classes(tmp_path):
-    masks = write_masks(tmp_path, stored=lambda x: Image.fromarray(255 * (x == 1).astype(np.uint8)))
+def cut_out(white):
+    (mask := Image.new("RGBA", white.size, "red")).putalpha(white)
+    return mask
+
+
+@pytest.mark.parametrize(
+    ("suffix", "stored"),
+    [
+        (".png", lambda white: white),
+        (".png", lambda white: white.quantize(2)),
+        (".png", lambda white: white.convert("1")),
+        (".png", cut_out),
+        (".png", lambda white: Image.fromarray(abs(np.int16(white) - np.arange(32) % 9).astype(np.uint8))),
+        (".jpg", lambda white: white.convert("RGB")),
+    ],
+)
+def test_white_is_the_second_of_two_classes(suffix, stored, tmp_path):
+    names = PLAIN[0], f"masks/{{}}{suffix}"
+    masks = write_masks(tmp_path, names, lambda x: stored(Image.fromarray(255 * (x == 1).astype(np.uint8))))
     green = Strongest(lambda x: torch.sigmoid(x[:, 1] - x[:, ::2].amax(1) - 1e-3))
     result = tersa.evaluate(green, tmp_path, **OPTIONS | {"classes": ["green"]})
     found = np.stack([picture(seed, (32, 32)) for seed in range(6)])
     [expected] = reference_iou(masks, found[..., 1] > found[..., ::2].max(-1), [1])
     assert result["iou_by_class"]["green"] == pytest.approx(expected)
+
+
+def test_eval_says_which_folders_it_paired_and_speedup_takes_no_mask_for_an_image(tmp_path):
+    write_masks(tmp_path, ("scans/{}.png", "expert/{}_b.png"))
+    assert "in scans/, and their masks in expert/" in tersa.evaluate(Strongest(), tmp_path, **OPTIONS)["label_source"]
+    task = find_task(resolve(Strongest(), **OPTIONS).original().spec)
+    assert task.known_labels(Listing(tmp_path))[0].names == [f"scans/{number}.png" for number in range(6)]
+
+
+def test_a_list_of_a_split_may_have_capitals_and_names_with_spaces(tmp_path):
+    lists = {"Train": "a 0\r\na 1\r\n", "Validation": "a 2\r\na 3\r\na 4\r\n"}
+    files = {f"ImageSets/Segmentation/{name}.txt": text for name, text in lists.items()}
+    write_masks(tmp_path, ("JPEGImages/a {}.png", "SegmentationClass/a {}.png"), files=files)
+    result = tersa.evaluate(Strongest(), tmp_path, **OPTIONS)
+    assert (result["split"], result["images"]) == ("validation", 3)
+
+
+def test_masks_count_from_one_if_the_models_processor_says_so(tmp_path):
+    hf.SegformerImageProcessor(size={"height": 32, "width": 32}, do_reduce_labels=True).save_pretrained(tmp_path)
+    stated = reproduced(saved_processor(str(tmp_path)), 3, Usage())[0].with_statistics([0.5], [0.5])
+    options = {"classes": COLOURS, "preprocess": stated}
+    write_masks(tmp_path / "from 0")
+    write_masks(tmp_path / "from 1", stored=lambda x: Image.fromarray(x + 1))
+    expected = tersa.evaluate(Strongest(), tmp_path / "from 0", reduce_labels=False, **options)["miou"]
+    assert tersa.evaluate(Strongest(), tmp_path / "from 1", **options)["miou"] == expected > 0.5
+    with pytest.raises(tersa.TersaError, match="--no-reduce-labels"):
+        tersa.evaluate(Strongest(), tmp_path / "from 0", **options)
+
+
+@pytest.mark.parametrize("size", [(96, 30), (20, 64)])
+def test_a_letterboxs_padding_is_no_part_of_the_mask(size):
+    classes = np.uint8([[0, 1], [2, 0]])
+    mask = np.asarray(Image.fromarray(classes).resize(size, Image.Resampling.NEAREST))
+    [row] = tersa.predict(Strongest(), np.uint8(255 * np.eye(3)[mask]), letterbox=True, **OPTIONS)
+    assert (row["mask"] == mask).mean() > 0.98
+
+
+def test_a_saved_segmenter_of_probabilities_still_decides_at_a_half(tmp_path, quick_costs):
+    green = Strongest(lambda x: (3 * x[:, 1:2] + 0.5).clamp(0, 1))
+    tersa.speedup(green, PICTURES[:40], output=tmp_path / "fast", **OPTIONS | {"classes": ["green"]})
+    ramp = np.arange(112, 144, dtype=np.uint8)[None].repeat(32, 0)
+    [row] = tersa.predict(tmp_path / "fast", ramp)
+    assert (row["mask"] == (ramp > 127)).all()
 
 
 @pytest.mark.parametrize(
@@ -316,9 +404,14 @@ def test_white_is_the_second_of_two_classes(tmp_path):
         ({"stored": coloured}, "colour #000000.*labelmap.txt"),
         ({"stored": coloured, "files": {"labelmap.txt": "cat:0,0,0::"}}, "names 'cat'"),
         ({"files": {"_classes.csv": "Pixel Value, Class\n0, red\ngreen"}}, "_classes.csv, line 3"),
-        ({"names": ("images/{}.png", "masks/{}.jpg")}, "save the masks as PNG"),
-        ({"files": {"labels/0.png": picture()}}, "only one image and one mask"),
-        ({"names": ("a/{}.png", "b/{}.png")}, "in a folder `masks`"),
+        ({"names": ("images/{}.png", "masks/{}.jpg")}, "is a JPEG.*as PNG"),
+        (
+            {"files": {"labels/0.png": picture()}},
+            "labels/0.png or masks/0.png could be the mask of images/0.png.*--masks",
+        ),
+        ({"names": ("a/{}.png", "b/x{}{{}}.jpg")}, "in a folder `masks`"),
+        ({"stored": lambda x: Image.fromarray(255 * (x == 1).astype(np.uint8)).quantize(2)}, "white could be a class"),
+        ({"stored": lambda x: shuffled_palette(np.asarray(coloured(x).convert("RGB")))}, "colour #.*labelmap.txt"),
     ],
 )
 def test_doubtful_masks_are_refused(layout, message, tmp_path):

@@ -42,7 +42,7 @@ from tersa.adapt.running import CompiledOriginal
 from tersa.deploy.hub_configs import hub_configs
 from tersa.graph.from_module import trace_module
 from tersa.graph.from_vit import vit_graph
-from tersa.graph.session import DRAFTED, DRAFTED_OUTPUT, Session
+from tersa.graph.session import DRAFTED, Session, _output_named
 from tersa.levers.int8 import Int8
 from tersa.measure.timer import on_input
 from tersa.models.traced_spec import TracedSpec
@@ -350,8 +350,8 @@ def test_a_missing_runtime_is_named_before_any_work(cli, monkeypatch, tmp_path, 
 
 
 def test_the_drafted_output_is_what_onnx_would_write():
-    output = onnx.helper.make_tensor_value_info(DRAFTED, onnx.TensorProto.FLOAT, ["batch", 1])
-    assert onnx.ModelProto(graph=onnx.GraphProto(output=[output])).SerializeToString() == DRAFTED_OUTPUT
+    output = onnx.ValueInfoProto(name=DRAFTED)
+    assert onnx.ModelProto(graph=onnx.GraphProto(output=[output])).SerializeToString() == _output_named(DRAFTED)
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "openvino", "portable"])

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import tersa
 from tersa.adapt.any_module import describe_module
-from tersa.adapt.source import Usage
+from tersa.adapt.usage import Usage
 from tersa.adapt.wrapped import split_around_backbone
 from tersa.graph import saving
 from tersa.graph.from_module import trace_module
@@ -139,7 +139,7 @@ def test_a_backbone_is_found_with_what_the_module_reads_of_it(build, pooling):
     model, x = build(), pixels()
     if type(own := next(model.children())).__name__ == "Own":
         own.timm_model = timm_model()
-    split = split_around_backbone(describe_module(model, Usage(PREPROCESS)))
+    split = split_around_backbone(describe_module(model, Usage(preprocess=PREPROCESS)))
     arch = split.vit.spec.architecture
     assert (split.before, arch.pooling) == (None, pooling)
     assert_close(split.after(split.vit(x)[:, Wrapper(None, None).spread(arch)]), model.eval()(x), atol=2e-5, rtol=1e-4)

@@ -56,6 +56,25 @@ def asked(processor, pictures=1):
 
 
 @pytest.mark.parametrize("family", SEEING)
+def test_a_later_turn_may_add_a_picture(family):
+    original, processor = seeing(family)
+    model, shown = tersa.compress_attention(original, 16), [picture(0), picture(1)]
+    first = model.generate(**question_inputs(processor, shown[:1], "Why?"), **OPTIONS)
+    added, both = question_inputs(processor, shown[1:], "And?"), question_inputs(processor, shown, "")
+    ids = torch.cat([first.sequences, added["input_ids"]], 1)
+    chat = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    chat |= {"mm_token_type_ids": (ids == 256).int()} if "mm_token_type_ids" in added else {}
+    expected = original.generate(**both | chat, **OPTIONS).logits[0]
+    for pictures in both, added:
+        options = pictures | chat | OPTIONS | {"cache": copy.deepcopy(first.cache)}
+        if pictures is added and family == "qwen2_vl":
+            with pytest.raises(tersa.TersaError, match="pass all of the chat's pictures"):
+                model.generate(**options)
+        else:
+            assert_close(model.generate(**options).logits[0], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", SEEING)
 def test_the_cache_is_bounded_and_a_second_question_sees_the_picture(family):
     original, processor = seeing(family)
     model, inputs = tersa.compress_attention(original, 16), asked(processor)

@@ -18,7 +18,7 @@ from test_import import PAIR, TEXT, transformers_model
 from torch.testing import assert_close
 
 import tersa
-from tersa.adapt.classes import read_classes
+from tersa.adapt.class_lists import read_names, read_prompts
 from tersa.adapt.importer import import_vit
 from tersa.kinds import resolve
 
@@ -169,9 +169,8 @@ def test_zero_shot_gives_the_models_own_logits_and_reads_the_text_once(kind, tmp
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"cat\ndog\ncat", "'cat' is listed 2 times"),
         (b"cat, dog", "one class or several"),
-        (b"1\tdog\n0\tcat", "its name or its index"),
+        (b"{0: 'a', 2: 'b'}", "numbers that have no gap"),
         (b"\n \n", "Give 1 to"),
         ("cat\ndog".encode("utf-16-le"), "not UTF-8"),
         (b"a\nb", "has 4 outputs, but --classes lists 2"),
@@ -183,9 +182,48 @@ def test_a_list_of_classes_that_is_unclear_is_refused(content, message, checkpoi
         resolve(checkpoint, classes=tmp_path / "classes.txt").source()
 
 
-def test_classes_may_be_json(tmp_path):
-    (tmp_path / "classes.json").write_text('["cat", "dog"]')
-    assert read_classes(tmp_path / "classes.json") == read_classes(["cat", "dog"])
+@pytest.mark.parametrize(
+    ("classes", "message"),
+    [(["cat", "dog", "cat"], "'cat' is listed 2 times"), (["1\tdog", "0\tcat"], "its name or its index")],
+)
+def test_prompts_that_are_unclear_are_refused(classes, message):
+    with pytest.raises(tersa.TersaError, match=message):
+        read_prompts(classes)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text"),
+    [
+        (".txt", "0 cat\r\n1 hot dog\r\n2 owl\r\n"),
+        (".txt", "2: owl\n0: cat\n1: hot dog"),
+        (".txt", "1\tcat\n2\thot dog\n3\towl"),
+        (".csv", '1,cat\n2,"hot dog"\n3,owl'),
+        (".txt", "n02123045 cat\nn07697537 hot dog\nn01622779 owl"),
+        (".txt", "{0: 'cat',\n 1: 'hot dog',\n 2: 'owl'}"),
+        (".json", '["cat", "hot dog", "owl"]'),
+        (".json", '{"2": "owl", "0": "cat", "1": "hot dog"}'),
+        (".json", '{"owl": 2, "cat": 0, "hot dog": 1}'),
+        (".json", '{"0": ["n02123045", "cat"], "1": ["n07697537", "hot dog"], "2": ["n01622779", "owl"]}'),
+        (".json", '{"model_type": "vit", "id2label": {"0": "cat", "1": "hot dog", "2": "owl"}}'),
+    ],
+)
+def test_classes_are_read_as_people_keep_them(suffix, text, tmp_path):
+    (file := tmp_path / f"classes{suffix}").write_bytes(text.encode())
+    assert read_names(file) == ("cat", "hot dog", "owl")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("1 star", "2 stars", "3 stars"),
+        ("0 stars", "1 stars", "2 stars"),
+        ("crane", "crane"),
+        ("0", "1"),
+        ("1.5", "2.5"),
+    ],
+)
+def test_names_that_only_look_numbered_stay_whole(names):
+    assert read_names(names) == names
 
 
 @pytest.mark.parametrize(

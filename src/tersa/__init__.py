@@ -59,6 +59,8 @@ __all__ = [*_HOMES, "nn"]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("tersa")
     if name == "nn":
         return import_module("tersa.nn")
     if name not in _HOMES:

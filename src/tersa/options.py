@@ -1,13 +1,14 @@
 """The options that several jobs take, and the files that hold them."""
 
+import inspect
 import os
 import re
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,16 @@ MAX_LENGTHS = 32
 
 Size = tuple[int, ...]  # (tokens,) or (height, width)
 Statistics = str | float | Sequence[float] | None  # one value, or one per channel, as in 0.5 or "0.485,0.456,0.406"
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def with_keywords(function: Function, keywords: Iterable[inspect.Parameter]) -> Function:
+    """Puts these in a function's signature, in place of its `**` parameter. Its help and its flags follow that."""
+    signature = inspect.signature(function)
+    own = [one for one in signature.parameters.values() if one.kind != one.VAR_KEYWORD]
+    added = [one.replace(kind=one.KEYWORD_ONLY) for one in keywords]
+    function.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+    return function
 
 
 def check_batch_and_threads(batch: int | None, threads: int | None) -> None:

@@ -1,16 +1,22 @@
 """Progress bars and notices, on stderr."""
 
+import inspect
 import sys
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Generator, Iterator
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from functools import wraps
+from itertools import islice
+from typing import Any, TypeVar, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from tersa.options import with_keywords
+
 Item = TypeVar("Item")
+Job = TypeVar("Job", bound=Callable[..., Any])
 
 LOG_SECONDS = 15.0
 _enabled = ContextVar("enabled", default=False)
@@ -25,6 +31,31 @@ def showing_progress(enabled: bool = True) -> Iterator[None]:
         yield
     finally:
         _enabled.reset(token)
+
+
+def takes_progress(job: Job) -> Job:
+    """Gives a job the keyword `progress`. Without it, the job shows its progress only under the `tersa` command."""
+
+    @wraps(job)
+    def run(*arguments: Any, progress: bool | None = None, **keywords: Any) -> Any:
+        if progress is None:
+            return job(*arguments, **keywords)
+        with showing_progress(progress):
+            result = job(*arguments, **keywords)
+        return _stepwise(result, progress) if inspect.isgenerator(result) else result
+
+    keyword = inspect.Parameter("progress", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=bool | None)
+    return cast(Job, with_keywords(run, [keyword]))
+
+
+def _stepwise(items: Generator[Item, Any, Any], progress: bool) -> Iterator[Item]:
+    """Between its items the caller runs, with its own setting."""
+    with closing(items):
+        while True:
+            with showing_progress(progress):
+                if not (step := [*islice(items, 1)]):
+                    return
+            yield step[0]
 
 
 def notice(message: str, always: bool = False) -> None:

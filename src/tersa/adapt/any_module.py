@@ -11,8 +11,8 @@ from tersa.adapt.detectors import refuse_detector
 from tersa.adapt.imagenet import default_labels
 from tersa.adapt.importer import checked_preprocessing, probe_pixels, unwrapped
 from tersa.adapt.preprocessing import preprocessing_of
-from tersa.adapt.probabilities import final_activation
-from tersa.adapt.source import PROBLEM_TYPES, Original, Usage, inference, reproduces
+from tersa.adapt.source import PROBLEM_TYPES, Original, inference, reproduces
+from tersa.adapt.usage import Usage
 from tersa.errors import TersaError, first_line
 from tersa.models.networks.base import Network
 from tersa.models.outputs import TaskName
@@ -38,25 +38,25 @@ def describe_module(module: nn.Module, usage: Usage) -> Original:
         module = from_timm.at_size(module, preprocess.crop)
     call, pixels = _call(module, usage.features), probe_pixels(preprocess)
     whole = _tried(module, call, pixels)
-    key, output = _main_output(whole)
+    key, output = _main_output(whole, usage.output_name)
     if others := [name for name in _named(whole) if key and name not in (key, *INNER_OUTPUTS)]:
         notes += (
             f"The model also gives {', '.join(others[:6])}, which Tersa leaves out: it takes only {key}. For another, "
-            "wrap the model in a module that returns it.",
+            "pass --output-name.",
         )
 
     def forward(module: nn.Module, pixels: Tensor) -> Tensor:
-        found = _main_output(call(module, pixels))[1].float()
-        if found.ndim == 1 or found.shape[2:].numel() == 1:  # squeezed to a number, or pooled but not flattened
+        found = _main_output(call(module, pixels), key)[1].float()
+        if found.ndim < 2:  # squeezed
             return found.reshape(pixels.shape[0], -1)
-        return found if found.ndim else found.reshape(1, 1)
+        return found.flatten(1) if found.ndim > 2 and found.shape[2:].numel() == 1 else found
 
     if not output.is_floating_point() or output.shape[:1] != pixels.shape[:1] or output.ndim > 1 + MAX_AXES:
         raise TersaError(
             f"For 2 images, {type(module).__name__} gives {tuple(output.shape)} values of {output.dtype}. Tersa needs "
             f"scores or features with a row per image, and {MAX_AXES} more axes at most. Leave out any final argmax."
         )
-    both, activation = final_activation(lambda: _tried(module, forward, pixels))
+    both = _tried(module, forward, pixels)
     # In a batch of the same size, whose kernels round alike.
     if not reproduces(both[1:], _tried(module, forward, pixels[[1, 1]])[1:]):
         raise TersaError(
@@ -72,7 +72,6 @@ def describe_module(module: nn.Module, usage: Usage) -> Original:
         output_shape=shape,
         labels=labels,
         task=task,
-        activation=activation,
         parameters=parameters,
     )
     original = Original(
@@ -92,8 +91,7 @@ def _tried(module: nn.Module, call: Callable[[nn.Module, Tensor], Any], pixels: 
         raise TersaError(
             f"{type(module).__name__} does not run on pixels of shape {tuple(pixels.shape)} "
             f"({first_line(error)[:200]}). "
-            "It must take one batch of images. State its size with --image-size or, in Python, its whole input with "
-            "preprocess=tersa.Preprocess(...)."
+            "It must take one batch of images. State its size with --image-size or --crop."
         ) from error
 
 
@@ -119,19 +117,21 @@ def _named(output: Any) -> dict[str, Any]:
     return {str(name): value for name, value in entries if value is not None}
 
 
-def _main_output(output: Any) -> tuple[str | None, Tensor]:
-    if isinstance(output, Tensor):
+def _main_output(output: Any, chosen: str | None = None) -> tuple[str | None, Tensor]:
+    """Those of a tuple are named by their places, from 0."""
+    if isinstance(output, Tensor) and chosen is None:
         return None, output
     named = _named(output)
     refuse_detector("The model", named.keys() & {"pred_boxes"})
-    main = next(filter(named.__contains__, MAIN_OUTPUTS), None)
-    if main or len(named) == 1:
+    main = next(filter(named.__contains__, MAIN_OUTPUTS if chosen is None else [chosen]), None)
+    if main or (len(named) == 1 and chosen is None):
         return main, _main_output(named[main or next(iter(named))])[1]
-    gives = f"the outputs {', '.join(list(named)[:6])}" if named else f"a {type(output).__name__}"
-    raise TersaError(
-        f"The model gives {gives}, and Tersa checks one tensor. In Python, wrap it in a module that returns the one "
-        "that you need."
-    )
+    if not named:
+        raise TersaError(
+            f"The model gives a {type(output).__name__}, with no outputs to choose among. It must give a tensor, or "
+            "several of which --output-name picks one."
+        )
+    raise TersaError(f"The model gives the outputs {', '.join(list(named)[:12])}. Pick one with --output-name.")
 
 
 def _meaning(module: Any, key: str | None, shape: tuple[int, ...]) -> tuple[tuple[str, ...] | None, TaskName | None]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tersa.adapt.processors import IRREPRODUCIBLE, pair
-from tersa.adapt.source import Usage
+from tersa.adapt.usage import Usage
 from tersa.errors import TersaError
 from tersa.models.preprocess import Preprocess
 
@@ -22,7 +22,7 @@ def own_preprocessing(tower: Any, usage: Usage) -> tuple[Preprocess, None, tuple
     """Reads the preprocessing that the tower states."""
     stated = tower.preprocess_cfg
     (height, width), squashes = pair(stated["size"]), stated["resize_mode"] == "squash"
-    if stated["resize_mode"] == "longest":
+    if stated["resize_mode"] == "longest" and not (usage.resize or usage.letterbox):
         raise TersaError(IRREPRODUCIBLE)
     preprocess = Preprocess(
         resize=(height, width) if squashes or height != width else height,
@@ -34,4 +34,4 @@ def own_preprocessing(tower: Any, usage: Usage) -> tuple[Preprocess, None, tuple
         crop_rounding="nearest",
         transparency="black",  # it resizes before it converts to RGB, which blackens what is transparent
     )
-    return usage.sized(preprocess), None, ()
+    return usage.applied(preprocess), None, ()

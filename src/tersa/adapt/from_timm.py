@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from tersa.adapt.imagenet import default_labels, in_order
-from tersa.adapt.source import PROBLEM_TYPES, Usage, sharing_weights, unsupported
+from tersa.adapt.source import PROBLEM_TYPES, sharing_weights, unsupported
+from tersa.adapt.usage import Usage
 from tersa.errors import TersaError
 from tersa.models.outputs import TaskName
 from tersa.models.preprocess import Preprocess
@@ -147,7 +148,7 @@ def own_preprocessing(
 ) -> tuple[Preprocess, Callable[[Image.Image], Any] | None, tuple[str, ...]]:
     """Returns the model's preprocessing, timm's own transform to check that against, and what was assumed."""
     if usage.preprocess:
-        return usage.sized(usage.preprocess), None, ()
+        return usage.applied(usage.preprocess), None, ()
     data, channels, notes = resolve_model_data_config(module), input_channels(module), list[str]()
     size = (usage.image_size,) * 2 if usage.image_size else built_size(module) or data["input_size"][1:]
     data |= {"input_size": (channels, *size)}
@@ -158,8 +159,10 @@ def own_preprocessing(
             f"The model takes {channels} channels, but states no mean and deviation for them, so those of RGB are "
             "averaged. If it was trained with others, pass --mean and --std."
         )
-    transform = create_transform(**data) if np.size(data["mean"]) == channels == 3 else None
-    return preprocessing(data).with_channels(channels), transform, tuple(notes)
+    own = preprocessing(data | ({"crop_mode": "squash"} if usage.letterbox or usage.resize else {}))
+    preprocess = usage.applied(own := own.with_channels(channels))
+    is_its_own = preprocess == own and not usage.has_geometry and np.size(data["mean"]) == channels == 3
+    return preprocess, create_transform(**data) if is_its_own else None, tuple(notes)
 
 
 def preprocessing(data: dict[str, Any]) -> Preprocess:
@@ -167,10 +170,7 @@ def preprocessing(data: dict[str, Any]) -> Preprocess:
     crop = tuple(data["input_size"][1:])
     height, width = (math.floor(side / data["crop_pct"]) for side in crop)
     if data["crop_mode"] not in ("squash", "center"):
-        raise TersaError(
-            f"Tersa cannot reproduce timm's {data['crop_mode']!r} crop to {crop}. In Python, pass "
-            "preprocess=tersa.Preprocess(...)."
-        )
+        raise TersaError(f"Tersa cannot reproduce timm's {data['crop_mode']!r} crop. Pass --resize or --letterbox.")
     squashes = data["crop_mode"] == "squash"
     return Preprocess(
         resize=(height, width) if squashes or height != width else height,

@@ -11,7 +11,8 @@ from torchvision import models
 from tersa.adapt.from_timm import input_channels
 from tersa.adapt.imagenet import default_labels, usual_preprocessing
 from tersa.adapt.mapping import block_switches, observed_places, renamed, renamed_parts, unfuse, unpooled
-from tersa.adapt.source import STATE_IT, UNSTATED, Source, Usage, Weights, unsupported
+from tersa.adapt.source import STATE_IT, UNSTATED, Source, Weights, unsupported
+from tersa.adapt.usage import Usage
 from tersa.models.checked import checked
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Architecture, Spec
@@ -44,7 +45,7 @@ def own_preprocessing(module: Any, usage: Usage) -> tuple[Preprocess, None, tupl
     """A module does not carry it, but its architecture's first published weights do."""
     channels = input_channels(module)
     if stated := usage.preprocess or getattr(module, "stated_preprocess", None):
-        return usage.sized(stated if usage.preprocess else stated.with_channels(channels)), None, ()
+        return usage.applied(stated if usage.preprocess else stated.with_channels(channels)), None, ()
     body = [weight for part in [*module.children()][:-1] for weight in part.parameters()]
     width, side = next(len(x) for x in reversed(body) if x.ndim == 1), getattr(module, "image_size", None)
     with_imagenet_head = sum(weight.numel() for weight in body) + 1000 * (width + 1)
@@ -55,7 +56,7 @@ def own_preprocessing(module: Any, usage: Usage) -> tuple[Preprocess, None, tupl
     preprocess = preprocessing(preset.resize_size[0], preset.crop_size[0], preset.interpolation.value)
     preprocess = preprocess.with_statistics(preset.mean, preset.std).with_channels(channels)
     note = f"A torchvision model {UNSTATED}, so that of {weights} is assumed. {STATE_IT}"
-    return usage.sized(preprocess.at_size(side) if side else preprocess), None, (note,)
+    return usage.applied(preprocess.at_size(side) if side else preprocess), None, (note,)
 
 
 def is_segmenter(module: nn.Module) -> bool:
@@ -75,7 +76,7 @@ def segmenter_preprocessing(module: Any, usage: Usage) -> tuple[Preprocess, None
     note = (
         f"A torchvision segmenter {UNSTATED}, so each whole picture is resized to {side}×{side}, with ImageNet's mean."
     )
-    return usual_preprocessing(side, input_channels(module)).uncropped(), None, (f"{note} {STATE_IT}",)
+    return usage.applied(usual_preprocessing(side, input_channels(module)).uncropped()), None, (f"{note} {STATE_IT}",)
 
 
 def preprocessing(resize: int, crop: int, interpolation: str) -> Preprocess:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from tersa.errors import TersaError
+from tersa.errors import TersaError, first_line
 from tersa.resources import environment
 
 
@@ -40,7 +40,19 @@ def download(name: str, filename: str) -> Path:
     from huggingface_hub import hf_hub_download  # a saved folder is served without it
 
     place, revision = repository(name)
-    return Path(hf_hub_download(place, filename, revision=revision, local_files_only=offline(name)))
+    with _connected(name):
+        return Path(hf_hub_download(place, filename, revision=revision, local_files_only=offline(name)))
+
+
+@contextmanager
+def _connected(name: str) -> Iterator[None]:
+    """The errors of the hub's HTTP library, which differs by release, are known only by where they come from."""
+    try:
+        yield
+    except Exception as error:
+        if not type(error).__module__.startswith("http"):
+            raise
+        raise TersaError(f"The download of {name} broke off ({first_line(error)}). Run the command again.") from error
 
 
 @contextmanager
@@ -54,8 +66,11 @@ def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
     """Calls `from_pretrained` of a class of transformers, from the disk if the hub does not answer."""
     place, revision = repository(name)
     # If a model has only a pickle, transformers asks the hub to convert it, which opens a pull request there.
-    with environment(DISABLE_SAFETENSORS_CONVERSION="1"), without_hub_code():
-        return kind.from_pretrained(place, revision=revision or "main", local_files_only=offline(name), **options)
+    with environment(DISABLE_SAFETENSORS_CONVERSION="1"), without_hub_code(), _connected(name):
+        try:
+            return kind.from_pretrained(place, revision=revision or "main", local_files_only=offline(name), **options)
+        except ImportError as error:
+            raise TersaError(f"{name} needs a package that is not installed. {first_line(error)}") from error
 
 
 @contextmanager

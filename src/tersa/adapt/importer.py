@@ -14,12 +14,13 @@ from tersa.adapt import from_timm, from_torchvision, timm_vit, transformers_vit
 from tersa.adapt.adapters import merged
 from tersa.adapt.mapping import unpooled
 from tersa.adapt.processors import IRREPRODUCIBLE, agrees, probe_picture
-from tersa.adapt.source import SUPPORTED, Original, Source, Usage, reproduces, unsupported
+from tersa.adapt.source import SUPPORTED, Original, Source, reproduces, unsupported
+from tersa.adapt.usage import Usage
 from tersa.errors import TersaError, Unsupported, first_line
 from tersa.models.cascade import Cascade
 from tersa.models.checked import first_problem
 from tersa.models.preprocess import Preprocess
-from tersa.models.rebuild import at_image_size, rebuilt
+from tersa.models.rebuild import rebuilt, with_input
 from tersa.models.spec import Architecture
 from tersa.models.vit import ViT
 
@@ -27,13 +28,14 @@ AS_TRAINED = Usage()
 
 
 def _ours(vit: ViT, usage: Usage) -> Source:
-    spec = vit.spec.model_copy(update={"preprocess": usage.preprocess or vit.preprocess})
-    if (usage.image_size or (usage.features and spec.architecture.pools)) and spec.fitted:
+    spec = vit.spec.model_copy(update={"preprocess": usage.applied(vit.preprocess)})
+    resized = spec.preprocess.crop != vit.preprocess.crop
+    if (resized or (usage.features and spec.architecture.pools)) and spec.fitted:
         raise TersaError("This model's weights are fitted to its reduction, so its size and its output must stay.")
     if usage.features:
         arch = Architecture(**unpooled(spec.architecture.model_dump()))
         spec = spec.model_copy(update={"architecture": arch, "labels": None, "task": "features"})
-    spec = at_image_size(spec, usage.image_size) if usage.image_size else spec
+    spec = with_input(spec, spec.preprocess) if resized else spec
     if spec.architecture != vit.spec.architecture:
         vit = rebuilt(vit, spec)[0]
     parts = dict(vit.named_modules())

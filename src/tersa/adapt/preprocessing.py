@@ -10,7 +10,8 @@ from tersa.adapt import from_open_clip, from_timm, from_torchvision, processors
 from tersa.adapt.imagenet import usual_preprocessing
 from tersa.adapt.importer import probe_pixels, unwrapped
 from tersa.adapt.mapping import arguments_of, first_argument
-from tersa.adapt.source import STATE_IT, UNSTATED, Usage, inference
+from tersa.adapt.source import STATE_IT, UNSTATED, inference
+from tersa.adapt.usage import Usage
 from tersa.errors import TersaError
 from tersa.models.networks.base import Network
 from tersa.models.preprocess import Preprocess
@@ -22,10 +23,11 @@ Stated = tuple[Preprocess, processors.Transform | None, tuple[str, ...]]  # with
 def preprocessing_of(module: nn.Module, usage: Usage) -> Stated:
     """Finds a module's preprocessing, from the user or from the models in it."""
     if usage.preprocess:
-        return usage.sized(usage.preprocess), None, ()
+        return usage.applied(usage.preprocess), None, ()
     if not (models := _inner_models(module)):
         side = usage.image_size or getattr(module, "image_size", 224)
-        preprocess = usual_preprocessing(side if isinstance(side, int) else 224, from_timm.input_channels(module))
+        usual = usual_preprocessing(side if isinstance(side, int) else 224, from_timm.input_channels(module))
+        preprocess = usage.applied(usual)
         height, width = preprocess.crop
         note = f"The model {UNSTATED}, so ImageNet's usual one is assumed, at {height}×{width}. {STATE_IT}"
         return preprocess, None, (note,)
@@ -33,8 +35,8 @@ def preprocessing_of(module: nn.Module, usage: Usage) -> Stated:
     if len({preprocess for preprocess, *_ in found}) > 1:
         names = " and ".join(type(model).__name__ for model in models[:2])
         raise TersaError(
-            f"The module holds {names}, whose preprocessing differs. State its own with "
-            "preprocess=tersa.Preprocess(...)."
+            f"The module holds {names}, whose preprocessing differs. State its own with --resize, --crop, "
+            "--interpolation, --mean and --std."
         )
     preprocess, transform, notes = found[0]
     if models[0] is not module and not from_open_clip.is_pair(module):
@@ -42,8 +44,7 @@ def preprocessing_of(module: nn.Module, usage: Usage) -> Stated:
         if not usage.has_statistics and _normalises(module, models[0], probe_pixels(preprocess)):
             raise TersaError(
                 f"The module changes its pixels' values before its {inner} gets them. So it could expect that model's "
-                "usual preprocessing, or normalise them itself. State its input with preprocess=tersa.Preprocess(...), "
-                "or with mean and std."
+                "usual preprocessing, or normalise them itself. State its input with --mean and --std."
             )
         notes += (f"The module is assumed to take the same preprocessing as the {inner} in it. {STATE_IT}",)
     return preprocess, transform, notes
@@ -72,7 +73,7 @@ def _normalises(module: nn.Module, inner: nn.Module, pixels: Tensor) -> bool:
 def _preprocessing_rule(model: Any) -> Callable[[Any, Usage], Stated] | None:
     """That of its library, if it is one that states how its models' input is prepared."""
     if isinstance(model, Network | ViT):
-        return lambda model, usage: (usage.sized(model.preprocess), None, ())
+        return lambda model, usage: (usage.applied(model.preprocess), None, ())
     if from_open_clip.is_tower(model):
         return from_open_clip.own_preprocessing
     if hasattr(model, "pretrained_cfg"):

@@ -12,14 +12,15 @@ from torch import Tensor
 
 from tersa.adapt.hub import from_pretrained
 from tersa.adapt.imagenet import usual_preprocessing
-from tersa.adapt.source import Usage
+from tersa.adapt.source import loading
+from tersa.adapt.usage import Usage
 from tersa.errors import TersaError, first_line
 from tersa.models.preprocess import Preprocess
 
 PIXEL_TOLERANCE = 1.0  # mean grey levels; two libraries' resizing differs by about 0.2
 IRREPRODUCIBLE = (
     "The model's preprocessing is more than a resize, a centre crop and a normalisation, so Tersa cannot reproduce "
-    "it. In Python, pass preprocess=tersa.Preprocess(...)."
+    "it. State one with --resize or --letterbox, and --crop."
 )
 HALF_NORMALISED = "vit", "deit", "beit", "ijepa"  # the families whose usual mean and deviation are 0.5
 
@@ -43,7 +44,7 @@ def agrees(preprocess: Preprocess, own: Tensor) -> bool:
 def own_preprocessing(config: Any, usage: Usage) -> tuple[Preprocess, Transform | None, tuple[str, ...]]:
     """Returns the model's preprocessing, the processor that it was checked against, and what was assumed."""
     if usage.preprocess:
-        return usage.sized(usage.preprocess), None, ()
+        return usage.applied(usage.preprocess), None, ()
     vision, origin = getattr(config, "vision_config", config), _processor_home(config.name_or_path)
     family = vision.model_type.removesuffix("_vision_model").removesuffix("_with_registers")
     channels, notes = getattr(vision, "num_channels", 3), list[str]()
@@ -58,31 +59,34 @@ def own_preprocessing(config: Any, usage: Usage) -> tuple[Preprocess, Transform 
         )
     if family == "siglip2":
         side = round(getattr(processor, "max_num_patches", vision.num_patches) ** 0.5) * vision.patch_size
-        preprocess = usage.sized(_squashed(side, processor))
+        preprocess = usage.applied(_squashed(side, processor))
         notes.append(
             f"NaFlex takes any shape. Here each picture is resized to {preprocess.crop[0]}×{preprocess.crop[1]}."
         )
         return preprocess, None, tuple(notes)
     if processor is None:
         side = min(pair(getattr(vision, "image_size", None) or 224))
-        return usage.sized(usual_preprocessing(side, channels)), None, tuple(notes)
-    own, transform = reproduced(processor, channels)
-    return usage.sized(own), transform if usage.sized(own) == own else None, tuple(notes)
+        return usage.applied(usual_preprocessing(side, channels)), None, tuple(notes)
+    own, transform = reproduced(processor, channels, usage)
+    return usage.applied(own), transform if usage.applied(own) == own else None, tuple(notes)
 
 
-def reproduced(processor: Any, channels: int) -> tuple[Preprocess, Transform | None]:
+def reproduced(processor: Any, channels: int, usage: Usage) -> tuple[Preprocess, Transform | None]:
     """Our form of it, for a model of so many channels. Also its own transform, if that gives the same."""
-    if np.size(processor.image_mean) not in (1, 3):
-        return next(_readings(processor, channels)), None
+    with loading("the settings of the model's image processor", "Correct its preprocessor_config.json."):
+        if (usage.resize or usage.letterbox) and usage.input_size:  # only its colours are needed
+            return _squashed(min(usage.input_size), processor).with_channels(channels), None
+        if np.size(processor.image_mean) not in (1, 3):
+            return next(_readings(processor, channels)), None
 
-    def transform(image: Image.Image) -> Tensor:
-        image = image.convert("L") if np.shape(processor.image_mean) == (1,) else image
-        return processor(images=image, return_tensors="pt")["pixel_values"][0]
+        def transform(image: Image.Image) -> Tensor:
+            image = image.convert("L") if np.shape(processor.image_mean) == (1,) else image
+            return processor(images=image, return_tensors="pt")["pixel_values"][0]
 
-    own = transform(probe_picture())
-    if (found := next((one for one in _readings(processor, len(own)) if agrees(one, own)), None)) is None:
-        raise TersaError(IRREPRODUCIBLE)
-    return found.with_channels(channels), transform if len(own) == channels else None
+        own = transform(probe_picture())
+        if (found := next((one for one in _readings(processor, len(own)) if agrees(one, own)), None)) is None:
+            raise TersaError(IRREPRODUCIBLE)
+        return found.with_channels(channels), transform if len(own) == channels else None
 
 
 def pair(size: Any) -> tuple[int, int]:
@@ -103,10 +107,9 @@ def saved_processor(origin: str) -> Any:
     """Loads the image processor of a folder or a hub id."""
     try:
         return from_pretrained(transformers.AutoImageProcessor, origin, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # it checks few of its settings
         raise TersaError(
-            f"Could not load the image processor of {origin} ({first_line(error)[:200]}). Save one beside the model "
-            "or, in Python, pass preprocess=tersa.Preprocess(...)."
+            f"Could not load the image processor of {origin} ({first_line(error)[:200]}). Save one beside the model."
         ) from error
 
 
@@ -133,7 +136,7 @@ def _usual_processor(family: str, config: Any) -> Any:
 
 def _squashed(side: int, processor: Any) -> Preprocess:
     half = {"interpolation": "bilinear", "mean": (0.5,) * 3, "std": (0.5,) * 3, "transparency": "ignored"}
-    colours = _colours(processor, 3) if processor else half
+    colours = _colours(processor, max(np.size(processor.image_mean), 3)) if processor else half
     return Preprocess.model_validate({"resize": (side, side), "crop": (side, side)} | colours)
 
 
@@ -141,10 +144,7 @@ def _readings(processor: Any, channels: int) -> Iterator[Preprocess]:
     """What its settings may mean, the plainest first."""
     size = {name: pixels for name, pixels in dict(processor.size or {}).items() if pixels}
     if set(size) not in ({"height", "width"}, {"shortest_edge"}):
-        raise TersaError(
-            f"The model's preprocessing gives a size that varies ({size}). In Python, pass "
-            "preprocess=tersa.Preprocess(...)."
-        )
+        raise TersaError(f"The model's preprocessing gives a size that varies ({size}). State one with --resize H,W.")
     stated = size.get("shortest_edge") or (size["height"], size["width"])
     cropped = dict(processor.crop_size) if getattr(processor, "do_center_crop", False) else {}
     crop = (cropped["height"], cropped["width"]) if cropped.get("height") else pair(stated)
@@ -168,4 +168,5 @@ def _colours(processor: Any, channels: int) -> dict[str, Any]:
         "std": (std / unit).tolist(),
         "bgr": bool(getattr(processor, "do_flip_channel_order", False)),
         "transparency": "ignored",  # as its pipelines load a file
+        "reduce_labels": any(getattr(processor, name, False) for name in ("do_reduce_labels", "reduce_labels")),
     }

@@ -2,7 +2,7 @@
 
 import ast
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -14,9 +14,9 @@ import numpy as np
 import yaml
 
 from tersa.adapt import from_timm, processors
-from tersa.adapt.classes import read_classes
-from tersa.adapt.imagenet import in_order
+from tersa.adapt.class_lists import names_in, read_names
 from tersa.adapt.source import PROBLEM_TYPES
+from tersa.adapt.usage import Usage
 from tersa.errors import TersaError, first_line
 from tersa.models.outputs import TaskName
 from tersa.models.preprocess import Preprocess
@@ -26,6 +26,14 @@ CLASS_KEYS, CLASS_FILES = ("names", "classes", "labels"), ("classes.txt", "label
 CONFIG, PROCESSOR, PADDLE = "config.json", "preprocessor_config.json", "inference.yml"
 METADATA = "the file's metadata"
 PADDLE_STEPS = {"DecodeImage", "ResizeImage", "CropImage", "NormalizeImage", "ToCHWImage"}
+PIXEL_FORMAT, PIXEL_RANGE = "Image.BitmapPixelFormat", "Image.NominalPixelRange"
+CHANNEL_ORDERS = {"gray8": None, "rgb8": "rgb", "rgba8": "rgb", "bgr8": "bgr", "bgra8": "bgr"}
+PIXEL_RANGES: dict[str, "Statistics"] = {
+    "nominalrange_0_255": ((0,), (1 / 255,)),
+    "normalized_0_1": ((0,), (1,)),
+    "normalized_1_1": ((0.5,), (0.5,)),
+    "nominalrange_16_235": ((-16 / 219,), (1 / 219,)),
+}
 
 Found = TypeVar("Found")
 Labels = tuple[str, ...]
@@ -63,10 +71,10 @@ class Sidecars:
             return "segment"
         return PROBLEM_TYPES.get(str(self.config.get("problem_type")))
 
-    def preprocess(self, channels: int) -> tuple[str, Preprocess] | None:
+    def preprocess(self, channels: int, usage: Usage) -> tuple[str, Preprocess] | None:
         readers = {
             METADATA: self._of_ultralytics,
-            PROCESSOR: lambda: self._of_transformers(channels),
+            PROCESSOR: lambda: self._of_transformers(channels, usage),
             CONFIG: self._of_timm,
             PADDLE: self._of_paddle,
         }
@@ -81,7 +89,19 @@ class Sidecars:
                 raise ValueError("they could be for pixels that run from 0 to 1, or from 0 to 255")
             return tuple(mean.tolist()), tuple(std.tolist())
 
-        return self._agreed({METADATA: read}, "mean and std", "Pass --mean and --std.")
+        readers = {METADATA: read, f"{METADATA} {PIXEL_RANGE}": lambda: self._standard(PIXEL_RANGE, PIXEL_RANGES)}
+        return self._agreed(readers, "mean and std", "Pass --mean and --std.")
+
+    def bgr(self) -> bool | None:
+        """Whether the channels are reversed, if the file says."""
+        readers = {METADATA: lambda: self._standard(PIXEL_FORMAT, CHANNEL_ORDERS)}
+        stated = self._agreed(readers, "order of the channels", "Pass --bgr or --no-bgr.")
+        return None if stated is None else stated[1] == "bgr"
+
+    def _standard(self, key: str, meanings: Mapping[str, Found]) -> Found | None:
+        """ONNX's own keys for an image, whose case does not matter."""
+        stated = {name.lower(): text.strip().lower() for name, text in self.metadata.items()}.get(key.lower())
+        return meanings[stated] if stated else None
 
     def labels(self) -> tuple[str, Labels] | None:
         readers: dict[str, Callable[[], Labels | None]] = {
@@ -92,7 +112,7 @@ class Sidecars:
             ),
         }
         for file in filter(Path.is_file, map(self.beside, CLASS_FILES)):
-            readers[file.name] = partial(_listed, file)
+            readers[file.name] = partial(read_names, file)
         return self._agreed(readers, "classes", "Pass --classes.")
 
     def _agreed(self, readers: dict[str, Callable[[], Found | None]], what: str, cure: str) -> tuple[str, Found] | None:
@@ -128,10 +148,10 @@ class Sidecars:
         geometry = {"resize": height if height == width else (height, width), "crop_rounding": "nearest"}
         return stretched((height, width), (0,) * channels, (1,) * channels).model_copy(update=geometry)
 
-    def _of_transformers(self, channels: int) -> Preprocess | None:
+    def _of_transformers(self, channels: int, usage: Usage) -> Preprocess | None:
         if not (file := self.beside(PROCESSOR)).is_file():
             return None
-        return processors.reproduced(processors.saved_processor(str(file.parent)), channels)[0]
+        return processors.reproduced(processors.saved_processor(str(file.parent)), channels, usage)[0]
 
     def _of_timm(self) -> Preprocess | None:
         stated = self.config.get("pretrained_cfg")
@@ -147,9 +167,13 @@ class Sidecars:
         unit = round(255 * _quotient(normalize.get("scale", "1/255")), 4)
         mean, std = ([float(value) / unit for value in normalize[key]] for key in ("mean", "std"))
         crop = _sides(steps.get("CropImage", resize)["size"])
-        geometry = {"resize": int(resize["resize_short"]) if "resize_short" in resize else _sides(resize["size"])}
-        filtering = {"interpolation": resize.get("interpolation") or "bilinear"}
-        return Preprocess.model_validate(stretched(crop, mean, std).model_dump() | geometry | filtering)
+        sides = _sides(resize.get("resize_short") or resize["size"])
+        geometry = {"resize": sides, "keep_shape": bool(resize.get("resize_short"))}  # it rounds the longer side
+        by_opencv, kind = resize.get("backend", "cv2").lower() != "pil", (resize.get("interpolation") or "").lower()
+        kind = {"": "bilinear", "linear": "bilinear", "cubic": "bicubic"}.get(kind, kind)
+        filtering = {"interpolation": kind, "antialias": not by_opencv}
+        order = {"bgr": (steps.get("DecodeImage") or {}).get("to_rgb", "true").lower() == "false"}
+        return Preprocess.model_validate(stretched(crop, mean, std).model_dump() | geometry | filtering | order)
 
 
 def stretched(size: tuple[int, int], mean: Iterable[float], std: Iterable[float]) -> Preprocess:
@@ -169,15 +193,7 @@ def _literal(text: str) -> Any:
 
 def _first(candidates: Iterable[Any]) -> Labels | None:
     """Each is a list of names, a table of them by number, or something else. transformers makes up LABEL_0."""
-    for names in candidates:
-        names = in_order(names) if isinstance(names, dict) else names
-        if isinstance(names, list | tuple) and names and names[0] != "LABEL_0":
-            return tuple(map(str, names))
-    return None
-
-
-def _listed(file: Path) -> Labels:
-    return tuple(read_classes(file))
+    return next((tuple(names) for names in map(names_in, candidates) if names and names[0] != "LABEL_0"), None)
 
 
 def _sides(size: str | list[str]) -> tuple[int, int]:

@@ -9,12 +9,10 @@ from typing import Self, TypeVar
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from tersa.errors import TersaError, Unsupported, first_line
 from tersa.models.outputs import TaskName, check_finite
-from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Run, Spec
 from tersa.models.traced_spec import TracedSpec
 
@@ -27,7 +25,7 @@ FAMILIES = {
 SUPPORTED = "Tersa supports " + "; ".join(f"from {library}, {models}" for library, models in FAMILIES.items())
 SUPPORTED += ". `speedup`, `predict` and `eval` take any other image model too, and `train` takes timm's CNNs."
 UNSTATED = "does not state its preprocessing"
-STATE_IT = "For another, pass --image-size, --mean and --std or, in Python, preprocess=tersa.Preprocess(...)."
+STATE_IT = "For another, pass --resize, --crop, --mean and --std."
 OUTPUT_TOLERANCE = 1e-3  # of an import, relative; rounding gives about 1e-6
 
 PROBLEM_TYPES: dict[str | None, TaskName] = {  # how a config of transformers states what the outputs mean
@@ -43,19 +41,6 @@ Module = TypeVar("Module", bound=nn.Module)
 def unsupported(what: str) -> Unsupported:
     """Makes the error for a model that no importer takes."""
     return Unsupported(f"{what} is not supported.", SUPPORTED)
-
-
-@dataclass(frozen=True)
-class Usage:
-    """How the user runs the model, where that is not its own default."""
-
-    preprocess: Preprocess | None = None
-    image_size: int | None = None
-    features: bool = False  # it gives its tokens or its last map, and its head goes unused
-    has_statistics: bool = False  # the user gives the mean or the deviation
-
-    def sized(self, preprocess: Preprocess) -> Preprocess:
-        return preprocess.at_size(self.image_size) if self.image_size else preprocess
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,7 +148,7 @@ def loading(what: str, cure: str) -> Iterator[None]:
     """Turns whatever a library raises for missing or damaged files into one message."""
     try:
         yield
-    except TersaError:
+    except (TersaError, MemoryError):
         raise
-    except (OSError, ValueError, RuntimeError, TypeError, KeyError, AttributeError, SafetensorError) as error:
+    except Exception as error:  # each library has errors of its own
         raise TersaError(f"Could not load {what}: {first_line(error).rstrip('.')}. {cure}") from error

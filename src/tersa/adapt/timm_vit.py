@@ -6,7 +6,8 @@ import timm
 from torch import Tensor
 
 from tersa.adapt import from_timm, mapping
-from tersa.adapt.source import Source, Usage, Weights, unsupported
+from tersa.adapt.source import Source, Weights, unsupported
+from tersa.adapt.usage import Usage
 from tersa.models.spec import Activation, Architecture, Pooling, Spec
 
 BLOCKS = timm.models.vision_transformer.Block, timm.models.eva.EvaBlock, timm.models.beit.Block

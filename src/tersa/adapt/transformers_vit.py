@@ -8,7 +8,8 @@ from torch import Tensor
 from tersa.adapt import mapping
 from tersa.adapt.from_transformers import call, features, labels_of, vision_config
 from tersa.adapt.processors import own_preprocessing, pair
-from tersa.adapt.source import PROBLEM_TYPES, Source, Usage, Weights, sharing_weights, unsupported
+from tersa.adapt.source import PROBLEM_TYPES, Source, Weights, sharing_weights, unsupported
+from tersa.adapt.usage import Usage
 from tersa.errors import TersaError
 from tersa.models.positions import resampled_places
 from tersa.models.spec import Activation, Architecture, Spec
@@ -112,7 +113,7 @@ def describe(module: Any, usage: Usage) -> Source:
         notes += ("MAE hides patches at random while it trains. Here it sees them all.",)
     config, parts = vision_config(module), mapping.renamed_parts(module, RENAMES)
     family = config.model_type.removesuffix("_vision_model")
-    if not (family in ANY_SIZE or usage.image_size or usage.preprocess or preprocess.crop == pair(config.image_size)):
+    if not (family in ANY_SIZE or usage.input_size or usage.preprocess or preprocess.crop == pair(config.image_size)):
         raise TersaError(
             f"The model takes images of {pair(config.image_size)}, but its preprocessing makes {preprocess.crop}. "
             "Correct the size in preprocessor_config.json, or state it with --image-size."

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from PIL import Image
+from torch import Tensor
 
 from tersa.errors import TersaError
 
@@ -19,6 +20,17 @@ def reads_pictures(config: Any) -> bool:
 def text_config(config: Any) -> Any:
     """Returns the config of the part that reads text."""
     return config.text_config if reads_pictures(config) else config
+
+
+def picture_tokens(config: Any, pixel_values: Tensor) -> int:
+    """How many tokens a processor's pixels stand for."""
+    tower = config.vision_config
+    if config.model_type == "qwen2_vl":
+        return len(pixel_values) // tower.spatial_merge_size**2
+    patches = (tower.image_size // tower.patch_size) ** 2
+    if config.model_type == "llava":
+        return len(pixel_values) * (patches + (config.vision_feature_select_strategy == "full"))
+    return int(pixel_values.flatten(2).any(2).sum()) * patches // config.scale_factor**2  # a blank tile is padding
 
 
 def question_inputs(processor: Any, pictures: Sequence[Image.Image], question: str, **options: Any) -> dict[str, Any]:

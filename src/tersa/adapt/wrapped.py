@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from tersa.adapt.importer import describe, import_vit, is_known, probe_pixels
 from tersa.adapt.mapping import arguments_of, first_argument
-from tersa.adapt.source import FunctionModule, Original, Source, Usage, reproduces, sharing_weights
+from tersa.adapt.source import FunctionModule, Original, Source, reproduces, sharing_weights
+from tersa.adapt.usage import Usage
 from tersa.errors import Unsupported, first_line
 from tersa.models.preprocess import Preprocess
 from tersa.models.vit import ViT
@@ -51,7 +52,7 @@ def _split(original: Original, name: str) -> Split:
     # Only its shape matters, as no picture goes through it.
     size = inner.shape[2], inner.shape[3]
     shape = Preprocess(resize=size, crop=size, interpolation="bilinear", mean=(0.5,), std=(0.25,))
-    source = describe(backbone, Usage(shape.with_channels(inner.shape[1]), features=True))
+    source = describe(backbone, Usage(preprocess=shape.with_channels(inner.shape[1]), task="features"))
     vit, (before, after) = import_vit(source), _ends(original, source)
     bare = _changed(vit, final_norm="none")
     with torch.no_grad():

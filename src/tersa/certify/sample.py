@@ -4,7 +4,6 @@ import hashlib
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -19,8 +18,6 @@ from tersa.data.spool import Spool
 from tersa.data.stream import Stream, reading_notes
 from tersa.errors import TersaError
 from tersa.models.picture import Picture
-
-Given = TypeVar("Given", bound=Pictures | None)
 
 FEWEST_TO_SPLIT = 80  # with fewer, sample photos guide the search
 FEWEST_VALIDATION = 200  # with so many, the validation split alone calibrates, and a test split stays unused
@@ -43,9 +40,9 @@ class Sample:
         return (self.images.splits != "train") | (not self.beside_training)
 
 
-def listing_of(images: Given) -> Given | Listing:
+def listing_of(images: Pictures) -> list[Picture] | Listing:
     """Lists a folder, so that a mistake in it is found before any download."""
-    return Listing(Path(images)) if isinstance(images, str | os.PathLike) else images
+    return Listing(Path(images)) if isinstance(images, str | os.PathLike) else [*given_pictures(images)]
 
 
 def draw_sample(images: Pictures | Listing | None, task: Task, seed: int, folder_labels: bool = True) -> Sample:

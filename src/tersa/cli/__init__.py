@@ -13,6 +13,7 @@ from tersa.progress import printable, showing_progress
 from tersa.resources import default_threads
 
 QUIET_LIBRARIES = {"HF_HUB_VERBOSITY": "error", "TRANSFORMERS_VERBOSITY": "error"}
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 # As PyTorch on a GPU and on a CPU, ONNX Runtime, C++ and Python's threads each put it.
 OUT_OF_MEMORY = "out of memory|can't allocate memory|Failed to allocate memory|bad_alloc|can't start new thread"
 
@@ -35,7 +36,7 @@ def main() -> None:
     except TersaError as error:
         _fail(str(error))
     except OSError as error:
-        cure = " Free some where the output goes, and in TMPDIR." if error.errno == errno.ENOSPC else ""
+        cure = " Make room where the output goes, and in TMPDIR." if error.errno in NO_ROOM else ""
         _fail(f"{error.filename or 'Input or output failed'}: {error.strerror or first_line(error)}.{cure}")
     except Exception as error:
         if not (isinstance(error, MemoryError) or re.search(OUT_OF_MEMORY, str(error))):

@@ -1,7 +1,6 @@
 """Each command's arguments. Jobs are imported when they run, so that --help is instant."""
 
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +10,7 @@ from typer.models import OptionInfo
 
 import tersa
 from tersa.cli import output
+from tersa.cli.model_options import Classes, Weights, describes_a_model
 from tersa.options import read_count
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -29,19 +29,6 @@ Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
 Threads = Annotated[int | None, Option(help="CPU threads.", show_default="one per core")]
 Folder = Annotated[Path, Option("--output", "-o", help="The folder to save.")]
 Force = Annotated[bool, Option("--force", help="Replace the files that Tersa wrote in that folder.")]
-Task = Annotated[
-    str | None,
-    Option(
-        help="What the outputs mean: classify, multilabel, regression, embedding, features or segment.",
-        show_default="the model's",
-    ),
-]
-Weights = Annotated[
-    Path | None, Option(help="A .safetensors, .pth, .bin or .ckpt file for the architecture that MODEL names.")
-]
-Classes = Annotated[
-    Path | None, Option(help="A file with a class on each line: for CLIP or SigLIP, or to name a head's outputs.")
-]
 Labels = Annotated[Path | None, Option(help="A table of labels for any of the images, such as a review.")]
 NoFolderLabels = Annotated[bool, Option("--no-folder-labels", help="Use no labels but those of --labels.")]
 NearCopies = Annotated[
@@ -52,10 +39,6 @@ NearCopies = Annotated[
         show_default="ask, if there are many",
     ),
 ]
-ImageSize = Annotated[int | None, Option(help="The side of the model's input, in pixels.", show_default="the model's")]
-_channels = partial(Option, metavar="R,G,B", show_default="the model's")
-Mean = Annotated[str | None, _channels(help="What is subtracted from pixels that run from 0 to 1.")]
-Std = Annotated[str | None, _channels(help="What they are then divided by.")]
 PixelRange = Annotated[
     str | None, Option(help="In images of more than 8 bits, the value of white, as in 4095.", metavar="[BLACK,]WHITE")
 ]
@@ -77,12 +60,13 @@ Tokenizer = Annotated[str | None, Option(help="bytes, a Hugging Face id or a fol
 
 def _given(arguments: dict[str, Any], *skipped: str) -> dict[str, Any]:
     """A command's arguments, as its job's keywords. What the user left out gets the job's own default."""
-    return {name: value for name, value in arguments.items() if value is not None and name not in ("as_json", *skipped)}
+    arguments, skipped = arguments | arguments.get("described", {}), ("as_json", "described", *skipped)
+    return {name: value for name, value in arguments.items() if value is not None and name not in skipped}
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"tersa {version('tersa')}")
+        print(f"tersa {tersa.__version__}")
         raise typer.Exit
 
 
@@ -94,6 +78,7 @@ def root(
 
 
 @app.command()
+@describes_a_model
 def speedup(
     model: Model,
     images: Annotated[
@@ -105,12 +90,6 @@ def speedup(
     near_copies: NearCopies = None,
     check: Annotated[bool, Option("--check", help="Only say which tier and task the model would get.")] = False,
     target: Annotated[str, Option(help="Where it will run: onnxruntime, openvino, portable or cuda.")] = "onnxruntime",
-    task: Task = None,
-    weights: Weights = None,
-    classes: Classes = None,
-    image_size: ImageSize = None,
-    mean: Mean = None,
-    std: Std = None,
     pixel_range: PixelRange = None,
     max_drop: Annotated[
         float | None,
@@ -154,6 +133,7 @@ def speedup(
     ] = False,
     force: Force = False,
     as_json: AsJson = False,
+    **described: Any,
 ) -> None:
     """Make an image model faster, and certify that it keeps within an accuracy budget."""
     if folder is None and not check:
@@ -299,16 +279,11 @@ def study(
 
 
 @app.command()
+@describes_a_model
 def predict(
     model: Model,
     images: Annotated[list[Path], Argument(help="Image files or folders.")],
     top: Annotated[int, Option(help="How many classes to list per image.")] = 1,
-    task: Task = None,
-    weights: Weights = None,
-    classes: Classes = None,
-    image_size: ImageSize = None,
-    mean: Mean = None,
-    std: Std = None,
     pixel_range: PixelRange = None,
     batch: TunedBatch = None,
     device: Device = "cpu",
@@ -331,6 +306,7 @@ def predict(
     ] = None,
     force: Annotated[bool, Option("--force", help="Replace that file, and earlier drawings and masks.")] = False,
     as_json: AsJson = False,
+    **described: Any,
 ) -> None:
     """Print a model's answers as CSV: file, label, score and, from a detector, the box."""
     rows = tersa.predict(output=file, **_given(locals(), "file"))
@@ -343,21 +319,17 @@ def predict(
 
 
 @app.command()
+@describes_a_model
 def explain(
     model: Model,
     image: Annotated[Path, Argument(help="One image file or, for a language model, one text file.")],
     file: Annotated[Path, Option("--output", "-o", help="The picture to save: .png, .jpg, .svg or .pdf.")],
     label: Annotated[str | None, Option(help="The class to explain.", show_default="the model's answer")] = None,
-    task: Task = None,
-    weights: Weights = None,
-    classes: Classes = None,
-    image_size: ImageSize = None,
-    mean: Mean = None,
-    std: Std = None,
     pixel_range: PixelRange = None,
     threads: Threads = None,
     force: Annotated[bool, Option("--force", help="Replace that file.")] = False,
     as_json: AsJson = False,
+    **described: Any,
 ) -> None:
     """Draw Grad-CAM, attention maps, kept or merged tokens, and sparse coefficients."""
     result = tersa.explain(output=file, **_given(locals(), "file"))
@@ -365,23 +337,19 @@ def explain(
 
 
 @app.command("eval")
+@describes_a_model
 def evaluate(
     model: Model,
     data: Data,
-    task: Task = None,
-    weights: Weights = None,
-    classes: Classes = None,
-    image_size: ImageSize = None,
-    mean: Mean = None,
-    std: Std = None,
     pixel_range: PixelRange = None,
     batch: TunedBatch = None,
     device: Device = "cpu",
     threads: Threads = None,
     ignore: Annotated[int | None, Option(help="In masks, the value to leave out.", show_default="255")] = None,
     reduce_labels: Annotated[
-        bool, Option("--reduce-labels", help="In masks, 0 is left out and the classes count from 1.")
-    ] = False,
+        bool | None, Option(help="In masks, 0 is left out and the classes count from 1.", show_default="the model's")
+    ] = None,
+    masks: Annotated[Path | None, Option(help="The folder of the true masks, if the data has several.")] = None,
     context: Annotated[int | None, _tokens(help="The length of a window of text.", show_default="the model's")] = None,
     kv_budget: KvBudget = None,
     phi: Phi = None,
@@ -393,6 +361,7 @@ def evaluate(
     ] = None,
     tokenizer: Tokenizer = None,
     as_json: AsJson = False,
+    **described: Any,
 ) -> None:
     """Measure an image model's accuracy, mean IoU or mAP, or a language model's perplexity or recall of facts."""
     output.show(tersa.evaluate(**_given(locals())), as_json, output.evaluation)

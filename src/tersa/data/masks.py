@@ -1,80 +1,57 @@
-"""A segmenter's true masks: which file belongs to which image, and which class each of its values means."""
+"""Which class each value of a segmenter's true masks means."""
 
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path, PurePosixPath
-from typing import TypeVar, cast
+from pathlib import Path
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 from PIL import Image
 
 from tersa.data.classes import WHOLE_NUMBER, ClassNames
-from tersa.data.dataset import UNLABELLED, Dataset
-from tersa.data.listing import Listing
 from tersa.data.rows import read_rows, read_text
-from tersa.data.splits import SPLITS, places
 from tersa.errors import TersaError, first_line
 from tersa.models.picture import FORMATS, Picture, upright, upright_size
 
-OF_MASKS = r"masks?|labels?|labeltrainids|annotations?|ann|ground.?truth|gt(fine)?|seg(mentations?|mentationclass)?"
-OF_OBJECTS = "segmentationobject"  # Pascal VOC's, which number the objects and not their classes
-OF_IMAGES = r"(jpeg)?images?|imgs?|leftimg8bit|photos?|dir|trimaps"
-IGNORED, USUAL_IGNORE = -1, 255
+IGNORED, USUAL_IGNORE, WHITE = -1, 255, 255
 COLOUR = 1 << 24  # is added to a packed colour, so that it is no class's number
 VOC_BORDER = COLOUR + 0xE0E0C0
 LABEL_MAP = re.compile(r"([^:]+):\s*(\d{1,3})\s*,\s*(\d{1,3})\s*,\s*(\d{1,3})\s*(?::.*)?")
+BLUR = 32  # grey levels by which JPEG moves a flat part of a mask
+BLURRED_GREYS, BLURRED_SHARE = 8, 0.2  # soft edges have at least so many greys, on at most this share of the pixels
+CITYSCAPES_IDS = 34  # in its labelIds, of which these are the 19 classes that models learn
+CITYSCAPES_CLASSES = 7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33
 
 Channel = TypeVar("Channel", int, np.ndarray)
 
 
-def _words(pattern: str) -> re.Pattern[str]:
-    return re.compile(rf"[\s._-]*(?<![a-z])({pattern})(?![a-z])[\s._-]*")
+class Stored(NamedTuple):
+    """One mask, as its file has it."""
+
+    values: np.ndarray  # greys, packed colours, or places in the palette
+    palette: np.ndarray | None  # the grey, or the packed colour, at each place
+    lossy: bool
 
 
-MASK_WORDS, ROLE_WORDS = _words(f"{OF_MASKS}|{OF_OBJECTS}"), _words(f"{OF_MASKS}|{OF_OBJECTS}|{OF_IMAGES}")
-
-
-def with_masks(listing: Listing) -> tuple[Dataset, list[Picture]]:
-    """The images without the masks among them. An image's label is its mask's place in the second list.
-
-    An image and its mask have the same path, but for words such as `images` and `masks`.
-    """
-    groups, names = defaultdict[tuple[str, ...], list[int]](list), listing.names
-    for index, name in enumerate(names):
-        groups[_without_roles(name)].append(index)
-    marks, pairs, masks = [len(MASK_WORDS.findall(name.casefold())) for name in names], dict[int, int](), set[int]()
-    for group in groups.values():
-        images = [index for index in group if marks[index] == min(marks[one] for one in group)]
-        others = [index for index in group if index not in images]
-        masks.update(others)
-        own = [index for index in others if OF_OBJECTS not in names[index].casefold()]
-        if own and len(images) + len(own) > 2:
-            listed = ", ".join(names[index] for index in (*images, *own)[:3])
-            raise TersaError(f"Of {listed}, only one image and one mask can belong together. Move the others.")
-        pairs |= zip(images, own, strict=False)
-    folders = [PurePosixPath(name).parent for name in names]
-    of_masks = {folders[index] for index in masks} - {folders[index] for index in pairs}
-    kept = [index for index in range(len(names)) if index not in masks and folders[index] not in of_masks]
-    own_names, pictures = [names[index] for index in kept], [listing.pictures[index] for index in kept]
-    splits = places([list(_without_roles(name)[:-1]) for name in own_names], may_be_classes=False)[0]
-    stated = _voc_splits(listing.path)
-    splits = [stated.get(PurePosixPath(name).stem, split) for name, split in zip(own_names, splits, strict=True)]
-    source = f"Masks: {len(pairs):,} of {len(kept):,} images have one."
-    return Dataset(own_names, pictures, splits, [pairs.get(n, UNLABELLED) for n in kept], [], source), listing.pictures
-
-
-def _without_roles(name: str) -> tuple[str, ...]:
-    *folders, stem = (ROLE_WORDS.sub("", part) for part in PurePosixPath(name.casefold()).with_suffix("").parts)
-    return *filter(None, folders), stem
-
-
-def _voc_splits(root: Path) -> dict[str, str]:
-    """By the image's stem."""
-    lists = sorted(file for above in ("", "*/", "*/*/") for file in root.glob(f"{above}ImageSets/Segmentation/*.txt"))
-    return {stem: SPLITS[file.stem] for file in lists if file.stem in SPLITS for stem in read_text(file).split()}
+def _stored(file: Path) -> Stored:
+    try:
+        with Image.open(file, formats=FORMATS) as mask:
+            lossy = mask.format in ("JPEG", "MPO")
+            if mask.mode == "P":
+                colours = np.resize(np.array(mask.getpalette(), np.int32), (256, 3))
+                is_grey = np.ptp(colours, axis=1) == 0
+                return Stored(np.asarray(mask), np.where(is_grey, colours[:, 0], _packed(*colours.T)), lossy)
+            if len(mask.getbands()) == 1:
+                return Stored(np.asarray(mask).astype(np.int32), None, lossy)
+            red, green, blue, alpha = np.moveaxis(np.asarray(mask.convert("RGBA")).astype(np.int32), 2, 0)
+    except Exception as error:  # each decoder has errors of its own
+        raise TersaError(f"The mask {file} cannot be read: {first_line(error)}.") from error
+    colours, tint = _packed(red, green, blue), max(abs(red - green).max(), abs(red - blue).max())
+    if np.ptp(colours) == 0 and np.ptp(alpha):  # it is cut out of one colour
+        return Stored(alpha, None, lossy)
+    return Stored(green if tint <= BLUR * (green.max() > WHITE - BLUR) else colours, None, lossy)
 
 
 def _numbered(file: Path) -> dict[int, str]:
@@ -99,6 +76,16 @@ def _check_lines(file: Path, matches: Mapping[int, object], example: str) -> Non
         raise TersaError(f"{file}, line {line}: this should name a class of the masks, as in {example}.")
 
 
+class Survey(NamedTuple):
+    """What all of the masks hold. Each value has the first file that holds it."""
+
+    as_stored: dict[int, Path]
+    as_shown: dict[int, Path]  # through their palettes
+    one_palette: bool  # whether no place has two colours
+    grey_share: float  # of the pixels, that are neither nearly black nor nearly white
+    lossy: Path | None
+
+
 @dataclass(frozen=True)
 class Masks:
     """Reads them as a class for each pixel, or IGNORED."""
@@ -111,27 +98,92 @@ class Masks:
 
     def read(self, file: Path, image: Picture) -> np.ndarray:
         """Upright. One that has the size in which a turned photo is stored gets the same turn."""
-        stored = self._values(file)
-        values, inverse = np.unique(stored, return_inverse=True)
+        stored, palette, _ = _stored(file)
+        values, inverse = np.unique(
+            stored if palette is None or self.by_place else palette[stored], return_inverse=True
+        )
         mask = np.array([self.meanings[value] for value in values], np.int32)[inverse].reshape(stored.shape)
         size, orientation = upright_size(image)
         return np.asarray(upright(Image.fromarray(mask), orientation)) if size == mask.shape != size[::-1] else mask
 
     @cached_property
-    def meanings(self) -> dict[int, int]:
-        """The class of every value in any mask, as one mask alone does not show what 255 means."""
-        holders = {value: file for file in self.files[::-1] for value in np.unique(self._values(file)).tolist()}
-        count, ignore = len(self.classes), USUAL_IGNORE if self.ignore is None else self.ignore
+    def survey(self) -> Survey:
+        """One mask alone does not show what its values mean."""
+        as_stored, as_shown, pairs = dict[int, Path](), dict[int, Path](), set[tuple[int, int]]()
+        greys, pixels, lossy = 0, 0, None
+        for file in self.files[::-1]:
+            mask = _stored(file)
+            values, counts = np.unique(mask.values, return_counts=True)
+            shown = values if mask.palette is None else mask.palette[values]
+            as_stored |= dict.fromkeys(values.tolist(), file)
+            as_shown |= dict.fromkeys(shown.tolist(), file)
+            pairs.update(zip(values.tolist(), shown.tolist(), strict=True))
+            greys += counts[(shown > BLUR) & (shown < WHITE - BLUR)].sum()
+            pixels, lossy = pixels + counts.sum(), file if mask.lossy else lossy
+        return Survey(as_stored, as_shown, len(pairs) == len(as_stored), greys / pixels, lossy)
+
+    @cached_property
+    def by_place(self) -> bool:
+        """Whether a place in a palette is the value. Some writers number the greys or colours as they please."""
+        as_stored, as_shown, one_palette, *_ = self.survey
+        by_colour = any(value >= COLOUR for value in self.legend)
+        if by_colour or self.is_black_and_white or not one_palette:
+            return False
+        if not as_shown.keys() <= self.numbers.keys():
+            return True
+        if as_shown.keys() == {0, WHITE} != as_stored.keys() and self.ignore is None:
+            raise TersaError(
+                f"{as_shown[WHITE]} has a palette, whose white could be a class or the pixels to leave out. Add a "
+                "labelmap.txt with lines such as cat:255,255,255, or pass --ignore 255."
+            )
+        return False
+
+    @cached_property
+    def is_black_and_white(self) -> bool:
+        """Whether white is the second of two classes. The edges may be soft, as after JPEG or resizing."""
+        shown = self.survey.as_shown.keys()
+        if len(self.classes) != 2 or self.legend or self.ignore is not None or self.reduce_labels:
+            return False
+        soft = (len(shown) >= BLURRED_GREYS or self.survey.lossy) and self.survey.grey_share <= BLURRED_SHARE
+        return WHITE - BLUR < max(shown) <= WHITE and min(shown) >= 0 and bool(soft or shown <= {0, WHITE})
+
+    @cached_property
+    def numbers(self) -> dict[int, int]:
+        """The class of each value that means something."""
+        count = len(self.classes)
         if self.legend:
-            known = {VOC_BORDER: IGNORED, ignore: IGNORED} | self.legend
+            # A mask whose colours are all grey is read as greys.
+            greys = {value & WHITE: n for value, n in self.legend.items() if value == _packed(*[value & WHITE] * 3)}
+            known = {VOC_BORDER: IGNORED} | greys | self.legend
+        elif count < CITYSCAPES_IDS and self.files[0].stem.endswith("_labelIds"):
+            known = dict.fromkeys(range(CITYSCAPES_IDS), IGNORED)
+            known |= dict(zip(CITYSCAPES_CLASSES, range(count), strict=False))
         else:
             known = {0: IGNORED} | {index + self.reduce_labels: index for index in range(count)}
-            if self.ignore is None and count == 2 and holders.keys() <= {0, 255} and not self.reduce_labels:
-                return {0: 0, 255: 1}
-            known = {ignore: IGNORED} | known
-        if unknown := holders.keys() - known.keys():
-            raise self._no_class(min(unknown), holders[min(unknown)])
-        return known | ({} if self.ignore is None else {self.ignore: IGNORED})
+        return {USUAL_IGNORE: IGNORED} | known if self.ignore is None else known | {self.ignore: IGNORED}
+
+    @cached_property
+    def meanings(self) -> dict[int, int]:
+        """The class of every value in any mask."""
+        if self.is_black_and_white:
+            return {grey: int(2 * grey > WHITE) for grey in range(WHITE + 1)}
+        if lossy := self.survey.lossy:
+            raise TersaError(
+                f"{lossy} is a JPEG, which blurs the classes' values. Only black and white masks, for two classes, "
+                "survive that. Export the masks again as PNG."
+            )
+        if unknown := self.holders.keys() - self.numbers.keys():
+            raise self._no_class(min(unknown), self.holders[min(unknown)])
+        return self.numbers
+
+    @property
+    def holders(self) -> dict[int, Path]:
+        return self.survey.as_stored if self.by_place else self.survey.as_shown
+
+    @property
+    def has_a_class(self) -> bool:
+        """Whether any pixel counts."""
+        return any(self.meanings[value] != IGNORED for value in self.holders)
 
     @cached_property
     def legend(self) -> dict[int, int]:
@@ -146,19 +198,6 @@ class Masks:
         if unrecognised := [names[value] for value, index in legend.items() if index is None and value != self.ignore]:
             raise TersaError(f"{file} names {unrecognised[0]!r}, which is no class of the model. Pass --classes.")
         return cast(dict[int, int], legend)
-
-    def _values(self, file: Path) -> np.ndarray:
-        by_colour = any(value >= COLOUR for value in self.legend)
-        try:
-            with Image.open(file, formats=FORMATS) as mask:
-                if mask.format == "JPEG":
-                    raise ValueError("JPEG blurs the classes' values, so save the masks as PNG")
-                if len(mask.getbands()) == 1 and not by_colour:
-                    return np.asarray(mask).astype(np.int32)
-                red, green, blue = np.moveaxis(np.asarray(mask.convert("RGB")).astype(np.int32), 2, 0)
-        except (OSError, ValueError, Image.DecompressionBombError) as error:
-            raise TersaError(f"The mask {file} cannot be read: {first_line(error)}.") from error
-        return red if not by_colour and (red == green).all() and (red == blue).all() else _packed(red, green, blue)
 
     def _no_class(self, value: int, file: Path) -> TersaError:
         if value >= COLOUR:

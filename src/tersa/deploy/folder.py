@@ -19,7 +19,7 @@ from tersa.models.spec import Spec
 from tersa.models.traced_spec import TracedSpec
 from tersa.targets import DEFAULT_TARGET
 
-FORMAT_VERSION = 13
+FORMAT_VERSION = 14
 MANIFEST, WEIGHTS = "tersa.json", "model.safetensors"
 CARD = "README.md"
 EXPORT_KEY = "tersa_export"  # in a config.json that only stands in for those libraries
@@ -38,6 +38,8 @@ class Origin(BaseModel, frozen=True):
     weights: str | None = None  # the name of the user's checkpoint
     classes: bool = False  # whether the user gave them
     image_size: PositiveInt | None = None
+    output_name: str | None = None
+    scores: Literal["logits", "probabilities"] | None = None  # if the user said which
     reduced_decoding: bool = False  # whether that is a part of its own preprocessing, as after `train`
     sha256: str  # of its weights
     probe: list[float]  # sums of its outputs on fixed pixels

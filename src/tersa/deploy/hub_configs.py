@@ -17,7 +17,8 @@ NO_WEIGHTS = "open-this-folder-with-optimum-or-tersa.safetensors"
 def hub_configs(spec: AnySpec) -> dict[str, str]:
     """Writes both configs, unless a pipeline would read other pixels than the model needs, or misread its outputs."""
     preprocess = spec.preprocess
-    other_pixels = len(preprocess.mean) != 3 or preprocess.bgr or preprocess.pixel_range or preprocess.keep_shape
+    other_resizing = preprocess.keep_shape or preprocess.letterbox or not preprocess.antialias
+    other_pixels = len(preprocess.mean) != 3 or preprocess.bgr or preprocess.pixel_range or other_resizing
     other_outputs = spec.detects or spec.activation or (spec.labels and spec.task in ("regression", "segment"))
     if other_pixels or other_outputs or not _is_called_as_usual(spec):
         return {}

@@ -14,6 +14,7 @@ from tersa.models.spec import Run
 
 CHECKED_BATCH, CHECKED_DETECTIONS = 5, 10
 EXPORT_TOLERANCE = 1e-3
+NEGLIGIBLE = 0.01  # of the largest output in a batch
 
 
 def check_export(model: AnyModel | Original, exported: Run, pixels: np.ndarray) -> None:
@@ -51,7 +52,9 @@ def _compare(session: Run, pixels: np.ndarray, errors: Callable[[np.ndarray], np
 
 def _errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     actual, expected = actual.reshape(len(actual), -1), expected.reshape(len(expected), -1)
-    return np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    sizes = np.linalg.norm(expected, axis=1)
+    floor = NEGLIGIBLE * (sizes.max() or 1)  # for an output of zeros
+    return np.linalg.norm(actual - expected, axis=1) / np.maximum(sizes, floor)
 
 
 def _detection_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import Self, cast
 ONNX = "model.onnx"
 ONNX_DATA = "model.onnx.data"  # the weights of a model.onnx that would pass 2 GB
 INPUT = "pixel_values"  # of model.onnx, unless it replaces a file with another
+SCORES = "tersa/scores"  # inside a file that ends in an argmax
 
 Files = dict[str, bytes]  # by name
 

@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from tersa.adapt.source import FunctionModule, inference
 from tersa.errors import TersaError, first_line
+from tersa.graph.canonical import canonical
 from tersa.graph.nodes import marked_foreign
-from tersa.graph.pooling import with_global_pooling
 from tersa.graph.trace import traced
 
 TRACED_OPSET = 20  # the first with Gelu
@@ -55,15 +55,15 @@ def trace_module(module: nn.Module, example: Tensor) -> ir.Graph:
     except torch.onnx.OnnxExporterError as error:
         raise TersaError(f"This model cannot be exported: {_fault(error)}") from error
     for node in graph.node:
-        if node.domain or has_subgraph(node):
+        if node.domain or any(attribute.HasField("g") for attribute in node.attribute):
             raise TersaError(
                 f"This model cannot be exported: it needs the operator {node.op_type}, which is control flow or is not "
                 "part of ONNX. Rewrite that step with plain tensor operations."
             )
-    return foreign_graph(graph, TRACED_OPSET)
+    return foreign_graph(graph, {"": TRACED_OPSET})
 
 
-def foreign_graph(proto: onnx.GraphProto, opset: int) -> ir.Graph:
+def foreign_graph(proto: onnx.GraphProto, opsets: dict[str, int]) -> ir.Graph:
     """Reads the graph of a user's model, with its layers marked."""
     # Copies, as a part of a protocol buffer keeps the whole alive, and unpacks a weight whenever it is read.
     weights = {tensor.name: ir.Tensor(onnx.numpy_helper.to_array(tensor)) for tensor in proto.initializer}
@@ -72,13 +72,9 @@ def foreign_graph(proto: onnx.GraphProto, opset: int) -> ir.Graph:
     graph = ir.serde.deserialize_graph(onnx.GraphProto.FromString(proto.SerializeToString()))
     for name, weight in weights.items():
         graph.initializers[name].const_value = weight
-    graph.opset_imports.update({node.domain: 1 for node in graph} | {"": opset})
-    return marked_foreign(with_global_pooling(graph))
-
-
-def has_subgraph(node: onnx.NodeProto) -> bool:
-    """Whether the node is control flow."""
-    return any(attribute.HasField("g") for attribute in node.attribute)
+    graph.opset_imports[""] = opsets[""]
+    graph.opset_imports.update({node.domain: opsets.get(node.domain, 1) for node in canonical(graph).all_nodes()})
+    return marked_foreign(graph)
 
 
 def _is_whole(graph: onnx.GraphProto) -> bool:

@@ -1,58 +1,60 @@
 """A user's ONNX file as a graph: for one image, in float32, with its channels first and every shape known."""
 
 import tempfile
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx.inliner
 import onnx_ir as ir
 import onnxruntime
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from tersa.errors import TersaError, first_line
-from tersa.graph.from_module import TRACED_OPSET, foreign_graph, has_subgraph
-from tersa.graph.nodes import PRODUCTS
+from tersa.graph.from_module import TRACED_OPSET, foreign_graph
+from tersa.graph.one_image import for_one_image
 from tersa.graph.onnx_file import OnnxFile, graphs, nodes, required_inputs, tensors
 from tersa.graph.session import RUNTIME_ERRORS
-from tersa.models.traced_spec import Signature
+from tersa.graph.writer import BATCH
 
 PIXELS, OUTPUT = "tersa/pixels", "tersa/output"
 CPU, LEVELS = "CPUExecutionProvider", onnxruntime.GraphOptimizationLevel
 LEAST_IR_VERSION = 9  # that opset 20 needs
+HIDDEN = "tersa.hidden"  # the domain of the operators that ONNX's converter must not see
 
 
-def import_graph(file: OnnxFile, shape: tuple[int, ...]) -> ir.Graph:
-    """Reads the file's graph for one image of this (channels, height, width)."""
+def import_graph(file: OnnxFile, shape: tuple[int, ...], output: tuple[int, ...], free_batch: bool = False) -> ir.Graph:
+    """Reads the file's graph for one image of this (channels, height, width), whose `output` has that shape.
+
+    With `free_batch`, no shape is folded into a constant, so the same operators take more images.
+    """
     model, batch = file.load(), file.signature.batch or 1
     _widen_float16(model)
     with tempfile.TemporaryDirectory() as scratch:
         try:
             model = _upgraded(model, Path(scratch, "upgraded.onnx"))
-            _adapt_ends(model.graph, file.signature, (batch, *shape))
-            model = _simplified(model, Path(scratch, "adapted.onnx"))
+            _adapt_ends(model.graph, file, (BATCH if free_batch else batch, *shape), output)
+            path = _simplified(model, Path(scratch, "adapted.onnx"))
             if batch > 1:
-                _for_one_image(model.graph, batch)
-                path = Path(scratch, "single.onnx")
-                model = _simplified(_without_weights(model, path), path)
+                for_one_image((model := onnx.load(path)).graph, (batch, *shape), partial(_probed, path))
+                path = _simplified(_without_weights(model, single := Path(scratch, "single.onnx")), single)
+            model = _with_shapes(path, (1, *shape))
         except (*RUNTIME_ERRORS, RuntimeError, onnx.shape_inference.InferenceError) as error:
             raise not_imported(file, first_line(error)[:300]) from error
-    if branching := next(filter(has_subgraph, model.graph.node), None):
-        raise not_imported(file, f"its {branching.op_type} is control flow that depends on the image")
-    return foreign_graph(model.graph, _opset(model))
+    return foreign_graph(model.graph, _opsets(model))
 
 
 def not_imported(file: OnnxFile, cause: str) -> TersaError:
     """Makes the error for a graph that cannot be rebuilt."""
     cure = "with a batch that is free or 1" if (file.signature.batch or 1) > 1 else f"with opset {TRACED_OPSET}"
-    return TersaError(
-        f"The graph of {file.path} cannot be rebuilt for one image: {cause}. Export it again {cure}, and with no "
-        "branches or loops."
-    )
+    return TersaError(f"The graph of {file.path} cannot be rebuilt for one image: {cause}. Export it again {cure}.")
 
 
-def _opset(model: ModelProto) -> int:
-    return max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+def _opsets(model: ModelProto) -> dict[str, int]:
+    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import}
 
 
 def _widen_float16(model: ModelProto) -> None:
@@ -83,11 +85,21 @@ def _upgraded(model: ModelProto, path: Path) -> ModelProto:
     model.graph.input.extend(inputs)
     model.ir_version = max(model.ir_version, LEAST_IR_VERSION)
     model = onnx.inliner.inline_local_functions(_without_weights(model, path))
-    return onnx.version_converter.convert_version(model, TRACED_OPSET) if _opset(model) < TRACED_OPSET else model
+    if (opset := _opsets(model)[""]) >= TRACED_OPSET:
+        return model
+    # ONNX Runtime has some operators earlier than the standard does, or beside it. They stay as they are.
+    model.opset_import.add(domain=HIDDEN, version=1)
+    for node in nodes(model):
+        node.domain = node.domain if node.domain or onnx.defs.has(node.op_type, opset) else HIDDEN
+    model = onnx.version_converter.convert_version(model, TRACED_OPSET)
+    for node in nodes(model):
+        node.domain = "" if node.domain == HIDDEN else node.domain
+    return model
 
 
-def _adapt_ends(graph: GraphProto, signature: Signature, shape: tuple[int, ...]) -> None:
+def _adapt_ends(graph: GraphProto, file: OnnxFile, shape: tuple[int | str, ...], output: tuple[int, ...]) -> None:
     """Makes it take and give float32, with the pixels' channels first. Steps that undo each other fold away later."""
+    signature = file.signature
     layout = helper.make_node("Identity", ["tersa/cast"], [signature.input])
     if signature.channels_last:
         layout = helper.make_node("Transpose", ["tersa/cast"], [signature.input], perm=(0, 2, 3, 1))
@@ -98,77 +110,56 @@ def _adapt_ends(graph: GraphProto, signature: Signature, shape: tuple[int, ...])
     ]
     for node in reversed(first):
         graph.node.insert(0, node)
-    graph.node.append(helper.make_node("Cast", [signature.output], [OUTPUT], to=TensorProto.FLOAT))
+    graph.initializer.append(numpy_helper.from_array(np.array([-1, *output], np.int64), "tersa/shape"))
+    graph.node.append(helper.make_node("Reshape", [file.scores, "tersa/shape"], ["tersa/rows"]))
+    graph.node.append(helper.make_node("Cast", ["tersa/rows"], [OUTPUT], to=TensorProto.FLOAT))
     graph.input[0].CopyFrom(helper.make_tensor_value_info(PIXELS, TensorProto.FLOAT, shape))
     graph.output[0].CopyFrom(helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, None))
     graph.ClearField("value_info")
 
 
-def _simplified(model: ModelProto, path: Path) -> ModelProto:
-    """ONNX Runtime's basic level folds constants and normalisations, and writes only standard operators."""
+def _simplified(model: ModelProto, path: Path) -> Path:
+    """ONNX Runtime's basic level folds constants and normalisations, and adds only standard operators."""
+    model.graph.output[0].type.tensor_type.ClearField("shape")
     onnx.save(model, path)
     options, simplified = _options(LEVELS.ORT_ENABLE_BASIC), path.with_stem(f"{path.stem}-simplified")
     options.optimized_model_filepath = str(simplified)
     options.add_session_config_entry("session.optimized_model_external_initializers_file_name", f"{path.stem}.bin")
     # That fusion would put two Reshapes around each linear layer.
     onnxruntime.InferenceSession(path, options, [CPU], disabled_optimizers=["MatMulAddFusion"])
-    model = onnx.load(simplified)
-    model.graph.value_info.extend(_inferred(simplified))
+    return simplified
+
+
+def _with_shapes(path: Path, shape: tuple[int, ...]) -> ModelProto:
+    """Reads a model, with every value's shape as a run shows it. Inference stops at branches and unknown operators."""
+    graph = (model := onnx.load(path)).graph
+    names = [name for node in graph.node for name in node.output if name]
+    [values] = _probed(path, [], names, [pixels := np.zeros(shape, np.float32)])
+    found = {
+        name: helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+        for name, value in zip([PIXELS, *names], [pixels, *values], strict=True)
+        if isinstance(value, np.ndarray)
+    }
+    graph.input[0].CopyFrom(found.pop(PIXELS))
+    graph.output[0].CopyFrom(found.pop(OUTPUT))
+    graph.ClearField("value_info")
+    graph.value_info.extend(found.values())
     return model
 
 
-def _inferred(path: Path) -> list[ValueInfoProto]:
-    """Every value's shape, as ONNX Runtime infers it. ONNX's own inference stops at that runtime's operators."""
-    model = onnx.load(path, load_external_data=False)
-    names = {name for node in model.graph.node for name in node.output} - {"", OUTPUT}
-    model.graph.output.extend(ValueInfoProto(name=name) for name in names)
-    exposed = path.with_stem(f"{path.stem}-exposed")
+def _probed(path: Path, added: Sequence[NodeProto], names: Sequence[str], batches: Sequence[np.ndarray]) -> list[Any]:
+    """The named values, for each batch of pixels."""
+    model, exposed = onnx.load(path, load_external_data=False), path.with_stem(f"{path.stem}-exposed")
+    model.graph.node.extend(added)
+    model.graph.output.extend(ValueInfoProto(name=name) for name in names if name != OUTPUT)
     onnx.save(model, exposed)
-    values = onnxruntime.InferenceSession(exposed, _options(LEVELS.ORT_DISABLE_ALL), [CPU]).get_outputs()
-    kinds = {"tensor(float)": TensorProto.FLOAT}
-    return [
-        helper.make_tensor_value_info(value.name, kinds.get(value.type, TensorProto.UNDEFINED), value.shape)
-        for value in values
-        if value.shape
-    ]
+    session = onnxruntime.InferenceSession(exposed, _options(LEVELS.ORT_DISABLE_ALL), [CPU])
+    return [session.run([*names], {PIXELS: pixels}) if names else [] for pixels in batches]
 
 
 def _options(level: int) -> onnxruntime.SessionOptions:
-    """For a session that never runs."""
+    """For a session that runs once or twice at most."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level, options.log_severity_level, options.intra_op_num_threads = level, 4, 1
     options.add_session_config_entry("session.disable_prepacking", "1")
     return options
-
-
-def _for_one_image(graph: GraphProto, batch: int) -> None:
-    """A fixed batch is written into shapes and repeated constants. The caller checks that all of them were found."""
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    for node in (node for node in graph.node if node.op_type not in PRODUCTS):
-        for place, name in enumerate(node.input):
-            if name in constants:
-                constant = numpy_helper.to_array(constants[name])
-                is_shape = (node.op_type, place) in (("Reshape", 1), ("Expand", 1), ("Resize", 3))
-                single = _divided(constant, batch) if is_shape else _one_row(constant, batch)
-                if single is not constant:
-                    node.input[place] = f"tersa/{len(graph.initializer)}"
-                    graph.initializer.append(numpy_helper.from_array(single, node.input[place]))
-    graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
-    graph.output[0].type.tensor_type.ClearField("shape")
-    graph.ClearField("value_info")
-
-
-def _divided(shape: np.ndarray, batch: int) -> np.ndarray:
-    """The batch is in the first axis that it divides, unless an earlier one is left for the operator to work out."""
-    for axis, size in enumerate(shape):
-        if size <= 0:
-            break
-        if size % batch == 0:
-            return np.where(np.arange(len(shape)) == axis, size // batch, shape)
-    return shape
-
-
-def _one_row(constant: np.ndarray, batch: int) -> np.ndarray:
-    """Such as a class token that was repeated for each image."""
-    repeated = constant.ndim > 1 and len(constant) == batch and (constant == constant[0]).all()
-    return constant[:1] if repeated else constant

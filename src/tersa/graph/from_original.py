@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from onnx_ir import Graph, Shape
+from onnx_ir import Graph
 from torch import nn
 
 from tersa.adapt.source import FunctionModule, Original
@@ -10,7 +10,8 @@ from tersa.errors import TersaError, first_line
 from tersa.graph.checks import EXPORT_TOLERANCE, check_export, export_error
 from tersa.graph.from_module import trace_module
 from tersa.graph.from_onnx import import_graph, not_imported
-from tersa.graph.onnx_file import OnnxFile, OnnxModule
+from tersa.graph.onnx_file import OnnxFile
+from tersa.graph.onnx_module import OnnxModule
 from tersa.graph.saving import session_of
 from tersa.graph.session import RUNTIME_ERRORS
 from tersa.graph.writer import chained
@@ -23,11 +24,11 @@ def file_of(original: Original) -> OnnxFile | None:
     return original.module.file if isinstance(original.module, OnnxModule) else None
 
 
-def original_graph(original: Original, pixels: np.ndarray, threads: int | None) -> Graph:
-    """It is for pictures of this size."""
+def original_graph(original: Original, pixels: np.ndarray, threads: int | None, free_batch: bool = False) -> Graph:
+    """It is for pictures of this size. With `free_batch`, a file that takes batches gives operators that do."""
     try:
         if file := file_of(original):
-            return _of_file(original, file, pixels, threads)
+            return _of_file(original, file, pixels, threads, free_batch and file.signature.takes_batches)
         graph = trace_module(FunctionModule(original.module, original.forward), torch.from_numpy(pixels[:1]))
         check_export(original, session_of(graph, threads), pixels)
     except RUNTIME_ERRORS as error:
@@ -37,12 +38,11 @@ def original_graph(original: Original, pixels: np.ndarray, threads: int | None) 
     return graph
 
 
-def _of_file(original: Original, file: OnnxFile, pixels: np.ndarray, threads: int | None) -> Graph:
+def _of_file(original: Original, file: OnnxFile, pixels: np.ndarray, threads: int | None, free_batch: bool) -> Graph:
     """The file's graph, and then what Tersa does to its output, such as undoing a softmax."""
-    graph, outputs = import_graph(file, pixels.shape[1:]), original.module(torch.from_numpy(pixels))
-    graph.outputs[0].shape = None
-    error = export_error(session_of(graph, threads)(pixels), outputs.numpy())
+    expected = original(torch.from_numpy(pixels))
+    graph = import_graph(file, pixels.shape[1:], expected.shape[1:], free_batch)
+    error = export_error(session_of(graph, threads)(pixels), original.module(torch.from_numpy(pixels)).numpy())
     if not error <= (ROUNDED_TOLERANCE if file.half or file.quantized else EXPORT_TOLERANCE):
         raise not_imported(file, f"its output moves by {error:.1%}")
-    graph.outputs[0].shape = Shape(outputs[:1].shape)
-    return chained(graph, trace_module(FunctionModule(nn.Identity(), original.forward), outputs[:1]))
+    return chained(graph, trace_module(FunctionModule(nn.Identity(), original.forward), expected[:1]))

@@ -1,13 +1,15 @@
 """The layers of a graph that can run in int8."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
 from onnx_ir import Graph, Node, Value
 
-from tersa.graph.nodes import LAYER, array, is_constant, only_reader, operand, options, static_shape
+from tersa.graph.nodes import FOREIGN, LAYER, array, is_constant, only_reader, operand, options, static_shape
 
 FEWEST_WEIGHTS = 256
+WEIGHTED = re.compile("Conv|MatMul|Gemm|Einsum|Attention|LSTM|GRU|RNN")
 
 
 class Layer(NamedTuple):
@@ -43,6 +45,17 @@ def layers(graph: Graph) -> list[Layer]:
     return [layer for node in graph if LAYER in node.meta and (layer := _layer(node))]
 
 
+def weighted_nodes(graph: Graph) -> dict[Node, str]:
+    """Those of the user's model that multiply by a matrix or a kernel of floats, in branches too, with their names."""
+
+    def has_weights(node: Node) -> bool:
+        constants = (array(value) for value in node.inputs if is_constant(value))
+        return bool(WEIGHTED.search(node.op_type)) and any(x.ndim > 1 and x.dtype.kind == "f" for x in constants)
+
+    nodes = filter(has_weights, (node for node in graph.all_nodes() if FOREIGN in node.meta))
+    return {node: f"{node.name or node.outputs[0].name} ({node.op_type})" for node in nodes}
+
+
 def _layer(node: Node) -> Layer | None:
     output, bias, settings = node.outputs[0], next(iter(node.inputs[2:]), None), options(node)
     layer = Layer(node, output, bias)
@@ -50,8 +63,7 @@ def _layer(node: Node) -> Layer | None:
     if bias and not (is_constant(bias) and array(bias).shape == outputs):
         return None
     if layer.is_conv:  # one of a single position, as in squeeze-and-excitation, has nothing to gain
-        plain = layer.weight.ndim == 4 and settings.get("auto_pad", "NOTSET") == "NOTSET"
-        return layer if plain and static_shape(output)[2:] != (1, 1) else None
+        return layer if layer.weight.ndim == 4 and static_shape(output)[2:] != (1, 1) else None
     scaled = settings.get("transA", 0) or (settings.get("alpha", 1), settings.get("beta", 1)) != (1, 1)
     if layer.weight.ndim != 2 or layer.weight.size < FEWEST_WEIGHTS or scaled:
         return None

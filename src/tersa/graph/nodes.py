@@ -87,6 +87,6 @@ def marked_foreign(graph: Graph) -> Graph:
     products = [node for node in graph if node.op_type in FLOAT_PRODUCTS and is_float(node.outputs[0])]
     for node in [node for node in products if macs(node) and is_constant(node.inputs[1])][:-1]:
         node.meta[LAYER] = True
-    for node in graph:
+    for node in graph.all_nodes():
         node.meta[FOREIGN] = True
     return graph

@@ -1,30 +1,25 @@
-"""An ONNX file from any framework: what it takes and gives, its weights, and how it runs."""
+"""An ONNX file from any framework: what it takes, the output that is meant, and its weights."""
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Self, get_args
 
+import numpy as np
 import onnx
-import torch
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
-from torch import Tensor, nn
 
 from tersa.adapt.detectors import refuse_detector
 from tersa.errors import TersaError, first_line
-from tersa.graph.session import RUNTIME_ERRORS, Session
-from tersa.models.runtime import Signed
-from tersa.models.traced_spec import InputType, OutputType, Signature
+from tersa.graph.files import SCORES
+from tersa.graph.session import Session
+from tersa.models.traced_spec import InputType, Signature
 
-LIBRARY = "ONNX Runtime"
-DOMAINS = "", "ai.onnx", "ai.onnx.ml", "com.microsoft"  # whose operators come with ONNX Runtime
-# They leave a probability what it is.
-PASSING = "Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Resize"
-ROUNDING = "QuantizeLinear", "DequantizeLinear"
+AFTER_ARGMAX = "Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"  # they leave its numbers as they are
 MAX_FIXED_BATCH = 1024
 
 Axes = tuple[int | None, ...]  # None for one that is free
@@ -33,93 +28,91 @@ Axes = tuple[int | None, ...]  # None for one that is free
 @dataclass(frozen=True)
 class OnnxFile:
     path: Path
-    data: tuple[Path, ...]  # the files of its external weights
-    signature: Signature
+    data: dict[str, Path]  # the files of its external weights, by the names that it gives them
+    signature: Signature  # of which only a run can complete the output
     shape: Axes  # (channels, height, width)
+    scores: str  # the name of that output or, if an argmax gives it, of what that reads
+    argmax_axis: int | None
+    other_outputs: tuple[str, ...]
     parameters: int
-    operators: frozenset[str]
-    last_operator: str  # that gives the output its values
+    quantized: bool
     half: bool  # whether it has float16 weights
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        model = _parsed(path)
-        graph, metadata = model.graph, {entry.key: entry.value for entry in model.metadata_props}
-        refuse_detector(path.name, [value.name for value in graph.output], metadata=metadata)
-        _check_operators(path, model)
-        weights = list(tensors(model))
-        data = {_data_file(path, tensor) for tensor in weights if uses_external_data(tensor)}
-        pixels, output = _only_input(path, graph), _only_output(path, graph)
+    def read(cls, path: Path, output: str | None = None, any_output: bool = False) -> Self:
+        """`output` may name an inner value too."""
+        if not path.is_file():
+            raise TersaError(f"{path} does not exist. Pass the path of an ONNX file on this machine.")
+        try:
+            return cls._of(path, _parsed(path), output, any_output)
+        except TersaError:
+            raise
+        except (DecodeError, ValueError, TypeError, LookupError) as error:  # a damaged name comes as bytes
+            raise TersaError(
+                f"{path} is not an ONNX model, or not a whole one ({first_line(error)[:100]}). Export or download it "
+                "again."
+            ) from error
+
+    @classmethod
+    def _of(cls, path: Path, model: ModelProto, output: str | None, any_output: bool) -> Self:
+        graph, outputs = model.graph, [value.name for value in model.graph.output]
+        metadata = {_text(entry.key): _text(entry.value) for entry in model.metadata_props}
+        refuse_detector(path.name, [] if output else outputs, metadata=metadata)
+        output = _chosen_output(path, graph, outputs[0] if any_output else output)
+        pixels, weights, argmax = _only_input(path, graph), list(tensors(model)), _argmax_before(graph, output)
         batch, *axes = _axes(pixels)
         if (batch or 1) > MAX_FIXED_BATCH:
             raise TersaError(f"{path} takes {batch:,} images at once, and the limit is {MAX_FIXED_BATCH:,}.")
-        channels_last = _has_channels_last(*axes)
-        signature = Signature(
-            input=pixels.name,
-            input_type=_type_of(path, pixels, InputType),
-            channels_last=channels_last,
-            batch=batch,
-            output=output.name,
-            output_type=_type_of(path, output, OutputType),
-            metadata=metadata,
-        )
+        last = pixels.type.tensor_type.shape.dim[3].denotation
+        channels_last = last == "DATA_CHANNEL" if last else _has_channels_last(*axes)
+        input_type = helper.tensor_dtype_to_np_dtype(pixels.type.tensor_type.elem_type).name
+        if input_type not in get_args(InputType):
+            raise TersaError(f"{path} takes {input_type}, and Tersa gives {' or '.join(get_args(InputType))}.")
+        ends: dict[str, Any] = {"input": pixels.name, "input_type": input_type, "output": output}
+        locations = {ExternalDataInfo(tensor).location for tensor in weights if uses_external_data(tensor)}
         return cls(
             path,
-            tuple(sorted(data)),
-            signature,
+            {location: _data_file(path, location) for location in sorted(locations)},
+            Signature(**ends, channels_last=channels_last, batch=batch, metadata=metadata),
             (axes[2], *axes[:2]) if channels_last else tuple(axes),
+            argmax.input[0] if argmax else output,
+            next((one.i for one in argmax.attribute if one.name == "axis"), 0) if argmax else None,
+            tuple(str(name) for name in outputs if name != output),
             sum(math.prod(tensor.dims) for tensor in weights if tensor.data_type != TensorProto.INT64),
-            frozenset(node.op_type for node in nodes(model)),
-            _last_operator(graph),
+            any("quantize" in node.op_type.lower() or node.op_type == "MatMulNBits" for node in nodes(model)),
             any(tensor.data_type == TensorProto.FLOAT16 for tensor in weights),
         )
 
-    @property
-    def quantized(self) -> bool:
-        return any("quantize" in name.lower() or name == "MatMulNBits" for name in self.operators)
-
     def load(self) -> ModelProto:
-        """Reads the model with all of its weights."""
-        model = _parsed(self.path)
-        for tensor in filter(uses_external_data, tensors(model)):
+        """Reads the model with all of its weights. Its one output is the scores."""
+        model = _giving(_parsed(self.path), self.scores)
+        self._read_into(tensors(model))
+        return model
+
+    def session(self, threads: int) -> Session:
+        """Opens it for its one output. Its weights are mapped, as the runtime refuses the links of a cache."""
+        model = _giving(_parsed(self.path), self.signature.output)
+        if self.argmax_axis is not None:
+            model.graph.node.append(helper.make_node("Identity", [self.scores], [SCORES]))
+        self._read_into(tensors(model, but_initializers=True))
+        data = {name: np.memmap(file, mode="r") for name, file in self.data.items()}
+        return Session(model.SerializeToString(), threads, data=data)
+
+    def _read_into(self, weights: Iterable[TensorProto]) -> None:
+        for tensor in filter(uses_external_data, weights):
             place = ExternalDataInfo(tensor)
-            with _data_file(self.path, tensor).open("rb") as file:
+            with self.data[place.location].open("rb") as file:
                 file.seek(place.offset or 0)
                 tensor.raw_data = file.read(place.length or -1)
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
-        return model
 
     def checksum(self) -> str:
         whole = hashlib.sha256()
-        for path in self.path, *self.data:
+        for path in self.path, *sorted(set(self.data.values())):
             with path.open("rb") as file:
                 whole.update(hashlib.file_digest(file, "sha256").digest())
         return whole.hexdigest()
-
-
-class OnnxModule(nn.Module):
-    """The file itself, in ONNX Runtime on the CPU, with as many threads as PyTorch has."""
-
-    def __init__(self, file: OnnxFile) -> None:
-        super().__init__()
-        try:
-            session = Session(file.path, torch.get_num_threads())
-        except RUNTIME_ERRORS as error:
-            raise TersaError(f"ONNX Runtime cannot open {file.path}: {first_line(error)[:400]}") from error
-        if any(name.startswith("DynamicQuantize") for name in file.operators):  # it takes one scale for a whole call
-            session.fixed_batch = session.fixed_batch or 1
-        self.file, self.run = file, Signed(session, file.signature)
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        try:
-            return torch.from_numpy(self.run(pixels.cpu().numpy())).to(pixels.device)
-        except RUNTIME_ERRORS as error:
-            size = "×".join(map(str, pixels.shape[2:]))
-            raise TersaError(f"{self.file.path} does not run at {size} pixels: {first_line(error)[:400]}") from error
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
 
 
 def graphs(graph: GraphProto) -> Iterator[GraphProto]:
@@ -136,11 +129,12 @@ def nodes(model: ModelProto) -> Iterator[NodeProto]:
         yield from (inner for graph in _subgraphs(node) for inner in graph.node)
 
 
-def tensors(model: ModelProto) -> Iterator[TensorProto]:
-    """The weights, and the constants in its nodes."""
+def tensors(model: ModelProto, but_initializers: bool = False) -> Iterator[TensorProto]:
+    """The weights, and the constants in its nodes. It can leave out the main graph's plain weights."""
     attributes = [attribute for node in nodes(model) for attribute in node.attribute]
-    for graph in model.graph, *(attribute.g for attribute in attributes):
-        yield from graph.initializer
+    main = model.graph
+    for graph in main, *(attribute.g for attribute in attributes):
+        yield from () if but_initializers and graph is main else graph.initializer
         yield from (part for sparse in graph.sparse_initializer for part in (sparse.values, sparse.indices))
     for attribute in attributes:
         yield from (attribute.t, *attribute.tensors, attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
@@ -157,37 +151,36 @@ def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:
 
 
 def _parsed(path: Path) -> ModelProto:
-    if not path.is_file():
-        raise TersaError(f"{path} does not exist. Pass the path of an ONNX file on this machine.")
-    try:
-        if (model := onnx.load(path, "protobuf", load_external_data=False)).graph.node:
-            return model
-    except DecodeError:
-        pass
-    raise TersaError(f"{path} is not an ONNX model, or not a whole one. Export or download it again.")
+    if not (model := onnx.load(path, "protobuf", load_external_data=False)).graph.node:
+        raise ValueError("it has no operators")
+    return model
 
 
-def _check_operators(path: Path, model: ModelProto) -> None:
-    functions = {(function.domain, function.name) for function in model.functions}
-    for node in nodes(model):
-        if node.domain not in DOMAINS and (node.domain, node.op_type) not in functions:
-            raise TersaError(
-                f"{path} uses the custom operator {node.domain}::{node.op_type}, whose code is not in ONNX Runtime. "
-                "Export the model again with standard operators."
-            )
+def _text(field: str | bytes) -> str:
+    """One that is not UTF-8 comes as bytes."""
+    return field if isinstance(field, str) else field.decode(errors="replace")
 
 
-def _data_file(path: Path, tensor: TensorProto) -> Path:
-    """In the Hugging Face cache, a model and its weights are both links into one other folder."""
-    location = ExternalDataInfo(tensor).location
-    file = (path.parent / location).resolve()
-    if not (file.is_relative_to(path.parent.resolve()) or file.parent == path.resolve().parent):
+def _giving(model: ModelProto, name: str) -> ModelProto:
+    kept = next((value for value in model.graph.output if value.name == name), ValueInfoProto(name=name))
+    model.graph.ClearField("output")
+    model.graph.output.append(kept)
+    return model
+
+
+def _data_file(path: Path, location: str) -> Path:
+    """A link may lead to the model's own folder or, in the Hugging Face cache, to any of its blobs."""
+    file, homes = (path.parent / location).resolve(), [path.parent.resolve()]
+    if path.is_symlink() and ".." not in PurePosixPath(location).parts:
+        repositories = [folder.parent for folder in path.absolute().parents if folder.name == "snapshots"]
+        homes += [(home / "blobs").resolve() for one in repositories for home in (one, one.parent)]
+    if not (any(map(file.is_relative_to, homes)) or file.parent == path.resolve().parent):
         raise TersaError(
             f"{path} has external data outside its own folder, in {location}. Tersa reads no such file. Save the "
             "model again with its weights beside it."
         )
-    if not file.is_file():
-        raise TersaError(f"{path} has its weights in {location}, which is missing. Put that file beside it.")
+    if not (file.is_file() and file.stat().st_size):
+        raise TersaError(f"{path} has its weights in {location}, which is missing or empty. Put that file beside it.")
     return file
 
 
@@ -199,13 +192,23 @@ def _only_input(path: Path, graph: GraphProto) -> ValueInfoProto:
     return inputs[0]
 
 
-def _only_output(path: Path, graph: GraphProto) -> ValueInfoProto:
-    if len(graph.output) != 1:
-        raise TersaError(
-            f"{path} gives the outputs {', '.join(value.name for value in graph.output[:6])}, and Tersa checks one. "
-            "Export the model with that one, or cut it out with onnx.utils.extract_model."
-        )
-    return graph.output[0]
+def _chosen_output(path: Path, graph: GraphProto, named: str | None) -> str:
+    outputs = [value.name for value in graph.output]
+    if named is None and len(outputs) == 1:
+        return outputs[0]
+    if named is None or not any(named in node.output for node in graph.node):
+        lacking = f"has no output {named!r}. It " if named else ""
+        raise TersaError(f"{path} {lacking}gives {', '.join(outputs[:12])}. Pick one with --output-name.")
+    return named
+
+
+def _argmax_before(graph: GraphProto, name: str) -> NodeProto | None:
+    for node in reversed(graph.node):
+        if name in node.output:
+            if node.op_type not in AFTER_ARGMAX:
+                return node if node.op_type == "ArgMax" else None
+            name = node.input[0]
+    return None
 
 
 def _axes(value: ValueInfoProto) -> Axes:
@@ -217,24 +220,3 @@ def _has_channels_last(first: int | None, middle: int | None, last: int | None) 
     if middle in (first, last):
         return middle != last
     return (last or math.inf) < (first or math.inf)
-
-
-def _type_of(path: Path, value: ValueInfoProto, allowed: Any) -> Any:
-    kind = value.type.tensor_type.elem_type
-    name = helper.tensor_dtype_to_np_dtype(kind).name if kind else "no tensor"
-    if name not in get_args(allowed):
-        raise TersaError(
-            f"In {path}, {value.name} is {name}, and Tersa needs {' or '.join(get_args(allowed))}. Export the model "
-            "from pixels to scores, with no final argmax or rounding."
-        )
-    return name
-
-
-def _last_operator(graph: GraphProto) -> str:
-    name = graph.output[0].name
-    for node in reversed(graph.node):
-        if name in node.output:
-            if node.op_type not in (*PASSING, *ROUNDING):
-                return node.op_type.removeprefix("QLinear")
-            name = node.input[0]
-    return ""

@@ -1,7 +1,7 @@
 """Turns a finished graph into a file, with its weights where a runtime is fastest with them."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, count
 
 import numpy as np
@@ -9,9 +9,9 @@ import onnx_ir as ir
 from onnx_ir import Graph, Value
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from tersa.graph.files import ONNX_DATA, WithExternalData
+from tersa.graph.files import ONNX_DATA, SCORES, WithExternalData
 from tersa.graph.nodes import array
-from tersa.graph.session import Session
+from tersa.graph.session import DRAFTED, Session
 from tersa.graph.writer import Writer, exposing
 from tersa.resources import trim_heap
 
@@ -22,17 +22,17 @@ MAX_INLINE = 2_000_000_000  # bytes of large constants; a protocol buffer holds 
 ALIGNMENT = 65_536  # of external data, so that a runtime can map it
 
 
-def onnx_bytes(
-    graph: Graph, metadata: Mapping[str, str] | None = None, named: Collection[Value] = (), packs: bool = True
-) -> bytes:
-    """Uses up the graph. Its ends keep their names, as do the `named` values, and equal graphs give equal bytes.
+def onnx_bytes(graph: Graph, metadata: Mapping[str, str] | None = None, packs: bool = True) -> bytes:
+    """Uses up the graph. Its ends keep their names, as do the values that Tersa reads inside it.
 
-    A runtime that `packs` rearranges weights for its fast kernels, but only those that it finds near their use.
+    Equal graphs give equal bytes. A runtime that `packs` rearranges weights for its fast kernels, but only those
+    that it finds near their use.
     """
     version = IR_VERSIONS.get(graph.opset_imports[""], IR_VERSION)
     model = ir.Model(graph, ir_version=version, producer_name="tersa", metadata_props=dict(metadata or {}))
     RemoveUnusedNodesPass()(model)
     _lift_weights(graph, packs)
+    named = [value for node in graph for value in node.outputs if value.name in (DRAFTED, SCORES)]
     _rename(graph, {*graph.inputs, *graph.outputs, *named})
     large = [value for value in graph.initializers.values() if array(value).nbytes > LARGE_CONSTANT]
     data = _external(large) if sum(array(value).nbytes for value in large) > MAX_INLINE else None

@@ -1,6 +1,6 @@
 """Runs an ONNX file. It does not import torch."""
 
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,8 @@ import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 from tersa.errors import TersaError
-from tersa.graph.files import ONNX_DATA, onnx_files
-from tersa.models.runtime import Runtime
+from tersa.graph.files import ONNX, SCORES, onnx_files
+from tersa.models.runtime import FileRuntime
 from tersa.resources import default_threads, trim_heap
 
 onnxruntime.disable_telemetry_events()
@@ -21,29 +21,40 @@ RUNTIME_ERRORS = (
     state.InvalidProtobuf,
     state.NotImplemented,
     state.RuntimeException,
+    UnicodeDecodeError,  # if its message quotes a damaged name
 )
 DRAFTED = "drafted"  # inside a cascade's file: 1 for each image that a draft answered, and 0 for the others
-# A model that has only that output, as bytes, since onnx is slow to import. Protocol buffers merge when joined.
-DRAFTED_OUTPUT = b": b\x1e\n\x07drafted\x12\x13\n\x11\x08\x01\x12\r\n\x07\x12\x05batch\n\x02\x08\x01"
 
 
-class Session(Runtime):
+def _output_named(name: str) -> bytes:
+    """A model that has only this output, in bytes, since onnx is slow to import. Protocol buffers merge when joined."""
+    field = name.encode()
+    for tag in b"\nb:":  # a name, in a graph's output, in a model's graph
+        field = bytes([tag, len(field)]) + field
+    return field
+
+
+class Session(FileRuntime):
     name = "ONNX Runtime"
 
     def __init__(
         self,
-        model: bytes | Path,
+        model: bytes,
         threads: int | None = None,
         cascade: bool = False,
         workers: int = 1,
         provider: tuple[str, dict[str, Any]] | None = None,
+        data: Mapping[str, Any] | None = None,
     ) -> None:
-        """The threads are shared among `workers` calls at a time."""
+        """The threads are shared among `workers` calls at a time. `data` is the external data, by its files' names."""
         options = onnxruntime.SessionOptions()
-        if isinstance(model, bytes):
-            if data := onnx_files(model).get(ONNX_DATA):
-                options.add_external_initializers_from_files_in_memory([ONNX_DATA], [data], [len(data)])
-            model = model + DRAFTED_OUTPUT if cascade else model
+        if data := data or {name: content for name, content in onnx_files(model).items() if name != ONNX}:
+            options.add_external_initializers_from_files_in_memory(
+                [*data], [*data.values()], [*map(len, data.values())]
+            )
+        self.has_argmax = SCORES.encode() in model
+        if inner := [DRAFTED] * cascade + [SCORES] * self.has_argmax:
+            model = model + b"".join(map(_output_named, inner))
         options.intra_op_num_threads = (threads or default_threads()) // workers
         options.log_severity_level = 4  # what it would log as an error, it also raises
         # Threads that spin between calls would take the cores from decoding, or from the model timed next.
@@ -59,5 +70,5 @@ class Session(Runtime):
         self._input, batch = first.name, first.shape[0]
         self.fixed_batch = batch if isinstance(batch, int) and batch > 0 else None
 
-    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
+    def every_output(self, pixels: np.ndarray) -> list[Any]:
         return self._session.run(None, {self._input: pixels})

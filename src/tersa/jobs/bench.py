@@ -15,11 +15,13 @@ from tersa.kinds.timing import time_kinds
 from tersa.measure.layers import bench_layers, layers_by_name
 from tersa.models.devices import find_device
 from tersa.options import check_batch_and_threads, refuse_options
+from tersa.progress import takes_progress
 from tersa.resources import default_threads
 
 TIMED_IMAGES = 128
 
 
+@takes_progress
 def bench(
     models: Sequence[Model],
     *,

@@ -9,17 +9,17 @@ import numpy as np
 from PIL import Image
 from torch import nn
 
-from tersa.adapt.classes import Classes
 from tersa.data.boxes.found import Found
 from tersa.data.classes import ClassNames
 from tersa.errors import TersaError
-from tersa.kinds import Kind, Model, model_options, resolve
+from tersa.kinds import Kind, Model, resolve, takes_model_options
 from tersa.measure import saliency
 from tersa.models.bit_depth import read_pixel_range
 from tersa.models.devices import torch_threads
 from tersa.models.outputs import check_finite
 from tersa.models.picture import in_three_colours, read_image
-from tersa.options import Statistics, check_batch_and_threads, refuse_options
+from tersa.options import check_batch_and_threads, refuse_options
+from tersa.progress import takes_progress
 from tersa.report.drawing import draw_found, drawable
 from tersa.report.explain import render
 from tersa.report.frame import check_picture_path, save_picture
@@ -29,28 +29,25 @@ from tersa.tasks.base import InferenceTask
 LARGEST_PHOTO = 800
 
 
+@takes_progress
+@takes_model_options
 def explain(
     model: Model,
     image: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
     label: str | None = None,
-    task: str | None = None,
-    weights: str | os.PathLike[str] | None = None,
-    classes: Classes | None = None,
-    image_size: int | None = None,
-    mean: Statistics = None,
-    std: Statistics = None,
     pixel_range: str | float | Sequence[float] | None = None,
     threads: int | None = None,
     force: bool = False,
+    **described: Any,
 ) -> dict[str, Any]:
     """Saves the picture. Returns its `file` and `panels`, the `label` explained, that label's `score`, and `notes`."""
     check_batch_and_threads(None, threads)
     target = Path(output)
     _check_paths(Path(image), target, force)
-    of_model = model_options(locals())
-    kind = resolve(model, **of_model)
+    kind = resolve(model, examples=[image], **described)
+    task = kind.given.task
     levels = read_pixel_range(pixel_range)
     if kind.takes == "text":
         refuse_options("it is for images", label=label, task=task, pixel_range=pixel_range, **kind.given.changes)

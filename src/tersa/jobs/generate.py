@@ -25,7 +25,7 @@ from tersa.models.language.cache import cache_bytes
 from tersa.models.language.limits import check_length, length_limit
 from tersa.models.picture import read_image
 from tersa.options import check_batch_and_threads, check_seed, refuse_options
-from tersa.progress import notice
+from tersa.progress import notice, takes_progress
 from tersa.text.generation import PROMPT_CHUNK, generation_options
 
 USUAL_NEW_TOKENS, MAX_PICTURES = 200, 64
@@ -45,6 +45,7 @@ class _Stream(TextStreamer):
         self.on_text(text)
 
 
+@takes_progress
 def generate(
     model: Model,
     prompt: str | None = None,

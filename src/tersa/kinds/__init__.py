@@ -1,11 +1,15 @@
 """The one door for MODEL. A job resolves it once, and then asks the `Kind` that comes back."""
 
+import inspect
+from collections.abc import Callable
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, TypeVar
 
 from tersa.adapt.hub import without_prefix
+from tersa.adapt.usage import Usage
 from tersa.kinds.base import Given, Kind, Model
 from tersa.models.preprocess import Preprocess
+from tersa.options import with_keywords
 from tersa.tasks import check_task
 
 # The first to claim a model gets it. Each is imported only if it is reached, so a saved folder runs without torch.
@@ -16,20 +20,18 @@ KINDS = {
     "language": "tersa.kinds.language:Language",
     "vit": "tersa.kinds.vit:ViTKind",
 }
-MODEL_OPTIONS = "task", "weights", "classes", "image_size", "mean", "std"
+Job = TypeVar("Job", bound=Callable[..., Any])
 
 
-def model_options(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Picks the options for `resolve` from a job's arguments."""
-    check_task(arguments["task"])
-    return {name: arguments[name] for name in MODEL_OPTIONS}
+def takes_model_options(job: Job) -> Job:
+    """Shows the fields of `Usage` in the signature of a job that takes them as `**described`."""
+    return with_keywords(job, inspect.signature(Usage).parameters.values())
 
 
 def resolve(
     model: Model,
     preprocess: Preprocess | None = None,
     *,
-    for_inference: bool = False,
     default: str = "vit",
     **options: Any,
 ) -> Kind:
@@ -38,7 +40,8 @@ def resolve(
     A saved folder stands for its fast model if it is `for_inference`, and otherwise for its weights.
     `options` are the other fields of `Given`.
     """
-    given = Given(without_prefix(model) if isinstance(model, str) else model, preprocess, for_inference, **options)
+    given = Given(without_prefix(model) if isinstance(model, str) else model, preprocess=preprocess, **options)
+    check_task(given.task)
     for kind in map(resolve_name, KINDS.values()):
         if kind.claims(given):
             return kind(given)

@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,20 +13,19 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 import numpy as np
 
 from tersa.adapt.hub import download
+from tersa.adapt.usage import Usage
 from tersa.deploy.folder import CONFIG, Manifest, holds_text_model, is_saved, read_manifest
 from tersa.deploy.runner import Runner
 from tersa.errors import TersaError, Unsupported
 from tersa.graph.files import onnx_files
 from tersa.models.bit_depth import PixelRange
-from tersa.models.network_spec import MAX_SIDE
-from tersa.models.preprocess import Preprocess
-from tersa.options import Statistics, public_name, read_statistics
+from tersa.models.picture import Picture
+from tersa.options import public_name
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from tersa.adapt.classes import Classes
-    from tersa.adapt.source import Original, Source, Usage
+    from tersa.adapt.source import Original, Source
     from tersa.measure.saliency import Saliency
 
 Model: TypeAlias = "str | os.PathLike[str] | nn.Module"
@@ -42,40 +41,14 @@ ADVICE = {
 
 
 @dataclass(frozen=True, eq=False)
-class Given:
+class Given(Usage):
     """MODEL as the user gave it, and what can be told of it without its weights."""
 
     model: Any
-    preprocess: Preprocess | None = None
     for_inference: bool = False
-    weights: str | os.PathLike[str] | None = None
-    classes: "Classes | None" = None
-    image_size: int | None = None
-    task: str | None = None
-    mean: Statistics = None
-    std: Statistics = None
     only_timed: bool = False  # whether its answers go unread, so that its preprocessing and classes do not matter
+    examples: Sequence[Picture] = ()  # of the user's pictures, on which its outputs can show what they are
     loading_notes: list[str] = field(default_factory=list, init=False)  # what `load` left out or assumed
-
-    def __post_init__(self) -> None:
-        if self.image_size is not None and not (isinstance(self.image_size, int) and 1 <= self.image_size <= MAX_SIDE):
-            raise TersaError(f"image-size must be a whole number from 1 to {MAX_SIDE}, not {self.image_size}.")
-        read_statistics(self.mean, self.std)
-
-    @property
-    def changes(self) -> dict[str, Any]:
-        """The options that make it another model than the one that was saved."""
-        return {name: getattr(self, name) for name in ("weights", "classes", "image_size", "mean", "std")}
-
-    @property
-    def has_statistics(self) -> bool:
-        return self.mean is not None or self.std is not None
-
-    @property
-    def usage(self) -> "Usage":
-        from tersa.adapt.source import Usage
-
-        return Usage(self.preprocess, self.image_size, self.task == "features", self.has_statistics)
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -83,19 +56,17 @@ class Given:
         return self._still_assumed(self.loading_notes)
 
     def completed(self, original: Described) -> Described:
-        """Adds the user's classes and statistics, and what was assumed of the user's weights."""
-        from tersa.adapt.classes import read_classes, with_classes
+        """Adds the user's classes, and what was assumed of the user's weights. A map with classes is a mask's."""
+        from tersa.adapt.classes import with_classes
 
         original = replace(original, notes=self._still_assumed([*original.notes, *self.loading_notes]))
-        if self.has_statistics:
-            preprocess = original.spec.preprocess.with_statistics(*read_statistics(self.mean, self.std))
-            original = replace(original.stated(preprocess=preprocess), transform=None)
-        if (self.task or original.spec.task) == "segment":
+        names_a_map = self.classes is not None and len(original.spec.output_shape) > 1
+        if (self.task or original.spec.task or names_a_map * "segment") == "segment":
             original = self._for_masks(original.stated(task="segment"))
-        return original if self.classes is None else with_classes(original, read_classes(self.classes))
+        return original if self.classes is None else with_classes(original, self.classes)
 
     def _for_masks(self, original: Described) -> Described:
-        if self.preprocess or not (preprocess := original.spec.preprocess).crops:
+        if self.preprocess or self.has_geometry or not (preprocess := original.spec.preprocess).crops:
             return original
         size = "×".join(map(str, preprocess.crop))
         whole = replace(original.stated(preprocess=preprocess.uncropped()), transform=None)
@@ -104,8 +75,9 @@ class Given:
     def _still_assumed(self, notes: list[str]) -> tuple[str, ...]:
         from tersa.adapt.source import STATE_IT
 
-        ending = "Your --mean or --std takes the place of its own." if self.has_statistics else STATE_IT
-        return tuple(note.replace(STATE_IT, ending) for note in notes if not (self.preprocess and STATE_IT in note))
+        is_stated = self.preprocess or (self.has_geometry and self.mean is not None and self.std is not None)
+        ending = "Your options take the place of its own." if self.has_statistics or self.has_geometry else STATE_IT
+        return tuple(note.replace(STATE_IT, ending) for note in notes if not (is_stated and STATE_IT in note))
 
     @property
     def named(self) -> bool:
@@ -156,8 +128,8 @@ class Given:
 
         checkpoint = None if self.weights is None else read_checkpoint(self.weights)
         if self.named and not self.saved:
-            name = os.fspath(self.model)
-            module = build_model(name, checkpoint, self.image_size) if checkpoint else fetch_model(name)
+            name, side = os.fspath(self.model), max(self.input_size) if self.input_size else None
+            module = build_model(name, checkpoint, side) if checkpoint else fetch_model(name)
         else:
             module = load(self.model, runtime="torch") if self.named else self.model
             if not isinstance(module, nn.Module):

@@ -55,8 +55,8 @@ class NetworkKind(TracedKind):
     @cached_property
     def _network(self) -> Network:
         network, preprocess = self.loaded, self.given.preprocess
-        changes = (value for name, value in self.given.changes.items() if name != "weights")
-        if self.given.usage.features or any(value is not None for value in changes):
+        changes = (value for name, value in self.given.changes.items() if name not in ("weights", "preprocess"))
+        if self.given.features or any(value is not None for value in changes):
             raise Unsupported("This job takes a network only as it was trained.")
         if not isinstance(network, Network):
             return import_network(network, preprocess)
@@ -64,6 +64,8 @@ class NetworkKind(TracedKind):
             check_finite(weight, "A weight of the detector")
         if preprocess is None:
             return network
+        if network.spec.detects and (preprocess.crops or preprocess.letterbox):
+            raise TersaError("This detector's boxes are for the whole picture, so it takes no crop and no letterbox.")
         changed = new_network(network.spec.model_copy(update={"preprocess": preprocess}))
         carry_over(network, changed)
         return changed

@@ -1,31 +1,30 @@
-"""An ONNX file from any framework. Nothing of its input or its classes is guessed."""
+"""An ONNX file from any framework. What it does not state of its input and its classes is asked for."""
 
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-import torch
-
 from tersa.adapt.any_module import describe_module
 from tersa.adapt.detectors import refuse_detector
+from tersa.adapt.importer import probe_pixels
 from tersa.adapt.sidecars import Sidecars, stretched
-from tersa.adapt.source import Original, Usage
+from tersa.adapt.source import Original
+from tersa.adapt.usage import Usage
 from tersa.deploy.folder import MANIFEST, own_files
 from tersa.deploy.runner import Runner
 from tersa.errors import TersaError
 from tersa.graph.from_onnx import import_graph
 from tersa.graph.nodes import graph_gmacs
-from tersa.graph.onnx_file import LIBRARY, OnnxFile, OnnxModule
+from tersa.graph.onnx_file import OnnxFile
+from tersa.graph.onnx_module import LIBRARY, OnnxModule
 from tersa.kinds.base import Given
 from tersa.kinds.traced import TracedKind
 from tersa.models.devices import as_run
-from tersa.models.outputs import OutputActivation
 from tersa.models.preprocess import Preprocess
-from tersa.options import read_statistics, refuse_options
+from tersa.options import refuse_options
 from tersa.tasks import find_task
 
-ACTIVATIONS: dict[str, OutputActivation] = {"Softmax": "softmax", "Sigmoid": "sigmoid", "LogSoftmax": "log_softmax"}
 TIMED_SIDE = 224  # where the file takes any size, and only its time is wanted
 
 
@@ -36,7 +35,7 @@ class OnnxKind(TracedKind):
         path = Path(given.model)
         if (path.parent / MANIFEST).exists() and path.name in own_files(path.parent):
             raise TersaError(f"{path} is part of a model that Tersa saved. Pass its folder, {path.parent}.")
-        self.file = OnnxFile.read(path)
+        self.file = OnnxFile.read(path, given.output_name, any_output=given.only_timed)
         self.sidecars = Sidecars(path, self.file.signature.metadata)
         refuse_detector(self.name, classes=self.sidecars.architectures)
 
@@ -46,7 +45,7 @@ class OnnxKind(TracedKind):
 
     @property
     def paths(self) -> tuple[Path, ...]:
-        return self.file.path.absolute(), *self.file.data
+        return self.file.path.absolute(), *self.file.data.values()
 
     def checksum(self) -> str:
         return self.file.checksum()
@@ -59,57 +58,68 @@ class OnnxKind(TracedKind):
         return replace(runner, gmacs=self._gmacs, bare=original.session)
 
     def _gmacs(self) -> float | None:
-        """None for a graph with branches, which still runs."""
+        """None for a graph that cannot be rebuilt, which still runs."""
+        spec = self.original().spec
         with suppress(TersaError):
-            return graph_gmacs(import_graph(self.file, self.original().spec.preprocess.shape))
+            return graph_gmacs(import_graph(self.file, spec.preprocess.shape, spec.output_shape))
         return None
 
     @cached_property
     def _original(self) -> Original:
-        notes, module = list[str](), OnnxModule(self.file)
+        given, notes = self.given, list[str]()
         preprocess = self._preprocess(notes)
-        shape = module(torch.zeros(1, *preprocess.shape)).shape[1:]
-        original = describe_module(module, Usage(preprocess))
-        original = replace(original, library=LIBRARY, session=module.run).stated(
-            traced="ONNX file",
-            signature=self.file.signature.model_copy(update={"output_shape": tuple(shape)}),
-            activation=ACTIVATIONS.get(self.file.last_operator, original.spec.activation),
-            parameters=self.file.parameters,
-            task=self.sidecars.task,
-        )
-        original = self.given.completed(original.noting(*notes))
-        return original if self.given.classes is not None or self.given.only_timed else self._with_labels(original)
+        module = OnnxModule(self.file, probe_pixels(preprocess)[0].numpy())
+        if others := self.file.other_outputs:
+            notes.append(
+                f"Tersa leaves out {', '.join(others[:6])}. A file from `speedup` has only the output "
+                f"{self.file.signature.output}."
+            )
+        original = replace(describe_module(module, Usage(preprocess=preprocess)), library=LIBRARY, session=module.run)
+        signature, shape = module.file.signature, original.spec.output_shape
+        task = self.sidecars.task or (("segment" if len(shape) > 1 else "classify") if signature.argmax else None)
+        stated = {"traced": "ONNX file", "signature": signature, "parameters": self.file.parameters, "task": task}
+        original = self.with_activation(given.completed(original.stated(**stated).noting(*notes)))
+        return original if given.classes is not None or given.only_timed else self._with_labels(original)
 
     def _preprocess(self, notes: list[str]) -> Preprocess:
         given, (channels, *sides) = self.given, self.file.shape
-        source, preprocess = "preprocess=", given.preprocess
-        if not preprocess and (stated := self.sidecars.preprocess(channels or 3)):
-            source, preprocess = stated
+        source, own = "preprocess=", given.preprocess
+        if not own and (stated := self.sidecars.preprocess(channels or 3, given)):
+            source, own = stated
             notes.append(f"The preprocessing is read from {source}.")
-            preprocess = self._for_bytes(preprocess)
-        preprocess = given.usage.sized(preprocess or self._stretched(notes))
+            own = self._for_bytes(own)
+        own = own or self._stretched(notes)
+        if not given.preprocess and given.bgr is None and (bgr := self.sidecars.bgr()) is not None:
+            notes.append(f"The file's metadata states that its channels are in {'BGR' if bgr else 'RGB'} order.")
+            own = own.updated(bgr=bgr)
+        preprocess = given.applied(own)
         if any(own not in (None, size) for own, size in zip(self.file.shape, preprocess.shape, strict=True)):
             takes = "×".join(str(size or "any") for size in self.file.shape)
+            flag = "--image-size" if given.image_size else "--crop" if given.crop else "--resize"
             raise TersaError(
-                f"{self.name} takes {takes} values per image, but {'--image-size' if given.image_size else source} "
-                f"gives {'×'.join(map(str, preprocess.shape))}. Leave that out, or export the model for it."
+                f"{self.name} takes {takes} values per image, but {flag if given.input_size else source} gives "
+                f"{'×'.join(map(str, preprocess.shape))}. Give that size with --crop, or export the model for another."
             )
         if None in sides:
             notes.append(f"The file takes any size, and runs here at {preprocess.crop[0]}×{preprocess.crop[1]} alone.")
-        return preprocess.with_statistics(*read_statistics(given.mean, given.std))
+        return preprocess
 
     def _stretched(self, notes: list[str]) -> Preprocess:
-        """Where nothing says how a picture is resized."""
+        """Where nothing beside the file says how a picture is resized."""
         given, (channels, height, width) = self.given, self.file.shape
-        side = given.image_size or (TIMED_SIDE if given.only_timed else None)
-        height, width = height or side, width or side
-        if not (height and width):
-            raise TersaError(f"{self.name} takes pictures of any size, and nothing states one. Pass --image-size.")
+        size = given.input_size or ((TIMED_SIDE, TIMED_SIDE) if given.only_timed else (0, 0))
+        if not ((height := height or size[0]) and (width := width or size[1])):
+            raise TersaError(
+                f"{self.name} takes pictures of any size, and nothing states one. Pass --image-size, or --crop H,W."
+            )
         plain = stretched((height, width), (0,), (1,)).with_channels(channels or 3)
-        notes.append(
-            f"Each whole picture is resized to {height}×{width}, {'in RGB, ' * (len(plain.mean) == 3)}with no crop. "
-            "For another way, pass preprocess=tersa.Preprocess(...) in Python."
-        )
+        if not given.has_geometry:
+            notes.append(
+                f"Each whole picture is resized to {height}×{width}, with no crop. For another way, pass --resize, "
+                "--letterbox or --no-antialias."
+            )
+        if len(plain.mean) == 3 and given.bgr is None and self.sidecars.bgr() is None:
+            notes.append("The channels are assumed to be in RGB order. For OpenCV's, pass --bgr.")
         if self.file.signature.input_type == "uint8":
             return self._for_bytes(plain)
         if given.only_timed or (given.mean is not None and given.std is not None):
@@ -119,8 +129,8 @@ class OnnxKind(TracedKind):
             return plain.with_statistics(*stated[1])
         raise TersaError(
             f"Nothing in {self.name} or beside it says how its pixels are scaled. Pass --mean and --std, for pixels "
-            "that run from 0 to 1: --mean 0 --std 1 leaves them so, and --mean 0 --std 1/255 gives 0 to 255. For a "
-            "classifier or a segmenter, pass --classes too."
+            "that run from 0 to 1: --mean 0 --std 1 leaves them so, and --mean 0 --std 1/255 gives 0 to 255. Pass "
+            "--classes too or, if its outputs are no classes, --task."
         )
 
     def _for_bytes(self, preprocess: Preprocess) -> Preprocess:

@@ -26,6 +26,8 @@ def origin_of(kind: Kind, original: Original) -> Origin:
         weights=None if given.weights is None else public_name(given.weights),
         classes=given.classes is not None,
         image_size=given.image_size,
+        output_name=given.output_name,
+        scores=given.scores,
         reduced_decoding=original.spec.preprocess.reduced_decoding,
         sha256=kind.checksum() or _checksum(original),
         probe=_probe(original),

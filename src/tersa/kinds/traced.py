@@ -1,5 +1,7 @@
 """Any image model, run by its own code. The kinds that rebuild a model as ours fall back on this one."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -8,14 +10,29 @@ import torch
 
 from tersa.adapt.any_module import describe_module
 from tersa.adapt.importer import unwrapped
+from tersa.adapt.probabilities import find_activation
 from tersa.adapt.running import original_run
 from tersa.adapt.source import FunctionModule, Original, sharing_weights
+from tersa.data.samples import sample_crops
 from tersa.deploy.runner import Runner
-from tersa.errors import Unsupported
+from tersa.errors import UnreadableImage, Unsupported
 from tersa.kinds.base import Kind
 from tersa.measure import saliency
 from tersa.measure.operations import gmacs_of
 from tersa.models.devices import find_device
+from tersa.models.picture import Picture
+from tersa.models.preprocess import Preprocess
+from tersa.tasks import find_task
+
+PROBING_PICTURES = 8
+
+
+def _probing_pictures(examples: Sequence[Picture], preprocess: Preprocess) -> Iterator[np.ndarray]:
+    """Some of the user's, from all over their list, and then sample photos."""
+    for picture in examples[:: len(examples) // PROBING_PICTURES or 1][:PROBING_PICTURES]:
+        with suppress(UnreadableImage):  # the job names it
+            yield preprocess.read(picture)
+    yield from map(preprocess.from_rgb, sample_crops(PROBING_PICTURES).values())
 
 
 class BlackBox:
@@ -37,7 +54,15 @@ class TracedKind(Kind):
 
     @cached_property
     def _original(self) -> Original:
-        return self.given.completed(describe_module(self.loaded, self.given.usage))
+        return self.with_activation(self.given.completed(describe_module(self.loaded, self.given)))
+
+    def with_activation(self, original: Original) -> Original:
+        """Finds out whether it gives probabilities, if its task reads scores."""
+        given = self.given
+        if given.only_timed or not find_task(original.spec, given.task).has_classes:
+            return original
+        pictures = _probing_pictures(given.examples, original.spec.preprocess)
+        return original.stated(activation=find_activation(original, pictures, given.scores))
 
     def original(self) -> Original:
         return self._original

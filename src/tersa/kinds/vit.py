@@ -40,10 +40,12 @@ class ViTKind(TracedKind):
         family = self.given.config.get("model_type")
         if family not in (*FAMILIES, "timm_wrapper", None):  # before a download
             raise unsupported(f"{self.name} is a {family} model, which")
+        if self.given.output_name or self.given.scores == "probabilities":
+            raise unsupported("Another output than a ViT's own")
         model = self.loaded
         if isinstance(model, ViT) and not model.spec.fitted:
             model = model.reduced(Reduction(shortcut=False))
-        source = self.given.completed(describe(model, self.given.usage))
+        source = self.given.completed(describe(model, self.given))
         if isinstance(model, ViT) or library_of(model) != OWN_CODE:
             return source
         if activation := self.original().spec.activation:  # a subclass may add anything to the forward pass

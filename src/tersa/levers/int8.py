@@ -12,7 +12,7 @@ from onnx_ir import Graph
 
 from tersa.graph.calibration import Calibration, calibrate
 from tersa.graph.int8 import quantized
-from tersa.graph.layers import layers
+from tersa.graph.layers import layers, weighted_nodes
 from tersa.graph.linear_int8 import Inputs
 from tersa.graph.nodes import static_shape
 from tersa.progress import showing_progress, track
@@ -22,7 +22,7 @@ from tersa.search.scorer import Aim, Found, Scorer
 from tersa.targets.design import Variant
 
 CALIBRATION_IMAGES = 24
-MOST_GROUPS, HARM_IMAGES = 16, 16  # the layers' harm is measured in groups of neighbours, on a few images
+MOST_GROUPS, HARM_IMAGES = 16, 16  # the layers' harm is measured in groups of like neighbours, on a few images
 # Of the budget. Where all of the layers spend less, no choice among them is tried. In a cascade, noise costs time too.
 SLIGHT, SLIGHT_IN_A_CASCADE = 0.5, 0.2
 INPUTS_IN_WORDS = {"by image": "", "by token": " with a scale per token", "twice": " with 16-bit inputs"}
@@ -54,12 +54,15 @@ class Int8(Lever):
             return found
         builder, lever = scorer.builder, lever_in(finest.plan, cls) or cls()
         dynamic = [one for one in calibration_of(builder.root, builder).linears.values() if not len(one.static)]
+        slight, mildest = SLIGHT_IN_A_CASCADE if aim.close_calls else SLIGHT, next(cls.options(builder))
         if dynamic and aim.close_calls:  # so few images are close calls that its time hardly counts
-            found = found.adding([scorer.trial(with_lever(finest.plan, replace(lever, inputs="twice")))])
+            found = found.adding([scorer.trial(with_lever(finest.plan, replace(mildest, inputs="twice")))])
+        if finest.spent > slight and lever != mildest:
+            found = found.adding([scorer.trial(with_lever(finest.plan, mildest))])
         if any(len(layer.floor) for layer in dynamic) and not aim.brief:
             lever = replace(lever, inputs="by token")
             found = found.adding([finest := scorer.trial(with_lever(finest.plan, lever))])
-        if finest.spent <= (SLIGHT_IN_A_CASCADE if aim.close_calls else SLIGHT):
+        if finest.spent <= slight:
             return found
         partial_plans = _by_harm(scorer, finest.plan, lever)[:-1]
         return found.adding(map(scorer.trial, scorer.sampled_plans(partial_plans, replace(aim, brief=True))))
@@ -77,9 +80,18 @@ class Int8(Lever):
         some = "with {int8_layers} of its {layers} layers " if self.layers is not None else ""
         return some.format(**self.facts(builder)) + "in int8" + INPUTS_IN_WORDS[self.inputs]
 
+    def float_layers(self, builder: Builder) -> list[str]:
+        every = layers(builder.root.graph)
+        chosen = {every[number].node for number in self.layers or range(len(every))}
+        return [name for node, name in weighted_nodes(builder.root.graph).items() if node not in chosen]
+
+    @classmethod
+    def facts_without(cls, builder: Builder) -> dict[str, Any]:
+        return {"int8_layers": 0, "layers": len(layers(builder.root.graph))}
+
     def facts(self, builder: Builder) -> dict[str, Any]:
-        count = len(layers(builder.root.graph))
-        return {"int8_layers": count if self.layers is None else len(self.layers), "layers": count}
+        facts = self.facts_without(builder)
+        return facts | {"int8_layers": facts["layers"] if self.layers is None else len(self.layers)}
 
 
 def calibration_of(variant: Variant, builder: Builder) -> Calibration:
@@ -113,7 +125,7 @@ def _by_harm(scorer: Scorer, whole: Plan, lever: Int8) -> list[Plan]:
 
     root = scorer.builder.root
     macs = [calibration_of(root, scorer.builder).macs[layer.name] for layer in layers(root.graph)]
-    numbers = lever.layers or range(len(macs))
+    numbers = sorted(lever.layers or range(len(macs)), key=[layer.is_conv for layer in layers(root.graph)].__getitem__)
     groups = [tuple(part.tolist()) for part in np.array_split(numbers, min(len(numbers), MOST_GROUPS))]
     prices = {group: price(group) for group in track(groups, "Measuring what int8 costs in each layer")}
     return list(map(plan, accumulate(sorted(groups, key=prices.__getitem__), operator.add)))

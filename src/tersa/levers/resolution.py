@@ -87,7 +87,7 @@ def _traced_at(whole: Variant, size: Size, builder: Builder) -> Variant:
     original: Original = whole.module
     pixels = F.interpolate(torch.from_numpy(builder.images.batch(CHECKED_BATCH)), size, mode="bilinear")
     original(pixels[:1])  # which fails sooner than a trace
-    small = original_graph(original, pixels.numpy(), builder.threads)
+    small = original_graph(original, pixels.numpy(), builder.threads, not builder.target.branches)
     shrinking = _resizing((1, *original.spec.preprocess.shape), static_shape(small.inputs[0]))
     growing = _resizing(static_shape(small.outputs[0]), (1, *original.spec.output_shape))
     graph = chained(shrinking, small, growing)
@@ -97,7 +97,8 @@ def _traced_at(whole: Variant, size: Size, builder: Builder) -> Variant:
 def _resizing(source: tuple[int, ...], target: tuple[int, ...]) -> Graph:
     """Bilinear, along whichever axes differ."""
     writer = Writer.new(source, TRACED_OPSET)
-    return writer.finish(writer.op("Resize", writer.input, None, None, target, mode="linear"), target)
+    sizes = writer.op("Concat", writer.op("Shape", writer.input, end=1), target[1:], axis=0)
+    return writer.finish(writer.op("Resize", writer.input, None, None, sizes, mode="linear"), target)
 
 
 def vit_at(vit: ViT, size: Size) -> ViT:

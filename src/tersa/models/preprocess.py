@@ -2,19 +2,23 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError, field_validator, model_validator
 
 from tersa.errors import TersaError
 from tersa.models.bit_depth import PixelRange, read_pixel_range
 from tersa.models.picture import Picture, Transparency, Warn, bands, decoded, decodes_smaller
+from tersa.models.resampling import KERNELS, without_antialias
 from tersa.progress import notice
 
 MAX_CHANNELS = 256
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as in Pillow's conversion to grey
+PADDING = 114  # the grey around a letterboxed picture, as in YOLO
+
+Interpolation = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 
 
 class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -24,9 +28,9 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     other number, it must have that many bands.
     """
 
-    resize: PositiveInt | tuple[PositiveInt, PositiveInt]  # one number is the shorter side
+    resize: PositiveInt | tuple[PositiveInt, PositiveInt]  # one number is the shorter side, or a letterbox's longer
     crop: tuple[PositiveInt, PositiveInt]
-    interpolation: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+    interpolation: Interpolation
     mean: tuple[float, ...] = Field(min_length=1, max_length=MAX_CHANNELS)
     std: tuple[PositiveFloat, ...]
     # Where the margin is odd, transformers rounds the crop's offset down and torchvision to the nearest even.
@@ -36,6 +40,9 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     transparency: Transparency = "white"
     keep_shape: bool = False  # with a `resize` of two sides, the picture is scaled to cover them, and not stretched
     reduced_decoding: bool = False  # a large JPEG is decoded at a fraction of its size
+    letterbox: bool = False  # the picture is scaled to fit inside `resize`, and padded to `crop`
+    antialias: bool = True  # as in Pillow; without it, as in OpenCV
+    reduce_labels: bool = False  # in a segmenter's true masks, 0 is left out and the classes count from 1
 
     _read_range = field_validator("pixel_range", mode="before")(read_pixel_range)
 
@@ -43,6 +50,10 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     def _parts_agree(self) -> Self:
         if len(self.mean) != len(self.std):
             raise ValueError("mean and std must each have one value per channel")
+        if not (self.antialias or self.interpolation in KERNELS):
+            raise ValueError(f"without antialias, the interpolation must be {' or '.join(KERNELS)}")
+        if self.letterbox and (self.keep_shape or (np.array(self.resize) > self.crop).any()):
+            raise ValueError("a letterbox crops nothing, so its resize must fit inside its crop")
         return self
 
     @property
@@ -58,7 +69,7 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     @property
     def crops(self) -> bool:
         """Whether a part of some pictures is lost."""
-        return self.resize != self.crop or self.keep_shape
+        return not self.letterbox and (self.resize != self.crop or self.keep_shape)
 
     @property
     def layers(self) -> int:
@@ -87,13 +98,31 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         return not (self.reduced_decoding or self.in_bands) and decodes_smaller(picture, self.longest_side)
 
     def fit(self, image: Image.Image) -> np.ndarray:
-        """(H, W, 3) uint8: an RGB picture, resized and cropped."""
+        """(H, W, 3) uint8: an RGB picture, resized and then cropped or padded."""
         height, width = self._resized(image.height, image.width)
-        rounded = int if self.crop_rounding == "down" else round
-        top, left = rounded((height - self.crop[0]) / 2), rounded((width - self.crop[1]) / 2)
-        window = (left, top, left + self.crop[1], top + self.crop[0])
-        resample = Image.Resampling[self.interpolation.upper()]
-        if min(top, left) < 0 or height * width <= 16 * self.crop[0] * self.crop[1]:
+        top, left = self._offset(height, width)
+        if min(top, left) >= 0:
+            return self._window(image, (height, width), (left, top, left + self.crop[1], top + self.crop[0]))
+        padded = Image.new(image.mode, self.crop[::-1], (PADDING * self.letterbox,) * len(image.getbands()))
+        padded.paste(Image.fromarray(self._window(image, (height, width), (0, 0, width, height))), (-left, -top))
+        return np.asarray(padded)
+
+    def extent(self, size: tuple[int, int]) -> tuple[float, float, float, float]:
+        """Where a picture of this (width, height) lies in the input: its left, top, right and bottom, as shares."""
+        (height, width), (rows, columns) = self._resized(*size[::-1]), self.crop
+        top, left = self._offset(height, width)
+        return -left / columns, -top / rows, (width - left) / columns, (height - top) / rows
+
+    def _offset(self, height: int, width: int) -> tuple[int, int]:
+        """Of the crop in a resized picture."""
+        rounded = int if self.crop_rounding == "down" or self.letterbox else round
+        return rounded((height - self.crop[0]) / 2), rounded((width - self.crop[1]) / 2)
+
+    def _window(self, image: Image.Image, size: tuple[int, int], window: tuple[int, int, int, int]) -> np.ndarray:
+        if not self.antialias:
+            return without_antialias(np.asarray(image), size, window, self.interpolation)
+        (height, width), resample = size, Image.Resampling[self.interpolation.upper()]
+        if window == (0, 0, width, height) or height * width <= 16 * self.crop[0] * self.crop[1]:
             return np.asarray(image.resize((width, height), resample).crop(window))
         # A long strip could take gigabytes once resized, so resize only what the crop keeps. It rounds differently.
         x, y = image.width / width, image.height / height
@@ -112,6 +141,14 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         pixels -= 255 * np.array(self.mean, np.float32)[:, None, None]
         pixels /= 255 * np.array(self.std, np.float32)[:, None, None]
         return pixels
+
+    def updated(self, **fields: Any) -> Self:
+        """A copy with a user's changes, once they are checked."""
+        try:
+            return self.model_validate(vars(self) | fields)
+        except ValidationError as error:
+            cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise TersaError(f"The options for the preprocessing do not go together: {cause}.") from error
 
     def at_size(self, side: int) -> Self:
         """Returns a copy for a square crop of this side, with the same margin."""
@@ -164,11 +201,18 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     def longest_side(self) -> int:
         return self.resize if isinstance(self.resize, int) else max(self.resize)
 
+    @property
+    def shortest_side(self) -> int:
+        return self.resize if isinstance(self.resize, int) else min(self.resize)
+
     def _resized(self, height: int, width: int) -> tuple[int, int]:
-        if isinstance(self.resize, int):
+        if self.letterbox:
+            shrinking = float((np.array([height, width]) / self.resize).max())
+        elif isinstance(self.resize, int):
             shorter = min(height, width)
             return height * self.resize // shorter, width * self.resize // shorter
-        if not self.keep_shape:
+        elif self.keep_shape:
+            shrinking = min(height / self.resize[0], width / self.resize[1])
+        else:
             return self.resize
-        shrinking = min(height / self.resize[0], width / self.resize[1])
-        return round(height / shrinking), round(width / shrinking)
+        return max(round(height / shrinking), 1), max(round(width / shrinking), 1)

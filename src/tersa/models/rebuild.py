@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from tersa.errors import TersaError
 from tersa.models.positions import resampled_places
+from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Spec, Wrapper
 from tersa.models.vit import ViT
 
@@ -15,15 +16,20 @@ REGISTER_NOISE = 0.02
 
 def at_image_size(spec: Spec, side: int) -> Spec:
     """Returns the spec for square pictures of this side."""
-    arch = spec.architecture
-    if any(side % patch for patch in arch.patch_size):
+    return with_input(spec, spec.preprocess.at_size(side))
+
+
+def with_input(spec: Spec, preprocess: Preprocess) -> Spec:
+    """Returns the spec for pictures of the size that this preprocessing gives."""
+    arch, size = spec.architecture, "×".join(map(str, dict.fromkeys(preprocess.crop)))
+    if any(side % patch for side, patch in zip(preprocess.crop, arch.patch_size, strict=True)):
         raise TersaError(
-            f"image-size must be a multiple of this model's patch size, {max(arch.patch_size)}, not {side}."
+            f"image-size must be a multiple of this model's patch size, {max(arch.patch_size)}, not {size}."
         )
-    arch = arch.model_copy(update={"image_size": (side, side)})
+    arch = arch.model_copy(update={"image_size": preprocess.crop})
     if arch.patches > MAX_PATCHES:
-        raise TersaError(f"An image-size of {side} gives {arch.patches:,} patches, and the limit is {MAX_PATCHES:,}.")
-    return spec.model_copy(update={"architecture": arch, "preprocess": spec.preprocess.at_size(side)})
+        raise TersaError(f"An image-size of {size} gives {arch.patches:,} patches, and the limit is {MAX_PATCHES:,}.")
+    return spec.model_copy(update={"architecture": arch, "preprocess": preprocess})
 
 
 def rebuilt(vit: ViT, spec: Spec) -> tuple[ViT, set[str]]:

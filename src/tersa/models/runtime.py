@@ -30,7 +30,21 @@ class Runtime:
             rows, drafted = zip(*map(self.route, np.split(padded, len(padded) // size)), strict=True)
             return np.concatenate(rows)[: len(pixels)], np.concatenate(drafted)[: len(pixels)]
         outputs, *flags = self.outputs(pixels)
+        outputs = outputs if len(pixels) > 1 or outputs.shape[:1] == (1,) else outputs[None]  # a file may squeeze it
         return outputs, flags[0][:, 0] > 0 if flags else np.zeros(len(pixels), bool)
+
+
+class FileRuntime(Runtime):
+    """One file. If that ends in an argmax, its last output is the scores before that, and they take its place."""
+
+    has_argmax = False
+
+    def every_output(self, pixels: np.ndarray) -> list[np.ndarray]:
+        raise NotImplementedError
+
+    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
+        outputs = self.every_output(pixels)
+        return [outputs[-1], *outputs[1:-1]] if self.has_argmax else outputs
 
 
 class Signed(Runtime):

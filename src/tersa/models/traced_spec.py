@@ -13,19 +13,30 @@ InputType = Literal["float32", "float16", "float64", "uint8"]
 OutputType = Literal["float32", "float16", "float64"]
 
 
+class ArgMax(BaseModel, frozen=True, extra="forbid"):
+    """The last step of a file that gives a class's number in place of the scores."""
+
+    axis: int
+    output_type: Literal[InputType, "int8", "int16", "int32", "int64", "uint16", "uint32", "uint64"]
+    output_shape: tuple[PositiveInt, ...]  # for one image
+
+
 class Signature(BaseModel, frozen=True, extra="forbid"):
     input: str
     input_type: InputType = "float32"
     channels_last: bool = False
     batch: PositiveInt | None = None  # if it is fixed
     output: str
-    output_type: OutputType = "float32"
+    output_type: OutputType = "float32"  # this and the next are of the scores, if an argmax follows them
     output_shape: tuple[PositiveInt, ...] = ()  # for one image, with any axes of length one
+    output_has_batch: bool = True  # a file for one image may leave that axis out
+    argmax: ArgMax | None = None
+    takes_batches: bool = Field(False, exclude=True)  # whether it ran on any number of images, each by itself
     metadata: dict[str, str] = Field({}, exclude=True)  # which programs such as Ultralytics' read from the file
 
     @property
     def types(self) -> tuple[str, str]:
-        return self.input_type, self.output_type
+        return self.input_type, self.argmax.output_type if self.argmax else self.output_type
 
     def input_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Puts one image's (channels, height, width) in the file's order."""

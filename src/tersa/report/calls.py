@@ -17,10 +17,12 @@ class Call:
 
     def repeated(self, **changes: Any) -> str:
         """Writes it as a shell command or, if an argument exists only in Python, as a call with gaps."""
-        written = {name: _written(value) for name, value in (self.arguments | changes).items()}
+        given = self.arguments | self.arguments.get("described", {}) | changes
+        written = {name: _written(value) for name, value in given.items()}
         first, second, *others = inspect.signature(self.job).parameters.values()
         inputs = [written[first.name], written[second.name]]
-        options = {one.name: written[one.name] for one in others if written[one.name] != _written(one.default)}
+        defaults = {one.name: _written(one.default) for one in others}
+        options = {name: written[name] for name, default in defaults.items() if written.get(name, default) != default}
         if not all(isinstance(one, str) for one in inputs) or ... in options.values():
             keywords = (f"{name}={value!r}".replace("=Ellipsis", "=...") for name, value in options.items())
             return f"tersa.{self.job.__name__}(..., {', '.join(keywords)})"

@@ -76,7 +76,7 @@ class Builder:
 
     def _traced(self) -> Graph:
         notice("Exporting the model")
-        return original_graph(self.original, self.images.batch(CHECKED_BATCH), self.threads)
+        return original_graph(self.original, self.images.batch(CHECKED_BATCH), self.threads, not self.target.branches)
 
     @cached_property
     def obstacles(self) -> dict[type[Lever], str | None]:

@@ -53,6 +53,15 @@ class Lever:
         """What it adds to the phrase "the model"."""
         return ""
 
+    def float_layers(self, builder: "Builder") -> list[str]:
+        """Names those of the user's own layers that it does not round."""
+        return []
+
+    @classmethod
+    def facts_without(cls, builder: "Builder") -> dict[str, Any]:
+        """What a plan's row in the report has, unless its `facts` say otherwise."""
+        return {}
+
     def facts(self, builder: "Builder") -> dict[str, Any]:
         """What it adds to a plan's row in the report."""
         return {}

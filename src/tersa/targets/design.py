@@ -12,6 +12,7 @@ from tersa.graph.nodes import graph_gmacs
 from tersa.measure.operations import count_gmacs
 from tersa.models.any_spec import AnySpec
 from tersa.models.draft import Draft
+from tersa.models.outputs import OutputActivation
 from tersa.models.runtime import Precision
 from tersa.models.vit import ViT
 
@@ -60,6 +61,7 @@ class Design:
     spec: AnySpec  # of the whole: what it takes and gives, its final activation and its signature
     stages: tuple[Variant, ...]  # any drafts, a form of the whole model, and perhaps one more; or one draft alone
     close_call: float | None = None  # with a smaller gap between its two best logits, that last one answers
+    undone: OutputActivation | None = None  # the activation that the stages lack, and the file applies
 
     @property
     def cascade(self) -> bool:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tersa.errors import TersaError
-from tersa.graph.files import INPUT, ONNX, Files, onnx_files
-from tersa.models.runtime import Runtime
+from tersa.graph.files import INPUT, ONNX, SCORES, Files, onnx_files
+from tersa.models.any_spec import signature_of
+from tersa.models.runtime import FileRuntime, Runtime
 from tersa.resources import default_threads, trim_heap
 from tersa.targets.base import Target
 
@@ -56,6 +57,8 @@ class OpenVino(Target):
                 model = openvino.Core().read_model(Path(scratch, ONNX))
             except Exception as error:  # each of its front ends has an error of its own
                 raise _refused(error) from error
+            if (signature := signature_of(design.spec)) and signature.argmax:
+                model.add_outputs(SCORES)
             openvino.save_model(model, Path(scratch, OPENVINO_XML), compress_to_fp16=False)
             return {name: Path(scratch, name).read_bytes() for name in self.files}
 
@@ -73,7 +76,7 @@ model = openvino.compile_model({f"{folder}/{OPENVINO_XML}"!r}, "CPU", settings)
 outputs = model(pixels)[0]"""
 
 
-class OpenVinoSession(Runtime):
+class OpenVinoSession(FileRuntime):
     name, fixed_batch = OpenVino.runtime, 1
 
     def __init__(self, files: Files, threads: int, workers: int) -> None:
@@ -83,9 +86,10 @@ class OpenVinoSession(Runtime):
             self.model = core.compile_model(core.read_model(files[OPENVINO_XML], files[OPENVINO_BIN]), "CPU", settings)
         except RuntimeError as error:
             raise _refused(error) from error
+        self.has_argmax = SCORES in self.model.outputs[-1].get_names()
         trim_heap()
 
-    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
+    def every_output(self, pixels: np.ndarray) -> list[np.ndarray]:
         if not hasattr(self._local, "request"):  # one serves only one thread at a time
             self._local.request = self.model.create_infer_request()
         return list(self._local.request.infer(pixels, share_inputs=pixels.flags.writeable).to_tuple())

@@ -1,11 +1,13 @@
 """A design as ONNX: its stages in one graph, with the ends that its callers expect."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType, Graph, Value
 
+from tersa.graph.files import SCORES
 from tersa.graph.from_draft import gap
 from tersa.graph.nodes import static_shape, takes_one_image
 from tersa.graph.plain import spell_out
@@ -40,7 +42,7 @@ def file_for_any_batch(design: Design) -> bytes:
     graph = _finish(design, writer, result, {FAMILIAR: flags[0]} if design.alone else {})
     for flag in flags if design.cascade else ():
         flag.name = DRAFTED
-    return onnx_bytes(graph, _metadata(design), named=flags if design.cascade else ())
+    return onnx_bytes(graph, _metadata(design))
 
 
 def graph_for_one_image(design: Design) -> Graph:
@@ -54,7 +56,9 @@ def last_stage_graph(design: Design) -> Graph:
     """It has no control flow."""
     if design.alone:
         return graph_for_one_image(design)
-    writer, pixels = _start(design, 1 if takes_one_image(design.stages[-1].graph) else BATCH)
+    signature = signature_of(design.spec)
+    takes_batches = signature.takes_batches if signature else not takes_one_image(design.stages[-1].graph)
+    writer, pixels = _start(design, BATCH if takes_batches else 1)
     return _finish(design, writer, _stage(design, len(design.stages) - 1, writer, pixels)[0], {})
 
 
@@ -98,7 +102,7 @@ def _stage(design: Design, number: int, writer: Writer, pixels: Value) -> tuple[
         result = writer.slice(result, stop=classes)
     elif number < len(design.stages) - 1:
         doubt = writer.op("Neg", gap(writer, result, design.spec.task == "multilabel"))
-    for operator in ACTIVATIONS[design.spec.activation]:
+    for operator in ACTIVATIONS[design.undone]:
         result = writer.op(operator, result)
     return result, doubt
 
@@ -124,20 +128,25 @@ def _start(design: Design, batch: int | str) -> tuple[Writer, Value]:
 
 
 def _finish(design: Design, writer: Writer, result: Value, columns: dict[str, Value | None]) -> Graph:
-    def add_output(value: Value | None, name: str, shape: tuple[int, ...], kind: DataType = DataType.FLOAT) -> None:
+    def add_output(value: Value | None, name: str, shape: Sequence[int | str], kind: str = "float32") -> None:
         output = writer.op("Identity", value)
-        output.name, output.dtype, output.shape = name, kind, ir.Shape([batch, *shape])
+        output.name, output.dtype, output.shape = name, _kind(kind), ir.Shape(shape)
         writer.graph.outputs.append(output)
 
     batch = (static_shape(writer.input) or [BATCH])[0]
     if signature := signature_of(design.spec):
-        kind = _kind(signature.output_type)
-        result = writer.op("Cast", writer.op("Reshape", result, [-1, *signature.output_shape]), to=kind)
-        add_output(result, signature.output, signature.output_shape, kind)
+        rows, end = [batch] * signature.output_has_batch, signature.argmax or signature
+        if signature.argmax:
+            result = writer.op("Reshape", result, [-1] * len(rows) + [*signature.output_shape])
+            result.name = SCORES
+            result = writer.op("ArgMax", result, axis=signature.argmax.axis)
+        result = writer.op("Reshape", result, np.array([-1] * len(rows) + [*end.output_shape], np.int64))
+        result = writer.op("Cast", result, to=_kind(end.output_type))
+        add_output(result, signature.output, [*rows, *end.output_shape], end.output_type)
     else:
-        add_output(result, output_name(design.spec), design.spec.output_shape)
+        add_output(result, output_name(design.spec), [batch, *design.spec.output_shape])
     for name, column in columns.items():
-        add_output(column, name, (1,))
+        add_output(column, name, [batch, 1])
     return writer.graph
 
 

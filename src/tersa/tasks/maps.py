@@ -1,6 +1,7 @@
 """Outputs with a vector at each of many positions: tokens, or a map."""
 
 import zlib
+from collections.abc import Sequence
 from functools import reduce
 from typing import Literal
 
@@ -33,21 +34,21 @@ def pixel_layout(shape: tuple[int, ...], size: tuple[int, int]) -> Layout | None
     return min((one for one in layouts.get(len(shape), []) if misfit(one) < MISFIT), key=misfit, default=None)
 
 
-def class_map(logits: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def class_map(logits: np.ndarray, size: tuple[int, int], extent: Sequence[float] = (0, 0, 1, 1)) -> np.ndarray:
     """The likeliest class at each pixel of a (width, height), from (classes, rows, columns) logits resized bilinearly.
 
-    It resizes one class at a time, and only those that could win between some four neighbours.
+    The `extent` is the part of them that is read, in shares. It resizes one class at a time, and only those that
+    could win between some four neighbours.
     """
     padded = np.pad(logits, [(0, 0), (0, 1), (0, 1)], mode="edge")
     corners = [padded[:, :-1, :-1], padded[:, :-1, 1:], padded[:, 1:, :-1], padded[:, 1:, 1:]]
     could_win = (reduce(np.maximum, corners) >= reduce(np.minimum, corners).max(0)).any((1, 2))
     best = np.full(size[::-1], -np.inf, np.float32)
     classes = np.zeros(size[::-1], np.min_scalar_type(len(logits) - 1))
+    window = (np.array(extent) * (2 * logits.shape[:0:-1])).tolist()
     for index in np.flatnonzero(could_win):
         plane = Image.fromarray(logits[index].astype(np.float32))
-        resized = np.asarray(
-            plane.transform(size, Image.Transform.EXTENT, (0, 0, *plane.size), Image.Resampling.BILINEAR)
-        )
+        resized = np.asarray(plane.transform(size, Image.Transform.EXTENT, window, Image.Resampling.BILINEAR))
         classes[resized > best] = index
         np.maximum(best, resized, out=best)
     return classes

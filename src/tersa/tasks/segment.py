@@ -1,8 +1,9 @@
 """A class for each pixel. The budget is on the mean IoU with the original's masks."""
 
 import math
+import os
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,7 +14,8 @@ from tersa.certify.bounds import Condition, ratio_losses
 from tersa.certify.budget import EXACT, Quality, Tolerance
 from tersa.data.dataset import Dataset
 from tersa.data.listing import Listing
-from tersa.data.masks import IGNORED, Masks, with_masks
+from tersa.data.mask_files import find_masks, with_masks
+from tersa.data.masks import IGNORED, Masks
 from tersa.deploy.runner import Runner
 from tersa.errors import TersaError
 from tersa.measure.intervals import mean_estimate, with_interval
@@ -28,6 +30,12 @@ SAMPLED_SIDE = 128  # of the grid of each image's pixels that the budget sees
 MAX_CLASSES = 2048  # float16 holds whole numbers up to here, and also the NaN of a broken output
 STRAY = 1e-3  # of all pixels; a class with far fewer hardly guides the search
 TIPPED = 0.002  # the share of a mask's pixels whose class rounding may change
+OFF_BY_ONE = {  # by whether the labels were reduced
+    False: "The masks' values are mostly one above the model's classes. If they count from 1, pass --reduce-labels. If "
+    "they count from 0, they are for other classes than this model's.",
+    True: "The masks' values are mostly the model's classes as they stand. If they count from 0, pass "
+    "--no-reduce-labels. If they count from 1, they are for other classes than this model's.",
+}
 
 
 class Segment(InferenceTask):
@@ -47,7 +55,7 @@ class Segment(InferenceTask):
         if spec.preprocess.crops:
             raise TersaError(
                 "This model's preprocessing crops each picture, so a mask would miss its edges. Pass the original "
-                "model, with no preprocess= or one whose resize is its crop."
+                "model, with --resize H,W or --letterbox."
             )
         self.layout, channels = layout, {"plane": 1, "channels_last": spec.output_shape[-1]}.get(layout)
         channels = channels or spec.output_shape[0]
@@ -55,6 +63,7 @@ class Segment(InferenceTask):
             cause = f"over {MAX_CLASSES:,} classes" if channels > MAX_CLASSES else "a separate chance for each class"
             raise TersaError(f"This model gives {cause}, so --task segment does not apply. Pass --task regression.")
         names = spec.labels or tuple(map(str, range(max(channels, 2))))
+        names = tuple(f"{name} ({index})" if names.count(name) > 1 else name for index, name in enumerate(names))
         self.labels = ("background", *names) if channels == len(names) == 1 else names
         if len(self.labels) != max(channels, 2):
             raise TersaError(f"The model has {channels} outputs for each pixel, but {len(names)} classes are named.")
@@ -70,7 +79,7 @@ class Segment(InferenceTask):
 
     def mask(self, output: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         """Returns the class of each pixel, for a picture of this (width, height)."""
-        return class_map(self.logits(output), size)
+        return class_map(self.logits(output), size, self.spec.preprocess.extent(size))
 
     def scored(self, pixels: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         """A grid of each mask's pixels. The image alone decides where the grid starts."""
@@ -107,31 +116,43 @@ class Segment(InferenceTask):
 
     def known_labels(self, listing: Listing) -> tuple[Dataset, np.ndarray]:
         """True masks are no images, and the budget does not read them."""
-        images = with_masks(listing)[0]
-        unlabelled, source = self.unlabelled(len(images)), listing.matched(None).source
-        return Dataset(images.names, images.pictures, images.splits, unlabelled.tolist(), [], source), unlabelled
+        images = replace(find_masks(listing)[0], source=listing.matched(None).source)
+        return images, self.unlabelled(len(images))
 
-    def evaluate(self, runner: Runner, listing: Listing, ignore: int | None = None, reduce_labels: bool = False) -> Row:
-        images, pictures = with_masks(listing)
+    def evaluate(
+        self,
+        runner: Runner,
+        listing: Listing,
+        ignore: int | None = None,
+        reduce_labels: bool | None = None,
+        masks: str | os.PathLike[str] | None = None,
+    ) -> Row:
+        notes, files = list[str](), cast(list[Path], listing.pictures)
+        if reduce_labels is None and (reduce_labels := self.spec.preprocess.reduce_labels):
+            notes.append("As the model's processor states, 0 is left out of the masks and the classes count from 1.")
+        images = with_masks(listing, None if masks is None else Path(masks))
         cure = "Keep them in a folder `images`, and a PNG of the same name for each in a folder `masks`."
-        scored, files = HeldOut(runner, listing, images, cure), cast(list[Path], pictures)
-        masks = Masks(listing.path, [files[n] for n in scored.labelled.labels], self.labels, ignore, reduce_labels)
+        while True:
+            scored = HeldOut(runner, listing, images, cure)
+            own = [files[number] for number in scored.labelled.labels]
+            if (true := Masks(listing.path, own, self.labels, ignore, bool(reduce_labels))).has_a_class:
+                break
+            # As in a test split whose truth is kept secret.
+            images = images.subset(index for index, split in enumerate(images.splits) if split != scored.name)
+            if scored.name == "all" or not images.held_out():
+                raise TersaError(f"Every pixel of the masks in {listing.path} is ignored. Check --ignore.")
+            notes.append(f"Every pixel of the masks of the {scored.name} split is ignored, so that is not scored.")
         owners = dict(zip(scored.labelled.labels, scored.labelled.pictures, strict=True))
-        notes = ["The masks hold only 0 and 255, so 255 is taken as the second class."] * (masks.meanings.get(255) == 1)
-        overlaps, one_higher = list[Overlap](), 0
+        notes += ["The masks are black and white, so white is taken as the second class."] * true.is_black_and_white
+        overlaps, shifted, shift = list[Overlap](), 0, 1 if reduce_labels else -1
         for number, output in scored:
-            truth = masks.read(files[number], owners[number])
+            truth = true.read(files[number], owners[number])
             found, truth = self.mask(output, truth.shape[::-1])[truth != IGNORED], truth[truth != IGNORED]
             overlaps.append(Overlap.of(truth, found, len(self.labels)))
-            one_higher += int((truth - 1 == found).sum())
+            shifted += int((truth + shift == found).sum())
         overlap = Overlap.stacked(overlaps)
-        if not overlap.expected.any():
-            raise TersaError(f"Every pixel of the masks in {listing.path} is ignored. Check --ignore.")
-        if one_higher > 2 * overlap.shared.sum() and 2 * one_higher > overlap.expected.sum() and not reduce_labels:
-            raise TersaError(
-                "The masks' values are mostly one above the model's classes. If they count from 1, pass "
-                "--reduce-labels. If they count from 0, they are for other classes than this model's."
-            )
+        if shifted > 2 * overlap.shared.sum() and 2 * shifted > overlap.expected.sum():
+            raise TersaError(OFF_BY_ONE[bool(reduce_labels)])
         ious = dict(zip(self.labels, overlap.by_class(), strict=True))
         figures = {"iou_by_class": ious, "pixel_accuracy": float(overlap.shared.sum() / overlap.expected.sum())}
         facts = scored.facts()

@@ -165,8 +165,8 @@ def detector_spec(
         attention=_attention(base, recipe),
         head=recipe.head or "fcos",
         masks=masks,
-        preprocess=preprocess.model_copy(
-            update={"resize": crop, "crop": crop, "interpolation": "bilinear", "keep_shape": False}
+        preprocess=preprocess.updated(
+            resize=crop, crop=crop, interpolation="bilinear", antialias=True, keep_shape=False, letterbox=False
         ),
         labels=classes,
     )

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tersa.adapt.vision_language import picture_tokens
+from tersa.errors import TersaError
 from tersa.models.language.cache import StateLayer
 from tersa.models.language.transcript import Inputs
 from tersa.nn.csat.scored import ScoredMemory
@@ -70,18 +72,21 @@ class Turns:
         configs = *args, kwargs.get("generation_config"), self.model.generation_config
         if kwargs.get("prefill_chunk_size") or any(getattr(one, "prefill_chunk_size", None) for one in configs):
             kwargs["prefill_chunk_size"] = None  # each chunk would read the earlier ones again, and save no memory
-        if self._has_seen_its_pictures(args[0] if args else kwargs.get("input_ids"), kwargs):
-            kwargs = {name: value for name, value in kwargs.items() if name not in OF_PICTURES}
-        return self.generate(*args, **kwargs)
+        return self.generate(*args, **self._with_new_pictures(args[0] if args else kwargs.get("input_ids"), kwargs))
 
-    def _has_seen_its_pictures(self, ids: Tensor | None, given: dict[str, Any]) -> bool:
+    def _with_new_pictures(self, ids: Tensor | None, given: dict[str, Any]) -> dict[str, Any]:
         """A processor gives all of a chat's pictures in each turn, and the model takes only the new ones."""
-        cache = given.get("cache", given.get("past_key_values"))
-        if ids is None or cache is None or "pixel_values" not in given:
-            return False
+        cache, mask = given.get("cache", given.get("past_key_values")), given.get("attention_mask")
+        if ids is None or cache is None or mask is None or "pixel_values" not in given or mask.shape != ids.shape:
+            return given
         is_picture, seen = ids == self.model.config.image_token_id, cache.get_seq_length()
-        is_whole_chat = "attention_mask" in given and given["attention_mask"].shape == ids.shape
-        return is_whole_chat and not is_picture[:, seen:].any()
+        if not is_picture[:, seen:].any():
+            return {name: value for name, value in given.items() if name not in OF_PICTURES}
+        if is_picture.sum() == picture_tokens(self.model.config, given["pixel_values"]):
+            cache.reset()  # this turn would read the whole chat again anyway
+        elif "image_grid_thw" in given:
+            raise TersaError("This model places a picture by the earlier ones, so pass all of the chat's pictures.")
+        return given
 
 
 def _has_merged(cache: Any) -> bool:

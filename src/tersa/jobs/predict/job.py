@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from tersa.data.images import Pictures, listed_pictures
 from tersa.data.stream import Stream
@@ -14,31 +14,24 @@ from tersa.jobs.predict.drawings import plan_drawings, plan_masks, save_drawing,
 from tersa.jobs.predict.formats import find_format
 from tersa.jobs.predict.journal import check_output, digest, growing_file
 from tersa.jobs.predict.workers import fastest_layout
-from tersa.kinds import Kind, Model, model_options, resolve
+from tersa.kinds import Kind, Model, resolve, takes_model_options
 from tersa.kinds.base import Given
 from tersa.models.bit_depth import read_pixel_range
 from tersa.models.picture import read_image
-from tersa.options import Statistics, check_batch_and_threads, refuse_options
-from tersa.progress import notice
+from tersa.options import check_batch_and_threads, refuse_options
+from tersa.progress import notice, takes_progress
 from tersa.resources import default_threads
 from tersa.tasks import introduced
 from tersa.tasks.base import Row
 
-if TYPE_CHECKING:
-    from tersa.adapt.classes import Classes
 
-
+@takes_progress
+@takes_model_options
 def predict(
     model: Model,
     images: Pictures,
     *,
     top: int = 1,
-    task: str | None = None,
-    weights: str | os.PathLike[str] | None = None,
-    classes: "Classes | None" = None,
-    image_size: int | None = None,
-    mean: Statistics = None,
-    std: Statistics = None,
     pixel_range: str | float | Sequence[float] | None = None,
     batch: int | None = None,
     device: str = "cpu",
@@ -51,6 +44,7 @@ def predict(
     resume: bool = False,
     ray: str | None = None,
     force: bool = False,
+    **described: Any,
 ) -> Iterator[Row]:
     """Yields `file`, `label` and `score` per readable image; then `label_2`, `score_2`, ... up to `top`.
 
@@ -66,17 +60,17 @@ def predict(
     With `ray`, a cluster's address or "local", `output` is a folder of shards, and there is a row for each shard.
     """
     check_batch_and_threads(batch, threads)
-    of_model = model_options(locals())
     if output is None and (resume or ray):
         raise TersaError("--resume and --ray need a file to write, as in -o answers.csv.")
     if ray:
         from tersa.jobs.predict.shards import find_ray, predict_in_shards
 
         find_ray()
-    kind = resolve(model, for_inference=True, **of_model)
-    options, levels = row_options(top, min_score, kind.gives == "boxes"), read_pixel_range(pixel_range)
     listed = listed_pictures(images)
     pictures = [picture for picture, _ in listed]
+    kind = resolve(model, for_inference=True, examples=pictures, **described)
+    task, levels = kind.given.task, read_pixel_range(pixel_range)
+    options = row_options(top, min_score, kind.gives == "boxes")
     settings = {"top": top, "task": task, "pixel_range": levels, "min_score": min_score, "show_path": show_path}
     writing = None
     if output is not None:

@@ -33,6 +33,7 @@ from tersa.targets.design import Design
 from tersa.tasks.base import InferenceTask
 
 TOKEN_PICTURES, PATH_PICTURES = 4, 8
+NAMED_LAYERS = 6
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Findings:
             "seed": request.seed,
             "seconds": round(time.monotonic() - request.started),
             "near_copies": request.near_copies,
-            "resized": list(subject.task.spec.preprocess.crop) if request.call.arguments["image_size"] else None,
+            "resized": list(subject.task.spec.preprocess.crop) if subject.kind.given.input_size else None,
             "library": subject.original.library,
             "target": request.target.name,
             "tier": subject.tier,
@@ -104,7 +105,8 @@ class Findings:
             "stages": self.stages,
             "draft": self.draft(),
             "rare_classes": self.evidence.coverage.lacking_names if own else [],
-            "notes": self.job.notes + (self.task.findings(budget, quality, images.original) if own else []),
+            "float_layers": self.float_layers,
+            "notes": self.notes() + (self.task.findings(budget, quality, images.original) if own else []),
             "levers": self.levers(),
             "unused_levers": [{"name": name, "why": why} for name, why in self.unused().items()],
             "candidates": [self.candidate(one) for one in self.outcome.tested if own and one.certificate.finite],
@@ -121,6 +123,16 @@ class Findings:
             "kept": self.job.scorer.work.kept,
             "timing_rounds": finished.timings.rounds,
         }
+
+    @cached_property
+    def float_layers(self) -> list[str]:
+        return [name for lever in self.shipped.plan or () for name in lever.float_layers(self.job.scorer.builder)]
+
+    def notes(self) -> list[str]:
+        if not (names := self.float_layers):
+            return self.job.notes
+        more = f", and {len(names) - NAMED_LAYERS} more in report.json" * (len(names) > NAMED_LAYERS)
+        return [*self.job.notes, f"These layers are left out of int8: {', '.join(names[:NAMED_LAYERS])}{more}."]
 
     def with_names(self, report: Report, label_source: str) -> Report:
         sample, names = self.job.sample, {name: part.names.tolist() for name, part in self.parts.items()}
@@ -286,6 +298,8 @@ class Findings:
         row: dict[str, Any] = {"precision": variant.precision, "size": None, "gmacs": variant.gmacs}
         row |= (spec.reduction if spec else Reduction(shortcut=False)).model_dump(mode="json")
         row["patches"] = spec and spec.architecture.patches
+        for kind in builder.obstacles:
+            row |= kind.facts_without(builder)
         for lever in plan:
             row |= lever.facts(builder)
         return row | {"description": builder.in_words(plan)}

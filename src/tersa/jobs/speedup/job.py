@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
-from tersa.adapt.classes import Classes
 from tersa.certify.evidence import Evidence
 from tersa.certify.sample import listing_of
 from tersa.data.images import Pictures
+from tersa.data.listing import Listing
 from tersa.deploy.result import Result
 from tersa.jobs.speedup.drafting import make_drafts
 from tersa.jobs.speedup.findings import Findings
@@ -16,13 +17,12 @@ from tersa.jobs.speedup.request import Request
 from tersa.jobs.speedup.result import checked_result, saved_result
 from tersa.jobs.speedup.searching import order, search
 from tersa.jobs.speedup.subject import import_subject
-from tersa.kinds import Model
-from tersa.models.preprocess import Preprocess
-from tersa.options import Statistics
+from tersa.kinds import Model, takes_model_options
 from tersa.report.calls import Call
 from tersa.targets import DEFAULT_TARGET
 
 
+@takes_model_options
 def speedup(
     model_or_name: Model,
     images: Pictures | None = None,
@@ -31,12 +31,6 @@ def speedup(
     labels: str | os.PathLike[str] | None = None,
     folder_labels: bool = True,
     near_copies: str | None = None,
-    task: str | None = None,
-    weights: str | os.PathLike[str] | None = None,
-    classes: Classes | None = None,
-    image_size: int | None = None,
-    mean: Statistics = None,
-    std: Statistics = None,
     check: bool = False,
     target: str = DEFAULT_TARGET,
     pixel_range: str | float | Sequence[float] | None = None,
@@ -53,11 +47,11 @@ def speedup(
     device: str | None = None,
     threads: int | None = None,
     seed: int = 0,
-    preprocess: Preprocess | None = None,
     output: str | os.PathLike[str] | None = None,
     resume: bool = False,
     force: bool = False,
     progress: bool = True,
+    **described: Any,
 ) -> Result:
     """The fastest form of an image model that is certified within a budget, on this machine and at this batch size.
 
@@ -68,7 +62,7 @@ def speedup(
     `near_copies` is "keep" if future images will look like these, as from a fixed camera, or "merge" if they will not.
     `task` says what the outputs mean. For multilabel, regression and segment, `max_drop` is in flips, and in points of
     R² and of mean IoU.
-    `weights` is a checkpoint for the named architecture. `classes` names the outputs, or makes CLIP a classifier.
+    The other options that describe the model, such as `classes` and `preprocess`, are those of `predict`.
     `target` is the runtime that the model is made for, and timed and certified in.
     With `check`, nothing is searched, and the report has only the model's tier and task.
     `draft` is a small model to answer the easy images, which trains for `recover` minutes. False gives one stage.
@@ -78,8 +72,8 @@ def speedup(
     """
     request = Request.of(Call(speedup, dict(locals())))
     with request.running():
-        listed = listing_of(images)
-        subject = import_subject(request)
+        listed = None if images is None else listing_of(images)
+        subject = import_subject(request, listed.pictures if isinstance(listed, Listing) else listed or [])
         if check:
             return checked_result(subject)
         job = prepare(request, subject, listed)  # which splits the images, and sets the calibration set aside

@@ -12,9 +12,10 @@ from tersa.certify.classes import MILD
 from tersa.certify.history import History
 from tersa.certify.images import ImageSet
 from tersa.certify.labels import GivenLabels, read_labels
-from tersa.certify.sample import Given, Sample, draw_sample
+from tersa.certify.sample import Sample, draw_sample
 from tersa.certify.shortfall import expected_shortfall, shortfall_of
 from tersa.certify.splits import Splits, split
+from tersa.data.images import Pictures
 from tersa.data.listing import Listing
 from tersa.deploy.folder import Origin
 from tersa.jobs.speedup.cascade.drafts import Drafter, Student
@@ -55,7 +56,7 @@ class Job:
     notes: list[str]  # for the report
 
 
-def prepare(request: Request, subject: Subject, listed: Given | Listing) -> Job:
+def prepare(request: Request, subject: Subject, listed: Pictures | Listing | None) -> Job:
     """Draws and splits the images, runs the original on them, and checks their labels."""
     check_options(request, subject)
     one_stage, no_draft = cascade_limits(request, subject)

@@ -11,13 +11,14 @@ from typing import Self
 
 import torch
 
+from tersa.adapt.usage import Usage
 from tersa.certify.budget import Tolerance, named_limits
 from tersa.certify.copies import check_reading
 from tersa.deploy.atomic import check_destination, check_not_input, locked
 from tersa.deploy.folder import MANIFEST, WEIGHTS
 from tersa.deploy.resume import work_folder
 from tersa.errors import TersaError
-from tersa.kinds import Model, model_options
+from tersa.kinds import Model
 from tersa.models.bit_depth import read_pixel_range
 from tersa.models.devices import find_device, torch_threads
 from tersa.nn import Site
@@ -29,6 +30,7 @@ from tersa.resources import default_threads
 from tersa.search.work import check_work_folder
 from tersa.targets import find_target
 from tersa.targets.base import Target
+from tersa.tasks import check_task
 
 MAX_RECOVER_MINUTES = MAX_SPEEDUP = 10_000
 
@@ -67,7 +69,7 @@ class Request:
         _check_method(given["reducer"], given["draft"], given["fallback"], given["recover"], given["images"])
         _check_min_speedup(given["min_speedup"], bool(limits))
         check_batch_and_threads(given["batch"], given["threads"])
-        model_options(given)
+        check_task(Usage(**given["described"]).task)
         read_pixel_range(given["pixel_range"])
         folder = None if given["output"] is None or given["check"] else Path(given["output"])
         if given["resume"] and not folder and not given["check"]:

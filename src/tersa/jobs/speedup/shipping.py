@@ -32,9 +32,9 @@ def design_of(builder: Builder, candidate: Candidate, activation: OutputActivati
         else:
             stages.append(builder.variant(stage.model))
             close_call = threshold if threshold is not None else close_call
-    design = Design(builder.spec, tuple(stages), close_call)
+    design = Design(builder.spec, tuple(stages), close_call, activation)
     spec = _spec(builder, design)
-    ends = {"activation": activation, "signature": signature_of(builder.original.spec)}
+    ends = {"activation": activation or builder.spec.activation, "signature": signature_of(builder.original.spec)}
     spec = spec.model_copy(update=ends) if isinstance(spec, TracedSpec) else spec
     if candidate.reduced_decoding:
         spec = spec.model_copy(update={"preprocess": spec.preprocess.with_reduced_decoding()})

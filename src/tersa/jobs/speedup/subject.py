@@ -1,5 +1,6 @@
 """The user's model, imported as far as Tersa can. That is its tier, which decides the levers that it gets."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,10 +18,11 @@ from tersa.deploy.result import checked_size
 from tersa.errors import TersaError, Unsupported
 from tersa.graph.from_module import trace_module
 from tersa.jobs.speedup.request import Request
-from tersa.kinds import Kind, model_options, resolve
+from tersa.kinds import Kind, resolve
 from tersa.models.any_spec import signature_of
 from tersa.models.bit_depth import read_pixel_range
 from tersa.models.outputs import OutputActivation
+from tersa.models.picture import Picture
 from tersa.models.spec import Reduction, Step, Wrapper
 from tersa.models.vit import ViT
 from tersa.progress import notice
@@ -67,14 +69,14 @@ class Subject:
         return [*self.original.notes, *[fitted] * self.fitted]
 
 
-def import_subject(request: Request) -> Subject:
+def import_subject(request: Request, examples: Sequence[Picture]) -> Subject:
     """Resolves the model, once."""
     given = request.call.arguments
-    kind = resolve(given["model_or_name"], given["preprocess"], **model_options(given))
+    kind = resolve(given["model_or_name"], examples=examples, **given["described"])
     draft = None if isinstance(request.draft, bool) else resolve(request.draft)
     request.check_output(kind.paths + (draft.paths if draft else ()))
     original, vit, explanation, activation = import_model(kind)
-    task = introduced((original.stated(activation=activation) if activation else original).spec, given["task"])
+    task = introduced((original.stated(activation=activation) if activation else original).spec, kind.given.task)
     tolerance = task.tolerance(request.limits)
     preprocess = task.spec.preprocess.with_range(read_pixel_range(given["pixel_range"]))
     stated = {"task": task.name, "labels": task.labels, "preprocess": preprocess}
@@ -124,7 +126,7 @@ def _check_stated(split: Split, kind: Kind) -> None:
     if split.before and not (kind.given.preprocess or kind.given.has_statistics):
         raise TersaError(
             f"The module changes its input before its {split.backbone} gets it. So it could expect that backbone's "
-            "usual preprocessing, or do a part of it itself. State its input with preprocess=tersa.Preprocess(...)."
+            "usual preprocessing, or do a part of it itself. State its input with --mean and --std."
         )
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tersa.adapt.classes import Classes
 from tersa.adapt.running import original_batch, original_run
+from tersa.adapt.usage import Classes
 from tersa.certify.budget import named_limits
 from tersa.certify.classes import NO_CONDITION
 from tersa.certify.copies import by_answers, by_pixels, check_reading, one_of_each_group

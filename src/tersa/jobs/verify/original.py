@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from tersa.adapt.classes import Classes
 from tersa.adapt.probabilities import in_logits
 from tersa.adapt.source import Original
+from tersa.adapt.usage import Classes
 from tersa.errors import TersaError, Unsupported
 from tersa.jobs.verify.shipped import Shipped
 from tersa.kinds import Kind, Model, resolve
@@ -35,6 +35,8 @@ def find_original(
         weights=weights,
         classes=classes,
         image_size=origin.image_size if origin else None,
+        output_name=origin.output_name if origin else None,
+        scores="probabilities" if spec.activation else origin.scores if origin else None,
         task=task.name,
     )
     try:
