@@ -374,6 +374,16 @@ def test_flags_state_the_rest_and_other_tasks_need_no_classes(tmp_path):
     np.testing.assert_allclose(row["values"], network()(x)[0].detach(), rtol=1e-4)
 
 
+@pytest.mark.parametrize(("last", "files"), [(nn.Softmax(1), {}), (nn.Identity(), {"labels.txt": "a\nb\nc\nd"})])
+def test_a_map_with_a_softmax_or_a_list_of_its_classes_is_a_segmenters(last, files, tmp_path):
+    file = described(tmp_path, files, model=nn.Sequential(nn.Conv2d(3, 4, 1), last))
+    if files:
+        assert list(next(tersa.predict(file, picture(), mean=0, std=1))["shares"]) == CLASSES
+    else:
+        with pytest.raises(tersa.TersaError, match="Pass --classes, with a file of 4 lines"):
+            next(tersa.predict(file, picture(), mean=0, std=1))
+
+
 def with_operator(model):
     model.graph.node[1].domain = "acme"
     model.opset_import.add(domain="acme", version=1)
@@ -421,6 +431,8 @@ def stating(**metadata):
         (stating(**ULTRALYTICS | {"task": "detect"}), STATED, "is a detector"),
         (beside("classes.txt", "a\nb"), {"mean": 0, "std": 1}, "has 4 classes, but classes.txt names 2"),
         (lambda file: beside("labels.txt", "d\nc\nb\na")(stating(**ULTRALYTICS)(file)), {}, "and labels.txt differ"),
+        (stating(**ULTRALYTICS, **{"Image.NominalPixelRange": "Normalized_1_1"}), {}, "differ on how pixels are"),
+        (stating(**{"Image.ColorSpaceGamma": "Linear"}), {}, "Gamma is linear.*Pass --mean and --std"),
         (beside("config.json", "{"), STATED, "config.json cannot be read"),
         (beside("inference.yml", PADDLE.replace("ToCHW", "Pad")), {}, "cannot reproduce its step PadImage"),
         (lambda file: changed(file, with_operator), STATED, "acme:Relu.*custom operators"),

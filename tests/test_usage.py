@@ -81,6 +81,11 @@ def test_the_flags_and_a_preprocess_reach_every_kind_of_model(kind, checkpoint):
         assert next(tersa.predict(model, PHOTO, **options))["score"] == pytest.approx(expected, abs=1e-5)
 
 
+def test_a_librarys_own_transform_checks_ours_only_while_no_option_changes_that(checkpoint):
+    for model in checkpoint, timm.create_model("test_vit"):
+        assert resolve(model).source().transform and not resolve(model, bgr=True).source().transform
+
+
 def test_the_command_line_passes_them_on(cli, checkpoint, tmp_path):
     flags = "--resize", "40,44", "--crop", 32, "--bgr", "--no-antialias", "--json"
     [row] = json.loads(cli("predict", checkpoint, file := write(tmp_path / "a.png", PHOTO), *flags)[1])

@@ -9,6 +9,10 @@ class UnreadableImage(TersaError):
     """One file is of no use. A run over many names it and goes on."""
 
 
+class UnclearScores(TersaError):
+    """A model's outputs could be probabilities, or logits."""
+
+
 class Unsupported(TersaError):
     """A model cannot be rebuilt as one of ours. A job that can run it as it is goes on, and reports the `cause`."""
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tersa.adapt.importer import probe_pixels
 from tersa.adapt.source import Original
 from tersa.adapt.usage import Scores
-from tersa.errors import TersaError
+from tersa.errors import TersaError, UnclearScores
 from tersa.models.outputs import LEAST_CHANCE, LEAST_SHARE, OutputActivation, check_finite, is_finite
 
 ROUNDING = 1e-3  # of a probability, or of their sum
@@ -44,7 +44,7 @@ def find_activation(
     least, greatest = torch.tensor([low, high]).logit(LEAST_CHANCE).tolist()
     if stated or greatest - least >= SURE_SPREAD:
         return "sigmoid"
-    raise TersaError(
+    raise UnclearScores(
         f"On every picture, the model's outputs stay between {low:.3g} and {high:.3g}. They could be probabilities, or "
         "small logits. Pass --scores probabilities or --scores logits or, if they are neither, their --task."
     )

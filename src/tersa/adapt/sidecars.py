@@ -26,8 +26,8 @@ CLASS_KEYS, CLASS_FILES = ("names", "classes", "labels"), ("classes.txt", "label
 CONFIG, PROCESSOR, PADDLE = "config.json", "preprocessor_config.json", "inference.yml"
 METADATA = "the file's metadata"
 PADDLE_STEPS = {"DecodeImage", "ResizeImage", "CropImage", "NormalizeImage", "ToCHWImage"}
-PIXEL_FORMAT, PIXEL_RANGE = "Image.BitmapPixelFormat", "Image.NominalPixelRange"
-CHANNEL_ORDERS = {"gray8": None, "rgb8": "rgb", "rgba8": "rgb", "bgr8": "bgr", "bgra8": "bgr"}
+PIXEL_FORMAT, PIXEL_RANGE, GAMMA = "Image.BitmapPixelFormat", "Image.NominalPixelRange", "Image.ColorSpaceGamma"
+CHANNEL_ORDERS = {"gray8": None, "rgb8": "rgb", "rgba8": "rgb", "bgr8": "bgr"}
 PIXEL_RANGES: dict[str, "Statistics"] = {
     "nominalrange_0_255": ((0,), (1 / 255,)),
     "normalized_0_1": ((0,), (1,)),
@@ -89,7 +89,11 @@ class Sidecars:
                 raise ValueError("they could be for pixels that run from 0 to 1, or from 0 to 255")
             return tuple(mean.tolist()), tuple(std.tolist())
 
-        readers = {METADATA: read, f"{METADATA} {PIXEL_RANGE}": lambda: self._standard(PIXEL_RANGE, PIXEL_RANGES)}
+        def standard() -> Statistics | None:
+            self._standard(GAMMA, {"srgb": None})
+            return self._standard(PIXEL_RANGE, PIXEL_RANGES)
+
+        readers = {METADATA: read, f"its {PIXEL_RANGE}": standard}
         return self._agreed(readers, "mean and std", "Pass --mean and --std.")
 
     def bgr(self) -> bool | None:
@@ -101,6 +105,8 @@ class Sidecars:
     def _standard(self, key: str, meanings: Mapping[str, Found]) -> Found | None:
         """ONNX's own keys for an image, whose case does not matter."""
         stated = {name.lower(): text.strip().lower() for name, text in self.metadata.items()}.get(key.lower())
+        if stated and stated not in meanings:
+            raise ValueError(f"its {key} is {stated}, which Tersa does not make")
         return meanings[stated] if stated else None
 
     def labels(self) -> tuple[str, Labels] | None:

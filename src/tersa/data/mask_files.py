@@ -45,7 +45,8 @@ def find_masks(listing: Listing) -> tuple[Dataset, list[list[int]]]:
     own_names, stated = [names[index] for index in kept], _voc_splits(listing.path)
     splits = places([list(_without_roles(name)[:-1]) for name in own_names], may_be_classes=False)[0]
     splits = [stated.get(Folder(name).stem, split) for name, split in zip(own_names, splits, strict=True)]
-    images = Dataset(own_names, [listing.pictures[index] for index in kept], splits, [UNLABELLED] * len(kept), [])
+    notes = [f"Files that are masks, and so no images: {len(names) - len(kept):,}."] * (len(kept) < len(names))
+    images = Dataset(own_names, [listing.pictures[index] for index in kept], splits, [UNLABELLED] * len(kept), notes)
     return images, [_of_classes(masks.get(index, []), names) for index in kept]
 
 

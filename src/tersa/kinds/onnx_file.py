@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from tersa.adapt.any_module import describe_module
 from tersa.adapt.detectors import refuse_detector
 from tersa.adapt.importer import probe_pixels
@@ -21,6 +23,7 @@ from tersa.graph.onnx_module import LIBRARY, OnnxModule
 from tersa.kinds.base import Given
 from tersa.kinds.traced import TracedKind
 from tersa.models.devices import as_run
+from tersa.models.outputs import TaskName
 from tersa.models.preprocess import Preprocess
 from tersa.options import refuse_options
 from tersa.tasks import find_task
@@ -75,11 +78,18 @@ class OnnxKind(TracedKind):
                 f"{self.file.signature.output}."
             )
         original = replace(describe_module(module, Usage(preprocess=preprocess)), library=LIBRARY, session=module.run)
-        signature, shape = module.file.signature, original.spec.output_shape
-        task = self.sidecars.task or (("segment" if len(shape) > 1 else "classify") if signature.argmax else None)
+        signature, task = module.file.signature, self._task(original.spec.output_shape)
         stated = {"traced": "ONNX file", "signature": signature, "parameters": self.file.parameters, "task": task}
-        original = self.with_activation(given.completed(original.stated(**stated).noting(*notes)))
+        original = self.completed(original.stated(**stated).noting(*notes))
         return original if given.classes is not None or given.only_timed else self._with_labels(original)
+
+    def _task(self, shape: tuple[int, ...]) -> TaskName | None:
+        """An argmax chooses among classes, and a map with a channel for each listed class is a segmenter's."""
+        chooses = self.file.argmax_axis is not None
+        if self.sidecars.task or len(shape) == 1:
+            return self.sidecars.task or ("classify" if chooses else None)
+        listed = None if self.given.task or self.given.classes or self.given.only_timed else self.sidecars.labels()
+        return "segment" if chooses or (listed and len(shape) == 3 and len(listed[1]) in shape[::2]) else None
 
     def _preprocess(self, notes: list[str]) -> Preprocess:
         given, (channels, *sides) = self.given, self.file.shape
@@ -88,6 +98,7 @@ class OnnxKind(TracedKind):
             source, own = stated
             notes.append(f"The preprocessing is read from {source}.")
             own = self._for_bytes(own)
+            self._check_statistics(own, source)
         own = own or self._stretched(notes)
         if not given.preprocess and given.bgr is None and (bgr := self.sidecars.bgr()) is not None:
             notes.append(f"The file's metadata states that its channels are in {'BGR' if bgr else 'RGB'} order.")
@@ -103,6 +114,12 @@ class OnnxKind(TracedKind):
         if None in sides:
             notes.append(f"The file takes any size, and runs here at {preprocess.crop[0]}×{preprocess.crop[1]} alone.")
         return preprocess
+
+    def _check_statistics(self, own: Preprocess, source: str) -> None:
+        if not self.given.has_statistics and (stated := self.sidecars.statistics()):
+            other = own.with_statistics(*stated[1])
+            if not np.allclose([own.mean, own.std], [other.mean, other.std], atol=1e-3):
+                raise TersaError(f"{source} and {stated[0]} differ on how pixels are scaled. Pass --mean and --std.")
 
     def _stretched(self, notes: list[str]) -> Preprocess:
         """Where nothing beside the file says how a picture is resized."""

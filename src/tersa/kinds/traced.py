@@ -15,11 +15,12 @@ from tersa.adapt.running import original_run
 from tersa.adapt.source import FunctionModule, Original, sharing_weights
 from tersa.data.samples import sample_crops
 from tersa.deploy.runner import Runner
-from tersa.errors import UnreadableImage, Unsupported
+from tersa.errors import UnclearScores, UnreadableImage, Unsupported
 from tersa.kinds.base import Kind
 from tersa.measure import saliency
 from tersa.measure.operations import gmacs_of
 from tersa.models.devices import find_device
+from tersa.models.outputs import SOFTMAXES, OutputActivation
 from tersa.models.picture import Picture
 from tersa.models.preprocess import Preprocess
 from tersa.tasks import find_task
@@ -54,15 +55,22 @@ class TracedKind(Kind):
 
     @cached_property
     def _original(self) -> Original:
-        return self.with_activation(self.given.completed(describe_module(self.loaded, self.given)))
+        return self.completed(describe_module(self.loaded, self.given))
 
-    def with_activation(self, original: Original) -> Original:
-        """Finds out whether it gives probabilities, if its task reads scores."""
-        given = self.given
-        if given.only_timed or not find_task(original.spec, given.task).has_classes:
-            return original
-        pictures = _probing_pictures(given.examples, original.spec.preprocess)
-        return original.stated(activation=find_activation(original, pictures, given.scores))
+    def completed(self, original: Original) -> Original:
+        """Adds what the user states, and what the outputs' values show: probabilities, or a softmax at each pixel."""
+
+        def activation(original: Original) -> OutputActivation | None:
+            return find_activation(original, _probing_pictures(given.examples, original.spec.preprocess), given.scores)
+
+        if (given := self.given).only_timed:
+            return given.completed(original)
+        with suppress(UnclearScores):
+            if len(original.spec.output_shape) == 3 and not (given.task or original.spec.task or given.classes):
+                original = original.stated(task="segment" if activation(original) in SOFTMAXES else None)
+        original = given.completed(original)
+        has_scores = find_task(original.spec, given.task).has_classes
+        return original.stated(activation=activation(original)) if has_scores else original
 
     def original(self) -> Original:
         return self._original

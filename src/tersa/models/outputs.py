@@ -8,6 +8,7 @@ import numpy as np
 from tersa.errors import TersaError
 
 OutputActivation = Literal["softmax", "sigmoid", "log_softmax", "log_sigmoid"]
+SOFTMAXES = "softmax", "log_softmax"
 
 LEAST_SHARE = 1e-30  # of a softmax, so that its logit is finite
 LEAST_CHANCE = 2**-16  # of a sigmoid's yes or no; below it, float32's rounding would decide the logit

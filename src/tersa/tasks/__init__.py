@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from tersa.errors import TersaError
 from tersa.models.any_spec import AnySpec
+from tersa.models.outputs import SOFTMAXES
 from tersa.progress import caution, notice
 from tersa.tasks.base import InferenceTask
 from tersa.tasks.classify import Classify
@@ -38,7 +39,7 @@ def find_task(spec: AnySpec, chosen: str | None = None) -> InferenceTask:
         return (Regression if one_per_pixel else Features)(spec, None)
     if spec.task or not spec.outputs:
         return TASKS[spec.task or Embedding.name](spec, ", as the model states" if spec.task else "")
-    if spec.activation in ("softmax", "log_softmax"):
+    if spec.activation in SOFTMAXES:
         return Classify(spec, ", as the model ends in a softmax")
     likeliest = Embedding if spec.labels is None else Multilabel if spec.outputs == 1 or spec.activation else Classify
     return likeliest(spec, None)

@@ -1,12 +1,13 @@
 """Finds the model that a folder was made from, and checks that it is still the same."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 from tersa.adapt.probabilities import in_logits
 from tersa.adapt.source import Original
 from tersa.adapt.usage import Classes
-from tersa.errors import TersaError, Unsupported
+from tersa.errors import TersaError, UnclearScores, Unsupported
 from tersa.jobs.verify.shipped import Shipped
 from tersa.kinds import Kind, Model, resolve
 from tersa.kinds.origin import origin_of, same_outputs
@@ -29,18 +30,22 @@ def find_original(
         raise TersaError(f"The original had the weights {origin.weights}. Name that file with --weights.")
     if origin and origin.classes:
         classes = classes or spec.labels
-    kind = resolve(
+    described = partial(
+        resolve,
         _recorded(shipped) if model is None else model,
         task.spec.preprocess,
         weights=weights,
         classes=classes,
         image_size=origin.image_size if origin else None,
         output_name=origin.output_name if origin else None,
-        scores="probabilities" if spec.activation else origin.scores if origin else None,
         task=task.name,
     )
+    kind = described(scores="probabilities" if spec.activation else origin.scores if origin else None)
     try:
-        original = _described(kind)
+        try:
+            original = _described(kind)
+        except UnclearScores:  # the images that made the folder showed that they are logits
+            original = _described(kind := described(scores="logits"))
     except TersaError as error:
         raise TersaError(f"{error} Name the original of {shipped.folder} with --original.") from error
     if task.drafts and original.spec.activation:
