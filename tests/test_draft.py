@@ -263,7 +263,11 @@ def test_behind_a_draft_that_answers_nearly_all_no_tokens_are_searched(again, mo
     monkeypatch.setattr("tersa.levers.tokens.TokenReduction.search", pytest.fail)
     report = again(max_drop=60)
     assert report["budget_met"] and report["draft"]["share"]["value"] > 0.9
-    assert [trial["description"] for trial in report["frontier"]] == ["the model in fp32", "the model in int8"]
+    assert [trial["description"] for trial in report["frontier"]] == [
+        "the model in fp32",
+        "the model in int8",
+        "the model in int8 with 16-bit inputs",
+    ]
 
 
 @pytest.mark.parametrize("labels", ["right", "swapped", "none outside"])

@@ -12,8 +12,9 @@ from torch.testing import assert_close
 
 from tersa.adapt.from_cnn import import_network
 from tersa.certify.images import ImageSet
+from tersa.jobs.speedup.candidates import Candidate
 from tersa.jobs.speedup.cascade import distil, guards, shapes, views
-from tersa.jobs.speedup.cascade.order import CascadeEstimate, ErrorModel
+from tersa.jobs.speedup.cascade.order import FIRST_RISK, CascadeEstimate, ErrorModel, Option, _in_order
 from tersa.kinds import resolve
 from tersa.measure import ridge
 from tersa.measure.fidelity import kl_divergence
@@ -161,6 +162,16 @@ def test_a_stages_error_model_tells_how_often_it_changes_an_answer():
     thresholds = np.linspace(0, 6, 61)
     costs = [np.where(errors.margins >= least, 50 * errors.risks, 1).mean() for least in thresholds]
     assert cascade.thresholds[0] == pytest.approx(thresholds[np.argmin(costs)], abs=0.1)
+
+
+def test_a_greater_first_risk_leaves_out_the_cautious_drafts_but_not_the_mild_model():
+    def option(spent, time, mild):
+        return Option(time, Candidate((SimpleNamespace(mild=mild),), (), time, spent))
+
+    options = [option(0, 1, True), option(0.01, 0.5, True), option(0.3, 0.4, True)]
+    options += [option(spent, time, False) for spent, time in ((0.015, 0.3), (0.1, 0.2), (0.4, 0.1), (0.9, 0.05))]
+    assert [one.time for one in _in_order(options, FIRST_RISK)] == [1, 0.5, 0.3, 0.2, 0.1, 0.05]
+    assert [one.time for one in _in_order(options, 0.5)] == [1, 0.5, 0.1, 0.05]
 
 
 class Line(loop.Task):

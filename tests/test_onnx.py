@@ -36,6 +36,7 @@ from tersa.kinds import resolve
 from tersa.levers.int8 import Int8
 
 CLASSES = ["a", "b", "c", "d"]
+ML = "ai.onnx.ml"
 STATED = {"mean": 0.5, "std": 0.5, "classes": CLASSES}
 PICTURES = [picture(seed) for seed in range(200)]
 FREE = {"input_names": ["x"], "dynamic_axes": {"x": {0: "n"}}}
@@ -253,6 +254,21 @@ def test_one_of_several_outputs_is_kept_and_layers_in_float_are_named(tmp_path, 
     builder = builder_for(file, output_name="best", **STATED)[1]
     assert Int8((1,)).float_layers(builder) == ["/0/0.0/Conv (Conv)", "/0/0.6/Gemm (Gemm)"]
     assert report["float_layers"] == ["/0/0.6/Gemm (Gemm)"] * (report["chosen"]["precision"] == "int8")
+
+
+def test_scores_that_end_as_a_table_are_read_before_that(tmp_path):
+    """As Custom Vision and Core ML's converter write them."""
+
+    def as_table(model):
+        inputs = [model.graph.output[0].name]
+        model.graph.node.append(
+            onnx.helper.make_node("ZipMap", inputs, ["loss"], domain=ML, classlabels_strings=CLASSES)
+        )
+        model.graph.output[0].CopyFrom(onnx.ValueInfoProto(name="loss"))
+        model.opset_import.add(domain=ML, version=1)
+
+    expected = list(tersa.predict(file := exported(tmp_path / "model.onnx"), PICTURES[:2], **STATED))
+    assert list(tersa.predict(changed(file, as_table), PICTURES[:2], **STATED)) == expected
 
 
 def test_a_damaged_file_gives_a_result_or_a_message(tmp_path):

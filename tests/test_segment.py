@@ -304,10 +304,14 @@ def write_masks(folder, names=PLAIN, stored=Image.fromarray, files=()):
         ({"stored": lambda x: Image.fromarray(2 - x), "files": {"_classes.csv": "v;c\r\n0; =blue\n1;1;\n2; red"}}, {}),
         ({"stored": with_border(255)}, {}),
         ({"names": ("a/{}.png", "b/{}.png")}, {}),
+        ({"names": ("{}.bmp", "{}.png")}, {}),
+        ({"names": ("7a_{}.png", "7a_{}_lesion.png")}, {}),
+        ({"names": ("val/7a_{}.png", "valannot/7a_{}_L.png"), "files": {"train/7a_0.png": picture()}}, {}),
         ({"names": ("test/images/0{}_test.png", "test/1st_manual/0{}_manual1.gif")}, {}),
         ({"names": ("images/{}.png", "truth/{}.png"), "files": {"masks/0.png": picture()}}, {"masks": "truth"}),
         ({"stored": lambda x: shuffled_palette(np.dstack([x] * 3))}, {}),
         ({"stored": lambda x: in_palette(x, [0, 0, 0, 128, 128, 128, 255, 255, 255])}, {}),
+        ({"stored": lambda x: in_palette(x, [0] * 9)}, {}),
         ({"stored": lambda x: in_palette(x, [0, 0, 0, 128, 0, 0, 0, 128, 0])}, {}),
         ({"names": CITYSCAPES, "stored": lambda x: Image.fromarray(np.uint8([7, 8, 11])[x]), "files": HIDDEN}, {}),
         ({"stored": with_border(9)}, {"ignore": 9}),
@@ -338,6 +342,8 @@ def cut_out(white):
         (".png", lambda white: white.quantize(2)),
         (".png", lambda white: white.convert("1")),
         (".png", cut_out),
+        (".png", lambda white: in_palette(np.asarray(white), [0, 0, 0] + [200, 0, 0] * 255)),
+        (".png", lambda white: Image.fromarray(257 * np.uint16(white))),
         (".png", lambda white: Image.fromarray(abs(np.int16(white) - np.arange(32) % 9).astype(np.uint8))),
         (".jpg", lambda white: white.convert("RGB")),
     ],
@@ -350,6 +356,12 @@ def test_white_is_the_second_of_two_classes(suffix, stored, tmp_path):
     found = np.stack([picture(seed, (32, 32)) for seed in range(6)])
     [expected] = reference_iou(masks, found[..., 1] > found[..., ::2].max(-1), [1])
     assert result["iou_by_class"]["green"] == pytest.approx(expected)
+
+
+def test_masks_of_many_classes_and_a_border_are_not_taken_for_soft_black_and_white(tmp_path):
+    write_masks(tmp_path, stored=lambda x: with_border(255)(x + np.arange(32, dtype=np.uint8) % 18))
+    with pytest.raises(tersa.TersaError, match="has the value 2, and the model has 2 classes"):
+        tersa.evaluate(Strongest(lambda x: x[:, :2]), tmp_path, **OPTIONS | {"classes": ["a", "b"]})
 
 
 def test_eval_says_which_folders_it_paired_and_speedup_takes_no_mask_for_an_image(tmp_path):
@@ -401,6 +413,8 @@ def test_a_saved_segmenter_of_probabilities_still_decides_at_a_half(tmp_path, qu
         ({"stored": with_border(9)}, "has the value 9.*--ignore 9"),
         ({"stored": with_border(0, shift=1)}, "--ignore 3.*--reduce-labels"),
         ({"stored": lambda x: Image.fromarray(np.where(x < 2, x + 1, 0).astype(np.uint8))}, "mostly one above"),
+        ({"names": (PLAIN[0], "masks/{}.tif"), "stored": lambda x: Image.fromarray(np.float32(x / 3))}, "no whole"),
+        ({"stored": lambda x: in_palette(x, [9, 0, 0, 0, 0, 0, 0, 9, 0])}, "colour #.*labelmap.txt"),
         ({"stored": coloured}, "colour #000000.*labelmap.txt"),
         ({"stored": coloured, "files": {"labelmap.txt": "cat:0,0,0::"}}, "names 'cat'"),
         ({"files": {"_classes.csv": "Pixel Value, Class\n0, red\ngreen"}}, "_classes.csv, line 3"),

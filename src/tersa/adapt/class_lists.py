@@ -1,4 +1,4 @@
-"""Lists of classes as people keep them: as lines, with or without numbers, or as a table in JSON or Python."""
+"""Lists of classes as people keep them: as lines, with or without numbers, or as a table in JSON, YAML or Python."""
 
 import ast
 import json
@@ -10,12 +10,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from tersa.adapt.usage import Classes
 from tersa.errors import TersaError, first_line
 
 PROMPT = "a photo of a {}."
 MAX_CLASSES, MAX_BYTES = 30_000, 10_000_000
-TABLE_KEYS = "id2label", "names", "classes", "labels", "label_names", "class_names", "label2id", "class_to_idx"
+TABLE_KEYS = "id2label", "label2id", "class_to_idx", "names", "label_names", "classes", "labels", "categories"
+HEADER = re.compile(r"(?i)\W*(id|index|idx|number|class\W?_?id)\W*[,;\t]")
 NUMBERED = re.compile(r"([0-9]{1,9})(\s*[:,;\t]\s*|\.\s+| +)(\S.*)")
 WORDNET_ID = re.compile(r"n[0-9]{8}[ \t]+")
 
@@ -52,6 +55,8 @@ def names_in(table: Any) -> list[str] | None:
         # Keras's and PyTorch's table of ImageNet has a WordNet id before each name.
         return _in_order([(int(n), name[-1] if name and isinstance(name, list) else name) for n, name in table.items()])
     is_list = isinstance(table, Sequence) and not isinstance(table, str)
+    if is_list and table and all(isinstance(entry, Mapping) and entry.keys() >= {"id", "name"} for entry in table):
+        return names_in({entry["id"]: entry["name"] for entry in table})
     return list(map(str, table)) if is_list and all(type(name) in (str, int) for name in table) else None
 
 
@@ -94,11 +99,13 @@ def _read(file: Path) -> Any:
             raise UnicodeError
         if file.suffix.lower() == ".json":
             return json.loads(text)
+        if file.suffix.lower() in (".yaml", ".yml"):
+            return yaml.load(text, yaml.BaseLoader)  # a class may be called "no"
     except UnicodeError as error:
         raise TersaError(f"{file} is not UTF-8. Save it as UTF-8.") from error
-    except (ValueError, RecursionError) as error:
-        raise TersaError(f"{file} is not valid JSON ({first_line(error)}).") from error
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise TersaError(f"{file} is not valid {file.suffix[1:].upper()} ({first_line(error)}).") from error
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         if text.lstrip().startswith(("{", "[")):  # as Python prints it
             return ast.literal_eval(text.strip())
-    return text.split("\n")
+    return text.split("\n")[bool(HEADER.match(text)) :]

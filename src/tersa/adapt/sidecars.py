@@ -176,7 +176,7 @@ class Sidecars:
         sides = _sides(resize.get("resize_short") or resize["size"])
         geometry = {"resize": sides, "keep_shape": bool(resize.get("resize_short"))}  # it rounds the longer side
         by_opencv, kind = resize.get("backend", "cv2").lower() != "pil", (resize.get("interpolation") or "").lower()
-        kind = {"": "bilinear", "linear": "bilinear", "cubic": "bicubic"}.get(kind, kind)
+        kind = "bilinear" if kind in ("", "null", "none", "~", "linear") else kind
         filtering = {"interpolation": kind, "antialias": not by_opencv}
         order = {"bgr": (steps.get("DecodeImage") or {}).get("to_rgb", "true").lower() == "false"}
         return Preprocess.model_validate(stretched(crop, mean, std).model_dump() | geometry | filtering | order)

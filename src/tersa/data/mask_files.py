@@ -21,6 +21,7 @@ OF_MASKS = (
 )
 OF_OBJECTS = r"segmentationobject|(?<=gtfine_)(instance(train)?ids|color)"  # they are not for the classes
 OF_IMAGES = r"(jpeg)?images?|imgs?|leftimg8bit|photos?|dir|trimaps"
+ENDING = re.compile(r"(?:[\s._-][^\W\d_]+\d?)?\.\w+$|$")  # of a name, as in _lesion.bmp, _manual1.gif or .png
 MASK_COLOURS = 64  # at most, in a picture that is known for a mask by its looks
 
 Folder = PurePosixPath
@@ -98,26 +99,26 @@ def _by_name(names: list[str]) -> dict[int, list[int]]:
 
 
 def _by_looks(names: list[str], pictures: Sequence[Picture], known: dict[int, list[int]]) -> list[tuple[int, int]]:
-    """Pairs images with the pictures of a folder of any name, if those have few colours and the same numbers."""
-    of_masks, folders = {index for own in known.values() for index in own}, defaultdict[Folder, list[int]](list)
-    for index, name in enumerate(names):
-        folders[Folder(name).parent] += [index] * (index not in of_masks)
+    """Pairs images with pictures of any folder or ending, if those have few colours and like names."""
+    of_masks, families = {index for own in known.values() for index in own}, defaultdict[object, list[int]](list)
     with_masks = {Folder(names[index]).parent for index in of_masks}
-    flat = {
-        folder: own
-        for folder, own in folders.items()
-        if own and folder not in with_masks and known.keys().isdisjoint(own) and _looks_like_masks(own, names, pictures)
-    }
+    for index, path in enumerate(map(Folder, names)):
+        if index not in of_masks and index not in known and path.parent not in with_masks:
+            families[path.parent, ENDING.findall(path.name)[0]].append(index)
+    flat = [own for own in families.values() if _looks_like_masks(own, names, pictures)]
+    folders = defaultdict[Folder, list[int]](list)
+    for index in sorted(set(range(len(names))).difference(of_masks, *flat)) if flat else ():
+        folders[Folder(names[index]).parent].append(index)
     pairs = list[tuple[int, int]]()
-    for key in _stem, _number:
-        tables = {folder: _keyed(own, names, key) for folder, own in folders.items() if flat and folder not in flat}
-        for folder, own in [*flat.items()]:
-            masks = _keyed(own, names, key)
+    for of_image, of_mask in (_stem, _stem), (_stem, _stem_before_its_ending), (_number, _number):
+        tables = {folder: _keyed(own, names, of_image) for folder, own in folders.items()}
+        for own in [*flat]:
+            masks, home = _keyed(own, names, of_mask), Folder(names[own[0]]).parent
             fitting = [one for one, images in tables.items() if 2 * len(masks.keys() & images.keys()) > len(own)]
-            if fitting := [one for one in fitting if _split(one) == _split(folder)]:
-                images = tables[max(fitting, key=lambda one: _nearness(one, folder))]
+            if fitting := [one for one in fitting if _splits(home) <= _splits(one)]:
+                images = tables[max(fitting, key=lambda one: _nearness(one, home))]
                 pairs += [(images[name], mask) for name, mask in masks.items() if name in images]
-                flat[folder] = []
+                flat.remove(own)
     return pairs
 
 
@@ -142,12 +143,16 @@ def _stem(name: str) -> str:
     return _without_roles(name)[-1]
 
 
+def _stem_before_its_ending(name: str) -> str:
+    return _stem(ENDING.sub(".png", name, count=1))
+
+
 def _number(name: str) -> str:
     """Its first, as in 01_test.tif and 01_manual1.gif."""
     return next(iter(re.findall(r"\d+", Folder(name).stem)), "")
 
 
-def _split(folder: Folder) -> set[str]:
+def _splits(folder: Folder) -> set[str]:
     return set(filter(None, map(split_named, folder.parts)))
 
 

@@ -15,12 +15,13 @@ from tersa.data.rows import read_rows, read_text
 from tersa.errors import TersaError, first_line
 from tersa.models.picture import FORMATS, Picture, upright, upright_size
 
-IGNORED, USUAL_IGNORE, WHITE = -1, 255, 255
+IGNORED, USUAL_IGNORE = -1, 255
+WHITE, WIDE_WHITE = 255, 65_535
 COLOUR = 1 << 24  # is added to a packed colour, so that it is no class's number
 VOC_BORDER = COLOUR + 0xE0E0C0
 LABEL_MAP = re.compile(r"([^:]+):\s*(\d{1,3})\s*,\s*(\d{1,3})\s*,\s*(\d{1,3})\s*(?::.*)?")
 BLUR = 32  # grey levels by which JPEG moves a flat part of a mask
-BLURRED_GREYS, BLURRED_SHARE = 8, 0.2  # soft edges have at least so many greys, on at most this share of the pixels
+BLURRED_GREYS, BLURRED_SHARE = 3, 0.2  # soft edges have at least so many light greys, on at most this share
 CITYSCAPES_IDS = 34  # in its labelIds, of which these are the 19 classes that models learn
 CITYSCAPES_CLASSES = 7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33
 
@@ -40,11 +41,9 @@ def _stored(file: Path) -> Stored:
         with Image.open(file, formats=FORMATS) as mask:
             lossy = mask.format in ("JPEG", "MPO")
             if mask.mode == "P":
-                colours = np.resize(np.array(mask.getpalette(), np.int32), (256, 3))
-                is_grey = np.ptp(colours, axis=1) == 0
-                return Stored(np.asarray(mask), np.where(is_grey, colours[:, 0], _packed(*colours.T)), lossy)
+                return Stored(places := np.asarray(mask).astype(np.int32), _palette(mask, places), lossy)
             if len(mask.getbands()) == 1:
-                return Stored(np.asarray(mask).astype(np.int32), None, lossy)
+                return Stored(_whole_numbers(np.asarray(mask)), None, lossy)
             red, green, blue, alpha = np.moveaxis(np.asarray(mask.convert("RGBA")).astype(np.int32), 2, 0)
     except Exception as error:  # each decoder has errors of its own
         raise TersaError(f"The mask {file} cannot be read: {first_line(error)}.") from error
@@ -52,6 +51,20 @@ def _stored(file: Path) -> Stored:
     if np.ptp(colours) == 0 and np.ptp(alpha):  # it is cut out of one colour
         return Stored(alpha, None, lossy)
     return Stored(green if tint <= BLUR * (green.max() > WHITE - BLUR) else colours, None, lossy)
+
+
+def _palette(mask: Image.Image, places: np.ndarray) -> np.ndarray | None:
+    """One that is blank, or does not tell the places apart, says nothing."""
+    stated = mask.getpalette() or []
+    colours = np.pad(np.array(stated, np.int32), (0, 3 * 256 - len(stated))).reshape(-1, 3)
+    palette, used = np.where(np.ptp(colours, axis=1) == 0, colours[:, 0], _packed(*colours.T)), np.unique(places)
+    return palette if palette.any() and len(np.unique(palette[used])) == len(used) else None
+
+
+def _whole_numbers(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "f" and (values % 1).any():
+        raise ValueError("its values are no whole numbers. Round them to the classes' numbers")
+    return values.astype(np.int32)
 
 
 def _numbered(file: Path) -> dict[int, str]:
@@ -81,7 +94,7 @@ class Survey(NamedTuple):
 
     as_stored: dict[int, Path]
     as_shown: dict[int, Path]  # through their palettes
-    one_palette: bool  # whether no place has two colours
+    palette: set[tuple[int, int]]  # each place that is used, with each colour that it has
     grey_share: float  # of the pixels, that are neither nearly black nor nearly white
     lossy: Path | None
 
@@ -117,20 +130,21 @@ class Masks:
             shown = values if mask.palette is None else mask.palette[values]
             as_stored |= dict.fromkeys(values.tolist(), file)
             as_shown |= dict.fromkeys(shown.tolist(), file)
-            pairs.update(zip(values.tolist(), shown.tolist(), strict=True))
+            pairs.update([] if mask.palette is None else zip(values.tolist(), shown.tolist(), strict=True))
             greys += counts[(shown > BLUR) & (shown < WHITE - BLUR)].sum()
             pixels, lossy = pixels + counts.sum(), file if mask.lossy else lossy
-        return Survey(as_stored, as_shown, len(pairs) == len(as_stored), greys / pixels, lossy)
+        return Survey(as_stored, as_shown, pairs, greys / pixels, lossy)
 
     @cached_property
     def by_place(self) -> bool:
         """Whether a place in a palette is the value. Some writers number the greys or colours as they please."""
-        as_stored, as_shown, one_palette, *_ = self.survey
+        as_stored, as_shown, palette, *_ = self.survey
         by_colour = any(value >= COLOUR for value in self.legend)
-        if by_colour or self.is_black_and_white or not one_palette:
+        black_is_a_class = not self.legend and any((place, 0) in palette for place in range(1, len(self.classes)))
+        if by_colour or self._only_black_and_white(as_shown):
             return False
         if not as_shown.keys() <= self.numbers.keys():
-            return True
+            return len(palette) == len(dict(palette)) and not black_is_a_class
         if as_shown.keys() == {0, WHITE} != as_stored.keys() and self.ignore is None:
             raise TersaError(
                 f"{as_shown[WHITE]} has a palette, whose white could be a class or the pixels to leave out. Add a "
@@ -141,11 +155,17 @@ class Masks:
     @cached_property
     def is_black_and_white(self) -> bool:
         """Whether white is the second of two classes. The edges may be soft, as after JPEG or resizing."""
-        shown = self.survey.as_shown.keys()
+        return self._only_black_and_white(self.holders)
+
+    def _only_black_and_white(self, holders: Mapping[int, Path]) -> bool:
+        shown = holders.keys()
         if len(self.classes) != 2 or self.legend or self.ignore is not None or self.reduce_labels:
             return False
-        soft = (len(shown) >= BLURRED_GREYS or self.survey.lossy) and self.survey.grey_share <= BLURRED_SHARE
-        return WHITE - BLUR < max(shown) <= WHITE and min(shown) >= 0 and bool(soft or shown <= {0, WHITE})
+        if (white := max(shown)) in (WHITE, WIDE_WHITE) and shown <= {0, white}:
+            return True
+        light = [grey for grey in shown if 2 * grey > WHITE]
+        soft = len(light) >= BLURRED_GREYS or (self.survey.lossy and light)
+        return bool(soft and WHITE - BLUR < white <= WHITE and self.survey.grey_share <= BLURRED_SHARE)
 
     @cached_property
     def numbers(self) -> dict[int, int]:
@@ -166,7 +186,7 @@ class Masks:
     def meanings(self) -> dict[int, int]:
         """The class of every value in any mask."""
         if self.is_black_and_white:
-            return {grey: int(2 * grey > WHITE) for grey in range(WHITE + 1)}
+            return {grey: int(2 * grey > WHITE) for grey in self.holders}
         if lossy := self.survey.lossy:
             raise TersaError(
                 f"{lossy} is a JPEG, which blurs the classes' values. Only black and white masks, for two classes, "

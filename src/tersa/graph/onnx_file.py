@@ -20,6 +20,7 @@ from tersa.graph.session import Session
 from tersa.models.traced_spec import InputType, Signature
 
 AFTER_ARGMAX = "Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"  # they leave its numbers as they are
+PACKING = "ZipMap", "QuantizeLinear"  # they turn scores into a table, or into bytes, and are left out
 MAX_FIXED_BATCH = 1024
 
 Axes = tuple[int | None, ...]  # None for one that is free
@@ -194,12 +195,11 @@ def _only_input(path: Path, graph: GraphProto) -> ValueInfoProto:
 
 def _chosen_output(path: Path, graph: GraphProto, named: str | None) -> str:
     outputs = [value.name for value in graph.output]
-    if named is None and len(outputs) == 1:
-        return outputs[0]
-    if named is None or not any(named in node.output for node in graph.node):
+    named = outputs[0] if named is None and len(outputs) == 1 else named
+    if (producer := next((node for node in graph.node if named in node.output), None)) is None or named is None:
         lacking = f"has no output {named!r}. It " if named else ""
         raise TersaError(f"{path} {lacking}gives {', '.join(outputs[:12])}. Pick one with --output-name.")
-    return named
+    return producer.input[0] if producer.op_type in PACKING else named
 
 
 def _argmax_before(graph: GraphProto, name: str) -> NodeProto | None:

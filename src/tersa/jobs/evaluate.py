@@ -10,7 +10,6 @@ from tersa.data.boxes.listing import BoxListing
 from tersa.data.listing import Listing
 from tersa.kinds import Model, resolve, takes_model_options
 from tersa.models.bit_depth import read_pixel_range
-from tersa.models.picture import Picture
 from tersa.options import check_batch_and_threads, refuse_options
 from tersa.progress import takes_progress
 from tersa.tasks import introduced
@@ -46,8 +45,7 @@ def evaluate(
     With `facts`, a language model is asked for facts that are planted in the text. `seed` chooses them.
     """
     check_batch_and_threads(batch, threads)
-    examples = list[Picture]()  # once the data is listed, which takes knowing the kind
-    kind = resolve(model, for_inference=True, examples=examples, **described)
+    kind = resolve(model, for_inference=True, **described)
     task = kind.given.task
     levels = read_pixel_range(pixel_range)
     of_text: dict[str, Any] = {"context": context, "kv_budget": kv_budget, "phi": phi, "prefill": prefill}
@@ -60,7 +58,7 @@ def evaluate(
         return evaluate_text(kind, Path(data), batch, device, threads, **of_text)
     refuse_options(f"{kind.name} is no language model that Tersa could find", **of_text)
     listing = (BoxListing if kind.gives == "boxes" else Listing)(Path(data))  # before a download
-    examples += getattr(listing, "pictures", [])
+    kind.examples = listing.pictures if isinstance(listing, Listing) else ()
     with kind.running(batch, device, threads) as runner:
         meaning = introduced(runner.spec, task, runner.notes)
         spec = runner.spec.model_copy(update={"preprocess": runner.spec.preprocess.with_range(levels)})

@@ -46,8 +46,8 @@ def explain(
     check_batch_and_threads(None, threads)
     target = Path(output)
     _check_paths(Path(image), target, force)
-    kind = resolve(model, examples=[image], **described)
-    task = kind.given.task
+    kind = resolve(model, **described)
+    kind.examples, task = [image], kind.given.task
     levels = read_pixel_range(pixel_range)
     if kind.takes == "text":
         refuse_options("it is for images", label=label, task=task, pixel_range=pixel_range, **kind.given.changes)

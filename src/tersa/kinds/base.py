@@ -47,7 +47,6 @@ class Given(Usage):
     model: Any
     for_inference: bool = False
     only_timed: bool = False  # whether its answers go unread, so that its preprocessing and classes do not matter
-    examples: Sequence[Picture] = ()  # of the user's pictures, on which its outputs can show what they are
     loading_notes: list[str] = field(default_factory=list, init=False)  # what `load` left out or assumed
 
     @property
@@ -146,6 +145,7 @@ class Kind:
 
     takes: Literal["images", "text"] = "images"
     can_detect = False  # whether a detector can be trained on it
+    examples: Sequence[Picture] = ()  # a job's pictures, on which the model's outputs can show what they are
 
     def __init__(self, given: Given) -> None:
         self.given, self.name = given, public_name(given.model)

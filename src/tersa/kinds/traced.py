@@ -61,7 +61,7 @@ class TracedKind(Kind):
         """Adds what the user states, and what the outputs' values show: probabilities, or a softmax at each pixel."""
 
         def activation(original: Original) -> OutputActivation | None:
-            return find_activation(original, _probing_pictures(given.examples, original.spec.preprocess), given.scores)
+            return find_activation(original, _probing_pictures(self.examples, original.spec.preprocess), given.scores)
 
         if (given := self.given).only_timed:
             return given.completed(original)

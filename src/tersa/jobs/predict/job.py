@@ -66,11 +66,11 @@ def predict(
         from tersa.jobs.predict.shards import find_ray, predict_in_shards
 
         find_ray()
-    listed = listed_pictures(images)
-    pictures = [picture for picture, _ in listed]
-    kind = resolve(model, for_inference=True, examples=pictures, **described)
+    kind = resolve(model, for_inference=True, **described)
     task, levels = kind.given.task, read_pixel_range(pixel_range)
     options = row_options(top, min_score, kind.gives == "boxes")
+    listed = listed_pictures(images)
+    kind.examples = pictures = [picture for picture, _ in listed]
     settings = {"top": top, "task": task, "pixel_range": levels, "min_score": min_score, "show_path": show_path}
     writing = None
     if output is not None:

@@ -62,7 +62,8 @@ def speedup(
     `near_copies` is "keep" if future images will look like these, as from a fixed camera, or "merge" if they will not.
     `task` says what the outputs mean. For multilabel, regression and segment, `max_drop` is in flips, and in points of
     R² and of mean IoU.
-    The other options that describe the model, such as `classes` and `preprocess`, are those of `predict`.
+    `weights` is a checkpoint for the named architecture. `classes` names the outputs, or makes CLIP a classifier.
+    `resize`, `crop`, `mean` and their like each change a part of the preprocessing, and `preprocess` all of it.
     `target` is the runtime that the model is made for, and timed and certified in.
     With `check`, nothing is searched, and the report has only the model's tier and task.
     `draft` is a small model to answer the easy images, which trains for `recover` minutes. False gives one stage.

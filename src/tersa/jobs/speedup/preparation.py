@@ -86,7 +86,8 @@ def prepare(request: Request, subject: Subject, listed: Pictures | Listing | Non
     builder.training = splits.training
     baseline = request.target.baseline(subject.original)
     aim = _aim(request, subject, splits, scorer, baseline)
-    scope = Scope(aim, hopeless, one_stage, request.fallback, not request.min_speedup, splits.labelled)
+    has_budget, calibrating = not request.min_speedup, len(splits.calibration)
+    scope = Scope(aim, hopeless, one_stage, request.fallback, has_budget, splits.labelled, calibrating)
     return Job(
         request, subject, origin, sample, table, splits, reference, scorer, scope, drafting, no_draft, baseline, notes
     )

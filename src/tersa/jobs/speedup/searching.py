@@ -24,6 +24,7 @@ class Scope:
     fallback: bool
     has_budget: bool  # and not a speed in its place
     labelled: int  # about how many calibration images the folder labels, where a changed answer need not be lost
+    calibrating: int
 
 
 def search(scorer: Scorer, scope: Scope, drafts: list[Stage]) -> Found:
@@ -32,13 +33,13 @@ def search(scorer: Scorer, scope: Scope, drafts: list[Stage]) -> Found:
         return Found((scorer.exact,) if scope.fallback else ())
     found = Found(tuple(filter(None, [scorer.exact, scorer.rounded])))
     passed_on = share_passed_on(scorer, drafts, scope.labelled) if drafts and scope.has_budget else 1
-    if passed_on <= FEW_PASSED_ON:
-        notice("A draft should answer nearly every image, so no faster fallback is searched for")
-        return found
+    if few := passed_on <= FEW_PASSED_ON:
+        notice("A draft should answer nearly every image, so the fallback is only rounded")
     close_calls = not scope.one_stage and scorer.builder.target.branches
     aim = replace(scope.aim, brief=passed_on <= SOME_PASSED_ON, close_calls=close_calls)
     for lever in scorer.builder.levers:
-        found = found if lever.lossless else lever.search(scorer, found, aim)
+        if lever.precision or not (few or lever.lossless):
+            found = lever.search(scorer, found, aim)
     return found
 
 
@@ -49,5 +50,5 @@ def order(scorer: Scorer, scope: Scope, found: Found, drafts: list[Stage]) -> li
     elif scope.one_stage or scope.hopeless:
         candidates = one_stage(scorer, found.pareto_front)
     else:
-        candidates = cascades(scorer, found, drafts)
+        candidates = cascades(scorer, found, drafts, scope.labelled / scope.calibrating)
     return with_reduced_decoding(candidates, scorer) if scope.has_budget and not scope.hopeless else candidates

@@ -72,7 +72,8 @@ class Subject:
 def import_subject(request: Request, examples: Sequence[Picture]) -> Subject:
     """Resolves the model, once."""
     given = request.call.arguments
-    kind = resolve(given["model_or_name"], examples=examples, **given["described"])
+    kind = resolve(given["model_or_name"], **given["described"])
+    kind.examples = examples
     draft = None if isinstance(request.draft, bool) else resolve(request.draft)
     request.check_output(kind.paths + (draft.paths if draft else ()))
     original, vit, explanation, activation = import_model(kind)

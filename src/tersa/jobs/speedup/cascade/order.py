@@ -23,6 +23,7 @@ FLOAT_PENALTY = 1.15  # likewise for the model's float32 weights, which are four
 OTHER_STAGES = 0.9  # of the time of the candidate before, as other stages err on other images and so may stop the test
 MOST_DRAFTS = 2
 FIRST_RISK = 0.02  # of the budget; each milder candidate would be one more chance to stop, and gain little
+LABELLED_RISK = 0.5  # the same with labels. A few changes can all be losses by chance, where more would cancel.
 HEAVY_TAILS = 1.5  # rounding and merging move a few logits much further than their mean error tells
 BLUR = np.linspace(-1, 1, 32)  # so few images leave gaps among their margins, where a model would seem never to err
 
@@ -95,8 +96,11 @@ class CascadeEstimate:
         return Option(self.penalized_time, candidate)
 
 
-def cascades(scorer: Scorer, found: Found, drafts: list[Stage]) -> list[Candidate]:
-    """The first is the exact plan. Each of the others is the safest that is clearly faster than the one before."""
+def cascades(scorer: Scorer, found: Found, drafts: list[Stage], labelled: float) -> list[Candidate]:
+    """The first is the exact plan. Each of the others is the safest that is clearly faster than the one before.
+
+    `labelled` is the share of the calibration set that the folder labels.
+    """
     budget, branches = cast(DecisionBudget, scorer.budget), scorer.builder.target.branches
     allowed = budget.allowed_changes(scorer.images.original)
     fit = partial(ErrorModel.fit, images=scorer.images, budget=budget)
@@ -120,7 +124,7 @@ def cascades(scorer: Scorer, found: Found, drafts: list[Stage]) -> list[Candidat
         fallbacks |= {one.stages: one for one in (*last.values(), *checked) if one.risks.mean() <= allowed}
         drafted = [_chained(chain, fallback, trade_off) for chain in chains for fallback in fallbacks.values()]
         options += [one.option(allowed) for one in (*checked, *drafted)]
-    return _in_order(options)
+    return _in_order(options, max(FIRST_RISK, LABELLED_RISK * labelled))
 
 
 def share_passed_on(scorer: Scorer, drafts: list[Stage], labelled: int) -> float:
@@ -137,15 +141,14 @@ def share_passed_on(scorer: Scorer, drafts: list[Stage], labelled: int) -> float
     return min(shares)
 
 
-def _in_order(options: list[Option]) -> list[Candidate]:
-    """Of those with next to no risk, only the fastest is tested, and the fastest that a small class would allow."""
+def _in_order(options: list[Option], first_risk: float) -> list[Candidate]:
+    """Of those with little risk, only the fastest is tested, and the fastest that a small class would allow."""
     exact, *others = options
-    safe = [one for one in others if one.candidate.spent <= FIRST_RISK]
-    mild = [one for one in safe if one.candidate.mild]
+    mild = [one for one in others if one.candidate.mild and one.candidate.spent <= FIRST_RISK]
+    safe = [one for one in others if one.candidate.spent <= first_risk]
     opening = [min(some, key=lambda one: one.time) for some in (mild, safe) if some]
-    risky = sorted(
-        (one for one in others if one.candidate.spent > FIRST_RISK), key=lambda one: (one.candidate.spent, one.time)
-    )
+    risky = [one for one in others if one.candidate.spent > first_risk]
+    risky.sort(key=lambda one: (one.candidate.spent, one.time))
     order = [exact]
     for option in *opening, *risky:
         same_stages = option.candidate.stages == order[-1].candidate.stages
