@@ -201,6 +201,7 @@ def test_prompts_that_are_unclear_are_refused(classes, message):
         (".txt", "n02123045 cat\nn07697537 hot dog\nn01622779 owl"),
         (".txt", "{0: 'cat',\n 1: 'hot dog',\n 2: 'owl'}"),
         (".csv", "id;name\n0;cat\n1;hot dog\n2;owl"),
+        (".csv", 'Our classes,,\n"name","id","note"\n"cat","0.0",x\n"hot dog",1,\nowl,2,\n,,'),
         (".yaml", "path: data\nnames:\n  0: cat\n  1: hot dog\n  2: owl"),
         (".json", '[{"id": 1, "name": "cat"}, {"id": 3, "name": "owl"}, {"id": 2, "name": "hot dog"}]'),
         (".json", '["cat", "hot dog", "owl"]'),

@@ -1,12 +1,15 @@
 """Lists of classes as people keep them: as lines, with or without numbers, or as a table in JSON, YAML or Python."""
 
 import ast
+import csv
+import io
 import json
 import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +21,7 @@ from tersa.errors import TersaError, first_line
 PROMPT = "a photo of a {}."
 MAX_CLASSES, MAX_BYTES = 30_000, 10_000_000
 TABLE_KEYS = "id2label", "label2id", "class_to_idx", "names", "label_names", "classes", "labels", "categories"
-HEADER = re.compile(r"(?i)\W*(id|index|idx|number|class\W?_?id)\W*[,;\t]")
+WHOLE_NUMBER = re.compile(r"[0-9]{1,9}(\.0)?")
 NUMBERED = re.compile(r"([0-9]{1,9})(\s*[:,;\t]\s*|\.\s+| +)(\S.*)")
 WORDNET_ID = re.compile(r"n[0-9]{8}[ \t]+")
 
@@ -108,4 +111,19 @@ def _read(file: Path) -> Any:
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         if text.lstrip().startswith(("{", "[")):  # as Python prints it
             return ast.literal_eval(text.strip())
-    return text.split("\n")[bool(HEADER.match(text)) :]
+    tables = (_numbered_rows(text, delimiter) for delimiter in ",;\t" if file.suffix.lower() in (".csv", ".tsv"))
+    if len(rows := max(tables, key=len, default=[])) > 1:
+        return _in_order(rows)
+    return text.split("\n")
+
+
+def _numbered_rows(text: str, delimiter: str) -> list[tuple[int, str]]:
+    """Each row's first number and first name. A title or a header lacks one."""
+    found = list[tuple[int, str]]()
+    with suppress(csv.Error):
+        for row in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True):
+            cells = list(filter(None, map(str.strip, row)))
+            numbers, names = list(filter(WHOLE_NUMBER.fullmatch, cells)), filterfalse(WHOLE_NUMBER.fullmatch, cells)
+            found += [(int(float(number)), name) for number, name in zip(numbers[:1], names, strict=False)]
+        return found
+    return []
