@@ -34,7 +34,7 @@ COLUMNS = {
     "peer": "The fastest int8 peer",
     "peer_changes": "It changes",
     "changes": "Tersa changes",
-    "drop": "Drop in top-1",
+    "drop": "Drop on the labels, in points",
     "slow": "99th percentile, in the peer's times",
     "file": "File, MB",
 }
@@ -67,7 +67,8 @@ class Comparison:
         rows = {}
         for folder, model in models.items():
             outputs = images.outputs(model.session, batch, folder.name)
-            drop = budget.quality(original, outputs, images.labels).get("measured_drop")
+            quality = budget.quality(original, outputs, images.labels)
+            drop = next(filter(None, map(quality.get, ("measured_drop", "true_iou_drop", "true_r2_drop"))), None)
             rows[folder] = {
                 "lead": f"{timings.speedup(str(folder), over=peer):.2f}",
                 "peer": f"{peer.replace(' int8', '')}, {timings.milliseconds(peer).value / batch:.1f} ms",
@@ -103,7 +104,7 @@ def timed(run, pixels):
 
 def changes(task, budget, original, outputs, images):
     """The share of the answers, of the vectors that move far, or of the pixels."""
-    if task.drafts:
+    if task.decides:
         return f"{share_estimate(budget.gaps(original, outputs) <= 0):.1%}"
     if task.name == "embedding":
         return f"{share_estimate(1 - fidelity.cosine(original, outputs) > NEAR):.1%}"

@@ -16,6 +16,7 @@ from itertools import groupby
 from pathlib import Path
 
 import numpy as np
+from cells_models import decoder_segmenter
 from speedup import CALIBRATION_IMAGES, COLUMNS, THREADS, Comparison, print_table, quiet
 from suite_rows import CNNS, ROWS, model_of, true_labels
 from unseen import private_report, search_images, unseen_images
@@ -57,12 +58,12 @@ def lay_out_images(data, home):
 
 
 def make_model(name, data, home):
-    if (home / name).exists():
+    if (home / (name := name.partition("/")[0])).exists():  # the cells' models are made together
         return
     if name == "leaves-vit":
         python(data / "models/merge.py", home / name)
-    elif name == "segmenter":
-        python(HERE / "cells_segmenter.py", data / "cells", home / name)
+    elif name == "cells":
+        python(HERE / "cells_models.py", data / "cells", home / name)
     elif name in CNNS:
         python(
             "-m",
@@ -101,7 +102,8 @@ def measure(names, home, sources):
     spec = tersa.load(first).spec
     count = MAP_CALIBRATION_IMAGES if len(spec.output_shape) > 1 else CALIBRATION_IMAGES
     calibration = search_images(home / ROWS[names[0]].images, spec, private_report(first), count)
-    comparison = Comparison(resolve(model, spec.preprocess, task=options.get("task")).original(), calibration)
+    in_pytorch = decoder_segmenter(home / "cells") if ROWS[names[0]].model == "cells/decoder" else model
+    comparison = Comparison(resolve(in_pytorch, spec.preprocess, task=options.get("task")).original(), calibration)
     for name, (ours, *others) in folders.items():
         row = ROWS[name]
         images = unseen_images(row.unseen and home / row.unseen, home / row.images, spec, private_report(ours))

@@ -36,6 +36,9 @@ class Row:
 
 
 UNLABELLED, LABELLED, VALIDATION, OTHERS = "data/leaves-unlabelled", "data/leaves", "data/leaves/val", "other-leaves"
+MASKS, TEST_MASKS, VALUES, TEST_VALUES = (
+    f"cells/{kind}/{part}" for kind in ("masks", "values") for part in ("given", "test")
+)
 ROWS = {
     "leaves": Row("ViT-B/16 on leaves, no labels", "leaves-vit", UNLABELLED, VALIDATION),
     "reviewed": Row("The same, after the review", "leaves-vit", UNLABELLED, VALIDATION, {}, "leaves", reviewed=True),
@@ -51,19 +54,31 @@ ROWS = {
         "The same, `--min-cosine 0.97`", DINO, "some-photos", "other-photos", {"min_cosine": 0.97}, "dino"
     ),
     "siglip": Row("SigLIP's embeddings", SIGLIP, "some-photos", "other-photos"),
-    "cells": Row(
-        "The cells' segmenter, `--max-drop 5`", "segmenter", "segmenter/train", "segmenter/test", {"max_drop": 5}
+    "cells": Row("The cells' segmenter, `--max-drop 2`", "cells/linear", MASKS, TEST_MASKS, {"max_drop": 2}),
+    "cells-no-masks": Row(
+        "The same with no masks, `--max-drop 5`",
+        "cells/linear",
+        MASKS,
+        TEST_MASKS,
+        {"max_drop": 5, "folder_labels": False},
     ),
+    "decoder": Row("With a decoder, as ONNX, `--max-drop 2`", "cells/decoder", MASKS, TEST_MASKS, {"max_drop": 2}),
+    "red-area": Row("The red cells' area, `--max-drop 10`", "cells/RBC", VALUES, TEST_VALUES, {"max_drop": 10}),
+    "white-area": Row("The white cells' area, `--max-drop 10`", "cells/WBC", VALUES, TEST_VALUES, {"max_drop": 10}),
 }
 
 
 def model_of(row, home):
     """The model, and the options that describe it."""
-    if row.model != "segmenter":
+    if not row.model.startswith("cells/"):
         return (home / row.model if (home / row.model).exists() else row.model), {}
-    from cells_segmenter import CLASSES, PREPROCESS, Segmenter
+    import cells_models as cells
 
-    return Segmenter(home / row.model).eval(), {"task": "segment", "classes": CLASSES, "preprocess": PREPROCESS}
+    if (name := Path(row.model).name) in cells.AREAS:
+        options = {"task": "regression", "classes": [name], "preprocess": cells.SMALL_PREPROCESS}
+        return cells.regression(home / "cells", name), options
+    model = cells.linear_segmenter(home / "cells") if name == "linear" else home / "cells/decoder.onnx"
+    return model, {"task": "segment", "classes": cells.CLASSES, "preprocess": cells.PREPROCESS}
 
 
 def true_labels(home):

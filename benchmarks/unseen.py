@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tersa.certify.images import LabelledImages
+from tersa.certify.images import ImageSet, LabelledImages
 from tersa.data.listing import Listing
 from tersa.jobs.speedup.subject import import_model
 from tersa.kinds import resolve
@@ -28,11 +28,14 @@ def builder_of(model, images, threads, target="onnxruntime", **options):
 
 def read_images(folder, spec, keep=lambda name: True, count=None, change=lambda image: image):
     """Shuffled."""
-    listed, labels = find_task(spec).known_labels(Listing(folder))
+    listed, labels_of = find_task(spec).folder_labels(Listing(folder))
     order = [index for index in np.random.default_rng(0).permutation(len(listed)) if keep(listed.names[index])]
     chosen = listed.subset(order[:count])
     pictures = [spec.preprocess.fit(change(read_image(file))) for file in chosen.pictures]
-    known = {"labels": labels[order[:count]], "splits": np.array(chosen.splits, object)}
+    known = {
+        "labels": labels_of(order[:count], ImageSet.of(pictures, spec.preprocess)),
+        "splits": np.array(chosen.splits, object),
+    }
     return LabelledImages.of(pictures, spec.preprocess, chosen.names, **known)
 
 

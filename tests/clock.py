@@ -40,7 +40,8 @@ def design_seconds(clock, design, runtime, pixels):
     if not design.cascade:
         return len(pixels) * seconds[0]
     logits, drafted = runtime.route(pixels)
-    close = gaps(torch.from_numpy(logits), design.spec.task == "multilabel").numpy() < (design.close_call or 0)
+    multilabel = design.spec.task == "multilabel"
+    close = gaps(torch.from_numpy(logits), multilabel).numpy() < design.close_call if design.close_call else False
     return clock.routing * (sum(seconds[:drafts]) + ~drafted * (seconds[drafts] + close * seconds[-1])).sum()
 
 

@@ -50,6 +50,7 @@ needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 PREPROCESS = Preprocess(resize=(32, 32), crop=(32, 32), interpolation="bilinear", mean=(0.5,) * 3, std=(0.5,) * 3)
+NO_LABELS = np.array(-1)
 
 
 def blocks(page, language):
@@ -90,13 +91,13 @@ def randomized(module, seed=0):
     return module.eval()
 
 
-def tiny_vit(reducer=None, schedule=(), shortcut=True, clca=None, **switches):
+def tiny_vit(reducer=None, schedule=(), shortcut=True, clca=None, labels=tuple("abcde"), task=None, **switches):
     sizes = {"image_size": (32, 32), "patch_size": (4, 4), "width": 32, "depth": 4, "heads": 2, "mlp_width": 64}
     architecture = Architecture(**sizes | {"prefix": 1, "outputs": 5} | switches)
     reduction = Reduction(reducer=reducer, schedule=schedule, shortcut=shortcut)
-    labels = tuple("abcde") if architecture.outputs else None
+    named = {"labels": labels if architecture.outputs else None, "task": task}
     clca = None if clca is None else Clca(**{"stages": stages(architecture.depth)} | clca)
-    spec = Spec(architecture=architecture, reduction=reduction, preprocess=PREPROCESS, labels=labels, clca=clca)
+    spec = Spec(architecture=architecture, reduction=reduction, preprocess=PREPROCESS, clca=clca, **named)
     return randomized(ViT(spec))
 
 
@@ -184,7 +185,7 @@ def forbid_repeats(monkeypatch):
 
 
 def certified(budget, original, new, labels=None):
-    return Certificate(budget.conditions(original, new, np.array(-1) if labels is None else labels)).certified
+    return Certificate(budget.conditions(original, new, NO_LABELS if labels is None else labels)).certified
 
 
 def export_once(patch):

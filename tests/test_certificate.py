@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import scipy
-from helpers import evidence_of, task_of
+from helpers import NO_LABELS, evidence_of, task_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -59,7 +59,7 @@ def errors(random, count, mean, limit):
     """Heavy-tailed, with a variance of `mean` times the outputs'."""
     original = random.standard_normal((count, 1))
     noise = random.standard_t(5, (count, 1)) * (mean * 3 / 5) ** 0.5
-    return ErrorBudget(100 * limit).conditions(original, original + noise, None)
+    return ErrorBudget(100 * limit).conditions(original, original + noise, NO_LABELS)
 
 
 LABELLED_FLIPS = "flips, with labels"  # the widest bound: it has both gains and a ceiling to allow for

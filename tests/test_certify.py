@@ -8,7 +8,18 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import PREPROCESS, SAVED, evidence_of, picture, private_report, task_of, tiny_vit, write, write_pictures
+from helpers import (
+    NO_LABELS,
+    PREPROCESS,
+    SAVED,
+    evidence_of,
+    picture,
+    private_report,
+    task_of,
+    tiny_vit,
+    write,
+    write_pictures,
+)
 from PIL import Image
 
 import tersa
@@ -136,7 +147,7 @@ def test_wrong_labels_stop_both_commands_until_they_are_left_out(checkpoint, pho
 )
 def test_which_classes_are_small_and_lack_images(counts, small, lacking, overlooked):
     logits = np.eye(len(counts))[np.repeat(range(len(counts)), counts)]
-    coverage = Coverage.of(task_of(list(map(str, range(len(counts))))), TopOneBudget(1), logits)
+    coverage = Coverage.of(list(map(str, range(len(counts)))), TopOneBudget(1), logits)
     assert (coverage.small, coverage.lacking, coverage.overlooked) == (small, lacking, overlooked)
 
 
@@ -171,9 +182,9 @@ def test_rounding_does_not_break_an_exact_model_at_a_budget_of_zero():
 def test_a_regression_counts_the_errors_beyond_its_ceiling():
     original = np.random.default_rng(0).normal(size=(2000, 4))
     beyond = np.arange(2000)[:, None] // 6 == np.arange(4)
-    r2, count = ErrorBudget(1).conditions(original, original + 1.1 * beyond, None)
+    r2, count = ErrorBudget(1).conditions(original, original + 1.1 * beyond, NO_LABELS)
     assert r2.holds and not count.holds and count.losses.mean() == pytest.approx(1.2)
-    found = Certificate(ErrorBudget(2).conditions(original, original + 1.1 * beyond, None)).described()
+    found = Certificate(ErrorBudget(2).conditions(original, original + 1.1 * beyond, NO_LABELS)).described()
     text = certificate_text({"certificate": found | {"verdict": "certified", "images": 1, "changed": 0}, "task": ""})
     assert "2 points of R²" in text and "more than one standard deviation on at most 2% of the images" in text
 

@@ -21,9 +21,12 @@ from tersa.measure.fidelity import kl_divergence
 from tersa.models.devices import as_run
 from tersa.tasks import find_task
 from tersa.tasks.classify import TopOneBudget
+from tersa.tasks.heads import LogitHead
 from tersa.training import loop
 from tersa.training.checkpoint import Checkpoint
 from tersa.training.cluster import Cluster
+
+HEAD = LogitHead(5)
 
 
 def answered(run, count):
@@ -80,7 +83,7 @@ def test_distillation_helps_on_unseen_images_and_leaves_its_start_alone(kind, mo
     start = tiny_vit(depth=2) if kind == "vit" else import_network(timm.create_model("test_resnet"))
     before = {name: weight.clone() for name, weight in start.state_dict().items()}
     images, draft = answered(as_run(teacher), 120), shapes.with_new_head(start, find_task(teacher.spec))
-    task = distil.Imitation(images[:80], images[:0], [(False, 0)], distil.frozen_layers(draft), seed=0)
+    task = distil.Imitation(HEAD, images[:80], images[:0], [(False, 0)], distil.frozen_layers(draft), seed=0)
     seen, _ = distil.distil(draft, task, 1e9, Cluster("cpu"), Checkpoint(tmp_path, {}))
     original, new = images[80:].original, images[80:].outputs(as_run(lambda x: draft(x)[0]), 20, "")
     assert seen == 16 * 80 and kl_divergence(original, new).mean() < 0.5 * kl_divergence(original, 0 * new).mean()
@@ -94,7 +97,7 @@ def test_only_a_pretrained_networks_frozen_layers_stay_as_they_are(monkeypatch, 
     assert not distil.frozen_layers(shapes.with_new_head(start, task))
     draft = shapes.with_new_head(randomized(start), task)
     imitation = distil.Imitation(
-        images := answered(as_run(tiny_vit()), 64), images[:0], [(False, 0)], distil.frozen_layers(draft), seed=0
+        HEAD, images := answered(as_run(tiny_vit()), 64), images[:0], [(False, 0)], distil.frozen_layers(draft), seed=0
     )
     distil.distil(draft, imitation, 1e9, Cluster("cpu"), Checkpoint(tmp_path, {}))
     before, after = start.backbone.state_dict(), draft.trunk.backbone.state_dict()
@@ -112,7 +115,10 @@ def test_only_a_pretrained_networks_frozen_layers_stay_as_they_are(monkeypatch, 
     ids=["colour", "up and down", "one corner"],
 )
 def test_only_the_views_that_keep_the_originals_answers_are_used(read, count):
-    assert len(views.orientations(lambda images: read(images.pixels()), answered(read, 32), TopOneBudget(1))) == count
+    assert (
+        len(views.orientations(lambda images: read(images.pixels()), answered(read, 32), HEAD, TopOneBudget(1)))
+        == count
+    )
 
 
 def test_mixed_views_have_the_teachers_own_logits_and_end_with_its_time(monkeypatch):
@@ -130,9 +136,9 @@ def test_mixed_views_have_the_teachers_own_logits_and_end_with_its_time(monkeypa
 
 
 def test_a_mixed_view_is_not_turned_again(monkeypatch):
-    monkeypatch.setattr(distil, "SMALLEST_CROP", 1)
+    monkeypatch.setattr(LogitHead, "smallest_crop", 1)
     images = answered(as_run(tiny_vit()), 2)
-    task = distil.Imitation(images[:1], images[1:], [(False, turns) for turns in range(4)], [], seed=0)
+    task = distil.Imitation(HEAD, images[:1], images[1:], [(False, turns) for turns in range(4)], [], seed=0)
     [(x, targets)] = task.batches([list(range(32))], 0)
     is_mixed = (targets.numpy() == images.original[1]).all(1)
     assert is_mixed.mean() == distil.MIXED_SHARE and (x[is_mixed].numpy() == images[1:].pixels()).all()

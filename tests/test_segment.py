@@ -8,7 +8,18 @@ import torch
 import torch.nn.functional as F
 import torchvision
 import transformers as hf
-from helpers import PREPROCESS, builder_of, certified, needs_chromium, opened, picture, pixels, randomized, write
+from helpers import (
+    NO_LABELS,
+    PREPROCESS,
+    builder_of,
+    certified,
+    needs_chromium,
+    opened,
+    picture,
+    pixels,
+    randomized,
+    write,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -27,7 +38,7 @@ from tersa.levers.tokens import TokenReduction
 from tersa.models.traced_spec import TracedSpec
 from tersa.tasks import find_task
 from tersa.tasks.maps import class_map
-from tersa.tasks.segment import MaskBudget
+from tersa.tasks.mask_budget import MaskBudget
 
 COLOURS = ["red", "<b>green", "=blue"]
 PICTURES = [picture(seed) for seed in range(200)]
@@ -84,8 +95,8 @@ def test_the_budget_is_the_mean_iou_with_the_original():
     original = random.choice(3, (300, 8, 8), p=[0.8, 0.18, 0.02])
     new = np.where(random.random(original.shape) < 0.02, random.choice(4, original.shape), original)
     budget, expected = MaskBudget(2, 5), reference_iou(original, new, range(3)).mean()
-    assert budget.conditions(original, new, None)[0].losses.mean() == pytest.approx(100 * (1 - expected))
-    assert budget.quality(original, new, None)["mean_iou"].value == pytest.approx(expected)
+    assert budget.conditions(original, new, NO_LABELS)[0].losses.mean() == pytest.approx(100 * (1 - expected))
+    assert budget.quality(original, new, NO_LABELS)["mean_iou"].value == pytest.approx(expected)
 
 
 def test_a_small_class_cannot_vanish():
@@ -104,7 +115,7 @@ def test_the_bound_holds_where_a_class_is_lost_whole_in_some_images(share):
         original = np.zeros((200, 8))
         original[:, 0] = random.random(200) < share
         new = original * (random.random((200, 1)) > 0.1)
-        covered += MaskBudget(1, 2).conditions(original, new, None)[0].bound >= true_drop
+        covered += MaskBudget(1, 2).conditions(original, new, NO_LABELS)[0].bound >= true_drop
     assert covered >= 90
 
 
@@ -192,7 +203,7 @@ def fast(tmp_path_factory):
         write(home / f"data/images/{number}.png", one), write(home / f"data/masks/{number}.png", truth(one))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tersa.jobs.speedup.shipping.resident_mb", lambda *_: 1.0)
-        tersa.speedup(home / "own.onnx", home / "data", 6, output=home / "fast", **OPTIONS)
+        tersa.speedup(home / "own.onnx", home / "data", 6, output=home / "fast", folder_labels=False, **OPTIONS)
     return home / "fast"
 
 
@@ -368,7 +379,7 @@ def test_eval_says_which_folders_it_paired_and_speedup_takes_no_mask_for_an_imag
     write_masks(tmp_path, ("scans/{}.png", "expert/{}_b.png"))
     assert "in scans/, and their masks in expert/" in tersa.evaluate(Strongest(), tmp_path, **OPTIONS)["label_source"]
     task = find_task(resolve(Strongest(), **OPTIONS).original().spec)
-    assert task.known_labels(Listing(tmp_path))[0].names == [f"scans/{number}.png" for number in range(6)]
+    assert task.folder_labels(Listing(tmp_path))[0].names == [f"scans/{number}.png" for number in range(6)]
 
 
 def test_a_list_of_a_split_may_have_capitals_and_names_with_spaces(tmp_path):

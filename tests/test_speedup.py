@@ -65,7 +65,7 @@ def scorer_of(min_cosine=0.97, reducer=None):
 
 
 def searched(scorer):
-    return search(scorer, Scope(Aim(1), False, True, True, True, 0, 1), []).pareto_front
+    return search(scorer, Scope(Aim(1), False, True, True, True, 0, 1, np.zeros(0)), []).pareto_front
 
 
 def finished(scorer, pareto_front):

@@ -8,7 +8,7 @@ import pytest
 import timm
 import torch
 import transformers as hf
-from helpers import PREPROCESS, picture, randomized, tiny_vit, write, write_pictures
+from helpers import NO_LABELS, PREPROCESS, picture, randomized, tiny_vit, write, write_pictures
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -168,12 +168,12 @@ def test_the_budgets_follow_their_definitions(seed, outputs, noise, shift):
     def rate(flips, positives):
         return 100 * flips / max(min(positives, 40 - positives) if outputs == 1 else positives, 1)
 
-    quality, many = FlipBudget(1).quality(original, new, None), np.linspace(0.2, 0.8, 601)
+    quality, many = FlipBudget(1).quality(original, new, NO_LABELS), np.linspace(0.2, 0.8, 601)
     assert quality["flips"].value == pytest.approx(rate(*flips_and_positives(0.5)))
     steady = rate(*np.mean([flips_and_positives(threshold) for threshold in many], 0))
     assert quality["expected_flips"].value == pytest.approx(steady, rel=0.03, abs=0.1)
     r2 = min(1 - ((new - original)[:, k] ** 2).mean() / original[:, k].var() for k in range(outputs))
-    assert ErrorBudget(1).quality(original, new, None)["r2_drop"].value == pytest.approx(100 * (1 - r2), abs=1e-6)
+    assert ErrorBudget(1).quality(original, new, NO_LABELS)["r2_drop"].value == pytest.approx(100 * (1 - r2), abs=1e-6)
 
 
 @pytest.mark.parametrize(("task", "labels", "drop"), [(None, ["sick"], 5), ("regression", "ab", 2)])

@@ -299,7 +299,7 @@ OTHERS = {
 def test_every_other_task(folder_with, distinct, case):
     name, shape, outputs, limits, make = OTHERS[case]
     task = find_task(TracedSpec(traced="model", preprocess=PREPROCESS, output_shape=shape), name)
-    task.most_images = IMAGES if task.drafts else 500
+    task.most_images = IMAGES if task.decides else 500
     evidence = for_speedup(folder_with(["all"] * IMAGES), task, Model(outputs), **limits)
     assert shipped(evidence, lambda random: make(outputs, random, 1.02), RUNS) <= AT_MOST
     assert shipped(evidence, lambda random: make(outputs, random, 0.1), GOOD_RUNS) >= USUALLY

@@ -45,27 +45,53 @@ class Budget(Protocol):
         """The images whose answer changed, worst first."""
 
 
-@runtime_checkable
-class DecisionBudget(Budget, Protocol):
-    """On decisions, of which a model can be more or less sure. So a stage can answer the images that it is sure of."""
+class LabelledBudget(Budget, Protocol):
+    """On accuracy, which labels can show. What changes in an image with none counts as lost."""
 
     @property
     def max_drop(self) -> float: ...
 
+    def allowed_changes(self, original: np.ndarray) -> float:
+        """The share of the images whose answer may be wholly wrong."""
+
+    def decisions(self, outputs: np.ndarray) -> np.ndarray:
+        """Returns the answers, in the form of labels."""
+
+
+@runtime_checkable
+class DecisionBudget(LabelledBudget, Protocol):
+    """On decisions, of which a model can be more or less sure. So a stage can answer the images that it is sure of."""
+
     @property
     def multilabel(self) -> bool: ...
-
-    def allowed_changes(self, original: np.ndarray) -> float:
-        """The share of the images whose answer may change."""
 
     def gaps(self, logits: np.ndarray, answering: np.ndarray) -> np.ndarray:
         """Returns by how much these logits back another model's answers. It is negative where they differ."""
 
-    def decisions(self, logits: np.ndarray) -> np.ndarray:
-        """Returns the decisions, in the form of labels."""
-
     def disputed(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Marks each image and output on which the models differ, with no label to say which is right."""
+
+
+def is_known(labels: np.ndarray) -> np.ndarray:
+    """A missing class is UNLABELLED, and a missing value or pixel is NaN."""
+    return ~np.isnan(labels) if labels.dtype.kind == "f" else labels != UNLABELLED
+
+
+def labelled(labels: np.ndarray) -> np.ndarray:
+    """For each image, whether it has any label."""
+    return np.asarray(is_known(labels).any(tuple(range(1, labels.ndim))))
+
+
+def presumed(original: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Each label or, where there is none, the original's answer."""
+    return np.where(is_known(labels), labels, original)
+
+
+def truth_of(original: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """As `presumed`, but the pixels that a true map leaves out stay unknown."""
+    if labels.ndim < 3:
+        return presumed(original, labels)
+    return np.where(is_known(labels).any((1, 2), keepdims=True), labels, original)
 
 
 def decision_losses(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> np.ndarray:

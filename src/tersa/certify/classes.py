@@ -4,14 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import scipy
 
 from tersa.certify.bounds import CONFIDENCE, Condition, clopper_pearson_bound
-from tersa.certify.budget import EXACT, Budget, DecisionBudget, decision_losses
-from tersa.certify.task import Task
+from tersa.certify.budget import EXACT, Budget, DecisionBudget, decision_losses, presumed
 from tersa.data.dataset import UNLABELLED
 
 RECALL_BUDGET = 5  # times the budget: the points of recall that a small class may lose
@@ -23,9 +22,8 @@ NO_CONDITION = "they have no condition of their own"
 ADVISED = 3  # times the images that can just show a class's condition, as only about half of those given calibrate
 
 
-def class_names(task: Task) -> Sequence[str]:
+def class_names(labels: Sequence[str]) -> Sequence[str]:
     """A lone yes-or-no output has two classes."""
-    labels = task.labels or ()
     return (f"not {labels[0]}", labels[0]) if len(labels) == 1 else labels
 
 
@@ -35,11 +33,6 @@ def memberships(decisions: np.ndarray, classes: int) -> np.ndarray:
         return decisions
     column = decisions.reshape(-1, 1)
     return np.where(column == UNLABELLED, np.int8(UNLABELLED), column == np.arange(classes))
-
-
-def presumed(original: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """An image's label or, where it has none, the original's decision."""
-    return np.where(labels == UNLABELLED, original, labels)
 
 
 def even_share_by_chance(total: int, classes: int) -> int:
@@ -56,11 +49,12 @@ class Coverage:
     images: int  # among which they were counted
     limit: float  # on the drop in a small class's recall, in points
     calibrating: int | None  # the size of the calibration set, if they were counted outside it
+    other_cure: ClassVar[str] = ", or to an even share"
 
     @classmethod
     def of(
         cls,
-        task: Task,
+        names: Sequence[str],
         budget: Budget,
         original: np.ndarray,
         labels: np.ndarray | None = None,
@@ -69,7 +63,7 @@ class Coverage:
         """Counts by the original's outputs, where no label says otherwise."""
         if not isinstance(budget, DecisionBudget):
             return cls((), np.zeros(0, np.int64), len(original), math.inf, calibrating)
-        names, decisions = class_names(task), budget.decisions(original)
+        names, decisions = class_names(names), budget.decisions(original)
         counts = memberships(decisions if labels is None else presumed(decisions, labels), len(names)).sum(0)
         return cls(names, counts, len(original), RECALL_BUDGET * budget.max_drop, calibrating)
 
@@ -96,7 +90,7 @@ class Coverage:
     @property
     def shown(self) -> list[int]:
         """The small classes that have images enough for a condition of their own."""
-        return self.small[len(self.lacking) :]
+        return [index for index in self.small if index not in self.lacking]
 
     @cached_property
     def overlooked(self) -> bool:
@@ -106,9 +100,23 @@ class Coverage:
         """
         if not (lacking := self.lacking):
             return False
-        count = int(self.counts[lacking[0]])
+        by_chance = even_share_by_chance(self.counts.sum(), len(self.counts))
+        return self.surely_lacks(lacking[0]) and bool(self.counts[lacking[0]] < by_chance)
+
+    def surely_lacks(self, index: int) -> bool:
+        count = int(self.counts[index])
         at_most = self.calibrating * clopper_pearson_bound(count, self.images) if self.calibrating else count
-        return at_most < self.needed and count < even_share_by_chance(self.counts.sum(), len(self.counts))
+        return at_most < self.needed
+
+    @property
+    def suspects(self) -> list[int]:
+        """The classes that can show a budget to be broken. However few its images, one can show a loss of recall."""
+        return self.small
+
+    def is_learnable(self, more_images: int) -> bool:
+        """Whether a draft would see every class, among these images and so many more."""
+        examples = round(self.counts.sum() * (1 + more_images / self.images))
+        return not len(self.counts) or even_share_by_chance(examples, len(self.counts)) > 0
 
     def conditions(
         self, classes: list[int], before: np.ndarray, after: np.ndarray, labels: np.ndarray
@@ -137,5 +145,5 @@ class Coverage:
         names = "; ".join(f"{self.names[index]} ({self.counts[index]})" for index in lacking)
         return (
             f"These small classes {reason}: {names}. The counts are among {self.images:,} of the images. Bring each "
-            f"class up to {ADVISED * self.needed:,} images, or to an even share."
+            f"class up to {ADVISED * self.needed:,} images{self.other_cure}."
         )

@@ -32,7 +32,7 @@ def by_answers(sample: Sample, seen: Seen, reference: Reference) -> Sample:
     """Parts pictures that get different answers, as those are no copies. The first ever seen names each new group."""
     images = sample.images
     shared = np.flatnonzero(np.isin(images.groups, images.groups[images.groups != images.digests]))
-    if not (sample.task.drafts and len(shared)):
+    if not (sample.task.decides and len(shared)):
         return sample
     ranks = {digest: rank for rank, digest in enumerate(seen.digests)}
     rows = sorted(shared.tolist(), key=lambda row: ranks[images.digests[row]])
@@ -46,7 +46,7 @@ def by_answers(sample: Sample, seen: Seen, reference: Reference) -> Sample:
 
 def most_groups(images: ImageSet, task: Task) -> int:
     """How many groups `by_answers` could leave. It takes no run of the original to tell."""
-    label_sets = min(2 ** len(task.labels or ()), len(images)) if task.drafts else 1
+    label_sets = min(2 ** len(task.labels or ()), len(images)) if task.decides else 1
     answers = len(task.classes) if task.classes else label_sets
     different = images[np.unique(images.digests, return_index=True)[1]]
     return int(np.minimum(np.unique(different.groups, return_counts=True)[1], answers).sum())

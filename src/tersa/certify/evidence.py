@@ -3,16 +3,15 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
 from tersa.certify.bounds import Certificate, Condition
-from tersa.certify.budget import Budget, DecisionBudget, Quality
-from tersa.certify.classes import Coverage, presumed
+from tersa.certify.budget import Budget, DecisionBudget, LabelledBudget, Quality, labelled, truth_of
+from tersa.certify.classes import Coverage
 from tersa.certify.copies import one_of_each_group
 from tersa.certify.images import LabelledImages
-from tersa.certify.labels import labelled
 from tersa.certify.splits import CalibrationSet
 from tersa.certify.task import Task
 from tersa.data.dataset import UNLABELLED
@@ -39,7 +38,7 @@ class Evidence:
     @cached_property
     def coverage(self) -> Coverage:
         images = self.images[self.independent]
-        return Coverage.of(self.task, self.budget, images.original, images.labels)
+        return self.task.coverage(self.budget, images.original, images.labels)
 
     @property
     def readings(self) -> list[np.ndarray]:
@@ -70,15 +69,18 @@ class Evidence:
         labels = (self.images.labels if labels is None else labels)[rows]
         before, after = self.images.original[rows], outputs[rows]
         conditions = self.budget.conditions(before, after, labels)
-        if isinstance(budget := self.budget, DecisionBudget):
+        if classes:
+            budget = cast(LabelledBudget, self.budget)
             conditions += self.coverage.conditions(classes, budget.decisions(before), budget.decisions(after), labels)
         return conditions
 
     def at_best(self, outputs: np.ndarray) -> Certificate:
         """Returns the certificate that there would be if every missing label sided with these outputs."""
-        if not isinstance(self.budget, DecisionBudget):
+        if not self.task.drafts:
             return self.certificate(outputs)
-        return self.certificate(outputs, presumed(self.budget.decisions(outputs), self.images.labels))
+        return self.certificate(
+            outputs, truth_of(cast(LabelledBudget, self.budget).decisions(outputs), self.images.labels)
+        )
 
     def disputes(self, outputs: np.ndarray) -> Disputes:
         """Finds the changed answers that no label decides."""
@@ -86,6 +88,12 @@ class Evidence:
             return {}
         disputed = self.budget.disputed(self.images.original, outputs, self.images.labels)
         return {int(row): disputed[row] for row in np.flatnonzero(disputed.any(1))}
+
+    def disagreement(self, outputs: np.ndarray) -> float | None:
+        """Where true maps or values speak for the changes, a bound on what those would cost with none."""
+        if self.task.decides or not labelled(self.images.labels).any():
+            return None
+        return self.conditions(outputs, self.independent, [], self.task.unlabelled(len(outputs)))[0].bound
 
     def changed(self, outputs: np.ndarray) -> list[int]:
         return self.budget.changed(self.images.original, outputs)
@@ -96,8 +104,9 @@ class Evidence:
     def described(self, certificate: Certificate, changed: list[int]) -> dict[str, Any]:
         """Describes a certificate for a report, without its verdict."""
         count = int(labelled(self.images.labels[changed]).sum())
+        counted = count if self.task.decides else labelled(self.images.labels).any()
         return certificate.described() | {
-            "evidence": "labels" if count else "outputs",
+            "evidence": "labels" if counted else "outputs",
             "images": len(self.images),
             "independent_images": len(self.independent),
             "changed": len(changed),

@@ -15,6 +15,9 @@ from tersa.models.spec import Run
 from tersa.progress import track
 
 Reference: TypeAlias = Callable[["ImageSet"], np.ndarray]  # gives the original's outputs for some images
+LabelReader: TypeAlias = Callable[
+    [list[int], "ImageSet"], np.ndarray
+]  # gives the labels of those at these rows of a list
 
 
 @dataclass(frozen=True, eq=False)

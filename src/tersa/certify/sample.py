@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tersa.certify.images import LabelledImages
+from tersa.certify.images import LabelledImages, LabelReader
 from tersa.certify.task import Task
 from tersa.data.dataset import UNLABELLED, Dataset
 from tersa.data.images import Pictures, find_images, given_pictures
@@ -45,19 +45,21 @@ def listing_of(images: Pictures) -> list[Picture] | Listing:
     return Listing(Path(images)) if isinstance(images, str | os.PathLike) else [*given_pictures(images)]
 
 
-def draw_sample(images: Pictures | Listing | None, task: Task, seed: int, folder_labels: bool = True) -> Sample:
+def draw_sample(images: Pictures | Listing | None, task: Task, seed: int) -> Sample:
     """Draws the images that make and certify a model. A training split comes first."""
-    listed, labels = _listed(images, task, folder_labels)
+    listed, labels = _listed(images, task)
     training, others = _without_training(listed)
     if len(validation := others.split("validation")) >= FEWEST_VALIDATION:
         others = validation
+    elif not task.decides:
+        others = _labelled_splits(others)
     pools = [pool for pool in (training, others) if pool]
     return _drawn(pools, listed, labels, task, seed, set(), _caveats(images, listed, others))
 
 
-def draw_new(images: Pictures | Listing, task: Task, used: np.ndarray, folder_labels: bool = True) -> Sample:
+def draw_new(images: Pictures | Listing, task: Task, used: np.ndarray) -> Sample:
     """Draws images that can check a finished model: none whose digest is `used`, and none of a training split."""
-    listed, labels = _listed(images, task, folder_labels)
+    listed, labels = _listed(images, task)
     others = _without_training(listed)[1]
     sample = _drawn([others], listed, labels, task, 0, set(used.tolist()), _caveats(images, listed, others))
     # The model may have been made from a picture's other decoding.
@@ -76,6 +78,12 @@ def _without_training(listed: Dataset) -> tuple[Dataset, Dataset]:
     return listed.subset([]), listed
 
 
+def _labelled_splits(listed: Dataset) -> Dataset:
+    """Nearly every map or value changes. So a split with no labels would undo what those of another can show."""
+    splits = set(listed.labelled().splits)
+    return listed.subset(index for index, split in enumerate(listed.splits) if split in splits or not splits)
+
+
 def _caveats(images: object, listed: Dataset, certifying: Dataset) -> list[str]:
     if "train" in certifying.splits or (isinstance(images, Listing) and split_named(images.path.name) == "train"):
         return ["Training images were used. If the model was trained on them, it may lose more on new ones."]
@@ -87,7 +95,13 @@ def _caveats(images: object, listed: Dataset, certifying: Dataset) -> list[str]:
 
 
 def _drawn(
-    pools: list[Dataset], listed: Dataset, labels: np.ndarray, task: Task, seed: int, used: set[int], caveats: list[str]
+    pools: list[Dataset],
+    listed: Dataset,
+    labels: LabelReader,
+    task: Task,
+    seed: int,
+    used: set[int],
+    caveats: list[str],
 ) -> Sample:
     preprocess, names = task.spec.preprocess, list[str]()
     spool, skipped, warnings, repeated = Spool(preprocess.crop, preprocess.layers), list[str](), list[str](), 0
@@ -109,8 +123,9 @@ def _drawn(
     row_of = {name: row for row, name in enumerate(listed.names)}
     rows = [row_of[name] for name in names]
     splits = np.array(listed.splits, object)[rows]
-    images = LabelledImages.of(spool, preprocess, names, scored=task.scored, labels=labels[rows], splits=splits)
-    images = _with_reduced(images, spool, [listed.pictures[row] for row in rows])
+    unknown = {"labels": task.unlabelled(len(rows)), "splits": splits}
+    images = LabelledImages.of(spool, preprocess, names, scored=task.scored, **unknown)
+    images = _with_reduced(replace(images, labels=labels(rows, images)), spool, [listed.pictures[row] for row in rows])
     beside_training = "train" in listed.splits and "train" not in pools[-1].splits
     notes = [*listed.notes, *reading_notes(skipped, warnings)]
     return Sample(task, images, listed, beside_training, caveats, notes, skipped, repeated)
@@ -135,19 +150,17 @@ def _random_order(names: list[str], most: int, seed: int) -> np.ndarray:
     return np.argsort([hashlib.sha256(os.fsencode(f"{seed} {name}")).hexdigest() for name in names])
 
 
-def _listed(images: Pictures | Listing | None, task: Task, folder_labels: bool) -> tuple[Dataset, np.ndarray]:
+def _listed(images: Pictures | Listing | None, task: Task) -> tuple[Dataset, LabelReader]:
     if isinstance(images, Listing):
-        if folder_labels or not task.drafts:
-            return task.known_labels(images)
-        listed = replace(images.matched(None), source="Labels: the folder's are not read.")
-        return listed, task.unlabelled(len(listed))
+        return task.folder_labels(images)
     pictures = list[Picture]()
     for image in [] if images is None else given_pictures(images):
         pictures += find_images(image) if isinstance(image, Path) else [image]
     if images is not None and not pictures:
         raise TersaError("The list of images is empty. Pass some, or None to use sample photos.")
     count = len(pictures)
-    return Dataset(_names(pictures), pictures, [None] * count, [UNLABELLED] * count, []), task.unlabelled(count)
+    listed = Dataset(_names(pictures), pictures, [None] * count, [UNLABELLED] * count, [])
+    return listed, lambda rows, _: task.unlabelled(len(rows))
 
 
 def _names(pictures: list[Picture]) -> list[str]:

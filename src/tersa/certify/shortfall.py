@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tersa.certify.bounds import Certificate
-from tersa.certify.budget import Budget
+from tersa.certify.budget import Budget, presumed
 from tersa.certify.evidence import Evidence
 from tersa.certify.images import ImageSet
 from tersa.certify.splits import CalibrationSet, images_to_calibrate
@@ -25,6 +25,7 @@ def shortfall(certificate: Certificate, calibration: CalibrationSet) -> dict[str
     fewest, enough = (certificate.images_needed(len(calibration), in_one_go) for in_one_go in (False, True))
     wider = wider_budget(certificate.described()["conditions"]) if calibration.own else None
     found = {"given_images": calibration.drawn, "outside_training": calibration.beside_training, "wider": wider}
+    found["labelled"] = calibration.labelled > 0 and not calibration.task.decides
     if fewest is None or further(fewest) > room:
         return found | {"fewest_more_images": None, "more_images": None}
     more = min(further(enough), room) if enough else room
@@ -37,6 +38,14 @@ def expected_shortfall(held_back: ImageSet, calibration: CalibrationSet, budget:
     conditions = budget.conditions(outputs, outputs, calibration.task.unlabelled(len(outputs)))
     certificate = Certificate([replace(one, losses=np.resize(one.losses, len(calibration))) for one in conditions])
     return None if certificate.certified else shortfall(certificate, calibration)
+
+
+def could_gain_enough(calibration: CalibrationSet, budget: Budget) -> bool:
+    """Whether a model that gave every label would be certified, as a draft may beat the original's maps or values."""
+    evidence = Evidence.of(calibration, budget)
+    if calibration.task.decides or not calibration.task.drafts:
+        return False
+    return evidence.certificate(presumed(evidence.images.original, evidence.images.labels)).certified
 
 
 def shortfall_of(calibration: CalibrationSet, budget: Budget) -> dict[str, Any] | None:

@@ -7,12 +7,12 @@ from typing import Self
 
 import numpy as np
 
-from tersa.certify.budget import Budget, DecisionBudget
+from tersa.certify.budget import Budget, labelled, presumed
 from tersa.certify.classes import Coverage
 from tersa.certify.copies import by_answers, by_pixels, most_groups, one_of_each_group, unstated_reading
 from tersa.certify.history import History
 from tersa.certify.images import ImageSet, LabelledImages, Reference
-from tersa.certify.labels import GivenLabels, agreeing_with, bear_out, labelled, with_labels
+from tersa.certify.labels import GivenLabels, borne_out, with_labels
 from tersa.certify.sample import FEWEST_TO_SPLIT, Sample
 from tersa.certify.task import Task
 from tersa.data.samples import sample_crops
@@ -41,6 +41,11 @@ class CalibrationSet:
         return len(np.unique(self._images.groups))
 
     @property
+    def labelled(self) -> int:
+        """How many of those have a label."""
+        return int(labelled(self._images.labels[one_of_each_group(self._images)]).sum())
+
+    @property
     def identities(self) -> np.ndarray:
         """The digests of its images and of their groups, which no draft may have learnt."""
         return np.union1d(self._images.groups, self._images.digests)
@@ -50,10 +55,10 @@ class CalibrationSet:
         images = self._images.answered_by(reference)
         return replace(self, _images=with_labels(images, given, self.task, budget, notes))
 
-    def giving_up(self, count: int) -> tuple[ImageSet, Self]:
+    def giving_up(self, count: int) -> tuple[LabelledImages, Self]:
         """Its first images, and a calibration set without them or their near-copies."""
         given = self._images[:count]
-        return given.detached(), replace(self, _images=self._images[~np.isin(self._images.groups, given.groups)])
+        return given, replace(self, _images=self._images[~np.isin(self._images.groups, given.groups)])
 
 
 @dataclass(frozen=True)
@@ -62,8 +67,8 @@ class Splits:
     training: ImageSet  # for drafts to learn from
     calibration: CalibrationSet
     spare: ImageSet  # the rest of a training split
-    spare_labels: np.ndarray  # if the folder labels the calibration set too
-    labelled: int  # how many images of the calibration set it labels
+    labels: dict[np.uint64, np.ndarray]  # of those that do not certify, by their digests
+    labelled: int  # how many images of the calibration set have one, but for those of a review
 
     @property
     def sample_photos(self) -> bool:
@@ -73,9 +78,11 @@ class Splits:
     def coverage(self, budget: Budget, without: int = 0) -> Coverage:
         """The classes of the images that may be read, for a calibration set `without` so many training images."""
         calibration = self.calibration
-        outputs = np.concatenate([part.original for part in (self.held_back, self.training) if part.original.size])
+        parts = [part for part in (self.held_back, self.training) if part.original.size]
+        outputs = np.concatenate([part.original for part in parts])
+        labels = np.concatenate([self.labels_of(part, budget) for part in parts])
         calibrating = len(calibration) - (0 if calibration.beside_training else without)
-        return Coverage.of(calibration.task, budget, outputs, calibrating=calibrating)
+        return calibration.task.coverage(budget, outputs, labels, calibrating)
 
     def overlooks_a_class(self, budget: Budget) -> bool:
         """Whether the images that may be read already show that only a mild model can be certified."""
@@ -94,15 +101,28 @@ class Splits:
         if self.calibration.beside_training:
             return replace(self, training=self.spare)
         training, calibration = self.calibration.giving_up(count)
-        return replace(self, training=training, calibration=calibration, labelled=min(self.labelled, len(calibration)))
+        labels, known = self.labels | _by_digest(training), calibration.labelled
+        return replace(self, training=training.detached(), calibration=calibration, labels=labels, labelled=known)
 
-    def to_learn(self, budget: DecisionBudget) -> tuple[ImageSet, int]:
-        """The training set, with its outputs moved to agree with a training split's labels; and how many those are."""
-        training, task = self.training, self.calibration.task
-        if not (self.calibration.beside_training and bear_out(training.original, self.spare_labels, task, budget)):
-            return training, 0
-        targets = agreeing_with(training.original, self.spare_labels, budget)
-        return replace(training, original=targets), int(labelled(self.spare_labels).sum())
+    def labels_of(self, images: ImageSet, budget: Budget) -> np.ndarray:
+        """For held-back or training images, those that the original bears out.
+
+        Where most changes will count as lost, a model must follow the original even where that is wrong.
+        """
+        task, labels = self.calibration.task, self.calibration.task.unlabelled(len(images))
+        if 2 * self.labelled <= len(self.calibration):
+            return labels
+        for row, digest in enumerate(images.digests):
+            labels[row] = self.labels.get(digest, labels[row])
+        return borne_out(images, labels, task, budget)
+
+
+def with_table(sample: Sample, table: GivenLabels | None) -> Sample:
+    """A table counts as the folder's own labels, unless it may be a review, which must not change the candidates."""
+    if table is None or sample.task.decides:
+        return sample
+    labels = presumed(sample.images.labels, table.of(sample.images, sample.task))
+    return replace(sample, images=replace(sample.images, labels=labels))
 
 
 def split(
@@ -139,11 +159,14 @@ def split(
         order, held_back, spare = firsts.groups, photos[:SAMPLE_CROPS], photos[:0]
     images = _with_near_copies(firsts, others) if others else photos[SAMPLE_CROPS:]
     calibration = CalibrationSet(images, sample.task, bool(others), beside_training, drawn)
-    # Where a changed answer counts as lost, a draft must follow the original even where that is wrong.
-    known = int(labelled(images.labels[one_of_each_group(images)]).sum())
-    labels = spare.labels if known else sample.task.unlabelled(len(spare))
-    splits = Splits(held_back.detached(), spare[:0].detached(), calibration, spare.detached(), labels, known)
+    labels = _by_digest(held_back) | _by_digest(spare)
+    parts = held_back.detached(), spare[:0].detached(), calibration, spare.detached()
+    splits = Splits(*parts, labels, calibration.labelled)
     return splits, History(seen, order, seed)
+
+
+def _by_digest(images: LabelledImages) -> dict[np.uint64, np.ndarray]:
+    return dict(zip(images.digests, images.labels.copy(), strict=True))
 
 
 def _arranged(images: LabelledImages, before: np.ndarray, held: int) -> LabelledImages:

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tersa.certify.bounds import Certificate
+from tersa.certify.bounds import Certificate, Condition
+from tersa.certify.budget import labelled
 from tersa.certify.copies import one_of_each_group, unstated_reading
 from tersa.certify.evidence import Evidence
-from tersa.certify.labels import labelled
+
+FEWEST_TO_BREAK = 10  # images, whose maps or values can show a ratio's spread
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Standing:
     exact: bool = False  # whether it was built to compute what the original does
     mild: bool = False  # whether it has no draft, and drops few tokens
     vouched: float = 0.0  # the share of changed answers that labels spoke for then, at most
+    disagreement: float = 0.0  # the same for maps and values: its drop against the original's own, at most
 
 
 def verdict(evidence: Evidence, outputs: np.ndarray, standing: Standing, near_copies: str | None) -> dict[str, Any]:
@@ -43,11 +46,9 @@ def _judged(evidence: Evidence, outputs: np.ndarray, standing: Standing, merged:
     if standing.exact and evidence.is_exact(outputs):
         return found | {"verdict": "certified" if certificate.certified else "exact"}
 
-    # However few its images, a small class can show that it has lost its recall.
-    unexcused = _without_vouched(evidence, outputs, changed, standing.vouched)
     readings = evidence.readings[:1] if merged else evidence.readings
-    suspects = [one for rows in readings for one in evidence.conditions(unexcused, rows, evidence.coverage.small)]
-    if breach := Certificate([one for one in suspects if len(one.losses)]).breach():
+    suspects = [one for rows in readings for one in _suspects(evidence, outputs, rows, changed, standing)]
+    if suspects and (breach := Certificate(suspects).breach()):
         condition, least = breach
         return found | condition.described() | {"verdict": "broken", "breach": condition.shown(least)}
     if certificate.certified and allowed:
@@ -56,6 +57,22 @@ def _judged(evidence: Evidence, outputs: np.ndarray, standing: Standing, merged:
     needed = None if certificate.certified else certificate.images_needed(count, in_one_go=True)
     more = needed - count if needed and needed <= evidence.task.most_images else None
     return found | {"verdict": "undecided", "more_images": more}
+
+
+def _suspects(
+    evidence: Evidence, outputs: np.ndarray, rows: np.ndarray, changed: list[int], standing: Standing
+) -> list[Condition]:
+    """The conditions on these rows, without the changes that the first labels spoke for."""
+    if not standing.disagreement:
+        unexcused = _without_vouched(evidence, outputs, changed, standing.vouched)
+        return [one for one in evidence.conditions(unexcused, rows, evidence.coverage.suspects) if len(one.losses)]
+    known, suspects = labelled(evidence.images.labels[rows]), []
+    if known.sum() >= FEWEST_TO_BREAK:
+        suspects += evidence.conditions(outputs, rows[known], evidence.coverage.suspects if known.all() else [])
+    if (~known).sum() >= FEWEST_TO_BREAK:
+        drop = evidence.conditions(outputs, rows[~known], [])[0]
+        suspects.append(replace(drop, losses=drop.losses - standing.disagreement))
+    return suspects
 
 
 def _without_vouched(evidence: Evidence, outputs: np.ndarray, changed: list[int], vouched: float) -> np.ndarray:

@@ -31,6 +31,11 @@ Folder = Annotated[Path, Option("--output", "-o", help="The folder to save.")]
 Force = Annotated[bool, Option("--force", help="Replace the files that Tersa wrote in that folder.")]
 Labels = Annotated[Path | None, Option(help="A table of labels for any of the images, such as a review.")]
 NoFolderLabels = Annotated[bool, Option("--no-folder-labels", help="Use no labels but those of --labels.")]
+TrueMasks = Annotated[Path | None, Option(help="The folder of the true masks, if the data has several.")]
+Ignore = Annotated[int | None, Option(help="In masks, the value to leave out.", show_default="255; in depth maps, 0")]
+ReduceLabels = Annotated[
+    bool | None, Option(help="In masks, 0 is left out and the classes count from 1.", show_default="the model's")
+]
 NearCopies = Annotated[
     str | None,
     Option(
@@ -87,6 +92,9 @@ def speedup(
     folder: Annotated[Path | None, Option("--output", "-o", help="The folder to save.")] = None,
     labels: Labels = None,
     no_folder_labels: NoFolderLabels = False,
+    masks: TrueMasks = None,
+    ignore: Ignore = None,
+    reduce_labels: ReduceLabels = None,
     near_copies: NearCopies = None,
     check: Annotated[bool, Option("--check", help="Only say which tier and task the model would get.")] = False,
     target: Annotated[str, Option(help="Where it will run: onnxruntime, openvino, portable or cuda.")] = "onnxruntime",
@@ -160,6 +168,9 @@ def verify(
     classes: Classes = None,
     labels: Labels = None,
     no_folder_labels: NoFolderLabels = False,
+    masks: TrueMasks = None,
+    ignore: Ignore = None,
+    reduce_labels: ReduceLabels = None,
     near_copies: NearCopies = None,
     max_drop: Annotated[float | None, _limit(help="Another budget: points of top-1, IoU or R², or flips.")] = None,
     max_distance: Annotated[float | None, _limit(help="Another budget for embeddings: a cosine distance.")] = None,
@@ -345,11 +356,9 @@ def evaluate(
     batch: TunedBatch = None,
     device: Device = "cpu",
     threads: Threads = None,
-    ignore: Annotated[int | None, Option(help="In masks, the value to leave out.", show_default="255")] = None,
-    reduce_labels: Annotated[
-        bool | None, Option(help="In masks, 0 is left out and the classes count from 1.", show_default="the model's")
-    ] = None,
-    masks: Annotated[Path | None, Option(help="The folder of the true masks, if the data has several.")] = None,
+    ignore: Ignore = None,
+    reduce_labels: ReduceLabels = None,
+    masks: TrueMasks = None,
     context: Annotated[int | None, _tokens(help="The length of a window of text.", show_default="the model's")] = None,
     kv_budget: KvBudget = None,
     phi: Phi = None,

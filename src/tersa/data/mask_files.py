@@ -1,5 +1,6 @@
 """Which of a folder's pictures are a segmenter's true masks, and which image each belongs to."""
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -40,7 +41,7 @@ def find_masks(listing: Listing) -> tuple[Dataset, list[list[int]]]:
     masks = _by_name(names)
     for image, mask in _by_looks(names, listing.pictures, masks):
         masks[image].append(mask)
-    of_masks = {index for own in masks.values() for index in own}
+    of_masks = _places(masks)
     only_masks = {folders[index] for index in of_masks} - {folders[index] for index in masks.keys() - of_masks}
     kept = [index for index in range(len(names)) if index not in of_masks and folders[index] not in only_masks]
     own_names, stated = [names[index] for index in kept], _voc_splits(listing.path)
@@ -51,11 +52,11 @@ def find_masks(listing: Listing) -> tuple[Dataset, list[list[int]]]:
     return images, [_of_classes(masks.get(index, []), names) for index in kept]
 
 
-def with_masks(listing: Listing, chosen: Path | None = None) -> Dataset:
+def with_masks(listing: Listing, chosen: str | os.PathLike[str] | None = None) -> Dataset:
     """The images, each labelled with its mask's place in the listing. `chosen` is the folder of the true masks."""
     images, candidates = find_masks(listing)
     if chosen:
-        candidates = [[one for one in own if _is_in(listing, one, chosen)] for own in candidates]
+        candidates = [[one for one in own if _is_in(listing, one, Path(chosen))] for own in candidates]
     pairs = list[tuple[str, str]]()
     for name, own in zip(images.names, candidates, strict=True):
         if len(own) > 1:
@@ -69,6 +70,10 @@ def with_masks(listing: Listing, chosen: Path | None = None) -> Dataset:
         source += " The images are in {}, and their masks in {}.".format(*map(_homes, zip(*pairs, strict=True)))
     labels = [own[0] if own else UNLABELLED for own in candidates]
     return Dataset(images.names, images.pictures, images.splits, labels, [], source)
+
+
+def _places(masks: dict[int, list[int]]) -> set[int]:
+    return {index for own in masks.values() for index in own}
 
 
 def _is_in(listing: Listing, index: int, folder: Path) -> bool:
@@ -100,10 +105,10 @@ def _by_name(names: list[str]) -> dict[int, list[int]]:
 
 def _by_looks(names: list[str], pictures: Sequence[Picture], known: dict[int, list[int]]) -> list[tuple[int, int]]:
     """Pairs images with pictures of any folder or ending, if those have few colours and like names."""
-    of_masks, families = {index for own in known.values() for index in own}, defaultdict[object, list[int]](list)
-    with_masks = {Folder(names[index]).parent for index in of_masks}
+    of_masks, families = _places(known), defaultdict[object, list[int]](list)
+    mask_folders = {Folder(names[index]).parent for index in of_masks}
     for index, path in enumerate(map(Folder, names)):
-        if index not in of_masks and index not in known and path.parent not in with_masks:
+        if index not in of_masks and index not in known and path.parent not in mask_folders:
             families[path.parent, ENDING.findall(path.name)[0]].append(index)
     flat = [own for own in families.values() if _looks_like_masks(own, names, pictures)]
     folders = defaultdict[Folder, list[int]](list)

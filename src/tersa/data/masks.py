@@ -110,14 +110,12 @@ class Masks:
     reduce_labels: bool  # whether 0 is ignored, and the classes count from 1
 
     def read(self, file: Path, image: Picture) -> np.ndarray:
-        """Upright. One that has the size in which a turned photo is stored gets the same turn."""
         stored, palette, _ = _stored(file)
         values, inverse = np.unique(
             stored if palette is None or self.by_place else palette[stored], return_inverse=True
         )
         mask = np.array([self.meanings[value] for value in values], np.int32)[inverse].reshape(stored.shape)
-        size, orientation = upright_size(image)
-        return np.asarray(upright(Image.fromarray(mask), orientation)) if size == mask.shape != size[::-1] else mask
+        return as_upright(mask, image)
 
     @cached_property
     def survey(self) -> Survey:
@@ -229,6 +227,12 @@ class Masks:
         if value == len(self.classes):
             cure += " If the classes count from 1, and 0 is left out, pass --reduce-labels."
         return TersaError(f"{file} has the value {value}, and the model has {len(self.classes)} classes. {cure}")
+
+
+def as_upright(mask: np.ndarray, image: Picture) -> np.ndarray:
+    """A mask that has the size in which a turned photo is stored gets the same turn."""
+    size, orientation = upright_size(image)
+    return np.asarray(upright(Image.fromarray(mask), orientation)) if size == mask.shape != size[::-1] else mask
 
 
 def _packed(red: Channel, green: Channel, blue: Channel) -> Channel:

@@ -27,11 +27,11 @@ def check_draft_export(draft: Draft, exported: Run, pixels: np.ndarray) -> None:
     """Refuses a draft's export that differs from it. With its fallback, the check would take gigabytes."""
 
     def errors(rows: np.ndarray) -> np.ndarray:
-        actual = Observed.of(rows, draft.spec.classes)
+        actual = Observed.of(rows, draft.raw_width)
         in_uncertainties = abs(actual.uncertainties - expected.uncertainties) / (1 + abs(expected.uncertainties))
-        return np.maximum(_errors(actual.logits, expected.logits), in_uncertainties.max(1))
+        return np.maximum(_errors(actual.raw, expected.raw), in_uncertainties.max(1))
 
-    expected = Observed.of(as_run(draft.observed)(pixels), draft.spec.classes)
+    expected = Observed.of(as_run(draft.observed)(pixels), draft.raw_width)
     _compare(exported, pixels, errors)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tersa.data.boxes.listing import BoxListing
+from tersa.data.label_options import LabelOptions
 from tersa.data.listing import Listing
 from tersa.kinds import Model, resolve, takes_model_options
 from tersa.models.bit_depth import read_pixel_range
@@ -50,11 +51,12 @@ def evaluate(
     levels = read_pixel_range(pixel_range)
     of_text: dict[str, Any] = {"context": context, "kv_budget": kv_budget, "phi": phi, "prefill": prefill}
     of_text |= {"facts": facts or None, "seed": seed, "max_tokens": max_tokens, "tokenizer": tokenizer}
-    of_masks: dict[str, Any] = {"ignore": ignore, "reduce_labels": reduce_labels or None, "masks": masks}
+    labels = LabelOptions(True, masks, ignore, reduce_labels)
     if kind.takes == "text":
         from tersa.text.evaluate import evaluate_text  # a saved classifier needs no torch
 
-        refuse_options("it is for image models", task=task, pixel_range=pixel_range, **kind.given.changes, **of_masks)
+        of_images = kind.given.changes | labels.of_maps
+        refuse_options("it is for image models", task=task, pixel_range=pixel_range, **of_images)
         return evaluate_text(kind, Path(data), batch, device, threads, **of_text)
     refuse_options(f"{kind.name} is no language model that Tersa could find", **of_text)
     listing = (BoxListing if kind.gives == "boxes" else Listing)(Path(data))  # before a download
@@ -62,8 +64,6 @@ def evaluate(
     with kind.running(batch, device, threads) as runner:
         meaning = introduced(runner.spec, task, runner.notes)
         spec = runner.spec.model_copy(update={"preprocess": runner.spec.preprocess.with_range(levels)})
-        if not meaning.gives_masks:
-            refuse_options("it is for a segmenter's masks", **of_masks)
-        given = of_masks | {"reduce_labels": reduce_labels} if meaning.gives_masks else {}
-        result = meaning.evaluate(replace(runner, spec=spec), listing, **given)
+        meaning.read_labels_as(labels)
+        result = meaning.evaluate(replace(runner, spec=spec), listing)
     return result | {"task": meaning.reported, "notes": [*runner.notes, *result["notes"]]}

@@ -1,6 +1,8 @@
-"""A draft: a small classifier, and the uncertainties that say when it must not answer."""
+"""A draft: a small model, and the uncertainties that say when it must not answer."""
 
 import copy
+import math
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -8,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tersa.models.decoder import Decoder
 from tersa.models.networks.base import Classifier
+from tersa.models.outputs import OutputActivation
 from tersa.models.preprocess import LUMA, Preprocess
 from tersa.models.spec import DraftSpec, Spec
 from tersa.models.vit import ViT
@@ -19,19 +23,30 @@ FLAT = 1e-5  # keeps logarithms and quotients finite, as for a blank image
 STATISTICS = 12  # numbers that `image_statistics` gives
 UNCERTAINTIES = 3  # that a new draft has: the margin, and the two guards'
 DEGRADATIONS = 4  # that the detector scores: blur, darkness, compression and noise
+DECODED_MAPS, COARSEST_STRIDE = (
+    3,
+    16,
+)  # a decoder reads so many of a network's maps, and the layers after them never run
+ACTIVATIONS: dict[OutputActivation | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "softmax": lambda x: x.softmax(1),
+    "log_softmax": lambda x: x.log_softmax(1),
+    "sigmoid": torch.sigmoid,
+    "log_sigmoid": F.logsigmoid,
+}
 
 
 class Observed(NamedTuple):
     """All that a draft computes. Each has a row per image."""
 
-    logits: np.ndarray
+    raw: np.ndarray  # the logits, or what `finished` takes
     uncertainties: np.ndarray
     statistics: np.ndarray
     features: np.ndarray
 
     @classmethod
-    def of(cls, rows: np.ndarray, classes: int) -> Self:
-        return cls(*np.split(rows, np.cumsum([classes, UNCERTAINTIES, STATISTICS]), axis=1))
+    def of(cls, rows: np.ndarray, raw_width: int) -> Self:
+        return cls(*np.split(rows, np.cumsum([raw_width, UNCERTAINTIES, STATISTICS]), axis=1))
 
 
 class Draft(nn.Module):
@@ -45,15 +60,22 @@ class Draft(nn.Module):
         super().__init__()
         self.spec, self.preprocess = spec, preprocess
         self.trunk: ViT | Classifier
+        shapes: list[tuple[int, ...]]  # of the trunk's maps
         if isinstance(spec.trunk, Spec):
             with torch.device("meta"):
                 self.trunk = ViT(spec.trunk)
             arch = spec.trunk.architecture
             self.width = len(spec.taps) * (1 + arch.class_token) * arch.width
+            shapes = [(arch.width, *arch.grid)]
         else:
             self.trunk = Classifier(spec.trunk)
             self.trunk.taps = [str(name) for name in spec.taps]
-            self.width = 2 * sum(one.shape[1] for one in self.trunk.blank_maps())
+            shapes = [one.shape[1:] for one in self._used(self.trunk.blank_maps())]
+            self.width = 2 * sum(shape[0] for shape in shapes)
+        shapes = shapes[-DECODED_MAPS:]
+        self.decoder = Decoder([shape[0] for shape in shapes], spec.classes) if spec.map else None
+        self.raw_shape = (spec.classes, *shapes[0][1:]) if spec.map else (spec.classes,)
+        self.raw_width = math.prod(self.raw_shape)
         self.head = nn.Linear(self.width, spec.classes) if spec.new_head else None
         self.detector = nn.Linear(STATISTICS + self.width, DEGRADATIONS)
         for weight in self.detector.parameters():  # or the same draft would not give the same file
@@ -70,18 +92,24 @@ class Draft(nn.Module):
             return cls(spec, preprocess).eval()
 
     def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, C) logits, and (B, F) features."""
-        return self.read(self.resized(pixel_values))
+        """The original's outputs, and (B, F) features."""
+        raw, features = self.read(self.resized(pixel_values))
+        return self.finished(raw), features
+
+    @property
+    def learner(self) -> nn.Module:
+        """The parts that distillation trains."""
+        return self.trunk if self.decoder is None else nn.Sequential(self.trunk, self.decoder)
 
     def observed(self, pixel_values: Tensor) -> Tensor:
         """Each row holds the fields of `Observed`."""
-        logits, features = self(pixel_values)
-        uncertainties = self.uncertainties(pixel_values, logits, features)[:, :UNCERTAINTIES]
-        return torch.cat([logits, uncertainties, image_statistics(pixel_values), features], 1)
+        raw, features = self.read(self.resized(pixel_values))
+        uncertainties = self.uncertainties(pixel_values, raw, features)[:, :UNCERTAINTIES]
+        return torch.cat([raw.flatten(1), uncertainties, image_statistics(pixel_values), features], 1)
 
     @property
     def observed_width(self) -> int:
-        return self.spec.classes + UNCERTAINTIES + STATISTICS + self.width
+        return self.raw_width + UNCERTAINTIES + STATISTICS + self.width
 
     def with_guards(self, weights: dict[str, Tensor]) -> Self:
         """A copy with these weights for its guards."""
@@ -105,24 +133,49 @@ class Draft(nn.Module):
         return x
 
     def read(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """A network's features are each tapped map's means and deviations. A ViT's are its class and mean tokens."""
+        """The raw output, and features: each tapped map's means and deviations, or a ViT's class and mean tokens."""
         if isinstance(self.trunk, Classifier):
-            maps = self.trunk.features(x)
-            return self.trunk.finish(maps), torch.cat([moment for one in maps for moment in moments(one)], 1)
+            maps = self._used(self.trunk.features(x))
+            raw = self.trunk.finish(maps) if self.decoder is None else self.decoder(maps[-DECODED_MAPS:])
+            return raw, torch.cat([moment for one in maps for moment in moments(one)], 1)
         arch, state, taps = self.trunk.spec.architecture, self.trunk.start(x), []
         for block in range(arch.depth):
             state = self.trunk.advance(state, block, block + 1)
             if block in self.spec.taps:
                 taps += [state.x[:, : int(arch.class_token)], patch_mean(state.x, state.sizes, arch.prefix)]
         features = torch.cat(taps, 1).flatten(1)
+        if self.decoder is not None:
+            return self.decoder([state.x[:, arch.prefix :].mT.unflatten(2, arch.grid)]), features
         if self.head is None:
             return self.trunk.finish(state), features
         with full_precision(features):
             return self.head(features.to(self.head.weight.dtype)), features
 
+    def raw_output(self, x: Tensor) -> Tensor:
+        """It spares training the features, where it can."""
+        return self.trunk(x) if self.decoder is None else self.read(x)[0]
+
+    def _used(self, maps: list[Tensor]) -> list[Tensor]:
+        fine = [one for one in maps if COARSEST_STRIDE * (one.shape[2] + 1) > self.spec.size[0]]
+        return fine if fine and self.spec.map else maps
+
+    def scaled(self, raw: Tensor) -> Tensor:
+        """In the original's unit, before any final activation."""
+        if (scale := self.spec.scale) is None:
+            return raw
+        return (raw.movedim(1, -1) * raw.new_tensor(scale.std) + raw.new_tensor(scale.mean)).movedim(-1, 1)
+
+    def finished(self, raw: Tensor) -> Tensor:
+        """The original's output, from a raw one that may be flat."""
+        x, wanted = self.scaled(raw.reshape(-1, *self.raw_shape)), self.spec.map
+        x = ACTIVATIONS[self.spec.activation](F.interpolate(x, wanted.grid, mode="bilinear") if wanted else x)
+        if wanted is None:
+            return x
+        return x.movedim(1, 3) if wanted.layout == "channels_last" else x.reshape(-1, *wanted.shape)
+
     def uncertainties(self, pixel_values: Tensor, logits: Tensor, features: Tensor) -> Tensor:
         """(B, 4), in the order of `Limits`. The draft answers an image only if none is above its limit."""
-        logits = widened(logits)
+        logits = widened(logits).flatten(1)
         rare = torch.zeros_like(logits[:, 0])
         if self.spec.rare:
             rare = logits[:, list(self.spec.rare)].amax(1) - (0 if self.spec.multilabel else logits.amax(1))
@@ -130,7 +183,7 @@ class Draft(nn.Module):
         unfamiliar = (standard - standard @ basis @ basis.T).norm(dim=1)
         seen = torch.cat([image_statistics(pixel_values), widened(features)], 1)
         degraded = F.linear(seen, widened(self.detector.weight), widened(self.detector.bias)).amax(1)
-        margin = -gaps(logits, self.spec.multilabel)
+        margin = -gaps(logits, self.spec.multilabel) if self.spec.decides else torch.zeros_like(unfamiliar)
         if isinstance(self.trunk, ViT):  # its logits' error grows with the residual, so a gap counts for less there
             margin = margin / (unfamiliar.square() / self.width + FLAT)
         return torch.stack([margin, unfamiliar, degraded, rare], 1)

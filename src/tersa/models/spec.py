@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, InstanceOf, NonNegativeInt, PositiveFloat, model_validator
 
 from tersa.models.network_spec import NetworkSpec
-from tersa.models.outputs import TaskName
+from tersa.models.outputs import OutputActivation, TaskName
 from tersa.models.preprocess import Preprocess
 
 MAX_SIZE, MAX_DEPTH = 2**20, 1024
@@ -245,24 +245,55 @@ class Limits(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         return [self.margin, self.unfamiliar, self.degraded, self.rare]
 
 
+class MapShape(BaseModel, frozen=True, extra="forbid"):
+    """An output with some numbers at each position of the picture."""
+
+    shape: tuple[Size, ...]
+    layout: Literal["plane", "channels_first", "channels_last"]
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return self.shape[:2] if self.layout == "channels_last" else self.shape[-2:]
+
+    @property
+    def channels(self) -> int:
+        return {"plane": 1, "channels_first": self.shape[0], "channels_last": self.shape[-1]}[self.layout]
+
+    def planes(self, output: np.ndarray) -> np.ndarray:
+        """Views one image's output as (channels, rows, columns)."""
+        return np.moveaxis(output, 2, 0) if self.layout == "channels_last" else output.reshape(-1, *self.grid)
+
+
+class Scale(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """A draft's quantities, or a map's logits, are its raw outputs times `std`, plus `mean`."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
 class DraftSpec(BaseModel, frozen=True, extra="forbid"):
-    """A small classifier, and when it may answer."""
+    """A small model, and when it may answer."""
 
     trunk: Spec | NetworkSpec  # with no labels, a new head reads the taps; with labels, it has a head of its own
     taps: tuple[NonNegativeInt, ...] | tuple[str, ...]  # a ViT's blocks, or a network's modules, that give features
-    classes: Size
+    classes: Size  # or quantities; in a map, at each position
     directions: Size = 1  # that the features of the training images mostly lie in
     rare: tuple[NonNegativeInt, ...] = ()  # the classes that `limits.rare` watches
     limits: Limits = Limits()
     multilabel: bool = False  # each output is a decision of its own
+    scale: Scale | None = None  # unless they are an image's logits
+    map: MapShape | None = None  # that a decoder gives
+    activation: OutputActivation | None = None  # that a map or a quantity ends in
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         trunk = self.trunk
         if trunk.cascade or trunk.detects or len(trunk.labels or range(self.classes)) != self.classes:
             raise ValueError("a draft's trunk must be a plain model of its classes")
-        if self.classes < 2 and not self.multilabel:
+        if self.classes < 2 and self.decides and not self.multilabel:
             raise ValueError("a draft needs two classes")
+        if self.scale and not len(self.scale.mean) == len(self.scale.std) == self.classes:
+            raise ValueError("a draft needs one scale for each output")
         if isinstance(trunk, Spec):
             blocks = [block for block in range(trunk.architecture.depth) if block in self.taps]
             if trunk.clca or not blocks or list(self.taps) != blocks:
@@ -273,7 +304,12 @@ class DraftSpec(BaseModel, frozen=True, extra="forbid"):
 
     @property
     def new_head(self) -> bool:
-        return self.trunk.labels is None
+        return self.trunk.labels is None and not self.map
+
+    @property
+    def decides(self) -> bool:
+        """Whether its logits show how sure it is of an image. If not, only its guards stop it."""
+        return not (self.scale or self.map)
 
     @property
     def size(self) -> tuple[int, int]:

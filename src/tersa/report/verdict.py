@@ -34,12 +34,13 @@ BOUNDS = {
     "recall_drop": Bounded("Drop in recall, points", "loses {bound} points of its recall of {subject}", ".2f", None),
     "r2_drop": Bounded("Drop in R², points", "loses {bound} points of R²", ".2f", "max_drop"),
     "large_errors": Bounded(
-        "Images with an error above one standard deviation, %",
-        "errs by more than one standard deviation on {bound}% of the images",
+        "Images with an added error above one standard deviation, %",
+        "adds an error of over one standard deviation on {bound}% of the images",
         ".2f",
         "max_drop",
     ),
     "iou_drop": Bounded("Drop in mean IoU, points", "loses {bound} points of mean IoU", ".2f", "max_drop"),
+    "class_iou_drop": Bounded("Drop in IoU, points", "loses {bound} points of its IoU on {subject}", ".2f", None),
     "within_distance": Bounded(
         "Vectors within the distance",
         "keeps {bound} of the vectors within a cosine distance of {subject}",
@@ -56,6 +57,10 @@ BOUNDS = {
     ),
     "recall": Bounded("Recall@10", "keeps a recall@10 of {bound}", ".3f", "min_recall", kept=True),
 }
+TRUTHS = {
+    "segmentation": "masks",
+    "regression": "values",
+}  # the labels of the tasks in which nearly every output changes
 CHANGES = {
     "embedding": "images lost their nearest neighbour from their five nearest",
     "features": "images have a patch that moved far",
@@ -97,7 +102,8 @@ def certificate_text(report: Report) -> str:
     opening += f": with {certificate['confidence']:.0%} confidence, the model"
     if verdict == "certified":  # the choice among candidates keeps this claim, and no tighter one
         claim = _claim(certificate, _limit(certificate))
-        return f"{opening} {claim}. The bound is {certificate['bound']:{form}}, and {changed}.{_backing(certificate)}"
+        bound = f"The bound is {certificate['bound']:{form}}, and {changed}."
+        return f"{opening} {claim}{_truth(report)}. {bound}{_backing(report)}"
     if verdict == "broken":
         claim = _claim(certificate, f"{certificate['breach']:{form}}", beyond=True)
         claim += " if changed answers count as lost" * bool(report["review"])
@@ -105,7 +111,9 @@ def certificate_text(report: Report) -> str:
         claim = _claim(certificate, f"{certificate['bound']:{form}}")
     if verdict == "undecided" and certificate["holds"]:
         return f"{opening} {claim}, but a small class has too few images to show what it loses. {changed}."
-    return f"{opening} {claim}{f', against a budget of {_limit(certificate)}' * bool(verdict)}. {changed}."
+    return (
+        f"{opening} {claim}{_truth(report)}{f', against a budget of {_limit(certificate)}' * bool(verdict)}. {changed}."
+    )
 
 
 def changes_text(report: Report) -> str:
@@ -127,12 +135,25 @@ def _limit(condition: Report) -> str:
     return format(condition["limit"], ".0%" if BOUNDS[condition["figure"]].form.endswith("%") else "g")
 
 
-def _backing(certificate: Report) -> str:
+def _truth(report: Report) -> str:
+    """What a drop in IoU or R² is measured against."""
+    certificate, truth = report["certificate"], TRUTHS.get(report["task"])
+    if not truth:
+        return ""
+    if certificate["evidence"] != "labels":
+        return f" on the original's {truth}"
+    partly = certificate["changed_labelled"] < certificate["changed"]
+    return f" on the true {truth}" + ", and on the original's where those are missing" * partly
+
+
+def _backing(report: Report) -> str:
     """What the secondary conditions add to a certified model's claim."""
-    backing = [one for one in certificate["conditions"] if one["secondary"]]
+    backing = [one for one in report["certificate"]["conditions"] if one["secondary"]]
     classes = [one for one in backing if one["subject"]]
     if len(classes) > 1:
-        classes = [classes[0] | {"subject": f"each of {len(classes)} small classes"}]
+        classes = [
+            classes[0] | {"subject": f"each of {len(classes)} {'small ' * (report['task'] not in TRUTHS)}classes"}
+        ]
     ceiling = ", and the bound speaks only for losses up to that size"
     claims = [_claim(one, _limit(one)) + ceiling for one in backing if not one["subject"]]
     claims += [_claim(one, _limit(one)) for one in classes]
@@ -156,7 +177,22 @@ def advice(report: Report, folder: str) -> list[str]:
             f"original. Open {folder}.work/review.html, or fill in {review['file']} beside it. Then repeat the command "
             "with --resume --labels FILE."
         )
+    if outlook := report["with_labels"]:
+        speed = f"With a draft, the model would be about {outlook['speedup']:.0f}× as fast as the original."
+        lines.append(f"{speed} {labels_advice(outlook, report['task'])}")
     return lines
+
+
+def labels_advice(outlook: Report, task: str) -> str:
+    """Says how near a draft comes, and about how many true masks or values would certify it."""
+    truth, loss = TRUTHS[task], BOUNDS[outlook["figure"]].claim.format(bound=f"{outlook['drop']:.1f}")
+    text = f"The draft {loss} on the original's {truth}, but on true ones it may lose nothing."
+    if not outlook["labels"]:
+        return f"{text} To show that at this budget would take more images than Tersa can use."
+    return (
+        f"{text} If so, about {outlook['labels']:,} would decide, and {outlook['fewest_labels']:,} might. Put so many "
+        f"images with true {truth} in a folder `val`, and the others in `train`. Then repeat the command with --resume."
+    )
 
 
 def shortfall_lines(shortfall: Report) -> list[str]:
@@ -166,9 +202,10 @@ def shortfall_lines(shortfall: Report) -> list[str]:
     cause = f"{given:,} different images{where} are too few" if given else "There are no images"
     lines = ["No faster model can be certified at this budget, with any number of images that Tersa can use."]
     if more:
+        kind = "with labels like the others" if shortfall["labelled"] else "which need no labels"
         lines = [
             f"{cause} to certify a faster model at this budget. That takes {given + fewest:,} at the least. To decide "
-            f"in one go, add about {more:,}, which need no labels. {ONE_LOOK}"
+            f"in one go, add about {more:,}, {kind}. {ONE_LOOK}"
         ]
     if wider := shortfall["wider"]:
         flags = " ".join(f"{flag_of(keyword)} {value:g}" for keyword, value in wider.items())

@@ -4,7 +4,7 @@ import numpy as np
 
 from tersa.report.frame import Report, render_page
 from tersa.report.speedup import FIGURES
-from tersa.report.verdict import ONE_LOOK, changes_text
+from tersa.report.verdict import ONE_LOOK, TRUTHS, changes_text
 
 VERIFY_REPORT_VERSION = 1
 SHARES = "classification", "multilabel"  # the tasks whose mix of answers is a share for each label
@@ -58,6 +58,9 @@ def advice(report: Report, folder: str) -> list[str]:
             f"A changed answer counts as lost until a label says otherwise. Labels for {review['images']:,} images "
             f"{effect}: open {folder}/review.html, and then add --labels FILE."
         )
+    truth = TRUTHS.get(report["task"])
+    if truth and certificate["labels_could_certify"]:
+        lines.append(f"What changes in an image with no label counts as lost. True {truth} could certify the model.")
     if more := certificate["more_images"]:
         lines.append(f"About {more:,} more images would certify it, if they lose as these do. {ONE_LOOK}")
     elif certificate["verdict"] == "broken":

@@ -41,7 +41,7 @@ class Variant:
 
     @property
     def gmacs(self) -> float:
-        if self.is_draft:
+        if self.is_draft and not self.module.spec.map:
             return count_gmacs(self.module.spec.trunk)
         return count_gmacs(self.module.spec) if isinstance(self.module, ViT) else graph_gmacs(self.root.graph)
 

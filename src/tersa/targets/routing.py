@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir import DataType, Graph, Value
 
 from tersa.graph.files import SCORES
-from tersa.graph.from_draft import gap
+from tersa.graph.from_draft import activated, finished, gap
 from tersa.graph.nodes import static_shape, takes_one_image
 from tersa.graph.plain import spell_out
 from tersa.graph.saving import onnx_bytes
@@ -16,19 +16,11 @@ from tersa.graph.session import DRAFTED
 from tersa.graph.writer import BATCH, Writer
 from tersa.models.any_spec import signature_of
 from tersa.models.draft import UNCERTAINTIES
-from tersa.models.outputs import OutputActivation
 from tersa.models.spec import output_name
 from tersa.targets.design import Design
 
 FAMILIAR, DOUBT = "familiar", "doubt"  # the second output of a draft alone, and of a draft in a file of its own
 GUARDED = 1e30  # the doubt about an image that a guard stops
-ACTIVATIONS: dict[OutputActivation | None, tuple[str, ...]] = {
-    None: (),
-    "softmax": ("Softmax",),
-    "sigmoid": ("Sigmoid",),
-    "log_softmax": ("LogSoftmax",),
-    "log_sigmoid": ("Neg", "Softplus", "Neg"),
-}
 
 
 def file_for_any_batch(design: Design) -> bytes:
@@ -67,7 +59,7 @@ def draft_graph_with_doubt(design: Design) -> Graph:
     writer, pixels = _start(design, 1)
     result, doubt = _stage(design, 0, writer, pixels)
     graph = _finish(design, writer, result, {DOUBT: doubt})
-    graph.outputs[0].name = output_name(design.spec)
+    graph.outputs[0].name = "logits"
     return graph
 
 
@@ -97,14 +89,12 @@ def _stage(design: Design, number: int, writer: Writer, pixels: Value) -> tuple[
     stage, doubt = design.stages[number], None
     [result] = writer.inline(f"{number}/", stage.graph, pixels)
     if stage.is_draft:
-        classes, limits = stage.module.spec.classes, stage.module.spec.limits
-        doubt = _guarded(writer, writer.slice(result, classes, classes + UNCERTAINTIES), limits.values)
-        result = writer.slice(result, stop=classes)
+        width, limits = stage.module.raw_width, stage.module.spec.limits
+        doubt = _guarded(writer, writer.slice(result, width, width + UNCERTAINTIES), limits.values)
+        result = finished(writer, stage.module, writer.slice(result, stop=width))
     elif number < len(design.stages) - 1:
         doubt = writer.op("Neg", gap(writer, result, design.spec.task == "multilabel"))
-    for operator in ACTIVATIONS[design.undone]:
-        result = writer.op(operator, result)
-    return result, doubt
+    return activated(writer, result, design.undone), doubt
 
 
 def _guarded(writer: Writer, uncertainties: Value, limits: list[float]) -> Value:

@@ -1,30 +1,39 @@
 """What a job may ask about a model's outputs. Nothing here imports torch."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, get_args
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, cast, get_args
 
 import numpy as np
 from PIL import Image
 
 from tersa.adapt.imagenet import default_labels
 from tersa.certify.budget import Budget, Quality, Tolerance
-from tersa.certify.images import ImageSet, Reference
+from tersa.certify.classes import Coverage, class_names
+from tersa.certify.images import ImageSet, LabelReader, Reference
+from tersa.certify.label_checks import ClassCheck, LabelCheck
 from tersa.data.dataset import UNLABELLED, Dataset
+from tersa.data.label_options import LabelOptions
 from tersa.data.listing import Listing
+from tersa.data.mask_files import find_masks, with_masks
 from tersa.data.stream import Stream, reading_notes
 from tersa.deploy.runner import Runner
 from tersa.errors import TersaError
 from tersa.models.any_spec import AnySpec
 from tersa.models.outputs import TaskName
-from tersa.models.picture import Picture
-from tersa.options import flag_of
-from tersa.progress import notice
+from tersa.models.picture import Picture, upright_size
+from tersa.options import flag_of, refuse_options
+from tersa.progress import notice, track
 from tersa.report.drawing import draw_caption
-from tersa.tasks.maps import refuse_map
+from tersa.tasks.maps import Grid, refuse_map
+
+if TYPE_CHECKING:
+    from tersa.tasks.heads import Head
 
 Row = dict[str, Any]
 
+NOT_READ = "Labels: the folder's are not read."
 ROUNDING = 2e-3  # relative, between two exports of one model
 
 
@@ -44,7 +53,12 @@ class InferenceTask:
     most_images = 1000  # that are drawn; a loss that is rare and large needs more to bound it
     resizes = False  # whether its model may work on a smaller picture, inside its file
     gives_masks = False  # whether its rows have a `mask` for --masks, and `eval` reads true ones
-    drafts = False  # whether its budget is a DecisionBudget
+    reads_maps = False  # whether its labels are pictures beside the images
+    drafts = False  # whether its budget is a LabelledBudget, and it has a draft's head
+    decides = False  # whether that is a DecisionBudget
+    sampling = ""  # tells the work that `scored` kept in one form from that in another
+    label_options = LabelOptions()
+    grid: Grid  # on which a map is scored
 
     def __init__(self, spec: AnySpec, basis: str | None) -> None:
         """`basis` says who stated the task. It is None if Tersa assumed it."""
@@ -59,6 +73,11 @@ class InferenceTask:
     def classes(self) -> Sequence[str] | None:
         """The classes, if each image has just one."""
         return None
+
+    def read_labels_as(self, options: LabelOptions) -> None:
+        if not self.reads_maps:
+            refuse_options("it is for true masks or maps", **options.of_maps)
+        self.label_options = options
 
     @property
     def introduction(self) -> str:
@@ -94,7 +113,7 @@ class InferenceTask:
         """Figures on how far the original's own outputs move for next to no reason, to compare the others with."""
         return {}
 
-    def class_rows(self, original: np.ndarray, new: np.ndarray) -> list[Row]:
+    def class_rows(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> list[Row]:
         """Returns the IoU of each class for the report, if the outputs are masks."""
         return []
 
@@ -127,6 +146,52 @@ class InferenceTask:
         """The images, and those of their labels that the budget can use."""
         listed = listing.matched(self.classes)
         return listed, np.array(listed.labels, np.int64)
+
+    def folder_labels(self, listing: Listing) -> tuple[Dataset, LabelReader]:
+        """The same for a folder. Only the labels of the images that are drawn need to be read."""
+        if self.drafts and not self.label_options.folder_labels:
+            listed = find_masks(listing)[0] if self.reads_maps else listing.matched(None)
+            return replace(listed, source=NOT_READ), lambda rows, _: self.unlabelled(len(rows))
+        if self.reads_maps:
+            listed = with_masks(listing, self.label_options.masks)
+            return listed, lambda rows, images: self._sampled_maps(listing, listed.subset(rows), images)
+        listed, labels = self.known_labels(listing)
+        return listed, lambda rows, _: labels[rows]
+
+    def map_reader(self, listing: Listing, files: list[Path]) -> Callable[[Path, Picture], np.ndarray]:
+        """It reads the true map in one of these files for its image, with NaN where that is left out."""
+        raise NotImplementedError
+
+    def _sampled_maps(self, listing: Listing, drawn: Dataset, images: ImageSet) -> np.ndarray:
+        """At the pixels on which the images' outputs are scored."""
+        labels, places = self.unlabelled(len(images)), enumerate(drawn.labels)
+        files = {row: cast(Path, listing.pictures[place]) for row, place in places if place != UNLABELLED}
+        read = self.map_reader(listing, list(files.values()))
+        for row in track(list(files), "Reading the true maps"):
+            picture = drawn.pictures[row]
+            extent = self.spec.preprocess.extent(upright_size(picture)[0])
+            sampled = self.grid.sample(read(files[row], picture), images[[row]].pixels()[0], extent)
+            labels[row] = sampled.reshape(labels.shape[1:])
+        return labels
+
+    @property
+    def table_form(self) -> str:
+        """Says how to write a table for --labels. It is empty if the task takes none."""
+        return ""
+
+    def label_check(
+        self, original: np.ndarray, splits: np.ndarray, budget: Budget, where: str = "", cure: str = ""
+    ) -> LabelCheck:
+        return ClassCheck(original, splits, budget, class_names(self.labels or ()), where, cure)
+
+    def coverage(
+        self, budget: Budget, original: np.ndarray, labels: np.ndarray, calibrating: int | None = None
+    ) -> Coverage:
+        """Counts the images of each class."""
+        return Coverage.of(self.labels or (), budget, original, labels, calibrating)
+
+    def draft_head(self) -> "Head":
+        raise NotImplementedError
 
     def evaluate(self, runner: Runner, listing: Any) -> Row:
         raise NotImplementedError

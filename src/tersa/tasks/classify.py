@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 import scipy
@@ -20,6 +20,9 @@ from tersa.models.outputs import probabilities
 from tersa.models.picture import Picture
 from tersa.tasks.base import HeldOut, InferenceTask, Row, RowOptions
 
+if TYPE_CHECKING:
+    from tersa.tasks.heads import Head
+
 POINTS_PER_NAT = 40  # of KL: about what top-1 loses, at the errors that a budget near one point allows
 STEADY_TEMPERATURE = 3.0  # flattens the logits, so that a few doubtful images do not decide a mean over 64
 FLATTEST = 10.0  # points that the worst answers must cost by a model's own probabilities, for its KL to guide
@@ -28,7 +31,7 @@ FLATTEST = 10.0  # points that the worst answers must cost by a model's own prob
 class Classify(InferenceTask):
     name, reported = "classify", "classification"
     meaning = "The outputs are for classes, of which each image has one"
-    drafts = has_classes = True
+    drafts = decides = has_classes = True
     most_images = 4000
 
     def __init__(self, spec: AnySpec, basis: str | None) -> None:
@@ -57,6 +60,15 @@ class Classify(InferenceTask):
         scored = HeldOut(runner, listing, listing.matched(self.labels), cure)
         ranks = np.array([np.argsort(-logits, kind="stable").tolist().index(label) for label, logits in scored])
         return with_interval("top1", share_estimate(ranks == 0)) | {"top5": float((ranks < 5).mean())} | scored.facts()
+
+    @property
+    def table_form(self) -> str:
+        return f"Put a class in its column `label`, such as {(self.labels or ())[0]!r}."
+
+    def draft_head(self) -> "Head":
+        from tersa.tasks.heads import LogitHead
+
+        return LogitHead(len(self.labels or ()))
 
     def budget(self, tolerance: Tolerance, outputs: np.ndarray, notes: list[str]) -> "TopOneBudget":
         if fidelity.expected_drop(outputs, -outputs).mean() >= FLATTEST:

@@ -1,14 +1,18 @@
 """Outputs with a vector at each of many positions: tokens, or a map."""
 
+import math
 import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import reduce
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
 
 from tersa.errors import TersaError
+from tersa.models.preprocess import Preprocess
+from tersa.models.spec import MapShape
 
 Layout = Literal["tokens", "plane", "channels_first", "channels_last"]
 
@@ -23,15 +27,44 @@ def layout_of(shape: tuple[int, ...], numbers: bool = False) -> Layout:
     return "channels_last" if shape[0] == shape[1] != shape[2] else "channels_first"
 
 
-def pixel_layout(shape: tuple[int, ...], size: tuple[int, int]) -> Layout | None:
+def pixel_map(shape: tuple[int, ...], size: tuple[int, int]) -> MapShape | None:
     """Finds the layout in which two axes have about the proportions of the picture's height and width."""
 
-    def misfit(layout: Layout) -> float:
-        rows, columns = shape[:2] if layout == "channels_last" else shape[-2:]
-        return abs(np.log(rows / columns * size[1] / size[0]))
+    def misfit(one: MapShape) -> float:
+        return abs(np.log(one.grid[0] / one.grid[1] * size[1] / size[0]))
 
-    layouts: dict[int, list[Layout]] = {2: ["plane"], 3: ["channels_first", "channels_last"]}
-    return min((one for one in layouts.get(len(shape), []) if misfit(one) < MISFIT), key=misfit, default=None)
+    layouts: dict[int, list[Any]] = {2: ["plane"], 3: ["channels_first", "channels_last"]}
+    readings = (MapShape(shape=shape, layout=layout) for layout in layouts.get(len(shape), []))
+    return min((one for one in readings if misfit(one) < MISFIT), key=misfit, default=None)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Evenly spaced pixels of a model's input, on which a map is scored. The image alone decides where they start."""
+
+    preprocess: Preprocess
+    most: int  # along a side
+
+    @property
+    def step(self) -> int:
+        return min(math.ceil(max(self.preprocess.crop) / self.most), *self.preprocess.crop)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.preprocess.crop[0] // self.step, self.preprocess.crop[1] // self.step
+
+    def sample(self, values: np.ndarray, pixels: np.ndarray, extent: Sequence[float] = (0, 0, 1, 1)) -> np.ndarray:
+        """The nearest of some (rows, columns, ...) values that cover this `extent` of the input. Outside it, NaN."""
+        starts = np.random.default_rng(zlib.crc32(pixels.tobytes())).integers(self.step, size=2)
+        places, inside = [], []
+        for axis, (low, high) in enumerate([extent[1::2], extent[::2]]):
+            centres = (starts[axis] + self.step * np.arange(self.shape[axis]) + 0.5) / self.preprocess.crop[axis]
+            shares = (centres - low) / (high - low)
+            places.append((shares * values.shape[axis]).astype(np.intp).clip(0, values.shape[axis] - 1))
+            inside.append((shares >= 0) & (shares < 1))
+        sampled = values[np.ix_(*places)].astype(np.float32)
+        sampled[~np.outer(*inside)] = np.nan
+        return sampled
 
 
 def class_map(logits: np.ndarray, size: tuple[int, int], extent: Sequence[float] = (0, 0, 1, 1)) -> np.ndarray:

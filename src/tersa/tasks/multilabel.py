@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 from functools import cache
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 import scipy
@@ -22,6 +22,9 @@ from tersa.models.outputs import probabilities
 from tersa.models.picture import Picture
 from tersa.tasks.base import HeldOut, InferenceTask, Row, RowOptions
 
+if TYPE_CHECKING:
+    from tersa.tasks.heads import Head
+
 YES_OR_NO = {
     **dict.fromkeys(["1", "1.0", "true", "yes", "positive", "pos"], 1.0),
     **dict.fromkeys(["0", "0.0", "false", "no", "negative", "neg"], 0.0),
@@ -33,7 +36,8 @@ THRESHOLDS = 0.2, 0.8  # few decisions flip at 0.5 alone, so the steadier figure
 class Multilabel(InferenceTask):
     name = reported = "multilabel"
     meaning = "Each output is for one label, which an image has if its sigmoid score is 0.5 or more"
-    drafts = has_classes = True
+    drafts = decides = has_classes = True
+    table_form = "Give it a column for each output, with 1, 0 or nothing in each cell."
     most_images = 4000
 
     def scores(self, output: np.ndarray) -> np.ndarray:
@@ -143,6 +147,11 @@ class Multilabel(InferenceTask):
                 f"Images unlabelled as the model has no label such as {unrecognised[0]!r}: {len(unrecognised)}."
             )
         return labelling, targets if labelling.mostly(lambda cell: indices(cell) is not None) else targets * np.nan
+
+    def draft_head(self) -> "Head":
+        from tersa.tasks.heads import LogitHead
+
+        return LogitHead(len(self.labels or ()), multilabel=True)
 
     def budget(self, tolerance: Tolerance, outputs: np.ndarray, notes: list[str]) -> "FlipBudget":
         return FlipBudget(tolerance["max_drop"])

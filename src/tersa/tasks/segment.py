@@ -1,34 +1,35 @@
-"""A class for each pixel. The budget is on the mean IoU with the original's masks."""
+"""A class for each pixel. The budget is on the mean IoU."""
 
 import math
-import os
-import zlib
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from PIL import Image
 
-from tersa.certify.bounds import Condition, ratio_losses
-from tersa.certify.budget import EXACT, Quality, Tolerance
-from tersa.data.dataset import Dataset
+from tersa.certify.budget import Budget, Quality, Tolerance, labelled, truth_of
+from tersa.certify.classes import RECALL_BUDGET, Coverage
+from tersa.certify.label_checks import LabelCheck, MaskCheck
 from tersa.data.listing import Listing
-from tersa.data.mask_files import find_masks, with_masks
+from tersa.data.mask_files import with_masks
 from tersa.data.masks import IGNORED, Masks
 from tersa.deploy.runner import Runner
 from tersa.errors import TersaError
-from tersa.measure.intervals import mean_estimate, with_interval
+from tersa.measure.intervals import with_interval
 from tersa.measure.overlap import Overlap
 from tersa.models.any_spec import AnySpec
 from tersa.models.picture import Picture, in_three_colours, upright_size
 from tersa.report.drawing import class_colours, draw_classes, mask_changes
 from tersa.tasks.base import HeldOut, InferenceTask, Row, RowOptions
-from tersa.tasks.maps import class_map, pixel_layout
+from tersa.tasks.maps import Grid, class_map, pixel_map
+from tersa.tasks.mask_budget import MaskBudget, MaskCoverage, image_iou, overlap_of
+
+if TYPE_CHECKING:
+    from tersa.tasks.heads import Head
 
 SAMPLED_SIDE = 128  # of the grid of each image's pixels that the budget sees
 MAX_CLASSES = 2048  # float16 holds whole numbers up to here, and also the NaN of a broken output
-STRAY = 1e-3  # of all pixels; a class with far fewer hardly guides the search
 TIPPED = 0.002  # the share of a mask's pixels whose class rounding may change
 OFF_BY_ONE = {  # by whether the labels were reduced
     False: "The masks' values are mostly one above the model's classes. If they count from 1, pass --reduce-labels. If "
@@ -42,12 +43,12 @@ class Segment(InferenceTask):
     name, reported = "segment", "segmentation"
     meaning = "The outputs are for classes, of which each pixel has one"
     has_names = False
-    has_classes = resizes = gives_masks = True
+    has_classes = resizes = gives_masks = reads_maps = drafts = True
     labels: tuple[str, ...]
 
     def __init__(self, spec: AnySpec, basis: str | None) -> None:
         super().__init__(spec, basis)
-        if not (layout := pixel_layout(spec.output_shape, spec.preprocess.crop)):
+        if not (found := pixel_map(spec.output_shape, spec.preprocess.crop)):
             raise TersaError(
                 f"This model gives {'×'.join(map(str, spec.output_shape))} values per image, which are no map of its "
                 "picture, so --task segment does not apply."
@@ -57,8 +58,7 @@ class Segment(InferenceTask):
                 "This model's preprocessing crops each picture, so a mask would miss its edges. Pass the original "
                 "model, with --resize H,W or --letterbox."
             )
-        self.layout, channels = layout, {"plane": 1, "channels_last": spec.output_shape[-1]}.get(layout)
-        channels = channels or spec.output_shape[0]
+        self.map, self.grid, channels = found, Grid(spec.preprocess, SAMPLED_SIDE), found.channels
         if channels > MAX_CLASSES or (channels > 1 and spec.activation == "sigmoid"):
             cause = f"over {MAX_CLASSES:,} classes" if channels > MAX_CLASSES else "a separate chance for each class"
             raise TersaError(f"This model gives {cause}, so --task segment does not apply. Pass --task regression.")
@@ -70,9 +70,7 @@ class Segment(InferenceTask):
 
     def logits(self, output: np.ndarray) -> np.ndarray:
         """(classes, height, width). A lone channel is the second class's logit, or its chance."""
-        planes = output[None] if self.layout == "plane" else output
-        planes = planes.transpose(2, 0, 1) if self.layout == "channels_last" else planes
-        if len(planes) > 1:
+        if len(planes := self.map.planes(output)) > 1:
             return planes
         even = {"sigmoid": 0.5, "log_sigmoid": math.log(0.5)}.get(self.spec.activation or "", 0)
         return np.concatenate([np.full_like(planes, even), planes])
@@ -82,14 +80,11 @@ class Segment(InferenceTask):
         return class_map(self.logits(output), size, self.spec.preprocess.extent(size))
 
     def scored(self, pixels: np.ndarray, outputs: np.ndarray) -> np.ndarray:
-        """A grid of each mask's pixels. The image alone decides where the grid starts."""
-        height, width = self.spec.preprocess.crop
-        step, grids = min(math.ceil(max(height, width) / SAMPLED_SIDE), height, width), []
-        for image, output in zip(pixels, outputs, strict=True):
-            top, left = np.random.default_rng(zlib.crc32(image.tobytes())).integers(step, size=2)
-            grid = self.mask(output, (width, height))[top::step, left::step][: height // step, : width // step]
-            grids.append(grid if np.isfinite(output).all() else np.full(grid.shape, np.nan))
-        return np.array(grids, np.float16)
+        """A grid of each mask's pixels."""
+        masks = (class_map(self.logits(output), self.spec.preprocess.crop[::-1]) for output in outputs)
+        grids = np.array(list(map(self.grid.sample, masks, pixels)), np.float16)
+        grids[~np.isfinite(outputs).reshape(len(outputs), -1).all(1)] = np.nan
+        return grids
 
     def same_up_to_rounding(self, before: np.ndarray, now: np.ndarray) -> bool:
         return bool((before != now).mean() <= TIPPED)
@@ -106,7 +101,7 @@ class Segment(InferenceTask):
         return {"The mask": class_colours(len(self.labels))[self.mask(output, self.spec.preprocess.crop[::-1])]}
 
     def change(self, before: np.ndarray, after: np.ndarray) -> Row:
-        return {"iou": _image_iou(Overlap.of(before, after, len(self.labels))).item()}
+        return {"iou": image_iou(Overlap.of(before, after, len(self.labels))).item()}
 
     def shown(self, picture: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
         return mask_changes(in_three_colours(picture), before.astype(np.uint16), after.astype(np.uint16))
@@ -114,28 +109,55 @@ class Segment(InferenceTask):
     def mix(self, outputs: np.ndarray) -> np.ndarray:
         return np.stack([np.bincount(x.astype(np.intp).ravel(), minlength=len(self.labels)) / x.size for x in outputs])
 
-    def known_labels(self, listing: Listing) -> tuple[Dataset, np.ndarray]:
-        """True masks are no images, and the budget does not read them."""
-        images = replace(find_masks(listing)[0], source=listing.matched(None).source)
-        return images, self.unlabelled(len(images))
+    def unlabelled(self, images: int) -> np.ndarray:
+        return np.full((images, *self.grid.shape), np.nan, np.float16)
 
-    def evaluate(
-        self,
-        runner: Runner,
-        listing: Listing,
-        ignore: int | None = None,
-        reduce_labels: bool | None = None,
-        masks: str | os.PathLike[str] | None = None,
-    ) -> Row:
-        notes, files = list[str](), cast(list[Path], listing.pictures)
-        if reduce_labels is None and (reduce_labels := self.spec.preprocess.reduce_labels):
+    @property
+    def reduces_labels(self) -> bool:
+        stated = self.label_options.reduce_labels
+        return self.spec.preprocess.reduce_labels if stated is None else stated
+
+    def true_masks(self, listing: Listing, files: list[Path]) -> Masks:
+        return Masks(listing.path, files, self.labels, self.label_options.ignore, self.reduces_labels)
+
+    def map_reader(self, listing: Listing, files: list[Path]) -> Callable[[Path, Picture], np.ndarray]:
+        def read(file: Path, image: Picture) -> np.ndarray:
+            mask = masks.read(file, image)
+            return np.where(mask == IGNORED, np.float32("nan"), mask.astype(np.float32))
+
+        masks = self.true_masks(listing, files)
+        return read
+
+    def label_check(
+        self, original: np.ndarray, splits: np.ndarray, budget: Budget, where: str = "", cure: str = ""
+    ) -> LabelCheck:
+        return MaskCheck(original, splits, budget, self.labels, where, cure)
+
+    def coverage(
+        self, budget: Any, original: np.ndarray, labels: np.ndarray, calibrating: int | None = None
+    ) -> Coverage:
+        truth, ignore = truth_of(original, labels), self.label_options.ignore
+        overlap = overlap_of(truth, original, len(self.labels))
+        counts, ious = (overlap.expected > 0).sum(0), np.array([iou or 0 for iou in overlap.by_class()])
+        limit, ignored = RECALL_BUDGET * budget.max_drop, None if ignore is None else ignore - self.reduces_labels
+        has_masks = bool(labelled(labels).any())
+        return MaskCoverage(self.labels, counts, len(truth), limit, calibrating, ious, has_masks, ignored)
+
+    def draft_head(self) -> "Head":
+        from tersa.tasks.heads import MaskHead
+
+        return MaskHead(self.map.channels, self.map, self.grid.step, self.spec.activation)
+
+    def evaluate(self, runner: Runner, listing: Listing) -> Row:
+        notes, files, reduce_labels = list[str](), cast(list[Path], listing.pictures), self.reduces_labels
+        if reduce_labels and self.label_options.reduce_labels is None:
             notes.append("As the model's processor states, 0 is left out of the masks and the classes count from 1.")
-        images = with_masks(listing, None if masks is None else Path(masks))
+        images = with_masks(listing, self.label_options.masks)
         cure = "Keep them in a folder `images`, and a PNG of the same name for each in a folder `masks`."
         while True:
             scored = HeldOut(runner, listing, images, cure)
             own = [files[number] for number in scored.labelled.labels]
-            if (true := Masks(listing.path, own, self.labels, ignore, bool(reduce_labels))).has_a_class:
+            if (true := self.true_masks(listing, own)).has_a_class:
                 break
             # As in a test split whose truth is kept secret.
             images = images.subset(index for index, split in enumerate(images.splits) if split != scored.name)
@@ -152,7 +174,7 @@ class Segment(InferenceTask):
             shifted += int((truth + shift == found).sum())
         overlap = Overlap.stacked(overlaps)
         if shifted > 2 * overlap.shared.sum() and 2 * shifted > overlap.expected.sum():
-            raise TersaError(OFF_BY_ONE[bool(reduce_labels)])
+            raise TersaError(OFF_BY_ONE[reduce_labels])
         ious = dict(zip(self.labels, overlap.by_class(), strict=True))
         figures = {"iou_by_class": ious, "pixel_accuracy": float(overlap.shared.sum() / overlap.expected.sum())}
         facts = scored.facts()
@@ -167,58 +189,13 @@ class Segment(InferenceTask):
         names = ", ".join(f"{self.labels[n]} in {images[n]}" for n in sorted(rare, key=images.__getitem__)[:5])
         return [f"Some classes are in few calibration images, which widens the bound: {names}."] if names else []
 
-    def class_rows(self, original: np.ndarray, new: np.ndarray) -> list[Row]:
-        overlap = _overlap(original, new, len(self.labels))
-        columns = zip(self.labels, (overlap.expected > 0).sum(0).tolist(), overlap.by_class(), strict=True)
-        rows = [Row(label=label, images=images, iou=iou) for label, images, iou in columns if images]
-        return sorted(rows, key=lambda row: row["iou"])
-
-
-@dataclass(frozen=True)
-class MaskBudget:
-    """In points of mean IoU, over the classes that the original gives. Each is pooled over all of the images."""
-
-    max_drop: float
-    classes: int
-
-    def overlap(self, original: np.ndarray, new: np.ndarray) -> Overlap:
-        overlap = _overlap(original, new, self.classes)
-        return overlap.only(overlap.expected.sum(0) > 0)
-
-    def distortion(self, original: np.ndarray, new: np.ndarray) -> float:
-        """Masks move in step with the error in the logits, so it is their squares that add up."""
-        overlap = self.overlap(original, new)
-        wrong, union = (overlap.union - overlap.shared).sum(0), overlap.union.sum(0)
-        return float((wrong / (union + STRAY * original.size)).mean() ** 2)
-
-    def spent(self, original: np.ndarray, new: np.ndarray) -> float:
-        return 100 * math.sqrt(self.distortion(original, new)) / max(self.max_drop, EXACT)
-
-    def conditions(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> list[Condition]:
-        """An image that is wholly wrong costs more if it is one of the few that show a class."""
-        overlap = self.overlap(original, new)
-        pairs = zip(100 * (overlap.union - overlap.shared).T, overlap.union.T, strict=True)
-        losses = np.mean([ratio_losses(wrong, union) for wrong, union in pairs], 0)
-        shares = (overlap.expected > 0).mean(0)
-        return [Condition("iou_drop", losses, self.max_drop, worst=100 * max(1, 1 / (len(shares) * shares.min())))]
-
-    def quality(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> Quality:
-        overlap = self.overlap(original, new)
-        return {"mean_iou": overlap.mean_iou(), "same_pixels": mean_estimate(overlap.shared.sum(1) / original[0].size)}
-
-    def can_fail(self, original: np.ndarray) -> bool:
-        return self.max_drop < 100
-
-    def changed(self, original: np.ndarray, new: np.ndarray) -> list[int]:
-        ious = _image_iou(_overlap(original, new, self.classes))
-        return [int(index) for index in np.argsort(ious, kind="stable") if ious[index] < 1]
-
-
-def _overlap(original: np.ndarray, new: np.ndarray, classes: int) -> Overlap:
-    pairs = zip(original, np.nan_to_num(new), strict=True)
-    return Overlap.stacked([Overlap.of(before, after, classes) for before, after in pairs])
-
-
-def _image_iou(overlap: Overlap) -> np.ndarray:
-    """For each image, the mean over the classes in either of its masks."""
-    return (overlap.shared / np.maximum(overlap.union, 1)).sum(1) / (overlap.union > 0).sum(1)
+    def class_rows(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> list[Row]:
+        classes = len(self.labels)
+        overlap = overlap_of(original, new, classes)
+        columns: dict[str, Any] = {"label": self.labels, "images": (overlap.expected > 0).sum(0).tolist()}
+        columns["iou"] = overlap.by_class()
+        if labelled(labels).any():
+            columns["original_true_iou"] = overlap_of(labels, original, classes).by_class()
+            columns["true_iou"] = overlap_of(labels, new, classes).by_class()
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        return sorted((row for row in rows if row["images"]), key=lambda row: row["iou"])

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from tersa.certify.classes import NO_CONDITION, NO_TRAINING, ONLY_MILD, Coverage, even_share_by_chance
+from tersa.certify.budget import labelled
+from tersa.certify.classes import NO_CONDITION, NO_TRAINING, ONLY_MILD, Coverage
 from tersa.certify.evidence import Evidence
 from tersa.certify.splits import Splits, images_to_train
 from tersa.jobs.speedup.candidates import Stage
@@ -56,11 +57,12 @@ def make_drafts(drafting: Drafting | None, splits: Splits) -> list[Stage]:
     if drafting.student and not drafting.trains:
         half = len(held_back) // 2
         return draft_stages(drafter.scorer, drafter.as_it_is(drafting.student), held_back[:half], held_back[half:])
-    training, labelled = splits.to_learn(drafter.budget)
-    if labelled:
-        drafter.notes.append(f"The draft learns from the labels of {labelled:,} images of the training split, too.")
+    training, labels = splits.training, splits.labels_of(splits.training, drafter.budget)
+    if count := int(labelled(labels).sum()):
+        training = replace(training, original=drafter.head.taught(training.original, labels, drafter.budget))
+        drafter.notes.append(f"The draft learns from the labels of {count:,} training images, too.")
         notice(drafter.notes[-1])
-    drafts = drafter.trained(drafting.student, training, splits.calibration.identities, labelled > 0)
+    drafts = drafter.trained(drafting.student, training, splits.calibration.identities, count > 0)
     return draft_stages(drafter.scorer, drafts, training, held_back)
 
 
@@ -80,7 +82,6 @@ def _obstacle(held_back: Coverage, count: int, allowed: float) -> str:
             f"No draft is trained, as that needs about {images_to_train(allowed):,} different images at this budget. "
             "With 1,500, which need no labels, a draft can make a model of few classes several times faster still."
         )
-    examples = round(held_back.counts.sum() * (1 + count / held_back.images))
-    if not even_share_by_chance(examples, len(held_back.counts)):
+    if not held_back.is_learnable(count):
         return "No draft is trained, as the images are too few for it to see every class."
     return held_back.note(NO_TRAINING) if held_back.overlooked else ""

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tersa.certify.budget import Quality
+from tersa.certify.budget import Quality, labelled
 from tersa.certify.evidence import Evidence
 from tersa.certify.images import ImageSet
-from tersa.certify.labels import labelled
 from tersa.certify.profiles import baseline
 from tersa.certify.sequence import Outcome, Tested
 from tersa.certify.shortfall import shortfall
-from tersa.jobs.speedup.candidates import Candidate
+from tersa.jobs.speedup.candidates import Candidate, Stage
 from tersa.jobs.speedup.decoding import REDUCED_DECODING
 from tersa.jobs.speedup.finish import ORIGINAL, SHIPPED, Finished, mean_time
 from tersa.jobs.speedup.preparation import Job, machine_of
@@ -40,6 +39,7 @@ NAMED_LAYERS = 6
 class Findings:
     job: Job
     evidence: Evidence
+    drafts: list[Stage]
     found: Found
     outcome: Outcome[Candidate]
     finished: Finished
@@ -95,6 +95,8 @@ class Findings:
             "budget_met": finished.tested.holds if own and not request.min_speedup else None,
             "certificate": certificate,
             "review": self.review(review_file),
+            "with_labels": self.with_labels(),
+            "masks": {name: getattr(request.label_options, name) for name in ("ignore", "reduce_labels")},
             "reduced_decoding": self.design.spec.preprocess.reduced_decoding,
             "batch": self.job.scorer.batch,
             "speedup": asdict(finished.speedup),
@@ -113,7 +115,7 @@ class Findings:
             "frontier": [self.trial(trial) for trial in self.found.trials if math.isfinite(trial.spent)],
             "reducers": [self.trial(trial) for trial in self.found.reducers if math.isfinite(trial.spent)],
             "classes": self.classes(),
-            "class_ious": self.task.class_rows(images.original, finished.outputs),
+            "class_ious": self.task.class_rows(images.original, finished.outputs, images.labels),
             "images": {
                 "own": own,
                 "labelled": int(labelled(images.labels).sum()),
@@ -151,6 +153,7 @@ class Findings:
             found |= blank | {"conditions": [one | blank for one in found["conditions"]]}
             found |= {"evidence": "none", "images": 0, "independent_images": 0, "changed": None}
         found |= {"exact": tested.exact, "mild": tested.candidate.mild, "more_images": None, "wider": None}
+        found["disagreement"] = self.evidence.disagreement(self.finished.outputs)
         if self.job.request.min_speedup:
             return {"verdict": None} | found
         if calibration.own and tested.certificate.certified:
@@ -166,6 +169,16 @@ class Findings:
             "speedup": self.estimated(mean_time(self.outcome.beyond[-1])),
             "file": file,
         }
+
+    def with_labels(self) -> dict[str, Any] | None:
+        """What true masks or values could give, if a draft was not certified for want of them."""
+        forecast = self.job.scope.forecast(self.job.scorer)
+        ships = self.design.drafts and self.finished.tested.holds
+        if self.task.decides or not self.drafts or ships or forecast.labelled or self.job.request.min_speedup:
+            return None
+        outlook = forecast.with_labels(self.drafts, self.found)
+        speedup = self.estimated(outlook.pop("time"))
+        return outlook | {"speedup": speedup}
 
     def estimated(self, time: float) -> float:
         """A speed-up over the original, carried over from a time against the shipped model's."""

@@ -30,6 +30,9 @@ def speedup(
     *,
     labels: str | os.PathLike[str] | None = None,
     folder_labels: bool = True,
+    masks: str | os.PathLike[str] | None = None,
+    ignore: int | None = None,
+    reduce_labels: bool | None = None,
     near_copies: str | None = None,
     check: bool = False,
     target: str = DEFAULT_TARGET,
@@ -61,7 +64,8 @@ def speedup(
     With `min_speedup` in their place, it is the most accurate form that is so many times as fast.
     `near_copies` is "keep" if future images will look like these, as from a fixed camera, or "merge" if they will not.
     `task` says what the outputs mean. For multilabel, regression and segment, `max_drop` is in flips, and in points of
-    R² and of mean IoU.
+    R² and of mean IoU. True masks and values count as labels, and `masks`, `ignore` and `reduce_labels` are as for
+    `evaluate`.
     `weights` is a checkpoint for the named architecture. `classes` names the outputs, or makes CLIP a classifier.
     `resize`, `crop`, `mean` and their like each change a part of the preprocessing, and `preprocess` all of it.
     `target` is the runtime that the model is made for, and timed and certified in.
@@ -83,4 +87,4 @@ def speedup(
         candidates = order(job.scorer, job.scope, found, drafts)
         evidence = Evidence.of(job.splits.calibration, job.scorer.budget)
         outcome, finished = choose(job, candidates, evidence)
-        return saved_result(Findings(job, evidence, found, outcome, finished))
+        return saved_result(Findings(job, evidence, drafts, found, outcome, finished))

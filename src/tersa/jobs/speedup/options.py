@@ -39,13 +39,13 @@ def cascade_limits(request: Request, subject: Subject) -> tuple[bool, str]:
     """Returns whether the model can have only one stage, and why it can have no draft, if it cannot."""
     task, draft = subject.task, request.draft
     if not task.drafts:
-        one_stage, reason = True, f"A draft must know when it is sure, which the task {task.name} does not show."
+        one_stage, reason = True, f"Only labels could certify a draft, and this task, {task.name}, has none."
     elif draft is False or subject.tolerance["max_drop"] == 0:
         one_stage, reason = True, "It was turned off, or the budget is zero."
     elif request.fallback and not request.target.cascades:
         one_stage, reason = True, "On a GPU, a draft ships only with --no-fallback."
     elif task.spec.preprocess.in_bands:
-        one_stage, reason = False, "Drafts are made only for grey and RGB images."
+        one_stage, reason = not task.decides, "Drafts are made only for grey and RGB images."
     else:
         return False, ""
     if not (isinstance(draft, bool) and request.fallback):

@@ -13,8 +13,8 @@ from tersa.certify.history import History
 from tersa.certify.images import ImageSet
 from tersa.certify.labels import GivenLabels, read_labels
 from tersa.certify.sample import Sample, draw_sample
-from tersa.certify.shortfall import expected_shortfall, shortfall_of
-from tersa.certify.splits import Splits, split
+from tersa.certify.shortfall import could_gain_enough, expected_shortfall, shortfall_of
+from tersa.certify.splits import Splits, split, with_table
 from tersa.data.images import Pictures
 from tersa.data.listing import Listing
 from tersa.deploy.folder import Origin
@@ -64,9 +64,10 @@ def prepare(request: Request, subject: Subject, listed: Pictures | Listing | Non
     origin = origin_of(subject.kind, subject.original)
     work = Work(origin.probe, request.folder, request.resume)
     if len(subject.task.spec.output_shape) > 1:  # each task keeps its own sample of a map
-        work = work.within(subject.task.name)
-    sample = draw_sample(listed, subject.task, request.seed, request.folder_labels)
+        work = work.within(subject.task.name + subject.task.sampling)
+    sample = draw_sample(listed, subject.task, request.seed)
     table = None if request.labels is None else read_labels(Path(request.labels), sample)
+    sample = with_table(sample, table)
     notes = subject.notes + sample.caveats + [f"There is no draft. {no_draft}"] * bool(no_draft and request.recover)
     for note in filter(None, [(table.table if table else sample.listed).source, *sample.notes, *notes]):
         notice(note)
@@ -82,12 +83,17 @@ def prepare(request: Request, subject: Subject, listed: Pictures | Listing | Non
             notice(note)
 
     hopeless = lacking and request.fallback and not request.min_speedup
-    drafting, splits = with_answered_training(None if hopeless else drafting, splits)
+    if hopeless and drafting and could_gain_enough(splits.calibration, scorer.budget):
+        notice("A draft that is more accurate than the original could still be certified, so one is tried", always=True)
+    elif hopeless:
+        drafting = None
+    drafting, splits = with_answered_training(drafting, splits)
     builder.training = splits.training
     baseline = request.target.baseline(subject.original)
     aim = _aim(request, subject, splits, scorer, baseline)
     has_budget, calibrating = not request.min_speedup, len(splits.calibration)
-    scope = Scope(aim, hopeless, one_stage, request.fallback, has_budget, splits.labelled, calibrating)
+    labels = splits.labels_of(splits.held_back, scorer.budget)
+    scope = Scope(aim, hopeless, one_stage, request.fallback, has_budget, splits.labelled, calibrating, labels)
     return Job(
         request, subject, origin, sample, table, splits, reference, scorer, scope, drafting, no_draft, baseline, notes
     )
@@ -131,7 +137,7 @@ def _scorer(request: Request, subject: Subject, builder: Builder, notes: list[st
 
 
 def _aim(request: Request, subject: Subject, splits: Splits, scorer: Scorer, baseline: Run) -> Aim:
-    spent = MILD if splits.overlooks_a_class(scorer.budget) else DECISION_AIM if subject.task.drafts else 1
+    spent = MILD if splits.overlooks_a_class(scorer.budget) else DECISION_AIM if subject.task.decides else 1
     if not request.min_speedup:
         return Aim(spent, math.inf)
     return Aim(spent, NOISE * scorer.original_time(baseline) / request.min_speedup)

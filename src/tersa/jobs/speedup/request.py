@@ -14,6 +14,7 @@ import torch
 from tersa.adapt.usage import Usage
 from tersa.certify.budget import Tolerance, named_limits
 from tersa.certify.copies import check_reading
+from tersa.data.label_options import LabelOptions
 from tersa.deploy.atomic import check_destination, check_not_input, locked
 from tersa.deploy.folder import MANIFEST, WEIGHTS
 from tersa.deploy.resume import work_folder
@@ -43,11 +44,11 @@ class Request:
     device: torch.device  # where PyTorch works
     threads: int
     folder: Path | None  # to save to
+    label_options: LabelOptions
     started: float = field(default_factory=time.monotonic)
 
     # These are as `speedup` got them.
     labels: str | os.PathLike[str] | None = field(kw_only=True)
-    folder_labels: bool = field(kw_only=True)
     near_copies: str | None = field(kw_only=True)
     min_speedup: float | None = field(kw_only=True)
     batch: int = field(kw_only=True)
@@ -77,7 +78,7 @@ class Request:
         target = find_target(given["target"])
         device, threads = find_device(target.prepare(given["device"])), given["threads"] or default_threads()
         as_given = {one.name: given[one.name] for one in fields(cls) if one.kw_only}
-        return cls(call, limits, target, device, threads, folder, **as_given)
+        return cls(call, limits, target, device, threads, folder, LabelOptions.among(given), **as_given)
 
     @property
     def replaces(self) -> bool:

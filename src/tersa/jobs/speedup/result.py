@@ -20,7 +20,7 @@ from tersa.report.calls import Call
 from tersa.report.card import model_card
 from tersa.report.review import SAVED_AS
 from tersa.report.speedup import render
-from tersa.report.verdict import SPEEDUP_REPORT_VERSION, verdict
+from tersa.report.verdict import SPEEDUP_REPORT_VERSION, Report, labels_advice, verdict
 
 
 def saved_result(findings: Findings) -> Result:
@@ -28,7 +28,7 @@ def saved_result(findings: Findings) -> Result:
     job, finished, request = findings.job, findings.finished, findings.job.request
     review = Review(job.subject.task, job.sample.listed, findings.evidence.images, findings.outcome.review, job.table)
     if not (request.fallback or request.min_speedup or (findings.outcome.passed and finished.tested.holds)):
-        raise not_alone(finished, review, request.call)
+        raise not_alone(finished, review, request.call, findings.with_labels())
     with keeping_work(job.scorer.work.folder if request.folder else None):
         result = _result(findings, review)
         if request.folder:
@@ -64,7 +64,7 @@ def after_review(call: Call, output: Path) -> str:
     return call.repeated(output=output, resume=True, labels=SAVED_AS, force=False, progress=True)
 
 
-def not_alone(failed: Finished, review: Review, call: Call) -> TersaError:
+def not_alone(failed: Finished, review: Review, call: Call, outlook: Report | None) -> TersaError:
     """Makes the error for --no-fallback where no draft is certified, and writes the review that could change that."""
     tightest, changed, images = failed.tested.certificate.tightest, len(failed.tested.changed), len(review.images)
     cure = "Give more images, widen --max-drop, or leave out --no-fallback."
@@ -75,7 +75,9 @@ def not_alone(failed: Finished, review: Review, call: Call) -> TersaError:
         cure = f"Label {len(review.disputes):,} images in {place / PAGE}, and repeat with --resume --labels FILE."
     elif review.disputes:
         cure = "With an `output`, Tersa lists the images whose labels could certify it."
-    about = f" on the recall of {tightest.subject!r}," if tightest.subject else ""
+    elif outlook:
+        cure = labels_advice(outlook, review.task.reported)
+    about = f" on the class {tightest.subject!r}," if tightest.subject else ""
     return TersaError(
         f"The draft alone is not certified, so no model was saved. It changes {changed:,} of {images:,} answers, "
         f"which gives a bound of {tightest.bound:.2f}{about} against a budget of {tightest.limit:g}. {cure}"

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from tersa.jobs.speedup.candidates import Candidate, Stage, drafts_alone, one_stage
+from tersa.jobs.speedup.cascade.guarded import Forecast, guarded_cascades
 from tersa.jobs.speedup.cascade.order import cascades, share_passed_on
 from tersa.jobs.speedup.decoding import with_reduced_decoding
 from tersa.progress import notice
@@ -25,6 +28,10 @@ class Scope:
     has_budget: bool  # and not a speed in its place
     labelled: int  # about how many calibration images the folder labels, where a changed answer need not be lost
     calibrating: int
+    labels: np.ndarray  # of the held-back images
+
+    def forecast(self, scorer: Scorer) -> Forecast:
+        return Forecast(scorer, self.labels, self.calibrating, 2 * self.labelled > self.calibrating)
 
 
 def search(scorer: Scorer, scope: Scope, drafts: list[Stage]) -> Found:
@@ -32,10 +39,14 @@ def search(scorer: Scorer, scope: Scope, drafts: list[Stage]) -> Found:
     if scope.hopeless or not scope.fallback:
         return Found((scorer.exact,) if scope.fallback else ())
     found = Found(tuple(filter(None, [scorer.exact, scorer.rounded])))
-    passed_on = share_passed_on(scorer, drafts, scope.labelled) if drafts and scope.has_budget else 1
+    decides, passed_on = scorer.builder.task.decides, 1.0
+    if drafts and scope.has_budget:
+        passed_on = (
+            share_passed_on(scorer, drafts, scope.labelled) if decides else scope.forecast(scorer).passed_on(drafts)
+        )
     if few := passed_on <= FEW_PASSED_ON:
         notice("A draft should answer nearly every image, so the fallback is only rounded")
-    close_calls = not scope.one_stage and scorer.builder.target.branches
+    close_calls = decides and not scope.one_stage and scorer.builder.target.branches
     aim = replace(scope.aim, brief=passed_on <= SOME_PASSED_ON, close_calls=close_calls)
     for lever in scorer.builder.levers:
         if lever.precision or not (few or lever.lossless):
@@ -45,9 +56,12 @@ def search(scorer: Scorer, scope: Scope, drafts: list[Stage]) -> Found:
 
 def order(scorer: Scorer, scope: Scope, found: Found, drafts: list[Stage]) -> list[Candidate]:
     """The candidates, from the mildest to the fastest. With no plan to fall back on, each is a draft alone."""
+    decides = scorer.builder.task.decides
     if not found.trials:
         candidates = drafts_alone(scorer, drafts)
-    elif scope.one_stage or scope.hopeless:
+    elif drafts and not decides:
+        candidates = guarded_cascades(scope.forecast(scorer), found, drafts, scope.has_budget)
+    elif scope.one_stage or scope.hopeless or not decides:
         candidates = one_stage(scorer, found.pareto_front)
     else:
         candidates = cascades(scorer, found, drafts, scope.labelled / scope.calibrating)

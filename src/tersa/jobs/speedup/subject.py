@@ -84,6 +84,7 @@ def import_subject(request: Request, examples: Sequence[Picture]) -> Subject:
     original = original.stated(**stated)
     vit = vit and ViT.from_weights(vit.spec.model_copy(update=stated), vit.state_dict())
     task = type(task)(original.spec, task.basis)
+    task.read_labels_as(request.label_options)
     subject = Subject(kind, original, vit, explanation, activation, task, tolerance, draft)
     notice(f"Tier {subject.tier}. {explanation}")
     return subject
@@ -100,7 +101,7 @@ def import_model(kind: Kind) -> Imported:
         original = kind.original()
         checked_size(original.spec)
     task = find_task(original.spec, kind.given.task)
-    activation = original.spec.activation if task.drafts else None
+    activation = original.spec.activation if task.decides else None
     if activation:
         if activation.endswith("softmax") and task.classes is None:
             raise TersaError("The model ends in a softmax, which gives each image one class. Leave out --task.")

@@ -12,7 +12,7 @@ MOST_NAMED = 4
 
 def drift(before: dict[str, Profile], now: dict[str, Profile], task: InferenceTask) -> dict[str, Any]:
     """Says for each aspect whether it has drifted, and which figures moved most. It is null if there is no telling."""
-    of_answers = moved_classes if task.classes else moved_shares if task.drafts else moved_means
+    of_answers = moved_classes if task.classes else moved_shares if task.decides else moved_means
     tests = {"looks": moved_means, "answers": of_answers, "passed_on": _risen, "changed": _risen}
     names = {"looks": LOOKS, "answers": task.labels, "passed_on": ["share"], "changed": ["share"]}
     aspects: dict[str, Any] = dict.fromkeys(names)

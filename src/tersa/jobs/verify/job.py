@@ -24,6 +24,7 @@ from tersa.certify.review import PAGE, Review
 from tersa.certify.sample import Sample, draw_new, listing_of
 from tersa.certify.verdict import verdict
 from tersa.data.images import Pictures
+from tersa.data.label_options import LabelOptions
 from tersa.data.listing import Listing
 from tersa.data.near_copies import Seen
 from tersa.deploy.atomic import locked, write_file
@@ -59,6 +60,9 @@ def verify(
     classes: Classes | None = None,
     labels: str | os.PathLike[str] | None = None,
     folder_labels: bool = True,
+    masks: str | os.PathLike[str] | None = None,
+    ignore: int | None = None,
+    reduce_labels: bool | None = None,
     near_copies: str | None = None,
     max_drop: float | None = None,
     max_distance: float | None = None,
@@ -73,7 +77,8 @@ def verify(
     """Runs a folder from `speedup` and its original on new images. Its `certificate` has the `verdict`.
 
     That is certified, exact, broken or undecided, against the folder's own budget unless another is given.
-    `folder_labels` and `near_copies` are as for `speedup`, and the second is the folder's own by default.
+    The options for labels and masks are as for `speedup`. `near_copies`, `ignore` and `reduce_labels` are the folder's
+    own by default.
     `original`, `weights` and `classes` name the original, where the folder neither holds it nor can find it.
     `device` is where the original runs, and a folder of the target cuda too.
     With `output`, that folder gets the report and the review. The folder that is checked never changes.
@@ -91,10 +96,12 @@ def verify(
 
     with locked(reports) if reports else nullcontext(), showing_progress(progress), torch_threads(threads):
         task, notes = introduced(shipped.original_spec, None), list[str]()
+        as_before = {name: value for name, value in shipped.first.masks if call.arguments[name] is None}
+        task.read_labels_as(LabelOptions.among(call.arguments | as_before))
         tolerance, near_copies = shipped.tolerance(task, limits), near_copies or shipped.first.near_copies
         listed, earlier = listing_of(images), History.read(work_folder(shipped.folder)).seen
         run = original_run(find_original(shipped, task, original, weights, classes, notes), place)
-        sample = _new_images(listed, task, shipped.folder, earlier, folder_labels, notes)
+        sample = _new_images(listed, task, shipped.folder, earlier, notes)
         given = None if labels is None else read_labels(Path(labels), sample)
 
         notice(f"Running the original on {len(sample.images):,} images")
@@ -124,7 +131,7 @@ def verify(
             "task": task.reported,
             "certificate": certificate,
             "quality": {name: asdict(x) for name, x in quality.items()},
-            "class_ious": task.class_rows(new.original, served.outputs),
+            "class_ious": task.class_rows(new.original, served.outputs, new.labels),
             "rare_classes": evidence.coverage.lacking_names,
             "drift": drift(shipped.profiles, now, task),
             **served.figures(shipped),
@@ -159,10 +166,10 @@ def _check_output(reports: Path, folder: Path) -> None:
 
 
 def _new_images(
-    images: Pictures | Listing, task: InferenceTask, folder: Path, earlier: Seen, folder_labels: bool, notes: list[str]
+    images: Pictures | Listing, task: InferenceTask, folder: Path, earlier: Seen, notes: list[str]
 ) -> Sample:
     """Those that the folder was made with would flatter it."""
-    sample = draw_new(images, task, earlier.digests, folder_labels)
+    sample = draw_new(images, task, earlier.digests)
     if not sample.images:
         which = " outside the training split" * sample.beside_training
         raise TersaError(f"{folder} was made with all of these images{which}. Give it new ones.")

@@ -48,7 +48,7 @@ def find_original(
             original = _described(kind := described(scores="logits"))
     except TersaError as error:
         raise TersaError(f"{error} Name the original of {shipped.folder} with --original.") from error
-    if task.drafts and original.spec.activation:
+    if task.decides and original.spec.activation:
         if not spec.activation and task.classes is None:
             raise TersaError(f"{shipped.folder} took this model's probabilities for logits. Run `speedup` again.")
         original = in_logits(original)

@@ -45,7 +45,7 @@ def serve(
         outputs, flags = runtime.route(pixels)
         seconds.append((time.perf_counter() - start) / len(pixels))
         accepted.extend(flags)
-        return as_logits(outputs, manifest.spec.activation if task.drafts else None)
+        return as_logits(outputs, manifest.spec.activation if task.decides else None)
 
     notice(f"Running {shipped.folder.name}")
     trim_heap()

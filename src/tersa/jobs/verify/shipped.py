@@ -38,6 +38,12 @@ class _Certificate(BaseModel):
     changed: int | None
     exact: bool | None = None
     mild: bool | None = None
+    disagreement: float | None = None
+
+
+class _Masks(BaseModel):
+    ignore: int | None = None
+    reduce_labels: bool | None = None
 
 
 class _Class(BaseModel):
@@ -50,6 +56,7 @@ class FirstRun(BaseModel):
 
     budget: dict[str, float | None] = {}
     near_copies: Literal["keep", "merge"] | None = None
+    masks: _Masks = _Masks()
     min_speedup: float | None = None
     chosen: dict[str, Any] | None = None
     certificate: _Certificate | None = None
@@ -106,6 +113,8 @@ class Shipped:
         standing = Standing(manifest.precision == "fp32" and not levers, not (self.first.draft or alone))
         if certificate and certificate.exact is not None and certificate.mild is not None:
             standing = Standing(certificate.exact, certificate.mild)
+        if certificate and certificate.disagreement:
+            return replace(standing, disagreement=certificate.disagreement)
         if certificate and certificate.evidence == "labels":
             return replace(standing, vouched=clopper_pearson_bound(certificate.changed or 0, certificate.images))
         return standing

@@ -1,4 +1,4 @@
-"""Trains a small model to give the original's logits."""
+"""Trains a small model to give the original's outputs."""
 
 import time
 from collections.abc import Iterator
@@ -7,33 +7,33 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tersa.certify.images import ImageSet
 from tersa.data.augment import turned
 from tersa.jobs.speedup.cascade.views import Orientation
-from tersa.models.draft import Draft, as_choices
+from tersa.models.draft import Draft
 from tersa.models.vit import ViT
 from tersa.progress import track
 from tersa.resources import reusing_memory
+from tersa.tasks.heads import Head
 from tersa.training.checkpoint import Checkpoint
 from tersa.training.cluster import Cluster
 from tersa.training.loop import Loop, Plan, Task, decays
 
-BATCH = 32
 MIXED_SHARE = 0.75  # of the views
 MOST_VIEWS = 64  # of each image; more would only learn them by heart
 BATCH_NORM_RATE, RATE = 2e-3, 1e-4  # with BatchNorm, and without
-TEMPERATURE = 2.0
-LOGIT_WEIGHT = 0.25  # of the logits' squared error, which keeps them on the original's scale
-SMALLEST_CROP = 0.8  # of each side
+DECODER_RATE = 5e-3
+
+View = tuple[np.ndarray, np.ndarray]  # a picture, and its target
 
 
 @dataclass
 class Imitation(Task):
-    """A crop keeps the logits of its picture, so the original runs once for each image and each mixed view."""
+    """A view's target follows from its picture's, so the original runs once for each image and each mixed view."""
 
+    head: Head
     images: ImageSet
     mixed: ImageSet
     orientations: list[Orientation]
@@ -52,38 +52,44 @@ class Imitation(Task):
             blends = self.mixed[random.integers(len(self.mixed) or 1, size=mixed)]
             # A turn changes the original's logits, and a mixed view is there to teach just those.
             upright = [orientation for orientation in self.orientations if orientation[1] == 0]
-            pictures = [*_oriented(plain, self.orientations, random), *_oriented(blends, upright, random)]
-            views, targets = self.cropped(pictures, random), np.concatenate([plain.original, blends.original])
-            pixels = self.images.preprocess.normalize(views)
+            views = [*self.oriented(plain, self.orientations, random), *self.oriented(blends, upright, random)]
+            pictures, targets = map(np.stack, zip(*self.cropped(views, random), strict=True))
+            pixels = self.images.preprocess.normalize(pictures)
             yield torch.from_numpy(pixels).to(self.device), torch.from_numpy(targets).to(self.device)
 
-    def cropped(self, pictures: list[np.ndarray], random: np.random.Generator) -> np.ndarray:
-        """Draws a crop of each picture. They share one size, from which the draft resizes them."""
-        whole = np.array(self.images.preprocess.crop)
-        size = np.ceil(whole * random.uniform(SMALLEST_CROP, 1)).astype(np.int64)
-        views = []
-        for picture in pictures:
-            top, left = random.integers(whole - size + 1)
-            views.append(picture[top : top + size[0], left : left + size[1]])
-        return np.stack(views)
+    def oriented(self, images: ImageSet, among: list[Orientation], random: np.random.Generator) -> Iterator[View]:
+        for picture, target in zip(images.pictures, images.original, strict=True):
+            orientation = among[random.integers(len(among))]
+            yield turned(picture, *orientation), turned(target, *orientation) if self.head.map else target
+
+    def cropped(self, views: list[View], random: np.random.Generator) -> Iterator[View]:
+        """Draws a crop of each view. They share one size, from which the draft resizes them."""
+        cell = self.head.cell
+        whole = np.array(self.images.preprocess.crop) // cell
+        size = np.ceil(whole * random.uniform(self.head.smallest_crop, 1)).astype(np.int64)
+        for picture, target in views:
+            start = random.integers(whole - size + 1)
+            in_pixels, in_cells = (tuple(map(slice, unit * start, unit * (start + size))) for unit in (cell, 1))
+            yield picture[in_pixels], target[in_cells] if self.head.map else target
 
     def loss(self, model: Draft, batch: tuple[Tensor, Tensor]) -> Tensor:
         pixels, targets = batch
         for layer in self.frozen:
             layer.eval()
-        return distillation_loss(model.trunk(model.resized(pixels)).float(), targets, model.spec.multilabel)
+        return self.head.loss(model, model.raw_output(model.resized(pixels)).float(), targets)
 
     def parameter_groups(self, model: Draft) -> list[dict[str, Any]]:
         rate = BATCH_NORM_RATE if not isinstance(model.trunk, ViT) and model.trunk.batch_norms() else RATE
-        weights = [*model.trunk.named_parameters()]
+        parts = [(model.trunk, rate), *([(model.decoder, DECODER_RATE)] if model.decoder else [])]
         return [
-            {"params": [x for name, x in weights if decays(name, x) == decay], "lr": rate, "weight_decay": 0.02 * decay}
+            {
+                "params": [x for name, x in part.named_parameters() if decays(name, x) == decay],
+                "lr": rate,
+                "weight_decay": 0.02 * decay,
+            }
+            for part, rate in parts
             for decay in (True, False)
         ]
-
-
-def _oriented(images: ImageSet, orientations: list[Orientation], random: np.random.Generator) -> list[np.ndarray]:
-    return [turned(picture, *orientations[random.integers(len(orientations))]) for picture in images.pictures]
 
 
 class _TimedLoop(Loop):
@@ -102,14 +108,14 @@ def distil(
 ) -> tuple[int, float]:
     """Trains it in place. Returns how many views it saw, and in how many minutes."""
     started = time.monotonic()
-    draft.to(cluster.device).trunk.requires_grad_()
+    draft.to(cluster.device).learner.requires_grad_()
     for layer in task.frozen:
         layer.requires_grad_(False)
-    plan = Plan(1, BATCH, "fp32", task.seed, select=False, seconds=60 * minutes)
+    plan = Plan(1, task.head.batch, "fp32", task.seed, select=False, seconds=60 * minutes)
     with cluster.own_generators(), torch.enable_grad(), reusing_memory():
         progress = _TimedLoop(task, draft, plan, cluster, checkpoint).run()
     draft.cpu().requires_grad_(False)
-    return progress.step * BATCH, (time.monotonic() - started) / 60
+    return progress.step * plan.batch, (time.monotonic() - started) / 60
 
 
 def frozen_layers(draft: Draft) -> list[nn.Module]:
@@ -123,13 +129,3 @@ def frozen_layers(draft: Draft) -> list[nn.Module]:
     untrained = any((variance == 1).all() for variance in variances)
     depthwise = [module for module in modules if isinstance(module, nn.Conv2d) and module.groups > 1]
     return [] if untrained else layers + depthwise
-
-
-def distillation_loss(logits: Tensor, targets: Tensor, multilabel: bool = False) -> Tensor:
-    """Returns the KL divergence from the original, plus a share of the logits' squared error."""
-    ours, theirs = (as_choices(values / TEMPERATURE, multilabel).log_softmax(-1) for values in (logits, targets))
-    divergence = F.kl_div(ours, theirs, reduction="batchmean", log_target=True)
-    errors = logits - targets
-    if not multilabel:  # adding one number to all classes changes no answer
-        errors = errors - errors.mean(-1, keepdim=True)
-    return TEMPERATURE**2 * divergence + LOGIT_WEIGHT * errors.square().mean()

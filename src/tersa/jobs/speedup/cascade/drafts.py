@@ -1,4 +1,4 @@
-"""Makes the drafts: a small model that has the classes or learns them, or else the original's first blocks."""
+"""Makes the drafts: a small model that has the outputs or learns them, or else the original's first blocks."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from tersa.certify.budget import DecisionBudget
+from tersa.certify.budget import LabelledBudget
 from tersa.certify.images import ImageSet
 from tersa.errors import TersaError
 from tersa.graph.from_draft import draft_graph
@@ -20,6 +20,7 @@ from tersa.measure.ridge import fit_ridge
 from tersa.models.devices import as_run
 from tersa.models.draft import Draft
 from tersa.models.networks.base import Network
+from tersa.models.outputs import as_logits
 from tersa.models.vit import ViT
 from tersa.progress import notice, showing_progress
 from tersa.search.builder import digest
@@ -27,6 +28,7 @@ from tersa.search.scorer import Scorer
 from tersa.search.work import Arrays, as_arrays, as_tensors
 from tersa.targets.design import Variant
 from tersa.tasks.base import InferenceTask
+from tersa.tasks.heads import Head
 from tersa.training.checkpoint import Checkpoint
 from tersa.training.cluster import Cluster
 
@@ -79,14 +81,18 @@ class Drafter:
         return self.scorer.builder.task
 
     @property
-    def budget(self) -> DecisionBudget:
-        return cast(DecisionBudget, self.scorer.budget)
+    def budget(self) -> LabelledBudget:
+        return cast(LabelledBudget, self.scorer.budget)
+
+    @property
+    def head(self) -> Head:
+        return self.task.draft_head()
 
     @property
     def first_blocks_of(self) -> ViT | None:
         """The original, if its first blocks can be a draft."""
         vit = self.scorer.builder.vit
-        return vit if vit and not (vit.spec.fitted or vit.spec.clca) else None
+        return vit if vit and not (vit.spec.fitted or vit.spec.clca or self.head.map) else None
 
     def can_train(self, student: Student | None) -> bool:
         return bool(student and self.minutes != 0) or self.first_blocks_of is not None
@@ -116,20 +122,16 @@ class Drafter:
             return None
 
     def has_the_classes(self, student: Student) -> bool:
-        """Whether, untrained, it gives the original's answers far more often than a guess would."""
+        """Whether, untrained, it gives about the original's answers."""
         if (draft := shapes.as_it_is(student.model, self.task)) is None:
             return False
         images = self.scorer.images
         with showing_progress(False):
-            logits = images.outputs(as_run(lambda pixels: draft(pixels)[0]), 8, "")
-        commonest = max(
-            (self.budget.gaps(images.original, np.broadcast_to(row, logits.shape)) > 0).mean()
-            for row in images.original
-        )
-        return bool((self.budget.gaps(images.original, logits) > 0).mean() > (1 + commonest) / 2)
+            outputs = images.outputs(as_run(lambda pixels: draft(pixels)[0]), 8, "")
+        return self.head.knows(images.original, outputs, self.budget)
 
     def as_it_is(self, student: Student) -> list[Trained]:
-        notice(f"{student.name} has the model's classes already, so it needs no training")
+        notice(f"{student.name} has the model's outputs already, so it needs no training")
         draft = shapes.as_it_is(student.model, self.task)
         return [Trained(draft, student.name)] if draft else []
 
@@ -158,12 +160,13 @@ class Drafter:
         """
         key, name, training, certifying, minutes, labelled = phase
         work, side = self.scorer.work, max(draft.spec.size)
+        draft.spec = draft.spec.model_copy(update={"scale": self.head.scale(self.scorer.images.original)})
         kept, views, spent = work.read(key), 0, 0.0
         if kept and not np.isin(kept["(learnt)"], certifying).any():
             learnt = kept.pop("(learnt)")
             views = int(kept.pop("(views)"))
             spent = float(kept.pop("(minutes)"))
-            draft.trunk.load_state_dict(as_tensors(kept))
+            draft.learner.load_state_dict(as_tensors(kept))
             work.keeping(f"the draft at {side} px")
             if not (added := ~np.isin(training.groups, learnt)).any():
                 return learnt, {"views": views, "minutes": spent}
@@ -171,20 +174,20 @@ class Drafter:
         device, threads = self.teacher.device, self.scorer.builder.threads
         further = " further" if views else ""
         notice(f"Training {name}{further} at {side} px on {len(training):,} images, for up to {minutes:.2g} min")
-        mixed = training[:0] if labelled else self.mixed(training)  # they would teach it the original's errors
-        task = Imitation(training, mixed, self.orientations, frozen_layers(draft), self.seed, device)
+        mixed = self.mixed(training) if self.head.mixes(labelled) else training[:0]
+        task = Imitation(self.head, training, mixed, self.orientations, frozen_layers(draft), self.seed, device)
         checkpoint = Checkpoint(work.path(f"{key} {training.key} after {views}"), {})
         more = distil(draft, task, minutes, Cluster(str(device), threads), checkpoint)
         learnt, facts = np.union1d(learnt, training.groups), {"views": views + more[0], "minutes": spent + more[1]}
         about = {f"({fact})": np.array(value) for fact, value in (facts | {"learnt": learnt}).items()}
-        work.write(key, as_arrays(draft.trunk.state_dict()) | about)
+        work.write(key, as_arrays(draft.learner.state_dict()) | about)
         checkpoint.remove()
         return learnt, facts
 
     @cached_property
     def orientations(self) -> list[Orientation]:
         with showing_progress(False):
-            return orientations(self.teacher, self.scorer.images, self.budget)
+            return orientations(self.teacher, self.scorer.images, self.head, self.budget)
 
     def mixed(self, training: ImageSet) -> ImageSet:
         """As many mixed views as the teacher can label in its time. All of a run's drafts learn the same."""
@@ -199,7 +202,8 @@ class Drafter:
         def head() -> Arrays:
             notice("Fitting a draft from the model's own first blocks")
             built = observer(self.scorer.builder, Variant(draft, lambda: draft_graph(draft, None)))
-            weight, bias = fit_ridge(observed(built, training, draft.spec.classes).features, training.original)
+            targets = as_logits(training.original, self.head.activation)
+            weight, bias = fit_ridge(observed(built, training, draft).features, targets)
             return as_arrays({"head.weight": weight, "head.bias": bias})
 
         draft = shapes.first_blocks(vit, self.task)

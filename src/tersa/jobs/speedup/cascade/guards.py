@@ -17,6 +17,7 @@ GUARD_IMAGES, DEGRADED_IMAGES, DIRECTIONS = 320, 256, 64
 LIMIT_IMAGES = 400  # of the training set, beside those held back, which are too few to show so high a quantile
 STATISTICS_EMPHASIS = 10  # or thousands of features would drown them
 FAMILIAR = 0.995  # the share of ordinary images that each guard lets through
+TAIL = 0.25  # of the scores, which are taken to fall off exponentially
 
 
 def fit_guards(observe: Callable[[ImageSet], Observed], images: ImageSet) -> dict[str, Tensor]:
@@ -47,9 +48,17 @@ def _detector(clean: Observed, observe: Callable[[ImageSet], Observed], images: 
 
 def guard_limits(uncertainties: np.ndarray) -> Limits:
     """Sets the guards' limits, from images that they were not fitted to. The margin's limit of zero passes all."""
-    limits = np.quantile(uncertainties[:, 1:], FAMILIAR, axis=0, method="weibull")  # which new images pass as often
-    unfamiliar, degraded = limits.astype(np.float32).tolist()
+    unfamiliar, degraded = (float(np.float32(_limit(scores))) for scores in uncertainties[:, 1:].T)
     return Limits(unfamiliar=unfamiliar, degraded=degraded)
+
+
+def _limit(scores: np.ndarray) -> float:
+    """New images pass it as often as FAMILIAR says. Beyond too few scores, their tail is extrapolated."""
+    if (len(scores) + 1) * (1 - FAMILIAR) >= 1:
+        return float(np.quantile(scores, FAMILIAR, method="weibull"))
+    start = np.quantile(scores, 1 - TAIL)
+    mean_excess = (scores[scores >= start] - start).mean()
+    return float(start + mean_excess * np.log(TAIL / (1 - FAMILIAR)))
 
 
 def guarded_margins(uncertainties: np.ndarray, limits: Limits) -> np.ndarray:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tersa.models.build import new_network
-from tersa.models.draft import Draft
+from tersa.models.draft import COARSEST_STRIDE, Draft
 from tersa.models.networks.base import Network, carry_over
 from tersa.models.positions import resampled_places
 from tersa.models.preprocess import Preprocess
@@ -17,21 +17,23 @@ from tersa.models.spec import DraftSpec, Reduction, Spec
 from tersa.models.vit import ViT
 from tersa.tasks.base import InferenceTask
 
-LONGEST_SIDE, SHORTEST_SIDE = 160, 32  # of a draft that is distilled
+SHORTEST_SIDE = 32  # of a draft that is distilled
 TAPS = 3  # of a ViT's blocks, that the guards read
 
 
 def as_it_is(model: Network | ViT, task: InferenceTask) -> Draft | None:
     """Makes a draft of the model unchanged, if it has as many outputs as the original."""
-    if model.spec.outputs != task.spec.outputs or getattr(model.spec, "clca", None):
+    if not task.spec.outputs or model.spec.outputs != task.spec.outputs or getattr(model.spec, "clca", None):
         return None
     return _around(model, task)
 
 
 def with_new_head(model: Network | ViT, task: InferenceTask) -> Draft:
     """Makes a draft at a smaller input, with a head of zeros for the original's outputs."""
-    student = _resized(model, task, min(LONGEST_SIDE, max(task.spec.preprocess.crop), max(model.preprocess.crop)))
-    for name, weight in student.named_parameters():
+    head = task.draft_head()
+    limits = head.longest_side, max(task.spec.preprocess.crop), max(model.preprocess.crop)
+    student = _resized(model, task, min(limits[:2] if head.map else limits))
+    for name, weight in () if head.map else student.named_parameters():
         if name.startswith(("head.",) if isinstance(student, ViT) else student.classifier_names()):
             weight.detach().zero_()
     return _around(student, task)
@@ -40,21 +42,24 @@ def with_new_head(model: Network | ViT, task: InferenceTask) -> Draft:
 def smaller(draft: Draft, task: InferenceTask) -> Draft | None:
     """A copy for about half as many pixels, if it takes such a size."""
     copy = _around(_resized(draft.trunk, task, round(0.7 * max(draft.spec.size))), task)
+    if copy.decoder and draft.decoder:
+        copy.decoder.load_state_dict(draft.decoder.state_dict())
     return None if copy.spec.size == draft.spec.size else copy
 
 
 def _resized(model: Network | ViT, task: InferenceTask, longest: int) -> Network | ViT:
-    """A copy with the original's outputs."""
+    """A copy with the original's outputs, or with no head if a decoder gives those."""
+    labels, unit = (None, COARSEST_STRIDE) if task.draft_head().map else (task.labels, 1)
     if isinstance(model, ViT):
         patch = max(model.spec.architecture.patch_size)
         spec = _changed(at_image_size(model.spec, max(longest // patch, 1) * patch), outputs=task.spec.outputs)
-        plain = {"labels": task.labels, "reduction": Reduction(), "clca": None, "fitted": False}
+        plain = {"labels": labels, "reduction": Reduction(), "clca": None, "fitted": False}
         with torch.random.fork_rng([]):
             return rebuilt(model, spec.model_copy(update=plain))[0]
     crop = task.spec.preprocess.crop
-    height, width = (max(round(side * longest / max(crop)), SHORTEST_SIDE) for side in crop)
+    height, width = (max(unit * round(side * longest / max(crop) / unit), SHORTEST_SIDE) for side in crop)
     preprocess = model.preprocess if model.spec.mixing else _at_size(model.preprocess, (height, width))
-    network = new_network(model.spec.model_copy(update={"labels": task.labels, "preprocess": preprocess}))
+    network = new_network(model.spec.model_copy(update={"labels": labels, "preprocess": preprocess}))
     carry_over(model, network)
     return network
 
@@ -85,7 +90,7 @@ def _around(model: Network | ViT, task: InferenceTask) -> Draft:
     """The guards read early maps or blocks, which see how a picture was taken."""
     if isinstance(model, ViT):
         depth = model.spec.architecture.depth
-        reduction = model.spec.reduction.model_copy(update={"shortcut": depth > 1})
+        reduction = model.spec.reduction.model_copy(update={"shortcut": depth > 1 and not task.draft_head().map})
         trunk = model.spec.model_copy(update={"reduction": reduction})
         return _draft(trunk, _early_blocks(model), model.state_dict(), task)
     modules = {name for name, _ in model.backbone.named_modules()}
@@ -99,7 +104,7 @@ def _early_blocks(vit: ViT) -> tuple[int, ...]:
 
 
 def _draft(trunk: Any, taps: tuple[Any, ...], weights: dict[str, Tensor], task: InferenceTask) -> Draft:
-    spec = DraftSpec(trunk=trunk, taps=taps, classes=len(task.labels or ()), multilabel=task.classes is None)
+    spec = DraftSpec(trunk=trunk, taps=taps, **task.draft_head().fields)
     draft = Draft.blank(spec, task.spec.preprocess)
     draft.trunk.load_state_dict({name: weights[name] for name in draft.trunk.state_dict()}, assign=True)
     return draft.requires_grad_(False)

@@ -1,10 +1,11 @@
 """Turns drafts into stages: each in float32 or in int8, with its guards, and timed."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from tersa.adapt.source import FunctionModule
 from tersa.certify.images import ImageSet
@@ -12,7 +13,6 @@ from tersa.graph.from_draft import draft_graph, trace_trunk
 from tersa.jobs.speedup.candidates import Stage
 from tersa.jobs.speedup.cascade.guards import GUARD_IMAGES, LIMIT_IMAGES, fit_guards, guard_limits, guarded_margins
 from tersa.models.draft import UNCERTAINTIES, Draft, Observed
-from tersa.models.spec import Run
 from tersa.models.traced_spec import TracedSpec
 from tersa.progress import showing_progress
 from tersa.search.builder import Builder, Built
@@ -53,7 +53,7 @@ class _Form:
         return observer(self.builder, self.variant(self.trained.model))
 
     def observe(self, images: ImageSet) -> Observed:
-        return observed(self.unguarded, images, self.trained.model.spec.classes)
+        return observed(self.unguarded, images, self.trained.model)
 
 
 def observer(builder: Builder, variant: Variant) -> Built:
@@ -64,9 +64,24 @@ def observer(builder: Builder, variant: Variant) -> Built:
     return builder.build(Design(spec, (observed,)))
 
 
-def observed(built: Built, images: ImageSet, classes: int) -> Observed:
-    """Runs an `observer`."""
-    return Observed.of(images.outputs(built.runtime, 8, "Running a draft"), classes)
+def observed(built: Built, images: ImageSet, draft: Draft) -> Observed:
+    """Runs an `observer`, for all but its raw output, which may be a large map."""
+    unscored = replace(images, scored=lambda _, rows: rows[:, draft.raw_width :])
+    return Observed.of(unscored.outputs(built.runtime, 8, "Running a draft"), 0)
+
+
+def _answers(scorer: Scorer, built: Built, draft: Draft, images: ImageSet) -> tuple[np.ndarray, np.ndarray]:
+    """Runs an `observer`, for its outputs as the budget sees them, and its uncertainties."""
+
+    def scored(pixels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        seen = Observed.of(rows, draft.raw_width)
+        outputs = scorer.builder.task.scored(pixels, draft.finished(torch.from_numpy(seen.raw)).numpy())
+        return np.concatenate([outputs.reshape(len(rows), -1), seen.uncertainties], 1)
+
+    key = f"{built.digest}{draft.spec.scale or ''}"
+    rows = scorer.local.outputs(key, replace(images, scored=scored), lambda: built.runtime, 8, "Running a draft")
+    like = scorer.images.original
+    return rows[:, :-UNCERTAINTIES].reshape(-1, *like.shape[1:]).astype(like.dtype), rows[:, -UNCERTAINTIES:]
 
 
 def draft_stages(scorer: Scorer, drafts: list[Trained], known: ImageSet, unseen: ImageSet) -> list[Stage]:
@@ -90,7 +105,7 @@ def _worth_trying(scorer: Scorer, forms: list[_Form], times: dict[_Form, float])
 
     def distortion(form: _Form) -> float:
         with showing_progress(False):
-            return scorer.distortion(form.observe(scorer.images).logits)
+            return scorer.distortion(_answers(scorer, form.unguarded, form.trained.model, scorer.images)[0])
 
     plain, *others = forms
     faster = [form for form in others if times[form] <= ROUNDING_PAYS * times[plain]]
@@ -98,17 +113,11 @@ def _worth_trying(scorer: Scorer, forms: list[_Form], times: dict[_Form, float])
 
 
 def _stage(scorer: Scorer, form: _Form, time: float, known: ImageSet, unseen: ImageSet) -> Stage:
-    def rows(images: ImageSet) -> list[np.ndarray]:
-        def model() -> Run:
-            return lambda pixels: built.runtime(pixels)[:, : classes + UNCERTAINTIES]
-
-        return np.split(scorer.local.outputs(built.digest, images, model, 8, "Running a draft"), [classes], axis=1)
-
-    classes = form.trained.model.spec.classes
     key = f"guards of {form.unguarded.digest} on {known[:GUARD_IMAGES].key}"
     fitted = scorer.guiding.once(key, lambda: as_arrays(fit_guards(form.observe, known)))
     variant = form.variant(draft := form.trained.model.with_guards(as_tensors(fitted)))
     built = observer(scorer.builder, variant)
+    rows = partial(_answers, scorer, built, draft)
     unfitted = unseen, known[GUARD_IMAGES:][:LIMIT_IMAGES]
     limits = guard_limits(np.concatenate([rows(images)[1] for images in unfitted if images]))
     draft.spec = draft.spec.model_copy(update={"limits": limits})

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from tersa.certify.budget import DecisionBudget
+from tersa.certify.budget import Budget
 from tersa.certify.images import ImageSet, Reference
 from tersa.data.augment import turned
 from tersa.data.spool import Spool
 from tersa.progress import notice, showing_progress
+from tersa.tasks.heads import Head
 
 ASKED_IMAGES = 32
-SAME_ANSWER = 0.85  # the share of those on which the original must keep its answer, for a change of view to be used
 MOST_MIXED = 8  # views for each image
 ONLY_TURNED = 0.4  # of the views with a turn
 AT_ONCE = 128
@@ -20,12 +20,14 @@ AT_ONCE = 128
 Orientation = tuple[bool, int]  # whether a picture is mirrored, and its quarter turns
 
 
-def orientations(teacher: Reference, images: ImageSet, budget: DecisionBudget) -> list[Orientation]:
+def orientations(teacher: Reference, images: ImageSet, head: Head, budget: Budget) -> list[Orientation]:
     """Finds the turns and mirrorings that keep the original's answers. Leaves have no up, but digits do."""
 
     def keeps(mirrored: bool, turns: int) -> bool:
-        views = ImageSet.of([turned(picture, mirrored, turns) for picture in some.pictures], images.preprocess)
-        return bool((budget.gaps(some.original, teacher(views)) > 0).mean() >= SAME_ANSWER)
+        pictures = [turned(picture, mirrored, turns) for picture in some.pictures]
+        views = ImageSet.of(pictures, images.preprocess, scored=images.scored)
+        expected = np.stack([turned(one, mirrored, turns) for one in some.original]) if head.map else some.original
+        return head.alike(expected, teacher(views), budget)
 
     some, (height, width) = images[:ASKED_IMAGES], images.preprocess.crop
     step = 1 if height == width else 2
@@ -41,7 +43,7 @@ def mixed_views(images: ImageSet, turns: list[Orientation], teacher: Reference, 
     while len(spool) < MOST_MIXED * len(images) and (not outputs or time.monotonic() < deadline):
         views = [_mixed(images, (len(spool) + row) % len(images), turns, random) for row in range(AT_ONCE)]
         with showing_progress(False):
-            outputs.append(teacher(ImageSet.of(views, images.preprocess)))
+            outputs.append(teacher(ImageSet.of(views, images.preprocess, scored=images.scored)))
         for view in views:
             spool.append(view)
     return replace(ImageSet.of(spool, images.preprocess), original=np.concatenate(outputs))
