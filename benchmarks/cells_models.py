@@ -46,7 +46,7 @@ class OnPatches(nn.Module):
 
     def patches(self, images):
         side = images.shape[-1] // PATCH
-        return self.backbone(images).last_hidden_state[:, 1:].mT.unflatten(2, (side, side))
+        return self.backbone(images).last_hidden_state[:, 1:].transpose(1, 2).unflatten(2, (side, side))
 
     def forward(self, images):
         return self.head(self.patches(images))

@@ -203,8 +203,9 @@ def shortfall_lines(shortfall: Report) -> list[str]:
     lines = ["No faster model can be certified at this budget, with any number of images that Tersa can use."]
     if more:
         kind = "with labels like the others" if shortfall["labelled"] else "which need no labels"
+        model = "a model that is only as accurate as the original," if shortfall["labelled"] else "a faster model"
         lines = [
-            f"{cause} to certify a faster model at this budget. That takes {given + fewest:,} at the least. To decide "
+            f"{cause} to certify {model} at this budget. That takes {given + fewest:,} at the least. To decide "
             f"in one go, add about {more:,}, {kind}. {ONE_LOOK}"
         ]
     if wider := shortfall["wider"]:

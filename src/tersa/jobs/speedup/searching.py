@@ -36,7 +36,7 @@ class Scope:
 
 def search(scorer: Scorer, scope: Scope, drafts: list[Stage]) -> Found:
     """Finds forms of the whole model. Each lever adds its own to those of the levers before it."""
-    if scope.hopeless or not scope.fallback:
+    if (scope.hopeless and not drafts) or not scope.fallback:
         return Found((scorer.exact,) if scope.fallback else ())
     found = Found(tuple(filter(None, [scorer.exact, scorer.rounded])))
     decides, passed_on = scorer.builder.task.decides, 1.0
@@ -46,6 +46,8 @@ def search(scorer: Scorer, scope: Scope, drafts: list[Stage]) -> Found:
         )
     if few := passed_on <= FEW_PASSED_ON:
         notice("A draft should answer nearly every image, so the fallback is only rounded")
+    if (few and not decides) or scope.hopeless:
+        return found
     close_calls = decides and not scope.one_stage and scorer.builder.target.branches
     aim = replace(scope.aim, brief=passed_on <= SOME_PASSED_ON, close_calls=close_calls)
     for lever in scorer.builder.levers:
