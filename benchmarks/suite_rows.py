@@ -63,8 +63,8 @@ ROWS = {
         {"max_drop": 5, "folder_labels": False},
     ),
     "decoder": Row("With a decoder, as ONNX, `--max-drop 2`", "cells/decoder", MASKS, TEST_MASKS, {"max_drop": 2}),
-    "red-area": Row("The red cells' area, `--max-drop 10`", "cells/RBC", VALUES, TEST_VALUES, {"max_drop": 10}),
-    "white-area": Row("The white cells' area, `--max-drop 10`", "cells/WBC", VALUES, TEST_VALUES, {"max_drop": 10}),
+    "red-area": Row("The red cells' area, `--max-drop 3`", "cells/RBC", VALUES, TEST_VALUES, {"max_drop": 3}),
+    "white-area": Row("The white cells' area, `--max-drop 3`", "cells/WBC", VALUES, TEST_VALUES, {"max_drop": 3}),
 }
 
 

@@ -58,11 +58,15 @@ def blocks(page, language):
 
 
 @contextmanager
-def opened(file):
+def opened(file, **options):
     """Also checks that the page is whole, offline, and fits a phone."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        page, urls, complaints = browser.new_page(viewport={"width": 390, "height": 800}), [], []
+        page, urls, complaints = (
+            browser.new_context(viewport={"width": 390, "height": 800}, **options).new_page(),
+            [],
+            [],
+        )
         page.on("request", lambda request: urls.append(request.url))
         page.on("console", lambda message: complaints.append(message.text))
         page.on("pageerror", complaints.append)

@@ -18,7 +18,7 @@ from PIL import Image
 
 import tersa
 from tersa.certify.history import History
-from tersa.certify.sample import draw_sample
+from tersa.certify.sample import Offer
 from tersa.certify.splits import split
 from tersa.jobs.speedup import preparation
 from tersa.levers import tokens
@@ -35,7 +35,7 @@ def alike(images):
 
 
 def parts_of(pictures, history, seed=0):
-    splits, history = split(draw_sample(pictures, TASK, seed), alike, history, seed, "merge")
+    splits, history = split(Offer.of(pictures, TASK).drawn(seed), alike, history, seed, "merge")
     splits = splits.with_training(splits.training_size(0.1))
     return [set(part.groups) for part in (splits.held_back, splits.training, splits.calibration._images)], history
 
@@ -53,7 +53,7 @@ def test_each_image_keeps_its_part_and_new_ones_join_every_part(tmp_path):
 def test_of_more_images_than_are_drawn_an_addition_displaces_few(monkeypatch, tmp_path):
     monkeypatch.setattr(TASK, "most_images", 50)
     files = sorted(write_pictures(tmp_path, [f"{number}.png" for number in range(200)]).iterdir())
-    first, second = (set(draw_sample(some, TASK, 0).images.names) for some in (files[10:], files))
+    first, second = (set(Offer.of(some, TASK).drawn(0).images.names) for some in (files[10:], files))
     assert second - first <= {file.name for file in files[:10]} and len(second) == 50
 
 

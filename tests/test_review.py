@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -20,23 +21,27 @@ from helpers import (
     write,
     write_pictures,
 )
+from marionette_driver import Wait
+from marionette_driver.keys import Keys
+from marionette_driver.marionette import Marionette
 from PIL import Image
 
 from tersa.certify.evidence import Evidence
-from tersa.certify.labels import read_labels, with_labels
+from tersa.certify.labels import GivenLabels, read_labels, with_labels
 from tersa.certify.review import Review
-from tersa.certify.sample import draw_sample
+from tersa.certify.sample import Offer
 from tersa.data.listing import Listing
 from tersa.report.rows import csv_line
 from tersa.report.tables import survives_spreadsheet
 
+FIREFOX = shutil.which("firefox") or shutil.which("firefox-esr")
 ODD = ["=1+1", "</script><b>x", 'a, "b"', "007", "Mar-1", "crane", "crane", "café"]
 
 
 def review_of(folder, labels, task="classify", count=24):
     """The original is sure of class n on image n. On the first four images, the new model takes the next class."""
     task = task_of(labels, task)
-    sample = draw_sample([write(folder / f"=é {n}.png", picture(n)) for n in range(count)], task, 0)
+    sample = Offer.of([write(folder / f"=é {n}.png", picture(n)) for n in range(count)], task).drawn(0)
     images = sample.images[np.argsort([int(name[3:-4]) for name in sample.images.names])]
     images = replace(images, original=24.0 * np.eye(len(labels))[np.arange(count) % len(labels)] - 12)
     new = np.concatenate(
@@ -109,8 +114,8 @@ def test_a_thousand_classes_with_odd_names_a_way_back_and_a_reload(tmp_path):
         answer(page, "007")
         page.keyboard.type("akind 991\n")
         assert page.locator("#summary").inner_text() == "Labelled: 3. Cannot tell: 1. Left: 0."
-        assert page.locator("#command").inner_text() == "tersa <b>"
         file = saved_labels(page, tmp_path)
+        assert page.locator("#command").inner_text() == "tersa <b>"
     assert file.read_bytes().startswith(b"\xef\xbb\xbf") and rows_of(file)[0] == {
         "file": "./=é 0.png",
         "label": "#0 =1+1",
@@ -138,6 +143,132 @@ def test_each_flipped_label_is_a_question_and_its_answer_counts(tmp_path, labels
     assert condition.losses.mean() == pytest.approx(100 * (2 - len(flips)) / positives) and not given.table.notes
     rest = Review(review.task, review.listed, images, replace(evidence, images=images).disputes(new), given)
     assert list(rest.disputes) == [0] and rows_of(write(tmp_path / "again.csv", rest.table.decode())) == rows_of(file)
+
+
+def page_of(folder, labels=tuple("abcde"), **changes):
+    review, *_, sample = review_of(folder.parent / "in", labels)
+    replace(review, **changes).write(folder, "tersa verify --labels reviewed.csv")
+    return folder / "review.html", sample
+
+
+def labels_in(file):
+    return [row["label"] for row in rows_of(file)]
+
+
+@needs_chromium
+def test_two_tabs_lose_no_label(tmp_path):
+    file, _ = page_of(tmp_path / "work")
+    with opened(file) as first:
+        (second := first.context.new_page()).goto(file.as_uri())
+        for name in "abcd":
+            answer(first, name)
+        second.wait_for_function("document.getElementById('progress').value == 4")
+        second.keyboard.press("ArrowRight")
+        answer(second, "c")
+        first.reload()
+        assert labels_in(saved_labels(first, tmp_path)) == list("accd")
+
+
+@needs_chromium
+@pytest.mark.parametrize("touch", [False, True])
+@pytest.mark.parametrize("button", ["#answers button >> nth=0", "#unsure", "#another"])
+def test_a_double_click_or_tap_gives_one_answer_at_most(tmp_path, touch, button):
+    with opened(page_of(tmp_path / "work")[0], has_touch=touch) as page:
+        name, box = offered(page)[0], page.locator(button).bounding_box()
+        middle = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+        page.evaluate("Object.defineProperty(Event.prototype, 'timeStamp', {value: 1})")  # however busy the machine is
+        page.touchscreen.tap(*middle) or page.touchscreen.tap(*middle) if touch else page.mouse.dblclick(*middle)
+        recorded = {"#another": "", "#unsure": "Recorded for 1: cannot tell"}.get(button, f"Recorded for 1: {name}")
+        assert page.inner_text("#recorded") == recorded
+        assert page.evaluate("document.getElementById('progress').value") == bool(recorded)
+
+
+@needs_chromium
+def test_progress_is_kept_by_image_and_class_name_for_another_run(tmp_path):
+    with opened(page_of(tmp_path / "first")[0]) as page:
+        answer(page, "a"), answer(page, "c")
+        page.goto(page_of(tmp_path / "second", tuple("badce"))[0].as_uri())
+        assert page.inner_text("#place") == "3 of 4"
+        page.goto(page_of(tmp_path / "other", tuple("abxyz"))[0].as_uri())
+        assert page.inner_text("#place") == "1 of 4"
+        answer(page, "b")
+        page.goto((tmp_path / "second/review.html").as_uri())
+        page.keyboard.press("ArrowRight"), page.keyboard.press("ArrowRight")
+        assert labels_in(saved_labels(page, tmp_path)) == ["a", "c", "", ""]
+
+
+@needs_chromium
+@pytest.mark.parametrize(
+    "script",
+    [
+        "Object.defineProperty(window, 'localStorage', {get() { throw new Error('blocked') }})",
+        "Storage.prototype.setItem = () => { throw new Error('full') }",
+    ],
+)
+def test_without_storage_it_works_and_says_so(tmp_path, script):
+    with opened(page_of(tmp_path / "work")[0]) as page:
+        assert not page.is_visible("#unkept")
+        page.add_init_script(script)
+        page.reload()
+        for place, name in enumerate("bcde", 1):
+            assert page.inner_text("#place") == f"{place} of 4"
+            answer(page, name)
+        assert page.is_visible("#unkept") and labels_in(saved_labels(page, tmp_path)) == list("bcde")
+
+
+@needs_chromium
+def test_each_save_has_its_own_name_and_cannot_tell_clears_a_rejected_label(tmp_path):
+    given = GivenLabels({"=é 0.png": np.int64(4)}, None)
+    with opened(page_of(tmp_path / "work", given=given)[0]) as page:
+        page.keyboard.press("c")
+        for name in "bcd":
+            answer(page, name)
+        assert page.inner_text("#saving") == "No file is saved yet." and not page.is_visible("#command")
+        first = saved_labels(page, tmp_path)
+        page.keyboard.press("ArrowLeft"), answer(page, "e")
+        assert f"{first.name} lacks your latest" in page.inner_text("#saving") and not page.is_visible("#command")
+        second = saved_labels(page, tmp_path)
+        assert second.name in page.inner_text("#saving") and page.inner_text("#command").endswith(f" {second.name}")
+    assert labels_in(first) == ["", "b", "c", "d"] and labels_in(second) == ["", "b", "c", "e"]
+
+
+@needs_chromium
+def test_on_a_small_phone_all_is_in_reach_and_the_list_works_as_lists_do(tmp_path):
+    def in_view(selector):
+        box = page.locator(selector).bounding_box()
+        return min(box["x"], box["y"]) >= 0 and box["x"] + box["width"] <= 320 and box["y"] + box["height"] <= 600
+
+    with opened(page_of(tmp_path / "work", [f"kind {number}" for number in range(40)])[0]) as page:
+        page.set_viewport_size({"width": 320, "height": 600})
+        page.click("#next")
+        assert page.inner_text("#place") == "2 of 4" and in_view("#save") and in_view("#next")
+        page.keyboard.type("akind")
+        assert page.locator("#matches button").count() == 40
+        for _ in range(30):
+            page.keyboard.press("ArrowDown")
+        assert in_view("#picture") and in_view("#search") and in_view(".marked b")
+        page.keyboard.press("Enter")
+        assert page.inner_text("#recorded") == "Recorded for 2: kind 30"
+
+
+@pytest.mark.skipif(not FIREFOX, reason="needs Firefox on the PATH")
+def test_the_main_path_in_firefox(tmp_path):
+    def press(keys):
+        browser.actions.sequence("key", "keyboard").send_keys(keys).perform()
+
+    file, sample = page_of(tmp_path / "work")
+    downloads = {"browser.download.folderList": 2, "browser.download.dir": str(tmp_path)}
+    with Marionette(bin=FIREFOX, headless=True, port=0, prefs=downloads, gecko_log=str(tmp_path / "log")) as browser:
+        browser.start_session()
+        browser.navigate(file.as_uri())
+        names = [one.text for one in browser.find_elements("css selector", "#answers b")]
+        browser.find_element("css selector", "#answers button").click()
+        press("c")
+        browser.refresh()
+        press(f"ae{Keys.ENTER}aa{Keys.ENTER}{Keys.ENTER}")
+        saved = tmp_path / browser.find_element("id", "command").text.split()[-1]
+        Wait(browser, 30).until(lambda _: saved.exists() and saved.stat().st_size)
+    assert labels_in(saved) == [names[0], "", "e", "a"] and len(read_labels(saved, sample).by_name) == 3
 
 
 def test_every_class_comes_back_from_its_cell_and_labels_are_never_replaced(tmp_path):
@@ -168,7 +299,7 @@ def test_every_row_comes_back_whatever_its_file_is_called(tmp_path):
     ]
     names += ["d/e.png", "e.png", "\u00e9.png", "e\u0301.png", 'f;"g",h.png', "\u00a0i.png", "1.png", "01.png"]
     task = task_of("ab")
-    sample = draw_sample(Listing(write_pictures(tmp_path / "in", names)), task, 0)
+    sample = Offer.of(Listing(write_pictures(tmp_path / "in", names)), task).drawn(0)
     disputes = dict.fromkeys(range(len(names)), np.ones(2, bool))
     Review(task, sample.listed, replace(sample.images, original=np.zeros((len(names), 2))), disputes, None).write(
         tmp_path, ""

@@ -20,12 +20,14 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import PAGES, SAVED, blocks, needs_cuda, picture, pixels, write_pictures
+from helpers import SAVED, blocks, needs_cuda, picture, pixels, write_pictures
 
 import tersa
-from tersa.deploy import cuda_graphs
-from tersa.jobs.predict import journal, shards, workers
-from tersa.measure.timer import Timings
+from tersa.deploy import cuda_graphs, runner
+from tersa.deploy.requirements import serving_requirements
+from tersa.jobs.predict import journal, shards
+from tersa.kinds import compiled
+from tersa.targets import find_target
 
 MODEL = SAVED / "format-1"
 SUFFIXES = ".csv", ".jsonl", ".npy"
@@ -71,8 +73,8 @@ def test_threads_share_a_predictor_of_a_folder_of_format_8(target, tmp_path):
         tersa.Predictor(tmp_path / target)
 
 
-def test_the_manuals_service_runs_with_only_the_packages_that_it_lists(tmp_path, images, monkeypatch):
-    listed = re.search(r"pip install (onnxruntime.*)", PAGES["serving"].read_text())[1].split()
+def test_the_manuals_service_runs_with_only_a_servers_packages(tmp_path, images, monkeypatch):
+    listed = re.findall(r"(?m)^[\w-]+", serving_requirements(find_target()))
     others = {re.match(r"[\w-]+", line)[0] for line in importlib.metadata.requires("tersa")} - {
         *listed,
         "numpy",
@@ -80,7 +82,7 @@ def test_the_manuals_service_runs_with_only_the_packages_that_it_lists(tmp_path,
     }
     owners = importlib.metadata.packages_distributions().items()
     absent = [name for name, own in owners if others & {one.lower().replace("_", "-") for one in own}]
-    assert {"torch", "onnx", "huggingface_hub"} <= set(absent)
+    assert {"torch", "onnx", "huggingface_hub", "scipy"} <= set(absent)
     simple, service, *_ = blocks("serving", "python")
     shutil.copytree(MODEL, tmp_path / "fast-vit")
     picture().save(tmp_path / "cat.jpg")
@@ -167,17 +169,12 @@ def test_only_the_same_job_is_resumed_and_nothing_of_the_users_is_lost(images, t
     assert (tmp_path / "mine.csv.partial").read_text() == "mine" and (tmp_path / "out.csv.partial").exists()
 
 
-@pytest.mark.parametrize("seconds", [0.5, 2.0])
-def test_batches_run_side_by_side_only_if_that_is_faster(cli, images, monkeypatch, seconds):
-    expected = cli("predict", MODEL, images)[1]
-    monkeypatch.setattr(workers, "FEWEST_BATCHES", 1)
-    monkeypatch.setattr(workers, "BATCHES_PER_THREAD", 1)
-    timings = Timings({"wide": np.ones(3), "narrow": np.full(3, seconds)})
-    monkeypatch.setattr(
-        workers, "time_interleaved", lambda calls, rounds: [call() for call in calls.values()] and timings
-    )
-    _, rows, notes = cli("predict", MODEL, images, "--threads", 3)
-    assert rows == expected and ("3 batches side by side" in notes) == (seconds < 1)
+@pytest.mark.parametrize("batch", [1, 3, 20])
+def test_a_long_job_runs_batches_side_by_side_for_the_same_rows_and_notes(cli, images, monkeypatch, batch):
+    expected, workers = cli("predict", MODEL, images, "--batch", batch, "--threads", 1), []
+    monkeypatch.setattr(compiled, "BATCHES_PER_THREAD", 0)
+    monkeypatch.setattr(runner, "ThreadPoolExecutor", lambda count: workers.append(count) or ThreadPoolExecutor(count))
+    assert cli("predict", MODEL, images, "--batch", batch, "--threads", 3) == expected and workers == [3]
 
 
 @pytest.fixture(scope="module")

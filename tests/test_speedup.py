@@ -25,7 +25,7 @@ from torch.testing import assert_close
 import tersa
 from tersa.certify.evidence import Evidence
 from tersa.certify.history import History
-from tersa.certify.sample import draw_new, draw_sample
+from tersa.certify.sample import Offer, draw_new
 from tersa.certify.sequence import certify
 from tersa.certify.splits import images_to_calibrate, images_to_train, split
 from tersa.data.listing import Listing
@@ -59,7 +59,7 @@ EXACT, ROUNDED = (Shortcut(),), (Shortcut(), Int8())
 
 
 def scorer_of(min_cosine=0.97, reducer=None):
-    images = draw_sample(PICTURES, find_task((vit := tiny_vit(outputs=None)).spec), seed=0).images
+    images = Offer.of(PICTURES, find_task((vit := tiny_vit(outputs=None)).spec)).drawn(seed=0).images
     images = replace(images, original=images.outputs(as_run(vit), 4, ""))
     return Scorer(builder_of(vit, images), EmbeddingBudget(min_cosine, 0), 8, "", {"reducer": reducer})
 
@@ -75,7 +75,7 @@ def finished(scorer, pareto_front):
 
 
 def splits_of(images, near_copies=None):
-    return split(draw_sample(images, TASK, seed=0), alike, History(), 0, near_copies)[0]
+    return split(Offer.of(images, TASK).drawn(seed=0), alike, History(), 0, near_copies)[0]
 
 
 def alike(images):
@@ -167,7 +167,7 @@ def test_a_missing_class_is_named_and_limits_the_cut_with_no_draft(checkpoint, p
 
 def test_the_sample_is_bounded_and_its_copies_count_as_one(monkeypatch):
     monkeypatch.setattr(TASK, "most_images", 50)
-    assert len(draw_sample(PICTURES, TASK, seed=0).images) == 50
+    assert len(Offer.of(PICTURES, TASK).drawn(seed=0).images) == 50
     monkeypatch.undo()
     mirrored = [one.transpose(Image.Transpose.FLIP_LEFT_RIGHT) for one in PICTURES]
     assert splits_of(PICTURES * 3).calibration.drawn == 60 == splits_of(PICTURES + mirrored, "merge").calibration.drawn
@@ -205,7 +205,7 @@ def test_a_training_split_only_guides_and_trains(tmp_path, others, certifying):
 def test_a_training_split_alone_certifies_and_says_so(tmp_path):
     write_pictures(tmp_path, [*(f"train/a/{number}.png" for number in range(9)), "logo.png"])
     for folder in tmp_path, tmp_path / "train":
-        sample = draw_sample(Listing(folder), TASK, seed=0)
+        sample = Offer.of(Listing(folder), TASK).drawn(seed=0)
         assert sample.certifying.all() and "Training images were used" in sample.caveats[0]
 
 
@@ -296,7 +296,7 @@ def test_work_on_a_gpu_ships_a_model_for_the_cpu(checkpoint, many_photos, target
 def test_real_weights_on_real_photos():
     """ViT-B/16: the labels match, int8 costs little, and our reducers beat ToMe on one schedule."""
     vit = tersa.reduce_tokens("google/vit-base-patch16-224", keep_rate=1)
-    drawn = draw_sample(Listing(PHOTOS), find_task(vit.spec), seed=0).images
+    drawn = Offer.of(Listing(PHOTOS), find_task(vit.spec)).drawn(seed=0).images
     images, builder = drawn[250:258], builder_of(vit, drawn[:4], threads=default_threads())
     original = images.outputs(as_run(vit), 4, "")
     assert (original.argmax(-1) == images.labels).mean() > 0.8

@@ -18,7 +18,7 @@ from tersa.certify.copies import by_answers, by_pixels, one_of_each_group
 from tersa.certify.evidence import Evidence
 from tersa.certify.history import History
 from tersa.certify.labels import with_labels
-from tersa.certify.sample import draw_new, draw_sample
+from tersa.certify.sample import Offer, draw_new
 from tersa.certify.sequence import certify
 from tersa.certify.splits import split
 from tersa.certify.verdict import Standing, verdict
@@ -84,7 +84,7 @@ class Model:
 
 
 def for_speedup(folder, task, original, near_copies=None, **limits):
-    splits, _ = split(draw_sample(Listing(folder), task, 0), original, History(), 0, near_copies)
+    splits, _ = split(Offer.of(Listing(folder), task).drawn(0), original, History(), 0, near_copies)
     budget = task.budget(task.tolerance(limits), splits.held_back.answered_by(original).original, [])
     return Evidence.of(splits.calibration.checked(original, None, budget, []), budget)
 

@@ -2,9 +2,8 @@
 
 import os
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
-
-from wrapt import register_post_import_hook
 
 if TYPE_CHECKING:
     from tersa import nn as nn
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
     from tersa.jobs.create import create_model as create_model
     from tersa.jobs.evaluate import evaluate as evaluate
     from tersa.jobs.explain import explain as explain
+    from tersa.jobs.export import export as export
     from tersa.jobs.generate import generate as generate
     from tersa.jobs.predict.job import predict as predict
     from tersa.jobs.predict.predictor import Predictor as Predictor
@@ -32,8 +32,11 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 # Our models join each library's registry whenever that is imported, be it before Tersa or after.
-register_post_import_hook(lambda _: import_module("tersa.models.uniform"), "timm")
-register_post_import_hook(lambda _: import_module("tersa.models.language.sizes"), "transformers")
+if find_spec("torch"):  # a server has neither
+    from wrapt import register_post_import_hook
+
+    register_post_import_hook(lambda _: import_module("tersa.models.uniform"), "timm")
+    register_post_import_hook(lambda _: import_module("tersa.models.language.sizes"), "transformers")
 
 # Imported on first use, so that `tersa --help` and `tersa predict` start without torch.
 _HOMES = {
@@ -45,6 +48,7 @@ _HOMES = {
     "create_model": "jobs.create",
     "evaluate": "jobs.evaluate",
     "explain": "jobs.explain",
+    "export": "jobs.export",
     "generate": "jobs.generate",
     "load": "deploy.loading",
     "predict": "jobs.predict.job",

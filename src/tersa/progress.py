@@ -2,23 +2,22 @@
 
 import inspect
 import sys
+import threading
 import time
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from itertools import islice
 from typing import Any, TypeVar, cast
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
-from tersa.options import with_keywords
+from tersa.options import Function, with_keywords
 
 Item = TypeVar("Item")
-Job = TypeVar("Job", bound=Callable[..., Any])
 
-LOG_SECONDS = 15.0
+LOG_SECONDS = 10.0
+OVERDUE = 0.15  # of a step's estimate, which is taken to be left once that has passed
+_whole = ContextVar["WholeJob | None"]("whole", default=None)
 _enabled = ContextVar("enabled", default=False)
 _cautioned = set[str]()
 
@@ -33,7 +32,7 @@ def showing_progress(enabled: bool = True) -> Iterator[None]:
         _enabled.reset(token)
 
 
-def takes_progress(job: Job) -> Job:
+def takes_progress(job: Function) -> Function:
     """Gives a job the keyword `progress`. Without it, the job shows its progress only under the `tersa` command."""
 
     @wraps(job)
@@ -45,7 +44,7 @@ def takes_progress(job: Job) -> Job:
         return _stepwise(result, progress) if inspect.isgenerator(result) else result
 
     keyword = inspect.Parameter("progress", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=bool | None)
-    return cast(Job, with_keywords(run, [keyword]))
+    return cast(Function, with_keywords(run, [keyword]))
 
 
 def _stepwise(items: Generator[Item, Any, Any], progress: bool) -> Iterator[Item]:
@@ -62,6 +61,8 @@ def notice(message: str, always: bool = False) -> None:
     """Prints a line on stderr, if progress is shown or `always`."""
     if always or _enabled.get():
         print(printable(message), file=sys.stderr, flush=True)
+        if whole := _whole.get():
+            whole.doing, whole.printed = message, time.monotonic()
 
 
 def printable(text: str) -> str:
@@ -69,11 +70,19 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def track(items: Collection[Item], title: str) -> Iterator[Item]:
+def track(items: Collection[Item], title: str, unit: str = "") -> Iterator[Item]:
     """Iterates with a bar that shows the time left. In a log it prints a line now and then instead."""
     if not _enabled.get():
         yield from items
+    elif whole := _whole.get():
+        for done, item in enumerate(items):
+            whole.doing = f"{title}: {done:,} of {len(items):,} {unit}".rstrip()
+            yield item
+        whole.doing = "Working"
     elif sys.stderr.isatty():
+        from rich.console import Console  # a server should not wait for it
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
         columns = TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "left"
         with Progress(
             *columns, console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False
@@ -93,6 +102,71 @@ def track(items: Collection[Item], title: str) -> Iterator[Item]:
             if (now := time.monotonic()) - logged > LOG_SECONDS and done < len(items):
                 notice(f"{title}: {done}/{len(items)}, about {(now - start) / done * (len(items) - done):.0f} s left")
                 logged = now
+
+
+class WholeJob:
+    """One bar for all of a long job's steps. In a log, a line breaks any long silence instead."""
+
+    def __init__(self) -> None:
+        self.started = self.printed = self.step_started = time.monotonic()
+        self.doing, self.steps = "Loading the model", dict[str, float]()  # the seconds of those that are left
+
+    def expect(self, steps: dict[str, float]) -> None:
+        self.steps, self.step_started = steps, time.monotonic()
+
+    def finish(self, step: str) -> None:
+        self.expect({name: seconds for name, seconds in self.steps.items() if name != step})
+
+    def outlook(self) -> tuple[float, str]:
+        """The share that is done, and the time that is left."""
+        now, (current, *later) = time.monotonic(), self.steps.values() or [0.0]
+        left = max(current - (now - self.step_started), OVERDUE * current) + sum(later)
+        words = f"about {left / 60:.0f} min left" if left > 60 else "under a minute left"
+        return (now - self.started) / (now - self.started + left), words
+
+    def log(self) -> None:
+        share, left = self.outlook()
+        print(f"[{share:.0%}, {left}] " * bool(self.steps) + printable(self.doing), file=sys.stderr, flush=True)
+        self.printed = time.monotonic()
+
+    def follow(self, ended: threading.Event) -> None:
+        """It wakes too seldom to disturb a timing. Until there is an estimate, downloads may draw their own bars."""
+        while not (self.steps and sys.stderr.isatty()):
+            if ended.wait(min(LOG_SECONDS / 2, 0.5)):
+                return
+            if time.monotonic() - self.printed > LOG_SECONDS:
+                self.log()
+        self.draw(ended)
+
+    def draw(self, ended: threading.Event) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn
+
+        columns = BarColumn(20), TextColumn("{task.percentage:.0f}%, {task.description}", markup=False)
+        options: dict[str, Any] = {"auto_refresh": False, "transient": True, "redirect_stdout": False}
+        with Progress(*columns, console=Console(stderr=True, soft_wrap=True), **options) as bar:
+            task = bar.add_task("", total=1)
+            while not ended.wait(0.5):
+                share, left = self.outlook()
+                text = f"{left}. {printable(self.doing)}"[: max(bar.console.width - 28, 10)]
+                bar.update(task, completed=share, description=text, refresh=True)
+
+
+@contextmanager
+def whole_job() -> Iterator[WholeJob]:
+    """Its bar takes the place of all others."""
+    whole, ended = WholeJob(), threading.Event()
+    if not _enabled.get():
+        yield whole
+        return
+    follower, token = threading.Thread(target=whole.follow, args=[ended], daemon=True), _whole.set(whole)
+    follower.start()
+    try:
+        yield whole
+    finally:
+        ended.set()
+        follower.join()
+        _whole.reset(token)
 
 
 def caution(message: str) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -52,6 +53,13 @@ def total_memory() -> int:
 def free_memory() -> int:
     """Returns the bytes that this process may still use."""
     return min([psutil.virtual_memory().available, *(max(limit - used, 0) for limit, used in _memory_limits())])
+
+
+def peak_memory() -> int:
+    """Returns the most bytes that this process has held. Where the system does not say, it is those that it holds."""
+    if stated := re.search(r"VmHWM:\s*(\d+) kB", _text(Path("/proc/self/status"))):  # getrusage counts the parent's
+        return 1024 * int(stated[1])
+    return psutil.Process().memory_info().rss
 
 
 def _memory_limits() -> Iterator[tuple[int, int]]:

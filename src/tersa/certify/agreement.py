@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import scipy
+
+from tersa.lazy import scipy
 
 FAR_ABOVE_CHANCE = 0.5  # an informedness halfway from chance to full agreement
 NEAR_CHANCE = 0.25

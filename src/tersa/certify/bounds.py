@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import scipy
+
+from tersa.lazy import scipy
 
 CONFIDENCE = 0.9
 MOST_PROJECTED = 100_000  # images; if more would be needed, more images are not the cure

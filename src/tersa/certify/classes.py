@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import ClassVar, Self
 
 import numpy as np
-import scipy
 
 from tersa.certify.bounds import CONFIDENCE, Condition, clopper_pearson_bound
 from tersa.certify.budget import EXACT, Budget, DecisionBudget, decision_losses, presumed
 from tersa.data.dataset import UNLABELLED
+from tersa.lazy import scipy
 
 RECALL_BUDGET = 5  # times the budget: the points of recall that a small class may lose
 MILD = 0.1  # of the budget: the most that dropping tokens may spend, where a small class has too few images

@@ -104,7 +104,7 @@ class ImageSet:
         return (some.pixels() for some in self.subsets(size, title))
 
     def subsets(self, size: int, title: str) -> Iterator[Self]:
-        return (self[start : start + size] for start in track(range(0, len(self), size), title))
+        return (self[start : start + size] for start in track(range(len(self)), title, "images") if start % size == 0)
 
     def outputs(self, run: Run, batch: int, title: str) -> np.ndarray:
         return np.concatenate([some.in_one_batch(run) for some in self.subsets(batch, title)])

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import ClassVar, cast
 
 import numpy as np
-import scipy
 
 from tersa.certify.agreement import BY_CHANCE, FAR_ABOVE_CHANCE, NEAR_CHANCE, SURELY, Informedness, better_order
 from tersa.certify.budget import Budget, DecisionBudget, is_known, labelled
 from tersa.certify.classes import memberships
 from tersa.data.dataset import UNLABELLED
 from tersa.errors import TersaError
+from tersa.lazy import scipy
 
 SHORT_TABLE = 20  # labels; with fewer, a table is taken for a review, whatever share of the images it covers
 LEAST_RIGHT = 0.05  # of a review's labels, for the original

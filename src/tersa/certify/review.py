@@ -1,6 +1,8 @@
 """The images whose labels could decide: as a table to fill in, and as a page that fills it in."""
 
+import hashlib
 import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy
 from PIL import Image
 
 from tersa.certify.evidence import Disputes
@@ -21,6 +22,7 @@ from tersa.data.dataset import UNLABELLED, Dataset
 from tersa.data.lookup import escaped
 from tersa.deploy.atomic import write_file
 from tersa.errors import UnreadableImage
+from tersa.lazy import scipy
 from tersa.models.picture import read_image
 from tersa.report.review import LARGE, Answer, Question, render_review
 from tersa.report.rows import csv_line, spreadsheet_file
@@ -66,6 +68,16 @@ class Review:
         ]
 
     @cached_property
+    def names(self) -> list[str]:
+        """Each class's name, with its position only if that is empty or shared."""
+        labels = self.task.labels or ()
+        counts = Counter(labels)
+        return [name if name and counts[name] == 1 else f"#{index} {name}" for index, name in enumerate(labels)]
+
+    def _storage(self, row: int, subject: object) -> str:
+        return f"tersa-review {self.images.digests[row]:x} {hashlib.sha256(ascii(subject).encode()).hexdigest()[:16]}"
+
+    @cached_property
     def rows(self) -> list[list[str]]:
         """The header, the rows to fill in, and then those of --labels, so that one file holds all labels."""
 
@@ -97,10 +109,14 @@ class Review:
         questions, labels = list[Question](), self.task.classes or ()
         for picture, (index, disputed) in enumerate(shown.items()):
             order = np.random.default_rng(self.images.digests[index]).permutation(np.flatnonzero(disputed))
-            questions.append(Question(picture, 1, "Which class is it?", list(map(str, order))))
+            questions.append(
+                Question(picture, 1, "Which class is it?", list(map(str, order)), self._storage(index, sorted(labels)))
+            )
         illustrated = np.any(list(shown.values()), 0) | (len(labels) <= FEW_CLASSES)
         answers = {
-            str(index): Answer(name, self.cells[index], self._examples(index, True) if illustrated[index] else [])
+            str(index): Answer(
+                name, self.cells[index], self.names[index], self._examples(index, True) if illustrated[index] else []
+            )
             for index, name in enumerate(labels)
         }
         return questions, answers, list(answers)
@@ -108,12 +124,20 @@ class Review:
     def _yes_or_no(self, shown: Disputes) -> tuple[list[Question], dict[str, Answer], list[str]]:
         labels = self.task.labels or ()
         questions = [
-            Question(picture, 1 + int(index), f"Does “{labels[int(index)]}” apply?", [f"{index} 1", f"{index} 0"])
-            for picture, disputed in enumerate(shown.values())
+            Question(
+                picture,
+                1 + int(index),
+                f"Does “{labels[int(index)]}” apply?",
+                [f"{index} 1", f"{index} 0"],
+                self._storage(row, self.names[index]),
+            )
+            for picture, (row, disputed) in enumerate(shown.items())
             for index in np.flatnonzero(disputed)
         ]
         answers = {
-            f"{index} {cell}": Answer(name, cell, self._examples(int(index), cell == "1"))
+            f"{index} {cell}": Answer(
+                name, cell, f"{name}: {self.names[index]}", self._examples(int(index), cell == "1")
+            )
             for index in np.flatnonzero(np.any(list(shown.values()), 0))
             for name, cell in (("Yes", "1"), ("No", "0"))
         }

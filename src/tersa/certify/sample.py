@@ -4,6 +4,7 @@ import hashlib
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -45,16 +46,44 @@ def listing_of(images: Pictures) -> list[Picture] | Listing:
     return Listing(Path(images)) if isinstance(images, str | os.PathLike) else [*given_pictures(images)]
 
 
-def draw_sample(images: Pictures | Listing | None, task: Task, seed: int) -> Sample:
-    """Draws the images that make and certify a model. A training split comes first."""
-    listed, labels = _listed(images, task)
-    training, others = _without_training(listed)
-    if len(validation := others.split("validation")) >= FEWEST_VALIDATION:
-        others = validation
-    elif not task.decides:
-        others = _labelled_splits(others)
-    pools = [pool for pool in (training, others) if pool]
-    return _drawn(pools, listed, labels, task, seed, set(), _caveats(images, listed, others))
+@dataclass(frozen=True)
+class Offer:
+    """The images that the user gave to make and certify a model, before any is read."""
+
+    task: Task
+    listed: Dataset
+    labels: LabelReader
+    training: Dataset
+    others: Dataset
+    caveats: list[str]
+
+    @classmethod
+    def of(cls, images: Pictures | Listing | None, task: Task) -> Self:
+        listed, labels = _listed(images, task)
+        training, others = _without_training(listed)
+        if len(validation := others.split("validation")) >= FEWEST_VALIDATION:
+            others = validation
+        elif not task.decides:
+            others = _labelled_splits(others)
+        return cls(task, listed, labels, training, others, _caveats(images, listed, others))
+
+    @property
+    def pools(self) -> list[Dataset]:
+        return [pool for pool in (self.training, self.others) if pool]
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """How many will be drawn from a training split, and from the others."""
+        most = self.task.most_images // max(len(self.pools), 1)
+        return min(len(self.training), most), min(len(self.others), most)
+
+    @property
+    def is_labelled(self) -> bool:
+        return 2 * len(self.others.labelled()) > len(self.others)
+
+    def drawn(self, seed: int) -> Sample:
+        """A training split comes first."""
+        return _drawn(self.pools, self.listed, self.labels, self.task, seed, set(), self.caveats)
 
 
 def draw_new(images: Pictures | Listing, task: Task, used: np.ndarray) -> Sample:

@@ -6,7 +6,7 @@ The order was fixed without the calibration set, so the bound holds for whicheve
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
@@ -93,6 +93,12 @@ def certify(candidates: Sequence[Model], evidence: Evidence) -> Outcome[Model]:
             return Outcome(allowed(passed), worthwhile, review)
         passed.append(tested)
     return Outcome(allowed(passed), [])
+
+
+def passing(candidates: Sequence[Model], evidence: Evidence) -> list[Tested[Model]]:
+    """Those that `certify` would pass."""
+    passed = takewhile(lambda tested: tested.holds, (run_test(one, evidence) for one in candidates))
+    return [tested for tested in passed if evidence.allows(tested.candidate.mild)]
 
 
 def _within_a_review(

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice, pairwise
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -90,11 +90,10 @@ class Splits:
 
     def training_size(self, allowed_changes: float) -> int:
         """How many images a draft could learn from, given the share of answers that may change."""
-        calibration, spared = self.calibration, len(self.spare)
-        if not calibration.beside_training:
-            calibrating = max(CALIBRATION_SHARE * calibration.drawn, EXPECTED_CHANGES / allowed_changes)
-            spared = len(calibration) - math.ceil(calibrating)
-        return spared if spared >= FEWEST_TO_TRAIN else 0
+        calibration = self.calibration
+        if calibration.beside_training:
+            return _if_enough_to_train(len(self.spare))
+        return _spared(len(calibration), calibration.drawn, allowed_changes)
 
     def with_training(self, count: int) -> Self:
         """Sets so many images aside for good, whether or not a draft then learns from them."""
@@ -200,6 +199,34 @@ def _sample_photos(task: Task, count: int) -> LabelledImages:
     pictures = [preprocess.from_rgb(crop) for crop in crops.values()]
     unknown = {"labels": task.unlabelled(count), "splits": np.full(count, None)}
     return LabelledImages.of(pictures, preprocess, list(crops), scored=task.scored, **unknown)
+
+
+class PartSizes(NamedTuple):
+    held_back: int
+    training: int
+    calibration: int
+
+
+def part_sizes(training: int, others: int, allowed_changes: float) -> PartSizes:
+    """What so many different images, of a training split and outside it, would give. With no changes, none train."""
+    held = _held_back(training + others)
+    if training >= FEWEST_HELD_BACK:
+        return PartSizes(held, _if_enough_to_train(training - held) if allowed_changes else 0, others)
+    if others < FEWEST_TO_SPLIT:
+        return PartSizes(SAMPLE_CROPS, 0, others)
+    spared = _spared(others - held, others, allowed_changes) if allowed_changes else 0
+    return PartSizes(held, spared, others - held - spared)
+
+
+def _spared(calibration: int, drawn: int, allowed_changes: float) -> int:
+    """How many images a calibration set of this size can give up for training."""
+    return _if_enough_to_train(
+        calibration - math.ceil(max(CALIBRATION_SHARE * drawn, EXPECTED_CHANGES / allowed_changes))
+    )
+
+
+def _if_enough_to_train(count: int) -> int:
+    return count if count >= FEWEST_TO_TRAIN else 0
 
 
 def images_to_calibrate(count: int) -> int:

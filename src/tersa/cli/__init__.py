@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import warnings
+from importlib.util import find_spec
 
 from tersa.cli.commands import app
 from tersa.errors import TersaError, first_line
@@ -35,6 +36,10 @@ def main() -> None:
             app(prog_name="tersa")
     except TersaError as error:
         _fail(str(error))
+    except ModuleNotFoundError as error:
+        if find_spec("torch"):  # then this is no server
+            raise
+        _fail(f"This needs {error.name}, which a server lacks. Run Tersa's pip install again, without --no-deps.")
     except OSError as error:
         cure = " Make room where the output goes, and in TMPDIR." if error.errno in NO_ROOM else ""
         _fail(f"{error.filename or 'Input or output failed'}: {error.strerror or first_line(error)}.{cure}")

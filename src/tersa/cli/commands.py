@@ -96,7 +96,7 @@ def speedup(
     ignore: Ignore = None,
     reduce_labels: ReduceLabels = None,
     near_copies: NearCopies = None,
-    check: Annotated[bool, Option("--check", help="Only say which tier and task the model would get.")] = False,
+    check: Annotated[bool, Option("--check", help="Only say what would be tried, and for how long.")] = False,
     target: Annotated[str, Option(help="Where it will run: onnxruntime, openvino, portable or cuda.")] = "onnxruntime",
     pixel_range: PixelRange = None,
     max_drop: Annotated[
@@ -128,6 +128,7 @@ def speedup(
     ] = None,
     no_draft: Annotated[bool, Option("--no-draft", help="One stage, so all images take the same time.")] = False,
     no_fallback: Annotated[bool, Option("--no-fallback", help="Ship the draft alone, if it is certified.")] = False,
+    plain_int8: Annotated[bool, Option("--plain-int8", help="Try only int8: no draft, and all tokens.")] = False,
     recover: Annotated[
         float | None, Option(help="How long to train the draft.", metavar="MINUTES", show_default="up to 2.5")
     ] = None,
@@ -152,6 +153,17 @@ def speedup(
     given = _given(arguments, "model", "folder", "no_draft", "no_fallback", "no_folder_labels")
     result = tersa.speedup(model, output=folder, fallback=not no_fallback, folder_labels=not no_folder_labels, **given)
     output.show(result.report, as_json, output.check if check or not folder else partial(output.speedup, folder=folder))
+
+
+@app.command()
+def export(
+    folder: Annotated[Path, Argument(help="A folder that `tersa speedup` or `tersa train` saved.", metavar="DIR")],
+    saved: Folder,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write only what a server needs: the model's file, a requirements.txt and a card."""
+    output.show(tersa.export(folder, saved, force=force), as_json, partial(output.export, folder=saved))
 
 
 _limit = partial(Option, show_default="the folder's")

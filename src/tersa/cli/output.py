@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +14,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from tersa.progress import notice, printable
+from tersa.report.choices import choice_table, plan_lines
 from tersa.report.rows import csv_lines, json_line
 from tersa.report.tables import interval_text, parts_table, precision_table, share_text, study_table
 from tersa.report.verdict import accuracy_text, advice, speed_text
@@ -34,7 +36,7 @@ def show(result: Result, as_json: bool, as_text: Callable[[Result], None]) -> No
 
 
 def speedup(report: Result, folder: Path) -> None:
-    """Prints the verdict, the stages and the levers."""
+    """Prints the verdict, the stages, the levers and the other choices."""
     _say(accuracy_text(report), speed_text(report), *report["notes"])
     if len(report["stages"]) > 1:
         stages = (
@@ -51,8 +53,19 @@ def speedup(report: Result, folder: Path) -> None:
     if report["reduced_decoding"]:
         _say("Large JPEGs are decoded at a reduced size. That saves more time than these figures show.")
     _say(*(f"Not used: {lever['name']}. {lever['why']}" for lever in report["unused_levers"]))
+    if report["choices"]:
+        _say("")
+        _table(choice_table(report))
+        _say(*(f"{row['name']}: {row['command']}" for row in report["choices"]["rows"] if row["options"]), "")
     _say(f"Saved to {folder}. The report, with your pictures, is {folder}.work/report.html.")
     _say(*advice(report, str(folder)))
+    _say(f"For a server: {shlex.join(['tersa', 'export', str(folder), '-o', f'{folder}-server'])}")
+
+
+def export(result: Result, folder: Path) -> None:
+    """Says what was written."""
+    size = sum(result["files"].values()) / 1e6
+    _say(f"Saved {', '.join(result['files'])} to {folder}: {size:,.1f} MB. Its README.md says what to install.")
 
 
 def verification(report: Result, folder: Path) -> None:
@@ -64,13 +77,14 @@ def verification(report: Result, folder: Path) -> None:
 
 
 def check(report: Result) -> None:
-    """Prints the tier and the task that a model would get."""
+    """Prints the tier and the task that a model would get, and the plan."""
     takes, gives = ("×".join(map(str, report[key])) for key in ("input_shape", "output_shape"))
     _say(
         report["verdict"],
         report["tier_explanation"],
         f"It takes {takes} values per image, and gives {gives}.",
         *report["notes"],
+        *plan_lines(report["plan"]),
     )
 
 

@@ -38,9 +38,10 @@ def listed_pictures(images: Pictures) -> list[tuple[Picture, Path]]:
     """Lists the pictures, with the folders opened. Each has a relative name, as for a copy of it."""
     listed = list[tuple[Picture, Path]]()
     for given in given_pictures(images):
-        if isinstance(given, Path):
-            root = given if given.is_dir() else given.parent
-            listed += [(file, file.relative_to(root)) for file in find_images(given)]
+        if isinstance(given, Path) and given.is_file():
+            listed.append((given, Path(given.name)))
+        elif isinstance(given, Path):
+            listed += [(file, file.relative_to(given)) for file in find_images(given)]
         else:
             listed.append((given, Path(f"image {len(listed)}.png")))
     return listed

@@ -9,10 +9,10 @@ from functools import partial
 from typing import Self
 
 import numpy as np
-import scipy
 from PIL import Image
 
 from tersa.data.stream import picture_digest
+from tersa.lazy import scipy
 from tersa.models.picture import in_three_colours
 
 SIDE = 32  # of a thumbnail

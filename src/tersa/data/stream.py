@@ -4,9 +4,9 @@ import errno
 import hashlib
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import chain, islice
 from typing import TypeVar
 
 import numpy as np
@@ -18,6 +18,7 @@ from tersa.progress import notice, track
 from tersa.resources import default_threads
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 CHUNK = 32
 MOST_DECODERS = 4
@@ -42,13 +43,15 @@ class Stream:
 
     def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
         # Decoding and the model take turns with all the cores: run together, they stall the model's threads.
-        ready: deque[tuple[np.ndarray | UnreadableImage, list[str]]] = deque()
+        chunks = (side_by_side(self.decode, chunk, self.decoders) for chunk in batched(self.pictures, CHUNK))
+        return self.reported(chain.from_iterable(chunks))
+
+    def reported(self, results: Iterator[tuple[Item | UnreadableImage, list[str]]]) -> Iterator[tuple[int, Item]]:
+        """Takes a result and its warnings for each picture, and yields those that are no error."""
         unannounced: deque[UnreadableImage] = deque()  # held back, so that a wholly broken folder gets one message
         any_read = False
-        for position in track(range(len(self.pictures)), self.title):
-            if not ready:
-                ready.extend(self._decode_all(self.pictures[position : position + CHUNK]))
-            result, warnings = ready.popleft()
+        for position in track(range(len(self.pictures)), self.title, "images"):
+            result, warnings = next(results)
             self.warnings += warnings
             for warning in warnings if len(self.warnings) <= WARNINGS_SHOWN else ():
                 notice(warning, always=True)
@@ -66,12 +69,7 @@ class Stream:
             count = len(self.skipped)
             raise TersaError(self.skipped[0] + (f" None of the {count} images can be read." if count > 1 else ""))
 
-    def _decode_all(self, pictures: Sequence[Picture]) -> list[tuple[np.ndarray | UnreadableImage, list[str]]]:
-        """No pool outlasts a yield. The collector may close a generator in any thread, where a join can deadlock."""
-        with ThreadPoolExecutor(self.decoders) as pool:
-            return list(pool.map(self._decode, pictures))
-
-    def _decode(self, picture: Picture, attempt: int = 1) -> tuple[np.ndarray | UnreadableImage, list[str]]:
+    def decode(self, picture: Picture, attempt: int = 1) -> tuple[np.ndarray | UnreadableImage, list[str]]:
         try:
             warnings = list[str]()
             return self.preprocess.read(picture, warnings.append), warnings
@@ -79,7 +77,7 @@ class Stream:
             if attempt == READ_ATTEMPTS or getattr(error.__cause__, "errno", None) not in PASSING_ERRORS:
                 return UnreadableImage(str(error)), []  # its traceback would keep the decoded picture in memory
         time.sleep(attempt * PAUSE_SECONDS)
-        return self._decode(picture, attempt + 1)
+        return self.decode(picture, attempt + 1)
 
 
 def reading_notes(skipped: Sequence[str], warnings: Sequence[str]) -> list[str]:
@@ -91,6 +89,14 @@ def reading_notes(skipped: Sequence[str], warnings: Sequence[str]) -> list[str]:
 def picture_digest(picture: np.ndarray) -> str:
     """Hashes a picture's pixels, so that copies get the same digest."""
     return hashlib.sha256(picture.tobytes()).hexdigest()
+
+
+def side_by_side(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
+    """No pool outlasts a yield. The collector may close a generator in any thread, where a join can deadlock."""
+    if min(len(items), threads) == 1:
+        return list(map(function, items))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, items))
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

@@ -109,6 +109,13 @@ def manifest_bytes(
     return _manifest(first, files, others or (), spec.model_dump())
 
 
+def exported_manifest(manifest: Manifest, compiled: Files, others: Files) -> bytes:
+    """The tersa.json of a folder that has only these files."""
+    first = manifest.model_dump(include={"target", "precision", "batch", "original", "mixes_batch"})
+    editable = {name: _sha256(content) for name, content in others.items()}
+    return _manifest(first | {"editable": editable}, compiled, others, manifest.spec.model_dump())
+
+
 def text_manifest_bytes(files: dict[str, bytes], others: Iterable[str]) -> bytes:
     """A language model describes itself in its config."""
     return _manifest({"task": "text"}, files, others, {})
@@ -130,9 +137,14 @@ def check_text_folder(folder: Path) -> None:
     if not isinstance(sums := _fields(folder).get("sha256"), dict) or CONFIG not in sums:
         raise damaged(folder, f"{MANIFEST} lists no {CONFIG}")
     for name, expected in sums.items():
-        with _existing(folder, Path(name).name).open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != expected:
-                raise damaged(folder, f"{name} does not match its checksum")
+        check_file(folder, Path(name).name, expected)
+
+
+def check_file(folder: Path, name: str, sha256: str | None) -> None:
+    """Refuses a file that does not match its checksum, without holding it in memory."""
+    with _existing(folder, name).open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != sha256:
+            raise damaged(folder, f"{name} does not match its checksum")
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -171,6 +183,8 @@ def _fields(folder: Path) -> dict[str, Any]:
 
 def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
     """Reads one of the folder's files, and checks it against its checksum."""
+    if name == WEIGHTS and name not in manifest.sha256:
+        raise TersaError(f"{folder} is only for serving, and has no PyTorch weights. Pass the folder that it is from.")
     content = _existing(folder, name).read_bytes()
     if _sha256(content) != manifest.sha256.get(name):
         raise damaged(folder, f"{name} does not match its checksum")

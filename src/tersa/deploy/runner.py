@@ -1,20 +1,26 @@
 """An image model that is ready for inference, in any runtime."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from tersa.data.stream import Stream, batched
+from tersa.errors import UnreadableImage
 from tersa.models.any_spec import AnySpec
 from tersa.models.outputs import check_finite
 from tersa.models.picture import picture_name
 from tersa.models.spec import Route, Run
 
 QUEUED_PER_WORKER = 4  # so that an image which falls back does not hold up the other workers
+FEWEST_AT_A_TIME = 8  # pictures that a worker gets, as handing over each would cost a tenth of a fast model's time
+
+Output = tuple[int, np.ndarray, bool]  # a picture's position, the model's output, and whether a draft gave that
 
 
 @dataclass(frozen=True)
@@ -27,20 +33,36 @@ class Runner:
     notes: tuple[str, ...] = ()  # what was assumed about the model
     gmacs: Callable[[], float | None] | None = None  # counts its operations, where the spec cannot tell
     workers: int = 1  # batches that run side by side
-    with_workers: "Callable[[int], Runner] | None" = None  # the same model, with its threads shared among so many
     bare: Run | None = None  # what is timed, where `run` has a wrapper of ours that a user would not pay for
 
-    def outputs(self, stream: Stream) -> Iterator[tuple[int, np.ndarray, bool]]:
-        """Yields each readable picture's position, its output, and whether a draft gave that."""
+    def outputs(self, stream: Stream) -> Iterator[Output]:
+        """For each readable picture."""
+        if self.workers > 1:
+            return (answer for _, answer in stream.reported(self._side_by_side(stream)))
         named = ((position, picture_name(stream.pictures[position], "an image"), read) for position, read in stream)
-        if self.workers == 1:
-            yield from chain.from_iterable(map(self.on, batched(named, self.batch)))
-            return
-        pool = ThreadPoolExecutor(self.workers)
+        return chain.from_iterable(map(self.on, batched(named, self.batch)))
+
+    def _side_by_side(self, stream: Stream) -> Iterator[tuple[Output | UnreadableImage, list[str]]]:
+        """Each worker decodes a few pictures and runs the model on them, so none ever waits for another."""
+
+        def work(positions: list[int]) -> list[tuple[Output | UnreadableImage, list[str]]]:
+            read = {position: stream.decode(stream.pictures[position]) for position in positions}
+            named = [
+                (position, picture_name(stream.pictures[position], "an image"), picture)
+                for position, (picture, _) in read.items()
+                if isinstance(picture, np.ndarray)
+            ]
+            outputs = chain.from_iterable(map(self.on, batched(named, self.batch)))
+            return [
+                (next(outputs) if isinstance(one, np.ndarray) else one, warnings) for one, warnings in read.values()
+            ]
+
+        pool, running = ThreadPoolExecutor(self.workers), deque[Future[list[Any]]]()
         try:
-            running: deque[Future[list[tuple[int, np.ndarray, bool]]]] = deque()
-            for group in batched(named, self.batch):
-                running.append(pool.submit(self.on, group))
+            for positions in batched(
+                range(len(stream.pictures)), self.batch * math.ceil(FEWEST_AT_A_TIME / self.batch)
+            ):
+                running.append(pool.submit(work, positions))
                 if len(running) > QUEUED_PER_WORKER * self.workers:
                     yield from running.popleft().result()
             for future in running:
@@ -48,7 +70,7 @@ class Runner:
         finally:  # the collector may run this in any thread, where a join can deadlock
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def on(self, group: list[tuple[int, str, np.ndarray]]) -> list[tuple[int, np.ndarray, bool]]:
+    def on(self, group: list[tuple[int, str, np.ndarray]]) -> list[Output]:
         """One batch, from each picture's position, name and resized pixels."""
         positions, names, pictures = zip(*group, strict=True)
         pixels = self.spec.preprocess.normalize(np.stack(pictures))

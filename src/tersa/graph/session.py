@@ -1,6 +1,7 @@
 """Runs an ONNX file. It does not import torch."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,22 +40,25 @@ class Session(FileRuntime):
 
     def __init__(
         self,
-        model: bytes,
+        model: bytes | Path,
         threads: int | None = None,
         cascade: bool = False,
         workers: int = 1,
         provider: tuple[str, dict[str, Any]] | None = None,
         data: Mapping[str, Any] | None = None,
     ) -> None:
-        """The threads are shared among `workers` calls at a time. `data` is the external data, by its files' names."""
+        """The threads are shared among `workers` calls at a time. `data` is the external data, by its files' names.
+
+        From a path it starts sooner and in half the memory, but gives only the file's own outputs.
+        """
         options = onnxruntime.SessionOptions()
-        if data := data or {name: content for name, content in onnx_files(model).items() if name != ONNX}:
-            options.add_external_initializers_from_files_in_memory(
-                [*data], [*data.values()], [*map(len, data.values())]
-            )
-        self.has_argmax = SCORES.encode() in model
-        if inner := [DRAFTED] * cascade + [SCORES] * self.has_argmax:
-            model = model + b"".join(map(_output_named, inner))
+        if isinstance(model, bytes):
+            if data := data or {name: content for name, content in onnx_files(model).items() if name != ONNX}:
+                sizes = [*map(len, data.values())]
+                options.add_external_initializers_from_files_in_memory([*data], [*data.values()], sizes)
+            self.has_argmax = SCORES.encode() in model
+            if inner := [DRAFTED] * cascade + [SCORES] * self.has_argmax:
+                model = model + b"".join(map(_output_named, inner))
         options.intra_op_num_threads = (threads or default_threads()) // workers
         options.log_severity_level = 4  # what it would log as an error, it also raises
         # Threads that spin between calls would take the cores from decoding, or from the model timed next.

@@ -1,15 +1,14 @@
 """The one door for MODEL. A job resolves it once, and then asks the `Kind` that comes back."""
 
 import inspect
-from collections.abc import Callable
 from pkgutil import resolve_name
-from typing import Any, TypeVar
+from typing import Any
 
 from tersa.adapt.hub import without_prefix
 from tersa.adapt.usage import Usage
 from tersa.kinds.base import Given, Kind, Model
 from tersa.models.preprocess import Preprocess
-from tersa.options import with_keywords
+from tersa.options import Function, with_keywords
 from tersa.tasks import check_task
 
 # The first to claim a model gets it. Each is imported only if it is reached, so a saved folder runs without torch.
@@ -20,10 +19,9 @@ KINDS = {
     "language": "tersa.kinds.language:Language",
     "vit": "tersa.kinds.vit:ViTKind",
 }
-Job = TypeVar("Job", bound=Callable[..., Any])
 
 
-def takes_model_options(job: Job) -> Job:
+def takes_model_options(job: Function) -> Function:
     """Shows the fields of `Usage` in the signature of a job that takes them as `**described`."""
     return with_keywords(job, inspect.signature(Usage).parameters.values())
 

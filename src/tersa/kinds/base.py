@@ -146,6 +146,7 @@ class Kind:
     takes: Literal["images", "text"] = "images"
     can_detect = False  # whether a detector can be trained on it
     examples: Sequence[Picture] = ()  # a job's pictures, on which the model's outputs can show what they are
+    shows_paths = False  # whether the job asks which of them a draft answered
 
     def __init__(self, given: Given) -> None:
         self.given, self.name = given, public_name(given.model)

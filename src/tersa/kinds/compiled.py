@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tersa.deploy.migrate import format_notes
-from tersa.deploy.opening import open_folder, target_of
+from tersa.deploy.opening import open_runner
 from tersa.deploy.runner import Runner
 from tersa.errors import Unsupported
 from tersa.kinds.base import Given, Kind
 from tersa.models.any_spec import exports
 from tersa.models.traced_spec import TracedSpec
 from tersa.options import refuse_options
+from tersa.resources import default_threads
+
+BATCHES_PER_THREAD = 8  # in a job that is long enough to give each thread its own
 
 
 class Compiled(Kind):
@@ -33,21 +35,13 @@ class Compiled(Kind):
     @contextmanager
     def running(self, batch: int | None, device: str, threads: int | None) -> Iterator[Runner]:
         if (manifest := self.given.manifest) and device == "cpu" and exports(manifest.spec):
-            yield self.opened(batch, threads)
+            threads = threads or default_threads()
+            is_long = len(self.examples) >= BATCHES_PER_THREAD * threads * (batch or manifest.batch)
+            workers = threads if is_long else 1
+            yield open_runner(Path(self.given.model), manifest, batch, threads, workers, self.shows_paths)
         else:
             with super().running(batch, device, threads) as runner:
                 yield runner
-
-    def opened(self, batch: int | None, threads: int | None, workers: int = 1) -> Runner:
-        """A folder, in its target's runtime on the CPU."""
-        manifest = self.given.manifest
-        assert manifest is not None
-        session, batch = open_folder(Path(self.given.model), manifest, threads, workers), batch or manifest.batch
-        on_cpu = target_of(Path(self.given.model), manifest).made_for == "cpu"
-        in_float32 = manifest.precision == "fp16" and on_cpu  # it was only checked in float16
-        runtime = f"{session.name} {'fp32' if in_float32 else manifest.precision}"
-        with_workers = partial(self.opened, batch, threads)
-        return Runner(manifest.spec, session, runtime, batch, session.route, self.notes(), None, workers, with_workers)
 
     def runner(self, batch: int | None, device: str, threads: int | None) -> Runner:
         """Opens it in PyTorch. With no `batch`, it runs at the one that it was tuned for."""

@@ -1,13 +1,13 @@
-"""Run as a program, prints the bytes that a fresh process holds once it has loaded a model and run it."""
+"""Run as a program, prints the most bytes that a fresh process holds while it loads a model and runs it."""
 
 import subprocess
 import sys
 
 import numpy as np
-import psutil
 
 from tersa.deploy.runner import Runner
 from tersa.kinds import resolve
+from tersa.resources import peak_memory
 
 
 def noise(runner: Runner) -> np.ndarray:
@@ -16,7 +16,7 @@ def noise(runner: Runner) -> np.ndarray:
 
 
 def resident_mb(model: str, batch: int, device: str, threads: int) -> float | None:
-    """Measures a model's memory in a second process. It returns None if that fails."""
+    """Measures a model's peak memory in a second process. It returns None if that fails."""
     command = [sys.executable, "-P", "-m", "tersa.kinds.footprint", model, str(batch), device, str(threads)]
     done = subprocess.run(command, capture_output=True, text=True)
     return None if done.returncode else int(done.stdout) / 1e6
@@ -26,4 +26,4 @@ if __name__ == "__main__":
     model, batch, device, threads = sys.argv[1:]
     with resolve(model, for_inference=True, only_timed=True).running(int(batch), device, int(threads)) as opened:
         opened.run(noise(opened))
-        print(psutil.Process().memory_info().rss)
+        print(peak_memory())

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -52,12 +53,9 @@ class TokenReduction(Lever):
         probed = rounded if rounded and rounded.distortion < MAX_ROUNDING_DISTORTION else scorer.exact
         planner = cache(partial(_fit_planner, scorer, probed.plan, reducers[0], aim.brief))
         for start in (trial.plan for trial in scorer.starts(aim)):
-            key = f"schedules for {start} of {reducers} at {scorer.batch} for {scorer.budget} and {aim}"
-            if scorer.guiding.has(key):
-                scorer.work.keeping(f"the token schedules that were found for {scorer.builder.in_words(start)}")
             sampled, rivals = (
                 [(with_lever(start, cls(reducer, tuple(schedule))), time) for reducer, schedule, time in rows]
-                for rows in scorer.guiding.listed(key, partial(_searched, scorer, planner, start, reducers, aim))
+                for rows in _schedules(scorer, planner, start, reducers, aim)
             )
             trials = _smoothed([scorer.trial(plan) for plan, _ in sampled], [time for _, time in sampled])
             compared = [scorer.scored(plan, scorer.images[:PROBE_IMAGES], time) for plan, time in rivals]
@@ -87,6 +85,27 @@ def _cut_of(plan: Plan) -> TokenReduction:
     cut = lever_in(plan, TokenReduction)
     assert cut is not None
     return cut
+
+
+def _schedules(scorer: Scorer, fitted: Callable[[], Planner], start: Plan, reducers: list[str], aim: Aim) -> Any:
+    """What `_searched` gives. Under another budget, an earlier search's stay, and a brief one adds what they lack."""
+
+    def for_this_budget() -> tuple[list[Timed], list[Timed]]:
+        if not scorer.guiding.has(key):
+            return scorer.guiding.listed(key, search)
+        earlier, rivals = scorer.guiding.listed(key, search)
+        cuts = [with_lever(start, TokenReduction(reducer, tuple(schedule))) for reducer, schedule, _ in earlier]
+        if cuts and aim.allows(scorer.probe(cuts[0], timed)) and not aim.allows(scorer.probe(cuts[-1], timed)):
+            return earlier, rivals
+        best = [reducer for reducer, *_ in earlier[:1]] or reducers[:1]
+        added = _searched(scorer, fitted, start, best, replace(aim, brief=True))[0]
+        return list({tuple(one[1]): one for one in [*added, *earlier]}.values()), rivals
+
+    key, timed = f"schedules for {start} of {reducers} at {scorer.batch}", math.isfinite(aim.time)
+    search = partial(_searched, scorer, fitted, start, reducers, aim)
+    if scorer.guiding.has(key):
+        scorer.work.keeping(f"the token schedules that were found for {scorer.builder.in_words(start)}")
+    return scorer.guiding.listed(f"{key} for {scorer.budget} and {aim}", for_this_budget)
 
 
 def _searched(

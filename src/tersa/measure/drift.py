@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import scipy
 
+from tersa.lazy import scipy
 from tersa.models.picture import in_three_colours
 
 LOOKS = "brightness", "contrast", "saturation", "redness", "blueness", "sharpness"

@@ -1,7 +1,8 @@
 """How far a model's outputs are from the original's. Each function gives one value per image."""
 
 import numpy as np
-import scipy
+
+from tersa.lazy import scipy
 
 NEIGHBOURS, RECALLED = 5, 10
 

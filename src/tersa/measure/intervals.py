@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
-import scipy  # which loads its parts on first use, so that `predict` starts without them
+
+from tersa.lazy import scipy
 
 CONFIDENCE, RESAMPLES = 0.95, 2000
 BOOTSTRAP = {"n_resamples": RESAMPLES, "batch": 200, "confidence_level": CONFIDENCE, "method": "percentile", "rng": 0}

@@ -20,6 +20,17 @@ def probabilities(outputs: np.ndarray, activation: OutputActivation) -> np.ndarr
     return np.exp(outputs) if activation.startswith("log") else outputs
 
 
+def softmax(logits: np.ndarray) -> np.ndarray:
+    """For one image. A server has no SciPy."""
+    shares = np.exp(logits - logits.max())
+    return shares / shares.sum()
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    """It does not overflow."""
+    return np.exp(-np.logaddexp(0, -logits))
+
+
 def as_logits(outputs: np.ndarray, activation: OutputActivation | None) -> np.ndarray:
     """Undoes the activation, if there is one."""
     if activation is None or activation == "log_softmax":

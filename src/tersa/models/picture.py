@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -139,7 +138,7 @@ def upright_size(picture: Picture) -> tuple[tuple[int, int], int]:
 
 
 def _opened(picture: Any, stack: ExitStack) -> Image.Image:
-    if Path(picture_name(picture, "")).suffix.lower() in CAMERA_RAW:
+    if picture_name(picture, "")[-4:].lower() in CAMERA_RAW:
         raise ValueError("it is a camera's raw file. Export it as JPEG or TIFF")
     if isinstance(picture, np.ndarray):
         if picture.ndim not in (2, 3) or (picture.ndim == 3 and (picture.dtype != np.uint8 or picture.shape[2] > 4)):
@@ -153,7 +152,7 @@ def _opened(picture: Any, stack: ExitStack) -> Image.Image:
         with _reading:
             file.seek(0)
             picture = file.read()
-    file = io.BytesIO(picture) if isinstance(picture, bytes) else stack.enter_context(Path(picture).open("rb"))  # noqa: SIM115
+    file = io.BytesIO(picture) if isinstance(picture, bytes) else stack.enter_context(open(picture, "rb"))  # noqa: PTH123, SIM115
     try:
         return Image.open(file, formats=FORMATS)
     except Image.DecompressionBombError as error:  # Pillow counts all of a JPEG's pixels, though we decode fewer

@@ -123,7 +123,8 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
             return without_antialias(np.asarray(image), size, window, self.interpolation)
         (height, width), resample = size, Image.Resampling[self.interpolation.upper()]
         if window == (0, 0, width, height) or height * width <= 16 * self.crop[0] * self.crop[1]:
-            return np.asarray(image.resize((width, height), resample).crop(window))
+            resized = image.resize((width, height), resample)
+            return np.asarray(resized if window == (0, 0, width, height) else resized.crop(window))
         # A long strip could take gigabytes once resized, so resize only what the crop keeps. It rounds differently.
         x, y = image.width / width, image.height / height
         source = (window[0] * x, window[1] * y, min(window[2] * x, image.width), min(window[3] * y, image.height))

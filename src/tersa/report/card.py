@@ -3,8 +3,8 @@
 import json
 import re
 
-from tersa.progress import printable
 from tersa.report.frame import Report
+from tersa.report.serving import as_code, serving_text
 from tersa.report.speedup import FIGURES, budget_text
 from tersa.report.tables import range_text
 from tersa.report.verdict import accuracy_text, original_text
@@ -35,7 +35,7 @@ def model_card(report: Report, recipe: str) -> str:
     figures |= {FIGURES[key][0]: range_text(one, FIGURES[key][1]) for key, one in report["quality"].items() if one}
     terms = "" if report["min_speedup"] else budget_text(report) + " "
     checked = f"{images['counts']['calibration']} {'calibration images' if images['own'] else 'sample photos'}"
-    drafts = " and ".join(_code(stage["description"]) for stage in report["stages"] if stage["draft"])
+    drafts = " and ".join(as_code(stage["description"]) for stage in report["stages"] if stage["draft"])
     also = f" So does the licence of what its drafts come from: {drafts}." if drafts else ""
     form = f"in {report['chosen']['precision']}" if report["chosen"] else "as a draft with no fallback"
     front_matter = "\n".join(f"{key}: {json.dumps(value)}" for key, value in header.items())
@@ -44,9 +44,9 @@ def model_card(report: Report, recipe: str) -> str:
 {front_matter}
 ---
 
-# A faster {_code(name)}
+# A faster {as_code(name)}
 
-Tersa made this model from {_code(name)}, for the target `{report["target"]}`, {form}. The
+Tersa made this model from {as_code(name)}, for the target `{report["target"]}`, {form}. The
 base model's licence applies to it.{also}
 
 ## The budget
@@ -55,7 +55,7 @@ base model's licence applies to it.{also}
 
 ## What was measured
 
-Speed is from {machine["threads"]} threads of {_code(machine["gpu"] or machine["cpu"])}, and quality from {checked}.
+Speed is from {machine["threads"]} threads of {as_code(machine["gpu"] or machine["cpu"])}, and quality from {checked}.
 Ranges are 95% intervals. Other hardware, or other kinds of image, can give other figures.
 
 | Figure | Value |
@@ -64,27 +64,9 @@ Ranges are 95% intervals. Other hardware, or other kinds of image, can give othe
 
 ## Serving it
 
-In this folder:
-
-```python
-import tersa
-
-rows = tersa.Predictor(".")(["cat.jpg"])
-```
-
-Without Tersa, prepare `pixels` as `preprocess` in `tersa.json` says, with the shape (1, channels, height, width).
-If that file has a `signature`, give them its layout, type and batch:
-
-```python
-{recipe}
-```
+{serving_text(recipe)}
 
 ## Publishing it
 
 No file in this folder shows or names an image that the model was made with. Those stay in the `.work` folder beside it.
 """
-
-
-def _code(text: str) -> str:
-    """In which Markdown obeys nothing."""
-    return "`" + printable(text).replace("`", "'") + "`"

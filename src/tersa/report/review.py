@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import json
 from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import Path
@@ -22,11 +21,13 @@ class Question(NamedTuple):
     column: int
     text: str
     answers: list[str]  # their keys
+    storage: str  # under which a browser keeps the answer. Any run that asks the same of the same image shares it.
 
 
 class Answer(NamedTuple):
     name: str
     cell: str
+    stored: str  # in a browser; it does not depend on the order of the classes
     examples: list[np.ndarray]
 
 
@@ -49,12 +50,8 @@ def render_review(
         },
         "others": others,
         "file": SAVED_AS,
+        "command": command,
     }
-    # Under this name the browser keeps the progress, so that no other review reads it.
-    asked = json.dumps([rows, questions, data["pictures"]])
-    data["storage"] = f"tersa-review-{hashlib.sha256(asked.encode()).hexdigest()}"
     script = files("tersa.report").joinpath("templates/review.js").read_text(encoding="utf-8")
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return render_page(
-        "review.html", data=data, script=script, script_hash=script_hash, command=command, place=Path.cwd()
-    )
+    return render_page("review.html", data=data, script=script, script_hash=script_hash, place=Path.cwd())

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
+from tersa.report.choices import choice_table
 from tersa.report.frame import BLUE, GREY, ORANGE, Report, render_page
 from tersa.report.verdict import BOUNDS, accuracy_text, advice, changes_text, speed_text
 
@@ -107,7 +108,8 @@ def render(report: Report, pictures: Pictures | None, folder: str, recipe: str) 
         bounds=BOUNDS,
         accuracy=accuracy_text(report),
         speed=speed_text(report),
-        advice=advice(report, folder),
+        advice=advice(report if pictures else report | {"review": None}, folder),  # the review is private
+        choices=report["choices"] and choice_table(report),
         folder=shlex.quote(folder),
         recipe=recipe,
         terms=budget_text(report),

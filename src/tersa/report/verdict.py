@@ -102,8 +102,8 @@ def certificate_text(report: Report) -> str:
     opening += f": with {certificate['confidence']:.0%} confidence, the model"
     if verdict == "certified":  # the choice among candidates keeps this claim, and no tighter one
         claim = _claim(certificate, _limit(certificate))
-        bound = f"The bound is {certificate['bound']:{form}}, and {changed}."
-        return f"{opening} {claim}{_truth(report)}. {bound}{_backing(report)}"
+        bound = f"In the test, its bound was {certificate['bound']:{form}}{_unit(certificate)}, and {changed}."
+        return f"{opening} {claim}{_truth(report)}. {bound}{_reconciled(report)}{_backing(report)}"
     if verdict == "broken":
         claim = _claim(certificate, f"{certificate['breach']:{form}}", beyond=True)
         claim += " if changed answers count as lost" * bool(report["review"])
@@ -135,6 +135,20 @@ def _limit(condition: Report) -> str:
     return format(condition["limit"], ".0%" if BOUNDS[condition["figure"]].form.endswith("%") else "g")
 
 
+def _unit(condition: Report) -> str:
+    figure = BOUNDS[condition["figure"]]
+    return "" if figure.kept else figure.claim.partition("{bound}")[2].partition(" of ")[0]
+
+
+def _reconciled(report: Report) -> str:
+    """Says why more may change than the budget allows."""
+    if report["certificate"]["evidence"] != "labels":
+        return ""
+    return (
+        " A change is not always a loss: the labels show where the new model is as right as the original, or more so."
+    )
+
+
 def _truth(report: Report) -> str:
     """What a drop in IoU or R² is measured against."""
     certificate, truth = report["certificate"], TRUTHS.get(report["task"])
@@ -164,7 +178,11 @@ def speed_text(report: Report) -> str:
     """Says how much faster the model is."""
     average = " on average" if len(report["stages"]) > 1 else ""
     original = original_text(report, report["model"])
-    return f"It is {report['speedup']['value']:.1f}× as fast as {original}{average}, at batch {report['batch']}."
+    text = f"It is {report['speedup']['value']:.1f}× as fast as {original}{average}, at batch {report['batch']}."
+    slow = report["cost"]["slow_milliseconds"]["value"] / report["levers"][0]["milliseconds"]["value"]
+    if average:
+        text += f" A hard image takes {slow:.1f} times the original's time{', so it is slower' * (slow > 1)}."
+    return text
 
 
 def advice(report: Report, folder: str) -> list[str]:
@@ -173,9 +191,9 @@ def advice(report: Report, folder: str) -> list[str]:
     lines = shortfall_lines(certificate) if certificate["verdict"] in ("exact", "undecided") else []
     if review := report["review"]:
         lines.append(
-            f"Label {review['images']:,} images, and the model could be up to {review['speedup']:.0f}× as fast as the "
-            f"original. Open {folder}.work/review.html, or fill in {review['file']} beside it. Then repeat the command "
-            "with --resume --labels FILE."
+            f"Label {review['images']:,} images, and the model could be about {review['speedup']:.0f}× as fast as the "
+            f"original, if the labels favour it. Open {folder}.work/review.html, or fill in {review['file']} beside "
+            "it. Then repeat the command with --resume --labels FILE."
         )
     if outlook := report["with_labels"]:
         speed = f"With a draft, the model would be about {outlook['speedup']:.0f}× as fast as the original."

@@ -1,5 +1,6 @@
 """What `speedup` and a saved folder ask of a target."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from tersa.graph.files import INPUT, Files
@@ -24,6 +25,8 @@ class Target:
     runtime: ClassVar[str]  # in reports
     files: ClassVar[tuple[str, ...]]  # all that it may write
     levers: ClassVar[tuple[str, ...]] = "tersa.levers.int8:Int8", *MODEL_LEVERS  # in the order of the search
+    rounding: ClassVar[str] = "int8"  # the first of those, in words
+    packages: ClassVar[tuple[str, ...]] = ()  # that a server needs for it, beside those for the default
     static_int8: ClassVar[bool] = True  # whether the ranges of activations must be fixed beforehand
     branches: ClassVar[bool] = True  # whether a file can hold a cascade of any length, and not only one draft
     cascades: ClassVar[bool] = True  # whether it serves one image at a time well enough for a cascade to pay
@@ -56,6 +59,13 @@ class Target:
 
     def open(self, files: Files, threads: int | None, cascade: bool = False, workers: int = 1) -> Runtime:
         """The threads are shared among so many calls at a time."""
+        raise NotImplementedError
+
+    def opens_in_place(self, cascade: bool) -> bool:
+        return False
+
+    def open_in_place(self, folder: Path, threads: int | None, workers: int) -> Runtime:
+        """Opens the files where they lie. That shows only their own outputs."""
         raise NotImplementedError
 
     def recipe(self, folder: str, cascade: bool, input_name: str = INPUT) -> str:

@@ -34,6 +34,7 @@ OPERATORS = frozenset(
 
 class Cuda(OnnxRuntime):
     name, made_for, cascades, takes_traced = "cuda", "cuda", False, False
+    rounding = "float16"
     levers = "tersa.levers.float16:Float16", *MODEL_LEVERS
 
     def baseline(self, original: "Original") -> Run:

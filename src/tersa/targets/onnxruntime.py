@@ -1,5 +1,6 @@
 """ONNX Runtime on a CPU: one file, with dynamic int8 and the newest operators."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 import onnxruntime
@@ -37,6 +38,12 @@ class OnnxRuntime(Target):
 
     def open(self, files: Files, threads: int | None, cascade: bool = False, workers: int = 1) -> Runtime:
         return Session(onnx_model(files), threads, cascade, workers)
+
+    def opens_in_place(self, cascade: bool) -> bool:
+        return self.device == "cpu" and (self.branches or not cascade)
+
+    def open_in_place(self, folder: Path, threads: int | None, workers: int) -> Runtime:
+        return Session(folder / ONNX, threads, workers=workers)
 
     def recipe(self, folder: str, cascade: bool, input_name: str = INPUT) -> str:
         return f"""{IMPORT_ONNX_RUNTIME}

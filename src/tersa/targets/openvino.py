@@ -36,7 +36,7 @@ def _library() -> Any:
 
 class OpenVino(Target):
     name, runtime = "openvino", "OpenVINO"
-    files = OPENVINO_XML, OPENVINO_BIN
+    files, packages = (OPENVINO_XML, OPENVINO_BIN), ("openvino",)
 
     def prepare(self, device: str | None) -> str:
         _library()

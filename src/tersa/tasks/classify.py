@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-import scipy
 
 from tersa.certify.bounds import Condition
 from tersa.certify.budget import EXACT, Quality, Tolerance, decision_losses
@@ -16,7 +15,7 @@ from tersa.errors import TersaError
 from tersa.measure import fidelity
 from tersa.measure.intervals import difference_estimate, mean_estimate, share_estimate, with_interval
 from tersa.models.any_spec import AnySpec
-from tersa.models.outputs import probabilities
+from tersa.models.outputs import probabilities, softmax
 from tersa.models.picture import Picture
 from tersa.tasks.base import HeldOut, InferenceTask, Row, RowOptions
 
@@ -47,7 +46,7 @@ class Classify(InferenceTask):
         return self.labels
 
     def scores(self, output: np.ndarray) -> np.ndarray:
-        return probabilities(output, self.spec.activation) if self.spec.activation else scipy.special.softmax(output)
+        return probabilities(output, self.spec.activation) if self.spec.activation else softmax(output)
 
     def rows(self, output: np.ndarray, options: RowOptions, picture: Picture) -> list[Row]:
         return [self.ranked(output, options.top)]

@@ -7,7 +7,6 @@ from functools import cache
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-import scipy
 
 from tersa.certify.bounds import Condition, ratio_losses
 from tersa.certify.budget import EXACT, Quality, Tolerance, decision_losses
@@ -17,8 +16,9 @@ from tersa.data.labelling import Labelling
 from tersa.data.listing import Listing
 from tersa.data.lookup import folded
 from tersa.deploy.runner import Runner
+from tersa.lazy import scipy
 from tersa.measure.intervals import mean_estimate, ratio_estimate, share_estimate, with_interval
-from tersa.models.outputs import probabilities
+from tersa.models.outputs import probabilities, sigmoid
 from tersa.models.picture import Picture
 from tersa.tasks.base import HeldOut, InferenceTask, Row, RowOptions
 
@@ -43,7 +43,7 @@ class Multilabel(InferenceTask):
     def scores(self, output: np.ndarray) -> np.ndarray:
         if self.spec.activation:
             return probabilities(output, self.spec.activation)
-        return scipy.special.expit(output.astype(np.float64))
+        return sigmoid(output.astype(np.float64))
 
     def rows(self, output: np.ndarray, options: RowOptions, picture: Picture) -> list[Row]:
         return [self.ranked(output, options.top) | {"labels": self.present(output)}]
@@ -165,7 +165,7 @@ class FlipBudget:
     def distortion(self, original: np.ndarray, new: np.ndarray) -> float:
         """Returns the mean KL divergence, from flattened logits."""
         before, after = original.astype(np.float64) / 3, new.astype(np.float64) / 3
-        divergence = np.logaddexp(0, after) - np.logaddexp(0, before) - scipy.special.expit(before) * (after - before)
+        divergence = np.logaddexp(0, after) - np.logaddexp(0, before) - sigmoid(before) * (after - before)
         return float(divergence.sum(1).mean())
 
     def conditions(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> list[Condition]:
@@ -211,7 +211,7 @@ class FlipBudget:
 def _flips(original: np.ndarray, new: np.ndarray) -> list[np.ndarray]:
     """Per image, so that the mean is the flips per hundred positives: at 0.5, and as a mean over the thresholds."""
     both = np.stack([original, new]).astype(np.float64)
-    at_half, smoothed = 1.0 * (both >= 0), np.interp(scipy.special.expit(both), THRESHOLDS, (0, 1))
+    at_half, smoothed = 1.0 * (both >= 0), np.interp(sigmoid(both), THRESHOLDS, (0, 1))
     return [
         100 * len(before) * abs(after - before).sum(1) / max(_rarer_side(before).sum(), 1)
         for before, after in (at_half, smoothed)

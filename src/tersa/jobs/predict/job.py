@@ -13,14 +13,12 @@ from tersa.jobs.predict.answers import Answering, row_options
 from tersa.jobs.predict.drawings import plan_drawings, plan_masks, save_drawing, save_mask
 from tersa.jobs.predict.formats import find_format
 from tersa.jobs.predict.journal import check_output, digest, growing_file
-from tersa.jobs.predict.workers import fastest_layout
 from tersa.kinds import Kind, Model, resolve, takes_model_options
 from tersa.kinds.base import Given
 from tersa.models.bit_depth import read_pixel_range
 from tersa.models.picture import read_image
 from tersa.options import check_batch_and_threads, refuse_options
 from tersa.progress import notice, takes_progress
-from tersa.resources import default_threads
 from tersa.tasks import introduced
 from tersa.tasks.base import Row
 
@@ -71,6 +69,7 @@ def predict(
     options = row_options(top, min_score, kind.gives == "boxes")
     listed = listed_pictures(images)
     kind.examples = pictures = [picture for picture, _ in listed]
+    kind.shows_paths = show_path
     settings = {"top": top, "task": task, "pixel_range": levels, "min_score": min_score, "show_path": show_path}
     writing = None
     if output is not None:
@@ -115,7 +114,6 @@ def predict(
             for earlier in () if form.holds_rows else file.earlier(runner.spec.output_shape):
                 yield from form.beside(answering(pictures[earlier[0]], *earlier).rows)
         stream = Stream(pictures[start:], runner.spec.preprocess.with_range(levels), "Predicting")
-        runner = fastest_layout(runner, threads or default_threads(), len(stream.pictures))
         for position, result, drafted in runner.outputs(stream):
             picture = pictures[start + position]
             answer = answering(picture, start + position, result, drafted)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,19 +10,16 @@ from typing import Any
 import numpy as np
 
 from tersa.data.images import Pictures, listed_pictures
-from tersa.data.stream import batched
+from tersa.data.stream import CHUNK, MOST_DECODERS, batched, side_by_side
 from tersa.deploy.folder import read_manifest
+from tersa.deploy.opening import open_runner
 from tersa.errors import TersaError
-from tersa.jobs.predict.answers import Answering, row_options
-from tersa.kinds.base import Given
-from tersa.kinds.compiled import Compiled
 from tersa.models.any_spec import exports
 from tersa.models.bit_depth import read_pixel_range
 from tersa.models.picture import Picture, picture_name
 from tersa.options import check_batch_and_threads
 from tersa.progress import notice
-from tersa.tasks import check_task, introduced
-from tersa.tasks.base import Row
+from tersa.resources import default_threads
 
 
 class Predictor:
@@ -45,15 +43,21 @@ class Predictor:
         self._options = {name: value for name, value in locals().items() if name not in ("self", "folder")}
         self._folder = Path(folder).absolute()
         check_batch_and_threads(batch, threads)
-        check_task(task)
-        if not exports(spec := read_manifest(Path(folder)).spec):
+        manifest = read_manifest(Path(folder))
+        if not exports(spec := manifest.spec):
             raise TersaError(f"{folder} holds a model that runs only in PyTorch. Use tersa.predict or tersa.load.")
-        options = row_options(top, min_score, spec.detects)
-        self._runner = Compiled(Given(folder, for_inference=True)).opened(batch, threads)
+        with ThreadPoolExecutor(1) as pool:  # these imports take a fifth as long as the runtime does to start
+            opening = pool.submit(open_runner, Path(folder), manifest, batch, threads, 1, show_path)
+            from tersa.jobs.predict.answers import Answering, row_options
+            from tersa.tasks import check_task, introduced
+
+            check_task(task)
+            options, self._runner = row_options(top, min_score, spec.detects), opening.result()
         self._answering = Answering(introduced(spec, task, self._runner.notes), options, show_path)
+        self._decoders = min(threads or default_threads(), MOST_DECODERS)
         self._preprocess = spec.preprocess.with_range(read_pixel_range(pixel_range))
 
-    def __call__(self, images: Pictures) -> list[Row]:
+    def __call__(self, images: Pictures) -> list[dict[str, Any]]:
         pictures = [picture for picture, _ in listed_pictures(images)]
         outputs = (one for group in batched(self._read(pictures), self._runner.batch) for one in self._runner.on(group))
         return [row for one in outputs for row in self._answering(pictures[one[0]], *one).rows]
@@ -62,6 +66,12 @@ class Predictor:
         return partial(Predictor, **self._options), (os.fspath(self._folder),)
 
     def _read(self, pictures: list[Picture]) -> Iterator[tuple[int, str, np.ndarray]]:
-        for position, picture in enumerate(pictures):
-            name = picture_name(picture, f"image {position}")
-            yield position, name, self._preprocess.read(picture, partial(notice, always=True))
+        """Several pictures are decoded side by side."""
+
+        def read(position: int) -> tuple[int, str, np.ndarray]:
+            picture = pictures[position]
+            return position, picture_name(picture, f"image {position}"), self._preprocess.read(picture, warn)
+
+        warn = partial(notice, always=True)
+        for chunk in batched(range(len(pictures)), CHUNK):
+            yield from side_by_side(read, chunk, self._decoders)

@@ -43,6 +43,8 @@ class Findings:
     found: Found
     outcome: Outcome[Candidate]
     finished: Finished
+    choices: list[dict[str, Any]]
+    outline: dict[str, Any]
 
     @property
     def task(self) -> InferenceTask:
@@ -76,6 +78,7 @@ class Findings:
         own, certificate = self.job.splits.calibration.own, self.certificate()
         quality = self.evidence.quality(finished.outputs) | self.task.noise_floor(images, self.job.reference)
         request, subject = self.job.request, self.job.subject
+        leading = finished.tested.certificate.conditions[finished.leading]
         return {
             "format_version": SPEEDUP_REPORT_VERSION,
             "model": subject.kind.name,
@@ -95,6 +98,8 @@ class Findings:
             "budget_met": finished.tested.holds if own and not request.min_speedup else None,
             "certificate": certificate,
             "review": self.review(review_file),
+            "plan": self.outline,
+            "choices": {"figure": leading.figure, "rows": self.choices} if self.choices else None,
             "with_labels": self.with_labels(),
             "masks": {name: getattr(request.label_options, name) for name in ("ignore", "reduce_labels")},
             "reduced_decoding": self.design.spec.preprocess.reduced_decoding,
@@ -139,10 +144,15 @@ class Findings:
     def with_names(self, report: Report, label_source: str) -> Report:
         sample, names = self.job.sample, {name: part.names.tolist() for name, part in self.parts.items()}
         return report | {
+            "choices": report["choices"] and report["choices"] | {"rows": list(map(self.with_command, self.choices))},
             "notes": sample.notes + report["notes"],
             "changed": self.evidence.changes(self.finished.outputs, self.finished.tested.changed),
             "images": report["images"] | names | {"skipped": sample.skipped, "label_source": label_source},
         }
+
+    def with_command(self, choice: dict[str, Any]) -> dict[str, Any]:
+        changes = {"resume": True, "force": False, "progress": True} | (choice["options"] or {})
+        return choice | {"command": self.job.request.call.repeated(**changes) if choice["options"] else None}
 
     def certificate(self) -> dict[str, Any]:
         """Sample photos bound nothing. They can still show that an export is exact."""
@@ -166,7 +176,7 @@ class Findings:
             return None
         return {
             "images": len(self.outcome.review),
-            "speedup": self.estimated(mean_time(self.outcome.beyond[-1])),
+            "speedup": self.finished.estimated(mean_time(self.outcome.beyond[-1])),
             "file": file,
         }
 
@@ -177,12 +187,8 @@ class Findings:
         if self.task.decides or not self.drafts or ships or forecast.labelled or self.job.request.min_speedup:
             return None
         outlook = forecast.with_labels(self.drafts, self.found)
-        speedup = self.estimated(outlook.pop("time"))
+        speedup = self.finished.estimated(outlook.pop("time"))
         return outlook | {"speedup": speedup}
-
-    def estimated(self, time: float) -> float:
-        """A speed-up over the original, carried over from a time against the shipped model's."""
-        return self.finished.speedup.value * mean_time(self.finished.tested) / time
 
     def quoted(self, quality: Quality) -> dict[str, Any]:
         """A drop on sample photos says little of the drop on the user's, so it is null."""
@@ -262,6 +268,8 @@ class Findings:
             needless = "A model without it was fast enough."
         if job.scope.hopeless:
             needless = "These images cannot certify it."
+        if job.request.plain_int8:
+            needless = "Only plain int8 was asked for."
         for lever, obstacle in job.scorer.builder.obstacles.items():
             if not lever_in(plan, lever):
                 reasons[lever.title] = obstacle or self.why_not(lever) or needless
@@ -274,7 +282,7 @@ class Findings:
     def why_not(self, lever: type[Lever]) -> str | None:
         """Why the search gave no candidate with it, if it gave none."""
         if not (tried := [trial for trial in self.found.trials if lever_in(trial.plan, lever)]):
-            return None if self.job.scope.hopeless else "The search found no use for it."
+            return None if self.job.scope.hopeless or self.job.scope.only_rounds else "The search found no use for it."
         if lever.precision and tried[0].time > FASTER:
             return f"On this machine it took {tried[0].time:.0%} of float32's time."
         return None
@@ -323,7 +331,7 @@ class Findings:
         condition = tested.certificate.conditions[leading].described()
         return {
             "stages": [stage.description for stage in tested.candidate.stages],
-            "speedup": self.estimated(mean_time(tested)),
+            "speedup": self.finished.estimated(mean_time(tested)),
             "reduced_decoding": tested.candidate.reduced_decoding,
             "bound": condition["bound"],
             "mean": condition["mean"],
@@ -336,7 +344,7 @@ class Findings:
         images = self.job.splits.held_back[: len(trial.outputs)]
         unlabelled = self.task.unlabelled(len(images))
         return self.plan(trial.plan) | {
-            "speedup": self.estimated(trial.time),
+            "speedup": self.finished.estimated(trial.time),
             "budget_spent": trial.spent,
             "chosen": trial.plan == self.shipped.plan and len(images) == len(self.job.splits.held_back),
             "images": len(images),

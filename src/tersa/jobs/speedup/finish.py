@@ -40,6 +40,11 @@ def _preference(tested: Tested[Candidate]) -> tuple[bool, float]:
     return tested.candidate.reduced_decoding, -mean_time(tested) * tested.candidate.size_penalty
 
 
+def best_of(passed: Sequence[Tested[Candidate]]) -> Tested[Candidate]:
+    """The one to ship, by the estimated times."""
+    return max(passed, key=_preference)
+
+
 @dataclass(frozen=True)
 class Finished:
     tested: Tested[Candidate]  # by the outputs of these very files
@@ -51,6 +56,16 @@ class Finished:
     @property
     def speedup(self) -> Estimate:
         return self.timings.speedup(SHIPPED, over=ORIGINAL)
+
+    @property
+    def leading(self) -> int:
+        """The place, in any certificate, of the budget's own condition that this one meets most narrowly."""
+        own = [one for one in self.tested.certificate.conditions if not one.secondary]
+        return int(np.argmax([one.excess for one in own]))
+
+    def estimated(self, time: float) -> float:
+        """A speed-up over the original, carried over from a time against this model's."""
+        return self.speedup.value * mean_time(self.tested) / time
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,29 @@
 """`tersa.speedup`, from the user's model to a certified file."""
 
 import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
 from tersa.certify.evidence import Evidence
-from tersa.certify.sample import listing_of
+from tersa.certify.sample import Offer, listing_of
 from tersa.data.images import Pictures
 from tersa.data.listing import Listing
 from tersa.deploy.result import Result
+from tersa.jobs.speedup.choices import Choices
 from tersa.jobs.speedup.drafting import make_drafts
 from tersa.jobs.speedup.findings import Findings
 from tersa.jobs.speedup.finish import choose
+from tersa.jobs.speedup.outline import outline
 from tersa.jobs.speedup.preparation import prepare
 from tersa.jobs.speedup.request import Request
 from tersa.jobs.speedup.result import checked_result, saved_result
 from tersa.jobs.speedup.searching import order, search
 from tersa.jobs.speedup.subject import import_subject
 from tersa.kinds import Model, takes_model_options
+from tersa.progress import notice, whole_job
 from tersa.report.calls import Call
+from tersa.report.choices import plan_lines
 from tersa.targets import DEFAULT_TARGET
 
 
@@ -46,6 +51,7 @@ def speedup(
     reducer: str | None = None,
     draft: "bool | Model" = True,
     fallback: bool = True,
+    plain_int8: bool = False,
     recover: float | None = None,
     device: str | None = None,
     threads: int | None = None,
@@ -69,22 +75,34 @@ def speedup(
     `weights` is a checkpoint for the named architecture. `classes` names the outputs, or makes CLIP a classifier.
     `resize`, `crop`, `mean` and their like each change a part of the preprocessing, and `preprocess` all of it.
     `target` is the runtime that the model is made for, and timed and certified in.
-    With `check`, nothing is searched, and the report has only the model's tier and task.
+    With `check`, nothing is searched, and the report has only the model's tier, its task and the plan.
     `draft` is a small model to answer the easy images, which trains for `recover` minutes. False gives one stage.
     With no `fallback`, the draft ships alone if it is certified, and otherwise nothing does.
+    With `plain_int8`, the model is only rounded.
     `device` is where the original runs and the draft trains. By default it is the target's.
     With `output`, the folder is checked before the search and saved after it, and `resume` keeps what still holds.
     """
     request = Request.of(Call(speedup, dict(locals())))
-    with request.running():
+    with request.running(), whole_job() as bar:
         listed = None if images is None else listing_of(images)
         subject = import_subject(request, listed.pictures if isinstance(listed, Listing) else listed or [])
+        offer = Offer.of(listed, subject.task)
+        expected = outline(request, subject, offer)
+        plan = expected.described(time.monotonic() - request.started)
         if check:
-            return checked_result(subject)
-        job = prepare(request, subject, listed)  # which splits the images, and sets the calibration set aside
+            return checked_result(subject, plan)
+        for line in plan_lines(plan):
+            notice(line)
+        bar.expect(expected.seconds)
+
+        job = prepare(request, subject, offer)  # which splits the images, and sets the calibration set aside
+        bar.finish("prepare")
         drafts = make_drafts(job.drafting, job.splits)
+        bar.finish("drafts")
         found = search(job.scorer, job.scope, drafts)
         candidates = order(job.scorer, job.scope, found, drafts)
+        bar.finish("search")
         evidence = Evidence.of(job.splits.calibration, job.scorer.budget)
         outcome, finished = choose(job, candidates, evidence)
-        return saved_result(Findings(job, evidence, drafts, found, outcome, finished))
+        choices = Choices(job, evidence, candidates, drafts, finished).rows() if job.splits.calibration.own else []
+        return saved_result(Findings(job, evidence, drafts, found, outcome, finished, choices, plan))

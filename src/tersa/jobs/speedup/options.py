@@ -40,7 +40,7 @@ def cascade_limits(request: Request, subject: Subject) -> tuple[bool, str]:
     task, draft = subject.task, request.draft
     if not task.drafts:
         one_stage, reason = True, f"Only labels could certify a draft, and this task, {task.name}, has none."
-    elif draft is False or subject.tolerance["max_drop"] == 0:
+    elif draft is False or request.plain_int8 or subject.tolerance["max_drop"] == 0:
         one_stage, reason = True, "It was turned off, or the budget is zero."
     elif request.fallback and not request.target.cascades:
         one_stage, reason = True, "On a GPU, a draft ships only with --no-fallback."

@@ -12,11 +12,9 @@ from tersa.certify.classes import MILD
 from tersa.certify.history import History
 from tersa.certify.images import ImageSet
 from tersa.certify.labels import GivenLabels, read_labels
-from tersa.certify.sample import Sample, draw_sample
+from tersa.certify.sample import Offer, Sample
 from tersa.certify.shortfall import could_gain_enough, expected_shortfall, shortfall_of
 from tersa.certify.splits import Splits, split, with_table
-from tersa.data.images import Pictures
-from tersa.data.listing import Listing
 from tersa.deploy.folder import Origin
 from tersa.jobs.speedup.cascade.drafts import Drafter, Student
 from tersa.jobs.speedup.cascade.teacher import Teacher
@@ -56,7 +54,7 @@ class Job:
     notes: list[str]  # for the report
 
 
-def prepare(request: Request, subject: Subject, listed: Pictures | Listing | None) -> Job:
+def prepare(request: Request, subject: Subject, offer: Offer) -> Job:
     """Draws and splits the images, runs the original on them, and checks their labels."""
     check_options(request, subject)
     one_stage, no_draft = cascade_limits(request, subject)
@@ -65,7 +63,7 @@ def prepare(request: Request, subject: Subject, listed: Pictures | Listing | Non
     work = Work(origin.probe, request.folder, request.resume)
     if len(subject.task.spec.output_shape) > 1:  # each task keeps its own sample of a map
         work = work.within(subject.task.name + subject.task.sampling)
-    sample = draw_sample(listed, subject.task, request.seed)
+    sample = offer.drawn(request.seed)
     table = None if request.labels is None else read_labels(Path(request.labels), sample)
     sample = with_table(sample, table)
     notes = subject.notes + sample.caveats + [f"There is no draft. {no_draft}"] * bool(no_draft and request.recover)
@@ -93,7 +91,9 @@ def prepare(request: Request, subject: Subject, listed: Pictures | Listing | Non
     aim = _aim(request, subject, splits, scorer, baseline)
     has_budget, calibrating = not request.min_speedup, len(splits.calibration)
     labels = splits.labels_of(splits.held_back, scorer.budget)
-    scope = Scope(aim, hopeless, one_stage, request.fallback, has_budget, splits.labelled, calibrating, labels)
+    scope = Scope(
+        aim, hopeless, one_stage, request.fallback, has_budget, splits.labelled, calibrating, labels, request.plain_int8
+    )
     return Job(
         request, subject, origin, sample, table, splits, reference, scorer, scope, drafting, no_draft, baseline, notes
     )

@@ -24,7 +24,7 @@ from tersa.models.bit_depth import read_pixel_range
 from tersa.models.devices import find_device, torch_threads
 from tersa.nn import Site
 from tersa.nn.reducers import find_reducer
-from tersa.options import check_batch_and_threads, check_ranges
+from tersa.options import check_batch_and_threads, check_ranges, refuse_options
 from tersa.progress import showing_progress
 from tersa.report.calls import Call
 from tersa.resources import default_threads
@@ -55,6 +55,7 @@ class Request:
     reducer: str | None = field(kw_only=True)
     draft: "bool | Model" = field(kw_only=True)
     fallback: bool = field(kw_only=True)
+    plain_int8: bool = field(kw_only=True)
     recover: float | None = field(kw_only=True)
     seed: int = field(kw_only=True)
     resume: bool = field(kw_only=True)
@@ -68,6 +69,14 @@ class Request:
         check_ranges(seed=(given["seed"], math.inf))
         check_reading(given["near_copies"])
         _check_method(given["reducer"], given["draft"], given["fallback"], given["recover"], given["images"])
+        if given["plain_int8"]:
+            others = {
+                "draft": None if isinstance(given["draft"], bool) else True,
+                "no_fallback": not given["fallback"] or None,
+            }
+            refuse_options(
+                "--plain-int8 only rounds the model", reducer=given["reducer"], recover=given["recover"], **others
+            )
         _check_min_speedup(given["min_speedup"], bool(limits))
         check_batch_and_threads(given["batch"], given["threads"])
         check_task(Usage(**given["described"]).task)

@@ -84,7 +84,7 @@ def not_alone(failed: Finished, review: Review, call: Call, outlook: Report | No
     )
 
 
-def checked_result(subject: Subject) -> Result:
+def checked_result(subject: Subject, plan: Report) -> Result:
     """Makes the result of --check, which has no model to save."""
     name, task, spec = subject.kind.name, subject.task, subject.original.spec
     report = {
@@ -97,6 +97,7 @@ def checked_result(subject: Subject) -> Result:
         "task_assumed": task.basis is None,
         "input_shape": list(spec.preprocess.shape),
         "output_shape": list(spec.output_shape),
+        "plan": plan,
         "notes": list(subject.original.notes),
     }
     return Result(subject.original.module, report, None)

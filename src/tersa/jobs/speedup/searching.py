@@ -29,6 +29,7 @@ class Scope:
     labelled: int  # about how many calibration images the folder labels, where a changed answer need not be lost
     calibrating: int
     labels: np.ndarray  # of the held-back images
+    only_rounds: bool = False
 
     def forecast(self, scorer: Scorer) -> Forecast:
         return Forecast(scorer, self.labels, self.calibrating, 2 * self.labelled > self.calibrating)
@@ -39,6 +40,8 @@ def search(scorer: Scorer, scope: Scope, drafts: list[Stage]) -> Found:
     if (scope.hopeless and not drafts) or not scope.fallback:
         return Found((scorer.exact,) if scope.fallback else ())
     found = Found(tuple(filter(None, [scorer.exact, scorer.rounded])))
+    if scope.only_rounds:
+        return found
     decides, passed_on = scorer.builder.task.decides, 1.0
     if drafts and scope.has_budget:
         passed_on = (

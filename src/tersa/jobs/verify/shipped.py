@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from tersa.certify.bounds import clopper_pearson_bound
 from tersa.certify.budget import HIGHEST_LIMITS, Tolerance
 from tersa.certify.verdict import Standing
-from tersa.deploy.folder import Manifest, damaged, read_manifest
+from tersa.deploy.folder import WEIGHTS, Manifest, damaged, read_manifest
 from tersa.deploy.resume import work_folder
 from tersa.errors import TersaError
 from tersa.measure.drift import Profile
@@ -89,7 +89,7 @@ class Shipped:
     def holds_original(self) -> bool:
         """Whether its own float32 weights are the original's."""
         spec = self.manifest.spec
-        if not isinstance(spec, Spec):
+        if not (isinstance(spec, Spec) and WEIGHTS in self.manifest.sha256):
             return False
         return not self.first.retrained if self.first.chosen else not spec.fitted
 
@@ -124,7 +124,7 @@ class Shipped:
         stated = {} if self.first.min_speedup else self.first.budget
         own = {name: value for name, value in stated.items() if name in HIGHEST_LIMITS and value is not None}
         if not (named or own):
-            cause = "was made with --min-speedup" if self.first.min_speedup else "has lost its report.json"
+            cause = "was made with --min-speedup" if self.first.min_speedup else "has no report.json"
             needed = flag_of(next(iter(task.tolerance({}))))
             raise TersaError(f"{self.folder} {cause}, so it states no budget. Give one with {needed}.")
         return {name: value for name, value in (own | named).items() if name in task.tolerance(named or own)}

@@ -1,0 +1,172 @@
+"""What the job will try, what its images can certify, and how long it will take, from a few seconds' probe."""
+
+import math
+import statistics
+import time
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from tersa.adapt.running import original_run
+from tersa.certify.bounds import Certificate
+from tersa.certify.classes import even_share_by_chance
+from tersa.certify.images import ImageSet
+from tersa.certify.sample import Offer
+from tersa.certify.splits import PartSizes, part_sizes
+from tersa.data.samples import sample_crops
+from tersa.deploy.resume import work_folder
+from tersa.errors import UnreadableImage
+from tersa.jobs.speedup.cascade.drafts import DEFAULT_MINUTES, IMAGENET_CLASSES, LABELLED_SHARES, LABELLING_SHARE
+from tersa.jobs.speedup.cascade.views import MOST_MIXED
+from tersa.jobs.speedup.options import cascade_limits
+from tersa.jobs.speedup.request import Request
+from tersa.jobs.speedup.subject import Subject
+from tersa.measure.operations import count_parameters
+from tersa.models.devices import find_device
+from tersa.models.outputs import is_finite
+from tersa.report.verdict import BOUNDS
+
+PROBE_IMAGES, PROBE_SECONDS = 16, 2.5
+INT8_TIME = 0.4  # of the original's
+# What each step took in the suite: some seconds, so many runs of the original, and seconds per 100M parameters.
+COSTS = {
+    "export and int8": (14, 40, 14),
+    "guards": (16, 30, 0),
+    "search of tokens": (30, 1700, 0),
+    "brief search of tokens": (30, 800, 0),
+    "search of int8": (20, 700, 0),
+    "search behind a sure draft": (10, 0, 0),
+    "resumed search": (5, 250, 0),
+    "file": (20, 30, 25),
+}
+# The runs of the original that the test and the report take, for each calibration image.
+TEST_BEHIND_A_DRAFT, TEST_OF_PLANS = 0.9, 2.4
+
+
+@dataclass(frozen=True)
+class Probe:
+    outputs: np.ndarray  # the original's, on a few of the images
+    running: float  # seconds for an image
+    reading: float
+
+
+@dataclass(frozen=True)
+class Outline:
+    tries: list[str]
+    sizes: PartSizes
+    narrowest: dict[str, float]  # the limits that a model which changes nothing could meet, by keyword
+    supported: bool  # whether it could meet the user's own
+    could_gain: bool  # whether labels could show a draft to be more accurate than the original
+    seconds: dict[str, float]  # by step
+
+    def described(self, elapsed: float) -> dict[str, Any]:
+        facts = {name: getattr(self, name) for name in ("tries", "narrowest", "supported", "could_gain")}
+        return facts | {"images": self.sizes._asdict(), "minutes": (elapsed + sum(self.seconds.values())) / 60}
+
+
+def outline(request: Request, subject: Subject, offer: Offer) -> Outline:
+    """It counts every image as different, and assumes that a draft will answer most of them."""
+    task, probe, has_draft = subject.task, _probe(request, subject, offer), not cascade_limits(request, subject)[1]
+    budget: Any = task.budget(subject.tolerance, probe.outputs, [])
+    sizes = part_sizes(*offer.counts, budget.allowed_changes(probe.outputs) if has_draft else 0)
+    if task.classes and not even_share_by_chance(sizes.held_back + sizes.training, len(task.classes)):
+        sizes = part_sizes(*offer.counts, 0)
+
+    conditions = budget.conditions(probe.outputs, probe.outputs, task.unlabelled(len(probe.outputs)))
+    unchanged = Certificate([replace(one, losses=np.zeros(max(sizes.calibration, 1))) for one in conditions])
+    labelled = offer.is_labelled or (request.labels is not None and not task.decides)
+    could_gain = labelled and sizes.training > 0 and not task.decides
+    searches = unchanged.certified or bool(request.min_speedup)
+    trains = sizes.training > 0 and request.recover != 0 and (searches or could_gain or not request.fallback)
+
+    tries = [] if not (searches or trains) else [request.target.rounding]
+    if searches and request.fallback and not request.plain_int8:
+        tries += ["fewer tokens"] * (subject.tier < 3 and not subject.fitted) + ["a lower resolution"] * task.resizes
+    borrowed = has_draft and searches and (task.spec.outputs == IMAGENET_CLASSES or subject.draft is not None)
+    tries += ["a draft"] * (trains or borrowed)
+    work = _Work(request, subject, sizes, probe, searches, trains, labelled)
+    return Outline(tries, sizes, _limits(unchanged), unchanged.certified, could_gain, work.seconds())
+
+
+def _limits(certificate: Certificate) -> dict[str, float]:
+    limits = dict[str, float]()
+    for condition in certificate.conditions:
+        if keyword := BOUNDS[condition.figure].keyword:
+            limits[keyword] = max(condition.bound, limits.get(keyword, 0))
+    kept = {BOUNDS[one.figure].keyword for one in certificate.conditions if one.complement}
+    rounded = {name: float(f"{loss:.2g}") for name, loss in limits.items()}
+    return {name: round(1 - loss, 6) if name in kept else loss for name, loss in rounded.items()}
+
+
+def _probe(request: Request, subject: Subject, offer: Offer) -> Probe:
+    preprocess, pictures, reading = subject.task.spec.preprocess, list[np.ndarray](), [0.0]
+    listed = offer.pools[-1].pictures if offer.pools else []
+    for picture in listed[:: math.ceil(len(listed) / PROBE_IMAGES) or 1]:
+        started = time.perf_counter()
+        try:
+            pictures.append(preprocess.read(picture))
+        except UnreadableImage:  # it is named when all are read
+            continue
+        reading.append(time.perf_counter() - started)
+    if len(pictures) < 2:
+        pictures += map(preprocess.from_rgb, islice(sample_crops(2).values(), 2))
+
+    images = ImageSet.of(pictures, preprocess, scored=subject.task.scored)
+    run, outputs, running = (
+        original_run(subject.original, find_device(request.target.device)),
+        list[np.ndarray](),
+        list[float](),
+    )
+    while len(outputs) < len(images) and (len(outputs) < 2 or sum(running) < PROBE_SECONDS):
+        started = time.perf_counter()
+        outputs.append(images[[len(outputs)]].in_one_batch(run))
+        running.append(time.perf_counter() - started)
+    found = np.concatenate(outputs)
+    return Probe(
+        found if is_finite(found) else np.zeros_like(found), statistics.median_low(running), statistics.fmean(reading)
+    )
+
+
+@dataclass(frozen=True)
+class _Work:
+    request: Request
+    subject: Subject
+    sizes: PartSizes
+    probe: Probe
+    searches: bool
+    trains: bool
+    labelled: bool
+
+    def seconds(self) -> dict[str, float]:
+        request, sizes, each = self.request, self.sizes, self.probe.running
+        reading = sum(sizes) * self.probe.reading
+        testing = sizes.calibration * each * (TEST_BEHIND_A_DRAFT if self.trains else TEST_OF_PLANS * self.searches)
+        if request.resume and request.folder and (work_folder(request.folder) / "report.json").exists():
+            search = 0 if self.trains else self.cost("resumed search")
+            return {"prepare": reading + 4, "drafts": 8 * self.trains, "search": search, "finish": self.cost("file")}
+        original = (sizes.held_back + sizes.calibration + INT8_TIME * sizes.training * self.trains) * each
+        return {
+            "prepare": reading + original + self.cost("export and int8"),
+            "drafts": self.training() + self.cost("guards") if self.trains else 0,
+            "search": self.search(),
+            "finish": testing + self.cost("file"),
+        }
+
+    def cost(self, step: str) -> float:
+        return float(np.dot(COSTS[step], [1, self.probe.running, count_parameters(self.subject.original.spec) / 1e8]))
+
+    def training(self) -> float:
+        seconds, head = 60 * (self.request.recover or DEFAULT_MINUTES), self.subject.task.draft_head()
+        views = MOST_MIXED * self.sizes.training * INT8_TIME * self.probe.running if head.mixes(self.labelled) else 0
+        return seconds * (sum(LABELLED_SHARES) if self.labelled else 1) + min(LABELLING_SHARE * seconds, views)
+
+    def search(self) -> float:
+        if not (self.searches and self.request.fallback) or self.request.plain_int8:
+            return 0
+        if self.trains and self.labelled:
+            return self.cost("search behind a sure draft")
+        if self.subject.tier == 3 or self.subject.fitted:
+            return self.cost("search of int8")
+        return self.cost("brief search of tokens" if self.trains and self.subject.task.decides else "search of tokens")
