@@ -56,13 +56,14 @@ ROWS = {
     "siglip": Row("SigLIP's embeddings", SIGLIP, "some-photos", "other-photos"),
     "cells": Row("The cells' segmenter, `--max-drop 2`", "cells/linear", MASKS, TEST_MASKS, {"max_drop": 2}),
     "cells-no-masks": Row(
-        "The same with no masks, `--max-drop 5`",
+        "The same with no masks, `--max-drop 10`",
         "cells/linear",
         MASKS,
         TEST_MASKS,
-        {"max_drop": 5, "folder_labels": False},
+        {"max_drop": 10, "folder_labels": False},
     ),
     "decoder": Row("With a decoder, as ONNX, `--max-drop 2`", "cells/decoder", MASKS, TEST_MASKS, {"max_drop": 2}),
+    "decoder-4": Row("The same, `--max-drop 4`", "cells/decoder", MASKS, TEST_MASKS, {"max_drop": 4}, "decoder"),
     "red-area": Row("The red cells' area, `--max-drop 3`", "cells/RBC", VALUES, TEST_VALUES, {"max_drop": 3}),
     "white-area": Row("The white cells' area, `--max-drop 3`", "cells/WBC", VALUES, TEST_VALUES, {"max_drop": 3}),
 }
@@ -102,9 +103,12 @@ def make(home, row, folder):
         shutil.copytree(folder.with_name(f"{row.resumes}.work"), work, dirs_exist_ok=True)
     if row.reviewed:
         options["labels"] = filled_review(work, home)
-    tersa.speedup(model, home / row.images, threads=THREADS, output=folder, resume=True, **options, **row.options)
+    result = tersa.speedup(
+        model, home / row.images, threads=THREADS, output=folder, resume=True, **options, **row.options
+    )
     cost = {
         "minutes": (time.monotonic() - started) / 60,
+        "planned_minutes": result.report.get("plan", {}).get("minutes"),
         "gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
     }
     (work / "command.json").write_text(json.dumps(cost))

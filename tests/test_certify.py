@@ -185,8 +185,10 @@ def test_a_regression_counts_the_errors_beyond_its_ceiling():
     r2, count = ErrorBudget(1).conditions(original, original + 1.1 * beyond, NO_LABELS)
     assert r2.holds and not count.holds and count.losses.mean() == pytest.approx(1.2)
     found = Certificate(ErrorBudget(2).conditions(original, original + 1.1 * beyond, NO_LABELS)).described()
-    text = certificate_text({"certificate": found | {"verdict": "certified", "images": 1, "changed": 0}, "task": ""})
-    assert "2 points of R²" in text and "more than one standard deviation on at most 2% of the images" in text
+    text = certificate_text(
+        {"certificate": found | {"verdict": "certified", "images": 1, "changed": 0, "evidence": ""}, "task": ""}
+    )
+    assert "2 points of R²" in text and "over one standard deviation on at most 2% of the images" in text
 
 
 @pytest.mark.parametrize(

@@ -70,8 +70,8 @@ def test_eval_gives_knn_accuracy(checkpoint, colours, cli):
         ((6, 4, 4), "features", (16, 6)),
         ((4, 4, 6), "features", (16, 6)),
         ((4000, 512), "features", (16, 512)),
-        ((32, 32), "regression", (1024, 1)),
-        ((1, 8, 8), "regression", (64, 1)),
+        ((32, 32), "regression", (32, 32, 1)),
+        ((1, 8, 8), "regression", (32, 32, 1)),
     ],
 )
 def test_every_map_has_a_budget_that_can_fail(shape, name, scored):

@@ -17,11 +17,10 @@ def page(saved):
 
 
 def test_the_speedup_page(page, result):
-    assert " ".join(page.locator("main > :nth-child(-n + 2)").all_inner_texts()) == result.report["verdict"]
+    assert " ".join(page.locator("main > :nth-child(-n + 3)").all_inner_texts()) == result.report["verdict"]
     assert page.locator(".strip").count() == 4
     assert page.locator(".grid figure").count() == len(result.report["changed"])
-    page.locator("summary", has_text="The candidates").click()
-    assert page.locator("details[open] table:not(.classes) tbody tr").count() == len(result.report["candidates"])
+    assert page.locator(".choices tbody th").count() == len(result.report["choices"]["rows"]) == 5
 
 
 def test_the_first_screen_of_a_draft(drafted):
@@ -33,7 +32,7 @@ def test_the_first_screen_of_a_draft(drafted):
         assert page.locator(".classes tbody tr").count() == 4
         assert page.locator("script, b:text('one')").count() == 0
         page.set_viewport_size({"width": 1280, "height": 720})
-        facts, serving = page.locator(".facts").inner_text(), page.locator("pre")
+        facts, serving = page.locator(".facts").inner_text(), page.locator("pre").first
         assert f"{report['draft']['share']['value']:.0%}" in facts and f"{report['cost']['memory_mb']:,.0f} MB" in facts
         assert "tersa predict 'fast <b>one'" in serving.inner_text()
         assert serving.bounding_box()["y"] < 720

@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -34,7 +35,7 @@ from tersa.data.listing import Listing
 from tersa.report.rows import csv_line
 from tersa.report.tables import survives_spreadsheet
 
-FIREFOX = shutil.which("firefox") or shutil.which("firefox-esr")
+FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")
 ODD = ["=1+1", "</script><b>x", 'a, "b"', "007", "Mar-1", "crane", "crane", "café"]
 
 
@@ -258,7 +259,9 @@ def test_the_main_path_in_firefox(tmp_path):
 
     file, sample = page_of(tmp_path / "work")
     downloads = {"browser.download.folderList": 2, "browser.download.dir": str(tmp_path)}
-    with Marionette(bin=FIREFOX, headless=True, port=0, prefs=downloads, gecko_log=str(tmp_path / "log")) as browser:
+    browser = Marionette(bin=os.path.realpath(FIREFOX), headless=True, port=0, prefs=downloads, gecko_log="-")
+    with ExitStack() as stack:
+        stack.callback(browser.cleanup)
         browser.start_session()
         browser.navigate(file.as_uri())
         names = [one.text for one in browser.find_elements("css selector", "#answers b")]

@@ -1,5 +1,6 @@
 """`tersa verify`: a shipped folder against its original, on new images."""
 
+import html
 import json
 import shutil
 
@@ -179,7 +180,7 @@ def test_every_task_and_target(checkpoint, tmp_path, quick_costs, task, target):
     report = tersa.verify(tmp_path / "fast", NEW[:100], output=tmp_path / "checked", **limit)
     assert report["certificate"]["verdict"] == "certified" and abs(report["certificate"]["mean"] % 1 - 0.5) > 0.49
     assert report["fallback"] is None and not report["drift"]["drifted"]
-    assert report["verdict"] in (tmp_path / "checked/report.html").read_text()
+    assert report["verdict"] in html.unescape((tmp_path / "checked/report.html").read_text())
 
 
 def test_folders_of_earlier_formats(tmp_path):

@@ -25,6 +25,7 @@ from tersa.certify.verdict import Standing, verdict
 from tersa.data.listing import Listing
 from tersa.models.traced_spec import TracedSpec
 from tersa.tasks import find_task
+from tersa.tasks.maps import Grid
 
 RUNS, IMAGES = 200, 1200
 AT_MOST = scipy.stats.binom.ppf(0.999, RUNS, 0.1)  # certified runs, allowing for the simulation's own error
@@ -300,6 +301,7 @@ def test_every_other_task(folder_with, distinct, case):
     name, shape, outputs, limits, make = OTHERS[case]
     task = find_task(TracedSpec(traced="model", preprocess=PREPROCESS, output_shape=shape), name)
     task.most_images = IMAGES if task.decides else 500
+    task.grid = Grid(PREPROCESS, 2)
     evidence = for_speedup(folder_with(["all"] * IMAGES), task, Model(outputs), **limits)
     assert shipped(evidence, lambda random: make(outputs, random, 1.02), RUNS) <= AT_MOST
     assert shipped(evidence, lambda random: make(outputs, random, 0.1), GOOD_RUNS) >= USUALLY

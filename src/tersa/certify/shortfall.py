@@ -41,10 +41,12 @@ def expected_shortfall(held_back: ImageSet, calibration: CalibrationSet, budget:
 
 
 def could_gain_enough(calibration: CalibrationSet, budget: Budget) -> bool:
-    """Whether a model that gave every label would be certified, as a draft may beat the original's maps or values."""
+    """Whether a draft that beats the original's maps or values could be certified, with these labels or with more."""
     evidence = Evidence.of(calibration, budget)
     if calibration.task.decides or not calibration.task.drafts:
         return False
+    if 2 * calibration.labelled <= len(calibration):
+        return True
     return evidence.certificate(presumed(evidence.images.original, evidence.images.labels)).certified
 
 

@@ -88,24 +88,22 @@ def _cut_of(plan: Plan) -> TokenReduction:
 
 
 def _schedules(scorer: Scorer, fitted: Callable[[], Planner], start: Plan, reducers: list[str], aim: Aim) -> Any:
-    """What `_searched` gives. Under another budget, an earlier search's stay, and a brief one adds what they lack."""
+    """What `_searched` gives. Another budget keeps the first search's if they span it, or else its reducer."""
 
-    def for_this_budget() -> tuple[list[Timed], list[Timed]]:
-        if not scorer.guiding.has(key):
-            return scorer.guiding.listed(key, search)
-        earlier, rivals = scorer.guiding.listed(key, search)
-        cuts = [with_lever(start, TokenReduction(reducer, tuple(schedule))) for reducer, schedule, _ in earlier]
-        if cuts and aim.allows(scorer.probe(cuts[0], timed)) and not aim.allows(scorer.probe(cuts[-1], timed)):
-            return earlier, rivals
-        best = [reducer for reducer, *_ in earlier[:1]] or reducers[:1]
-        added = _searched(scorer, fitted, start, best, replace(aim, brief=True))[0]
-        return list({tuple(one[1]): one for one in [*added, *earlier]}.values()), rivals
+    def for_this_aim() -> Any:
+        is_first = not scorer.guiding.has(key)
+        first, rivals = scorer.guiding.listed(key, partial(_searched, scorer, fitted, start, reducers, aim))
+        if is_first or (first and allows(first[0]) and not allows(first[-1]) and math.isinf(aim.time)):
+            return first, rivals
+        return _searched(scorer, fitted, start, [first[0][0] if first else reducers[0]], aim)[0], rivals
 
-    key, timed = f"schedules for {start} of {reducers} at {scorer.batch}", math.isfinite(aim.time)
-    search = partial(_searched, scorer, fitted, start, reducers, aim)
+    def allows(cut: Timed) -> bool:
+        return aim.allows(scorer.probe(with_lever(start, TokenReduction(cut[0], tuple(cut[1]))), timed=False))
+
+    key = f"schedules for {start} of {reducers} at {scorer.batch}"
     if scorer.guiding.has(key):
         scorer.work.keeping(f"the token schedules that were found for {scorer.builder.in_words(start)}")
-    return scorer.guiding.listed(f"{key} for {scorer.budget} and {aim}", for_this_budget)
+    return scorer.guiding.listed(f"{key} for {scorer.budget} and {aim}", for_this_aim)
 
 
 def _searched(

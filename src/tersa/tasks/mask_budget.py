@@ -58,7 +58,7 @@ class MaskBudget:
         return self.max_drop < 100
 
     def allowed_changes(self, original: np.ndarray) -> float:
-        return self.max_drop / 100 / float(misplacing(1))
+        return self.max_drop / 100
 
     def decisions(self, outputs: np.ndarray) -> np.ndarray:
         return outputs

@@ -28,7 +28,7 @@ def plan_drafts(drafter: Drafter, student: Student | None, splits: Splits) -> tu
         return None, splits
     allowed = budget.allowed_changes(splits.held_back.original)
     count = splits.training_size(allowed)
-    obstacle = _obstacle(splits.coverage(budget, without=count), count, allowed)
+    obstacle = _obstacle(splits.coverage(budget, without=count), count, allowed, drafter.task.decides)
     student = student or drafter.default_student(trains=not obstacle)
     if student and drafter.has_the_classes(student):
         return Drafting(drafter, student, trains=False), splits
@@ -75,13 +75,12 @@ def class_notes(splits: Splits, evidence: Evidence, has_budget: bool) -> list[st
     return [coverage.note(ONLY_MILD if coverage.overlooked and has_budget else NO_CONDITION)]
 
 
-def _obstacle(held_back: Coverage, count: int, allowed: float) -> str:
+def _obstacle(held_back: Coverage, count: int, allowed: float, decides: bool) -> str:
     """Why no images are spent on training, where the held-back ones show that already."""
     if not count:
-        return (
-            f"No draft is trained, as that needs about {images_to_train(allowed):,} different images at this budget. "
-            "With 1,500, which need no labels, a draft can make a model of few classes several times faster still."
-        )
+        cure = "With 1,500, which need no labels, a draft can make a model of few classes several times faster still."
+        cure = cure if decides else "With so many, and their true labels, one can make the model many times faster."
+        return f"No draft is trained, as that needs about {images_to_train(allowed):,} different images at this budget. {cure}"
     if not held_back.is_learnable(count):
         return "No draft is trained, as the images are too few for it to see every class."
     return held_back.note(NO_TRAINING) if held_back.overlooked else ""

@@ -3,11 +3,14 @@
 import math
 import statistics
 import time
+import timeit
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from tersa.adapt.running import original_run
 from tersa.certify.bounds import Certificate
@@ -18,7 +21,16 @@ from tersa.certify.splits import PartSizes, part_sizes
 from tersa.data.samples import sample_crops
 from tersa.deploy.resume import work_folder
 from tersa.errors import UnreadableImage
-from tersa.jobs.speedup.cascade.drafts import DEFAULT_MINUTES, IMAGENET_CLASSES, LABELLED_SHARES, LABELLING_SHARE
+from tersa.graph.saving import session_of
+from tersa.graph.writer import Writer
+from tersa.jobs.speedup.cascade.distil import MOST_VIEWS
+from tersa.jobs.speedup.cascade.drafts import (
+    DEFAULT_MINUTES,
+    IMAGENET_CLASSES,
+    LABELLED_SHARES,
+    LABELLING_SHARE,
+    SHARES,
+)
 from tersa.jobs.speedup.cascade.views import MOST_MIXED
 from tersa.jobs.speedup.options import cascade_limits
 from tersa.jobs.speedup.request import Request
@@ -26,20 +38,24 @@ from tersa.jobs.speedup.subject import Subject
 from tersa.measure.operations import count_parameters
 from tersa.models.devices import find_device
 from tersa.models.outputs import is_finite
+from tersa.models.spec import Run
 from tersa.report.verdict import BOUNDS
 
 PROBE_IMAGES, PROBE_SECONDS = 16, 2.5
+PIXELS_PER_SECOND = 3e6  # that the default draft learns from, on each thread
+MATRIX_SIDE = 768
+BESIDE_PRODUCTS, MOST_GAIN = 1.3, 0.3  # an export's time: of its products' own, and of PyTorch's at the least
 INT8_TIME = 0.4  # of the original's
 # What each step took in the suite: some seconds, so many runs of the original, and seconds per 100M parameters.
 COSTS = {
     "export and int8": (14, 40, 14),
-    "guards": (16, 30, 0),
+    "guards": (16, 80, 0),
     "search of tokens": (30, 1700, 0),
     "brief search of tokens": (30, 800, 0),
     "search of int8": (20, 700, 0),
     "search behind a sure draft": (10, 0, 0),
     "resumed search": (5, 250, 0),
-    "file": (20, 30, 25),
+    "file": (22, 60, 25),
 }
 # The runs of the original that the test and the report take, for each calibration image.
 TEST_BEHIND_A_DRAFT, TEST_OF_PLANS = 0.9, 2.4
@@ -77,17 +93,17 @@ def outline(request: Request, subject: Subject, offer: Offer) -> Outline:
     conditions = budget.conditions(probe.outputs, probe.outputs, task.unlabelled(len(probe.outputs)))
     unchanged = Certificate([replace(one, losses=np.zeros(max(sizes.calibration, 1))) for one in conditions])
     labelled = offer.is_labelled or (request.labels is not None and not task.decides)
-    could_gain = labelled and sizes.training > 0 and not task.decides
+    guarded = sizes.training > 0 and not task.decides
     searches = unchanged.certified or bool(request.min_speedup)
-    trains = sizes.training > 0 and request.recover != 0 and (searches or could_gain or not request.fallback)
+    trains = sizes.training > 0 and request.recover != 0 and (searches or guarded or not request.fallback)
 
     tries = [] if not (searches or trains) else [request.target.rounding]
-    if searches and request.fallback and not request.plain_int8:
+    if searches and request.fallback and not (request.plain_int8 or (trains and guarded and labelled)):
         tries += ["fewer tokens"] * (subject.tier < 3 and not subject.fitted) + ["a lower resolution"] * task.resizes
     borrowed = has_draft and searches and (task.spec.outputs == IMAGENET_CLASSES or subject.draft is not None)
     tries += ["a draft"] * (trains or borrowed)
     work = _Work(request, subject, sizes, probe, searches, trains, labelled)
-    return Outline(tries, sizes, _limits(unchanged), unchanged.certified, could_gain, work.seconds())
+    return Outline(tries, sizes, _limits(unchanged), unchanged.certified, guarded and labelled, work.seconds())
 
 
 def _limits(certificate: Certificate) -> dict[str, float]:
@@ -123,10 +139,22 @@ def _probe(request: Request, subject: Subject, offer: Offer) -> Probe:
         started = time.perf_counter()
         outputs.append(images[[len(outputs)]].in_one_batch(run))
         running.append(time.perf_counter() - started)
-    found = np.concatenate(outputs)
-    return Probe(
-        found if is_finite(found) else np.zeros_like(found), statistics.median_low(running), statistics.fmean(reading)
-    )
+    found, seconds = np.concatenate(outputs), statistics.median_low(running)
+    if request.target.device == "cpu":
+        seconds = _once_exported(run, images.batch(1), seconds, request.threads)
+    return Probe(found if is_finite(found) else np.zeros_like(found), seconds, statistics.fmean(reading))
+
+
+def _once_exported(run: Run, pixels: np.ndarray, seconds: float, threads: int) -> float:
+    """On some CPUs, ONNX Runtime multiplies matrices several times as fast as PyTorch does."""
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        run(pixels)
+    if not (macs := counter.get_total_flops() / 2):  # it is an ONNX file already
+        return seconds
+    matrix, writer = np.ones((MATRIX_SIDE, MATRIX_SIDE), np.float32), Writer.new((1, MATRIX_SIDE, MATRIX_SIDE))
+    product = session_of(writer.finish(writer.op("MatMul", writer.input, matrix), None), threads)
+    each = statistics.median(timeit.repeat(lambda: product(matrix[None]), number=1, repeat=25)) / MATRIX_SIDE**3
+    return float(np.clip(BESIDE_PRODUCTS * macs * each, MOST_GAIN * seconds, seconds))
 
 
 @dataclass(frozen=True)
@@ -146,7 +174,8 @@ class _Work:
         if request.resume and request.folder and (work_folder(request.folder) / "report.json").exists():
             search = 0 if self.trains else self.cost("resumed search")
             return {"prepare": reading + 4, "drafts": 8 * self.trains, "search": search, "finish": self.cost("file")}
-        original = (sizes.held_back + sizes.calibration + INT8_TIME * sizes.training * self.trains) * each
+        teaching = INT8_TIME if self.subject.task.decides else 1  # int8 is seldom near enough for a map
+        original = (sizes.held_back + sizes.calibration + teaching * sizes.training * self.trains) * each
         return {
             "prepare": reading + original + self.cost("export and int8"),
             "drafts": self.training() + self.cost("guards") if self.trains else 0,
@@ -159,8 +188,11 @@ class _Work:
 
     def training(self) -> float:
         seconds, head = 60 * (self.request.recover or DEFAULT_MINUTES), self.subject.task.draft_head()
-        views = MOST_MIXED * self.sizes.training * INT8_TIME * self.probe.running if head.mixes(self.labelled) else 0
-        return seconds * (sum(LABELLED_SHARES) if self.labelled else 1) + min(LABELLING_SHARE * seconds, views)
+        shares, images = LABELLED_SHARES if self.labelled else SHARES, self.sizes.training
+        every_view = MOST_VIEWS * images * head.longest_side**2 / (PIXELS_PER_SECOND * self.request.threads)
+        learning = sum(min(share * seconds, every_view / 2**size) for size, share in enumerate(shares))
+        views = MOST_MIXED * images * INT8_TIME * self.probe.running if head.mixes(self.labelled) else 0
+        return learning + min(LABELLING_SHARE * seconds, views)
 
     def search(self) -> float:
         if not (self.searches and self.request.fallback) or self.request.plain_int8:

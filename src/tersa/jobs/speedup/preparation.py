@@ -82,7 +82,7 @@ def prepare(request: Request, subject: Subject, offer: Offer) -> Job:
 
     hopeless = lacking and request.fallback and not request.min_speedup
     if hopeless and drafting and could_gain_enough(splits.calibration, scorer.budget):
-        notice("A draft that is more accurate than the original could still be certified, so one is tried", always=True)
+        notice("On true labels, a draft that beats the original could still be certified, so one is tried", always=True)
     elif hopeless:
         drafting = None
     drafting, splits = with_answered_training(drafting, splits)
