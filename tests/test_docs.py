@@ -31,7 +31,7 @@ from tersa.nn.reducers import REDUCERS
 
 # The later of two flags wins, so these shorten a command and leave the rest of it as written.
 SHORTER = {
-    r"^(speedup|train|explain)": "--force",
+    r"^(speedup|train|explain|export)": "--force",
     r"^speedup (google|my-vit)": "--reducer topk --max-drop 50",
     r"^verify": "--max-drop 90",
     r"^train": "--epochs 1 --precision fp32",
@@ -107,8 +107,7 @@ def test_every_command_in_a_block_runs(cli, monkeypatch):
 
 
 def test_the_tutorial_ends_with_the_answer_that_tersa_gives(cli, capfd, home):
-    saving, serving = blocks("tutorial", "python")
-    exec(saving, {})
+    [serving] = blocks("tutorial", "python")
     write(home / "reviewed.csv", "file,label\n0.png,1\n")
     for command in commands("".join(blocks("tutorial", "sh"))):
         assert cli(*shortened(shlex.join(command)))[0] == 0

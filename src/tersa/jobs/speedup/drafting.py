@@ -80,7 +80,8 @@ def _obstacle(held_back: Coverage, count: int, allowed: float, decides: bool) ->
     if not count:
         cure = "With 1,500, which need no labels, a draft can make a model of few classes several times faster still."
         cure = cure if decides else "With so many, and their true labels, one can make the model many times faster."
-        return f"No draft is trained, as that needs about {images_to_train(allowed):,} different images at this budget. {cure}"
+        needed = images_to_train(allowed)
+        return f"No draft is trained, as that needs about {needed:,} different images at this budget. {cure}"
     if not held_back.is_learnable(count):
         return "No draft is trained, as the images are too few for it to see every class."
     return held_back.note(NO_TRAINING) if held_back.overlooked else ""
