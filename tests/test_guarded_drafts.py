@@ -1,6 +1,7 @@
 """Drafts of masks, values and maps of values, which only their guards stop."""
 
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -172,6 +173,22 @@ def test_a_regression_is_certified_on_true_values(tmp_path, monkeypatch):
     assert tersa.speedup(original, tmp_path / "in", 8, resume=True, **options).report["draft"]
 
 
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1,5", "−2", "1,250"], [1.5, -2, 1.25]),
+        (["1.5", "", "n/a"], [1.5, np.nan, np.nan]),
+        (["1,500", "2", "3"], None),
+    ],
+)
+def test_true_values_are_read_as_a_spreadsheet_saves_them(cells, values, tmp_path):
+    write_set(tmp_path, range(3), truth=None)
+    write(tmp_path / "labels.csv", "file;age\n" + "".join(f"{seed}.png;{cell}\n" for seed, cell in enumerate(cells)))
+    with nullcontext() if values else pytest.raises(tersa.TersaError, match=r"could be 1\.500 or 1500"):
+        found = task_for("regression", (1,), labels=("age",)).known_labels(Listing(tmp_path))[1]
+        np.testing.assert_array_equal(found[:, 0], values)
+
+
 def test_a_map_of_values_is_certified_on_true_maps(tmp_path, monkeypatch):
     def depth(image):
         values = 1000 + 16 * np.asarray(image, np.float32)[..., 1] / 255 * 50
@@ -182,10 +199,17 @@ def test_a_map_of_values_is_certified_on_true_maps(tmp_path, monkeypatch):
     original, described = Tinted(lambda x: 1400 + 50 * x[:, 1] + 20 * x[:, 0]), {"task": "regression"} | DESCRIBED
     data = write_set(tmp_path / "data", range(300), depth)
     (data / "labels").rename(data / "depth")
+    with pytest.raises(tersa.TersaError, match="has many zeros"):
+        tersa.speedup(original, data, 5, **described)
+    described["ignore"] = 0
     report = tersa.speedup(original, data, 5, draft=small_network(), output=tmp_path / "fast", **described).report
     assert report["budget_met"] and report["draft"] and report["images"]["labelled"] == report["certificate"]["images"]
     new = write_set(tmp_path / "new", range(400, 420), depth, "tif")
-    assert tersa.evaluate(tmp_path / "fast", new)["rmse"] < tersa.evaluate(original, new, **described)["rmse"] < 200
+    assert (
+        tersa.evaluate(tmp_path / "fast", new, ignore=0)["rmse"]
+        < tersa.evaluate(original, new, **described)["rmse"]
+        < 200
+    )
     assert tersa.load(tmp_path / "fast")(pixels()).shape == (2, 32, 32)
 
 

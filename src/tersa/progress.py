@@ -15,7 +15,7 @@ from tersa.options import Function, with_keywords
 
 Item = TypeVar("Item")
 
-LOG_SECONDS = 10.0
+LOG_SECONDS, WAKE_SECONDS = 8.0, 0.5
 OVERDUE = 0.15  # of a step's estimate, which is taken to be left once that has passed
 _whole = ContextVar["WholeJob | None"]("whole", default=None)
 _enabled = ContextVar("enabled", default=False)
@@ -59,10 +59,13 @@ def _stepwise(items: Generator[Item, Any, Any], progress: bool) -> Iterator[Item
 
 def notice(message: str, always: bool = False) -> None:
     """Prints a line on stderr, if progress is shown or `always`."""
-    if always or _enabled.get():
+    if not (always or _enabled.get()):
+        return
+    if whole := _whole.get():
+        whole.doing = message
+        whole.say(message)
+    else:
         print(printable(message), file=sys.stderr, flush=True)
-        if whole := _whole.get():
-            whole.doing, whole.printed = message, time.monotonic()
 
 
 def printable(text: str) -> str:
@@ -110,6 +113,8 @@ class WholeJob:
     def __init__(self) -> None:
         self.started = self.printed = self.step_started = time.monotonic()
         self.doing, self.steps = "Loading the model", dict[str, float]()  # the seconds of those that are left
+        self.stream = sys.stderr  # which a step may redirect, to silence a library
+        self.console: Any = None  # while the bar is drawn
 
     def expect(self, steps: dict[str, float]) -> None:
         self.steps, self.step_started = steps, time.monotonic()
@@ -124,15 +129,21 @@ class WholeJob:
         words = f"about {left / 60:.0f} min left" if left > 60 else "under a minute left"
         return (now - self.started) / (now - self.started + left), words
 
+    def say(self, line: str) -> None:
+        self.printed = time.monotonic()
+        if self.console:
+            self.console.out(printable(line), highlight=False)
+        else:
+            print(printable(line), file=self.stream, flush=True)
+
     def log(self) -> None:
         share, left = self.outlook()
-        print(f"[{share:.0%}, {left}] " * bool(self.steps) + printable(self.doing), file=sys.stderr, flush=True)
-        self.printed = time.monotonic()
+        self.say(f"[{share:.0%}, {left}] " * bool(self.steps) + self.doing)
 
     def follow(self, ended: threading.Event) -> None:
         """It wakes too seldom to disturb a timing. Until there is an estimate, downloads may draw their own bars."""
-        while not (self.steps and sys.stderr.isatty()):
-            if ended.wait(min(LOG_SECONDS / 2, 0.5)):
+        while not (self.steps and self.stream.isatty()):
+            if ended.wait(WAKE_SECONDS):
                 return
             if time.monotonic() - self.printed > LOG_SECONDS:
                 self.log()
@@ -143,10 +154,11 @@ class WholeJob:
         from rich.progress import BarColumn, Progress, TextColumn
 
         columns = BarColumn(20), TextColumn("{task.percentage:.0f}%, {task.description}", markup=False)
-        options: dict[str, Any] = {"auto_refresh": False, "transient": True, "redirect_stdout": False}
-        with Progress(*columns, console=Console(stderr=True, soft_wrap=True), **options) as bar:
+        options: dict[str, Any] = dict.fromkeys(["auto_refresh", "redirect_stdout", "redirect_stderr"], False)
+        self.console = Console(file=self.stream)
+        with Progress(*columns, console=self.console, transient=True, **options) as bar:
             task = bar.add_task("", total=1)
-            while not ended.wait(0.5):
+            while not ended.wait(WAKE_SECONDS):
                 share, left = self.outlook()
                 text = f"{left}. {printable(self.doing)}"[: max(bar.console.width - 28, 10)]
                 bar.update(task, completed=share, description=text, refresh=True)

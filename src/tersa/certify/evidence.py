@@ -78,9 +78,8 @@ class Evidence:
         """Returns the certificate that there would be if every missing label sided with these outputs."""
         if not self.task.drafts:
             return self.certificate(outputs)
-        return self.certificate(
-            outputs, truth_of(cast(LabelledBudget, self.budget).decisions(outputs), self.images.labels)
-        )
+        answers = cast(LabelledBudget, self.budget).decisions(outputs)
+        return self.certificate(outputs, truth_of(answers, self.images.labels))
 
     def disputes(self, outputs: np.ndarray) -> Disputes:
         """Finds the changed answers that no label decides."""

@@ -15,9 +15,7 @@ from tersa.models.spec import Run
 from tersa.progress import track
 
 Reference: TypeAlias = Callable[["ImageSet"], np.ndarray]  # gives the original's outputs for some images
-LabelReader: TypeAlias = Callable[
-    [list[int], "ImageSet"], np.ndarray
-]  # gives the labels of those at these rows of a list
+LabelReader: TypeAlias = Callable[[list[int], "ImageSet"], np.ndarray]  # for the images at these rows of a list
 
 
 @dataclass(frozen=True, eq=False)

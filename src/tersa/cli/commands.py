@@ -32,7 +32,7 @@ Force = Annotated[bool, Option("--force", help="Replace the files that Tersa wro
 Labels = Annotated[Path | None, Option(help="A table of labels for any of the images, such as a review.")]
 NoFolderLabels = Annotated[bool, Option("--no-folder-labels", help="Use no labels but those of --labels.")]
 TrueMasks = Annotated[Path | None, Option(help="The folder of the true masks, if the data has several.")]
-Ignore = Annotated[int | None, Option(help="In masks, the value to leave out.", show_default="255; in depth maps, 0")]
+Ignore = Annotated[int | None, Option(help="In masks, the value to leave out.", show_default="255")]
 ReduceLabels = Annotated[
     bool | None, Option(help="In masks, 0 is left out and the classes count from 1.", show_default="the model's")
 ]

@@ -16,6 +16,7 @@ from tersa.certify.label_checks import LabelCheck, ValueCheck
 from tersa.data.dataset import UNLABELLED, Dataset
 from tersa.data.listing import Listing
 from tersa.data.mask_files import with_masks
+from tersa.data.numbers import column_of_numbers, number
 from tersa.data.value_maps import read_value_map
 from tersa.deploy.runner import Runner
 from tersa.errors import TersaError
@@ -44,7 +45,8 @@ class Regression(InferenceTask):
         super().__init__(spec, basis)
         self.map = pixel_map(spec.output_shape, spec.preprocess.crop)
         self.channels = self.map.channels if self.map else spec.output_shape[-1]
-        self.drafts, self.reads_maps = self.has_names or bool(self.map), bool(self.map) and self.channels == 1
+        self.drafts = self.has_names or bool(self.map)
+        self.reads_maps = bool(self.map) and self.channels == 1
         if self.map:
             side = max(math.isqrt(SAMPLED_VALUES // self.channels), FEWEST_ALONG_A_SIDE)
             self.grid, self.sampling = Grid(spec.preprocess, side), " on a grid"
@@ -82,9 +84,10 @@ class Regression(InferenceTask):
             listed = listing.matched(None)
             return replace(listed, source=absent) if names else listed, self.unlabelled(len(listed))
         if labelling is None:
-            labelling = listing.labelling(lambda cell: math.isfinite(_number(cell)))
+            labelling = listing.labelling(lambda cell: math.isfinite(number(cell)))
             labelling.single()
-        targets = np.array([list(map(_number, own or [""] * len(names))) for own in labelling.labels])
+        columns = zip(*(own or [""] * len(names) for own in labelling.labels), strict=True)
+        targets = np.stack(list(map(column_of_numbers, columns)), 1)
         known = np.isfinite(targets).all(1)
         if unclear := [own for own, fine in zip(labelling.labels, known, strict=True) if own and any(own) and not fine]:
             notes.append(f"Images unlabelled as {', '.join(unclear[0])!r} and the like are no numbers: {len(unclear)}.")
@@ -106,7 +109,9 @@ class Regression(InferenceTask):
 
     def evaluate(self, runner: Runner, listing: Listing) -> Row:
         scored, errors = self._map_errors(runner, listing) if self.reads_maps else self._errors(runner, listing)
-        absolute, squared = np.array([(abs(one).mean(), (one**2).mean()) for one in errors if one.size]).T
+        if not (means := [(abs(one).mean(), (one**2).mean()) for one in errors if one.size]):
+            raise TersaError(f"Every pixel of the maps in {listing.path} is ignored. Check --ignore.")
+        absolute, squared = np.array(means).T
         return with_interval("mae", mean_estimate(absolute)) | {"rmse": math.sqrt(squared.mean())} | scored.facts()
 
     def _errors(self, runner: Runner, listing: Listing) -> tuple[HeldOut, Iterator[np.ndarray]]:
@@ -118,7 +123,7 @@ class Regression(InferenceTask):
         return scored, (output.astype(np.float64) - targets[row] for row, output in scored)
 
     def _map_errors(self, runner: Runner, listing: Listing) -> tuple[HeldOut, Iterator[np.ndarray]]:
-        """At the pixels that the budget sees."""
+        """On a grid of pixels, whose start the output decides."""
 
         def errors(place: int, output: np.ndarray) -> np.ndarray:
             true = read(cast(Path, listing.pictures[place]), owners[place])
@@ -128,10 +133,8 @@ class Regression(InferenceTask):
 
         cure = "Keep them in a folder `images`, and a map of the same name for each in a folder `labels`."
         scored = HeldOut(runner, listing, with_masks(listing, self.label_options.masks), cure)
-        read, owners = (
-            self.map_reader(listing, []),
-            dict(zip(scored.labelled.labels, scored.labelled.pictures, strict=True)),
-        )
+        read = self.map_reader(listing, [])
+        owners = dict(zip(scored.labelled.labels, scored.labelled.pictures, strict=True))
         return scored, starmap(errors, scored)
 
     def budget(self, tolerance: Tolerance, outputs: np.ndarray, notes: list[str]) -> "ErrorBudget":
@@ -221,10 +224,3 @@ def _squared_errors(original: np.ndarray, new: np.ndarray) -> np.ndarray:
 def _worst(original: np.ndarray, new: np.ndarray) -> np.ndarray:
     errors = _squared_errors(original, new)
     return errors[:, errors.mean(0).argmax()]
-
-
-def _number(cell: str) -> float:
-    try:
-        return float(cell)
-    except ValueError:
-        return math.nan

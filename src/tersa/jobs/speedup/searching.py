@@ -43,10 +43,10 @@ def search(scorer: Scorer, scope: Scope, drafts: list[Stage]) -> Found:
     if scope.only_rounds:
         return found
     decides, passed_on = scorer.builder.task.decides, 1.0
-    if drafts and scope.has_budget:
-        passed_on = (
-            share_passed_on(scorer, drafts, scope.labelled) if decides else scope.forecast(scorer).passed_on(drafts)
-        )
+    if drafts and scope.has_budget and decides:
+        passed_on = share_passed_on(scorer, drafts, scope.labelled)
+    elif drafts and scope.has_budget:
+        passed_on = scope.forecast(scorer).passed_on(drafts)
     if few := passed_on <= FEW_PASSED_ON:
         notice("A draft should answer nearly every image, so the fallback is only rounded")
     if (few and not decides) or scope.hopeless:

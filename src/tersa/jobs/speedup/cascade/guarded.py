@@ -69,20 +69,18 @@ class Forecast:
         budget, task, outputs = self.scorer.budget, self.scorer.builder.task, draft.outputs(images)
         conditions = budget.conditions(images.original, outputs, self.labels)
         coverage = task.coverage(budget, images.original, self.labels)
-        conditions += coverage.conditions(
-            np.flatnonzero(coverage.counts).tolist(), images.original, outputs, self.labels
-        )
+        present = np.flatnonzero(coverage.counts).tolist()
+        conditions += coverage.conditions(present, images.original, outputs, self.labels)
         even = [replace(one, losses=(one.losses - one.losses.mean()) * (not one.counted)) for one in conditions]
         fewest, enough = (Certificate(even).images_needed(len(images), in_one_go) for in_one_go in (False, True))
+        most = task.most_images
         return {
             "description": draft.description,
             "time": draft.time + GUARDED * (self.fallback(found).time if found.trials else 0),
             "figure": conditions[0].figure,
             "drop": float(conditions[0].losses.mean()),
             "fewest_labels": fewest,
-            "labels": min(enough or task.most_images, task.most_images)
-            if fewest and fewest <= task.most_images
-            else None,
+            "labels": min(enough or most, most) if fewest and fewest <= most else None,
         }
 
 
