@@ -9,8 +9,9 @@ from helpers import NO_LABELS, evidence_of, task_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tersa.certify.bounds import Certificate, Condition, clopper_pearson_bound, tango_bound
+from tersa.certify.bounds import Certificate, Condition
 from tersa.certify.sequence import certify
+from tersa.measure.paired import clopper_pearson_bound, tango_bound
 from tersa.tasks.classify import TopOneBudget
 from tersa.tasks.multilabel import FlipBudget
 from tersa.tasks.regression import ErrorBudget
@@ -130,16 +131,16 @@ def test_the_whole_procedure_keeps_its_confidence(labelled):
 
 
 def test_the_figures_of_the_method():
-    assert clopper_pearson_bound(0, 230) <= 0.01 < clopper_pearson_bound(0, 229)
-    assert clopper_pearson_bound(3, 750) <= 0.01 < clopper_pearson_bound(4, 750)
-    assert clopper_pearson_bound(7, 90) == pytest.approx(scipy.stats.beta.ppf(0.9, 8, 83))
+    assert clopper_pearson_bound(0, 230, 0.9) <= 0.01 < clopper_pearson_bound(0, 229, 0.9)
+    assert clopper_pearson_bound(3, 750, 0.9) <= 0.01 < clopper_pearson_bound(4, 750, 0.9)
+    assert clopper_pearson_bound(7, 90, 0.9) == pytest.approx(scipy.stats.beta.ppf(0.9, 8, 83))
     assert Condition("drop", np.zeros(50), 0.01, worst=1, counted=True).images_needed() in range(230, 242)
     assert Condition("drop", np.arange(50) < 1, 0.01, worst=1, counted=True).images_needed() is None
 
 
 @given(st.integers(0, 30), st.integers(1, 30), st.integers(60, 900))
 def test_tangos_bound_against_maximising_the_likelihood(lost, gained, count):
-    bound = tango_bound(lost, gained, count)
+    bound = tango_bound(lost, gained, count, 0.9)
     gains = np.linspace(max(-bound, 0), (1 - bound) / 2, 200_001)[1:-1]
     same = 1 - 2 * gains - bound
     likelihood = gained * np.log(gains) + lost * np.log(gains + bound) + (count - lost - gained) * np.log(same)

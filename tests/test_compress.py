@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import timm
 import torch
 import transformers as hf
 from helpers import needs_cuda, pixels, randomized, write
@@ -50,6 +51,15 @@ def captioner(kind):
     return randomized(model).double()
 
 
+VITS = {
+    "vit": "ViTForImageClassification",
+    "vit_mae": "ViTMAEModel",
+    "ijepa": "IJepaModel",
+    "dinov2": "Dinov2ForImageClassification",
+    "dinov2_with_registers": "Dinov2WithRegistersModel",
+    "dinov3_vit": "DINOv3ViTModel",
+    "clip_vision_model": "CLIPVisionModel",
+}
 SEEING = ["idefics3", "smolvlm", "llava", "qwen2_vl"]  # tested in test_vision_language.py
 CAPTIONERS = ["blip", "vit+trocr", "deit+trocr", "vit+gpt2", "vit+bert"]
 
@@ -72,7 +82,7 @@ def fitted(model, budget=16, prefill="streaming", **options):
 
 
 def test_every_listed_family_is_tested():
-    tested = {*DECODERS, *ENCODERS, *"+".join(CAPTIONERS).split("+"), "vision-encoder-decoder", *SEEING}
+    tested = {*DECODERS, *ENCODERS, *"+".join(CAPTIONERS).split("+"), "vision-encoder-decoder", *SEEING, *VITS}
     assert {kind for kinds in FAMILIES.values() for kind in kinds if not kind.startswith("blip_")} == tested
 
 
@@ -112,6 +122,30 @@ def test_padded_generation_equals_each_row_uncached(kind, options):
             ids[None, row, mask[row].bool()], max_new_tokens=9, use_cache=False, num_beams=options.get("num_beams", 1)
         )
         assert together[row, -9:].tolist() == alone[0, -9:].tolist()
+
+
+@pytest.mark.parametrize("kind", VITS)
+def test_a_vit_is_the_original_within_its_budget_and_saves(kind, tmp_path):
+    config = hf.AutoConfig.for_model(kind, **IMAGE | {"mask_ratio": 0.0})
+    model = randomized(getattr(hf, VITS[kind])(config))
+
+    def run(one):
+        torch.manual_seed(0)  # MAE shuffles its patches
+        return one(pixels())[0]
+
+    assert_close(run(fitted(model, 72)), run(model), atol=1e-4, rtol=1e-4)
+    (small := fitted(model)).save_pretrained(tmp_path)
+    assert not torch.allclose(run(small), run(model), atol=1e-2)
+    assert_close(run(tersa.load(tmp_path)), run(small))
+
+
+def test_a_vit_of_timm_stays_one():
+    model = randomized(timm.create_model("test_vit", img_size=32, patch_size=4, qk_norm=True))
+    whole, small = (tersa.compress_attention(model, budget, layers=[1, 2]) for budget in (65, 16))
+    assert_close(whole(pixels()), model(pixels()), atol=1e-5, rtol=1e-4)
+    assert not torch.allclose(small(pixels()), model(pixels()), atol=1e-3)
+    assert type(small) is type(model) and small.state_dict().keys() == model.state_dict().keys()
+    assert [type(block.attn) is timm.layers.Attention for block in small.blocks[:4]] == [True, False, False, True]
 
 
 def test_padding_changes_nothing_in_an_encoder():
@@ -189,7 +223,7 @@ def test_half_precision_stays_close():
 def test_a_changed_library_class_is_refused(monkeypatch):
     model = captioner("vit+trocr")
     model.decoder.model.decoder.layers[0].self_attn.scaling *= 3
-    with pytest.raises(tersa.TersaError, match="has changed TrOCRAttention"):
+    with pytest.raises(tersa.TersaError, match="TrOCRAttention has a part"):
         tersa.compress_attention(model, 16)
 
 

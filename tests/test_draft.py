@@ -23,9 +23,9 @@ from PIL import Image, ImageEnhance, ImageFilter
 from torch.testing import assert_close
 
 import tersa
-from tersa.certify.bounds import clopper_pearson_bound
 from tersa.certify.splits import images_to_train
 from tersa.jobs.speedup.cascade import drafts, order
+from tersa.measure.paired import clopper_pearson_bound
 from tersa.models.vit import ViT
 
 UNSEEN = [picture(seed) for seed in range(1000, 1400)]
@@ -39,7 +39,7 @@ def test_the_certificate_is_of_the_file_on_images_that_nothing_was_fitted_to(dra
     before, (after, by_draft) = original(x).numpy().argmax(-1), model.session.route(x.numpy())
     changed, certificate = (before != after.argmax(-1)).sum(), report["certificate"]
     assert (certificate["verdict"], certificate["changed"], certificate["images"]) == ("certified", changed, len(x))
-    assert certificate["bound"] == pytest.approx(100 * clopper_pearson_bound(changed, len(x))) and changed
+    assert certificate["bound"] == pytest.approx(100 * clopper_pearson_bound(changed, len(x), 0.9)) and changed
     assert certificate["bound"] <= 3 and report["budget_met"] and report["verdict"].startswith("Certified")
     assert report["draft"]["share"]["value"] == by_draft.mean() > 0.2
     for row in report["classes"]:

@@ -3,7 +3,9 @@ from dataclasses import astuple
 
 import numpy as np
 import pytest
+import scipy
 
+from tersa.jobs.study import summary
 from tersa.measure import fidelity, intervals, timer
 
 
@@ -48,6 +50,26 @@ def test_the_interval_over_seeds_covers_the_truth(seed_spread):
         estimate = intervals.seeds_estimate((random.random((3, 200)) < chances).astype(float))
         covered += estimate.low <= 0.725 <= estimate.high
     assert 0.92 <= covered / 400 <= 0.99
+
+
+def test_one_item_of_sixty_gives_the_exact_bound():
+    right = np.ones((3, 60))
+    but_one = right - np.eye(60)[0]
+    exact = scipy.stats.beta.ppf(0.975, 2, 59)
+    assert exact == pytest.approx(0.0894, abs=1e-4)
+    assert summary._difference(but_one - right, "top1").low == pytest.approx(-exact)
+    assert summary._score(but_one, "top1").low == pytest.approx(1 - exact)
+    assert intervals.difference_estimate(but_one[0] > 0, right[0] > 0).low == pytest.approx(-exact)
+
+
+@pytest.mark.parametrize(("lost", "chance"), [(0.03, 1.0), (0.06, 1.0), (0.08, 0.5)])
+def test_a_study_covers_a_gap_that_few_items_show(lost, chance):
+    random, covered = np.random.default_rng(0), 0
+    for _ in range(300):
+        gaps = -1.0 * ((random.random(60) < lost) & (random.random((3, 60)) < chance))
+        estimate = summary._difference(gaps, "top1")
+        covered += estimate.low <= -lost * chance <= estimate.high
+    assert covered / 300 >= 0.95
 
 
 def test_seeds_that_agree_on_one_image_prove_nothing():

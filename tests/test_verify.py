@@ -24,8 +24,9 @@ from helpers import (
 from PIL import Image, ImageEnhance
 
 import tersa
-from tersa.certify.bounds import Certificate, Condition, clopper_pearson_bound
+from tersa.certify.bounds import Certificate, Condition
 from tersa.measure.drift import Profile, moved_classes
+from tersa.measure.paired import clopper_pearson_bound
 from tersa.report.verdict import certificate_text
 
 NEW = [picture(seed) for seed in range(5000, 5300)]
@@ -63,7 +64,7 @@ def test_a_sound_folder_is_certified_on_images_that_did_not_make_it(drafted, ori
     changed = {f"{number}.png" for number in np.flatnonzero(logits.argmax(1) != original(x).argmax(1).numpy())}
     assert {row["file"] for row in report["changed"] if "resaved" not in row["file"]} == changed
     readings = (len(changed), certificate["independent_images"]), (len(report["changed"]), 320)
-    assert certificate["bound"] == pytest.approx(100 * max(clopper_pearson_bound(*counts) for counts in readings))
+    assert certificate["bound"] == pytest.approx(100 * max(clopper_pearson_bound(*counts, 0.9) for counts in readings))
     assert report["fallback"]["value"] == pytest.approx(1 - by_draft.mean(), abs=0.02)
     assert report["fallback"]["before"] == pytest.approx(1 - private_report(drafted)["draft"]["share"]["value"])
     code, out, _ = cli("verify", folder, folder_of(tmp_path / "few", NEW[:20]), "--json")

@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     from tersa.jobs.predict.job import predict as predict
     from tersa.jobs.predict.predictor import Predictor as Predictor
     from tersa.jobs.reduce import reduce_tokens as reduce_tokens
+    from tersa.jobs.save import save as save
     from tersa.jobs.speedup.job import speedup as speedup
     from tersa.jobs.study.job import study as study
     from tersa.jobs.train import train as train
     from tersa.jobs.verify.job import verify as verify
+    from tersa.models.attentions import register_attention as register_attention
     from tersa.models.preprocess import Preprocess as Preprocess
     from tersa.nn.reducers import register_reducer as register_reducer
 
@@ -53,7 +55,9 @@ _HOMES = {
     "load": "deploy.loading",
     "predict": "jobs.predict.job",
     "reduce_tokens": "jobs.reduce",
+    "register_attention": "models.attentions",
     "register_reducer": "nn.reducers",
+    "save": "jobs.save",
     "speedup": "jobs.speedup.job",
     "study": "jobs.study.job",
     "train": "jobs.train",

@@ -31,7 +31,9 @@ def _ours(vit: ViT, usage: Usage) -> Source:
     spec = vit.spec.model_copy(update={"preprocess": usage.applied(vit.preprocess)})
     resized = spec.preprocess.crop != vit.preprocess.crop
     if (resized or (usage.features and spec.architecture.pools)) and spec.fitted:
-        raise TersaError("This model's weights are fitted to its reduction, so its size and its output must stay.")
+        raise TersaError(
+            "This model's weights are fitted to its reduction or its attention, so its size and its output must stay."
+        )
     if usage.features:
         arch = Architecture(**unpooled(spec.architecture.model_dump()))
         spec = spec.model_copy(update={"architecture": arch, "labels": None, "task": "features"})
@@ -128,8 +130,7 @@ def import_vit(source: Source, copied: bool = True) -> ViT:
 def _fitted_weights(source: Source, copied: bool) -> dict[str, torch.Tensor]:
     """The source's weights in our shapes. Whatever is left over must not matter, which the output check proves."""
     found = source.weights()
-    with torch.device("meta"):
-        wanted = ViT(source.spec).state_dict()
+    wanted = ViT.blank(source.spec).state_dict()
     weights = {}
     for name, like in wanted.items():
         tensor = found.get(name, torch.zeros(like.shape) if name.endswith(".bias") else None)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tersa.errors import TersaError, Unsupported, first_line
 from tersa.models.outputs import TaskName, check_finite
-from tersa.models.spec import Run, Spec
+from tersa.models.spec import PositionTable, Run, Spec
 from tersa.models.traced_spec import TracedSpec
 
 FAMILIES = {
@@ -85,6 +85,19 @@ class Source(Original):
     spec: Spec
     weights: Callable[[], Weights]
     parts: dict[str, nn.Module] = field(default_factory=dict)  # of `module`, by our names for them
+    # The positions as they were learned, if the spec's are resampled from them.
+    position_table: Callable[[], tuple[PositionTable, Tensor]] | None = None
+
+    def for_any_size(self) -> Self:
+        """Returns the source of a ViT that resamples its positions for each input, as its own library does."""
+        arch = self.spec.architecture
+        if arch.any_size:
+            return self
+        if self.position_table is None:
+            return self.stated(architecture=arch.model_copy(update={"any_size": PositionTable(grid=arch.grid)}))
+        table, positions = self.position_table()
+        sized = self.stated(architecture=arch.model_copy(update={"any_size": table}))
+        return replace(sized, weights=lambda: self.weights() | {"positions": positions})
 
     def with_outputs(self, weight: Tensor, bias: Tensor) -> Self:
         """What was its head becomes the projection."""

@@ -1,5 +1,6 @@
 """timm's plain vision transformers: VisionTransformer, Eva, Beit and NaFlexVit."""
 
+from dataclasses import replace
 from typing import Any
 
 import timm
@@ -8,7 +9,7 @@ from torch import Tensor
 from tersa.adapt import from_timm, mapping
 from tersa.adapt.source import Source, Weights, unsupported
 from tersa.adapt.usage import Usage
-from tersa.models.spec import Activation, Architecture, Pooling, Spec
+from tersa.models.spec import Activation, Architecture, Pooling, PositionTable, Spec
 
 BLOCKS = timm.models.vision_transformer.Block, timm.models.eva.EvaBlock, timm.models.beit.Block
 POOLINGS: dict[str, Pooling] = {"token": "class", "avg": "mean", "map": "attention", "": "tokens"}
@@ -48,7 +49,7 @@ def describe(module: Any, usage: Usage) -> Source:
     """Says how to rebuild one of timm's ViTs as ours."""
     module = module if usage.features else from_timm.with_plain_head(module)
     preprocess, transform, notes = from_timm.own_preprocessing(module, usage)
-    module = from_timm.at_size(module, preprocess.crop)
+    as_built, module = module, from_timm.at_size(module, preprocess.crop)
     parts = mapping.renamed_parts(module, RENAMES)
     arch = _architecture(module, parts, preprocess.crop, usage.features)
     config = getattr(module, "pretrained_cfg", {})
@@ -57,12 +58,19 @@ def describe(module: Any, usage: Usage) -> Source:
     spec = Spec(
         architecture=arch, preprocess=preprocess, labels=labels, task=from_timm.task_of(config) if labels else None
     )
+
+    def position_table() -> tuple[PositionTable, Tensor]:
+        learned = arch.model_copy(update={"image_size": from_timm.built_size(as_built) or arch.image_size})
+        run, own = replace(source, module=as_built), mapping.renamed_parts(as_built, RENAMES)
+        return PositionTable(grid=learned.grid), mapping.observed_places(run, own, learned)["positions"]
+
     source: Source = Source(
         library="timm",
         module=module,
         spec=spec,
         weights=lambda: _weights(module, arch) | mapping.observed_places(source, parts, arch, _rotation),
         parts=parts,
+        position_table=position_table,
         forward=from_timm.features if usage.features else from_timm.outputs,
         transform=transform,
         notes=notes,

@@ -1,5 +1,6 @@
 """The plain vision transformers of transformers, and the vision towers of its image-text models."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from tersa.adapt.source import PROBLEM_TYPES, Source, Weights, sharing_weights, 
 from tersa.adapt.usage import Usage
 from tersa.errors import TersaError
 from tersa.models.positions import resampled_places
-from tersa.models.spec import Activation, Architecture, Spec
+from tersa.models.spec import Activation, Architecture, PositionTable, Spec
 
 # What each class does after its blocks, where that is not "normalise, then read the class token".
 CLASSES: dict[str, dict[str, Any]] = {
@@ -52,6 +53,7 @@ FAMILIES = (
 )
 PREFIXES = {"deit": 2, "siglip": 0, "siglip2": 0, "ijepa": 0, "aimv2": 0}  # the others have a class token
 ANY_SIZE = "dinov2", "dinov2_with_registers", "dinov3_vit", "siglip2"
+RESAMPLING: dict[str, dict[str, Any]] = {"dinov2_with_registers": {}, "siglip2": {"mode": "bilinear"}}  # of positions
 
 ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -130,17 +132,29 @@ def describe(module: Any, usage: Usage) -> Source:
         places = mapping.observed_places(source, parts, arch, lambda call: call[1]["position_embeddings"])
         return _weights(module, config, arch) | places
 
+    def position_table() -> tuple[PositionTable, Tensor]:
+        learned = arch.model_copy(update={"image_size": _learned_size(config)})
+        table = PositionTable(grid=learned.grid, **RESAMPLING.get(family, {"antialias": False}))
+        return table, mapping.observed_places(source, parts, learned)["positions"]
+
     source: Source = Source(
         library="transformers",
         module=module,
         spec=Spec(architecture=arch, preprocess=preprocess, labels=labels, task=task),
         weights=weights,
         parts=parts,
+        position_table=position_table,
         forward=lambda module, pixels: _forward(kind, module, pixels) if arch.pools else features(module, pixels),
         transform=transform,
         notes=notes,
     )
     return source
+
+
+def _learned_size(config: Any) -> tuple[int, int]:
+    if hasattr(config, "image_size"):
+        return pair(config.image_size)
+    return pair(math.isqrt(config.num_patches) * config.patch_size)  # NaFlex
 
 
 def _forward(kind: str, module: Any, pixels: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tersa.lazy import scipy
+from tersa.measure.paired import paired_bound, tango_bound
 
 CONFIDENCE = 0.9
 MOST_PROJECTED = 100_000  # images; if more would be needed, more images are not the cure
@@ -37,7 +38,7 @@ class Condition:
         lost = int((self.losses > 0).sum())
         gained = int((self.losses < 0).sum())
         count = len(self.losses)
-        return self.worst * (tango_bound(lost, gained, count) if gained else clopper_pearson_bound(lost, count))
+        return self.worst * paired_bound(lost, gained, count, CONFIDENCE)
 
     def lower_bound(self, confidence: float = CONFIDENCE) -> float:
         """Below the true mean, in that share of samples."""
@@ -116,26 +117,6 @@ class Certificate:
                 return None
             growth = max(growth, needed / len(one.losses))
         return math.ceil(growth * images)
-
-
-def clopper_pearson_bound(lost: int, count: int) -> float:
-    """Bounds a share from above, exactly."""
-    return float(scipy.special.betaincinv(lost + 1, count - lost, CONFIDENCE)) if lost < count else 1.0
-
-
-def tango_bound(lost: int, gained: int, count: int, confidence: float = CONFIDENCE) -> float:
-    """Bounds the difference of two paired shares, by Tango's score test (1998) with a continuity correction."""
-
-    def excess(difference: float) -> float:
-        # The likeliest share of gains under that difference is the larger root of a quadratic.
-        linear = (2 * count - lost + gained) * difference - lost - gained
-        square = linear**2 + 8 * count * gained * difference * (1 - difference)
-        gains = (math.sqrt(max(square, 0)) - linear) / (4 * count)
-        deviation = math.sqrt(max(count * (2 * gains + difference * (1 - difference)), 0))
-        return count * difference - (lost - gained + 0.5) - scipy.special.ndtri(confidence) * deviation
-
-    seen = (lost - gained) / count
-    return float(scipy.optimize.brentq(excess, seen, 1))
 
 
 def student_bound(losses: np.ndarray, confidence: float = CONFIDENCE) -> float:

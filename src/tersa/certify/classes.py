@@ -8,10 +8,11 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from tersa.certify.bounds import CONFIDENCE, Condition, clopper_pearson_bound
+from tersa.certify.bounds import CONFIDENCE, Condition
 from tersa.certify.budget import EXACT, Budget, DecisionBudget, decision_losses, presumed
 from tersa.data.dataset import UNLABELLED
 from tersa.lazy import scipy
+from tersa.measure.paired import clopper_pearson_bound
 
 RECALL_BUDGET = 5  # times the budget: the points of recall that a small class may lose
 MILD = 0.1  # of the budget: the most that dropping tokens may spend, where a small class has too few images
@@ -105,7 +106,9 @@ class Coverage:
 
     def surely_lacks(self, index: int) -> bool:
         count = int(self.counts[index])
-        at_most = self.calibrating * clopper_pearson_bound(count, self.images) if self.calibrating else count
+        at_most = (
+            self.calibrating * clopper_pearson_bound(count, self.images, CONFIDENCE) if self.calibrating else count
+        )
         return at_most < self.needed
 
     @property

@@ -234,7 +234,7 @@ def train(
     clca_late_fill: Annotated[bool | None, _reduction("A control: fill the cache after reduction.", "off")] = None,
     attention: Annotated[
         str | None,
-        _network("A block from `tersa list`. For sequences: mha, reuse, csat, linformer, performer or window."),
+        _network("From `tersa list`: a block for a CNN's end, or the attention of a ViT, UniForm or a language model."),
     ] = None,
     gate: Annotated[float | None, _network("How far the block starts in the model, from 0 to 1.", "0")] = None,
     head: Annotated[str | None, _network("linear, fcos or mask-rcnn.", "fcos for boxes, else linear")] = None,

@@ -11,9 +11,9 @@ from torch import nn
 from tersa.graph.nodes import LAYER, WIDE
 from tersa.graph.positions import Placed, PositionWriter
 from tersa.graph.saving import onnx_bytes
-from tersa.graph.trace import reducer_graph
+from tersa.graph.trace import layer_graph, reducer_graph
 from tersa.graph.writer import BATCH, Operand, Writer
-from tersa.models.layers import QUERY_STRIDE, Attention, AttentionPool, Block, Mlp
+from tersa.models.layers import QUERY_STRIDE, Attention, AttentionPool, Block, Mlp, SwappedBlock
 from tersa.models.spec import Spec, output_name
 from tersa.models.vit import ViT, is_in_block
 from tersa.nn.clca import AggregationHead, CacheStep
@@ -55,7 +55,9 @@ class VitWriter:
     def write(self, pixels: Value) -> Value:
         vit, arch = self.vit, self.arch
         self.batch = self.op("Shape", pixels, end=1)
-        x = self.op("Add", self.norm(vit.patch_norm, self.linear(vit.embed, self.patches(pixels))), vit.positions)
+        x = self.op(
+            "Add", self.norm(vit.patch_norm, self.linear(vit.embed, self.patches(pixels))), vit.patch_positions()
+        )
         leading = vit.leading()
         if leading.numel():
             x = self.op("Concat", self.per_image(leading, *leading.shape[1:]), x, axis=1)
@@ -63,12 +65,15 @@ class VitWriter:
         cache: list[Value] = []
         summaries = []
         for index, block in enumerate(vit.blocks):
-            assert isinstance(block, Block)
+            assert isinstance(block, Block | SwappedBlock)
             protected = vit.spec.protected[index]
             # Stating the length matters: ONNX infers an attention map of unknown length to be empty.
             x = self.op("Reshape", x, [-1, length, arch.width])
-            x, sizes = self.block(block, x, sizes, protected, length)
-            length -= block.remove
+            if isinstance(block, SwappedBlock):
+                x = self.swapped_block(block, x, length)
+            else:
+                x, sizes = self.block(block, x, sizes, protected, length, vit.removals[index])
+            length -= vit.removals[index]
             self.after_blocks.append((x, sizes))
             if index in vit.summarized:
                 summaries.append(self.slice(x, stop=1) if arch.class_token else self.patch_mean(x, sizes, protected))
@@ -107,8 +112,16 @@ class VitWriter:
         cells = self.op("Transpose", cells, perm=[0, 2, 4, 1, 3, 5])
         return self.op("Reshape", cells, [0, rows * columns, self.arch.channels * height * width])
 
+    def swapped_block(self, block: SwappedBlock, x: Value, length: int) -> Value:
+        if block.attention is not None:
+            graph = layer_graph(block.attention, length, self.arch.width)
+            [attended] = self.inline(f"{self.layers[block.attention]}/", graph, self.norm(block.norm1, x))
+            x = self.op("Add", x, attended)
+        x = self.slice(x, stop=block.queries)
+        return self.op("Add", x, self.mlp(block.mlp, self.norm(block.norm2, x)))
+
     def block(
-        self, block: Block, x: Value, sizes: Value | None, protected: int, length: int
+        self, block: Block, x: Value, sizes: Value | None, protected: int, length: int, remove: int
     ) -> tuple[Value, Value | None]:
         normed = self.norm(block.norm1, x)
         readers = self.slice(normed, stop=block.queries)
@@ -124,14 +137,14 @@ class VitWriter:
             widths = block.attention.key.out_features, block.attention.out.in_features
             x, sizes, destinations = self.inline(
                 "reducer/",
-                reducer_graph(block.reducer, length, *widths, one=block.remove == 1),
+                reducer_graph(block.reducer, length, *widths, one=remove == 1),
                 x,
                 keys,
                 contents,
                 sizes or self.per_image(np.float32(1), length),
                 self.op("Gather", rows, 0, axis=1) if block.class_token else mean,
                 mean,
-                np.zeros(block.remove, np.float32),
+                np.zeros(remove, np.float32),
                 np.zeros((1, length), np.float32),
                 mark=WIDE,
             )

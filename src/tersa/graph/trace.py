@@ -1,4 +1,4 @@
-"""Traces PyTorch to ONNX, so that a reducer is written only once."""
+"""Traces PyTorch to ONNX, so that a reducer or a layer is written only once."""
 
 import copy
 import logging
@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import torch
+from timm.utils import reparameterize_model
 from torch import Tensor, nn
 from torch.export import Dim
 
@@ -28,6 +29,21 @@ def traced(module: nn.Module, example: tuple[Any, ...], **options: Any) -> onnx.
     for entry in (*model.graph.node, *model.graph.initializer):
         entry.ClearField("metadata_props")  # stack traces, with this machine's paths
     return model
+
+
+def layer_graph(layer: nn.Module, length: int, width: int) -> ir.Graph:
+    """A layer of (batch, length, width) tokens, for any batch, with its BatchNorm folded."""
+    folded, example = reparameterize_model(layer).eval(), torch.zeros(3, length, width)
+    with torch.no_grad():
+        folded(example)  # what it computes once and keeps becomes a constant
+    try:
+        model = traced(folded, (example,), dynamic_shapes=({0: Dim.DYNAMIC},), opset_version=OPSET)
+    except torch.onnx.OnnxExporterError as error:
+        raise TersaError(
+            f"The attention {type(layer).__name__} does not export to ONNX ({first_line(error.__cause__ or error)}). "
+            "Its forward must not branch on a tensor's values or on the batch size."
+        ) from error
+    return ir.serde.deserialize_graph(model.graph)
 
 
 class _Step(nn.Module):

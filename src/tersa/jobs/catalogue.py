@@ -2,7 +2,7 @@
 
 from tersa.adapt.compress.model import FAMILIES as COMPRESSED_FAMILIES
 from tersa.adapt.source import FAMILIES
-from tersa.models.attentions import ATTENTIONS
+from tersa.models.attentions import all_attentions
 from tersa.models.language.sizes import LANGUAGE_MODELS
 from tersa.models.sequence.spec import PIXEL_MODEL
 from tersa.models.uniform import SIZES
@@ -20,6 +20,6 @@ def catalogue() -> dict[str, dict[str, str]]:
         | uniform
         | pixels,
         "language models": {name: size.description for name, size in LANGUAGE_MODELS.items()} | pretrained,
-        "layers": {name: one.description for name, one in ATTENTIONS.items() if one.layer or one.block},
+        "layers": {name: one.description for name, one in all_attentions().items() if one.layer or one.block},
         "reducers": {name: (reducer.__doc__ or "").partition("\n")[0] for name, reducer in all_reducers().items()},
     }

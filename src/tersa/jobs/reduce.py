@@ -23,6 +23,7 @@ from tersa.models.schedules import (
     stages,
 )
 from tersa.models.spec import Clca, Reduction
+from tersa.models.swapped import check_unreduced
 from tersa.nn.reducers import find_reducer
 from tersa.options import refuse_options
 from tersa.progress import caution
@@ -43,6 +44,7 @@ def reduce_tokens(
     A merging reducer can halve the tokens in one block at most, so the blocks that follow finish a deeper cut.
     `schedule` gives the count left after each block but the last, and overrides `keep_rate`.
     By default a model that was trained with a reduction keeps it, and any other gets `ward` at 0.7.
+    It takes any image size, and keeps the same shares there. `tersa.save` writes it to a folder.
     CLCA, and a reducer that learns, add weights that have yet to be trained.
     A vision-language model comes back as a transformers model, whose tower merges its tokens with `peaks`.
     """
@@ -57,7 +59,8 @@ def reduce_tokens(
         refuse_options("a vision-language model takes only a reducer and a keep_rate", **others)
         return with_keep_rate(causal(kind).on(torch.device("cpu")), reducer, keep_rate)
     source = kind.source()
-    vit = import_vit(source)
+    check_unreduced(source.spec.architecture)
+    vit = import_vit(source.for_any_size())
     for note in source.notes:
         caution(note)
     spec = at_image_size(vit.spec, image_size) if image_size else vit.spec

@@ -17,7 +17,7 @@ from tersa.deploy.result import checked_size
 from tersa.deploy.runner import Runner
 from tersa.graph.from_vit import export
 from tersa.kinds.base import Given
-from tersa.kinds.traced import TracedKind
+from tersa.kinds.traced import BlackBox, TracedKind
 from tersa.measure import saliency
 from tersa.models.cascade import Cascade
 from tersa.models.devices import as_run, find_device
@@ -55,6 +55,11 @@ class ViTKind(TracedKind):
     def module(self) -> ViT:
         """Ours keeps its reduction, but not its draft."""
         return self.loaded if self._as_saved else self._imported[0]
+
+    def explained(self) -> Any:
+        """Another attention shows no map, so only its outputs can be seen."""
+        swapped = self.claims(self.given) and self.given.spec.architecture.mixing
+        return BlackBox(self.runner(1, "cpu", None)) if swapped else super().explained()
 
     def own_notes(self) -> tuple[str, ...]:
         return () if self._as_saved else self._imported[1]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tersa.lazy import scipy
+from tersa.measure.paired import clopper_pearson_bound, paired_bound
 
 CONFIDENCE, RESAMPLES = 0.95, 2000
 BOOTSTRAP = {"n_resamples": RESAMPLES, "batch": 200, "confidence_level": CONFIDENCE, "method": "percentile", "rng": 0}
@@ -24,6 +25,9 @@ class Estimate:
 
     def exp(self) -> "Estimate":
         return Estimate(*np.exp([self.value, self.low, self.high]).tolist())
+
+    def covering(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.value, min(self.low, other.low), max(self.high, other.high))
 
     def within(self, lowest: float, highest: float) -> "Estimate":
         return Estimate(self.value, max(self.low, lowest), min(self.high, highest))
@@ -62,15 +66,27 @@ def share_estimate(hits: np.ndarray) -> Estimate:
     return Estimate(float(hits.mean()), float(low), float(high))
 
 
+def count_estimate(hits: float, count: int) -> Estimate:
+    """Clopper and Pearson's interval for a share. The hits may be a mean over seeds."""
+    most_hits, most_misses = (clopper_pearson_bound(part, count, (1 + CONFIDENCE) / 2) for part in (hits, count - hits))
+    return Estimate(hits / count, 1 - most_misses, most_hits)
+
+
 def difference_estimate(first: np.ndarray, second: np.ndarray) -> Estimate:
-    """The first share minus the second, on the same items. Bonett and Price's interval, which is never zero wide."""
-    count = len(first) + 2
-    only_first, only_second = ((first & ~second).sum() + 1) / count, ((second & ~first).sum() + 1) / count
-    centre = only_first - only_second
-    margin = scipy.stats.norm.isf((1 - CONFIDENCE) / 2) * np.sqrt((only_first + only_second - centre**2) / count)
-    return Estimate(
-        float(first.mean() - second.mean()), float(max(centre - margin, -1)), float(min(centre + margin, 1))
-    )
+    """The first share minus the second, on the same items."""
+    return gaps_estimate(first.astype(float) - second)
+
+
+def gaps_estimate(gaps: np.ndarray) -> Estimate:
+    """The mean of gaps from −1 to 1, by the certificate's paired bound, which holds however few are not zero.
+
+    Gaps that are fractions count as the whole ones with the same mean and spread.
+    """
+    net = gaps.sum()
+    differing = max((gaps**2).sum(), abs(net))
+    gained, lost, confidence = (differing + net) / 2, (differing - net) / 2, (1 + CONFIDENCE) / 2
+    low, high = -paired_bound(lost, gained, len(gaps), confidence), paired_bound(gained, lost, len(gaps), confidence)
+    return Estimate(float(gaps.mean()), low, high)
 
 
 def median_estimate(values: np.ndarray) -> Estimate:

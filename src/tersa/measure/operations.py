@@ -40,5 +40,7 @@ def _blank(spec: Spec | NetworkSpec) -> AnyModel:
     """A ViT counts without what a wrapper does around it."""
     if isinstance(spec, NetworkSpec) and not spec.mixing:
         return new_network(spec)  # a detector's work depends on values, which the meta device lacks
+    if isinstance(spec, Spec):
+        return ViT.blank(spec.without_wrapper())
     with torch.device("meta"):
-        return new_network(spec) if isinstance(spec, NetworkSpec) else ViT(spec.without_wrapper())
+        return new_network(spec)

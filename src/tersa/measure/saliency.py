@@ -72,6 +72,7 @@ def of_network(network: Network, pixels: Tensor, label: int | None) -> Saliency:
         module: f"Attention, stage {int(name.split('.')[2]) + 1}" if isinstance(module, InWindows) else "Attention"
         for name, module in network.named_modules()
         if isinstance(module, InWindows | LocalGlobalAttention | MultiHeadAttention)
+        and hasattr(getattr(module, "attention", module), "received")  # a user's layer shows no map
     }
     with _recording(list(layers)) as inputs:
         with torch.no_grad():

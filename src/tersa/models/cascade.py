@@ -25,8 +25,7 @@ class Cascade(nn.Module):
 
     @classmethod
     def from_weights(cls, spec: Spec, weights: dict[str, Tensor]) -> Self:
-        with torch.device("meta"):
-            fallback = ViT(spec.model_copy(update={"drafts": (), "close_call": None}))
+        fallback = ViT.blank(spec.model_copy(update={"drafts": (), "close_call": None}))
         model = cls([Draft.blank(draft, spec.preprocess) for draft in spec.drafts], fallback, spec.close_call)
         model.load_state_dict(weights, assign=True)
         return model

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tersa.models.positions import Placement, bias_rows, rotated
+from tersa.models.attentions import NO_ATTENTION, VitPlace, vit_attention
+from tersa.models.positions import Placement, bias_rows, resampled_bias, rotated
+from tersa.models.sequence.spec import Mixing
 from tersa.models.spec import Activation, Architecture
 from tersa.nn.multi_head import attend, attention_weights
 from tersa.nn.reducers.base import Reduced, Reducer, Tokens
@@ -76,9 +78,9 @@ class Attention(nn.Module):
     def bias(self, sizes: Tensor | None, at: Placement, rows: slice) -> Tensor | None:
         """What is added to these queries' logits."""
         counted = None if sizes is None else sizes.log()[:, None, None]
-        if self.relative_bias is None or at.offsets is None:
+        if self.relative_bias is None or at.offsets is None or at.grids is None:
             return counted
-        relative = self.relative_bias[at.offsets[:, rows]].permute(0, 3, 1, 2)
+        relative = resampled_bias(self.relative_bias, *at.grids)[at.offsets[:, rows]].permute(0, 3, 1, 2)
         return relative if counted is None else relative + counted
 
     def sampled_map(self, queries: Tensor, keys: Tensor, sizes: Tensor, at: Placement = NOWHERE) -> Tensor:
@@ -115,33 +117,53 @@ class Mlp(nn.Module):
 
 
 class Block(nn.Module):
-    """Attention, then `remove` tokens fewer, then the MLP. With `queries`, only that many leading tokens go on."""
+    """Attention, then token reduction, then the MLP. With `queries`, only that many leading tokens go on."""
 
-    def __init__(
-        self, arch: Architecture, index: int, reducer: Reducer | None, remove: int, queries: int | None
-    ) -> None:
+    def __init__(self, arch: Architecture, index: int, reducer: Reducer | None, queries: int | None) -> None:
         super().__init__()
         self.norm1 = new_norm(arch, arch.width)
         self.attention = Attention(arch, index)
         self.reducer = reducer
         self.norm2 = new_norm(arch, arch.width)
         self.mlp = Mlp(arch, arch.mlp_width, arch.gated_mlp, arch.mlp_norm)
-        self.remove, self.queries, self.class_token = remove, queries, arch.class_token
+        self.queries, self.class_token = queries, arch.class_token
 
-    def forward(self, x: Tensor, sizes: Tensor | None, at: Placement = NOWHERE) -> tuple[Tensor, Reduced | None]:
+    def forward(self, x: Tensor, sizes: Tensor | None, at: Placement, remove: int) -> tuple[Tensor, Reduced | None]:
         """The tokens, and what the reducer did."""
         normed, reduced = self.norm1(x), None
         attended, queries, keys, contents = self.attention(normed[:, : self.queries], normed, sizes, at)
         x = x[:, : self.queries] + attended
-        if self.reducer is not None:
+        if self.reducer is not None and remove:
             sizes = torch.ones(x.shape[:2], device=x.device) if sizes is None else sizes
             rows = self.attention.sampled_map(queries, keys, sizes.detach(), at)
             mean = rows.mean(1)
             reduced = self.reducer(
-                Tokens(x, keys, contents, sizes, rows[:, 0] if self.class_token else mean, mean), self.remove
+                Tokens(x, keys, contents, sizes, rows[:, 0] if self.class_token else mean, mean), remove
             )
             x = reduced.values
         return x + self.mlp(self.norm2(x)), reduced
+
+
+class SwappedBlock(nn.Module):
+    """A block with another attention, or with none. It keeps all tokens, or only its `queries`."""
+
+    reducer = None
+
+    def __init__(self, arch: Architecture, mixing: Mixing, index: int, queries: int | None) -> None:
+        super().__init__()
+        attends = mixing.attention != NO_ATTENTION
+        place = VitPlace(arch.width, arch.heads, arch.prefix, arch.grid, mixing, index)
+        self.norm1 = new_norm(arch, arch.width) if attends else None
+        self.attention = vit_attention(place) if attends else None
+        self.norm2 = new_norm(arch, arch.width)
+        self.mlp = Mlp(arch, arch.mlp_width, arch.gated_mlp, arch.mlp_norm)
+        self.queries = queries
+
+    def forward(self, x: Tensor, *_: object) -> tuple[Tensor, None]:
+        if self.attention is not None and self.norm1 is not None:
+            x = x + self.attention(self.norm1(x))
+        x = x[:, : self.queries]
+        return x + self.mlp(self.norm2(x)), None
 
 
 class AttentionPool(nn.Module):

@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tersa.models.spec import Architecture
+from tersa.models.spec import Architecture, PositionTable
 from tersa.nn.precision import full_precision
+
+Grid = tuple[int, int]
 
 PREFIX_PAIRS = 3  # the last rows of a bias table: from the prefix to a patch, from a patch to it, and within it
 
@@ -20,9 +22,10 @@ class Placement(NamedTuple):
 
     rotation: Tensor | None = None  # (B, N, head width): cosines, then sines
     offsets: Tensor | None = None  # (B, N, N): each pair's row in a bias table
+    grids: tuple[Grid, Grid] | None = None  # the weights' grid and the input's, for a bias table
 
 
-def coordinates(grid: tuple[int, int], device: torch.device | None = None) -> Tensor:
+def coordinates(grid: Grid, device: torch.device | None = None) -> Tensor:
     """Returns each patch's row and column, as (P, 2)."""
     return torch.cartesian_prod(*(torch.arange(side, dtype=torch.float32, device=device) for side in grid))
 
@@ -55,23 +58,23 @@ def merged_rotations(rotary: Tensor, places: Tensor, holders: Tensor | None, cou
 
 
 def placement(
-    arch: Architecture, rotary: Tensor | None, holders: Tensor | None, protected: int, x: Tensor
+    arch: Architecture, own: Grid, rotary: Tensor | None, holders: Tensor | None, protected: int, x: Tensor
 ) -> Placement:
-    """Works out the rotations and offsets of the tokens of x."""
+    """Works out the rotations and offsets of the tokens of x. The weights were made for the grid `own`."""
     if rotary is None and not arch.relative_bias:
         return Placement()
     places, count = coordinates(arch.grid, x.device), x.shape[1] - protected
     rotation = offsets = None
     if rotary is not None:
-        rotation = merged_rotations(rotary, places, holders, count)
+        rotation = merged_rotations(resampled_rotary(rotary, own, arch.grid), places, holders, count)
         still = patch_rotations(torch.zeros_like(rotary), places[:1])
         rotation = torch.cat([still.expand(len(rotation), protected, -1), rotation], 1)
     if arch.relative_bias:
         offsets = pair_offsets(arch.grid, token_means(places, holders, count).round().long(), protected)
-    return Placement(rotation, offsets)
+    return Placement(rotation, offsets, (own, arch.grid))
 
 
-def pair_offsets(grid: tuple[int, int], places: Tensor, protected: int) -> Tensor:
+def pair_offsets(grid: Grid, places: Tensor, protected: int) -> Tensor:
     """Returns each pair's row in BEiT's bias table, from the (B, count, 2) places of the patch tokens."""
     distances = bias_rows(grid) - PREFIX_PAIRS
     codes = places[..., 0] * (2 * grid[1] - 1) + places[..., 1]
@@ -81,7 +84,7 @@ def pair_offsets(grid: tuple[int, int], places: Tensor, protected: int) -> Tenso
     return offsets
 
 
-def bias_rows(grid: tuple[int, int]) -> int:
+def bias_rows(grid: Grid) -> int:
     """Returns how many rows a bias table has for this grid."""
     return (2 * grid[0] - 1) * (2 * grid[1] - 1) + PREFIX_PAIRS
 
@@ -93,21 +96,45 @@ def rotated(x: Tensor, rotation: Tensor, interleaved: bool) -> Tensor:
     return torch.stack([first * cos - second * sin, first * sin + second * cos], -1 if interleaved else -2).flatten(-2)
 
 
-def fitted_rotary(cos: Tensor, sin: Tensor, grid: tuple[int, int]) -> Tensor:
+def fitted_rotary(cos: Tensor, sin: Tensor, grid: Grid) -> Tensor:
     """Fits our angles to another library's (P, head width / 2) tables, whose angles must grow evenly."""
     turns = torch.complex(cos.double(), sin.double()).unflatten(0, grid)
     down, across = (turns[1:] * turns[:-1].conj()).sum((0, 1)), (turns[:, 1:] * turns[:, :-1].conj()).sum((0, 1))
     return torch.stack([turns[0, 0].angle(), down.angle(), across.angle()]).float()
 
 
-def resampled_places(weights: dict[str, Tensor], old: tuple[int, int], new: tuple[int, int]) -> dict[str, Tensor]:
-    """The rotary steps and the bias tables for another grid over the same picture."""
+def resampled_positions(positions: Tensor, table: PositionTable, grid: Grid) -> Tensor:
+    """The (1, patches, width) positions for another grid over the same picture."""
+    if table.grid == grid:
+        return positions
+    planes = positions.mT.unflatten(2, table.grid).float()
+    return F.interpolate(planes, grid, mode=table.mode, antialias=table.antialias).flatten(2).mT.to(positions.dtype)
+
+
+def resampled_rotary(rotary: Tensor, old: Grid, new: Grid) -> Tensor:
+    """The angles for another grid. Where the first patch is turned at all, they are those of the patches' centres."""
+    if old == new:
+        return rotary
+    steps = rotary[1:] * rotary.new_tensor([old[0] / new[0], old[1] / new[1]])[:, None]
+    first = rotary[0] + rotary[0].any() * (steps - rotary[1:]).sum(0) / 2
+    return torch.cat([first[None], steps])
+
+
+def resampled_bias(weight: Tensor, old: Grid, new: Grid) -> Tensor:
+    """A table of relative position bias, for another grid."""
+    if old == new:
+        return weight
+    table = weight[:-PREFIX_PAIRS].T.unflatten(1, [2 * side - 1 for side in old])[None]
+    table = F.interpolate(table, [2 * side - 1 for side in new], mode="bilinear")
+    return torch.cat([table[0].flatten(1).T, weight[-PREFIX_PAIRS:]])
+
+
+def resampled_places(weights: dict[str, Tensor], old: Grid, new: Grid) -> dict[str, Tensor]:
+    """The rotary angles and the bias tables among these weights, for another grid."""
     changed = {}
-    for name, weight in weights.items() if old != new else ():
+    for name, weight in weights.items():
         if name == "rotary":
-            changed[name] = weight * weight.new_tensor([1, old[0] / new[0], old[1] / new[1]])[:, None]
+            changed[name] = resampled_rotary(weight, old, new)
         elif name.endswith(".relative_bias"):
-            table = weight[:-PREFIX_PAIRS].T.unflatten(1, [2 * side - 1 for side in old])[None]
-            table = F.interpolate(table, [2 * side - 1 for side in new], mode="bilinear")
-            changed[name] = torch.cat([table[0].flatten(1).T, weight[-PREFIX_PAIRS:]]).detach()
+            changed[name] = resampled_bias(weight, old, new).detach()
     return changed

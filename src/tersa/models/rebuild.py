@@ -1,13 +1,13 @@
 """A ViT of another form, from the weights of one that exists."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tersa.errors import TersaError
-from tersa.models.positions import resampled_places
+from tersa.models.positions import resampled_places, resampled_positions
 from tersa.models.preprocess import Preprocess
-from tersa.models.spec import Spec, Wrapper
+from tersa.models.spec import Architecture, PositionTable, Spec, Wrapper
+from tersa.models.swapped import under_other_names
 from tersa.models.vit import ViT
 
 MAX_PATCHES = 16_384
@@ -34,12 +34,17 @@ def with_input(spec: Spec, preprocess: Preprocess) -> Spec:
 
 def rebuilt(vit: ViT, spec: Spec) -> tuple[ViT, set[str]]:
     """A model of `spec` with a copy of each weight that carries over, and the names of those that start afresh."""
-    model, weights = ViT(spec), _weights_for(vit, spec.architecture.grid)
+    old, new = vit.spec.architecture, spec.architecture
+    model, weights = ViT(spec), _weights_for(vit, new)
     if model.register is not None and vit.register is None:
         weights["register"] = _first_register(vit)
     stale = ["head.", "aggregation.pointwise."] if spec.labels != vit.labels else []
     if spec.reduction.reducer != vit.spec.reduction.reducer:
         stale += [f"blocks.{index}.reducer." for index in range(len(vit.blocks))]
+    if new.mixing and not old.mixing:
+        weights |= under_other_names(weights, old.depth)
+    elif getattr(new.mixing, "attention", None) != getattr(old.mixing, "attention", None):
+        stale += [f"blocks.{index}.attention." for index in range(old.depth)]
     return model.eval(), load_matching(model, weights, stale)
 
 
@@ -48,12 +53,15 @@ def at_grid(vit: ViT, grid: tuple[int, int], wrapper: Wrapper) -> ViT:
     arch = vit.spec.architecture
     arch = arch.model_copy(update={"image_size": (grid[0] * arch.patch_size[0], grid[1] * arch.patch_size[1])})
     spec = vit.spec.model_copy(update={"architecture": arch, "wrapper": wrapper})
-    return ViT.from_weights(spec, _weights_for(vit, grid))
+    return ViT.from_weights(spec, _weights_for(vit, arch))
 
 
-def _weights_for(vit: ViT, grid: tuple[int, int]) -> dict[str, Tensor]:
-    weights, own = vit.state_dict(), vit.spec.architecture.grid
-    return weights | {"positions": _resampled(weights["positions"], own, grid)} | resampled_places(weights, own, grid)
+def _weights_for(vit: ViT, arch: Architecture) -> dict[str, Tensor]:
+    weights, own = vit.state_dict(), vit.spec.architecture
+    positions = resampled_positions(
+        weights["positions"], own.any_size or PositionTable(grid=own.grid), arch.position_grid
+    )
+    return weights | {"positions": positions} | resampled_places(weights, own.grid, arch.grid)
 
 
 def load_matching(model: nn.Module, weights: dict[str, Tensor], stale: list[str]) -> set[str]:
@@ -61,12 +69,6 @@ def load_matching(model: nn.Module, weights: dict[str, Tensor], stale: list[str]
     wanted = {name: like.shape for name, like in model.state_dict().items() if not name.startswith(tuple(stale))}
     kept = {name: weight for name, weight in weights.items() if weight.shape == wanted.get(name)}
     return set(model.load_state_dict(kept, strict=False).missing_keys)
-
-
-def _resampled(positions: Tensor, old: tuple[int, int], new: tuple[int, int]) -> Tensor:
-    if old == new:
-        return positions
-    return F.interpolate(positions.mT.unflatten(2, old), new, mode="bicubic", antialias=True).flatten(2).mT
 
 
 def _first_register(vit: ViT) -> Tensor:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, FiniteFloat, InstanceOf, NonNegativeInt, 
 from tersa.models.network_spec import NetworkSpec
 from tersa.models.outputs import OutputActivation, TaskName
 from tersa.models.preprocess import Preprocess
+from tersa.models.sequence.spec import Mixing
 
 MAX_SIZE, MAX_DEPTH = 2**20, 1024
 
@@ -20,6 +21,14 @@ Route = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # likewise, and w
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "silu", "relu"]
 # The last two pool nothing: they give the prefix, or all tokens, with each merged one copied back to its patches.
 Pooling = Literal["class", "two_tokens", "mean", "class_and_mean", "attention", "prefix", "tokens"]
+
+
+class PositionTable(BaseModel, frozen=True, extra="forbid"):
+    """The grid that a ViT's positions were learned on, and how its library resamples them for another."""
+
+    grid: tuple[Size, Size]
+    mode: Literal["bicubic", "bilinear"] = "bicubic"
+    antialias: bool = True
 
 
 class Architecture(BaseModel, frozen=True, extra="forbid"):
@@ -55,6 +64,8 @@ class Architecture(BaseModel, frozen=True, extra="forbid"):
     pool_mlp: bool = True
     projection: Size | None = None  # the width of a linear layer between the pooling and the head
     cosine_head: bool = False  # the head reads a vector of length one, as in a zero-shot classifier
+    mixing: Mixing | None = None  # what takes the place of the blocks' own attention
+    any_size: PositionTable | None = None  # with this, the positions are resampled for each input
 
     def head_widths_of(self, block: int) -> tuple[int, int]:
         return self.head_widths[block] if self.head_widths else (self.width // self.heads,) * 2
@@ -66,6 +77,11 @@ class Architecture(BaseModel, frozen=True, extra="forbid"):
     @property
     def patches(self) -> int:
         return self.grid[0] * self.grid[1]
+
+    @property
+    def position_grid(self) -> tuple[int, int]:
+        """The grid of the weights' positions."""
+        return self.any_size.grid if self.any_size else self.grid
 
     @property
     def tokens_read(self) -> int | None:
@@ -148,7 +164,7 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
     labels: tuple[str, ...] | None = None  # None for an embedding model
     task: TaskName | None = None  # None if nothing states what the outputs mean
     clca: Clca | None = None
-    fitted: bool = False  # the weights were fitted to this reduction, so no other may take its place
+    fitted: bool = False  # the weights were fitted to this reduction or attention, so no reduction may take its place
     drafts: "tuple[DraftSpec, ...]" = ()  # with any, the other fields describe the fallback
     close_call: FiniteFloat | None = None  # with a smaller gap between its two best logits, the original answers
     wrapper: InstanceOf[Wrapper] | None = Field(None, exclude=True)
@@ -167,6 +183,8 @@ class Spec(BaseModel, frozen=True, extra="forbid"):
             raise ValueError("only a vector can be corrected, and not under CLCA")
         if blocks != tuple(block for block in range(self.architecture.depth + 1) if block in blocks):
             raise ValueError("the head's blocks must be the model's, in order")
+        if self.architecture.mixing and (self.reduction.schedule or self.clca):
+            raise ValueError("token reduction and CLCA need the ViT's own attention")
         if self.clca is not None:
             if any(stage >= self.architecture.depth for stage in self.clca.stages):
                 raise ValueError("CLCA's stages must come before the last block")

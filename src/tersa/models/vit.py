@@ -1,17 +1,20 @@
 """The one vision transformer. Every supported family is imported into it."""
 
+import copy
+import math
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from tersa.errors import TersaError
-from tersa.models.layers import AttentionPool, Block, new_norm
-from tersa.models.positions import Placement, followed, placement
+from tersa.models.layers import AttentionPool, Block, SwappedBlock, new_norm
+from tersa.models.positions import Placement, followed, placement, resampled_positions
+from tersa.models.schedules import feasible
 from tersa.models.spec import Reduction, Spec
 from tersa.nn.clca import AggregationHead, CacheStep, patch_mean
 from tersa.nn.reducers import find_reducer
-from tersa.nn.reducers.base import Site, take
+from tersa.nn.reducers.base import Reducer, Site, take
 
 
 class State(NamedTuple):
@@ -36,12 +39,13 @@ class ViT(nn.Module):
         self.spec, self.preprocess, self.labels = spec, spec.preprocess, spec.labels
         self.embed = nn.Linear(arch.channels * arch.patch_size[0] * arch.patch_size[1], arch.width)
         self.patch_norm = new_norm(arch, arch.width) if arch.patch_norm else None
-        self.positions = nn.Parameter(torch.zeros(1, arch.patches, arch.width))
+        self.positions = nn.Parameter(torch.zeros(1, math.prod(arch.position_grid), arch.width))
         self.prefix = nn.Parameter(torch.zeros(1, arch.prefix, arch.width))  # their positions are added in
         self.register = nn.Parameter(torch.zeros(1, 1, arch.width)) if clca and clca.register_token else None
         self.register_buffer("rotary", torch.zeros(3, arch.width // arch.heads // 2) if arch.rotary else None)
         self.input_norm = new_norm(arch, arch.width) if arch.input_norm else None
         self.blocks = nn.ModuleList(_blocks(spec))
+        self.own_grid, self.removals = arch.grid, [before - after for before, after in spec.reduction.steps(arch)]
         self.cache_steps = _cache_steps(spec)
         self.norm = self.attention_pool = self.projection = self.head = self.aggregation = self.correction = None
         self.summarized: set[int] = (
@@ -62,10 +66,15 @@ class ViT(nn.Module):
                 nn.init.zeros_(weight)
 
     @classmethod
+    def blank(cls, spec: Spec) -> Self:
+        """A model whose weights take no memory, unless a layer that is not ours might need their values."""
+        with torch.random.fork_rng([]), torch.device("cpu" if spec.architecture.mixing else "meta"):
+            return cls(spec)
+
+    @classmethod
     def from_weights(cls, spec: Spec, weights: dict[str, Tensor]) -> Self:
         """A model in eval mode that holds these very tensors."""
-        with torch.device("meta"):
-            model = cls(spec)
+        model = cls.blank(spec)
         model.load_state_dict(weights, assign=True)
         return model.eval()
 
@@ -76,7 +85,32 @@ class ViT(nn.Module):
         return self.from_weights(self.spec.model_copy(update={"reduction": reduction}), weights)
 
     def forward(self, pixel_values: Tensor) -> Tensor:
-        return self.finish(self.advance(self.start(self.unwrapped(pixel_values))))
+        sized = self.sized_for(pixel_values)
+        return sized.finish(sized.advance(sized.start(sized.unwrapped(pixel_values))))
+
+    def sized_for(self, pixel_values: Tensor) -> Self:
+        """Itself or, for another image size, a view of the same weights whose blocks keep the same shares of tokens."""
+        arch, size = self.spec.architecture, tuple(pixel_values.shape[2:])
+        if not arch.any_size or self.spec.wrapper or len(size) != 2 or size == arch.image_size:
+            return self
+        resized = arch.model_copy(update={"image_size": size})
+        if not resized.patches:
+            raise TersaError(f"An image of {size} pixels is smaller than one patch, {arch.patch_size}.")
+        view, count = copy.copy(self), resized.patches
+        view.spec = self.spec.model_copy(update={"architecture": resized})
+        view.preprocess, view.removals = self.preprocess.model_copy(update={"crop": size}), []
+        for block, (_, kept) in zip(self.blocks, self.spec.reduction.steps(arch), strict=True):
+            left = count
+            if isinstance(block.reducer, Reducer):
+                [left] = feasible(count, [kept * resized.patches / arch.patches], block.reducer.fewest)
+            view.removals.append(count - left)
+            count = left
+        return view
+
+    def patch_positions(self) -> Tensor:
+        """(1, patches, D)"""
+        arch = self.spec.architecture
+        return resampled_positions(self.positions, arch.any_size, arch.grid) if arch.any_size else self.positions
 
     def unwrapped(self, pixel_values: Tensor) -> Tensor:
         """What `start` takes: the input, after whatever the user's own module does to it first."""
@@ -89,7 +123,7 @@ class ViT(nn.Module):
 
     def start(self, pixel_values: Tensor) -> State:
         x = self.embed(self.patches(pixel_values))
-        x = (x if self.patch_norm is None else self.patch_norm(x)) + self.positions
+        x = (x if self.patch_norm is None else self.patch_norm(x)) + self.patch_positions()
         x = torch.cat([self.leading().expand(x.shape[0], -1, -1), x], 1)
         if self.input_norm is not None:
             x = self.input_norm(x)
@@ -100,7 +134,7 @@ class ViT(nn.Module):
         x, sizes, cache, summaries, loss, holders = state
         arch = self.spec.architecture
         for index in range(len(self.blocks))[first:stop]:
-            x, reduced = self.blocks[index](x, sizes, self.placement(x, holders, index))
+            x, reduced = self.blocks[index](x, sizes, self.placement(x, holders, index), self.removals[index])
             if reduced is not None:
                 sizes, loss = reduced.sizes, loss if reduced.loss is None else loss + reduced.loss
                 if arch.follows_patches:
@@ -115,7 +149,7 @@ class ViT(nn.Module):
         return State(x, sizes, cache, summaries, loss, holders)
 
     def placement(self, x: Tensor, holders: Tensor | None, block: int) -> Placement:
-        return placement(self.spec.architecture, self.rotary, holders, self.spec.protected[block], x)
+        return placement(self.spec.architecture, self.own_grid, self.rotary, holders, self.spec.protected[block], x)
 
     def finish(self, state: State) -> Tensor:
         if self.aggregation is not None:
@@ -175,12 +209,12 @@ def is_in_block(name: str) -> bool:
     return name.startswith("blocks.") and ".reducer" not in name
 
 
-def _blocks(spec: Spec) -> list[Block]:
+def _blocks(spec: Spec) -> list[nn.Module]:
     arch, reduction = spec.architecture, spec.reduction
     steps = reduction.steps(arch)
     if len(steps) != arch.depth:
         raise TersaError(f"A schedule for this model has {arch.depth - 1} token counts: one per block but the last.")
-    blocks = []
+    blocks = list[nn.Module]()
     for number, ((before, after), protected) in enumerate(zip(steps, spec.protected, strict=True), 1):
         reducer = None
         if after != before:
@@ -190,11 +224,11 @@ def _blocks(spec: Spec) -> list[Block]:
                     f"Block {number} gets {before} patch tokens, so {reduction.reducer} can leave "
                     f"{reducer.fewest(before)} to {before} of them, not {after}."
                 )
-        blocks.append(
-            Block(
-                arch, number - 1, reducer, before - after, spec.queries_in_last_block if number == arch.depth else None
-            )
-        )
+        queries = spec.queries_in_last_block if number == arch.depth else None
+        if arch.mixing:
+            blocks.append(SwappedBlock(arch, arch.mixing, number - 1, queries))
+        else:
+            blocks.append(Block(arch, number - 1, reducer, queries))
     return blocks
 
 

@@ -4,7 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from tersa.errors import TersaError
 
@@ -34,6 +34,18 @@ def from_heads(x: Tensor, height: int, width: int) -> Tensor:
 def window_size(height: int, width: int, largest: int) -> tuple[int, int]:
     """Returns the size of the fewest equal windows that tile a map, with at most `largest` a side."""
     return math.ceil(height / math.ceil(height / largest)), math.ceil(width / math.ceil(width / largest))
+
+
+class OnMap(nn.Module):
+    """A layer for sequences, which reads a map's positions row by row."""
+
+    def __init__(self, layer: nn.Module, residual: bool = False) -> None:
+        super().__init__()
+        self.layer, self.residual = layer, residual
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = self.layer(x.flatten(2).mT).mT.unflatten(2, x.shape[2:])
+        return x + output if self.residual else output
 
 
 class Windows:

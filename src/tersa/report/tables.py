@@ -15,6 +15,7 @@ class Metric:
     lower_is_better: bool = False
     share: bool = True  # shown in percent, and compared in points; or else compared by the change in percent
     bounded: bool = True  # from 0 to 1
+    counted: bool = False  # whether it is a share of items that are each right or wrong
 
     @property
     def title(self) -> str:
@@ -33,13 +34,13 @@ RETYPED = re.compile(
     r"(?=.*\d)([\W\d]|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*+|[ap]m|e)+", re.IGNORECASE
 )
 METRICS = {
-    "top1": Metric("top-1", "images"),
+    "top1": Metric("top-1", "images", counted=True),
     "map50": Metric("mAP50", "images"),
     "perplexity": Metric("perplexity", "runs of tokens", lower_is_better=True, share=False, bounded=False),
     "recall": Metric("recall", "groups of sequences"),
     "error": Metric("relative error", "windows", lower_is_better=True, bounded=False),
     "character_error": Metric("character error", "lines", lower_is_better=True, bounded=False),
-    "answers": Metric("right answers", "questions"),
+    "answers": Metric("right answers", "questions", counted=True),
 }
 AP_NAMES = {
     "map50": "mAP50",

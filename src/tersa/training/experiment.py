@@ -48,11 +48,16 @@ class Experiment(Task):
         """Builds the model that training starts with."""
         raise NotImplementedError
 
+    def prepare(self, model: Any, seed: int) -> None:
+        """Changes the model's trained weights before the first step. A checkpoint holds what this gave."""
+
     def fit(self, seed: int, checkpoint: Checkpoint | None, select: bool = True) -> tuple[Any, Progress]:
         every = math.ceil(self.epochs / self.most_validations)
         plan = Plan(self.epochs, self.recipe.batch, self.precision, seed, select, every)
         with self.cluster.own_generators():
             model = self.model(seed).to(self.cluster.device)
+            if not (checkpoint and checkpoint.exists()):
+                self.prepare(model, seed)
             return model, Loop(self, model, plan, self.cluster, checkpoint).run()
 
     @cached_property

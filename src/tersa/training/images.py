@@ -54,6 +54,9 @@ class ImageTask(Experiment, Generic[Part]):
     def model(self, seed: int) -> Any:
         return self.trainable.model(seed)[0]
 
+    def prepare(self, model: Any, seed: int) -> None:
+        self.trainable.prepare(model, self.pixels(self.examples.train), seed, self.precision)
+
     def parameter_groups(self, model: Any) -> list[dict[str, Any]]:
         fresh = self.trainable.model(0)[1]
         return [

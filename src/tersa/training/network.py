@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,10 @@ from torch import Tensor, nn
 from tersa.data.examples import Examples
 from tersa.errors import TersaError
 from tersa.kinds.network import NetworkKind
-from tersa.models.attentions import builders
+from tersa.models.attentions import BUILT_IN
 from tersa.models.build import new_network
 from tersa.models.network_spec import MAX_SIDE, NetworkSpec
-from tersa.models.networks.base import Network, carry_over, network_attention, own_attention, spec_of
+from tersa.models.networks.base import Network, carry_over, end_block, network_attention, own_attention, spec_of
 from tersa.models.room import check_room
 from tersa.models.sequence.spec import MAX_PIXEL_SIDE
 from tersa.models.uniform import SIZES
@@ -24,12 +25,11 @@ from tersa.nn.local_global import LocalGlobalAttention
 from tersa.training.cluster import Cluster, Precision
 from tersa.training.inputs import Batch, Fields
 from tersa.training.recipe import CnnClassRecipe, CnnRecipe, Options, PixelRecipe
-from tersa.training.trainable import Sample, Trainable
+from tersa.training.trainable import Sample, Trainable, measure_batch_norms
 
 SMALLEST_SIDE = 16
 NARROW_SIDE = 32  # up to here a backbone's stride may pass its map's side, with the fault that `Depthwise` avoids
 DETECTOR_SIDE, DETECTOR_MULTIPLE = 320, 32  # twice the side for UniForm, whose largest map is half as fine
-BATCH_NORM_BATCHES = 8
 PIXELS_PER_STEP = 2**15  # for the pixel transformer
 PIXEL_BYTES, MAP_BYTES = 25_000, 12  # that its training holds per pixel, and per pair if its maps are not fused
 FRESH_BOOST = 3  # new weights learn this much faster than pretrained ones
@@ -49,10 +49,10 @@ class TrainableNetwork(Trainable[Network]):
         self.base, self.spec = base if isinstance(base, Network) else None, spec
         if recipe.freeze and (self.base is None or own_attention(self.base.spec) != own_attention(spec)):
             raise TersaError(f"This {spec.backbone} has no trained weights to freeze. Leave freeze out.")
-        if spec.attention not in builders("block"):
+        if not end_block(spec):
             recipe.refuse(["gate"], "no attention block is added")
         self.gate = recipe.gate
-        self.may_not_export = spec.backbone not in SIZES
+        self.may_not_export = spec.backbone not in SIZES or spec.attention not in {None, *BUILT_IN}
         pixels = math.prod(spec.preprocess.crop)
         usual = 8 if spec.detects else min(32, PIXELS_PER_STEP // pixels) if spec.mixing else 32
         batch = math.ceil(usual / cluster.size) * cluster.size
@@ -107,20 +107,9 @@ class TrainableNetwork(Trainable[Network]):
     def update_batch_norm(
         self, model: Network, sample: Sample, size: int, cluster: Cluster, precision: Precision
     ) -> None:
-        """Every process reads the same images, so all end with the same statistics."""
-        norms = model.batch_norms()
-        if self.freeze or not norms:
-            return
-        batch, momenta = min(self.recipe.batch // cluster.size, size), [norm.momentum for norm in norms]
-        indices = np.arange(min(size // batch, BATCH_NORM_BATCHES) * batch).reshape(-1, batch).tolist()
-        for norm in norms:
-            norm.train().momentum = None  # a plain mean
-            norm.reset_running_stats()
-        for pixels in sample(indices):
-            with cluster.autocast(precision):
-                (self.maps if model.spec.detects else self.logits)(model, pixels)
-        for norm, momentum in zip(norms, momenta, strict=True):
-            norm.eval().momentum = momentum
+        if not self.freeze:
+            run = partial(self.maps if model.spec.detects else self.logits, model)
+            measure_batch_norms(model.batch_norms(), run, sample, size, self.recipe.batch, cluster, precision)
 
     def figures(self, model: Network) -> dict[str, float]:
         if not isinstance(model.attention, FadeIn):

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, field_validator
 
 from tersa.data.augment import Augment
 from tersa.errors import TersaError
-from tersa.models.attentions import checked_mixing, saved_name
+from tersa.models.attentions import NO_ATTENTION, checked_mixing, saved_name
 from tersa.models.bit_depth import PixelRange, read_pixel_range
 from tersa.models.checked import checked
 from tersa.models.network_spec import Head
@@ -18,6 +18,7 @@ from tersa.models.rebuild import at_image_size
 from tersa.models.schedules import DEFAULT_KEEP_RATE, DEFAULT_REDUCER, staged_schedule, stages
 from tersa.models.sequence.spec import MAX_DECODER_STEPS, MAX_MEASUREMENTS, DecoderName, Mixing, PhiName
 from tersa.models.spec import Clca, Reduction, Spec
+from tersa.models.swapped import check_unreduced, with_attention
 from tersa.nn.reducers import find_reducer
 from tersa.options import MAX_BATCH, beside, read_toml, refuse_options
 from tersa.training.cluster import Precision
@@ -79,7 +80,26 @@ class ClassRecipe(ImageRecipe):
     mixup: float = Field(0, ge=0, le=1)
 
 
-class ViTRecipe(ClassRecipe):
+class CsatRecipe(Recipe):
+    phi: PhiName | None = None
+    decoder: Literal[DecoderName, "basis-pursuit"] | None = None
+    decoder_steps: int | None = Field(None, ge=1, le=MAX_DECODER_STEPS)
+
+
+class MixingRecipe(CsatRecipe):
+    attention: str | None = None
+    measurements: int | None = Field(None, ge=1, le=MAX_MEASUREMENTS)
+
+    def mixing(self, base: Mixing) -> Mixing:
+        """The base's attention, changed by the options."""
+        mixing = checked_mixing(base.model_dump() | self.given(Mixing.model_fields))
+        if mixing.attention != "csat":
+            unused = ["phi", "decoder", "decoder_steps"] + ["measurements"] * (mixing.attention in ("full", "reuse"))
+            self.refuse(unused, "the attention is not csat")
+        return mixing
+
+
+class ViTRecipe(ClassRecipe, MixingRecipe):
     reducer: str | None = None
     keep_rate: float | None = Field(None, gt=0, le=1)
     clca: bool = False
@@ -108,6 +128,9 @@ class ViTRecipe(ClassRecipe):
         base = at_image_size(base, self.image_size) if self.image_size else base
         arch, reduction = base.architecture.model_copy(update={"outputs": len(classes)}), Reduction()
         arch = arch if arch.pools else arch.model_copy(update={"pooling": "mean"})
+        arch = with_attention(arch, self.given(Mixing.model_fields))
+        if self.reducer or self.keep_rate or self.clca_at(()):
+            check_unreduced(arch)
         if self.reducer or self.keep_rate:
             reducer = self.reducer or DEFAULT_REDUCER
             schedule = staged_schedule(arch, reducer, self.keep_rate or DEFAULT_KEEP_RATE)
@@ -120,7 +143,7 @@ class ViTRecipe(ClassRecipe):
             labels=classes,
             task="classify",
             clca=self.clca_at(stages(arch.depth)),
-            fitted=bool(reduction.schedule),
+            fitted=bool(reduction.schedule or arch.mixing),
         )
 
 
@@ -134,25 +157,6 @@ class CnnRecipe(ImageRecipe):
 
 class CnnClassRecipe(CnnRecipe, ClassRecipe):
     pass
-
-
-class CsatRecipe(Recipe):
-    phi: PhiName | None = None
-    decoder: Literal[DecoderName, "basis-pursuit"] | None = None
-    decoder_steps: int | None = Field(None, ge=1, le=MAX_DECODER_STEPS)
-
-
-class MixingRecipe(CsatRecipe):
-    attention: str | None = None
-    measurements: int | None = Field(None, ge=1, le=MAX_MEASUREMENTS)
-
-    def mixing(self, base: Mixing) -> Mixing:
-        """The base's attention, changed by the options."""
-        mixing = checked_mixing(base.model_dump() | self.given(Mixing.model_fields))
-        if mixing.attention != "csat":
-            unused = ["phi", "decoder", "decoder_steps"] + ["measurements"] * (mixing.attention in ("full", "reuse"))
-            self.refuse(unused, "the attention is not csat")
-        return mixing
 
 
 class PixelRecipe(CnnClassRecipe, MixingRecipe):
@@ -210,8 +214,8 @@ class Options(ViTRecipe, PixelRecipe, TextRecipe, QuestionRecipe, KvRecipe):
         options = checked(cls, {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in given.items()})
         if options.reducer is not None:
             find_reducer(options.reducer)
-        if options.attention not in (None, "none"):
-            saved_name(str(options.attention), "block", "uniform", "sequence")
+        if options.attention not in (None, NO_ATTENTION):
+            saved_name(str(options.attention), "block", "uniform", "vit", "sequence")
         if (clca := options.clca_at(())) and clca.head and options.batch == 1:
             raise TersaError("CLCA's head has BatchNorm, which cannot train on a batch of 1. Choose a larger batch.")
         return options

@@ -3,14 +3,18 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from tersa.models.any_spec import AnySpec
 from tersa.models.networks.base import Network
 from tersa.models.vit import ViT
 from tersa.training.cluster import Cluster, Precision
-from tersa.training.inputs import Batch, Fields
+from tersa.training.inputs import Batch, Fields, Pixels
 from tersa.training.recipe import ImageRecipe
+
+BATCH_NORM_BATCHES = 8
 
 Model = TypeVar("Model", ViT, Network)
 Sample = Callable[[list[list[int]]], Iterator[Batch]]  # batches of training images, from their indices
@@ -28,6 +32,9 @@ class Trainable(Generic[Model]):
     def model(self, seed: int) -> tuple[Model, set[str]]:
         """Builds the model on the CPU, and names the weights that start afresh."""
         raise NotImplementedError
+
+    def prepare(self, model: Model, pixels: Pixels, seed: int, precision: Precision) -> None:
+        """Does what new weights need before the whole model trains."""
 
     def digest(self) -> str:
         """Hashes the model that training starts from."""
@@ -62,3 +69,27 @@ class Trainable(Generic[Model]):
     def described(self) -> dict[str, Any]:
         """Returns its part of the report."""
         raise NotImplementedError
+
+
+def measure_batch_norms(
+    norms: list[_BatchNorm],
+    run: Callable[[Batch], object],
+    sample: Sample,
+    size: int,
+    batch: int,
+    cluster: Cluster,
+    precision: Precision,
+) -> None:
+    """Every process reads the same images, so all end with the same statistics."""
+    if not norms:
+        return
+    batch, momenta = min(batch // cluster.size, size), [norm.momentum for norm in norms]
+    indices = np.arange(min(size // batch, BATCH_NORM_BATCHES) * batch).reshape(-1, batch).tolist()
+    for norm in norms:
+        norm.train().momentum = None  # a plain mean
+        norm.reset_running_stats()
+    for pixels in sample(indices):
+        with cluster.autocast(precision):
+            run(pixels)
+    for norm, momentum in zip(norms, momenta, strict=True):
+        norm.eval().momentum = momentum

@@ -23,7 +23,10 @@ DECODER_FAMILIES |= VISION_LANGUAGE_FAMILIES
 SPATIAL = "qwen2_vl_text"  # a decoder that comes only inside Qwen2-VL
 FAMILIES = DECODER_FAMILIES | {
     "BERT, RoBERTa, DistilBERT": ["bert", "roberta", "xlm-roberta", "distilbert"],
-    "ViT, DeiT, TrOCR": ["vit", "deit", "trocr", "vision-encoder-decoder"],
+    "ViT, DeiT, MAE, I-JEPA": ["vit", "deit", "vit_mae", "ijepa"],
+    "DINOv2, DINOv3": ["dinov2", "dinov2_with_registers", "dinov3_vit"],
+    "CLIP's vision tower": ["clip_vision_model"],
+    "TrOCR": ["trocr", "vision-encoder-decoder"],
     "BLIP": ["blip", "blip_text_model", "blip_vision_model"],
 }
 
@@ -33,7 +36,7 @@ def compress(model: nn.Module, settings: Compression) -> PreTrainedModel:
     _check(model)
     check_family(model.config, settings)
     attentions = _own_attentions(model)
-    chosen = _chosen([name for name, *_ in attentions], settings.layers)
+    chosen = chosen_layers([name for name, *_ in attentions], settings.layers)
     sites = [
         CompressedSite(settings, *head_sizes(config), number) if name in chosen else Site()
         for number, (name, _, config) in enumerate(attentions)
@@ -115,7 +118,7 @@ def check_family(config: Any, settings: Compression | None = None) -> None:
 
 def _check(model: nn.Module) -> None:
     if not isinstance(model, PreTrainedModel):
-        raise TersaError(f"compress_attention takes a transformers model, not a {type(model).__name__}.")
+        raise TersaError(f"compress_attention takes a transformers model or a timm ViT, not a {type(model).__name__}.")
     if hasattr(model, SITES):
         raise TersaError("This model's attention is compressed already. Start from the original.")
     for part in [model] if reads_pictures(model.config) else model.modules():
@@ -141,7 +144,7 @@ def _attentions(module: nn.Module, prefix: str = "", config: Any = None) -> Iter
             yield from _attentions(child, f"{prefix}{name}.", config)
 
 
-def _chosen(names: list[str], layers: tuple[int | str, ...] | None) -> set[str]:
+def chosen_layers(names: list[str], layers: tuple[int | str, ...] | None) -> set[str]:
     """A number means that layer of every stack, and text is a pattern for the modules' names."""
     chosen = set[str]()
     for layer in ["*"] if layers is None else layers:

@@ -85,16 +85,22 @@ def stand_in(original: nn.Module, heads: int) -> StandIn:
     projections = dict(original.named_children())
     query = next(projections[name] for name in ("q_proj", "query", "qkv") if name in projections)
     key = projections.get("k_proj") or projections.get("key") or query
-    named = {"hidden_states": _probe(query)}
+    named = {"hidden_states": probe(query)}
     if not isinstance(ours, BlipVision):
-        named["key_value_states" if isinstance(ours, TrOcr) else "encoder_hidden_states"] = _probe(key)
+        named["key_value_states" if isinstance(ours, TrOcr) else "encoder_hidden_states"] = probe(key)
     training = original.training
     expected, actual = original.eval()(**named)[0], ours(**named, tersa_call=Call(Site(), True, None))[0]
     original.train(training)
-    if not (actual - expected).float().norm() <= TOLERANCE * expected.float().norm():
-        raise TersaError(f"This version of transformers has changed {type(original).__name__}. Upgrade Tersa.")
+    check_same(expected, actual, original)
     return ours
 
 
-def _probe(projection: Any) -> Tensor:
+def check_same(expected: Tensor, actual: Tensor, original: nn.Module) -> None:
+    """Refuses a stand-in whose answer is not the original's."""
+    if not (actual - expected).float().norm() <= TOLERANCE * expected.float().norm():
+        raise TersaError(f"This {type(original).__name__} has a part that Tersa does not know. Upgrade Tersa.")
+
+
+def probe(projection: Any) -> Tensor:
+    """Makes five tokens for this layer."""
     return torch.arange(5 * projection.in_features).sin().view(1, 5, -1).to(projection.weight)

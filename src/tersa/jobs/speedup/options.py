@@ -14,7 +14,7 @@ BYTES_PER_PARAMETER = 9  # in the saved folder: int8, and float32 twice
 def check_options(request: Request, subject: Subject) -> None:
     """Refuses those that this model cannot follow."""
     if subject.fitted and request.reducer:
-        raise TersaError("This model's weights are fitted to its reduction, so leave out --reducer.")
+        raise TersaError("This model's weights are fitted to its reduction or its attention, so leave out --reducer.")
     if subject.tier == 3 and request.reducer:
         raise TersaError(f"Leave out --reducer, which is for vision transformers. {subject.explanation}")
     ships_traced = subject.tier > 1 and (request.fallback or signature_of(subject.original.spec))

@@ -54,7 +54,7 @@ COSTS = {
     "brief search of tokens": (30, 800, 0),
     "search of int8": (20, 700, 0),
     "search behind a sure draft": (10, 0, 0),
-    "resumed search": (5, 250, 0),
+    "resumed search": (15, 400, 0),
     "file": (22, 60, 25),
 }
 # The runs of the original that the test and the report take, for each calibration image.
@@ -172,8 +172,8 @@ class _Work:
         reading = sum(sizes) * self.probe.reading
         testing = sizes.calibration * each * (TEST_BEHIND_A_DRAFT if self.trains else TEST_OF_PLANS * self.searches)
         if request.resume and request.folder and (work_folder(request.folder) / "report.json").exists():
-            search = 0 if self.trains else self.cost("resumed search")
-            return {"prepare": reading + 4, "drafts": 8 * self.trains, "search": search, "finish": self.cost("file")}
+            again = self.cost("guards") if self.trains else self.cost("resumed search")
+            return {"prepare": reading + 4, "drafts": 0, "search": again, "finish": self.cost("file")}
         teaching = INT8_TIME if self.subject.task.decides else 1  # int8 is seldom near enough for a map
         original = (sizes.held_back + sizes.calibration + teaching * sizes.training * self.trains) * each
         return {

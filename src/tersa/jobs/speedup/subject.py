@@ -65,7 +65,7 @@ class Subject:
 
     @property
     def notes(self) -> list[str]:
-        fitted = "The model was trained with its reduction, so that stays, and no other is searched for."
+        fitted = "The model was trained with its reduction or attention, so that stays, and no other is searched for."
         return [*self.original.notes, *[fitted] * self.fitted]
 
 

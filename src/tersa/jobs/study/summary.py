@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tersa.jobs.study.design import Design
-from tersa.measure.intervals import Estimate, geometric_estimate, seeds_estimate
+from tersa.measure.intervals import Estimate, count_estimate, gaps_estimate, geometric_estimate, seeds_estimate
 from tersa.options import public_name
 from tersa.report.frame import REPORT_VERSION, Report
 from tersa.report.study import SAME, finding
@@ -80,6 +80,8 @@ def _scores(runs: list[Run]) -> np.ndarray:
 def _score(values: np.ndarray, metric: str) -> Estimate:
     """From (seeds, items). A perplexity is averaged as its logarithm."""
     estimate = seeds_estimate(values, METRICS[metric].bounded)
+    if METRICS[metric].counted:  # Student's interval is too narrow where few items are wrong, or few are right
+        estimate = estimate.covering(count_estimate(values.sum() / len(values), values.shape[1]))
     return estimate.within(0, METRICS[metric].highest) if METRICS[metric].share else estimate.exp()
 
 
@@ -87,6 +89,8 @@ def _difference(gaps: np.ndarray, metric: str) -> Estimate:
     """For a perplexity, as a share of the baseline's."""
     highest = METRICS[metric].highest
     estimate = seeds_estimate(gaps, METRICS[metric].bounded).within(-highest, highest)
+    if METRICS[metric].counted:  # and where few differ
+        estimate = estimate.covering(gaps_estimate(gaps.mean(0)))
     return estimate if METRICS[metric].share else Estimate(*np.expm1(astuple(estimate)).tolist())
 
 

@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
-from tersa.certify.bounds import clopper_pearson_bound
+from tersa.certify.bounds import CONFIDENCE
 from tersa.certify.budget import HIGHEST_LIMITS, Tolerance
 from tersa.certify.verdict import Standing
 from tersa.deploy.folder import WEIGHTS, Manifest, damaged, read_manifest
 from tersa.deploy.resume import work_folder
 from tersa.errors import TersaError
 from tersa.measure.drift import Profile
+from tersa.measure.paired import clopper_pearson_bound
 from tersa.models.any_spec import AnySpec
 from tersa.models.checked import first_problem
 from tersa.models.network_spec import NetworkSpec
@@ -116,7 +117,9 @@ class Shipped:
         if certificate and certificate.disagreement:
             return replace(standing, disagreement=certificate.disagreement)
         if certificate and certificate.evidence == "labels":
-            return replace(standing, vouched=clopper_pearson_bound(certificate.changed or 0, certificate.images))
+            return replace(
+                standing, vouched=clopper_pearson_bound(certificate.changed or 0, certificate.images, CONFIDENCE)
+            )
         return standing
 
     def tolerance(self, task: InferenceTask, named: Tolerance) -> Tolerance:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from tersa.errors import TersaError, Unsupported, first_line
-from tersa.models.attentions import builders, saved_name
+from tersa.models.attentions import NO_ATTENTION, builders, saved_name
 from tersa.models.hooks import watching
 from tersa.models.network_spec import NetworkSpec
 from tersa.models.networks.pixels import PixelTransformer
@@ -24,7 +24,7 @@ BLOCK_HEADS = 8  # or as many of them as divide the channels
 
 def network_attention(name: str | None, backbone: str) -> str | None:
     """Returns the saved name of the block at a CNN's end, or of what replaces UniForm's own attention."""
-    if name is None or name == "none":
+    if name is None or name == NO_ATTENTION:
         return None
     saved = saved_name(name, "uniform", "block") if backbone in SIZES else saved_name(name, "block")
     return None if saved == "reuse" else saved
@@ -32,7 +32,12 @@ def network_attention(name: str | None, backbone: str) -> str | None:
 
 def own_attention(spec: NetworkSpec) -> str | None:
     """What takes the place of UniForm's own attention, if anything does."""
-    return spec.attention if spec.attention in builders("uniform") else None
+    return spec.attention if spec.backbone in SIZES and spec.attention in builders("uniform") else None
+
+
+def end_block(spec: NetworkSpec) -> str | None:
+    """The block on the backbone's last map, if there is one."""
+    return None if own_attention(spec) else network_attention(spec.attention, spec.backbone)
 
 
 class Network(nn.Module):
@@ -42,9 +47,8 @@ class Network(nn.Module):
         super().__init__()
         if not (spec.mixing or timm.is_model(spec.backbone)):
             raise TersaError(f"This version of timm has no {spec.backbone}. Check the spelling, or upgrade timm.")
-        attention, blocks = network_attention(spec.attention, spec.backbone), builders("block")
         self.spec, self.preprocess, self.labels = spec, spec.preprocess, spec.labels
-        own: dict[str, Any] = {"attention": attention} if attention and attention not in blocks else {}
+        own: dict[str, Any] = {"attention": spec.attention} if own_attention(spec) else {}
         classes = 0 if spec.detects else len(spec.labels or ())
         self.backbone: Any = (
             PixelTransformer(spec.preprocess.crop, classes, spec.mixing)
@@ -55,8 +59,8 @@ class Network(nn.Module):
         self.shapes = self._probe()
         channels = self.shapes[-1][0]
         self.attention: nn.Module = nn.Identity()
-        if attention in blocks:
-            self.attention = FadeIn(blocks[attention](channels, math.gcd(channels, BLOCK_HEADS)), channels)
+        if block := end_block(spec):
+            self.attention = FadeIn(builders("block")[block](channels, math.gcd(channels, BLOCK_HEADS)), channels)
 
     def forward(self, pixel_values: Tensor) -> Tensor:
         return self.finish(self.features(pixel_values))
@@ -82,7 +86,7 @@ class Network(nn.Module):
 
     def batch_norms(self) -> list[_BatchNorm]:
         """The backbone's. Without any, as in ConvNeXt, pretrained weights bear only a transformer's learning rate."""
-        return [layer for layer in self.backbone.modules() if isinstance(layer, _BatchNorm)]
+        return batch_norms(self.backbone)
 
     @torch.no_grad()
     def blank_maps(self) -> list[Tensor]:
@@ -145,6 +149,11 @@ def carry_over(old: Network, new: Network) -> set[str]:
     if own_attention(old.spec) != own_attention(new.spec):
         stale += [name for name in new.state_dict() if ".attention." in name]
     return load_matching(new, old.state_dict(), stale)
+
+
+def batch_norms(module: nn.Module) -> list[_BatchNorm]:
+    """Lists a module's BatchNorm layers."""
+    return [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
 
 
 def spec_of(base: Network | NetworkSpec) -> NetworkSpec:

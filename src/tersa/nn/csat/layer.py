@@ -1,6 +1,7 @@
 """The layer."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from tersa.nn.csat.phi import Moments, Rows, Sizes
 from tersa.nn.csat.random import Random
 from tersa.nn.maps import check_heads
 from tersa.nn.state import Groups, Index, State
+from tersa.nn.timm_protocol import apply_options, real_keys
 
 STEPS, SPARSITY = 2, 0.01
 CPU_QUERIES = 512  # at a time without gradients, so that the coefficients stay in the processor's cache
@@ -22,7 +24,10 @@ class CompressedSensingAttention(nn.Module):
     """softmax(Q (ΦK)ᵀ / √D) ΦV with `measurements` rows of Φ, then a sparse decoder. (B, N, dim) in and out.
 
     A `causal` layer sees the last `recent` to 2 × `recent` tokens exactly, and only older ones through Φ.
+    It also takes the keywords of timm's `attn_layer`.
     """
+
+    dropout: nn.Module
 
     def __init__(
         self,
@@ -40,6 +45,7 @@ class CompressedSensingAttention(nn.Module):
         recent: int | None = None,
         learned_length: int = 1024,
         seed: int = 0,
+        **timm_options: Any,
     ) -> None:
         super().__init__()
         check_heads(dim, num_heads)
@@ -57,16 +63,24 @@ class CompressedSensingAttention(nn.Module):
         self.phi = find_part("phi", PHIS, phi)(sizes)
         build = find_part("decoder", DECODERS, decoder or "none")
         self.decoder = build and build(sizes.width, steps, sparsity)
+        apply_options(self, **timm_options)
 
     def forward(
-        self, x: Tensor, context: Tensor | None = None, mask: Tensor | None = None, return_coefficients: bool = False
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        mask: Tensor | None = None,
+        return_coefficients: bool = False,
+        *,
+        attn_mask: Tensor | None = None,
+        is_causal: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Keys come from `context` if it is given. `mask`, (B, keys), is false or 0 at padding.
 
         The coefficients are (B, heads, N, 2 × dim / heads).
         """
+        mask = real_keys(mask, attn_mask, is_causal, self.causal)
         self._check(x, context, mask, return_coefficients)
-        mask = None if mask is None else mask.bool()
         if self.causal:
             blank = x.new_zeros(()).expand(*x.shape[:2], self.heads, self.dim // self.heads)
             output, coefficients = self._finish(
@@ -84,6 +98,8 @@ class CompressedSensingAttention(nn.Module):
         return memory.attend(queries, keys, values, self.phi)[0].transpose(1, 2)
 
     def _rows(self, source: Tensor, mask: Tensor | None, own_queries: bool) -> list[tuple[Index, Rows]]:
+        if mask is None:
+            return [(slice(None), self._compress(source, own_queries))]
         groups = Groups(State).split(mask, *source.shape[:2])
         return [(rows, self._compress(source[rows][:, columns], own_queries)) for rows, columns, _ in groups]
 
@@ -101,7 +117,7 @@ class CompressedSensingAttention(nn.Module):
 
     def _finish(self, z: Tensor) -> tuple[Tensor, Tensor]:
         decoded, coefficients = self.decoder(z) if self.decoder else (z, z)
-        return self.output(decoded.flatten(2)), coefficients
+        return self.dropout(self.output(decoded.flatten(2))), coefficients
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(2, (self.heads, -1)).transpose(1, 2)
@@ -109,7 +125,7 @@ class CompressedSensingAttention(nn.Module):
     def _check(self, x: Tensor, context: Tensor | None, mask: Tensor | None, coefficients: bool) -> None:
         source = x if context is None else context
         for one in x, source:
-            if one.ndim != 3 or (len(one), one.shape[2]) != (len(x), self.dim) or not one.shape[1]:
+            if one.ndim != 3 or (one.shape[0], one.shape[2]) != (x.shape[0], self.dim) or not one.shape[1]:
                 raise TersaError(
                     f"This layer takes (batch, tokens, {self.dim}) with a token or more, not {tuple(one.shape)}."
                 )

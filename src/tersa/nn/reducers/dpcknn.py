@@ -19,13 +19,14 @@ class DpcKnn(Reducer):
 
     def forward(self, tokens: Tokens, remove: int) -> Reduced:
         values, sizes = tokens.values[:, self.prefix :], tokens.sizes[:, self.prefix :]
+        keep = values.shape[1] - remove
         with torch.no_grad(), full_precision(values):
-            homes = self.clusters(values.float())
-        members = homes[:, None] == torch.arange(self.site.keep, device=homes.device)[:, None]
+            homes = self.clusters(values.float(), keep)
+        members = homes[:, None] == torch.arange(keep, device=homes.device)[:, None]
         shares = torch.where(members, self.score(values).mT, -torch.inf).softmax(-1)
         return self.replaced(tokens, shares @ values, (members * sizes[:, None]).sum(-1), homes)
 
-    def clusters(self, values: Tensor) -> Tensor:
+    def clusters(self, values: Tensor, keep: int) -> Tensor:
         """Each token's nearest centre. Centres are dense, and far from any denser token."""
         order, lengths = positions(values[..., 0]), values.square().sum(-1)
         distances = (lengths[..., None] + lengths[:, None] - 2 * values @ values.mT).clamp_min(0) / values.shape[-1]
@@ -34,7 +35,7 @@ class DpcKnn(Reducer):
         mine, theirs = density[..., None], density[:, None]
         denser = (theirs > mine) | ((theirs == mine) & (order[:, None] < order[..., None]))
         isolation = torch.where(denser, distances, distances.amax(-1, keepdim=True)).amin(-1)
-        centres = smallest(-density - isolation.clamp_min(1e-12).log() / 2, self.site.keep)
-        centres = centres.gather(1, smallest(centres, self.site.keep))
+        centres = smallest(-density - isolation.clamp_min(1e-12).log() / 2, keep)
+        centres = centres.gather(1, smallest(centres, keep))
         nearest = distances.gather(2, centres[:, None].expand(-1, values.shape[1], -1)).argmin(-1)
         return nearest.scatter(1, centres, positions(centres))

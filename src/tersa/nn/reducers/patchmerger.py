@@ -1,6 +1,5 @@
 """PatchMerger, arXiv 2202.12015."""
 
-import torch
 from torch import Tensor, nn
 
 from tersa.nn.reducers.base import Reduced, Reducer, Site, Tokens
@@ -21,5 +20,5 @@ class PatchMerger(Reducer):
     def forward(self, tokens: Tokens, remove: int) -> Reduced:
         patches = tokens.values[:, self.prefix :]
         shares = self.scores(patches).softmax(1)
-        sizes = torch.ones_like(tokens.sizes[:, : self.site.keep])
+        sizes = tokens.sizes.new_ones(patches.shape[0], self.site.keep)
         return self.replaced(tokens, shares.mT @ patches, sizes, shares.argmax(-1))

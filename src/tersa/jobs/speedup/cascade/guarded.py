@@ -16,7 +16,9 @@ from tersa.search.scorer import FASTER, Found, Scorer, Trial
 GUARDED = 2 * (1 - FAMILIAR)  # about the share of the images that one guard or the other stops
 TRULY_LOST = 0.25  # of what changes, as a guess where only the calibration set has labels
 FLATTERED = 3.0  # of the budget: what a draft may seem to lose, as the original may have learnt the held-back images
-SAFE = 0.7  # of the budget: a plan with a higher bound is not tested before a promising draft, as it may end the test
+SAFE = (
+    0.7  # of the budget: a plan with a higher bound is not tested before a draft that may pass, as it may end the test
+)
 FALLBACK_SHARE = 0.5  # of the budget: the most that a rounded fallback may lose by itself
 
 
@@ -53,7 +55,7 @@ class Forecast:
         excess = self.drop(first).excess
         if not first.is_draft:
             return excess
-        return min(excess, SAFE if self.is_promising(first) else 1 if self.labelled else math.inf)
+        return min(excess, SAFE) if self.labelled or self.is_promising(first) else excess
 
     def fallback(self, found: Found) -> Stage:
         """The guards send it every unusual image, so it must be well within the budget by itself."""

@@ -71,6 +71,7 @@ def first_blocks(vit: ViT, task: InferenceTask) -> Draft:
     depth, (rows, columns) = taps[-1] + 1, (max(side // 2, 1) for side in arch.grid)
     size = rows * arch.patch_size[0], columns * arch.patch_size[1]
     headless = {"final_norm": "none", "pooling": "mean", "pool_prefix": False, "outputs": None, "projection": None}
+    headless["any_size"] = None
     trunk = _changed(
         vit.spec, image_size=size, depth=depth, head_widths=arch.head_widths[:depth], cosine_head=False, **headless
     )
@@ -80,7 +81,7 @@ def first_blocks(vit: ViT, task: InferenceTask) -> Draft:
     weights = vit.state_dict()
     weights |= resampled_places(weights, arch.grid, (rows, columns))
     # With the corners kept and no smoothing, the draft is nearest to the original.
-    positions = weights["positions"].mT.unflatten(2, arch.grid)
+    positions = vit.patch_positions().detach().mT.unflatten(2, arch.grid)
     positions = F.interpolate(positions, (rows, columns), mode="bicubic", align_corners=True)
     weights["positions"] = positions.flatten(2).mT.contiguous()
     return _draft(trunk, taps, weights, task)
