@@ -111,7 +111,7 @@ def test_another_image_size_keeps_the_layout_of_the_positions():
     vit = tiny_vit()
     vit.positions.data = torch.arange(8.0).repeat_interleave(8)[None, :, None].expand(-1, -1, 32)  # the row
     large = tersa.reduce_tokens(vit, "evit", 0.1, clca=True, image_size=64)
-    rows = large.positions[0, :, 0].view(16, 16).detach()
+    rows = large.patch_positions()[0, :, 0].view(16, 16).detach()
     assert_close(rows[4:12], (torch.arange(4, 12.0)[:, None] / 2 - 0.25).expand(-1, 16))
     assert large.spec.reduction.schedule == (256, 26, 3) and large(pixels(size=64)).shape == (2, 5)
     assert 0 < (large.register - large.prefix).abs().max() < 0.1

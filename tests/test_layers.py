@@ -271,7 +271,7 @@ def test_bench_compares_layers_over_lengths(cli):
     for arguments, message in {
         "reuse --lengths=1.5k": "not a length",
         "reuse --lengths=999999999k": "GB are free",
-        "reuse --width=30": "do not divide",
+        "reuse --width=30 --heads=4": "do not divide",
         "reuse uniform_t": "only models, or only layers",
     }.items():
         code, _, error = cli("bench", *arguments.split())

@@ -255,7 +255,7 @@ def test_the_imagenet_recipe_is_valid():
         ("resnet18", "--no-pretrained --attention=reuse", "UniForm's own attention"),
         ("swin_tiny_patch4_window7_224", "--no-pretrained", "neither a plain vision transformer nor a CNN"),
         ("vit_tiny_patch16_224", "--no-pretrained", "pretrained does not apply to a vision transformer"),
-        (SAVED / "format-1", "--attention=se", "attention does not apply to a vision transformer"),
+        (SAVED / "format-1", "--attention=se", "can be a block at a CNN's end"),
     ],
 )
 def test_mistakes_are_refused_before_training(cli, colours, tmp_path, model, options, message):

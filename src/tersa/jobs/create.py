@@ -47,7 +47,7 @@ def create_model(
     if name == PIXEL_MODEL:
         return _pixel_classifier(10 if num_classes is None else num_classes, **mixing, **options)
     architecture = name.removeprefix("timm/").partition(".")[0]
-    if not timm.is_model(architecture) or is_vit(architecture):
+    if is_vit(architecture) if timm.is_model(architecture) else not (pretrained and resolve(name).can_detect):
         return _vit(name, num_classes, pretrained, **mixing, **options)
     attention = network_attention(attention, architecture)
     if name in SIZES and attention in (None, *builders("uniform")):

@@ -140,7 +140,7 @@ def _probe(request: Request, subject: Subject, offer: Offer) -> Probe:
         outputs.append(images[[len(outputs)]].in_one_batch(run))
         running.append(time.perf_counter() - started)
     found, seconds = np.concatenate(outputs), statistics.median_low(running)
-    if request.target.device == "cpu":
+    if request.target.device == "cpu" and request.target.takes_traced:
         seconds = _once_exported(run, images.batch(1), seconds, request.threads)
     return Probe(found if is_finite(found) else np.zeros_like(found), seconds, statistics.fmean(reading))
 
