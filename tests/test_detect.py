@@ -54,7 +54,7 @@ def test_decoding_is_torchvisions(detector):
     maps = model.features(torch.randn(2, 3, 64, 96, generator=torch.Generator().manual_seed(0)))
     counts = [shape[1:].numel() for shape in model.shapes]
     model.heads.score_thresh, model.heads.detections_per_img = detectors.LOWEST_SCORE, 300
-    outputs = {name: list(x.split(counts, 1)) for name, x in model._outputs(maps).items()}
+    outputs = {name: list(x.split(counts, 1)) for name, x in model.outputs(maps).items()}
     theirs = model.heads.postprocess_detections(outputs, [model.anchors.split(counts)] * 2, [(64, 96)] * 2)
     for rows, found in zip(model.finish(maps), theirs, strict=True):
         expected = torch.cat([found["boxes"], found["scores"][:, None], found["labels"][:, None]], 1)

@@ -444,7 +444,7 @@ def stating(**metadata):
         (str, STATED | {"weights": "a.pth"}, "has its own weights"),
         (stating(mean="0", std="1"), {}, "from 0 to 1, or from 0 to 255"),
         (stating(mean="[124, 116, 104]", std="[58, 57, 57]"), {}, "Pass --mean and --std"),
-        (stating(**ULTRALYTICS | {"task": "detect"}), STATED, "is a detector"),
+        (stating(**ULTRALYTICS | {"task": "detect"}), {}, "fit no detector of Ultralytics"),
         (beside("classes.txt", "a\nb"), {"mean": 0, "std": 1}, "has 4 classes, but classes.txt names 2"),
         (lambda file: beside("labels.txt", "d\nc\nb\na")(stating(**ULTRALYTICS)(file)), {}, "and labels.txt differ"),
         (stating(**ULTRALYTICS, **{"Image.NominalPixelRange": "Normalized_1_1"}), {}, "differ on how pixels are"),
@@ -484,16 +484,3 @@ def test_files_that_are_links_into_a_cache_are_read(blobs, tmp_path):
     _, builder = builder_for(file, **STATED)
     expected = network()(torch.from_numpy(builder.images.batch(2))).detach()
     np.testing.assert_allclose(builder.runtime(())(builder.images.batch(2)), expected, atol=1e-4)
-
-
-def test_a_detector_is_refused_in_the_first_message(tmp_path, cli):
-    write(
-        tmp_path / "detr/config.json", json.dumps({"model_type": "detr", "architectures": ["DetrForObjectDetection"]})
-    )
-    code, _, said = cli("speedup", tmp_path / "detr", "-o", tmp_path / "out")
-    assert code == 2 and "detr is a detector. `speedup` has no budget for boxes" in " ".join(said.split())
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
-    ssd = torchvision.models.get_model("ssdlite320_mobilenet_v3_large", weights_backbone=None)
-    for module in hf.YolosForObjectDetection(hf.YolosConfig(**sizes)), ssd:
-        with pytest.raises(tersa.TersaError, match=f"^{type(module).__name__} is a detector"):
-            tersa.speedup(module, check=True)

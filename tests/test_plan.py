@@ -29,7 +29,9 @@ def test_the_plan_follows_the_options_and_the_images(checkpoint, many_photos):
     def plan(images=many_photos, **options):
         return tersa.speedup(checkpoint, images, check=True, **options).report["plan"]
 
-    assert plan(max_drop=3, recover=0.1)["minutes"] == pytest.approx(plan(max_drop=3, recover=0)["minutes"] + 0.4, abs=0.3)
+    assert plan(max_drop=3, recover=0.1)["minutes"] == pytest.approx(
+        plan(max_drop=3, recover=0)["minutes"] + 0.4, abs=0.3
+    )
     assert plan(plain_int8=True)["tries"] == ["int8"] and plan(draft=False)["images"]["training"] == 0
     assert (narrow := plan(max_drop=0.1))["tries"] == [] and not narrow["supported"]
     assert plan(None)["images"]["calibration"] == 0

@@ -24,3 +24,11 @@ class Unsupported(TersaError):
 def first_line(error: BaseException) -> str:
     """Another library's error, cut down to fit inside one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def more_than_boxes(name: str) -> TersaError:
+    """Makes the one error for a detector with a mask head, keypoints or rotated boxes."""
+    return TersaError(
+        f"{name} gives each object a mask, keypoints or a rotated box. A budget on upright boxes would not cover "
+        "those, so Tersa does not take it. Pass a detector that gives only boxes."
+    )

@@ -7,13 +7,12 @@ import transformers
 from torch import Tensor, nn
 
 from tersa.adapt import from_open_clip, from_timm, from_torchvision, from_transformers
-from tersa.adapt.detectors import refuse_detector
 from tersa.adapt.imagenet import default_labels
 from tersa.adapt.importer import checked_preprocessing, probe_pixels, unwrapped
 from tersa.adapt.preprocessing import preprocessing_of
 from tersa.adapt.source import PROBLEM_TYPES, Original, inference, reproduces
 from tersa.adapt.usage import Usage
-from tersa.errors import TersaError, first_line
+from tersa.errors import TersaError, first_line, more_than_boxes
 from tersa.models.networks.base import Network
 from tersa.models.outputs import TaskName
 from tersa.models.traced_spec import TracedSpec
@@ -24,20 +23,21 @@ MAIN_OUTPUTS = "logits", "out", "predicted_depth", "image_embeds", "pooler_outpu
 INNER_OUTPUTS = "last_hidden_state", "hidden_states", "attentions", "reshaped_hidden_states", "loss"  # of no head
 EMBEDDINGS = "image_embeds", "pooler_output"
 OWN_CODE = "its own code"
+UNREAD_BOXES = (
+    "The model gives boxes, but is no detector of transformers. Pass that itself, or make yours give rows of xmin, "
+    "ymin, xmax, ymax, score and class, and pass --task detect."
+)
 MAX_AXES = 3  # of the output for one image
 
 
 def describe_module(module: nn.Module, usage: Usage) -> Original:
     """Runs a module on test pictures, to learn its input, its output and what that means."""
     module = unwrapped(module)
-    refuse_detector(
-        type(module).__name__, classes=(f"{kind.__module__}.{kind.__name__}" for kind in type(module).mro())
-    )
     preprocess, transform, notes = preprocessing_of(module, usage)
     if hasattr(module, "pretrained_cfg"):
         module = from_timm.at_size(module, preprocess.crop)
     call, pixels = _call(module, usage.features), probe_pixels(preprocess)
-    whole = _tried(module, call, pixels)
+    whole = tried(module, call, pixels)
     key, output = _main_output(whole, usage.output_name)
     if others := [name for name in _named(whole) if key and name not in (key, *INNER_OUTPUTS)]:
         notes += (
@@ -56,9 +56,9 @@ def describe_module(module: nn.Module, usage: Usage) -> Original:
             f"For 2 images, {type(module).__name__} gives {tuple(output.shape)} values of {output.dtype}. Tersa needs "
             f"scores or features with a row per image, and {MAX_AXES} more axes at most. Leave out any final argmax."
         )
-    both = _tried(module, forward, pixels)
+    both = tried(module, forward, pixels)
     # In a batch of the same size, whose kernels round alike.
-    if not reproduces(both[1:], _tried(module, forward, pixels[[1, 1]])[1:]):
+    if not reproduces(both[1:], tried(module, forward, pixels[[1, 1]])[1:]):
         raise TersaError(
             f"The output of {type(module).__name__} for an image changes from call to call, or with the rest of its "
             "batch, so nothing could be checked against it. Turn off its random steps and its batch statistics."
@@ -81,7 +81,8 @@ def describe_module(module: nn.Module, usage: Usage) -> Original:
     return original
 
 
-def _tried(module: nn.Module, call: Callable[[nn.Module, Tensor], Any], pixels: Tensor) -> Any:
+def tried(module: nn.Module, call: Callable[[nn.Module, Tensor], Any], pixels: Tensor) -> Any:
+    """Runs a user's module, and turns whatever it raises into one message."""
     try:
         with inference(module):
             return call(module, pixels)
@@ -122,7 +123,8 @@ def _main_output(output: Any, chosen: str | None = None) -> tuple[str | None, Te
     if isinstance(output, Tensor) and chosen is None:
         return None, output
     named = _named(output)
-    refuse_detector("The model", named.keys() & {"pred_boxes"})
+    if "pred_boxes" in named and chosen is None:
+        raise more_than_boxes("The model") if "pred_masks" in named else TersaError(UNREAD_BOXES)
     main = next(filter(named.__contains__, MAIN_OUTPUTS if chosen is None else [chosen]), None)
     if main or (len(named) == 1 and chosen is None):
         return main, _main_output(named[main or next(iter(named))])[1]

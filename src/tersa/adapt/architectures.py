@@ -12,7 +12,7 @@ from torch import nn
 
 from tersa.adapt import from_timm, from_torchvision, from_transformers
 from tersa.adapt.checkpoints import Checkpoint, aligned, loaded, rows_of
-from tersa.adapt.detectors import DETECTION, refuse_detector
+from tersa.adapt.detectors import torchvision as detectors
 from tersa.adapt.hub import from_pretrained, without_hub_code
 from tersa.errors import TersaError, first_line
 
@@ -67,13 +67,13 @@ def _trained_name(name: str, arguments: dict[str, Any]) -> str:
 
 def of_torchvision(name: str, checkpoint: Checkpoint, image_size: int | None) -> nn.Module:
     """Builds a torchvision model in its pretrained form, unless its training script's flags say otherwise."""
-    if name in torchvision.models.list_models(torchvision.models.detection):
-        refuse_detector(name, classes=[DETECTION])
+    if detectors.is_name(TORCHVISION + name):
+        return detectors.built(name, checkpoint)
     if name in torchvision.models.list_models(torchvision.models.segmentation):
         return _segmenter(name, checkpoint)
     if name not in torchvision.models.list_models(torchvision.models):
         raise TersaError(
-            f"torchvision has no classifier or segmenter named {name}. See torchvision.models.list_models()."
+            f"torchvision has no classifier, segmenter or detector named {name}. See torchvision.models.list_models()."
         )
     arguments, options = checkpoint.arguments, dict[str, Any]()
     if name in WITH_AUXILIARY_HEADS:

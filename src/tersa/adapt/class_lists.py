@@ -19,6 +19,7 @@ from tersa.adapt.usage import Classes
 from tersa.errors import TersaError, first_line
 
 PROMPT = "a photo of a {}."
+BACKGROUND = "__background__"  # torchvision's name for a class that no box has, which a list may leave out
 MAX_CLASSES, MAX_BYTES = 30_000, 10_000_000
 TABLE_KEYS = "id2label", "label2id", "class_to_idx", "names", "label_names", "classes", "labels", "categories"
 WHOLE_NUMBER = re.compile(r"[0-9]{1,9}(\.0)?")

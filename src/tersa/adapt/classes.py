@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from tersa.adapt.class_lists import read_names, read_prompts
+from tersa.adapt.class_lists import BACKGROUND, read_names, read_prompts
 from tersa.adapt.hub import from_pretrained
 from tersa.adapt.source import Original, inference
 from tersa.adapt.usage import Classes
@@ -36,6 +36,8 @@ def with_classes(original: Model, classes: Classes) -> Model:
             "--classes names the outputs of a head, or goes to the text tower of CLIP or SigLIP from transformers. "
             "This model has neither."
         )
+    if spec.labels[0] == BACKGROUND and len(names) == len(spec.labels) - 1:
+        names = BACKGROUND, *names
     if len(names) != spec.outputs:
         raise TersaError(
             f"The model has {spec.outputs} outputs, but --classes lists {len(names)}. Give one name for each, in order."

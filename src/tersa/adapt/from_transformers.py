@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
 from tersa.adapt.checkpoints import rows_of
-from tersa.adapt.detectors import refuse_detector
 from tersa.adapt.hub import from_pretrained
 from tersa.adapt.imagenet import default_labels, in_order
 from tersa.adapt.processors import pair
 from tersa.adapt.source import Weights
-from tersa.errors import TersaError
+from tersa.errors import TersaError, more_than_boxes
 
 # A checkpoint of one of these classes stands for its backbone.
 HEADLESS = "ForMaskedImageModeling", "ForPreTraining", "Backbone"
+WITH_BOXES_AND_MASKS = "DetrForSegmentation", "DetrForInstanceSegmentation"
 HEADS = "classifier", "classifier.1", "cls_classifier", "classifier.linear"
 
 
@@ -27,7 +27,10 @@ def model_class(name: str, config: dict[str, Any], classifies: bool = False) -> 
     """The class that saved it or, failing that, its family's backbone. With `classifies`, one that has a head."""
     family = config.get("model_type")
     saved = [kind for kind in config.get("architectures") or [] if not str(kind).endswith(HEADLESS)]
-    refuse_detector(name, classes=saved)
+    if any(str(kind).endswith(WITH_BOXES_AND_MASKS) for kind in saved):
+        raise more_than_boxes(name)
+    if family in modeling_auto.MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING_NAMES and not classifies:
+        raise TersaError(f"{name} finds what a text describes, and Tersa gives a model only images.")
     if classifies and not any("For" in str(kind) for kind in saved):
         classifier = modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES.get(str(family))
         saved = [classifier[0] if isinstance(classifier, tuple) else classifier]

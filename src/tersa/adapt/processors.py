@@ -9,12 +9,14 @@ import torch
 import transformers
 from PIL import Image
 from torch import Tensor
+from transformers.models.auto import modeling_auto
 
 from tersa.adapt.hub import from_pretrained
 from tersa.adapt.imagenet import usual_preprocessing
 from tersa.adapt.source import loading
 from tersa.adapt.usage import Usage
 from tersa.errors import TersaError, first_line
+from tersa.models.free_size import FreeSize
 from tersa.models.preprocess import Preprocess
 
 PIXEL_TOLERANCE = 1.0  # mean grey levels; two libraries' resizing differs by about 0.2
@@ -22,6 +24,7 @@ IRREPRODUCIBLE = (
     "The model's preprocessing is more than a resize, a centre crop and a normalisation, so Tersa cannot reproduce "
     "it. State one with --resize or --letterbox, and --crop."
 )
+YOLOS_PATCH = 16
 HALF_NORMALISED = "vit", "deit", "beit", "ijepa"  # the families whose usual mean and deviation are 0.5
 
 Transform = Callable[[Image.Image], Tensor]
@@ -120,6 +123,9 @@ def _usual_processor(family: str, config: Any) -> Any:
         "image_mean": transformers.image_utils.IMAGENET_DEFAULT_MEAN,
         "image_std": transformers.image_utils.IMAGENET_DEFAULT_STD,
     }
+    if family in modeling_auto.MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES:
+        backends: Any = transformers.IMAGE_PROCESSOR_MAPPING[type(config)]
+        return backends["torchvision"]()
     if family in ("clip", "aimv2"):
         return transformers.CLIPImageProcessor(size={"shortest_edge": max(height, width)}, crop_size=size)
     if family == "dinov2":
@@ -143,6 +149,9 @@ def _squashed(side: int, processor: Any) -> Preprocess:
 def _readings(processor: Any, channels: int) -> Iterator[Preprocess]:
     """What its settings may mean, the plainest first."""
     size = {name: pixels for name, pixels in dict(processor.size or {}).items() if pixels}
+    if hasattr(processor, "post_process_object_detection") and (free := list(_free_sizes(size))):
+        yield from (Preprocess.model_validate(sizes | _colours(processor, channels)) for sizes in free)
+        return
     if set(size) not in ({"height", "width"}, {"shortest_edge"}):
         raise TersaError(f"The model's preprocessing gives a size that varies ({size}). State one with --resize H,W.")
     stated = size.get("shortest_edge") or (size["height"], size["width"])
@@ -154,6 +163,17 @@ def _readings(processor: Any, channels: int) -> Iterator[Preprocess]:
         for rounding in "down", "nearest":
             fields = {"resize": resize, "crop": crop, "crop_rounding": rounding}
             yield Preprocess.model_validate(fields | _colours(processor, channels))
+
+
+def _free_sizes(size: dict[str, int]) -> Iterator[dict[str, Any]]:
+    """A detector's pictures keep their shape."""
+    if set(size) == {"max_height", "max_width"}:
+        box = size["max_height"], size["max_width"]
+        yield {"resize": box, "crop": box, "free_size": FreeSize(rounding="down")}
+    for multiple in (1, YOLOS_PATCH) if set(size) == {"shortest_edge", "longest_edge"} else ():
+        side = size["shortest_edge"]
+        free = FreeSize(rounding="transformers", longest=size["longest_edge"], multiple=multiple)
+        yield {"resize": side, "crop": free.resized(side, side, side), "free_size": free}
 
 
 def _colours(processor: Any, channels: int) -> dict[str, Any]:

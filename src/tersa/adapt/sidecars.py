@@ -147,12 +147,18 @@ class Sidecars:
             raise TersaError(f"{file} cannot be read ({first_line(error)[:200]}). Mend it, or move it.") from error
 
     def _of_ultralytics(self) -> Preprocess | None:
-        if (self.metadata.get("author"), self.metadata.get("task")) != ("Ultralytics", "classify"):
+        if (task := ultralytics_task(self.metadata)) not in ("classify", "detect"):
             return None
         height, width = _literal(self.metadata["imgsz"])
         channels = int(self.metadata.get("channels", 3))
-        geometry = {"resize": height if height == width else (height, width), "crop_rounding": "nearest"}
-        return stretched((height, width), (0,) * channels, (1,) * channels).model_copy(update=geometry)
+        plain = stretched((height, width), (0,) * channels, (1,) * channels)
+        if task == "classify":
+            return plain.updated(resize=height if height == width else (height, width), crop_rounding="nearest")
+        if is_rt_detr(self.metadata):
+            return plain.updated(antialias=False)
+        if _literal(self.metadata.get("args", "{}")).get("dynamic"):  # it pads only to a multiple of its stride
+            return plain.updated(antialias=False, free_size={"rounding": "nearest", "stride": self.metadata["stride"]})
+        return plain.updated(antialias=False, letterbox=True)
 
     def _of_transformers(self, channels: int, usage: Usage) -> Preprocess | None:
         if not (file := self.beside(PROCESSOR)).is_file():
@@ -180,6 +186,16 @@ class Sidecars:
         filtering = {"interpolation": kind, "antialias": not by_opencv}
         order = {"bgr": (steps.get("DecodeImage") or {}).get("to_rgb", "true").lower() == "false"}
         return Preprocess.model_validate(stretched(crop, mean, std).model_dump() | geometry | filtering | order)
+
+
+def ultralytics_task(metadata: Mapping[str, str]) -> str | None:
+    """What a file does, if Ultralytics exported it."""
+    return metadata.get("task") if metadata.get("author") == "Ultralytics" else None
+
+
+def is_rt_detr(metadata: Mapping[str, str]) -> bool:
+    """For such a file. Earlier versions name the model only in their description."""
+    return "detr" in metadata.get("head", metadata.get("description", "").partition(" model")[0]).lower()
 
 
 def stretched(size: tuple[int, int], mean: Iterable[float], std: Iterable[float]) -> Preprocess:

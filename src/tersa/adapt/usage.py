@@ -83,6 +83,7 @@ class Usage:
         preprocess = preprocess.at_size(self.image_size) if self.image_size else preprocess
         named = {name: getattr(self, name) for name in ("interpolation", "antialias", "bgr")}
         update = {name: value for name, value in named.items() if value is not None} | self._geometry(preprocess)
+        update |= {"free_size": None} if self.has_geometry else {}
         return preprocess.updated(**update).with_statistics(*read_statistics(self.mean, self.std))
 
     def _geometry(self, own: Preprocess) -> dict[str, Any]:

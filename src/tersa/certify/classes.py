@@ -150,3 +150,36 @@ class Coverage:
             f"These small classes {reason}: {names}. The counts are among {self.images:,} of the images. Bring each "
             f"class up to {ADVISED * self.needed:,} images{self.other_cure}."
         )
+
+
+@dataclass(frozen=True)
+class EveryClass(Coverage):
+    """For a mean over the classes. Any one can be lost in that, so each has a condition of its own."""
+
+    classes: list[int]  # that the mean is over
+    ceilings: np.ndarray  # each one's loss on an image that is wholly wrong, in multiples of its whole figure
+    has_labels: np.ndarray  # for each; only labels make a claim on a class
+    other_cure = ""
+
+    @cached_property
+    def small(self) -> list[int]:
+        return sorted(self.classes, key=self.counts.__getitem__) if self.needed else []
+
+    @cached_property
+    def lacking(self) -> list[int]:
+        scale = (self.calibrating or self.images) / self.images
+        return [index for index in self.small if scale * self.counts[index] < self.needed * self.ceilings[index]]
+
+    @cached_property
+    def overlooked(self) -> bool:
+        if not (claimed := [index for index in self.lacking if self.has_labels[index]]):
+            return False
+        return not self.calibrating or self.surely_lacks(claimed[0])
+
+    @property
+    def suspects(self) -> list[int]:
+        """A ratio's spread does not show in a few images."""
+        return self.shown
+
+    def is_learnable(self, more_images: int) -> bool:
+        return True

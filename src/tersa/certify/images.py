@@ -3,10 +3,11 @@
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, cast
 
 import numpy as np
 
+from tersa.data.boxes.canvas import at_own_size
 from tersa.data.near_copies import short_digest
 from tersa.data.spool import Spool
 from tersa.models.outputs import check_finite
@@ -32,6 +33,8 @@ class ImageSet:
     groups: np.ndarray  # the same for near-copies, in any run
     scored: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda _, outputs: outputs  # as `InferenceTask.scored`
     reduced_decoding: bool = False  # whether a model gets the `reduced` pictures
+    off_canvas: np.ndarray | None = None  # each picture itself, if the original's library gives it another size
+    own_sizes: bool = False  # whether a model gets those at that size
 
     @classmethod
     def of(cls, pictures: Sequence[np.ndarray], preprocess: Preprocess, names: Sequence[str] = (), **rest: Any) -> Self:
@@ -72,6 +75,13 @@ class ImageSet:
     def decoded(self, reduced: bool) -> Self:
         return replace(self, reduced_decoding=reduced)
 
+    def for_the_original(self) -> Self:
+        return replace(self, own_sizes=True)
+
+    @property
+    def fit_the_canvas(self) -> bool:
+        return self.off_canvas is None or all(picture is None for picture in self.off_canvas)
+
     def answered_by(self, reference: Reference) -> Self:
         """Adds the original's outputs."""
         return replace(self, original=self.checked(reference(self), "The model's own"))
@@ -89,7 +99,7 @@ class ImageSet:
             spool.append(self.source[number])
         numbers, reduced = np.searchsorted(kept, [self.numbers, self.reduced])
         known = self.names, self.original, self.preprocess, self.digests, self.groups, self.scored
-        return ImageSet(spool, numbers, reduced, *known)
+        return ImageSet(spool, numbers, reduced, *known, off_canvas=self.off_canvas)
 
     def pixels(self) -> np.ndarray:
         return self.preprocess.normalize(np.stack(self.pictures))
@@ -110,7 +120,14 @@ class ImageSet:
     def in_one_batch(self, run: Run) -> np.ndarray:
         """The original's pixels choose which parts of a map are scored, so that all models are scored on the same."""
         pixels = self.pixels()
-        return self.scored(self.decoded(False).pixels() if self.reduced_decoding else pixels, run(pixels))
+        outputs = self._at_own_sizes(run, pixels) if self.own_sizes and not self.fit_the_canvas else run(pixels)
+        return self.scored(self.decoded(False).pixels() if self.reduced_decoding else pixels, outputs)
+
+    def _at_own_sizes(self, run: Run, pixels: np.ndarray) -> np.ndarray:
+        pairs = zip(pixels, cast(np.ndarray, self.off_canvas), strict=True)
+        return np.stack(
+            [run(x[None])[0] if own is None else at_own_size(run, own, self.preprocess) for x, own in pairs]
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,8 @@ from tersa.certify.classes import memberships
 from tersa.data.dataset import UNLABELLED
 from tersa.errors import TersaError
 from tersa.lazy import scipy
+from tersa.measure.box_matches import MATCHING_IOU, WAVERING, overlaps, scoring
+from tersa.models.network_spec import LABEL, LABELLED, SCORE, USUAL_SCORE
 
 SHORT_TABLE = 20  # labels; with fewer, a table is taken for a review, whatever share of the images it covers
 LEAST_RIGHT = 0.05  # of a review's labels, for the original
@@ -43,6 +45,14 @@ class LabelCheck:
             f"The labels {self.where}{which} go unused: they are too few, or agree too seldom with the original, to "
             "show that they are its own."
         )
+
+    def _fit_their_images(self, leads: np.ndarray, what: str) -> bool:
+        """From how much better each image's labels fit it than another. It stops if they surely do not."""
+        better, differing = (leads > 0).sum(), np.count_nonzero(leads)
+        if scipy.stats.binom.cdf(better, differing, (1 + FAR_ABOVE_CHANCE) / 2) < BY_CHANCE:
+            finding = f"Of the {what} {self.where}, {better / differing:.0%} fit their own image better than another"
+            raise self._near_chance(finding, "they belong to other images")
+        return bool(scipy.stats.binom.sf(better - 1, differing, 0.5) < BY_CHANCE)
 
     def _near_chance(self, finding: str, cause: str) -> TersaError:
         return TersaError(
@@ -139,11 +149,7 @@ class MaskCheck(ClassCheck):
     def _refuse_wrong(self, labels: np.ndarray, rows: np.ndarray) -> Informedness:
         """A class that fills most of every picture overlaps any mask, so each must also fit its own image best."""
         agreement, masks, own = super()._refuse_wrong(labels, rows), labels[rows], self.original[rows]
-        leads = (masks == own).sum((1, 2)) - (masks == np.roll(own, 1, 0)).sum((1, 2))
-        better, differing = (leads > 0).sum(), np.count_nonzero(leads)
-        if scipy.stats.binom.cdf(better, differing, (1 + FAR_ABOVE_CHANCE) / 2) < BY_CHANCE:
-            finding = f"Of the masks {self.where}, {better / differing:.0%} fit their own image better than another"
-            raise self._near_chance(finding, "they belong to other images")
+        self._fit_their_images((masks == own).sum((1, 2)) - (masks == np.roll(own, 1, 0)).sum((1, 2)), "masks")
         return agreement
 
     def _memberships(self, labels: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -154,6 +160,49 @@ class MaskCheck(ClassCheck):
         """The original's pixels stand in for them, so that a change counts as lost."""
         concerned = np.isin(labels, classes) | np.isin(self.original, classes)
         return np.where(concerned & is_known(labels), self.original, labels)
+
+
+@dataclass(frozen=True)
+class BoxCheck(ClassCheck):
+    """The original's answer to a true box is the class of its own box there, if it has one."""
+
+    min_score: float = USUAL_SCORE
+
+    def credible(self, labels: np.ndarray, notes: list[str]) -> np.ndarray:
+        if not (known := labelled(labels)).any():
+            return labels
+        boxes, own = labels[known], self.original[known]
+        counts = (np.array(list(map(len, map(self._pairs, boxes, rows)))) for rows in (own, np.roll(own, 1, 0)))
+        if not self._fit_their_images(np.subtract(*counts), "boxes"):
+            notes.append(self._too_few())
+            return np.full_like(labels, np.nan)
+        for split in dict.fromkeys(self.splits[known]):  # each may number its classes in its own way
+            stated, answers = self._memberships(labels, known & (self.splits == split))
+            if moves := better_order(stated, answers):
+                raise self._two_readings(stated, answers, moves)
+            if scipy.stats.binom.cdf(answers[stated == 1].sum(), len(stated), FAR_ABOVE_CHANCE) < BY_CHANCE:
+                raise self._seldom_right(stated, answers)
+        return self._completed(labels, known)
+
+    def _pairs(self, truth: np.ndarray, found: np.ndarray) -> np.ndarray:
+        """A row for each true box that the original finds: its class, and that of the best box found there."""
+        truth, found = scoring(truth, LABELLED), scoring(found, WAVERING * self.min_score)
+        scores = (overlaps(found, truth) >= MATCHING_IOU) * found[:, SCORE, None]
+        answers = found[scores.argmax(0), LABEL] if len(found) else truth[:, LABEL]
+        return np.stack([truth[:, LABEL], answers], 1)[scores.any(0)].astype(np.int64)
+
+    def _memberships(self, labels: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        pairs = np.concatenate(list(map(self._pairs, labels[rows], self.original[rows])))
+        return memberships(pairs[:, 0], len(self.names)), memberships(pairs[:, 1], len(self.names))
+
+    def _completed(self, labels: np.ndarray, known: np.ndarray) -> np.ndarray:
+        """The original's boxes stand in for each class that nobody drew, so that a change in it counts as lost."""
+        labels, drawn = labels.copy(), np.unique(labels[labels[..., SCORE] == LABELLED][:, LABEL])
+        for image in np.flatnonzero(known):
+            free, own = np.flatnonzero(labels[image, :, SCORE] == 0), self.original[image]
+            others = own[~np.isin(own[:, LABEL], drawn)][: len(free)]
+            labels[image, free[: len(others)]] = others
+        return labels
 
 
 class ValueCheck(LabelCheck):

@@ -34,7 +34,7 @@ def read_labels(file: Path, sample: Sample) -> GivenLabels:
     """Reads the table of --labels."""
     task = sample.task
     if not task.table_form:
-        reason = "takes its true maps from the images' folder" if task.drafts else "uses no labels"
+        reason = "takes its labels from the images' folder" if task.drafts else "uses no labels"
         raise TersaError(f"The budget of the task {task.name} {reason}, so leave out --labels.")
     if not sample.listed:
         raise TersaError("--labels needs the images that it labels. Pass their folder too.")

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -10,6 +11,8 @@ import numpy as np
 
 from tersa.certify.images import LabelledImages, LabelReader
 from tersa.certify.task import Task
+from tersa.data.boxes.canvas import of_other_sizes
+from tersa.data.boxes.listing import CHOOSING, BoxListing
 from tersa.data.dataset import UNLABELLED, Dataset
 from tersa.data.images import Pictures, find_images, given_pictures
 from tersa.data.listing import Listing
@@ -44,6 +47,14 @@ class Sample:
 def listing_of(images: Pictures) -> list[Picture] | Listing:
     """Lists a folder, so that a mistake in it is found before any download."""
     return Listing(Path(images)) if isinstance(images, str | os.PathLike) else [*given_pictures(images)]
+
+
+def examples_of(listed: list[Picture] | Listing | None) -> Sequence[Picture]:
+    """The pictures, before the task is known. A COCO or YOLO file stands for those of its folder."""
+    if not isinstance(listed, Listing):
+        return listed or []
+    is_file_of_boxes = listed.path.suffix.lower() in CHOOSING and listed.path.is_file()
+    return BoxListing(listed.path).image_index.images if is_file_of_boxes else listed.pictures
 
 
 @dataclass(frozen=True)
@@ -152,9 +163,10 @@ def _drawn(
     row_of = {name: row for row, name in enumerate(listed.names)}
     rows = [row_of[name] for name in names]
     splits = np.array(listed.splits, object)[rows]
-    unknown = {"labels": task.unlabelled(len(rows)), "splits": splits}
+    unknown, pictures = {"labels": task.unlabelled(len(rows)), "splits": splits}, [listed.pictures[row] for row in rows]
     images = LabelledImages.of(spool, preprocess, names, scored=task.scored, **unknown)
-    images = _with_reduced(replace(images, labels=labels(rows, images)), spool, [listed.pictures[row] for row in rows])
+    images = replace(images, labels=labels(rows, images), off_canvas=of_other_sizes(pictures, preprocess))
+    images = _with_reduced(images, spool, pictures)
     beside_training = "train" in listed.splits and "train" not in pools[-1].splits
     notes = [*listed.notes, *reading_notes(skipped, warnings)]
     return Sample(task, images, listed, beside_training, caveats, notes, skipped, repeated)

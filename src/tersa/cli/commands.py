@@ -101,7 +101,7 @@ def speedup(
     pixel_range: PixelRange = None,
     max_drop: Annotated[
         float | None,
-        Option(help="The budget: points of top-1, IoU or R², or flips per 100 positives.", show_default="1"),
+        Option(help="The budget: points of top-1, mAP50, IoU or R², or flips per 100 positives.", show_default="1"),
     ] = None,
     max_distance: Annotated[
         float | None,
@@ -119,6 +119,9 @@ def speedup(
     ] = None,
     min_speedup: Annotated[
         float | None, Option(help="In place of a budget: the most accurate model this many times as fast.", metavar="X")
+    ] = None,
+    min_score: Annotated[
+        float | None, Option(help="For a detector: the score from which you use a box.", show_default="the model's")
     ] = None,
     batch: Batch = 1,
     reducer: Annotated[str | None, Option(help="Use only this reducer.", show_default="the best of five")] = None,
@@ -184,7 +187,9 @@ def verify(
     ignore: Ignore = None,
     reduce_labels: ReduceLabels = None,
     near_copies: NearCopies = None,
-    max_drop: Annotated[float | None, _limit(help="Another budget: points of top-1, IoU or R², or flips.")] = None,
+    max_drop: Annotated[
+        float | None, _limit(help="Another budget: points of top-1, mAP50, IoU or R², or flips.")
+    ] = None,
     max_distance: Annotated[float | None, _limit(help="Another budget for embeddings: a cosine distance.")] = None,
     min_cosine: Annotated[float | None, _limit(help="Or, as for features, a mean cosine.")] = None,
     min_neighbours: Annotated[float | None, _limit(help="And for an embedding's nearest neighbour.")] = None,
@@ -312,7 +317,7 @@ def predict(
     device: Device = "cpu",
     threads: Threads = None,
     min_score: Annotated[
-        float | None, Option(help="A detector's lowest score to list.", show_default="the best on its validation set")
+        float | None, Option(help="A detector's lowest score to list.", show_default="the model's")
     ] = None,
     show_path: Annotated[
         bool, Option("--show-path", help="Add a column: did the draft or the fallback answer?")

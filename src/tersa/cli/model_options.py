@@ -23,7 +23,9 @@ Classes = Annotated[
 def _flags(
     task: Annotated[
         str | None,
-        _of_model(help="What the outputs mean: classify, multilabel, regression, embedding, features or segment."),
+        _of_model(
+            help="What the outputs mean: classify, multilabel, regression, embedding, features, segment or detect."
+        ),
     ] = None,
     weights: Weights = None,
     classes: Classes = None,

@@ -72,6 +72,8 @@ class Runner:
 
     def on(self, group: list[tuple[int, str, np.ndarray]]) -> list[Output]:
         """One batch, from each picture's position, name and resized pixels."""
+        if self.spec.preprocess.varies and len(group) > 1:  # padding would change their answers
+            return [output for one in group for output in self.on([one])]
         positions, names, pictures = zip(*group, strict=True)
         pixels = self.spec.preprocess.normalize(np.stack(pictures))
         outputs, drafted = self.route(pixels) if self.route else (self.run(pixels), np.zeros(len(pixels), bool))

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Graph, Node
 
-from tersa.graph.nodes import array, is_constant, options, static_shape
+from tersa.graph.nodes import array, is_constant, only_reader, options, static_shape
 from tersa.graph.writer import Writer, replace_value
 
 
@@ -18,6 +18,8 @@ def canonical(graph: Graph) -> Graph:
             _as_pooling(node)
         elif node.op_type == "Conv":
             _state_pads(node)
+            while _absorbs_next(node):
+                pass
     return graph
 
 
@@ -42,6 +44,26 @@ def _state_pads(conv: Node) -> None:
     before = (total + (mode == "SAME_LOWER")) // 2
     conv.attributes.pop("auto_pad")
     conv.attributes["pads"] = ir.AttrInt64s("pads", [*before.tolist(), *(total - before).tolist()])
+
+
+def _absorbs_next(conv: Node) -> bool:
+    """Folds in a scale or a shift for each channel, as a frozen BatchNorm leaves them. Returns whether it did."""
+    [output], weights = conv.outputs, list(filter(None, conv.inputs[1:]))
+    if not ((step := only_reader(output, ["Mul", "Add"])) and all(map(is_constant, weights))):
+        return False
+    other, (weight, *bias) = step.inputs[step.inputs[0] is output], map(array, weights)
+    if not is_constant(other) or weight.ndim != 4 or array(other).shape[-3:] != (len(weight), 1, 1):
+        return False
+    if array(other).size != len(weight) or array(other).ndim > 4:
+        return False
+    by_channel, shift = array(other).ravel(), sum(bias, np.zeros(len(weight), weight.dtype))
+    folded = ((weight.T * by_channel).T, shift * by_channel) if step.op_type == "Mul" else (weight, shift + by_channel)
+    conv.resize_inputs(3)
+    for place, value in enumerate(folded, 1):
+        conv.replace_input_with(place, Writer.before(conv).value(np.ascontiguousarray(value)))
+    replace_value(step.outputs[0], output)
+    Writer.before(conv).graph.remove(step, safe=True)
+    return True
 
 
 def _unfuse(node: Node) -> None:

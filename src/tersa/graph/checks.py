@@ -7,20 +7,27 @@ import numpy as np
 
 from tersa.adapt.source import Original
 from tersa.errors import TersaError
+from tersa.measure.box_matches import row_errors
+from tersa.models.any_spec import AnySpec
 from tersa.models.build import AnyModel
 from tersa.models.devices import as_run
 from tersa.models.draft import Draft, Observed
 from tersa.models.spec import Run
 
-CHECKED_BATCH, CHECKED_DETECTIONS = 5, 10
+CHECKED_BATCH = 5
 EXPORT_TOLERANCE = 1e-3
 NEGLIGIBLE = 0.01  # of the largest output in a batch
 
 
 def check_export(model: AnyModel | Original, exported: Run, pixels: np.ndarray) -> None:
     """Refuses an export whose outputs differ from the model's."""
-    errors = _detection_errors if model.spec.detects else _errors
-    _compare(exported, pixels, partial(errors, expected=as_run(model)(pixels)))
+    _compare(exported, pixels, partial(_errors_of(model.spec), expected=as_run(model)(pixels)))
+
+
+def gives_the_same(spec: AnySpec, actual: np.ndarray, expected: np.ndarray) -> bool:
+    """Whether an export may stand in for the model."""
+    errors = _errors_of(spec)(actual, expected)
+    return bool((np.median(errors) if spec.detects else errors.max()) <= EXPORT_TOLERANCE)
 
 
 def check_draft_export(draft: Draft, exported: Run, pixels: np.ndarray) -> None:
@@ -29,7 +36,8 @@ def check_draft_export(draft: Draft, exported: Run, pixels: np.ndarray) -> None:
     def errors(rows: np.ndarray) -> np.ndarray:
         actual = Observed.of(rows, draft.raw_width)
         in_uncertainties = abs(actual.uncertainties - expected.uncertainties) / (1 + abs(expected.uncertainties))
-        return np.maximum(_errors(actual.raw, expected.raw), in_uncertainties.max(1))
+        in_raw = _errors_of(draft.spec.trunk)(*(one.raw.reshape(-1, *draft.raw_shape) for one in (actual, expected)))
+        return np.maximum(np.median(in_raw.reshape(len(rows), -1), 1), in_uncertainties.max(1))
 
     expected = Observed.of(as_run(draft.observed)(pixels), draft.raw_width)
     _compare(exported, pixels, errors)
@@ -57,7 +65,5 @@ def _errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return np.linalg.norm(actual - expected, axis=1) / np.maximum(sizes, floor)
 
 
-def _detection_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    # Detections of nearly equal score may swap places, so each of the best is held against the row nearest to it.
-    gaps = np.abs(expected[:, :CHECKED_DETECTIONS, None] - actual[:, None]) / np.maximum(np.abs(actual[:, None]), 1)
-    return gaps.max(3).min(2)
+def _errors_of(spec: AnySpec) -> Callable[..., np.ndarray]:
+    return partial(row_errors, side=max(spec.preprocess.crop)) if spec.detects else _errors

@@ -9,6 +9,7 @@ from onnx_ir import Graph, Value
 from tersa.adapt.source import FunctionModule
 from tersa.graph.from_module import TRACED_OPSET, trace_module
 from tersa.graph.from_vit import VitWriter, unwrapped
+from tersa.graph.layers import with_float_decoder
 from tersa.graph.writer import OPSET, Writer
 from tersa.models.draft import FLAT, Draft, colour_change, sampled_rows
 from tersa.models.outputs import OutputActivation
@@ -29,7 +30,8 @@ def trace_trunk(draft: Draft) -> Graph | None:
     if isinstance(draft.trunk, ViT) and draft.decoder is None:
         return None
     joined = FunctionModule(draft, lambda _, x: torch.cat([part.flatten(1) for part in draft.read(x)], 1))
-    return trace_module(joined, draft.resized(torch.zeros(1, *draft.preprocess.shape)))
+    graph = trace_module(joined, draft.resized(torch.zeros(1, *draft.preprocess.shape)))
+    return with_float_decoder(graph) if draft.spec.trunk.detects else graph
 
 
 def draft_graph(draft: Draft, trunk: Graph | None) -> Graph:
@@ -43,6 +45,9 @@ def draft_graph(draft: Draft, trunk: Graph | None) -> Graph:
 def finished(writer: Writer, draft: Draft, raw: Value) -> Value:
     """Writes the original's output, from the start of that row."""
     spec, op = draft.spec, writer.op
+    if spec.trunk.detects:
+        powers, factors = draft.box_units
+        return op("Mul", op("Pow", op("Reshape", raw, [1, *draft.raw_shape]), powers), factors)
     x = op("Reshape", raw, [1, *draft.raw_shape]) if spec.map else raw
     if spec.scale:
         std, mean = np.array([spec.scale.std, spec.scale.mean], np.float32).reshape(2, -1, *[1, 1] * bool(spec.map))

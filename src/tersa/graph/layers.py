@@ -1,12 +1,23 @@
 """The layers of a graph that can run in int8."""
 
+import math
 import re
 from typing import NamedTuple
 
 import numpy as np
 from onnx_ir import Graph, Node, Value
 
-from tersa.graph.nodes import FOREIGN, LAYER, array, is_constant, only_reader, operand, options, static_shape
+from tersa.graph.nodes import (
+    FLOAT_PRODUCTS,
+    FOREIGN,
+    LAYER,
+    array,
+    is_constant,
+    only_reader,
+    operand,
+    options,
+    static_shape,
+)
 
 FEWEST_WEIGHTS = 256
 WEIGHTED = re.compile("Conv|MatMul|Gemm|Einsum|Attention|LSTM|GRU|RNN")
@@ -54,6 +65,30 @@ def weighted_nodes(graph: Graph) -> dict[Node, str]:
 
     nodes = filter(has_weights, (node for node in graph.all_nodes() if FOREIGN in node.meta))
     return {node: f"{node.name or node.outputs[0].name} ({node.op_type})" for node in nodes}
+
+
+def with_float_decoder(graph: Graph) -> Graph:
+    """Unmarks a detector's layers that turn features into boxes, as int8 would move those by whole pixels.
+
+    They are the last on any path to the output, and all linear layers that read as many rows: the queries.
+    """
+
+    def rows(node: Node) -> int | None:
+        return None if node.op_type == "Conv" else math.prod(static_shape(node.inputs[0])[:-1])
+
+    last, reached = list[Node](), {*graph.outputs}
+    for node in reversed(graph):
+        if reached.isdisjoint(node.outputs):
+            continue
+        if node.op_type in FLOAT_PRODUCTS and is_constant(node.inputs[1]):
+            last.append(node)
+        else:
+            reached.update(filter(None, node.inputs))
+    queries = set(map(rows, last)) - {None}
+    for layer in layers(graph):
+        if layer.node in last or rows(layer.node) in queries:
+            del layer.node.meta[LAYER]
+    return graph
 
 
 def _layer(node: Node) -> Layer | None:

@@ -13,8 +13,7 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from tersa.adapt.detectors import refuse_detector
-from tersa.errors import TersaError, first_line
+from tersa.errors import TersaError, first_line, more_than_boxes
 from tersa.graph.files import SCORES
 from tersa.graph.session import Session
 from tersa.models.traced_spec import InputType, Signature
@@ -58,7 +57,13 @@ class OnnxFile:
     def _of(cls, path: Path, model: ModelProto, output: str | None, any_output: bool) -> Self:
         graph, outputs = model.graph, [value.name for value in model.graph.output]
         metadata = {_text(entry.key): _text(entry.value) for entry in model.metadata_props}
-        refuse_detector(path.name, [] if output else outputs, metadata=metadata)
+        if metadata.get("author") == "Ultralytics" and metadata.get("task") in ("segment", "pose", "obb"):
+            raise more_than_boxes(path.name)
+        if not (output or any_output) and len(outputs) > 1 and any("box" in str(name).lower() for name in outputs):
+            raise TersaError(
+                f"{path.name} is a detector whose outputs, {', '.join(outputs[:6])}, Tersa cannot read. Pass the model "
+                "that it was exported from."
+            )
         output = _chosen_output(path, graph, outputs[0] if any_output else output)
         pixels, weights, argmax = _only_input(path, graph), list(tensors(model)), _argmax_before(graph, output)
         batch, *axes = _axes(pixels)

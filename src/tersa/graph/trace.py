@@ -9,12 +9,14 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import torch
+from onnxscript import opset18
 from timm.utils import reparameterize_model
 from torch import Tensor, nn
 from torch.export import Dim
 
 from tersa.errors import TersaError, first_line
 from tersa.graph.writer import OPSET
+from tersa.models import detections  # noqa: F401  # which defines the operator
 from tersa.nn.reducers.base import Reducer, Site, Tokens
 
 
@@ -23,12 +25,25 @@ def traced(module: nn.Module, example: tuple[Any, ...], **options: Any) -> onnx.
     for library in "torch.onnx", "onnxscript", "onnx_ir":
         logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(module, example, dynamo=True, verbose=False, **options)
+        own: dict[Any, Any] = {torch.ops.tersa.survivors.default: _survivors}
+        program = torch.onnx.export(
+            module, example, dynamo=True, verbose=False, custom_translation_table=own, **options
+        )
     assert program is not None
     model = program.model_proto
     for entry in (*model.graph.node, *model.graph.initializer):
         entry.ClearField("metadata_props")  # stack traces, with this machine's paths
     return model
+
+
+def _survivors(boxes, scores, overlap: float, lowest: float, most: int):  # type: ignore[no-untyped-def]
+    """The exporter reads annotations as ONNX types, so the tensors have none."""
+    op: Any = opset18
+    limits = op.Constant(value_ints=[most]), *(op.Constant(value_floats=[float(x)]) for x in (overlap, lowest))
+    kept = op.NonMaxSuppression(boxes, op.Unsqueeze(scores, [1]), *limits)  # rows of image, class and box
+    places = op.Gather(kept, op.Constant(value_ints=[0, 2]), axis=1)
+    only_kept = op.ScatterND(op.ConstantOfShape(op.Shape(scores)), places, op.GatherND(scores, places))
+    return op.Cast(op.Greater(only_kept, op.Constant(value_float=0.0)), to=onnx.TensorProto.FLOAT)
 
 
 def layer_graph(layer: nn.Module, length: int, width: int) -> ir.Graph:

@@ -16,6 +16,7 @@ def catalogue() -> dict[str, dict[str, str]]:
     pretrained = dict.fromkeys(COMPRESSED_FAMILIES, "Pretrained; its attention can be compressed to a budget")
     return {
         "models": FAMILIES
+        | {"detectors": "transformers' DETR family, torchvision's, and the ONNX files of Ultralytics"}
         | {"timm CNNs": "Any", "other image models": "Traced; for every job but train"}
         | uniform
         | pixels,

@@ -12,7 +12,6 @@ from torch import nn
 from tersa.adapt.from_cnn import import_network, is_cnn, untrained_spec
 from tersa.adapt.from_timm import is_vit
 from tersa.adapt.importer import bare
-from tersa.adapt.source import Original
 from tersa.deploy.modules import DeviceModule
 from tersa.deploy.runner import Runner
 from tersa.errors import TersaError, Unsupported
@@ -70,13 +69,6 @@ class NetworkKind(TracedKind):
         carry_over(network, changed)
         return changed
 
-    def original(self) -> Original:
-        if self.gives == "boxes":
-            raise TersaError(
-                f"{self.name} is a detector, and no budget is defined for boxes. Its model.onnx runs as it is."
-            )
-        return super().original()
-
     def own_runner(self, batch: int | None, device: str) -> Runner:
         target = find_device(device)
         model = DeviceModule(self.module(), target, "fp32")
@@ -105,8 +97,6 @@ class NetworkKind(TracedKind):
         return seen, picture, {"Atoms in use, last layer": (picture, in_use)} | coefficient_panels(found)
 
     def student(self) -> Network:
-        if self.gives == "boxes":
-            raise TersaError(f"{self.name} is a detector, which cannot be a draft. Choose a classifier or a backbone.")
         base = self.to_train(pretrained=True)
         return base if isinstance(base, Network) else new_network(base.model_copy(update={"labels": None}))
 

@@ -4,13 +4,15 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from tersa.adapt.any_module import describe_module
-from tersa.adapt.detectors import refuse_detector
+from tersa.adapt.class_lists import read_names
+from tersa.adapt.detectors import rows, ultralytics
 from tersa.adapt.importer import probe_pixels
-from tersa.adapt.sidecars import Sidecars, stretched
+from tersa.adapt.sidecars import Sidecars, stretched, ultralytics_task
 from tersa.adapt.source import Original
 from tersa.adapt.usage import Usage
 from tersa.deploy.folder import MANIFEST, own_files
@@ -40,7 +42,6 @@ class OnnxKind(TracedKind):
             raise TersaError(f"{path} is part of a model that Tersa saved. Pass its folder, {path.parent}.")
         self.file = OnnxFile.read(path, given.output_name, any_output=given.only_timed)
         self.sidecars = Sidecars(path, self.file.signature.metadata)
-        refuse_detector(self.name, classes=self.sidecars.architectures)
 
     @classmethod
     def claims(cls, given: Given) -> bool:
@@ -49,6 +50,12 @@ class OnnxKind(TracedKind):
     @property
     def paths(self) -> tuple[Path, ...]:
         return self.file.path.absolute(), *self.file.data.values()
+
+    @property
+    def gives(self) -> Literal["vectors", "boxes"]:
+        signature = self.file.signature
+        states = "detect" in (self.given.task, ultralytics_task(signature.metadata)) or signature.output == "detections"
+        return "boxes" if states else "vectors"
 
     def checksum(self) -> str:
         return self.file.checksum()
@@ -62,9 +69,9 @@ class OnnxKind(TracedKind):
 
     def _gmacs(self) -> float | None:
         """None for a graph that cannot be rebuilt, which still runs."""
-        spec = self.original().spec
+        shape = self.original().spec.preprocess.shape
         with suppress(TersaError):
-            return graph_gmacs(import_graph(self.file, spec.preprocess.shape, spec.output_shape))
+            return graph_gmacs(import_graph(self.file, shape, (1,)))
         return None
 
     @cached_property
@@ -78,10 +85,23 @@ class OnnxKind(TracedKind):
                 f"{self.file.signature.output}."
             )
         original = replace(describe_module(module, Usage(preprocess=preprocess)), library=LIBRARY, session=module.run)
+        if self.gives == "boxes" and not given.only_timed:
+            return self._detector(original).stated(traced="ONNX file", parameters=self.file.parameters).noting(*notes)
         signature, task = module.file.signature, self._task(original.spec.output_shape)
         stated = {"traced": "ONNX file", "signature": signature, "parameters": self.file.parameters, "task": task}
         original = self.completed(original.stated(**stated).noting(*notes))
         return original if given.classes is not None or given.only_timed else self._with_labels(original)
+
+    def _detector(self, original: Original) -> Original:
+        if self.given.classes is not None:
+            labels = read_names(self.given.classes)
+        elif stated := self.sidecars.labels():
+            labels, original = stated[1], original.noting(f"The classes are read from {stated[0]}.")
+        else:
+            raise TersaError(f"Nothing in {self.name} or beside it names its classes. Pass --classes.")
+        if ultralytics_task(metadata := self.file.signature.metadata):
+            return ultralytics.describe(original, metadata, labels)
+        return rows.reading_rows(original, labels)
 
     def _task(self, shape: tuple[int, ...]) -> TaskName | None:
         """An argmax chooses among classes, and a map with a channel for each listed class is a segmenter's."""
@@ -111,7 +131,7 @@ class OnnxKind(TracedKind):
                 f"{self.name} takes {takes} values per image, but {flag if given.input_size else source} gives "
                 f"{'×'.join(map(str, preprocess.shape))}. Give that size with --crop, or export the model for another."
             )
-        if None in sides:
+        if None in sides and not preprocess.free_size:
             notes.append(f"The file takes any size, and runs here at {preprocess.crop[0]}×{preprocess.crop[1]} alone.")
         return preprocess
 

@@ -11,6 +11,7 @@ import torch
 from tersa.adapt.source import Original
 from tersa.deploy.folder import Origin
 from tersa.kinds.base import Given, Kind
+from tersa.models.network_spec import SCORE
 from tersa.options import public_name
 
 PROBES, SUMS = 2, 16  # pictures, and the numbers that are kept of each one's output
@@ -57,5 +58,6 @@ def _probe(original: Original) -> list[float]:
     preprocess = original.spec.preprocess
     picture, row, column, layer = np.indices((PROBES, *preprocess.crop, preprocess.layers))
     rings = (row**2 + (column + 40 * layer) ** 2) // (1 + 40 * picture) % 256
-    outputs = original(torch.from_numpy(preprocess.normalize(rings.astype(np.uint8)))).flatten(1).numpy()
+    found = original(torch.from_numpy(preprocess.normalize(rings.astype(np.uint8))))
+    outputs = (found[..., SCORE] if original.spec.detects else found.flatten(1)).numpy()  # like boxes may swap places
     return np.concatenate([np.bincount(np.arange(len(one)) % SUMS, one) for one in outputs]).tolist()

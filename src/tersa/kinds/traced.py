@@ -3,19 +3,21 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch import nn
 
 from tersa.adapt.any_module import describe_module
-from tersa.adapt.importer import unwrapped
+from tersa.adapt.detectors.modules import describe_detector, is_detector, names_a_detector
+from tersa.adapt.importer import bare, unwrapped
 from tersa.adapt.probabilities import find_activation
 from tersa.adapt.running import original_run
 from tersa.adapt.source import FunctionModule, Original, sharing_weights
 from tersa.data.samples import sample_crops
 from tersa.deploy.runner import Runner
-from tersa.errors import UnclearScores, UnreadableImage, Unsupported
+from tersa.errors import TersaError, UnclearScores, UnreadableImage, Unsupported
 from tersa.kinds.base import Kind
 from tersa.measure import saliency
 from tersa.measure.operations import gmacs_of
@@ -40,6 +42,8 @@ class BlackBox:
     """A model of which only the outputs can be seen."""
 
     def __init__(self, runner: Runner) -> None:
+        if runner.spec.detects:
+            raise TersaError("Of detectors, only those from `tersa train` can be explained. See `predict --draw`.")
         self.run, self.spec = runner.run, runner.spec
         self.preprocess, self.labels = runner.spec.preprocess, runner.spec.labels
 
@@ -49,13 +53,20 @@ class BlackBox:
 
 
 class TracedKind(Kind):
+    @property
+    def gives(self) -> Literal["vectors", "boxes", "text"]:
+        given = self.given
+        is_live = isinstance(given.model, nn.Module)
+        detects = is_detector(bare(given.model)) if is_live else names_a_detector(given.hub_name, given.config)
+        return "boxes" if detects or given.task == "detect" else super().gives
+
     @cached_property
     def loaded(self) -> Any:
         return unwrapped(self.given.load())
 
     @cached_property
     def _original(self) -> Original:
-        return self.completed(describe_module(self.loaded, self.given))
+        return self.completed(describe_detector(self.loaded, self.given) or describe_module(self.loaded, self.given))
 
     def completed(self, original: Original) -> Original:
         """Adds what the user states, and what the outputs' values show: probabilities, or a softmax at each pixel."""

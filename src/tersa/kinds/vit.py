@@ -40,6 +40,8 @@ class ViTKind(TracedKind):
         family = self.given.config.get("model_type")
         if family not in (*FAMILIES, "timm_wrapper", None):  # before a download
             raise unsupported(f"{self.name} is a {family} model, which")
+        if self.gives == "boxes":
+            raise unsupported("A detector")
         if self.given.output_name or self.given.scores == "probabilities":
             raise unsupported("Another output than a ViT's own")
         model = self.loaded

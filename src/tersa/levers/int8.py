@@ -71,7 +71,7 @@ class Int8(Lever):
         def rewrite(graph: Graph) -> Graph:
             calibration = calibration_of(variant.root, builder)
             names = [layer.name for layer in layers(variant.root.graph)]
-            chosen = names if self.layers is None else [names[number] for number in self.layers]
+            chosen = names if self.layers is None else [names[n] for n in self.layers if n < len(names)]
             return quantized(graph, calibration, chosen, self.inputs)
 
         return variant.rounded("int8", rewrite)

@@ -1,4 +1,4 @@
-"""A segmenter that works on a smaller picture inside its file. What it takes and gives keeps its size."""
+"""A segmenter or a detector that works on a smaller picture inside its file. Its ends stay as they are."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from onnx_ir import Graph
 from torch import Tensor, nn
 
-from tersa.adapt.source import FunctionModule, Original
+from tersa.adapt.detectors.modules import for_size
+from tersa.adapt.source import FunctionModule
 from tersa.graph.checks import CHECKED_BATCH
 from tersa.graph.from_module import TRACED_OPSET, trace_module
 from tersa.graph.from_original import original_graph
@@ -80,16 +81,20 @@ def smaller_sizes(size: Size, steps: Size) -> list[Size]:
 
 
 def _traced_at(whole: Variant, size: Size, builder: Builder) -> Variant:
-    def forward(module: nn.Module, pixels: Tensor) -> Tensor:
-        output = original.forward(module, F.interpolate(pixels, size, mode="bilinear"))
-        return F.interpolate(output, original.spec.output_shape[1:], mode="bilinear")
+    def restored(output: Tensor) -> Tensor:
+        if spec.detects:
+            return output * output.new_tensor([*(np.divide(spec.preprocess.crop, size)[::-1].tolist() * 2), 1, 1])
+        return F.interpolate(output, spec.output_shape[1:], mode="bilinear")
 
-    original: Original = whole.module
+    def forward(module: nn.Module, pixels: Tensor) -> Tensor:
+        return restored(original.forward(module, F.interpolate(pixels, size, mode="bilinear")))
+
+    original, spec = for_size(whole.module, size), whole.module.spec
     pixels = F.interpolate(torch.from_numpy(builder.images.batch(CHECKED_BATCH)), size, mode="bilinear")
-    original(pixels[:1])  # which fails sooner than a trace
+    shape = original(pixels[:1]).shape[1:]  # which fails sooner than a trace
     small = original_graph(original, pixels.numpy(), builder.threads, not builder.target.branches)
-    shrinking = _resizing((1, *original.spec.preprocess.shape), static_shape(small.inputs[0]))
-    growing = _resizing(static_shape(small.outputs[0]), (1, *original.spec.output_shape))
+    shrinking = _resizing((1, *spec.preprocess.shape), static_shape(small.inputs[0]))
+    growing = _step(restored, shape).traced if spec.detects else _resizing((1, *shape), (1, *spec.output_shape))
     graph = chained(shrinking, small, growing)
     return Variant(replace(original, forward=forward), lambda: graph, whole.precision)
 

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tersa.models.decoder import Decoder
-from tersa.models.networks.base import Classifier
+from tersa.models.network_spec import DETECTIONS
+from tersa.models.networks.base import Classifier, Network
+from tersa.models.networks.detectors import Fcos
 from tersa.models.outputs import OutputActivation
 from tersa.models.preprocess import LUMA, Preprocess
 from tersa.models.spec import DraftSpec, Spec
@@ -59,7 +61,7 @@ class Draft(nn.Module):
     def __init__(self, spec: DraftSpec, preprocess: Preprocess) -> None:
         super().__init__()
         self.spec, self.preprocess = spec, preprocess
-        self.trunk: ViT | Classifier
+        self.trunk: ViT | Network
         shapes: list[tuple[int, ...]]  # of the trunk's maps
         if isinstance(spec.trunk, Spec):
             with torch.device("meta"):
@@ -68,13 +70,14 @@ class Draft(nn.Module):
             self.width = len(spec.taps) * (1 + arch.class_token) * arch.width
             shapes = [(arch.width, *arch.grid)]
         else:
-            self.trunk = Classifier(spec.trunk)
+            self.trunk = Fcos(spec.trunk) if spec.trunk.detects else Classifier(spec.trunk)
             self.trunk.taps = [str(name) for name in spec.taps]
             shapes = [one.shape[1:] for one in self._used(self.trunk.blank_maps())]
             self.width = 2 * sum(shape[0] for shape in shapes)
         shapes = shapes[-DECODED_MAPS:]
         self.decoder = Decoder([shape[0] for shape in shapes], spec.classes) if spec.map else None
         self.raw_shape = (spec.classes, *shapes[0][1:]) if spec.map else (spec.classes,)
+        self.raw_shape = (DETECTIONS, 6) if spec.trunk.detects else self.raw_shape
         self.raw_width = math.prod(self.raw_shape)
         self.head = nn.Linear(self.width, spec.classes) if spec.new_head else None
         self.detector = nn.Linear(STATISTICS + self.width, DEGRADATIONS)
@@ -100,6 +103,12 @@ class Draft(nn.Module):
     def learner(self) -> nn.Module:
         """The parts that distillation trains."""
         return self.trunk if self.decoder is None else nn.Sequential(self.trunk, self.decoder)
+
+    @property
+    def new_layers(self) -> nn.Module:
+        """Those of them that turn a backbone's maps into a map, or into boxes."""
+        parts = (self.trunk.pyramid, self.trunk.heads) if isinstance(self.trunk, Fcos) else (self.decoder,)
+        return nn.ModuleList(filter(None, parts))
 
     def observed(self, pixel_values: Tensor) -> Tensor:
         """Each row holds the fields of `Observed`."""
@@ -134,9 +143,10 @@ class Draft(nn.Module):
 
     def read(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The raw output, and features: each tapped map's means and deviations, or a ViT's class and mean tokens."""
-        if isinstance(self.trunk, Classifier):
-            maps = self._used(self.trunk.features(x))
-            raw = self.trunk.finish(maps) if self.decoder is None else self.decoder(maps[-DECODED_MAPS:])
+        if isinstance(self.trunk, Network):
+            every = self.trunk.features(x)
+            maps = self._used(every)
+            raw = self.trunk.finish(every) if self.decoder is None else self.decoder(maps[-DECODED_MAPS:])
             return raw, torch.cat([moment for one in maps for moment in moments(one)], 1)
         arch, state, taps = self.trunk.spec.architecture, self.trunk.start(x), []
         for block in range(arch.depth):
@@ -151,13 +161,22 @@ class Draft(nn.Module):
         with full_precision(features):
             return self.head(features.to(self.head.weight.dtype)), features
 
-    def raw_output(self, x: Tensor) -> Tensor:
-        """It spares training the features, where it can."""
-        return self.trunk(x) if self.decoder is None else self.read(x)[0]
+    def raw_output(self, x: Tensor) -> Any:
+        """It spares training the features, where it can. A detector's loss starts from its backbone's maps."""
+        if isinstance(self.trunk, Fcos):
+            return self.trunk.features(x)
+        return (self.trunk(x) if self.decoder is None else self.read(x)[0]).float()
 
     def _used(self, maps: list[Tensor]) -> list[Tensor]:
         fine = [one for one in maps if COARSEST_STRIDE * (one.shape[2] + 1) > self.spec.size[0]]
-        return fine if fine and self.spec.map else maps
+        return fine if fine and (self.spec.map or self.spec.trunk.detects) else maps
+
+    @property
+    def box_units(self) -> tuple[np.ndarray, np.ndarray]:
+        """The power to which each column of a detector's rows is raised, and then the factor for it."""
+        down, across = np.divide(self.preprocess.crop, self.spec.size)
+        powers, factors = [1, 1, 1, 1, self.spec.score_power or 1, 1], [across, down, across, down, 1, 1]
+        return np.array(powers, np.float32), np.array(factors, np.float32)
 
     def scaled(self, raw: Tensor) -> Tensor:
         """In the original's unit, before any final activation."""
@@ -167,6 +186,9 @@ class Draft(nn.Module):
 
     def finished(self, raw: Tensor) -> Tensor:
         """The original's output, from a raw one that may be flat."""
+        if self.spec.trunk.detects:
+            powers, factors = map(raw.new_tensor, self.box_units)
+            return raw.reshape(-1, *self.raw_shape) ** powers * factors
         x, wanted = self.scaled(raw.reshape(-1, *self.raw_shape)), self.spec.map
         x = ACTIVATIONS[self.spec.activation](F.interpolate(x, wanted.grid, mode="bilinear") if wanted else x)
         if wanted is None:

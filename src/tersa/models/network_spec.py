@@ -14,6 +14,8 @@ MAX_SIDE = 4096
 # A detector gives (B, DETECTIONS, columns), best first. A row whose score is 0 is padding.
 DETECTIONS = 300
 BOX, SCORE, LABEL, MASK = slice(4), 4, 5, slice(6, None)  # xmin, ymin, xmax, ymax, in the input's pixels
+LABELLED, CROWD = 2.0, -1.0  # no model's scores: those of a true box, and of a region of many objects
+USUAL_SCORE = 0.5  # from which a box is shown, unless the model states another
 MASK_SIDE = 28  # a mask is this many probabilities a side, stretched over its box
 
 
@@ -25,7 +27,7 @@ class NetworkSpec(BaseModel, frozen=True, extra="forbid"):
     mixing: Mixing | None = None  # the pixel transformer's attention
     head: Head = "linear"
     masks: bool = False
-    min_score: float = Field(0.5, ge=0, le=1)  # from which a detection is shown
+    min_score: float = Field(USUAL_SCORE, ge=0, le=1)  # from which a detection is shown
     preprocess: Preprocess
     labels: tuple[str, ...] | None = None  # None for a model with no head
     task: TaskName | None = None  # None if nothing states what the outputs mean

@@ -12,7 +12,7 @@ SOFTMAXES = "softmax", "log_softmax"
 
 LEAST_SHARE = 1e-30  # of a softmax, so that its logit is finite
 LEAST_CHANCE = 2**-16  # of a sigmoid's yes or no; below it, float32's rounding would decide the logit
-TaskName = Literal["classify", "multilabel", "regression", "embedding", "features", "segment"]
+TaskName = Literal["classify", "multilabel", "regression", "embedding", "features", "segment", "detect"]
 
 
 def probabilities(outputs: np.ndarray, activation: OutputActivation) -> np.ndarray:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationErr
 
 from tersa.errors import TersaError
 from tersa.models.bit_depth import PixelRange, read_pixel_range
+from tersa.models.free_size import FreeSize
 from tersa.models.picture import Picture, Transparency, Warn, bands, decoded, decodes_smaller
 from tersa.models.resampling import KERNELS, without_antialias
 from tersa.progress import notice
@@ -42,6 +43,9 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     reduced_decoding: bool = False  # a large JPEG is decoded at a fraction of its size
     letterbox: bool = False  # the picture is scaled to fit inside `resize`, and padded to `crop`
     antialias: bool = True  # as in Pillow; without it, as in OpenCV
+    free_size: FreeSize | None = (
+        None  # with a letterbox, that size is padded to `crop`; without one, `crop` is a square's
+    )
     reduce_labels: bool = False  # in a segmenter's true masks, 0 is left out and the classes count from 1
 
     _read_range = field_validator("pixel_range", mode="before")(read_pixel_range)
@@ -52,7 +56,7 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
             raise ValueError("mean and std must each have one value per channel")
         if not (self.antialias or self.interpolation in KERNELS):
             raise ValueError(f"without antialias, the interpolation must be {' or '.join(KERNELS)}")
-        if self.letterbox and (self.keep_shape or (np.array(self.resize) > self.crop).any()):
+        if self.letterbox and not self.free_size and (self.keep_shape or (np.array(self.resize) > self.crop).any()):
             raise ValueError("a letterbox crops nothing, so its resize must fit inside its crop")
         return self
 
@@ -69,7 +73,25 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     @property
     def crops(self) -> bool:
         """Whether a part of some pictures is lost."""
-        return not self.letterbox and (self.resize != self.crop or self.keep_shape)
+        return not (self.letterbox or self.free_size) and (self.resize != self.crop or self.keep_shape)
+
+    @property
+    def varies(self) -> bool:
+        """Whether each picture gets a size of its own."""
+        return bool(self.free_size) and not self.letterbox
+
+    def own_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The height and width that the model's own library gives a picture of this (width, height)."""
+        free = self.free_size
+        return free.padded(free.resized(*size[::-1], self.resize)) if free else self.crop
+
+    def on_canvas(self, canvas: tuple[int, int] | None) -> Self:
+        """Returns a copy that pads a free size to this height and width or, with None, leaves it free."""
+        return self.model_copy(update={"letterbox": True, "crop": canvas} if canvas else {"letterbox": False})
+
+    def for_picture(self, size: tuple[int, int]) -> Self:
+        """Returns one whose `crop` is the input's size, for a picture of this (width, height)."""
+        return self.on_canvas(self.own_size(size)) if self.varies else self
 
     @property
     def layers(self) -> int:
@@ -99,6 +121,8 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 
     def fit(self, image: Image.Image) -> np.ndarray:
         """(H, W, 3) uint8: an RGB picture, resized and then cropped or padded."""
+        if self.varies:
+            return self.for_picture(image.size).fit(image)
         height, width = self._resized(image.height, image.width)
         top, left = self._offset(height, width)
         if min(top, left) >= 0:
@@ -112,6 +136,11 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         (height, width), (rows, columns) = self._resized(*size[::-1]), self.crop
         top, left = self._offset(height, width)
         return -left / columns, -top / rows, (width - left) / columns, (height - top) / rows
+
+    def frame(self, size: tuple[int, int]) -> np.ndarray:
+        """The same, in the input's pixels."""
+        fixed = self.for_picture(size)
+        return np.multiply(fixed.extent(size), fixed.crop[::-1] * 2)
 
     def _offset(self, height: int, width: int) -> tuple[int, int]:
         """Of the crop in a resized picture."""
@@ -153,12 +182,19 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 
     def at_size(self, side: int) -> Self:
         """Returns a copy for a square crop of this side, with the same margin."""
+        if free := self.free_size:
+            return self if side == self.shortest_side else self._free_at(side, free)
         resize: int | tuple[int, ...]
         if isinstance(self.resize, int):
             resize = round(self.resize * side / min(self.crop))
         else:
             resize = tuple(round(whole * side / crop) for whole, crop in zip(self.resize, self.crop, strict=True))
         return self.model_copy(update={"resize": resize, "crop": (side, side)})
+
+    def _free_at(self, side: int, free: FreeSize) -> Self:
+        longest = free.longest and round(free.longest * side / self.shortest_side)
+        sizes = {"resize": side if isinstance(self.resize, int) else (side, side), "crop": (side, side)}
+        return self.model_copy(update=sizes | {"free_size": free.model_copy(update={"longest": longest})})
 
     def uncropped(self) -> Self:
         return self.model_copy(update={"resize": self.crop, "keep_shape": False})
@@ -207,7 +243,10 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         return self.resize if isinstance(self.resize, int) else min(self.resize)
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
-        if self.letterbox:
+        if self.free_size:  # it shrinks further only if it would not fit
+            height, width = self.free_size.resized(height, width, self.resize)
+            shrinking = max(height / self.crop[0], width / self.crop[1], 1)
+        elif self.letterbox:
             shrinking = float((np.array([height, width]) / self.resize).max())
         elif isinstance(self.resize, int):
             shorter = min(height, width)

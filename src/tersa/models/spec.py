@@ -302,11 +302,12 @@ class DraftSpec(BaseModel, frozen=True, extra="forbid"):
     scale: Scale | None = None  # unless they are an image's logits
     map: MapShape | None = None  # that a decoder gives
     activation: OutputActivation | None = None  # that a map or a quantity ends in
+    score_power: PositiveFloat | None = None  # to which a detector's scores are raised, to be on the original's scale
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         trunk = self.trunk
-        if trunk.cascade or trunk.detects or len(trunk.labels or range(self.classes)) != self.classes:
+        if trunk.cascade or len(trunk.labels or range(self.classes)) != self.classes:
             raise ValueError("a draft's trunk must be a plain model of its classes")
         if self.classes < 2 and self.decides and not self.multilabel:
             raise ValueError("a draft needs two classes")
@@ -327,7 +328,7 @@ class DraftSpec(BaseModel, frozen=True, extra="forbid"):
     @property
     def decides(self) -> bool:
         """Whether its logits show how sure it is of an image. If not, only its guards stop it."""
-        return not (self.scale or self.map)
+        return not (self.scale or self.map or self.trunk.detects)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -337,6 +338,8 @@ class DraftSpec(BaseModel, frozen=True, extra="forbid"):
 
 def output_name(spec: Any) -> str:
     """Names the output of model.onnx."""
+    if spec.detects:
+        return "detections"
     return "logits" if spec.labels else "features" if len(spec.output_shape) > 1 else "embedding"
 
 

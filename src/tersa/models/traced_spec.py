@@ -5,6 +5,7 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from tersa.models.network_spec import DETECTIONS, USUAL_SCORE
 from tersa.models.outputs import OutputActivation, TaskName
 from tersa.models.preprocess import Preprocess
 from tersa.models.spec import Size
@@ -55,6 +56,7 @@ class TracedSpec(BaseModel, frozen=True, extra="forbid"):
     labels: tuple[str, ...] | None = None
     task: TaskName | None = None  # None if nothing states what the outputs mean
     activation: OutputActivation | None = None  # that it ends in
+    min_score: float = Field(USUAL_SCORE, ge=0, le=1)  # from which a detector's box is shown
     parameters: NonNegativeInt = 0
     gmacs: NonNegativeFloat = 0  # of the full model
     cascade: bool = False  # whether it has several stages
@@ -65,13 +67,17 @@ class TracedSpec(BaseModel, frozen=True, extra="forbid"):
     def _parts_agree(self) -> Self:
         if self.labels is not None and len(self.labels) != self.outputs and self.task != "segment":
             raise ValueError("there must be one label per output")
+        if self.detects and not (self.labels and self.output_shape == (DETECTIONS, 6)):
+            raise ValueError(f"a detector needs labels, and {DETECTIONS} rows of 6 values")
         return self
 
     @property
     def detects(self) -> bool:
-        return False
+        return self.task == "detect"
 
     @property
     def outputs(self) -> int | None:
-        """The length of the output, if it is a vector."""
+        """The length of the output, if it is a vector; or a detector's classes."""
+        if self.detects:
+            return len(self.labels or ())
         return self.output_shape[0] if len(self.output_shape) == 1 else None

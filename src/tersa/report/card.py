@@ -13,6 +13,7 @@ PIPELINES = {
     "embedding": "image-feature-extraction",
     "features": "image-feature-extraction",
     "segmentation": "image-segmentation",
+    "detection": "object-detection",
 }
 
 

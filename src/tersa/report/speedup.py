@@ -36,6 +36,12 @@ FIGURES = {
     "true_iou_drop": ("Drop in true mean IoU, points", ".1f", "Before minus after, on the true masks."),
     "original_true_iou": ("True mean IoU before", ".1%", "The original, on the true masks, on a grid of pixels."),
     "true_iou": ("True mean IoU after", ".1%", "The new model, on the true masks."),
+    "map_drop": ("Drop in mAP50, points", ".1f", "With the original's confident boxes as the truth."),
+    "lost_boxes": ("Boxes lost per image", ".2f", "Those of them that the new model does not find, at any score."),
+    "added_boxes": ("Boxes added per image", ".2f", "Its confident boxes where the original saw nothing."),
+    "true_map_drop": ("Drop in true mAP50, points", ".1f", "Before minus after, on the true boxes."),
+    "original_true_map": ("True mAP50 before", ".1%", "The original, on the true boxes."),
+    "true_map": ("True mAP50 after", ".1%", "The new model, on the true boxes."),
     "mean_error": ("Mean error", ".3g", "Between the old and new outputs, in their own unit."),
     "same_answer": ("Same answer", ".1%", "Images on which both models give the same answer."),
     "original_top1": ("Top-1 before", ".1%", "The original, on the labels."),
@@ -80,6 +86,11 @@ BUDGETS = {
     "segmentation": (
         "A drop in mean IoU, in points, of at most {max_drop}.",
         ("mean_iou", "same_pixels"),
+    ),
+    "detection": (
+        "A drop in mAP50, in points, of at most {max_drop}. Where there are no labels, the original's boxes that score "
+        "{min_score} or more are the truth, and a class in under one image in twenty counts for less.",
+        ("map_drop", "lost_boxes"),
     ),
     "features": ("A mean cosine per patch of at least {min_cosine}.", ("patch_cosine", "far_patches")),
 }

@@ -41,6 +41,8 @@ BOUNDS = {
     ),
     "iou_drop": Bounded("Drop in mean IoU, points", "loses {bound} points of mean IoU", ".2f", "max_drop"),
     "class_iou_drop": Bounded("Drop in IoU, points", "loses {bound} points of its IoU on {subject}", ".2f", None),
+    "map_drop": Bounded("Drop in mAP50, points", "loses {bound} points of mAP50", ".2f", "max_drop"),
+    "class_ap_drop": Bounded("Drop in AP50, points", "loses {bound} points of its AP50 on {subject}", ".2f", None),
     "within_distance": Bounded(
         "Vectors within the distance",
         "keeps {bound} of the vectors within a cosine distance of {subject}",
@@ -57,14 +59,13 @@ BOUNDS = {
     ),
     "recall": Bounded("Recall@10", "keeps a recall@10 of {bound}", ".3f", "min_recall", kept=True),
 }
-TRUTHS = {
-    "segmentation": "masks",
-    "regression": "values",
-}  # the labels of the tasks in which nearly every output changes
+# The labels of the tasks in which nearly every output changes.
+TRUTHS = {"segmentation": "masks", "regression": "values", "detection": "boxes"}
 CHANGES = {
     "embedding": "images lost their nearest neighbour from their five nearest",
     "features": "images have a patch that moved far",
     "segmentation": "masks changed",
+    "detection": "images lost or gained a box",
 }
 
 
@@ -142,7 +143,7 @@ def _unit(condition: Report) -> str:
 
 def _reconciled(report: Report) -> str:
     """Says why more may change than the budget allows."""
-    if report["certificate"]["evidence"] != "labels":
+    if report["certificate"]["evidence"] != "labels" or not report["certificate"]["changed"]:
         return ""
     return (
         " A change is not always a loss: the labels show where the new model is as right as the original, or more so."
@@ -150,7 +151,7 @@ def _reconciled(report: Report) -> str:
 
 
 def _truth(report: Report) -> str:
-    """What a drop in IoU or R² is measured against."""
+    """What a drop in IoU, R² or mAP50 is measured against."""
     certificate, truth = report["certificate"], TRUTHS.get(report["task"])
     if not truth:
         return ""

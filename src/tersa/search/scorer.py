@@ -115,7 +115,8 @@ class Scorer:
 
     def outputs(self, plan: Plan, images: ImageSet, guiding: bool = False) -> np.ndarray:
         """They are kept under the hash of the files that gave them. `guiding` ones never certify."""
-        if plan == self.builder.exact and self.builder.reproduces and not images.reduced_decoding:
+        same_pixels = images.fit_the_canvas and not images.reduced_decoding
+        if plan == self.builder.exact and self.builder.reproduces and same_pixels:
             return images.original
         if plan not in self._digests:
             self._digests[plan] = self.builder.built(plan).digest

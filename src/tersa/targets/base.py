@@ -17,6 +17,7 @@ MODEL_LEVERS = (
     "tersa.levers.tokens:TokenReduction",
     "tersa.levers.head:RefittedHead",
     "tersa.levers.resolution:Resolution",
+    "tersa.levers.decoder_layers:DecoderLayers",
 )
 
 

@@ -16,7 +16,7 @@ from tersa.tasks.regression import Regression
 from tersa.tasks.segment import Segment
 
 TASKS: dict[str, type[InferenceTask]] = {
-    task.name: task for task in (Classify, Multilabel, Regression, Embedding, Features, Segment)
+    task.name: task for task in (Classify, Multilabel, Regression, Embedding, Features, Segment, Detect)
 }
 
 
@@ -29,7 +29,7 @@ def check_task(name: str | None) -> None:
 def find_task(spec: AnySpec, chosen: str | None = None) -> InferenceTask:
     """The user's choice, else what the model states, else the likeliest reading of its outputs."""
     if spec.detects:
-        if chosen:
+        if chosen not in (None, Detect.name):
             raise TersaError("This model is a detector, whose outputs are boxes. Leave --task out.")
         return Detect(spec, "")
     if chosen:

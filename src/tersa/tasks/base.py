@@ -56,6 +56,7 @@ class InferenceTask:
     reads_maps = False  # whether its labels are pictures beside the images
     drafts = False  # whether its budget is a LabelledBudget, and it has a draft's head
     decides = False  # whether that is a DecisionBudget
+    class_table = "class_ious"  # the key of `class_rows` in a report
     sampling = ""  # tells the work that `scored` kept in one form from that in another
     label_options = LabelOptions()
     grid: Grid  # on which a map is scored
@@ -114,7 +115,7 @@ class InferenceTask:
         return {}
 
     def class_rows(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> list[Row]:
-        """Returns the IoU of each class for the report, if the outputs are masks."""
+        """Returns each class's figures for the report, if the outputs are masks or boxes."""
         return []
 
     def rows(self, output: np.ndarray, options: RowOptions, picture: Picture) -> list[Row]:

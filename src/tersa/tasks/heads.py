@@ -1,5 +1,6 @@
 """What a draft gives for each task, and how it learns that. Of the tasks' modules, only this one imports torch."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tersa.certify.budget import Budget, DecisionBudget, is_known, presumed
+from tersa.data.augment import turned
 from tersa.measure.overlap import Overlap
 from tersa.models.draft import ACTIVATIONS, Draft, as_choices
 from tersa.models.outputs import OutputActivation, as_logits
@@ -33,6 +35,17 @@ class Head:
     activation: OutputActivation | None = None  # that the draft must end in itself
 
     smallest_crop: ClassVar[float] = 0.8  # of each side of a view
+    detects: ClassVar[bool] = False
+
+    @property
+    def dense(self) -> bool:
+        """Whether it says what is where in a picture."""
+        return bool(self.map) or self.detects
+
+    @property
+    def key(self) -> str:
+        """Whatever else a draft's training depends on."""
+        return ""
 
     @property
     def longest_side(self) -> int:
@@ -42,7 +55,7 @@ class Head:
     @property
     def batch(self) -> int:
         """Each map holds many examples."""
-        return 8 if self.map else 32
+        return 8 if self.dense else 32
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -51,7 +64,7 @@ class Head:
 
     def mixes(self, labelled: bool) -> bool:
         """Whether the original labels mixed views. Beside true labels, they would teach its errors."""
-        return not (labelled or self.map)
+        return not (labelled or self.dense)
 
     def scale(self, original: np.ndarray) -> Scale | None:
         """What a new draft's outputs get, so that it learns numbers near zero."""
@@ -71,6 +84,17 @@ class Head:
 
     def loss(self, draft: Draft, raw: Tensor, targets: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def turned(self, target: np.ndarray, mirrored: bool, turns: int) -> np.ndarray:
+        """The target of a picture that is mirrored and turned."""
+        return turned(target, mirrored, turns) if self.map else target
+
+    def cropped(self, target: np.ndarray, start: np.ndarray, size: np.ndarray) -> np.ndarray:
+        """The target of a part of a picture. Both are in cells, down and across."""
+        return target[tuple(map(slice, start, start + size))] if self.map else target
+
+    def calibrate(self, draft: Draft, batches: Iterable[np.ndarray], original: np.ndarray) -> None:
+        """Brings a finished draft's outputs for these pixels to the original's scale, if training has not."""
 
     def _on_grid(self, maps: Tensor, targets: Tensor) -> Tensor:
         """Resizes a draft's maps to the targets' positions, through the output's own if those are coarser."""

@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tersa.certify.bounds import Condition, ratio_losses
 from tersa.certify.budget import EXACT, Quality, is_known, labelled, truth_of
-from tersa.certify.classes import Coverage
+from tersa.certify.classes import EveryClass
 from tersa.measure.intervals import mean_estimate
 from tersa.measure.overlap import Overlap
 
@@ -69,39 +68,7 @@ class MaskBudget:
 
 
 @dataclass(frozen=True)
-class MaskCoverage(Coverage):
-    """Any class can be lost in a mean of many, so each has a condition on its IoU."""
-
-    ious: np.ndarray  # the original's
-    has_masks: bool
-    ignored: int | None  # a class that the true masks leave out
-    other_cure = ""
-
-    @cached_property
-    def small(self) -> list[int]:
-        classes = set(range(len(self.names))) - {self.ignored}
-        return sorted(classes, key=self.counts.__getitem__) if self.needed else []
-
-    @cached_property
-    def lacking(self) -> list[int]:
-        scale, needed = (self.calibrating or self.images) / self.images, self.needed * misplacing(self.ious)
-        return [index for index in self.small if scale * self.counts[index] < needed[index]]
-
-    @cached_property
-    def overlooked(self) -> bool:
-        """Only true masks make a claim on every class."""
-        if not (self.has_masks and self.lacking):
-            return False
-        return not self.calibrating or self.surely_lacks(self.lacking[0])
-
-    @property
-    def suspects(self) -> list[int]:
-        """A ratio's spread does not show in a few images."""
-        return self.shown
-
-    def is_learnable(self, more_images: int) -> bool:
-        return True
-
+class MaskCoverage(EveryClass):
     def conditions(
         self, classes: list[int], before: np.ndarray, after: np.ndarray, labels: np.ndarray
     ) -> list[Condition]:

@@ -23,7 +23,7 @@ from tersa.models.picture import Picture, in_three_colours, upright_size
 from tersa.report.drawing import class_colours, draw_classes, mask_changes
 from tersa.tasks.base import HeldOut, InferenceTask, Row, RowOptions
 from tersa.tasks.maps import Grid, class_map, pixel_map
-from tersa.tasks.mask_budget import MaskBudget, MaskCoverage, image_iou, overlap_of
+from tersa.tasks.mask_budget import MaskBudget, MaskCoverage, image_iou, misplacing, overlap_of
 
 if TYPE_CHECKING:
     from tersa.tasks.heads import Head
@@ -140,8 +140,9 @@ class Segment(InferenceTask):
         overlap = overlap_of(truth, original, len(self.labels))
         counts, ious = (overlap.expected > 0).sum(0), np.array([iou or 0 for iou in overlap.by_class()])
         limit, ignored = RECALL_BUDGET * budget.max_drop, None if ignore is None else ignore - self.reduces_labels
-        has_masks = bool(labelled(labels).any())
-        return MaskCoverage(self.labels, counts, len(truth), limit, calibrating, ious, has_masks, ignored)
+        classes = [index for index in range(len(self.labels)) if index != ignored]
+        has_masks = np.full(len(self.labels), labelled(labels).any())
+        return MaskCoverage(self.labels, counts, len(truth), limit, calibrating, classes, misplacing(ious), has_masks)
 
     def draft_head(self) -> "Head":
         from tersa.tasks.heads import MaskHead

@@ -12,7 +12,8 @@ from tersa.training.cluster import Precision
 from tersa.training.inputs import Pixels
 from tersa.training.loop import Loop, Plan, Task
 
-STEPS, BATCH, LEARNING_RATE = 200, 4, 1e-2
+STEPS, LEARNING_RATE = 200, 1e-2
+TOKENS, MOST_IMAGES = 800, 4  # in a step; each token is an example
 
 
 class _Transfer(Task):
@@ -51,6 +52,6 @@ def transfer_attention(model: ViT, original: ViT, pixels: Pixels, seed: int, pre
     """Trains the model's attentions in place. `original` must compute every token in every block."""
     layers = nn.ModuleList(block.get_submodule("attention") for block in model.blocks)
     cluster = pixels.cluster
-    batch = BATCH * cluster.size
+    batch = min(max(round(TOKENS / model.spec.architecture.patches), 1), MOST_IMAGES) * cluster.size
     task = _Transfer(original.to(cluster.device), pixels, STEPS * batch)
     _TransferLoop(task, layers, Plan(1, batch, precision, seed, select=False), cluster).run()

@@ -108,18 +108,24 @@ def read_held_out(
     listing: BoxListing, classes: Sequence[str], pixel_range: PixelRange | None = None
 ) -> tuple[str, Scenes, list[str], list[str], str]:
     """Reads the scenes to score. Returns the split's name, the scenes, notes, skipped images and the labels' source."""
-    labels, known = listing.read(), ClassNames(classes)
-    names = Counter(shape.label for drawn in labels.drawn.values() for shape in drawn.shapes)
-    # A bare number is no position here: the model's classes are sorted by name, whatever order its data had.
-    usable = [name for name in names if name in classes or not name.isdecimal()]
-    index = {name: number for name in usable if (number := known.index(name)) is not None}
-    reader, unrecognised = _Reader(listing, labels, index, pixel_range), sorted(names.keys() - index.keys())
-    examples, count = ", ".join(map(repr, unrecognised[:3])), sum(names[name] for name in unrecognised)
-    labels.anomalies[f"Boxes left out as the model has no class such as {examples}"] = count
+    labels = listing.read()
+    reader = _Reader(listing, labels, known_classes(labels, classes), pixel_range)
     split = next(filter(reader.has_boxes, ("test", "validation", "all")), None)
     if split is None or not _counted(scenes := reader.scenes(split)):
         raise TersaError(" ".join([*labels.notes, f"{listing.path} has no usable box of this model's classes."]))
     return split, scenes, labels.notes, reader.skipped, listing.source(labels)
+
+
+def known_classes(labels: Labels, classes: Sequence[str]) -> dict[str, int]:
+    """Matches the labels' names to a model's classes, and counts the boxes of the others."""
+    names = Counter(shape.label for drawn in labels.drawn.values() for shape in drawn.shapes)
+    # A bare number is no position here: a trained model's classes are sorted by name, whatever order its data had.
+    usable, known = [name for name in names if name in classes or not name.isdecimal()], ClassNames(classes)
+    index = {name: number for name in usable if (number := known.index(name)) is not None}
+    unrecognised = sorted(names.keys() - index.keys())
+    examples, count = ", ".join(map(repr, unrecognised[:3])), sum(names[name] for name in unrecognised)
+    labels.anomalies[f"Boxes left out as the model has no class such as {examples}"] = count
+    return index
 
 
 def _counted(scenes: Scenes) -> Scenes:

@@ -22,7 +22,7 @@ class Found:
     @classmethod
     def of(cls, rows: np.ndarray, preprocess: Preprocess, size: tuple[int, int], min_score: float = 0) -> "Found":
         rows = rows[(rows[:, SCORE] > 0) & (rows[:, SCORE] >= min_score)]
-        boxes = rows[:, BOX] * np.tile(np.divide(size, preprocess.crop[::-1]), 2)
+        boxes = to_picture(rows[:, BOX], preprocess, size)
         masks = None
         if rows[:, MASK].shape[1]:
             masks = [encoded(_pasted(small, box, size)) for small, box in zip(rows[:, MASK], boxes, strict=True)]
@@ -32,6 +32,18 @@ class Found:
         from pycocotools import mask as coco_mask  # a saved folder is served without it
 
         return (coco_mask.decode(mask).astype(bool) for mask in self.masks or [])
+
+
+def to_picture(boxes: np.ndarray, preprocess: Preprocess, size: tuple[int, int]) -> np.ndarray:
+    """Moves boxes from the input's pixels to those of a picture of this (width, height), and cuts them at its edges."""
+    corner, opposite = preprocess.frame(size).reshape(2, 2)
+    return ((boxes.reshape(-1, 2, 2) - corner) * (size / (opposite - corner))).clip(0, size).reshape(-1, 4)
+
+
+def to_input(boxes: np.ndarray, preprocess: Preprocess, size: tuple[int, int]) -> np.ndarray:
+    """The other way."""
+    corner, opposite = preprocess.frame(size).reshape(2, 2)
+    return (corner + boxes.reshape(-1, 2, 2) * ((opposite - corner) / size)).reshape(-1, 4)
 
 
 def encoded(mask: np.ndarray) -> dict[str, Any]:

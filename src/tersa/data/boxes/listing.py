@@ -11,6 +11,7 @@ from tersa.data.splits import split_named
 from tersa.errors import TersaError
 
 SETTINGS = {".yaml", ".yml"}
+CHOOSING = {".json", *SETTINGS}  # the files that may be passed in place of their folder
 LABEL_SUFFIXES = {".json", ".xml", ".txt", ".names", *SETTINGS}
 NOT_PHOTOS = {voc.MASKS, "SegmentationClass"}
 READERS: dict[str, Callable[[list[Path], ImageIndex], Labels]] = {
@@ -25,7 +26,7 @@ class BoxListing:
 
     def __init__(self, path: Path) -> None:
         self.path = self.root = path
-        self.chosen = path.is_file() and path.suffix.lower() in {".json", *SETTINGS}
+        self.chosen = path.is_file() and path.suffix.lower() in CHOOSING
         if self.chosen:
             self.root = path.absolute().parent
             self.root = self.root.parent if self.root.name.casefold() == "annotations" else self.root
@@ -58,8 +59,11 @@ class BoxListing:
         }
         return [name for name, files in found.items() if files]
 
-    def read(self) -> Labels:
-        """Every image with its labels, even if it has none, and its split if it has one."""
+    def read(self, with_background: bool = True) -> Labels:
+        """Every image with its labels, even if it has none, and its split if it has one.
+
+        `with_background` says that an image with no label file shows no object.
+        """
         if not self.formats:
             raise TersaError(
                 f"{self.path} has no boxes. A detector needs one folder with the images and their labels in it: Pascal "
@@ -71,17 +75,17 @@ class BoxListing:
                 " ".join(labels.notes)
                 + f" No label in {self.path} matches an image there. Pass the folder that holds both."
             )
-        if self.formats[0] != "COCO":  # which lists its images; the others write no file for an empty one
+        if with_background and self.formats[0] != "COCO":  # which lists its images; the others write no empty file
             folders = {image.parent for image in labels.drawn}
             for image in self.image_index.images:
                 if image not in labels.drawn and image.parent in folders:
                     labels.drawn[image] = Drawn([])
                     labels.anomalies["Images with no label file, taken to show no objects"] += 1
-        if not self.chosen:
+        if with_background and not self.chosen:
             uncovered = len(self.image_index.images) - len(labels.drawn)
             labels.anomalies["Images left out as no labels cover them"] = uncovered
         labels.anomalies[f"Other formats here, left unread for the {self.formats[0]} labels"] = len(self.formats) - 1
-        by_folder = {image: split for image in labels.drawn if (split := self._folder_split(image))}
+        by_folder = {image: split for image in self.image_index.images if (split := self._folder_split(image))}
         labels.splits = by_folder | self._listed_splits() | labels.splits
         return labels
 

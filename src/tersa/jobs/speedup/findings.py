@@ -120,7 +120,8 @@ class Findings:
             "frontier": [self.trial(trial) for trial in self.found.trials if math.isfinite(trial.spent)],
             "reducers": [self.trial(trial) for trial in self.found.reducers if math.isfinite(trial.spent)],
             "classes": self.classes(),
-            "class_ious": self.task.class_rows(images.original, finished.outputs, images.labels),
+            "class_ious": [],
+            self.task.class_table: self.task.class_rows(images.original, finished.outputs, images.labels),
             "images": {
                 "own": own,
                 "labelled": int(labelled(images.labels).sum()),
@@ -192,7 +193,7 @@ class Findings:
 
     def quoted(self, quality: Quality) -> dict[str, Any]:
         """A drop on sample photos says little of the drop on the user's, so it is null."""
-        drops = [name for name in quality if name.endswith(("_drop", "flips", "_iou"))]
+        drops = [name for name in quality if name.endswith(("_drop", "flips", "_iou", "_boxes"))]
         return _plain(quality) | dict.fromkeys([] if self.job.splits.calibration.own else drops)
 
     def cost(self) -> dict[str, Any]:

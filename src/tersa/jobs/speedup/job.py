@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tersa.certify.evidence import Evidence
-from tersa.certify.sample import Offer, listing_of
+from tersa.certify.sample import Offer, examples_of, listing_of
 from tersa.data.images import Pictures
-from tersa.data.listing import Listing
 from tersa.deploy.result import Result
 from tersa.jobs.speedup.choices import Choices
 from tersa.jobs.speedup.drafting import make_drafts
@@ -47,6 +46,7 @@ def speedup(
     min_neighbours: float | None = None,
     min_recall: float | None = None,
     min_speedup: float | None = None,
+    min_score: float | None = None,
     batch: int = 1,
     reducer: str | None = None,
     draft: "bool | Model" = True,
@@ -71,7 +71,7 @@ def speedup(
     `near_copies` is "keep" if future images will look like these, as from a fixed camera, or "merge" if they will not.
     `task` says what the outputs mean. For multilabel, regression and segment, `max_drop` is in flips, and in points of
     R² and of mean IoU. True masks and values count as labels, and `masks`, `ignore` and `reduce_labels` are as for
-    `evaluate`.
+    `evaluate`. For a detector it is in points of mAP50, and `min_score` is the score from which you use a box.
     `weights` is a checkpoint for the named architecture. `classes` names the outputs, or makes CLIP a classifier.
     `resize`, `crop`, `mean` and their like each change a part of the preprocessing, and `preprocess` all of it.
     `target` is the runtime that the model is made for, and timed and certified in.
@@ -85,7 +85,7 @@ def speedup(
     request = Request.of(Call(speedup, dict(locals())))
     with request.running(), whole_job() as bar:
         listed = None if images is None else listing_of(images)
-        subject = import_subject(request, listed.pictures if isinstance(listed, Listing) else listed or [])
+        subject = import_subject(request, examples_of(listed))
         offer = Offer.of(listed, subject.task)
         expected = outline(request, subject, offer)
         plan = expected.described(time.monotonic() - request.started)

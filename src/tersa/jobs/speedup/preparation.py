@@ -58,7 +58,7 @@ def prepare(request: Request, subject: Subject, offer: Offer) -> Job:
     """Draws and splits the images, runs the original on them, and checks their labels."""
     check_options(request, subject)
     one_stage, no_draft = cascade_limits(request, subject)
-    student = Student.of(subject.draft) if subject.draft else None
+    student = Student.of(subject.draft, subject.task) if subject.draft else None
     origin = origin_of(subject.kind, subject.original)
     work = Work(origin.probe, request.folder, request.resume)
     if len(subject.task.spec.output_shape) > 1:  # each task keeps its own sample of a map
@@ -87,7 +87,7 @@ def prepare(request: Request, subject: Subject, offer: Offer) -> Job:
         drafting = None
     drafting, splits = with_answered_training(drafting, splits)
     builder.training = splits.training
-    baseline = request.target.baseline(subject.original)
+    baseline = _baseline(request, subject)
     aim = _aim(request, subject, splits, scorer, baseline)
     has_budget, calibrating = not request.min_speedup, len(splits.calibration)
     labels = splits.labels_of(splits.held_back, scorer.budget)
@@ -102,6 +102,13 @@ def prepare(request: Request, subject: Subject, offer: Offer) -> Job:
 def machine_of(request: Request) -> dict[str, Any]:
     """Describes where the model will be timed."""
     return describe_machine(find_device(request.target.device), request.threads)
+
+
+def _baseline(request: Request, subject: Subject) -> Run:
+    """A canvas is larger than most of the original's own inputs, so there the original is timed on a part of it."""
+    run, (height, width) = request.target.baseline(subject.original), subject.usual_size
+    is_usual = subject.usual_size == subject.original.spec.preprocess.crop
+    return run if is_usual else lambda pixels: run(pixels[..., :height, :width])
 
 
 def _split(request: Request, subject: Subject, sample: Sample, work: Work) -> tuple[Splits, OriginalOutputs, Builder]:

@@ -77,6 +77,8 @@ class Request:
             refuse_options(
                 "--plain-int8 only rounds the model", reducer=given["reducer"], recover=given["recover"], **others
             )
+        if given["min_score"] is not None and not 0 < given["min_score"] < 1:
+            raise TersaError(f"min-score must be between 0 and 1, not {given['min_score']}.")
         _check_min_speedup(given["min_speedup"], bool(limits))
         check_batch_and_threads(given["batch"], given["threads"])
         check_task(Usage(**given["described"]).task)

@@ -15,6 +15,7 @@ from tersa.jobs.speedup.cascade.stages import observer
 from tersa.kinds.footprint import resident_mb
 from tersa.models.any_spec import AnySpec, signature_of
 from tersa.models.cascade import Cascade
+from tersa.models.network_spec import USUAL_SCORE
 from tersa.models.outputs import OutputActivation
 from tersa.models.spec import Spec
 from tersa.models.traced_spec import TracedSpec
@@ -51,6 +52,7 @@ def _spec(builder: Builder, design: Design) -> AnySpec:
             output_shape=whole.output_shape,
             labels=whole.labels,
             task=whole.task,
+            min_score=getattr(whole, "min_score", USUAL_SCORE),
             parameters=sum(weight.numel() for weight in draft.module.parameters()),
             gmacs=draft.gmacs,
             draft_alone=True,

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +15,7 @@ from tersa.adapt.probabilities import in_logits
 from tersa.adapt.source import FunctionModule, Original
 from tersa.adapt.wrapped import Split, split_around_backbone
 from tersa.certify.budget import Tolerance
+from tersa.data.boxes.canvas import canvas_for, own_sizes, usual_size
 from tersa.deploy.result import checked_size
 from tersa.errors import TersaError, Unsupported
 from tersa.graph.from_module import trace_module
@@ -25,9 +27,15 @@ from tersa.models.outputs import OutputActivation
 from tersa.models.picture import Picture
 from tersa.models.spec import Reduction, Step, Wrapper
 from tersa.models.vit import ViT
+from tersa.options import refuse_options
 from tersa.progress import notice
 from tersa.tasks import find_task, introduced
 from tersa.tasks.base import InferenceTask
+
+OTHER_ENDS = (
+    "The new file is not called as the original is. It takes `pixel_values`, and gives `detections` of shape "
+    "(batch, 300, 6), with no further suppression to do: xmin, ymin, xmax, ymax, score and class, in its own pixels."
+)
 
 
 class Imported(NamedTuple):
@@ -49,6 +57,7 @@ class Subject:
     task: InferenceTask
     tolerance: Tolerance
     draft: Kind | None  # the model that the user named for that
+    usual_size: tuple[int, int]  # of the original's own input, where that varies with the picture
 
     @property
     def tier(self) -> int:
@@ -80,14 +89,31 @@ def import_subject(request: Request, examples: Sequence[Picture]) -> Subject:
     task = introduced((original.stated(activation=activation) if activation else original).spec, kind.given.task)
     tolerance = task.tolerance(request.limits)
     preprocess = task.spec.preprocess.with_range(read_pixel_range(given["pixel_range"]))
+    sizes = own_sizes(examples if preprocess.varies else (), preprocess)
+    if preprocess.varies:
+        preprocess = preprocess.on_canvas(canvas_for(sizes))
+        original = original.noting(_canvas_note(preprocess.crop, sizes))
     stated = {"task": task.name, "labels": task.labels, "preprocess": preprocess}
-    original = original.stated(**stated)
+    original = _with_min_score(original.stated(**stated), given["min_score"])
     vit = vit and ViT.from_weights(vit.spec.model_copy(update=stated), vit.state_dict())
     task = type(task)(original.spec, task.basis)
     task.read_labels_as(request.label_options)
-    subject = Subject(kind, original, vit, explanation, activation, task, tolerance, draft)
+    subject = Subject(kind, original, vit, explanation, activation, task, tolerance, draft, usual_size(sizes))
     notice(f"Tier {subject.tier}. {explanation}")
     return subject
+
+
+def _canvas_note(canvas: tuple[int, int], sizes: np.ndarray) -> str:
+    text = f"The original gives each picture a size of its own, and the new file takes only {canvas[0]}×{canvas[1]}"
+    if (sizes == canvas).all():
+        return f"{text}, as these pictures have. Any other is padded or shrunk to that."
+    return f"{text}. Pictures are padded or shrunk to that, and what this costs counts against the budget."
+
+
+def _with_min_score(original: Original, min_score: float | None) -> Original:
+    if not original.spec.detects:
+        refuse_options("it is for detectors", min_score=min_score)
+    return original if min_score is None else original.stated(min_score=min_score)
 
 
 def import_model(kind: Kind) -> Imported:
@@ -101,6 +127,9 @@ def import_model(kind: Kind) -> Imported:
         original = kind.original()
         checked_size(original.spec)
     task = find_task(original.spec, kind.given.task)
+    if original.spec.detects:
+        explanation = "It is a detector, which allows int8, a lower resolution and a draft."
+        return Imported(original if original.library == "tersa" else original.noting(OTHER_ENDS), None, explanation)
     activation = original.spec.activation if task.decides else None
     if activation:
         if activation.endswith("softmax") and task.classes is None:

@@ -39,6 +39,7 @@ from tersa.kinds import Model
 from tersa.measure.drift import Profile
 from tersa.measure.machine import describe_machine
 from tersa.models.devices import find_device, torch_threads
+from tersa.models.spec import Run
 from tersa.options import check_batch_and_threads, public_name
 from tersa.progress import notice, showing_progress
 from tersa.report.calls import Call
@@ -105,7 +106,7 @@ def verify(
         given = None if labels is None else read_labels(Path(labels), sample)
 
         notice(f"Running the original on {len(sample.images):,} images")
-        reference = partial(ImageSet.outputs, run=run, batch=original_batch(place), title="Running the original")
+        reference = partial(_original_outputs, run=run, batch=original_batch(place))
         sample = replace(sample, images=sample.images.answered_by(reference))
         noise_floor = task.noise_floor(sample.images, reference)
         del run, reference  # so that the two models are never in memory together
@@ -131,7 +132,8 @@ def verify(
             "task": task.reported,
             "certificate": certificate,
             "quality": {name: asdict(x) for name, x in quality.items()},
-            "class_ious": task.class_rows(new.original, served.outputs, new.labels),
+            "class_ious": [],
+            task.class_table: task.class_rows(new.original, served.outputs, new.labels),
             "rare_classes": evidence.coverage.lacking_names,
             "drift": drift(shipped.profiles, now, task),
             **served.figures(shipped),
@@ -149,6 +151,10 @@ def verify(
             write_file(reports / "report.html", page.encode())
             review.write(reports, call.repeated(labels=SAVED_AS, progress=True))
     return report
+
+
+def _original_outputs(images: ImageSet, run: Run, batch: int) -> np.ndarray:
+    return images.for_the_original().outputs(run, batch, "Running the original")
 
 
 def _check_output(reports: Path, folder: Path) -> None:

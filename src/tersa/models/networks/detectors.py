@@ -11,11 +11,13 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 from torchvision.models.detection.fcos import FCOSHead
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
-from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign, nms
+from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 
+from tersa.models.detections import best_pairs, best_rows, clipped, picked, suppressed
 from tersa.models.hooks import watching
-from tersa.models.network_spec import DETECTIONS, MASK_SIDE, NetworkSpec
+from tersa.models.network_spec import DETECTIONS, LABEL, MASK_SIDE, SCORE, NetworkSpec
 from tersa.models.networks.base import Network
+from tersa.models.networks.static import two_stage_rows
 from tersa.nn.precision import full_precision
 
 Target = dict[str, Tensor]  # "boxes", "labels" and perhaps "masks", for one image
@@ -88,41 +90,22 @@ class Fcos(Detector):
 
     def loss(self, maps: list[Tensor], targets: list[Target]) -> Tensor:
         counts = [shape[1:].numel() for shape in self.shapes]
-        losses = self.heads.compute_loss(targets, self._outputs(maps), [self.anchors] * len(targets), counts)
+        losses = self.heads.compute_loss(targets, self.outputs(maps), [self.anchors] * len(targets), counts)
         return torch.stack(list(losses.values())).sum()
 
     def finish(self, maps: list[Tensor]) -> Tensor:
-        """Decodes boxes as torchvision does, but in shapes that no value changes, so that any batch exports."""
-        outputs = self._outputs(maps)
-        scores = (outputs["cls_logits"].sigmoid() * outputs["bbox_ctrness"].sigmoid()).flatten(1)
-        scores, chosen = scores.topk(min(CANDIDATES, scores.shape[1]))
-        places, labels = chosen // self.classes, chosen % self.classes
-        boxes = self.heads.box_coder.decode(outputs["bbox_regression"], self.anchors)
-        boxes = _rows(boxes, places).clamp_min(0).minimum(boxes.new_tensor(self.size[::-1] * 2))
-        scores, apart = scores.clamp_min(1e-9).sqrt(), boxes + (labels * (max(self.size) + 1))[..., None]
-        scores = scores * survivors(apart.detach(), scores.detach())
-        rows = torch.cat([boxes, scores[..., None], labels[..., None].to(boxes.dtype)], 2)
-        rows = _rows(rows * (scores[..., None] > 0), scores.topk(min(DETECTIONS, scores.shape[1])).indices)
-        return F.pad(rows, (0, 0, 0, DETECTIONS - rows.shape[1]))
+        return self.decoded(self.outputs(maps))
 
-    def _outputs(self, maps: list[Tensor]) -> dict[str, Tensor]:
+    def outputs(self, maps: list[Tensor]) -> dict[str, Tensor]:
         return {name: x.float() for name, x in self.heads.head(list(self.levels(maps).values())).items()}
 
-
-def _rows(table: Tensor, index: Tensor) -> Tensor:
-    return table.gather(1, index[..., None].expand(-1, -1, table.shape[2]))
-
-
-@torch.library.custom_op("tersa::survivors", mutates_args=())
-def survivors(boxes: Tensor, scores: Tensor) -> Tensor:
-    """Gives 1 to each box that non-maximum suppression keeps. As one operator, it can become ONNX's own."""
-    kept = torch.zeros_like(scores)
-    for image in range(len(scores)):
-        kept[image, nms(boxes[image], scores[image], OVERLAP)] = 1
-    return kept * (scores > LOWEST_SCORE)
-
-
-survivors.register_fake(lambda boxes, scores: torch.empty_like(scores))
+    def decoded(self, outputs: dict[str, Tensor]) -> Tensor:
+        """As torchvision does it, but for any batch at once."""
+        chances = outputs["cls_logits"].sigmoid() * outputs["bbox_ctrness"].sigmoid()
+        chances, places, labels = best_pairs(chances, CANDIDATES)
+        boxes = self.heads.box_coder.decode(outputs["bbox_regression"], self.anchors)
+        boxes, scores = clipped(picked(boxes, places), self.size), chances.clamp_min(1e-9).sqrt()
+        return best_rows(boxes, suppressed(boxes, scores, labels, OVERLAP, LOWEST_SCORE), labels)
 
 
 class MaskRcnn(Detector):
@@ -157,6 +140,9 @@ class MaskRcnn(Detector):
         return self._run(maps, [target | {"labels": target["labels"] + 1} for target in targets])[1]
 
     def finish(self, maps: list[Tensor]) -> Tensor:
+        if torch.compiler.is_exporting():
+            rows = two_stage_rows(self.heads, self.frames(1), self.levels(maps))
+            return torch.cat([rows[..., :LABEL], rows[..., LABEL:] - (rows[..., SCORE, None] > 0).float()], 2)
         tables = []
         for found in self._run(maps, None)[0]:
             columns = [found["boxes"], found["scores"][:, None], found["labels"][:, None] - 1]

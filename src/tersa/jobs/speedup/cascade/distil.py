@@ -60,7 +60,7 @@ class Imitation(Task):
     def oriented(self, images: ImageSet, among: list[Orientation], random: np.random.Generator) -> Iterator[View]:
         for picture, target in zip(images.pictures, images.original, strict=True):
             orientation = among[random.integers(len(among))]
-            yield turned(picture, *orientation), turned(target, *orientation) if self.head.map else target
+            yield turned(picture, *orientation), self.head.turned(target, *orientation)
 
     def cropped(self, views: list[View], random: np.random.Generator) -> Iterator[View]:
         """Draws a crop of each view. They share one size, from which the draft resizes them."""
@@ -69,25 +69,29 @@ class Imitation(Task):
         size = np.ceil(whole * random.uniform(self.head.smallest_crop, 1)).astype(np.int64)
         for picture, target in views:
             start = random.integers(whole - size + 1)
-            in_pixels, in_cells = (tuple(map(slice, unit * start, unit * (start + size))) for unit in (cell, 1))
-            yield picture[in_pixels], target[in_cells] if self.head.map else target
+            yield (
+                picture[tuple(map(slice, cell * start, cell * (start + size)))],
+                self.head.cropped(target, start, size),
+            )
 
     def loss(self, model: Draft, batch: tuple[Tensor, Tensor]) -> Tensor:
         pixels, targets = batch
         for layer in self.frozen:
             layer.eval()
-        return self.head.loss(model, model.raw_output(model.resized(pixels)).float(), targets)
+        return self.head.loss(model, model.raw_output(model.resized(pixels)), targets)
 
     def parameter_groups(self, model: Draft) -> list[dict[str, Any]]:
         rate = BATCH_NORM_RATE if not isinstance(model.trunk, ViT) and model.trunk.batch_norms() else RATE
-        parts = [(model.trunk, rate), *([(model.decoder, DECODER_RATE)] if model.decoder else [])]
+        new = set(model.new_layers.parameters())
         return [
             {
-                "params": [x for name, x in part.named_parameters() if decays(name, x) == decay],
-                "lr": rate,
+                "params": [
+                    x for name, x in model.learner.named_parameters() if (x in new, decays(name, x)) == (is_new, decay)
+                ],
+                "lr": DECODER_RATE if is_new else rate,
                 "weight_decay": 0.02 * decay,
             }
-            for part, rate in parts
+            for is_new in ([False, True] if new else [False])
             for decay in (True, False)
         ]
 

@@ -48,7 +48,11 @@ class Student:
     model: Network | ViT
 
     @classmethod
-    def of(cls, kind: Kind) -> "Student":
+    def of(cls, kind: Kind, task: InferenceTask) -> "Student":
+        if kind.gives == "boxes" and not task.spec.detects:
+            raise TersaError(f"{kind.name} is a detector, which cannot be this model's draft. Choose a backbone.")
+        if task.spec.detects and not kind.can_detect:
+            raise kind.cannot_serve("a CNN")
         return cls(kind.name, kind.student())
 
     @property
@@ -113,7 +117,7 @@ class Drafter:
             return None
         notice(f"The draft starts from {DEFAULT_DRAFT}. Tersa downloads it once (22 MB); --draft names another.")
         try:
-            return Student.of(resolve(DEFAULT_DRAFT))
+            return Student.of(resolve(DEFAULT_DRAFT), self.task)
         except TersaError:
             self.notes.append(
                 f"{DEFAULT_DRAFT} could not be downloaded, so it is not the draft. For a faster model, connect and "
@@ -133,18 +137,23 @@ class Drafter:
     def as_it_is(self, student: Student) -> list[Trained]:
         notice(f"{student.name} has the model's outputs already, so it needs no training")
         draft = shapes.as_it_is(student.model, self.task)
-        return [Trained(draft, student.name)] if draft else []
+        return [Trained(self.calibrated(draft), student.name)] if draft else []
+
+    def calibrated(self, draft: Draft) -> Draft:
+        images = self.scorer.images
+        self.head.calibrate(draft.eval(), images.batches(8, "Running a draft"), images.original)
+        return draft
 
     def distilled(self, student: Student, training: ImageSet, certifying: np.ndarray, labelled: bool) -> list[Trained]:
         """The draft, and copies that go on to learn smaller pictures. Those are faster, but change more answers."""
         minutes, drafts = float(self.minutes or DEFAULT_MINUTES), list[Trained]()
-        key = f"{student.key} for {self.task.name} in {minutes}{' with labels' * labelled}"
+        key = f"{student.key} for {self.task.name} in {minutes}{' with labels' * labelled}{self.head.key}"
         try:
             draft, learnt = shapes.with_new_head(student.model, self.task), training.groups[:0]
             for size, share in enumerate(LABELLED_SHARES if labelled else SHARES):
                 phase = Phase(f"{key}, size {size}", student.name, training, certifying, share * minutes, labelled)
                 learnt, facts = self.train(draft, learnt, phase)
-                drafts.append(Trained(draft, f"{student.name}, distilled", facts))
+                drafts.append(Trained(self.calibrated(draft), f"{student.name}, distilled", facts))
                 if not (smaller := shapes.smaller(draft, self.task)):
                     break
                 draft = smaller

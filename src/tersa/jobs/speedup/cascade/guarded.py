@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import accumulate, filterfalse
 from typing import Any
 
 import numpy as np
 
-from tersa.certify.bounds import Certificate, Condition
+from tersa.certify.bounds import Certificate, Condition, student_bound
 from tersa.certify.budget import EXACT, labelled
 from tersa.jobs.speedup.candidates import Candidate, Stage, one_stage, plan_stage
 from tersa.jobs.speedup.cascade.guards import FAMILIAR
@@ -16,9 +17,8 @@ from tersa.search.scorer import FASTER, Found, Scorer, Trial
 GUARDED = 2 * (1 - FAMILIAR)  # about the share of the images that one guard or the other stops
 TRULY_LOST = 0.25  # of what changes, as a guess where only the calibration set has labels
 FLATTERED = 3.0  # of the budget: what a draft may seem to lose, as the original may have learnt the held-back images
-SAFE = (
-    0.7  # of the budget: a plan with a higher bound is not tested before a draft that may pass, as it may end the test
-)
+SAFE = 0.7  # of the budget: a plan with a higher bound is not tested before a draft, as it may end the test
+SURELY = 0.99
 FALLBACK_SHARE = 0.5  # of the budget: the most that a rounded fallback may lose by itself
 
 
@@ -57,6 +57,17 @@ class Forecast:
             return excess
         return min(excess, SAFE) if self.labelled or self.is_promising(first) else excess
 
+    def slowest_first(self, drafts: list[Stage]) -> list[Stage]:
+        """A larger draft is usually the safer. So few images overrule that only where a faster one is surely better."""
+
+        def is_beaten(draft: Stage) -> bool:
+            count = len(self.scorer.images)
+            gaps = (losses[one][:count] - losses[draft][:count] for one in drafts if one.time < draft.time)
+            return any(student_bound(gap, SURELY) < 0 for gap in gaps)
+
+        losses = {one: self.drop(one).losses for one in drafts}
+        return sorted(filterfalse(is_beaten, drafts), key=lambda one: -one.time)
+
     def fallback(self, found: Found) -> Stage:
         """The guards send it every unusual image, so it must be well within the budget by itself."""
         exact, *others = (plan_stage(self.scorer, one, in_cascade=True) for one in found.trials if _is_whole(one))
@@ -89,17 +100,18 @@ class Forecast:
 def guarded_cascades(forecast: Forecast, found: Found, drafts: list[Stage], has_budget: bool) -> list[Candidate]:
     """The first is the exact plan. Each of the others is the safest that is faster than the one before."""
 
-    def by_loss(candidate: Candidate) -> float:
-        return forecast.spent(candidate.stages[0])
+    def rank(candidate: Candidate) -> tuple[float, float]:
+        return forecast.risk(candidate) * has_budget, forecast.spent(candidate.stages[0])
 
     fallback = forecast.fallback(found)
-    exact, *others = one_stage(forecast.scorer, found.pareto_front)
-    others += [
-        Candidate((one, fallback), (0.0,), one.time + GUARDED * fallback.time, forecast.spent(one)) for one in drafts
+    exact, *plans = one_stage(forecast.scorer, found.pareto_front)
+    cascades = [
+        Candidate((one, fallback), (0.0,), one.time + GUARDED * fallback.time, forecast.spent(one))
+        for one in forecast.slowest_first(drafts)
     ]
-    others.sort(key=by_loss)
+    ranks = [*map(rank, plans), *accumulate(map(rank, cascades), max)]
     order = [exact]
-    for candidate in sorted(others, key=forecast.risk) if has_budget else others:
+    for _, candidate in sorted(zip(ranks, plans + cascades, strict=True), key=lambda pair: pair[0]):
         if candidate.time <= FASTER * order[-1].time:
             order.append(candidate)
     return order

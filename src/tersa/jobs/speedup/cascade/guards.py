@@ -57,8 +57,9 @@ def _limit(scores: np.ndarray) -> float:
     if (len(scores) + 1) * (1 - FAMILIAR) >= 1:
         return float(np.quantile(scores, FAMILIAR, method="weibull"))
     start = np.quantile(scores, 1 - TAIL)
-    mean_excess = (scores[scores >= start] - start).mean()
-    return float(start + mean_excess * np.log(TAIL / (1 - FAMILIAR)))
+    excesses = scores[scores >= start] - start
+    # The predictive quantile, which allows for the error in their mean.
+    return float(start + excesses.sum() * ((TAIL / (1 - FAMILIAR)) ** (1 / len(excesses)) - 1))
 
 
 def guarded_margins(uncertainties: np.ndarray, limits: Limits) -> np.ndarray:

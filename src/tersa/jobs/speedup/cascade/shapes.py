@@ -10,6 +10,7 @@ from torch import Tensor
 from tersa.models.build import new_network
 from tersa.models.draft import COARSEST_STRIDE, Draft
 from tersa.models.networks.base import Network, carry_over
+from tersa.models.networks.detectors import Fcos
 from tersa.models.positions import resampled_places
 from tersa.models.preprocess import Preprocess
 from tersa.models.rebuild import at_image_size, rebuilt
@@ -18,11 +19,14 @@ from tersa.models.vit import ViT
 from tersa.tasks.base import InferenceTask
 
 SHORTEST_SIDE = 32  # of a draft that is distilled
+DETECTOR_STRIDE = 32
 TAPS = 3  # of a ViT's blocks, that the guards read
 
 
 def as_it_is(model: Network | ViT, task: InferenceTask) -> Draft | None:
     """Makes a draft of the model unchanged, if it has as many outputs as the original."""
+    if model.spec.detects or task.spec.detects:
+        return _around(model, task) if isinstance(model, Fcos) and model.labels == task.labels else None
     if not task.spec.outputs or model.spec.outputs != task.spec.outputs or getattr(model.spec, "clca", None):
         return None
     return _around(model, task)
@@ -32,8 +36,8 @@ def with_new_head(model: Network | ViT, task: InferenceTask) -> Draft:
     """Makes a draft at a smaller input, with a head of zeros for the original's outputs."""
     head = task.draft_head()
     limits = head.longest_side, max(task.spec.preprocess.crop), max(model.preprocess.crop)
-    student = _resized(model, task, min(limits[:2] if head.map else limits))
-    for name, weight in () if head.map else student.named_parameters():
+    student = _resized(model, task, min(limits[:2] if head.dense else limits))
+    for name, weight in () if head.dense else student.named_parameters():
         if name.startswith(("head.",) if isinstance(student, ViT) else student.classifier_names()):
             weight.detach().zero_()
     return _around(student, task)
@@ -49,7 +53,8 @@ def smaller(draft: Draft, task: InferenceTask) -> Draft | None:
 
 def _resized(model: Network | ViT, task: InferenceTask, longest: int) -> Network | ViT:
     """A copy with the original's outputs, or with no head if a decoder gives those."""
-    labels, unit = (None, COARSEST_STRIDE) if task.draft_head().map else (task.labels, 1)
+    head = task.draft_head()
+    labels, unit = (None, COARSEST_STRIDE) if head.map else (task.labels, DETECTOR_STRIDE if head.detects else 1)
     if isinstance(model, ViT):
         patch = max(model.spec.architecture.patch_size)
         spec = _changed(at_image_size(model.spec, max(longest // patch, 1) * patch), outputs=task.spec.outputs)
@@ -59,7 +64,8 @@ def _resized(model: Network | ViT, task: InferenceTask, longest: int) -> Network
     crop = task.spec.preprocess.crop
     height, width = (max(unit * round(side * longest / max(crop) / unit), SHORTEST_SIDE) for side in crop)
     preprocess = model.preprocess if model.spec.mixing else _at_size(model.preprocess, (height, width))
-    network = new_network(model.spec.model_copy(update={"labels": labels, "preprocess": preprocess}))
+    detector = {"head": "fcos", "masks": False, "task": None} if head.detects else {}
+    network = new_network(model.spec.model_copy(update={"labels": labels, "preprocess": preprocess} | detector))
     carry_over(model, network)
     return network
 
@@ -94,6 +100,8 @@ def _around(model: Network | ViT, task: InferenceTask) -> Draft:
         reduction = model.spec.reduction.model_copy(update={"shortcut": depth > 1 and not task.draft_head().map})
         trunk = model.spec.model_copy(update={"reduction": reduction})
         return _draft(trunk, _early_blocks(model), model.state_dict(), task)
+    if isinstance(model, Fcos):
+        return _draft(model.spec, tuple(model.taps), model.state_dict(), task)
     modules = {name for name, _ in model.backbone.named_modules()}
     levels = dict.fromkeys(level["module"] for level in getattr(model.backbone, "feature_info", []))
     return _draft(model.spec, tuple(name for name in [*levels][:-1] if name in modules), model.state_dict(), task)

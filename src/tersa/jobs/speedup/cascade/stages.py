@@ -78,7 +78,7 @@ def _answers(scorer: Scorer, built: Built, draft: Draft, images: ImageSet) -> tu
         outputs = scorer.builder.task.scored(pixels, draft.finished(torch.from_numpy(seen.raw)).numpy())
         return np.concatenate([outputs.reshape(len(rows), -1), seen.uncertainties], 1)
 
-    key = f"{built.digest}{draft.spec.scale or ''}"
+    key = f"{built.digest}{draft.spec.scale or draft.spec.score_power or ''}"
     rows = scorer.local.outputs(key, replace(images, scored=scored), lambda: built.runtime, 8, "Running a draft")
     like = scorer.images.original
     return rows[:, :-UNCERTAINTIES].reshape(-1, *like.shape[1:]).astype(like.dtype), rows[:, -UNCERTAINTIES:]

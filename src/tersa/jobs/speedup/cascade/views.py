@@ -26,7 +26,7 @@ def orientations(teacher: Reference, images: ImageSet, head: Head, budget: Budge
     def keeps(mirrored: bool, turns: int) -> bool:
         pictures = [turned(picture, mirrored, turns) for picture in some.pictures]
         views = ImageSet.of(pictures, images.preprocess, scored=images.scored)
-        expected = np.stack([turned(one, mirrored, turns) for one in some.original]) if head.map else some.original
+        expected = np.stack([head.turned(one, mirrored, turns) for one in some.original])
         return head.alike(expected, teacher(views), budget)
 
     some, (height, width) = images[:ASKED_IMAGES], images.preprocess.crop
