@@ -5,6 +5,7 @@
 import os
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -17,8 +18,12 @@ import torch
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_dynamic, quantize_static
 from onnxruntime.transformers.optimizer import optimize_model
 
+from tersa.adapt.detectors.detr import query_rows
 from tersa.adapt.source import FunctionModule
 from tersa.graph.session import Session
+from tersa.models.networks.detectors import Fcos
+
+FCOS_OUTPUTS = "cls_logits", "bbox_regression", "bbox_ctrness"
 
 
 class Reader(CalibrationDataReader):
@@ -27,6 +32,30 @@ class Reader(CalibrationDataReader):
 
     def get_next(self):
         return next(self.batches, None)
+
+
+def before_decoding(original):
+    """A peer gets only a detector's network. The function that decodes its boxes is not timed, which favours it."""
+
+    def of_fcos(raw):
+        parts = torch.from_numpy(raw).split([module.classes, 4, 1], 2)
+        return module.decoded(dict(zip(FCOS_OUTPUTS, parts, strict=True))).numpy()
+
+    def of_detr(raw):
+        logits, boxes = torch.from_numpy(raw).split([raw.shape[2] - 4, 4], 2)
+        return query_rows(
+            logits, boxes, original.spec.preprocess.crop, logits.shape[2] > len(original.spec.labels)
+        ).numpy()
+
+    def joined(outputs, names):
+        return torch.cat([outputs[name] for name in names], 2)
+
+    module = original.module
+    if not original.spec.detects:
+        return original, lambda outputs: outputs
+    if isinstance(module, Fcos):
+        return replace(original, forward=lambda fcos, x: joined(fcos.outputs(fcos.features(x)), FCOS_OUTPUTS)), of_fcos
+    return replace(original, forward=lambda detr, x: joined(detr(x), ["logits", "pred_boxes"])), of_detr
 
 
 def exported_peers(source, calibration, threads):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from peers import exported_peers
+from peers import before_decoding, exported_peers
 from unseen import private_report, search_images, unseen_images
 
 import tersa
@@ -29,6 +29,7 @@ from tersa.tasks import find_task
 THREADS, CALIBRATION_IMAGES, ROUNDS = 2, 48, 7
 TIMED_IMAGES, FEW = 400, 8  # for a cascade, and for a model whose time does not depend on the image
 NEAR = 0.01  # the cosine distance within which an embedding counts as unchanged
+TRUE_DROPS = "measured_drop", "true_iou_drop", "true_r2_drop", "true_map_drop"
 COLUMNS = {
     "lead": "Lead over the peer",
     "peer": "The fastest int8 peer",
@@ -44,7 +45,8 @@ class Comparison:
     """One model's peers, for any number of its folders."""
 
     def __init__(self, original, calibration):
-        self.peers = exported_peers(original, calibration, THREADS)
+        network, self.decode = before_decoding(original)
+        self.peers = exported_peers(network, calibration, THREADS)
         self.exact = self.peers["ONNX Runtime fp32"]
         rounded = {name: Sweep(run, [calibration.batch(1)]) for name, run in self.peers.items() if "int8" in name}
         timings = time_interleaved(rounded, ROUNDS)
@@ -68,7 +70,7 @@ class Comparison:
         for folder, model in models.items():
             outputs = images.outputs(model.session, batch, folder.name)
             quality = budget.quality(original, outputs, images.labels)
-            drop = next(filter(None, map(quality.get, ("measured_drop", "true_iou_drop", "true_r2_drop"))), None)
+            drop = next(filter(None, map(quality.get, TRUE_DROPS)), None)
             rows[folder] = {
                 "lead": f"{timings.speedup(str(folder), over=peer):.2f}",
                 "peer": f"{peer.replace(' int8', '')}, {timings.milliseconds(peer).value / batch:.1f} ms",
@@ -82,7 +84,7 @@ class Comparison:
 
     def run_once(self, run, images):
         if (key := (run, images.key)) not in self.outputs:
-            self.outputs[key] = images.outputs(run, 1, "A peer")
+            self.outputs[key] = images.outputs(lambda pixels: self.decode(run(pixels)), 1, "A peer")
         return self.outputs[key]
 
     def slow_case(self, model, peer, batches):
@@ -103,11 +105,13 @@ def timed(run, pixels):
 
 
 def changes(task, budget, original, outputs, images):
-    """The share of the answers, of the vectors that move far, or of the pixels."""
+    """The share of the answers, of the vectors that move far, or of the pixels; or the mAP50 that is lost."""
     if task.decides:
         return f"{share_estimate(budget.gaps(original, outputs) <= 0):.1%}"
     if task.name == "embedding":
         return f"{share_estimate(1 - fidelity.cosine(original, outputs) > NEAR):.1%}"
+    if task.name == "detect":
+        return f"{budget.quality(original, outputs, images.labels)['map_drop']:.1f} points"
     same = budget.quality(original, outputs, images.labels).get("same_pixels")
     return f"{1 - same.value:.1%}" if same else ""
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 from cells_models import decoder_segmenter
 from speedup import CALIBRATION_IMAGES, COLUMNS, THREADS, Comparison, print_table, quiet
-from suite_rows import CNNS, ROWS, model_of, true_labels
+from suite_rows import ROWS, TRAINED, model_of, true_labels
 from unseen import private_report, search_images, unseen_images
 
 import tersa
@@ -55,6 +55,15 @@ def lay_out_images(data, home):
         copy_images(home / name, {file.name: file for file in some})
     leaves = {f"{label}/{name}": data / "leaves-unlabelled" / name for name, label in true_labels(home).items()}
     copy_images(home / "other-leaves", leaves)
+    for folder, splits in {"given": ["train", "val"], "test": ["test"]}.items():
+        copy_images(home / "boxes" / folder, dict(cells_with_boxes(data / "cells", splits)))
+
+
+def cells_with_boxes(cells, splits):
+    for split in splits:
+        for name in (cells / f"ImageSets/Main/{split}.txt").read_text().split():
+            yield f"{split}/{name}.jpg", cells / f"JPEGImages/{name}.jpg"
+            yield f"{split}/{name}.xml", cells / f"Annotations/{name}.xml"
 
 
 def make_model(name, data, home):
@@ -64,19 +73,9 @@ def make_model(name, data, home):
         python(data / "models/merge.py", home / name)
     elif name == "cells":
         python(HERE / "cells_models.py", data / "cells", home / name)
-    elif name in CNNS:
-        python(
-            "-m",
-            "tersa",
-            "train",
-            CNNS[name][0],
-            data / "leaves",
-            "-o",
-            home / name,
-            "--epochs",
-            CNNS[name][1],
-            "--resume",
-        )
+    elif name in TRAINED:
+        backbone, images, *options = TRAINED[name]
+        python("-m", "tersa", "train", backbone, data / images, "-o", home / name, *options, "--resume")
 
 
 def make_folder(name, home, place, source):

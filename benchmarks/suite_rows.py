@@ -16,9 +16,11 @@ import tersa
 
 THREADS = 2
 VIT, DINO, SIGLIP = "google/vit-base-patch16-224", "facebook/dinov2-small", "google/siglip-base-patch16-224"
-CNNS = {  # with their epochs
-    "leaves-resnet": ("timm/resnet50.a1_in1k", 5),
-    "leaves-convnext": ("timm/convnext_tiny.in12k_ft_in1k", 3),
+DETR = "facebook/detr-resnet-50"
+TRAINED = {  # with their backbones, their data and the options of `train`
+    "leaves-resnet": ("timm/resnet50.a1_in1k", "leaves", "--epochs=5"),
+    "leaves-convnext": ("timm/convnext_tiny.in12k_ft_in1k", "leaves", "--epochs=3"),
+    "cells-fcos": ("timm/resnet50.a1_in1k", "cells", "--image-size=640", "--epochs=6", "--batch=4"),
 }
 
 
@@ -66,6 +68,10 @@ ROWS = {
     "decoder-4": Row("The same, `--max-drop 4`", "cells/decoder", MASKS, TEST_MASKS, {"max_drop": 4}, "decoder"),
     "red-area": Row("The red cells' area, `--max-drop 3`", "cells/RBC", VALUES, TEST_VALUES, {"max_drop": 3}),
     "white-area": Row("The white cells' area, `--max-drop 3`", "cells/WBC", VALUES, TEST_VALUES, {"max_drop": 3}),
+    "fcos": Row("FCOS on the cells, `--max-drop 3`", "cells-fcos", "boxes/given", "boxes/test", {"max_drop": 3}),
+    "fcos-6": Row("The same, `--max-drop 6`", "cells-fcos", "boxes/given", "boxes/test", {"max_drop": 6}, "fcos"),
+    "detr": Row("DETR on photos, `--max-drop 5`", DETR, "photos", None, {"max_drop": 5}),
+    "detr-10": Row("The same, `--max-drop 10`", DETR, "photos", None, {"max_drop": 10}, "detr"),
 }
 
 

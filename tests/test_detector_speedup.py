@@ -29,6 +29,7 @@ from tersa.kinds import resolve
 from tersa.levers.resolution import Resolution
 from tersa.models.build import new_network
 from tersa.models.devices import as_run
+from tersa.models.networks.base import carry_over
 from tersa.models.preprocess import Preprocess
 
 WIDE = Preprocess(resize=(64, 96), crop=(64, 96), interpolation="bilinear", mean=(0,) * 3, std=(1,) * 3)
@@ -132,6 +133,17 @@ def test_a_lower_resolution_gives_boxes_in_the_inputs_pixels(detector):
     assert lever.size < (64, 96)
     np.testing.assert_allclose(rows[:, 0], as_run(builder.variant((lever,)).module)(pixels)[:, 0], atol=0.01)
     assert builder.task.budget({"max_drop": 1}, original, []).compared(original, rows).mean.after.mean() > 0.7
+
+
+@pytest.mark.parametrize(("head", "target"), [("mask-rcnn", "onnxruntime"), ("fcos", "portable"), ("fcos", "openvino")])
+def test_each_head_and_each_target_gives_the_boxes(detector, head, target):
+    model = tersa.load(detector, runtime="torch")
+    if head != "fcos":
+        trained, model = model, new_network(model.spec.model_copy(update={"head": head}))
+        carry_over(trained, model)
+    builder = builder_of(model, [np.asarray(shapes_scene(seed)[0]) for seed in range(201, 207)], target)
+    pixels = builder.images.batch(6)
+    assert builder.task.same_up_to_rounding(as_run(model)(pixels), builder.runtime(())(pixels))
 
 
 def test_the_reference_is_the_library_at_each_pictures_own_size(tmp_path):

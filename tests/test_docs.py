@@ -27,12 +27,14 @@ import tersa
 from tersa.adapt.language import fetch_tokenizer
 from tersa.cli.commands import app
 from tersa.jobs.study.design import read_design
+from tersa.models.attentions import ATTENTIONS
 from tersa.nn.reducers import REDUCERS
 
 # The later of two flags wins, so these shorten a command and leave the rest of it as written.
 SHORTER = {
     r"^(speedup|train|explain|export)": "--force",
     r"^speedup (google|my-vit)": "--reducer topk --max-drop 50",
+    r"^speedup cells": "--plain-int8",
     r"^verify": "--max-drop 90",
     r"^train": "--epochs 1 --precision fp32",
     r"^train (uniform|timm)": "--image-size 64",
@@ -133,22 +135,28 @@ def models_page(result, **_):
     assert (result.report["tier"], result.report["output_shape"]) == (2, [2])
 
 
-def reducers_page(by_rate, by_schedule, schedule, **_):
+def reducers_page(by_rate, by_schedule, schedule, any_size, **_):
+    assert_close(any_size(pixels(size=40)), by_rate(pixels(size=40)))
     assert by_rate.spec.reduction.schedule == (196, 196, 196, 137, 137, 137, 96, 96, 96, 67, 67)
     assert list(by_schedule.spec.reduction.schedule) == schedule
 
 
-def extending_page(**_):
+def extending_page(timings, model, Pooling, **_):
+    assert timings["layers"][1]["layer"] == "Pooling" and isinstance(model.blocks[0].attention, Pooling)
     reduction = tersa.load("leaves").spec.reduction
     assert (reduction.reducer, reduction.schedule) == ("longest", (4,))
 
 
-def reuse_page(model, backbone, folded, layer, **_):
+def reuse_page(model, backbone, folded, layer, theirs, ours, **_):
+    x = pixels(size=224)
+    assert theirs(x).shape == (2, 1000)
+    assert_close(tersa.load("reuse-vit")(x), ours.eval()(x), atol=1e-4, rtol=1e-4)
     assert_close(folded(pixels(size=64)), model(pixels(size=64)), atol=1e-4, rtol=1e-4)
     assert backbone.feature_info.reduction() == [16, 32, 64] and layer(torch.randn(2, 9, 64)).shape == (2, 9, 64)
 
 
-def csat_page(model, cache, messages, x, y, coefficients, **_):
+def csat_page(model, cache, messages, x, y, coefficients, vit, dino, **_):
+    assert vit(pixels(size=224)).shape == (2, 1000) and dino(pixels(size=168)).last_hidden_state.shape == (2, 145, 32)
     assert tersa.load("small-cache").config.tersa_compression["budget"] == 256
     assert len(messages) == 4 and cache.get_seq_length() > 80
     assert y.shape == x.shape and coefficients.shape == (2, 4, 100, 2 * 16)
@@ -166,6 +174,7 @@ def tlinformer_page(model, prompt, written, **_):
 def test_every_python_example_does_what_its_page_says(page, monkeypatch):
     monkeypatch.setattr("tersa.levers.tokens.SEARCHED_REDUCERS", ["topk"])
     monkeypatch.setitem(REDUCERS, "longest", REDUCERS["topk"])  # to be removed afterwards
+    monkeypatch.setitem(ATTENTIONS, "pooling", ATTENTIONS["mha"])
     for earlier in "fast-vit", "fast-vit.work", "leaves", "small-cache":
         shutil.rmtree(earlier, ignore_errors=True)
     exec("\n".join(blocks(page, "python")), names := {})

@@ -139,6 +139,20 @@ def test_a_vit_gets_another_attention_and_keeps_what_fits(vit, tmp_path, capfd, 
         tersa.reduce_tokens(tmp_path / "saved")
 
 
+@pytest.mark.parametrize("options", [{"decoder": "ista"}, {"phi": "clusters"}])
+def test_every_form_of_csat_exports(vit, tmp_path, options):
+    model = randomized(tersa.create_model(vit, attention="csat", pretrained=True, measurements=8, **options))
+    tersa.save(model, tmp_path / "saved")
+    assert_close(tersa.load(tmp_path / "saved")(pixels(3)), model(pixels(3)), **CLOSE)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_timms_model_exports_with_a_layer_in_it(layer):
+    model = timm_model(attn_layer=layer, depth=1)
+    expected = model(pixels())
+    assert_close(torch.onnx.export(model, (pixels(),), verbose=False)(pixels())[0], expected, **CLOSE)
+
+
 def test_a_name_of_timm_needs_no_download():
     model = tersa.create_model("test_vit", attention="csat", measurements=8, phi="segments", num_classes=3)
     assert model(pixels(size=160)).shape == (2, 3) and model.blocks[0].attention.layout.rows == 8

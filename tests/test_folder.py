@@ -149,6 +149,17 @@ def test_a_folder_of_format_14_keeps_its_letterbox_and_its_argmax(tmp_path):
     assert (row["mask"] == 2 - mask).mean() > 0.95 and row["shares"]["red"] == pytest.approx(1 / 3, abs=0.03)
 
 
+def test_a_folder_of_format_15_keeps_its_canvas_and_its_attention(tmp_path):
+    """Never regenerate the archive. It has a detector of any size, and a ViT with Reuse Attention."""
+    shutil.unpack_archive(SAVED / "format-15.tar.xz", tmp_path, filter="data")
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    best = tersa.Predictor(tmp_path / "boxes")([picture(3, (96, 40))])[0]
+    assert best == pytest.approx(expected["boxes"], abs=0.01)
+    for runtime in "torch", "fastest":
+        outputs = tersa.load(tmp_path / "reuse", runtime=runtime)(pixels())
+        np.testing.assert_allclose(outputs.detach(), expected["reuse"], atol=1e-4)
+
+
 def edit(**changes):
     return lambda content: json.dumps(json.loads(content) | changes).encode()
 

@@ -104,12 +104,12 @@ class Coverage:
         by_chance = even_share_by_chance(self.counts.sum(), len(self.counts))
         return self.surely_lacks(lacking[0]) and bool(self.counts[lacking[0]] < by_chance)
 
-    def surely_lacks(self, index: int) -> bool:
+    def surely_lacks(self, index: int, multiple: float = 1) -> bool:
         count = int(self.counts[index])
         at_most = (
             self.calibrating * clopper_pearson_bound(count, self.images, CONFIDENCE) if self.calibrating else count
         )
-        return at_most < self.needed
+        return at_most < multiple * self.needed
 
     @property
     def suspects(self) -> list[int]:
@@ -182,4 +182,4 @@ class EveryClass(Coverage):
         return self.shown
 
     def is_learnable(self, more_images: int) -> bool:
-        return True
+        return not any(self.surely_lacks(index, self.ceilings[index]) for index in self.lacking)

@@ -23,23 +23,31 @@ from tersa.graph.trace import traced
 TRACED_OPSET = 20  # the first with Gelu
 
 
-class _FourAxes(TorchFunctionMode):
-    """PyTorch's attention takes any leading axes, as windows need, and the exporter only a batch and heads."""
+class _PlainAttention(TorchFunctionMode):
+    """PyTorch's attention takes any leading axes, as windows need, and the exporter only a batch and heads.
+
+    After a boolean mask, the exporter also searches the whole map for NaN, so such a mask is made additive.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is not nn.functional.scaled_dot_product_attention or not args or args[0].ndim == 4:
-            return function(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if function is not nn.functional.scaled_dot_product_attention or not args:
+            return function(*args, **kwargs)
+        if (mask := kwargs.get("attn_mask")) is not None and mask.dtype == torch.bool:
+            kwargs = kwargs | {"attn_mask": torch.where(mask, 0.0, torch.finfo().min)}
+        if args[0].ndim == 4:
+            return function(*args, **kwargs)
         leading = args[0].shape[:-2]
 
         def flat(x: Any) -> Any:
             return x.expand(*leading, *x.shape[-2:]).reshape(1, -1, *x.shape[-2:]) if isinstance(x, Tensor) else x
 
-        mixed = function(*map(flat, args), **{name: flat(value) for name, value in (kwargs or {}).items()})
+        mixed = function(*map(flat, args), **{name: flat(value) for name, value in kwargs.items()})
         return mixed.reshape(*leading, *mixed.shape[-2:])
 
 
 def _exportable(module: nn.Module, x: Tensor) -> Tensor:
-    with _FourAxes():
+    with _PlainAttention():
         return module(x)
 
 

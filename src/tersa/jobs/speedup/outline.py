@@ -12,6 +12,7 @@ import numpy as np
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from tersa.adapt.detectors.detr import decoder_layers
 from tersa.adapt.running import original_run
 from tersa.certify.bounds import Certificate
 from tersa.certify.classes import even_share_by_chance
@@ -53,6 +54,7 @@ COSTS = {
     "search of tokens": (30, 1700, 0),
     "brief search of tokens": (30, 800, 0),
     "search of int8": (20, 700, 0),
+    "search of sizes": (80, 250, 100),
     "search behind a sure draft": (10, 0, 0),
     "resumed search": (15, 400, 0),
     "file": (22, 60, 25),
@@ -87,7 +89,8 @@ def outline(request: Request, subject: Subject, offer: Offer) -> Outline:
     task, probe, has_draft = subject.task, _probe(request, subject, offer), not cascade_limits(request, subject)[1]
     budget: Any = task.budget(subject.tolerance, probe.outputs, [])
     sizes = part_sizes(*offer.counts, budget.allowed_changes(probe.outputs) if has_draft else 0)
-    if task.classes and not even_share_by_chance(sizes.held_back + sizes.training, len(task.classes)):
+    classes = len(task.classes or ()) or task.spec.detects * len(task.labels or ())
+    if classes and not even_share_by_chance(sizes.held_back + sizes.training, classes):
         sizes = part_sizes(*offer.counts, 0)
 
     conditions = budget.conditions(probe.outputs, probe.outputs, task.unlabelled(len(probe.outputs)))
@@ -100,6 +103,7 @@ def outline(request: Request, subject: Subject, offer: Offer) -> Outline:
     tries = [] if not (searches or trains) else [request.target.rounding]
     if searches and request.fallback and not (request.plain_int8 or (trains and guarded and labelled)):
         tries += ["fewer tokens"] * (subject.tier < 3 and not subject.fitted) + ["a lower resolution"] * task.resizes
+        tries += ["fewer decoder layers"] * (decoder_layers(subject.original.module) > 1)
     borrowed = has_draft and searches and (task.spec.outputs == IMAGENET_CLASSES or subject.draft is not None)
     tries += ["a draft"] * (trains or borrowed)
     work = _Work(request, subject, sizes, probe, searches, trains, labelled)
@@ -200,5 +204,5 @@ class _Work:
         if self.trains and self.labelled:
             return self.cost("search behind a sure draft")
         if self.subject.tier == 3 or self.subject.fitted:
-            return self.cost("search of int8")
+            return self.cost("search of sizes" if self.subject.task.resizes else "search of int8")
         return self.cost("brief search of tokens" if self.trains and self.subject.task.decides else "search of tokens")

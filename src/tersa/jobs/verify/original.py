@@ -1,6 +1,7 @@
 """Finds the model that a folder was made from, and checks that it is still the same."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def find_original(
         raise TersaError(f"The original had the weights {origin.weights}. Name that file with --weights.")
     if origin and origin.classes:
         classes = classes or spec.labels
-    described = partial(
+    resolved = partial(
         resolve,
         _recorded(shipped) if model is None else model,
         task.spec.preprocess,
@@ -40,12 +41,8 @@ def find_original(
         output_name=origin.output_name if origin else None,
         task=task.name,
     )
-    kind = described(scores="probabilities" if spec.activation else origin.scores if origin else None)
     try:
-        try:
-            original = _described(kind)
-        except UnclearScores:  # the images that made the folder showed that they are logits
-            original = _described(kind := described(scores="logits"))
+        kind, original = _opened(resolved, "probabilities" if spec.activation else origin.scores if origin else None)
     except TersaError as error:
         raise TersaError(f"{error} Name the original of {shipped.folder} with --original.") from error
     if task.decides and original.spec.activation:
@@ -80,6 +77,13 @@ def _recorded(shipped: Shipped) -> str | Path:
         cause = f"no {origin.place} {origin.name} was found"
         cause = "was made from a module in Python" if origin.place == "memory" else cause
     raise TersaError(f"{shipped.folder} does not hold its original, and {cause}. Name it with --original.")
+
+
+def _opened(resolved: Callable[..., Kind], scores: str | None) -> tuple[Kind, Original]:
+    try:
+        return (kind := resolved(scores=scores)), _described(kind)
+    except UnclearScores:  # the images that made the folder showed that they are logits
+        return (kind := resolved(scores="logits")), _described(kind)
 
 
 def _described(kind: Kind) -> Original:

@@ -9,6 +9,7 @@ from tersa.errors import TersaError
 from tersa.nn.precision import full_precision, widened
 
 MAX_STEPS = 100_000
+SQUARINGS = 14
 
 
 class Decoder(nn.Module):
@@ -54,10 +55,21 @@ class Ista(Decoder):
     def iteration(self) -> tuple[Tensor, Tensor, Tensor]:
         with full_precision(self.dictionary):
             sensed = widened(self.sensing) @ widened(self.dictionary)
-            rate = torch.linalg.matrix_norm(sensed.detach(), 2, keepdim=True) ** -2
+            rate = _spectral_norm(sensed.detach()) ** -2
             feedback = torch.eye(sensed.shape[-1], device=sensed.device) - rate * sensed.mT @ sensed
         dtype = self.dictionary.dtype
         return (rate * sensed).to(dtype), feedback.to(dtype), (rate * self.sparsity).expand(self.steps, *rate.shape)
+
+
+def _spectral_norm(matrix: Tensor) -> Tensor:
+    """ONNX has no SVD. There, a high power of the Gram matrix leaves only the direction of its largest eigenvalue."""
+    if not torch.compiler.is_exporting():
+        return torch.linalg.matrix_norm(matrix, 2, keepdim=True)
+    power = gram = matrix @ matrix.mT
+    for _ in range(SQUARINGS):
+        power = power @ power
+        power = power / power.abs().amax((-2, -1), keepdim=True)
+    return ((gram @ power * power).sum((-2, -1), keepdim=True) / (power * power).sum((-2, -1), keepdim=True)).sqrt()
 
 
 class Lista(Decoder):

@@ -137,7 +137,11 @@ def _nearest_slots(keys: Tensor, bias: Tensor, count: int, mean: Tensor | float,
 def _slots(keys: Tensor, bias: Tensor, count: int, mean: Tensor | float, covariance: Tensor | None) -> Tensor:
     """Each row finds its cheapest partner among the heavier ones, and the cheapest of those links are made."""
     keys, seen, norms, weights = _weighed(keys, bias, mean, covariance)
-    entries, (weights, order) = keys.shape[2], weights.sort(dim=2, descending=True, stable=True)
+    entries = keys.shape[2]
+    # The exporter knows no stable sort, but ONNX's TopK is one.
+    weights, order = (
+        weights.topk(entries) if torch.compiler.is_exporting() else weights.sort(descending=True, stable=True)
+    )
     keys, seen, norms = (rows_at(x, order) for x in (keys, seen, norms[..., None]))
     lightness = (weights[..., :1] - weights).clamp_max(-LIGHTEST).exp()[..., None]
     costs = (-2 * seen @ keys.mT).add_(norms).add_(norms.mT).div_(lightness + lightness.mT)
