@@ -183,7 +183,7 @@ def forbid_repeats(monkeypatch):
         (drafts, "distil"),
         (drafts, "fit_ridge"),
         (draft_stages, "fit_guards"),
-        (reference, "reproduces"),
+        (reference, "gives_the_same"),
     ):
         monkeypatch.setattr(owner, name, lambda *_, name=name: pytest.fail(f"{name} was repeated"))
 

@@ -96,7 +96,7 @@ def test_another_machine_times_and_certifies_again_and_keeps_the_rest(again, dra
     monkeypatch.setattr(tokens, "_fit_planner", pytest.fail)
     assert "the timings" in " ".join(again(max_drop=3)["kept"]) and not timed
     monkeypatch.setattr(preparation, "describe_machine", lambda *given: describe(*given) | {"cpu": "Another"})
-    monkeypatch.setattr("tersa.jobs.speedup.reference.reproduces", pytest.fail)
+    monkeypatch.setattr("tersa.jobs.speedup.reference.gives_the_same", pytest.fail)
     monkeypatch.setattr(Runtime, "route", lambda *given: (lambda rows, flags: (1.0002 * rows, flags))(*ran(*given)))
     report, first = again(max_drop=3), private_report(drafted)
     assert len(timed) > 3 and report["budget_met"] and report["images"] == first["images"]

@@ -80,7 +80,7 @@ def home(tmp_path_factory, drafted, checkpoint, many_photos):
     with pytest.MonkeyPatch.context() as patch:
         quick_draft(patch)
         patch.setattr("tersa.jobs.speedup.shipping.resident_mb", lambda *_: 1.0)
-        patch.setattr("tersa.jobs.speedup.reference.reproduces", lambda *_: pytest.fail("The original ran again"))
+        patch.setattr("tersa.jobs.speedup.reference.gives_the_same", lambda *_: pytest.fail("The original ran again"))
         for target in "openvino", "portable":
             folder = copy_run(drafted, home / f"fast-{target}")
             tersa.speedup(checkpoint, many_photos, 6, reducer="topk", target=target, output=folder, resume=True)

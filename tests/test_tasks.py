@@ -109,7 +109,8 @@ def test_a_replaced_classifier_is_read_or_named(build, name):
 def test_each_task_gives_its_own_rows_and_explanation(tmp_path):
     model, file = centred("abc"), write(tmp_path / "a.png", picture())
     [logits] = outputs_of(model, [picture()])
-    rows = {name: next(tersa.predict(model, file, task=name)) for name in TASKS.keys() - {"features", "segment"}}
+    of_vectors = TASKS.keys() - {"features", "segment", "detect"}
+    rows = {name: next(tersa.predict(model, file, task=name)) for name in of_vectors}
     assert rows["classify"]["score"] == pytest.approx(np.exp(logits).max() / np.exp(logits).sum())
     assert rows["multilabel"]["score"] == pytest.approx(1 / (1 + math.exp(-logits.max())))
     assert set(rows["multilabel"]["labels"]) == {name for name, logit in zip("abc", logits, strict=True) if logit > 0}

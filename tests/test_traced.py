@@ -259,7 +259,7 @@ def test_the_work_serves_another_task(many_photos, tmp_path, quick_costs, monkey
     model = randomized(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2)))
     options = {"preprocess": PREPROCESS, "output": tmp_path / "fast", "resume": True}
     first = tersa.speedup(model, many_photos, task="regression", **options).report
-    monkeypatch.setattr("tersa.jobs.speedup.reference.reproduces", pytest.fail)
+    monkeypatch.setattr("tersa.jobs.speedup.reference.gives_the_same", pytest.fail)
     second = tersa.speedup(model, many_photos, task="multilabel", **options).report
     assert (
         first["images"] | {"label_source": ""} == second["images"] | {"label_source": ""}
