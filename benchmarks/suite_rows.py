@@ -69,9 +69,8 @@ ROWS = {
     "red-area": Row("The red cells' area, `--max-drop 3`", "cells/RBC", VALUES, TEST_VALUES, {"max_drop": 3}),
     "white-area": Row("The white cells' area, `--max-drop 3`", "cells/WBC", VALUES, TEST_VALUES, {"max_drop": 3}),
     "fcos": Row("FCOS on the cells, `--max-drop 3`", "cells-fcos", "boxes/given", "boxes/test", {"max_drop": 3}),
-    "fcos-6": Row("The same, `--max-drop 6`", "cells-fcos", "boxes/given", "boxes/test", {"max_drop": 6}, "fcos"),
+    "fcos-10": Row("The same, `--max-drop 10`", "cells-fcos", "boxes/given", "boxes/test", {"max_drop": 10}, "fcos"),
     "detr": Row("DETR on photos, `--max-drop 5`", DETR, "photos", None, {"max_drop": 5}),
-    "detr-10": Row("The same, `--max-drop 10`", DETR, "photos", None, {"max_drop": 10}, "detr"),
 }
 
 

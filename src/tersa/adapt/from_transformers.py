@@ -11,15 +11,17 @@ from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
 from tersa.adapt.checkpoints import rows_of
-from tersa.adapt.hub import from_pretrained
+from tersa.adapt.hub import from_pretrained, quietly
 from tersa.adapt.imagenet import default_labels, in_order
 from tersa.adapt.processors import pair
 from tersa.adapt.source import Weights
 from tersa.errors import TersaError, more_than_boxes
+from tersa.progress import notice
 
 # A checkpoint of one of these classes stands for its backbone.
 HEADLESS = "ForMaskedImageModeling", "ForPreTraining", "Backbone"
 WITH_BOXES_AND_MASKS = "DetrForSegmentation", "DetrForInstanceSegmentation"
+UNREAD = r"^pooler\.|mask_token|num_batches_tracked"  # weights that no output of ours depends on
 HEADS = "classifier", "classifier.1", "cls_classifier", "classifier.linear"
 
 
@@ -51,7 +53,8 @@ def model_class(name: str, config: dict[str, Any], classifies: bool = False) -> 
 
 def fetch(name: str, config: dict[str, Any]) -> nn.Module:
     """Loads a checkpoint from the hub or a folder."""
-    module, missing = fetch_partly(name, config)
+    with quietly():
+        module, missing = fetch_partly(name, config)
     if missing:
         raise TersaError(f"{name} has no weights for {missing[0]} and {len(missing) - 1} more. Save the whole model.")
     return module
@@ -65,6 +68,8 @@ def fetch_partly(
     module, loading = from_pretrained(
         kind, name, use_safetensors=True, dtype=torch.float32, output_loading_info=True, **options
     )
+    if unused := sorted(key for key in loading["unexpected_keys"] if not re.search(UNREAD, key)):
+        notice(f"Weights of {name} that go unused: {len(unused)}, such as {unused[0]}.")
     module.config.name_or_path = name  # with its revision, for the image processor
     return module, needed(module, [*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])])
 
@@ -73,7 +78,7 @@ def needed(module: Any, missing: list[str]) -> list[str]:
     """Returns those of the missing weights that the output depends on. It removes an untrained pooler."""
     if any(key.startswith("pooler.") for key in missing):
         module.pooler = None
-    return sorted(key for key in missing if not re.search(r"^pooler\.|mask_token|num_batches_tracked", key))
+    return sorted(key for key in missing if not re.search(UNREAD, key))
 
 
 def head_classes(weights: Weights) -> int | None:
