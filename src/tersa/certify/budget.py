@@ -1,5 +1,6 @@
 """What a certificate asks of a task's budget, and the options that set one."""
 
+from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -70,6 +71,22 @@ class DecisionBudget(LabelledBudget, Protocol):
 
     def disputed(self, original: np.ndarray, new: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Marks each image and output on which the models differ, with no label to say which is right."""
+
+
+@dataclass(frozen=True)
+class ClassMeanBudget:
+    """What the budgets on masks and on boxes share. The outputs have the form of labels already."""
+
+    max_drop: float
+
+    def can_fail(self, original: np.ndarray) -> bool:
+        return self.max_drop < 100
+
+    def allowed_changes(self, original: np.ndarray) -> float:
+        return self.max_drop / 100
+
+    def decisions(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs
 
 
 def is_known(labels: np.ndarray) -> np.ndarray:

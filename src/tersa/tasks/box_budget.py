@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tersa.certify.bounds import Condition
-from tersa.certify.budget import EXACT, Quality, labelled, truth_of
+from tersa.certify.budget import EXACT, ClassMeanBudget, Quality, labelled, truth_of
 from tersa.certify.classes import EveryClass
 from tersa.measure.box_matches import WAVERING, Matches, Precision, class_counts, overlaps, scoring
 from tersa.measure.intervals import mean_estimate
@@ -105,8 +105,7 @@ def _pseudo_values(precision: Precision, images: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class BoxBudget:
-    max_drop: float
+class BoxBudget(ClassMeanBudget):
     min_score: float  # from which a box is confident
     classes: int
 
@@ -138,15 +137,6 @@ class BoxBudget:
             quality["original_true_map"] = mean_estimate(true.before).within(0, 1)
             quality["true_map"] = mean_estimate(true.after).within(0, 1)
         return quality
-
-    def can_fail(self, original: np.ndarray) -> bool:
-        return self.max_drop < 100
-
-    def allowed_changes(self, original: np.ndarray) -> float:
-        return self.max_drop / 100
-
-    def decisions(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs
 
     def changed(self, original: np.ndarray, new: np.ndarray) -> list[int]:
         alone = self.compared(original, new)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tersa.certify.bounds import Condition, ratio_losses
-from tersa.certify.budget import EXACT, Quality, is_known, labelled, truth_of
+from tersa.certify.budget import EXACT, ClassMeanBudget, Quality, is_known, labelled, truth_of
 from tersa.certify.classes import EveryClass
 from tersa.measure.intervals import mean_estimate
 from tersa.measure.overlap import Overlap
@@ -16,10 +16,9 @@ STRAY = 1e-3  # of all pixels; a class with far fewer hardly guides the search
 
 
 @dataclass(frozen=True)
-class MaskBudget:
+class MaskBudget(ClassMeanBudget):
     """The mean is over the classes in the truth, and each is pooled over all of the images."""
 
-    max_drop: float
     classes: int
 
     def overlap(self, original: np.ndarray, new: np.ndarray) -> Overlap:
@@ -52,15 +51,6 @@ class MaskBudget:
             quality["original_true_iou"] = self.overlap(labels, original).mean_iou()
             quality["true_iou"] = self.overlap(labels, new).mean_iou()
         return quality
-
-    def can_fail(self, original: np.ndarray) -> bool:
-        return self.max_drop < 100
-
-    def allowed_changes(self, original: np.ndarray) -> float:
-        return self.max_drop / 100
-
-    def decisions(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs
 
     def changed(self, original: np.ndarray, new: np.ndarray) -> list[int]:
         ious = image_iou(overlap_of(original, new, self.classes))
