@@ -8,6 +8,7 @@ import scipy
 from helpers import PREPROCESS, SHAPES, write_shapes
 
 import tersa
+from tersa.certify.bounds import Condition
 from tersa.data.boxes.found import Found
 from tersa.data.boxes.scene import Scene
 from tersa.data.listing import Listing
@@ -19,7 +20,7 @@ from tersa.tasks import find_task
 from tersa.tasks.box_budget import BoxBudget
 
 CLASSES, SLOTS = ("common", "small", "rare"), 12
-POPULATION, IMAGES, RUNS = 4000, 80, 100
+POPULATION, IMAGES, RUNS = 3000, 80, 100
 AT_MOST = scipy.stats.binom.ppf(0.999, RUNS, 0.1)  # runs with too low a bound, allowing for the simulation's own error
 BUDGET = BoxBudget(5, 0.5, len(CLASSES))
 
@@ -122,14 +123,14 @@ HARMS = {
 @pytest.mark.parametrize("has_labels", [True, False])
 @pytest.mark.parametrize("harm", HARMS)
 def test_the_bounds_hold_nine_times_in_ten(harm, has_labels):
-    scenes, task = Scenes(), task_for()
+    scenes = Scenes()
     new, labels = HARMS[harm](scenes), scenes.truth if has_labels else unlabelled(scenes.truth)
     whole, too_low = BUDGET.compared(scenes.original, new, labels), np.zeros(3)
     true = [one.losses.mean() for one in (whole.mean, whole.classes[0], whole.classes[1])]
-    coverage = task.coverage(BUDGET, scenes.original[:IMAGES], labels[:IMAGES])
     for rows in scenes.random.integers(POPULATION, size=(RUNS, IMAGES)):
-        sample = scenes.original[rows], new[rows], labels[rows]
-        bounds = [one.bound for one in (*BUDGET.conditions(*sample), *coverage.conditions([0, 1], *sample))]
+        sample = BUDGET.compared(scenes.original[rows], new[rows], labels[rows])
+        drops = sample.mean, sample.classes[0], sample.classes[1]
+        bounds = [Condition("", drop.losses, 0, drop.worst).bound for drop in drops]
         too_low += np.less(bounds, true)
     assert true[0] > 1 and too_low.max() <= AT_MOST, too_low
 

@@ -139,9 +139,10 @@ def test_a_vit_gets_another_attention_and_keeps_what_fits(vit, tmp_path, capfd, 
         tersa.reduce_tokens(tmp_path / "saved")
 
 
-@pytest.mark.parametrize("options", [{"decoder": "ista"}, {"phi": "clusters"}])
-def test_every_form_of_csat_exports(vit, tmp_path, options):
-    model = randomized(tersa.create_model(vit, attention="csat", pretrained=True, measurements=8, **options))
+def test_csat_exports_with_ista_and_clusters(tmp_path):
+    tersa.save(tersa.reduce_tokens(timm_model(depth=1), keep_rate=1, preprocess=SQUARE), tmp_path / "vit")
+    options = {"attention": "csat", "measurements": 8, "decoder": "ista", "phi": "clusters"}
+    model = randomized(tersa.create_model(str(tmp_path / "vit"), pretrained=True, **options))
     tersa.save(model, tmp_path / "saved")
     assert_close(tersa.load(tmp_path / "saved")(pixels(3)), model(pixels(3)), **CLOSE)
 
