@@ -11,10 +11,10 @@ from torchvision.ops import nms
 from tersa.models.network_spec import DETECTIONS
 
 
-def best_rows(boxes: Tensor, scores: Tensor, labels: Tensor, most: int = DETECTIONS) -> Tensor:
+def best_rows(boxes: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
     """(B, DETECTIONS, 6), the best first. Rows of zeros follow those that have a score."""
     rows = torch.cat([boxes, scores[..., None], labels[..., None].to(boxes.dtype)], 2)
-    best = scores.topk(min(most, DETECTIONS, scores.shape[1])).indices
+    best = scores.topk(min(DETECTIONS, scores.shape[1])).indices
     rows = picked(rows * (scores[..., None] > 0), best)
     return F.pad(rows, (0, 0, 0, DETECTIONS - rows.shape[1]))
 

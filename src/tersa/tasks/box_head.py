@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tersa.certify.budget import Budget, truth_of
-from tersa.data.boxes.views import VISIBLE
+from tersa.data.boxes.views import VISIBLE, turned_corners
 from tersa.measure.box_matches import areas, scoring
 from tersa.models.draft import Draft
 from tersa.models.network_spec import BOX, LABEL, SCORE, USUAL_SCORE
@@ -47,11 +47,7 @@ class BoxHead(Head):
     def turned(self, target: np.ndarray, mirrored: bool, turns: int) -> np.ndarray:
         sides = np.array(self.size[::-1])
         corners = target[:, BOX].reshape(-1, 2, 2) / sides
-        if mirrored:
-            corners[..., 0] = 1 - corners[..., 0]
-        for _ in range(turns):
-            corners = np.stack([corners[..., 1], 1 - corners[..., 0]], -1)
-        return _with_boxes(target, np.sort(corners, 1) * sides)
+        return _with_boxes(target, turned_corners(corners, mirrored, turns) * sides)
 
     def cropped(self, target: np.ndarray, start: np.ndarray, size: np.ndarray) -> np.ndarray:
         """Its boxes become shares of the crop. One that is mostly outside is left out."""

@@ -24,6 +24,15 @@ class _Frame:
     turns: int
 
 
+def turned_corners(corners: np.ndarray, mirrored: bool, turns: int) -> np.ndarray:
+    """Moves boxes as `turned` moves their image. `corners` are (N, 2, 2), in shares of its sides."""
+    if mirrored:
+        corners = np.stack([1 - corners[..., 0], corners[..., 1]], -1)
+    for _ in range(turns):
+        corners = np.stack([corners[..., 1], 1 - corners[..., 0]], -1)
+    return np.sort(corners, 1)
+
+
 @dataclass(frozen=True)
 class SceneViews:
     scenes: Sequence[Scene]
@@ -43,12 +52,8 @@ class SceneViews:
         whole = scene.boxes.reshape(-1, 2, 2) / scene.size * frame.size - frame.corner
         corners = whole.clip(0, size)
         kept = ~scene.crowd & (np.diff(corners, axis=1).prod((1, 2)) > VISIBLE * np.diff(whole, axis=1).prod((1, 2)))
-        corners = corners[kept] / size
-        if frame.mirrored:
-            corners[..., 0] = 1 - corners[..., 0]
-        for _ in range(frame.turns):
-            corners = np.stack([corners[..., 1], 1 - corners[..., 0]], -1)
-        target = {"boxes": (np.sort(corners, 1) * size).reshape(-1, 4).astype(np.float32), "labels": scene.labels[kept]}
+        corners = turned_corners(corners[kept] / size, frame.mirrored, frame.turns)
+        target = {"boxes": (corners * size).reshape(-1, 4).astype(np.float32), "labels": scene.labels[kept]}
         if masks:
             cut = [self._cut(Image.fromarray(mask), frame) for mask in scene.only(kept).masks(frame.size)]
             target["masks"] = np.array(cut, np.uint8).reshape(-1, *self.preprocess.crop)
