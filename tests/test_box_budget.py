@@ -12,7 +12,7 @@ from tersa.certify.bounds import Condition
 from tersa.data.boxes.found import Found
 from tersa.data.boxes.scene import Scene
 from tersa.data.listing import Listing
-from tersa.measure.box_matches import Matches
+from tersa.measure.box_matches import Matches, row_errors
 from tersa.measure.detection import AveragePrecision
 from tersa.models.network_spec import CROWD, LABELLED
 from tersa.models.traced_spec import TracedSpec
@@ -187,3 +187,10 @@ def test_every_layout_gives_the_same_truth_and_a_missing_file_gives_none(tmp_pat
     boxes = np.concatenate([rows[rows[:, 4] > 0] for _, rows in voc.values()])
     assert boxes[:, 1].min() >= 8 and boxes[:, 3].max() <= 40, "they lie inside the letterbox"
     assert not voc["7"][1].any() and np.isnan(truth(tmp_path / "yolo")["7"][1]).all()
+
+
+def test_an_export_that_moves_a_small_box_differs_however_large_the_picture():
+    rows = np.array([[[700, 700, 710, 705, 0.9, 1], [0, 0, 800, 400, 0.8, 0]]], np.float32)
+    moved = rows + np.array([0.5, 0, 0.5, 0, 0, 0], np.float32)
+    assert row_errors(moved, rows) == pytest.approx([0.5 / 10, 0.5 / 800])
+    assert not row_errors(rows[:, ::-1], rows).any()

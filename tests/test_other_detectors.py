@@ -209,7 +209,13 @@ def end_to_end(x):
     ).transpose(1, 2)
 
 
+def with_objectness(x):
+    objectness = x[:, 4:].amax(1, keepdim=True).sqrt()
+    return torch.cat([x[:, :4], objectness, x[:, 4:] / objectness], 1).transpose(1, 2)
+
+
 OF_ULTRALYTICS = {
+    "YOLOv5": (with_objectness, {}),
     "YOLO": (lambda x: x, {}),
     "YOLO of any size": (lambda x: x, {"args": "{'dynamic': True}"}),
     "end to end": (end_to_end, {"end2end": "True"}),
@@ -226,10 +232,9 @@ def ultralytics_file(path, form="YOLO", **changes):
     free = {"images": {0: "batch", 2: "height", 3: "width"}} if "args" in metadata else None
     example = torch.zeros(1, 3, 64, 64)
     torch.onnx.export(Anchors(finish), (example,), path, input_names=["images"], dynamic_axes=free, dynamo=False)
-    usual = {"author": "Ultralytics", "task": "detect", "imgsz": "[64, 64]", "stride": "16"}
-    onnx.helper.set_model_props(
-        model := onnx.load(path), usual | {"names": str(dict(enumerate(NAMES)))} | metadata | changes
-    )
+    usual = {"author": "Ultralytics", "task": "detect", "imgsz": "[64, 64]"} if form != "YOLOv5" else {}
+    usual |= {"stride": "16", "names": str(dict(enumerate(NAMES)))}
+    onnx.helper.set_model_props(model := onnx.load(path), usual | metadata | changes)
     onnx.save(model, path)
     return path
 
@@ -245,7 +250,7 @@ def as_ultralytics_documents(form, image):
     padded = cv2.copyMakeBorder(resized, top, bottom, left, right, cv2.BORDER_CONSTANT, value=(114,) * 3)
     rows = end_to_end(Anchors(lambda x: x)(to_tensor(padded)[None]))[0]
     if form.startswith("YOLO"):
-        rows = rows[torchvision.ops.batched_nms(rows[:, :4], rows[:, 4], rows[:, 5], 0.7)]
+        rows = rows[torchvision.ops.batched_nms(rows[:, :4], rows[:, 4], rows[:, 5], 0.45 if form == "YOLOv5" else 0.7)]
     boxes = (rows[:, :4] - torch.tensor([left, top] * 2)) * torch.tensor(np.tile(image.size / size, 2))
     return {"boxes": boxes, "scores": rows[:, 4], "labels": rows[:, 5]}
 

@@ -25,6 +25,7 @@ MAX_BYTES = 10_000_000
 CLASS_KEYS, CLASS_FILES = ("names", "classes", "labels"), ("classes.txt", "labels.txt")
 CONFIG, PROCESSOR, PADDLE = "config.json", "preprocessor_config.json", "inference.yml"
 METADATA = "the file's metadata"
+YOLOV5, YOLOV5_SIDE = "YOLOv5", 640
 PADDLE_STEPS = {"DecodeImage", "ResizeImage", "CropImage", "NormalizeImage", "ToCHWImage"}
 PIXEL_FORMAT, PIXEL_RANGE, GAMMA = "Image.BitmapPixelFormat", "Image.NominalPixelRange", "Image.ColorSpaceGamma"
 CHANNEL_ORDERS = {"gray8": None, "rgb8": "rgb", "rgba8": "rgb", "bgr8": "bgr"}
@@ -191,6 +192,12 @@ class Sidecars:
 def ultralytics_task(metadata: Mapping[str, str]) -> str | None:
     """What a file does, if Ultralytics exported it."""
     return metadata.get("task") if metadata.get("author") == "Ultralytics" else None
+
+
+def as_yolov5(size: Iterable[int | None], has_masks: bool) -> dict[str, str]:
+    """What later files of Ultralytics' would state of such a detector, for an input of this height and width."""
+    sides = [side or YOLOV5_SIDE for side in size]
+    return {"author": "Ultralytics", "task": "segment" if has_masks else "detect", "head": YOLOV5, "imgsz": str(sides)}
 
 
 def is_rt_detr(metadata: Mapping[str, str]) -> bool:

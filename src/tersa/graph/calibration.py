@@ -111,4 +111,5 @@ def _activations(
         return
     session = session_of(graph, threads, [str(x.name) for x in values])
     for pixels in images():
-        yield dict(zip(values, map(torch.from_numpy, session.outputs(pixels)), strict=True))
+        yield (seen := dict(zip(values, map(torch.from_numpy, session.outputs(pixels)), strict=True)))
+        seen.clear()  # a detector's take gigabytes, and the caller holds them while the next are made

@@ -66,4 +66,4 @@ def _errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
 
 
 def _errors_of(spec: AnySpec) -> Callable[..., np.ndarray]:
-    return partial(row_errors, side=max(spec.preprocess.crop)) if spec.detects else _errors
+    return row_errors if spec.detects else _errors

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
+from tersa.adapt.sidecars import as_yolov5, ultralytics_task
 from tersa.errors import TersaError, first_line, more_than_boxes
 from tersa.graph.files import SCORES
 from tersa.graph.session import Session
@@ -56,8 +57,7 @@ class OnnxFile:
     @classmethod
     def _of(cls, path: Path, model: ModelProto, output: str | None, any_output: bool) -> Self:
         graph, outputs = model.graph, [value.name for value in model.graph.output]
-        metadata = {_text(entry.key): _text(entry.value) for entry in model.metadata_props}
-        if metadata.get("author") == "Ultralytics" and metadata.get("task") in ("segment", "pose", "obb"):
+        if ultralytics_task(metadata := _metadata(path, model)) in ("segment", "pose", "obb"):
             raise more_than_boxes(path.name)
         if not (output or any_output) and len(outputs) > 1 and any("box" in str(name).lower() for name in outputs):
             raise TersaError(
@@ -119,6 +119,14 @@ class OnnxFile:
             with path.open("rb") as file:
                 whole.update(hashlib.file_digest(file, "sha256").digest())
         return whole.hexdigest()
+
+
+def _metadata(path: Path, model: ModelProto) -> dict[str, str]:
+    """YOLOv5 states only a stride and its classes. A table for each image tells its detectors from its classifiers."""
+    stated, outputs = {_text(entry.key): _text(entry.value) for entry in model.metadata_props}, model.graph.output
+    if stated.keys() != {"stride", "names"} or len(_axes(outputs[0])) != 3:
+        return stated
+    return stated | as_yolov5(_axes(_only_input(path, model.graph))[2:], has_masks=len(outputs) > 1)
 
 
 def graphs(graph: GraphProto) -> Iterator[GraphProto]:

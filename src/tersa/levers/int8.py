@@ -32,7 +32,7 @@ INPUTS_IN_WORDS = {"by image": "", "by token": " with a scale per token", "twice
 class Int8(Lever):
     title = precision = "int8"
 
-    layers: tuple[int, ...] | None = None  # by their numbers; None for all
+    layers: tuple[int, ...] | None = None  # by their numbers, which outlast a new trace as names do not; None for all
     inputs: Inputs = "by image"
 
     @classmethod
@@ -71,7 +71,7 @@ class Int8(Lever):
         def rewrite(graph: Graph) -> Graph:
             calibration = calibration_of(variant.root, builder)
             names = [layer.name for layer in layers(variant.root.graph)]
-            chosen = names if self.layers is None else [names[n] for n in self.layers if n < len(names)]
+            chosen = [name for number, name in enumerate(names) if self.layers is None or number in self.layers]
             return quantized(graph, calibration, chosen, self.inputs)
 
         return variant.rounded("int8", rewrite)

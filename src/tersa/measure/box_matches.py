@@ -108,14 +108,15 @@ class Matches:
         return Precision(float(shares.sum()), shares, influences)
 
 
-def row_errors(actual: np.ndarray, expected: np.ndarray, side: int, least: float = np.inf) -> np.ndarray:
+def row_errors(actual: np.ndarray, expected: np.ndarray, least: float = np.inf) -> np.ndarray:
     """How far each image's best rows are from the nearest of another run's, as rows of like score may swap places.
 
-    Boxes count as shares of the input's `side`. Rows with a score from `least` up are among the best.
+    A corner's error is a share of its box's longer side. Rows with a score from `least` up are among the best.
     """
-    units, errors = np.ones(expected.shape[2]), []
-    units[BOX] = side
+    errors = []
     for rows, others in zip(expected, actual, strict=True):
         best = rows[: max(CHECKED_ROWS, int((rows[:, SCORE] >= least).sum()))]
-        errors.append((abs(best[:, None] - others) / units).max(2).min(1))
+        units = np.ones_like(best)
+        units[:, BOX] = (best[:, 2:4] - best[:, :2]).max(1, keepdims=True).clip(1)
+        errors.append((abs(best[:, None] - others) / units[:, None]).max(2).min(1))
     return np.concatenate(errors)

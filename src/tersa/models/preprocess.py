@@ -43,9 +43,7 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     reduced_decoding: bool = False  # a large JPEG is decoded at a fraction of its size
     letterbox: bool = False  # the picture is scaled to fit inside `resize`, and padded to `crop`
     antialias: bool = True  # as in Pillow; without it, as in OpenCV
-    free_size: FreeSize | None = (
-        None  # with a letterbox, that size is padded to `crop`; without one, `crop` is a square's
-    )
+    free_size: FreeSize | None = None  # with a letterbox it is padded to `crop`; without one, `crop` is a square's
     reduce_labels: bool = False  # in a segmenter's true masks, 0 is left out and the classes count from 1
 
     _read_range = field_validator("pixel_range", mode="before")(read_pixel_range)

@@ -77,8 +77,8 @@ class Detect(InferenceTask):
         return self._checked(outputs)
 
     def same_up_to_rounding(self, before: np.ndarray, now: np.ndarray) -> bool:
-        side, least = max(self.spec.preprocess.crop), WAVERING * self.spec.min_score
-        errors = np.concatenate([row_errors(before, now, side, least), row_errors(now, before, side, least)])
+        least = WAVERING * self.spec.min_score
+        errors = np.concatenate([row_errors(before, now, least), row_errors(now, before, least)])
         return bool((errors <= ROUNDING).mean() >= 1 - TIPPED)
 
     def change(self, before: np.ndarray, after: np.ndarray) -> Row:

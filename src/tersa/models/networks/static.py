@@ -58,12 +58,16 @@ def _best_of_each_class(chances: Tensor, count: int) -> tuple[Tensor, Tensor, Te
 
 
 def _best_of_each_level(chances: Tensor, levels: list[Tensor], count: int) -> tuple[Tensor, Tensor, Tensor]:
-    positions = [level.shape[2] * level.shape[3] for level in levels]
-    anchors = [one * chances.shape[1] // sum(positions) for one in positions]
+    anchors = _anchors_by_level(chances.shape[1], levels)
     best = [best_pairs(own, count) for own in chances.split(anchors, 1)]
     scores, places, labels = zip(*best, strict=True)
     places = tuple(own + sum(anchors[:level]) for level, own in enumerate(places))
     return torch.cat(scores, 1), torch.cat(places, 1), torch.cat(labels, 1)
+
+
+def _anchors_by_level(anchors: int, levels: list[Tensor]) -> list[int]:
+    positions = [level.shape[2] * level.shape[3] for level in levels]
+    return [one * anchors // sum(positions) for one in positions]
 
 
 def _proposals(rpn: Any, frames: ImageList, levels: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -76,8 +80,7 @@ def _proposals(rpn: Any, frames: ImageList, levels: list[Tensor]) -> tuple[Tenso
     logits, places, _ = _best_of_each_level(by_anchor(logits, 1), levels, rpn.pre_nms_top_n())
     boxes = rpn.box_coder.decode_single(by_anchor(offsets, 4)[0, places[0]], anchors[places[0]])
     boxes = clipped(boxes[None], frames.image_sizes[0])
-    positions = torch.tensor([level.shape[2] * level.shape[3] for level in levels])
-    ends = positions.cumsum(0) * (len(anchors) // sum(level.shape[2] * level.shape[3] for level in levels))
+    ends = torch.tensor(_anchors_by_level(len(anchors), levels)).cumsum(0)
     of_level = (places[..., None] >= ends).sum(-1)
     scores = logits.sigmoid() * _is_large(boxes, rpn.min_size)
     scores = suppressed(boxes, scores, of_level, rpn.nms_thresh, rpn.score_thresh, rpn.post_nms_top_n())
