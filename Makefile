@@ -15,7 +15,7 @@ BIN := $(VENV)/bin
 # Few of torch's thousands of modules are ever imported, so they are compiled on first use, not by pip.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test runtimes test-oldest lint suite
+.PHONY: demo test runtimes test-oldest lint suite gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/tersa speedup "$(MODEL)" $(if $(IMAGES),"$(IMAGES)") -o "$(OUT)" $(ARGS)
@@ -48,6 +48,12 @@ lint: $(VENV)/.installed
 suite: $(VENV)/.installed
 	$(BIN)/pip install --quiet nncf  # a peer only; no dependency of Tersa, as it reports usage unless stopped
 	$(BIN)/python benchmarks/suite.py "$(DATA)" "$(SUITE)" $(SUITE_ARGS)
+
+# On an NVIDIA GPU: the tests for CUDA, and then the table of docs/gpus.md. GPU_ARGS may name some --rows.
+gpu: $(VENV)/.installed
+	$(BIN)/python -c "from tersa.targets.cuda.target import find_gpu; find_gpu(None)"
+	$(BIN)/pytest -k "cuda or gpu"
+	$(BIN)/python benchmarks/gpu.py "$(DATA)" "$(SUITE)" $(GPU_ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from tersa.graph.nodes import LAYER, is_constant, macs
-from tersa.measure.timer import Sweep, Timings
+from tersa.measure.timer import Timings
 from tersa.models.draft import Draft, gaps
+from tersa.models.networks.base import Network
 from tersa.models.vit import ViT
 
-INT8 = 0.4  # of float32's time
+TIMES = {"fp32": 1, "int8": 0.4, "fp16": 0.2, "fp8": 0.15}
 DRAFT = 2e-5  # the tests' drafts are hardly smaller than their models, so all count as this small
 
 
@@ -24,14 +25,14 @@ def gmacs(spec):
 
 
 def stage_seconds(clock, stage):
-    rounded = stage.precision != "fp32"
-    if isinstance(draft := getattr(stage.module, "module", None) or stage.module, Draft):
-        return DRAFT * (1 if not rounded else INT8 if isinstance(draft.trunk, ViT) else clock.int8_network)
-    if isinstance(stage.module, ViT):
-        return gmacs(stage.module.spec) * (INT8 if rounded else 1)
+    share = TIMES[stage.precision]
+    if isinstance(draft := getattr(stage.module, "draft", stage.module), Draft):
+        return DRAFT * (clock.int8_network if stage.precision == "int8" and isinstance(draft.trunk, Network) else share)
+    if isinstance(stage.module, ViT | Network):
+        return share * (gmacs(stage.module.spec) if isinstance(stage.module, ViT) else stage.gmacs)
     in_float = {node.outputs[0].name for node in stage.graph if LAYER in node.meta and is_constant(node.inputs[1])}
     in_int8 = [node for node in stage.root.graph if LAYER in node.meta and node.outputs[0].name not in in_float]
-    return stage.gmacs - (1 - INT8) * sum(map(macs, in_int8)) / 1e9 + 1e-9
+    return stage.gmacs - (1 - TIMES["int8"]) * sum(map(macs, in_int8)) / 1e9 + 1e-9
 
 
 def design_seconds(clock, design, runtime, pixels):
@@ -46,8 +47,7 @@ def design_seconds(clock, design, runtime, pixels):
 
 
 def true_seconds(call):
-    run, batches = (call.run, call.batches) if isinstance(call, Sweep) else (call.func, call.args)
-    return np.mean([getattr(run, "seconds", len)(pixels) for pixels in batches])  # the original takes a second
+    return np.mean([getattr(call.run, "seconds", len)(pixels) for pixels in call.batches])  # the original takes 1 s
 
 
 @dataclass

@@ -12,7 +12,17 @@ import pytest
 import torch
 import transformers
 from clock import NoisyClock, design_seconds, gmacs
-from helpers import copy_run, export_once, picture, quick_draft, randomized, write_colours, write_pictures, write_shapes
+from helpers import (
+    copy_run,
+    export_once,
+    needs_cuda,
+    picture,
+    quick_draft,
+    randomized,
+    write_colours,
+    write_pictures,
+    write_shapes,
+)
 from hypothesis import settings
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
@@ -113,6 +123,15 @@ def clock():
         for module in scorer, finish:
             patch.setattr(module, "time_interleaved", clock.time_interleaved)
         yield clock
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def gpu(request, monkeypatch):
+    """The device of the target cuda. Where the CPU stands in, the compiler traces, but makes no machine code."""
+    if request.param == "cpu":
+        monkeypatch.setattr("tersa.targets.cuda.target.find_gpu", lambda _: "cpu")
+        monkeypatch.setattr("tersa.targets.cuda.compilation.BACKEND", "eager")
+    return request.param
 
 
 @pytest.fixture(scope="session")

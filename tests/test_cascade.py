@@ -14,7 +14,6 @@ from torch.testing import assert_close
 from tersa import TersaError
 from tersa.adapt.from_cnn import import_network
 from tersa.certify.images import ImageSet
-from tersa.deploy.modules import DeviceModule
 from tersa.graph.checks import check_draft_export
 from tersa.graph.from_draft import draft_graph, trace_trunk
 from tersa.graph.saving import session_of
@@ -27,6 +26,7 @@ from tersa.levers.shortcut import Shortcut
 from tersa.levers.tokens import TokenReduction
 from tersa.models.draft import colour_change, gaps, image_statistics
 from tersa.models.spec import Limits
+from tersa.targets.cuda.runtime import TorchRuntime
 from tersa.targets.design import Variant
 from tersa.tasks import find_task
 
@@ -80,7 +80,7 @@ def design_of(*forms, **switches):
 def test_every_draft_runs_in_half_precision(form, device):
     model = in_pytorch(design_of(form))
     logits, drafted = model.route(X)
-    ours, by_draft = DeviceModule(model, torch.device(device), "fp16").route(X.numpy())
+    ours, by_draft = TorchRuntime.of_model(model, torch.device(device), half=True).route(X.numpy())
     assert (by_draft == drafted.numpy()).mean() > 0.8 and by_draft.any()
     assert np.median(abs(ours - logits.detach().numpy())) < 0.02
 
@@ -188,12 +188,6 @@ def test_an_image_that_is_not_finite_falls_back(value):
     assert not in_pytorch(design).route(image)[1] and not builder.build(design).runtime.route(image.numpy())[1]
 
 
-def test_in_half_precision_as_on_a_gpu():
-    model = in_pytorch(design_of("first blocks")).requires_grad_(False)
-    logits, drafted = DeviceModule(model, torch.device("cpu"), "fp16").route(X.numpy())
-    assert (drafted == model.route(X)[1].numpy()).mean() > 0.8 and np.median(abs(logits - model(X).numpy())) < 0.02
-
-
 def test_the_runtime_finds_a_later_stages_int8_weights_in_its_own_branch(tmp_path, monkeypatch):
     """It would not pack those that lie further out, and a convolution would take four times as long."""
 
@@ -226,8 +220,8 @@ def test_a_draft_alone_answers_every_image_and_marks_those_that_its_guards_stop(
     known = (draft.module.uncertainties(X, logits, features)[:, 1:3] <= torch.tensor(limits.values[1:3])).all(1)
     scores, familiar = model.route(X.numpy())
     np.testing.assert_allclose(scores, logits.softmax(1).detach(), atol=1e-4)
-    assert familiar.tolist() == known.tolist() and 0 < familiar.mean() < 1 and len(files) == 1 + (target == "openvino")
-    if target != "openvino":
+    assert familiar.tolist() == known.tolist() and 0 < familiar.mean() < 1
+    if "model.onnx" in files:
         graph = onnx.load_from_string(files["model.onnx"]).graph
         assert [output.name for output in graph.output] == ["logits", "familiar"] and b"then_branch" not in files[
             "model.onnx"

@@ -305,7 +305,7 @@ def test_an_onnx_file_is_timed_with_no_wrapper(tmp_path):
     kind = resolve(tmp_path / "small.onnx", for_inference=True, only_timed=True)
     assert isinstance(find_target().baseline(kind.original()), Runtime)
     for one in kind, resolve(tersa.load(SAVED / "format-1")):
-        assert isinstance(timing._timed(one.runner(1, "cpu", 1), []).func, Runtime)
+        assert isinstance(timing._timed(one.runner(1, "cpu", 1), []).run, Runtime)
 
 
 def test_finished_work_outlasts_its_folder(checkpoint, tmp_path, quick_costs):

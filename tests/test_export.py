@@ -5,11 +5,12 @@ import torch
 from helpers import file_of, in_int8, needs_cuda, pixels, tiny_vit
 from torch.testing import assert_close
 
-from tersa.deploy.modules import DeviceModule, RuntimeModule
+from tersa.deploy.modules import RuntimeModule
 from tersa.graph.from_vit import export, vit_graph
 from tersa.graph.session import Session
 from tersa.graph.writer import Writer
 from tersa.nn.reducers import REDUCERS
+from tersa.targets.cuda.runtime import TorchRuntime
 
 FORMS = [
     {"pooling": "two_tokens", "prefix": 2, "activation": "relu"},
@@ -75,7 +76,7 @@ def test_the_file_is_standard_onnx_whose_int8_cannot_saturate():
 @pytest.mark.parametrize("reducer", REDUCERS)
 def test_half_precision_follows_float32(device, reducer):
     vit = tiny_vit(reducer, (60, 56, 52))
-    half = DeviceModule(vit, torch.device(device), "fp16")
+    half = RuntimeModule(vit.spec, TorchRuntime.of_model(vit, torch.device(device), half=True))
     for x in pixels(7), pixels(3), pixels(7, seed=1):  # a graph is recorded per batch size, then replayed
         assert (half(x) - vit(x)).abs().amax(1).median() < 0.05
 

@@ -228,7 +228,7 @@ def test_a_drafts_file_gives_what_it_does_in_the_originals_form(name, shape, act
     draft = shapes.with_new_head(resolve(student()).student(), task)
     randomized(draft.learner)
     count = draft.spec.classes
-    draft.spec = draft.spec.model_copy(update={"scale": Scale(mean=range(count), std=[0.1] * count)})
+    draft.rescale(Scale(mean=range(count), std=[0.1] * count))
     design = Design(task.spec, (Variant(draft, lambda: draft_graph(draft, trace_trunk(draft))),))
     target, expected = find_target("onnxruntime"), draft(pixels())[0]
     np.testing.assert_allclose(target.open(target.build(design), 1)(pixels().numpy()), expected, atol=1e-3)

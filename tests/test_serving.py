@@ -12,7 +12,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -23,7 +22,7 @@ import torch
 from helpers import SAVED, blocks, needs_cuda, picture, pixels, write_pictures
 
 import tersa
-from tersa.deploy import cuda_graphs, runner
+from tersa.deploy import runner
 from tersa.deploy.requirements import serving_requirements
 from tersa.jobs.predict import journal, shards
 from tersa.kinds import compiled
@@ -275,22 +274,6 @@ def test_a_class_whose_name_is_not_utf_8_can_be_saved(tmp_path, suffix):
     file = write_pictures(tmp_path, ["a.png"]) / "a.png"
     [row] = tersa.predict(manifest.parent, file, output=tmp_path / f"out{suffix}", draw=tmp_path / "drawn")
     assert os.fsencode(row["label"]).startswith(b"caf\xe9")
-
-
-def test_threads_share_a_few_cuda_graphs_and_each_gets_its_own_answer(monkeypatch):
-    def recorded(model, inputs):
-        def replay(pixels):
-            inputs.copy_(pixels)
-            time.sleep(0.001)
-            return model(inputs)
-
-        return replay
-
-    monkeypatch.setattr(cuda_graphs, "recorded", recorded)
-    graphs, batches = cuda_graphs.CudaGraphs(torch.neg), [torch.full((1 + n // 6,), n) for n in range(72)]
-    with ThreadPoolExecutor(6) as pool:
-        assert all(map(torch.equal, pool.map(graphs, batches), map(torch.neg, batches)))
-    assert len(graphs.replays) == cuda_graphs.MOST_GRAPHS
 
 
 @needs_cuda

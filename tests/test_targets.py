@@ -23,7 +23,6 @@ from helpers import (
     in_int8,
     lively,
     needs_chromium,
-    needs_cuda,
     picture,
     pixels,
     private_report,
@@ -37,16 +36,13 @@ from test_traced import Function, Hybrid
 from torch import nn
 
 import tersa
-from tersa.adapt.importer import describe
-from tersa.adapt.running import CompiledOriginal
 from tersa.deploy.hub_configs import hub_configs
 from tersa.graph.from_module import trace_module
 from tersa.graph.from_vit import vit_graph
 from tersa.graph.session import DRAFTED, Session, _output_named
 from tersa.levers.int8 import Int8
-from tersa.measure.timer import on_input
 from tersa.models.traced_spec import TracedSpec
-from tersa.targets import cuda, find_target
+from tersa.targets import find_target
 
 RUNTIMES = Path(sys.prefix, "runtimes")
 needs_runtimes = pytest.mark.skipif(not RUNTIMES.is_dir(), reason="needs `make runtimes`")
@@ -289,62 +285,17 @@ def test_static_int8_is_near_float32_at_any_batch():
     np.testing.assert_allclose(session(x[:1].numpy()), session(x.numpy())[:1], atol=0.05)
 
 
-@pytest.mark.parametrize("form", [{}, {"rotary": "halves", "relative_bias": True, "norm": "rms"}])
-def test_the_cuda_file_is_float16_with_listed_operators(form):
-    vit, target = tiny_vit("peaks", (50, 40, 30), **form), find_target("cuda")
-    files = target.build(design_of_graph(vit_graph(vit), vit.spec, "fp16"))
-    onnx.checker.check_model(model := onnx.load_from_string(files["model.onnx"]))
-    assert {node.op_type for node in model.graph.node} <= cuda.OPERATORS
-    matrices = [tensor for tensor in model.graph.initializer if tensor.dims in ([32, 64], [64, 32])]
-    assert {tensor.data_type for tensor in matrices} == {onnx.TensorProto.FLOAT16}
-    errors = abs(target.open(files, 1)(pixels(9).numpy()) - vit(pixels(9)).detach().numpy()).max(1)
-    assert 0 < np.median(errors) < 0.05
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_a_search_for_cuda(checkpoint, photos, tmp_path, monkeypatch, quick_costs, device):
-    """On the CPU, its provider stands in for CUDA's."""
-    if device == "cpu":
-        monkeypatch.setattr(cuda.Cuda, "prepare", lambda *_: "cpu")
-    elif cuda.PROVIDER not in cuda.onnxruntime.get_available_providers():
-        pytest.skip("needs onnxruntime-gpu")
-    monkeypatch.chdir(tmp_path)
-    result = tersa.speedup(checkpoint, photos, 10, target="cuda", reducer="topk", batch=4, output="fast-cuda")
-    assert (result.report["chosen"]["precision"], result.report["budget_met"]) == ("fp16", True)
-    exec(recipe("CUDAExecution"), names := {"pixels": X})
-    for outputs in names["outputs"], tersa.load("fast-cuda", device=device)(torch.from_numpy(X)).numpy():
-        assert_same_answers(outputs, result.model.route(X)[0])
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_a_gpu_is_timed_with_its_input_in_place(device, monkeypatch):
-    """On the CPU, the same calls bind its own memory, and nothing is compiled."""
-    provider = cuda.PROVIDER if device == "cuda" else "CPUExecutionProvider"
-    if provider not in cuda.onnxruntime.get_available_providers():
-        pytest.skip("needs onnxruntime-gpu")
-    if device == "cpu":
-        monkeypatch.setattr(torch, "compile", lambda module, **_: module)
-    vit = tiny_vit()
-    session = cuda.DeviceSession(file_of(vit_graph(vit), vit.spec, "portable"), 1, (provider, {}), device, 0)
-    baseline = CompiledOriginal(describe(vit), torch.device(device))
-    calls, expected = on_input({"file": session, "original": baseline}, X), vit(torch.from_numpy(X)).detach().numpy()
-    [ours], theirs = calls["file"](), calls["original"]()
-    assert (ours.device_name(), theirs.device.type, theirs.dtype) == (device, device, torch.float16)
-    for outputs in ours.numpy(), baseline(X):
-        np.testing.assert_allclose(outputs, expected, atol=0.05)
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("--target openvino", "tersa[openvino]"),
-        ("--target cuda", "tersa[cuda]"),
+        ("--target cuda", "needs an NVIDIA GPU"),
         ("--target tflite", "Choose from: onnxruntime, openvino, portable, cuda"),
     ],
 )
 def test_a_missing_runtime_is_named_before_any_work(cli, monkeypatch, tmp_path, arguments, message):
     monkeypatch.setitem(sys.modules, "openvino", None)
-    monkeypatch.setattr("onnxruntime.get_available_providers", list)
+    monkeypatch.setattr("torch.cuda.is_available", bool)
     code, _, error = cli("speedup", "no-such-model", "-o", tmp_path / "out", *arguments.split())
     assert code == 2 and message in error and not any(tmp_path.iterdir())
 

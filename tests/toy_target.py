@@ -13,7 +13,7 @@ from tersa.targets.base import Target
 class Eager(Target):
     name, runtime, files = "eager", "PyTorch", ("eager.json", "eager.safetensors")
     levers = "tersa.levers.shortcut:Shortcut", "tersa.levers.tokens:TokenReduction"
-    cascades = takes_traced = False
+    takes_traced = False
 
     def version(self):
         return torch.__version__

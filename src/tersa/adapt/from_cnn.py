@@ -1,5 +1,6 @@
 """timm's convolutional networks, UniForm included."""
 
+import copy
 from typing import Any
 
 import timm
@@ -9,7 +10,8 @@ from torch import nn
 
 from tersa.adapt import from_timm
 from tersa.adapt.imagenet import default_labels
-from tersa.adapt.source import inference, reproduces
+from tersa.adapt.importer import probe_pixels
+from tersa.adapt.source import Original, inference, reproduces
 from tersa.errors import Unsupported
 from tersa.models.build import new_network
 from tersa.models.network_spec import NetworkSpec
@@ -38,6 +40,20 @@ def untrained_spec(name: str) -> NetworkSpec | None:
     fields = (from_timm.pretrained_config(name) or timm.models.PretrainedCfg()).to_dict()
     preprocess = from_timm.preprocessing(resolve_data_config(pretrained_cfg=fields))
     return NetworkSpec(backbone=architecture, preprocess=preprocess, labels=default_labels(1000))
+
+
+def network_of(original: Original) -> Network | None:
+    """Our network, if the original is one of timm's or ours that gives a vector, and is run as a whole."""
+    module, pixels = original.module, probe_pixels(original.spec.preprocess)
+    if original.spec.detects or not (isinstance(module, Network) or is_cnn(module)):
+        return None
+    try:
+        network = module if isinstance(module, Network) else import_network(module, original.spec.preprocess)
+    except Unsupported:
+        return None
+    network = copy.deepcopy(network).eval().requires_grad_(False)
+    network.spec = network.spec.model_copy(update={"task": original.spec.task})
+    return network if reproduces(original(pixels), network(pixels)) else None
 
 
 def import_network(module: Any, preprocess: Preprocess | None = None) -> Network:

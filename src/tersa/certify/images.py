@@ -25,14 +25,14 @@ class ImageSet:
 
     source: Sequence[np.ndarray]  # the pictures, as (H, W, 3) uint8
     numbers: np.ndarray  # of these, in the source, as the original's own library decodes them
-    reduced: np.ndarray  # the same under reduced decoding, which changes only a large JPEG
+    fast: np.ndarray  # the same under the target's `FastDecoding`, which changes only some JPEGs
     names: np.ndarray
     original: np.ndarray  # the original's outputs, which are empty until it has run
     preprocess: Preprocess
     digests: np.ndarray
     groups: np.ndarray  # the same for near-copies, in any run
     scored: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda _, outputs: outputs  # as `InferenceTask.scored`
-    reduced_decoding: bool = False  # whether a model gets the `reduced` pictures
+    fast_decoding: bool = False  # whether a model gets the `fast` pictures
     off_canvas: np.ndarray | None = None  # each picture itself, if the original's library gives it another size
     own_sizes: bool = False  # whether a model gets those at that size
 
@@ -56,24 +56,24 @@ class ImageSet:
         return hashlib.sha256(self.digests.tobytes()).hexdigest()
 
     @property
-    def reducible(self) -> np.ndarray:
-        """Whether reduced decoding changes each picture."""
-        return self.reduced != self.numbers
+    def has_fast(self) -> np.ndarray:
+        """Whether fast decoding changes each picture."""
+        return self.fast != self.numbers
 
     @property
     def input_digests(self) -> np.ndarray:
         """They tell apart the two decodings of a picture, too."""
-        return self.digests ^ (self.reducible & self.reduced_decoding).astype(np.uint64)
+        return self.digests ^ (self.has_fast & self.fast_decoding).astype(np.uint64)
 
     def picture(self, row: int) -> np.ndarray:
-        return self.source[(self.reduced if self.reduced_decoding else self.numbers)[row]]
+        return self.source[(self.fast if self.fast_decoding else self.numbers)[row]]
 
     @property
     def pictures(self) -> list[np.ndarray]:
         return [self.picture(row) for row in range(len(self))]
 
-    def decoded(self, reduced: bool) -> Self:
-        return replace(self, reduced_decoding=reduced)
+    def decoded(self, fast: bool) -> Self:
+        return replace(self, fast_decoding=fast)
 
     def for_the_original(self) -> Self:
         return replace(self, own_sizes=True)
@@ -94,12 +94,12 @@ class ImageSet:
 
     def detached(self) -> "ImageSet":
         """A copy from which no other picture, and no label, can be reached."""
-        spool, kept = Spool(self.preprocess.crop, self.preprocess.layers), np.union1d(self.numbers, self.reduced)
+        spool, kept = Spool(self.preprocess.crop, self.preprocess.layers), np.union1d(self.numbers, self.fast)
         for number in kept:
             spool.append(self.source[number])
-        numbers, reduced = np.searchsorted(kept, [self.numbers, self.reduced])
+        numbers, fast = np.searchsorted(kept, [self.numbers, self.fast])
         known = self.names, self.original, self.preprocess, self.digests, self.groups, self.scored
-        return ImageSet(spool, numbers, reduced, *known, off_canvas=self.off_canvas)
+        return ImageSet(spool, numbers, fast, *known, off_canvas=self.off_canvas)
 
     def pixels(self) -> np.ndarray:
         return self.preprocess.normalize(np.stack(self.pictures))
@@ -121,7 +121,7 @@ class ImageSet:
         """The original's pixels choose which parts of a map are scored, so that all models are scored on the same."""
         pixels = self.pixels()
         outputs = self._at_own_sizes(run, pixels) if self.own_sizes and not self.fit_the_canvas else run(pixels)
-        return self.scored(self.decoded(False).pixels() if self.reduced_decoding else pixels, outputs)
+        return self.scored(self.decoded(False).pixels() if self.fast_decoding else pixels, outputs)
 
     def _at_own_sizes(self, run: Run, pixels: np.ndarray) -> np.ndarray:
         pairs = zip(pixels, cast(np.ndarray, self.off_canvas), strict=True)

@@ -14,6 +14,7 @@ from tersa.certify.task import Task
 from tersa.data.boxes.canvas import of_other_sizes
 from tersa.data.boxes.listing import CHOOSING, BoxListing
 from tersa.data.dataset import UNLABELLED, Dataset
+from tersa.data.fast_decoding import FastDecoding, ReducedDecoding
 from tersa.data.images import Pictures, find_images, given_pictures
 from tersa.data.listing import Listing
 from tersa.data.near_copies import short_digest
@@ -25,6 +26,7 @@ from tersa.models.picture import Picture
 
 FEWEST_TO_SPLIT = 80  # with fewer, sample photos guide the search
 FEWEST_VALIDATION = 200  # with so many, the validation split alone calibrates, and a test split stays unused
+ON_A_CPU = ReducedDecoding()
 
 
 @dataclass(frozen=True)
@@ -92,20 +94,20 @@ class Offer:
     def is_labelled(self) -> bool:
         return 2 * len(self.others.labelled()) > len(self.others)
 
-    def drawn(self, seed: int) -> Sample:
+    def drawn(self, seed: int, decoding: FastDecoding = ON_A_CPU) -> Sample:
         """A training split comes first."""
-        return _drawn(self.pools, self.listed, self.labels, self.task, seed, set(), self.caveats)
+        return _drawn(self.pools, self.listed, self.labels, self.task, seed, set(), self.caveats, decoding)
 
 
-def draw_new(images: Pictures | Listing, task: Task, used: np.ndarray) -> Sample:
+def draw_new(images: Pictures | Listing, task: Task, used: np.ndarray, decoding: FastDecoding = ON_A_CPU) -> Sample:
     """Draws images that can check a finished model: none whose digest is `used`, and none of a training split."""
     listed, labels = _listed(images, task)
     others = _without_training(listed)[1]
-    sample = _drawn([others], listed, labels, task, 0, set(used.tolist()), _caveats(images, listed, others))
+    sample = _drawn([others], listed, labels, task, 0, set(used.tolist()), _caveats(images, listed, others), decoding)
     # The model may have been made from a picture's other decoding.
     drawn = sample.images
-    digests, large = drawn.digests.copy(), np.flatnonzero(drawn.reducible)
-    digests[large] = [short_digest(drawn.source[number]) for number in drawn.reduced[large]]
+    digests, large = drawn.digests.copy(), np.flatnonzero(drawn.has_fast)
+    digests[large] = [short_digest(drawn.source[number]) for number in drawn.fast[large]]
     new = drawn[~np.isin(digests, used)]
     return replace(sample, images=new, repeated=sample.repeated + len(drawn) - len(new))
 
@@ -142,6 +144,7 @@ def _drawn(
     seed: int,
     used: set[int],
     caveats: list[str],
+    decoding: FastDecoding,
 ) -> Sample:
     preprocess, names = task.spec.preprocess, list[str]()
     spool, skipped, warnings, repeated = Spool(preprocess.crop, preprocess.layers), list[str](), list[str](), 0
@@ -166,22 +169,13 @@ def _drawn(
     unknown, pictures = {"labels": task.unlabelled(len(rows)), "splits": splits}, [listed.pictures[row] for row in rows]
     images = LabelledImages.of(spool, preprocess, names, scored=task.scored, **unknown)
     images = replace(images, labels=labels(rows, images), off_canvas=of_other_sizes(pictures, preprocess))
-    images = _with_reduced(images, spool, pictures)
+    images = replace(images, fast=images.numbers.copy())
+    for row, picture in decoding.pictures(pictures, preprocess):
+        images.fast[row] = len(spool)
+        spool.append(picture)
     beside_training = "train" in listed.splits and "train" not in pools[-1].splits
     notes = [*listed.notes, *reading_notes(skipped, warnings)]
     return Sample(task, images, listed, beside_training, caveats, notes, skipped, repeated)
-
-
-def _with_reduced(images: LabelledImages, spool: Spool, pictures: list[Picture]) -> LabelledImages:
-    """Reads the large JPEGs once more, as reduced decoding gives them."""
-    preprocess, reduced = images.preprocess, images.numbers.copy()
-    if not (large := [row for row, picture in enumerate(pictures) if preprocess.could_reduce(picture)]):
-        return images
-    faster = preprocess.with_reduced_decoding()
-    for position, picture in Stream([pictures[row] for row in large], faster, "Reading large JPEGs at a reduced size"):
-        reduced[large[position]] = len(spool)
-        spool.append(picture)
-    return replace(images, reduced=reduced)
 
 
 def _random_order(names: list[str], most: int, seed: int) -> np.ndarray:

@@ -26,6 +26,7 @@ Data = Annotated[
 Batch = Annotated[int, Option(help="Images per call.")]
 TunedBatch = Annotated[int | None, Option(help="Images per call.", show_default="the batch it was tuned for, or 1")]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
+OwnDevice = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="a saved folder's own, or cpu")]
 Threads = Annotated[int | None, Option(help="CPU threads.", show_default="one per core")]
 Folder = Annotated[Path, Option("--output", "-o", help="The folder to save.")]
 Force = Annotated[bool, Option("--force", help="Replace the files that Tersa wrote in that folder.")]
@@ -197,7 +198,7 @@ def verify(
     reports: Annotated[
         Path | None, Option("--output", "-o", help="For the report and the review.", show_default="DIR.verify")
     ] = None,
-    device: Device = "cpu",
+    device: OwnDevice = None,
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
@@ -314,7 +315,7 @@ def predict(
     top: Annotated[int, Option(help="How many classes to list per image.")] = 1,
     pixel_range: PixelRange = None,
     batch: TunedBatch = None,
-    device: Device = "cpu",
+    device: OwnDevice = None,
     threads: Threads = None,
     min_score: Annotated[
         float | None, Option(help="A detector's lowest score to list.", show_default="the model's")
@@ -371,7 +372,7 @@ def evaluate(
     data: Data,
     pixel_range: PixelRange = None,
     batch: TunedBatch = None,
-    device: Device = "cpu",
+    device: OwnDevice = None,
     threads: Threads = None,
     ignore: Ignore = None,
     reduce_labels: ReduceLabels = None,

@@ -93,7 +93,7 @@ def picture_digest(picture: np.ndarray) -> str:
 
 def side_by_side(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
     """No pool outlasts a yield. The collector may close a generator in any thread, where a join can deadlock."""
-    if min(len(items), threads) == 1:
+    if min(len(items), threads) <= 1:
         return list(map(function, items))
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(function, items))

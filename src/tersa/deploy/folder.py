@@ -19,7 +19,7 @@ from tersa.models.spec import Spec
 from tersa.models.traced_spec import TracedSpec
 from tersa.targets import DEFAULT_TARGET
 
-FORMAT_VERSION = 15
+FORMAT_VERSION = 16
 MANIFEST, WEIGHTS = "tersa.json", "model.safetensors"
 CARD = "README.md"
 EXPORT_KEY = "tersa_export"  # in a config.json that only stands in for those libraries

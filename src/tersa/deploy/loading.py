@@ -17,19 +17,20 @@ from tersa.deploy.folder import (
     read_manifest,
 )
 from tersa.deploy.migrate import current_weights
-from tersa.deploy.modules import DeviceModule, RuntimeModule
-from tersa.deploy.opening import open_folder, target_of
+from tersa.deploy.modules import RuntimeModule
+from tersa.deploy.opening import open_folder, own_device
 from tersa.errors import TersaError
 from tersa.models.any_spec import exports
 from tersa.models.build import from_weights
 from tersa.models.devices import find_device
 from tersa.models.traced_spec import TracedSpec
+from tersa.targets.cuda.runtime import TorchRuntime
 
 
 def load(
     folder: str | os.PathLike[str],
     *,
-    device: str = "cpu",
+    device: str | None = None,
     runtime: Literal["fastest", "torch"] = "fastest",
     threads: int | None = None,
 ) -> nn.Module:
@@ -38,23 +39,24 @@ def load(
     By default it is the fast model: its target's files or, on a GPU that it was not made for, a CUDA graph. With
     `runtime="torch"` it is an ordinary float32 module with the same token schedule and draft, which can be trained.
 
+    With no `device`, the fast model runs on the one that it was made for, and any other on the CPU.
+
     A language model, or any whose attention was compressed, comes back as a transformers model.
     """
     if runtime not in ("fastest", "torch"):
         raise TersaError(f"There is no runtime named {runtime!r}. Choose 'fastest' or 'torch'.")
-    path, target = Path(folder), find_device(device)
+    path, target = Path(folder), find_device(device or "cpu")
     if holds_text_model(path) if is_saved(path) else (path / CONFIG).exists():
         from tersa.deploy.language import load_transformers  # transformers takes seconds to import
 
         return load_transformers(path).to(target)
     manifest = read_manifest(path)
-    devices = "cpu", target_of(path, manifest).made_for
-    if runtime == "fastest" and target.type in devices and exports(manifest.spec):
-        return RuntimeModule(manifest.spec, open_folder(path, manifest, threads, device=device))
+    if runtime == "fastest" and exports(manifest.spec) and (own := own_device(path, manifest, device)):
+        return RuntimeModule(manifest.spec, open_folder(path, manifest, threads, device=own))
     if isinstance(manifest.spec, TracedSpec):
         raise TersaError(
-            f"{path} holds a traced {manifest.spec.traced}, which exists only as model.onnx or its like. Load it on "
-            "the CPU, with the default runtime."
+            f"{path} holds a traced {manifest.spec.traced}, which exists only in the files of its target. Load it "
+            "with the default device and runtime."
         )
     weights = current_weights(safetensors.torch.load(read_file(path, manifest, WEIGHTS)))
     try:
@@ -63,4 +65,4 @@ def load(
         raise damaged(path, "the weights do not fit the architecture in tersa.json") from error
     if runtime == "torch":
         return model.to(target)
-    return DeviceModule(model, target, "fp32" if manifest.precision == "fp32" else "fp16")
+    return RuntimeModule(manifest.spec, TorchRuntime.of_model(model, target, half=manifest.precision != "fp32"))

@@ -18,6 +18,9 @@ def current_fields(fields: dict[str, Any]) -> dict[str, Any]:
     first_by_image = 5 if fields.get("labels") else 6
     if fields.get("precision") == "int8" and fields.get("format_version") in range(first_by_image):
         fields["mixes_batch"] = True
+    # Up to format 15, the target cuda wrote a model.onnx.
+    if fields.get("target") == "cuda" and fields.get("format_version") in range(16):
+        fields["target"] = "onnxruntime"
     # Up to format 11, every large JPEG was decoded at a reduced size.
     if fields.get("format_version") in range(12) and isinstance(fields.get("preprocess"), dict):
         fields["preprocess"] = fields["preprocess"] | {"reduced_decoding": True}

@@ -20,7 +20,7 @@ from tersa.models.any_spec import AnySpec
 from tersa.models.runtime import Precision
 from tersa.progress import notice
 from tersa.resources import total_memory, trim_heap
-from tersa.targets import DEFAULT_TARGET
+from tersa.targets import DEFAULT_TARGET, find_target
 
 if TYPE_CHECKING:
     from tersa.deploy.language import SavedText
@@ -51,8 +51,11 @@ class Saved:
             weights[name] = weight.clone() if weight.untyped_storage().data_ptr() in seen else weight
             seen.add(weight.untyped_storage().data_ptr())
         files = ({WEIGHTS: safetensors.torch.save(weights)} if weights else {}) | self.compiled
+        opens_elsewhere = find_target(self.target).made_for == "cpu"
         # The folder works without these, so they give way to the user's own files of those names.
-        extras = (hub_configs(self.model.spec) if self.compiled else {}) | ({CARD: self.card} if self.card else {})
+        extras = (hub_configs(self.model.spec) if self.compiled and opens_elsewhere else {}) | (
+            {CARD: self.card} if self.card else {}
+        )
         theirs = {entry.name for entry in folder.iterdir()} - own_files(folder) if folder.is_dir() else set()
         texts = self.texts | {name: text for name, text in extras.items() if name not in theirs}
         for name in sorted(theirs & extras.keys()):

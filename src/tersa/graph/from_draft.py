@@ -127,6 +127,6 @@ class _DraftWriter:
 
         op, (channels, height, _) = self.op, self.draft.preprocess.shape
         colours = self.pixels if channels == 3 else op("Expand", self.pixels, [1, 3, 1, 1])
-        first, *others = (op("Gather", colours, rows, axis=2) for rows in sampled_rows(height))
+        first, *others = (op("Gather", colours, rows.tolist(), axis=2) for rows in sampled_rows(height))
         contrasts = op("Concat", *(mean(op("Abs", op("Sub", other, first))) for other in others), axis=1)
         return op("Concat", mean(first), op("Log", op("Add", contrasts, np.float32(FLAT))), axis=1)

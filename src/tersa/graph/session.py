@@ -8,7 +8,6 @@ import numpy as np
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
-from tersa.errors import TersaError
 from tersa.graph.files import ONNX, SCORES, onnx_files
 from tersa.models.runtime import FileRuntime
 from tersa.resources import default_threads, trim_heap
@@ -44,7 +43,6 @@ class Session(FileRuntime):
         threads: int | None = None,
         cascade: bool = False,
         workers: int = 1,
-        provider: tuple[str, dict[str, Any]] | None = None,
         data: Mapping[str, Any] | None = None,
     ) -> None:
         """The threads are shared among `workers` calls at a time. `data` is the external data, by its files' names.
@@ -63,9 +61,7 @@ class Session(FileRuntime):
         options.log_severity_level = 4  # what it would log as an error, it also raises
         # Threads that spin between calls would take the cores from decoding, or from the model timed next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        self._session = onnxruntime.InferenceSession(model, options, providers=[provider or "CPUExecutionProvider"])
-        if provider and provider[0] not in self._session.get_providers():  # it would go on, on the CPU
-            raise TersaError(f"ONNX Runtime could not start its {provider[0]}. Check its versions of CUDA and cuDNN.")
+        self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         # The session keeps the whole file, only to start again with another provider if this one fails.
         self._session.disable_fallback()
         self._session._model_bytes = None

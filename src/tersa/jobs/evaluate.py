@@ -24,7 +24,7 @@ def evaluate(
     *,
     pixel_range: str | float | Sequence[float] | None = None,
     batch: int | None = None,
-    device: str = "cpu",
+    device: str | None = None,
     threads: int | None = None,
     ignore: int | None = None,
     reduce_labels: bool | None = None,
@@ -57,7 +57,7 @@ def evaluate(
 
         of_images = kind.given.changes | labels.of_maps
         refuse_options("it is for image models", task=task, pixel_range=pixel_range, **of_images)
-        return evaluate_text(kind, Path(data), batch, device, threads, **of_text)
+        return evaluate_text(kind, Path(data), batch, device or "cpu", threads, **of_text)
     refuse_options(f"{kind.name} is no language model that Tersa could find", **of_text)
     listing = (BoxListing if kind.gives == "boxes" else Listing)(Path(data))  # before a download
     kind.examples = listing.pictures if isinstance(listing, Listing) else ()

@@ -181,11 +181,11 @@ class Kind:
         raise self.cannot_serve("an image model")
 
     @contextmanager
-    def running(self, batch: int | None, device: str, threads: int | None) -> Iterator[Runner]:
+    def running(self, batch: int | None, device: str | None, threads: int | None) -> Iterator[Runner]:
         from tersa.models.devices import torch_threads
 
         with torch_threads(threads):
-            yield self.runner(batch, device, threads)
+            yield self.runner(batch, device or "cpu", threads)
 
     def module(self) -> Any:
         """Our own form of it, in float32 on the CPU. It may be the user's live module, so leave it unchanged."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tersa.deploy.migrate import format_notes
-from tersa.deploy.opening import open_runner
+from tersa.deploy.opening import open_runner, own_device
 from tersa.deploy.runner import Runner
 from tersa.errors import Unsupported
 from tersa.kinds.base import Given, Kind
@@ -28,17 +28,18 @@ class Compiled(Kind):
         if given.named:
             as_saved = given.for_inference and not given.image_size  # only its weights can take another size
             return given.manifest is not None and (as_saved or isinstance(given.spec, TracedSpec))
-        from tersa.deploy.modules import DeviceModule, RuntimeModule  # a folder must not import torch
+        from tersa.deploy.modules import RuntimeModule  # a folder must not import torch
 
-        return isinstance(given.model, RuntimeModule | DeviceModule)
+        return isinstance(given.model, RuntimeModule)
 
     @contextmanager
-    def running(self, batch: int | None, device: str, threads: int | None) -> Iterator[Runner]:
-        if (manifest := self.given.manifest) and device == "cpu" and exports(manifest.spec):
+    def running(self, batch: int | None, device: str | None, threads: int | None) -> Iterator[Runner]:
+        manifest = self.given.manifest
+        if manifest and exports(manifest.spec) and (own := own_device(Path(self.given.model), manifest, device)):
             threads = threads or default_threads()
             is_long = len(self.examples) >= BATCHES_PER_THREAD * threads * (batch or manifest.batch)
             workers = threads if is_long else 1
-            yield open_runner(Path(self.given.model), manifest, batch, threads, workers, self.shows_paths)
+            yield open_runner(Path(self.given.model), manifest, batch, threads, workers, self.shows_paths, own)
         else:
             with super().running(batch, device, threads) as runner:
                 yield runner
@@ -52,8 +53,7 @@ class Compiled(Kind):
         manifest = self.given.manifest
         model: Any = load(self.given.model, device=device, threads=threads) if manifest else self.given.model
         batch = batch or (manifest.batch if manifest else 1)
-        bare = getattr(model, "session", None)
-        return Runner(model.spec, as_run(model), model.runtime, batch, model.route, self.notes(), bare=bare)
+        return Runner(model.spec, as_run(model), model.runtime, batch, model.route, self.notes(), bare=model.session)
 
     def notes(self) -> tuple[str, ...]:
         return format_notes(self.given.spec) if self.given.manifest else ()

@@ -12,7 +12,6 @@ from torch import nn
 from tersa.adapt.from_cnn import import_network, is_cnn, untrained_spec
 from tersa.adapt.from_timm import is_vit
 from tersa.adapt.importer import bare
-from tersa.deploy.modules import DeviceModule
 from tersa.deploy.runner import Runner
 from tersa.errors import TersaError, Unsupported
 from tersa.graph.from_network import export_network
@@ -23,7 +22,7 @@ from tersa.measure import saliency
 from tersa.measure.saliency import recorded_coefficients
 from tersa.models.any_spec import exports
 from tersa.models.build import new_network
-from tersa.models.devices import as_run, find_device
+from tersa.models.devices import find_device
 from tersa.models.network_spec import NetworkSpec
 from tersa.models.networks.base import Network, carry_over, spec_of
 from tersa.models.outputs import check_finite
@@ -31,6 +30,7 @@ from tersa.models.sequence.spec import PIXEL_MODEL
 from tersa.models.uniform import SIZES
 from tersa.progress import notice
 from tersa.report.explain import coefficient_panels
+from tersa.targets.cuda.runtime import TorchRuntime
 
 
 class NetworkKind(TracedKind):
@@ -71,8 +71,8 @@ class NetworkKind(TracedKind):
 
     def own_runner(self, batch: int | None, device: str) -> Runner:
         target = find_device(device)
-        model = DeviceModule(self.module(), target, "fp32")
-        return Runner(model.spec, as_run(model), "PyTorch fp32", batch or 1, notes=self.given.notes)
+        runtime = TorchRuntime.of_model(self.module(), target)
+        return Runner(self.module().spec, runtime, "PyTorch fp32", batch or 1, notes=self.given.notes)
 
     def export(self) -> bytes | None:
         return export_network(self.module()) if exports(self.module().spec) else None

@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +74,7 @@ def _timed(runner: Runner, files: list[Path]) -> Callable[[], object]:
         return Sweep(run, [normalize(np.stack(group)) for group in batched(pictures, runner.batch)])
     if runner.spec.cascade:
         notice("A cascade is timed on noise, which no draft answers. For its mean time, pass --images.", always=True)
-    return partial(run, noise(runner))
+    return Sweep(run, [noise(runner)])
 
 
 def _memory_mb(model: str, batch: int, device: str, threads: int) -> float:

@@ -12,7 +12,6 @@ from tersa.adapt.importer import checked_preprocessing, describe, import_vit
 from tersa.adapt.running import original_run
 from tersa.adapt.source import Source, unsupported
 from tersa.adapt.transformers_vit import FAMILIES
-from tersa.deploy.modules import DeviceModule
 from tersa.deploy.result import checked_size
 from tersa.deploy.runner import Runner
 from tersa.graph.from_vit import export
@@ -20,11 +19,12 @@ from tersa.kinds.base import Given
 from tersa.kinds.traced import BlackBox, TracedKind
 from tersa.measure import saliency
 from tersa.models.cascade import Cascade
-from tersa.models.devices import as_run, find_device
+from tersa.models.devices import find_device
 from tersa.models.spec import Reduction, Spec
 from tersa.models.vit import ViT
 from tersa.report.explain import Panel
 from tersa.report.pictures import token_groups, token_picture
+from tersa.targets.cuda.runtime import TorchRuntime
 
 MOST_TOKEN_PANELS = 3
 
@@ -69,8 +69,8 @@ class ViTKind(TracedKind):
     def own_runner(self, batch: int | None, device: str) -> Runner:
         target = find_device(device)
         if isinstance(self.given.model, ViT | Cascade) and self._as_saved:
-            model = DeviceModule(self.given.model, target, "fp32")
-            return Runner(model.spec, as_run(model), "PyTorch fp32", batch or 1, model.route)
+            runtime = TorchRuntime.of_model(self.given.model, target)
+            return Runner(self.given.spec, runtime, "PyTorch fp32", batch or 1, runtime.route)
         source = self.source()
         checked_preprocessing(source)
         spec = source.spec.model_copy(update={"reduction": Reduction(shortcut=False)})

@@ -1,10 +1,9 @@
-"""Half precision. The target converts the model, as it knows which operators need float32's range."""
+"""Half precision. The target converts the model, as it knows which parts need float32's range."""
 
 from dataclasses import dataclass
 
 from tersa.search.builder import Builder
 from tersa.search.plan import Lever
-from tersa.search.scorer import Aim, Found, Scorer
 from tersa.targets.design import Variant
 
 
@@ -13,9 +12,8 @@ class Float16(Lever):
     title = precision = "fp16"
 
     @classmethod
-    def search(cls, scorer: Scorer, found: Found, aim: Aim) -> Found:
-        """It has one form, which every search starts with."""
-        return found
+    def obstacle(cls, builder: Builder) -> str | None:
+        return None if builder.ships_whole else "Only its draft can be served."
 
     def apply(self, variant: Variant, builder: Builder) -> Variant:
         return variant.rounded("fp16")

@@ -3,12 +3,14 @@
 It is a ridge regression on what the cut changed, so it is shrunk towards the model's own head.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tersa.adapt.running import GPU_BATCH
 from tersa.graph.from_vit import SUMMARIES
 from tersa.graph.saving import session_of
 from tersa.levers.tokens import TokenReduction
@@ -69,11 +71,25 @@ def _blocks(vit: ViT) -> tuple[int, ...]:
     return tuple(np.unique(np.linspace(max(last // 3, 1), last, BLOCKS).round().astype(int)).tolist())
 
 
+def _with_summaries(plan: Plan, builder: Builder) -> tuple[Callable[[np.ndarray], list[np.ndarray]], int]:
+    """A model that gives the outputs and what the head reads, and the batch size to run it at."""
+
+    @torch.no_grad()
+    def on_gpu(pixels: np.ndarray) -> list[np.ndarray]:
+        state = vit.advance(vit.start(torch.from_numpy(pixels).to(builder.device)))
+        return [part.cpu().numpy() for part in (vit.finish(state), state.summaries.flatten(1))]
+
+    if builder.works_on_gpu:
+        vit = builder.on_device(plan)
+        return on_gpu, GPU_BATCH
+    graph = builder.variant(plan).graph
+    return session_of(graph, builder.threads, [str(graph.outputs[0].name), SUMMARIES]).outputs, 1
+
+
 def _fitted(plan: Plan, builder: Builder) -> dict[str, Tensor]:
     def fit() -> Arrays:
-        graph = builder.variant(with_lever(plan, RefittedHead(None))).graph
-        session = session_of(graph, builder.threads, [str(graph.outputs[0].name), SUMMARIES])
-        rows = [session.outputs(pixels) for pixels in images.batches(1, "Refitting the head")]
+        run, batch = _with_summaries(with_lever(plan, RefittedHead(None)), builder)
+        rows = [run(pixels) for pixels in images.batches(batch, "Refitting the head")]
         outputs, summaries = map(np.concatenate, zip(*rows, strict=True))
         weight, bias = fit_ridge(summaries, images.original - outputs)
         return as_arrays({"weight": weight, "bias": bias})

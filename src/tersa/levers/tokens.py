@@ -11,7 +11,9 @@ import numpy as np
 
 from tersa.levers.schedules import Planner, even_schedule, probe_schedules
 from tersa.levers.shortcut import why_blocks_are_fixed
+from tersa.models.devices import as_run
 from tersa.models.schedules import Schedule, feasible
+from tersa.models.spec import Run
 from tersa.nn.reducers import REDUCERS
 from tersa.progress import notice, showing_progress, track
 from tersa.search.builder import Builder
@@ -58,7 +60,7 @@ class TokenReduction(Lever):
                 for rows in _schedules(scorer, planner, start, reducers, aim)
             )
             trials = _smoothed([scorer.trial(plan) for plan, _ in sampled], [time for _, time in sampled])
-            compared = [scorer.scored(plan, scorer.images[:PROBE_IMAGES], time) for plan, time in rivals]
+            compared = [scorer.probed(plan, time) for plan, time in rivals]
             found = found.adding(trials, compared)
         return found
 
@@ -140,12 +142,21 @@ def _fit_planner(scorer: Scorer, start: Plan, reducer: str, brief: bool) -> Plan
             plan, BRIEF_ROUNDS if brief else PROBE_ROUNDS * (4 if schedule in extremes else 1)
         )
         if schedule == whole or schedule in probes:
-            # A cut harms every target alike, so only the first to try it scores it.
-            key, images = f"cut {reducer} {schedule}", scorer.images[:PROBE_IMAGES]
-            with showing_progress(False):
-                outputs = scorer.work.outputs(key, images, partial(scorer.builder.runtime, plan), scorer.batch, "")
-            harms[schedule] = scorer.distortion(outputs)
+            harms[schedule] = _harm(scorer, plan)
     return Planner.fit(patches, {probe: harms[probe] - harms[whole] for probe in probes}, times)
+
+
+def _harm(scorer: Scorer, plan: Plan) -> float:
+    """A cut harms every target alike, so only the first to try it runs it."""
+    builder, cut = scorer.builder, _cut_of(plan)
+
+    def model() -> Run:
+        return as_run(builder.on_device(plan), builder.device) if builder.works_on_gpu else builder.runtime(plan)
+
+    key, images = f"cut {cut.reducer} {cut.schedule}", scorer.images[:PROBE_IMAGES]
+    with showing_progress(False):
+        outputs = scorer.work.outputs(key, images, model, PROBE_IMAGES if builder.works_on_gpu else scorer.batch, "")
+    return scorer.distortion(outputs)
 
 
 def _plans(planner: Planner, start: Plan, reducer: str) -> list[Plan]:

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from time import perf_counter
 from typing import Protocol, runtime_checkable
 
@@ -35,21 +35,25 @@ class Timings:
         return len(next(iter(self.seconds.values())))
 
 
-@dataclass(frozen=True)
 class Sweep:
-    """A model whose time depends on the image. One sample runs all of these batches, and counts as their mean."""
+    """A model on some batches. One sample runs them all, and counts as their mean, as time may depend on the image."""
 
-    run: Run
-    batches: Sequence[np.ndarray]
+    def __init__(self, run: Run, batches: Sequence[np.ndarray]) -> None:
+        self.run, self.batches = run, batches
+
+    @cached_property
+    def _calls(self) -> list[Callable[[], object]]:
+        run = self.run
+        return [run.with_input(x) if isinstance(run, OnDevice) else partial(run, x) for x in self.batches]
 
     def __call__(self) -> None:
-        for pixels in self.batches:
-            self.run(pixels)
+        for call in self._calls:
+            call()
 
 
 @runtime_checkable
 class OnDevice(Protocol):
-    """A model on a GPU, where copying a batch could take longer than running it."""
+    """A model that may be on a GPU, where copying a batch could take longer than running it."""
 
     def with_input(self, pixels: np.ndarray) -> Callable[[], object]:
         """Copies the pixels there once. Each call waits for the outputs, and leaves them there."""
@@ -81,10 +85,7 @@ def time_interleaved(
 
 def on_input(runs: Mapping[str, Run], pixels: np.ndarray) -> dict[str, Callable[[], object]]:
     """Binds each model to these pixels, ready to be timed."""
-    return {
-        name: run.with_input(pixels) if isinstance(run, OnDevice) else partial(run, pixels)
-        for name, run in runs.items()
-    }
+    return {name: Sweep(run, [pixels]) for name, run in runs.items()}
 
 
 def _sample(run: Callable[[], object], prepare: Callable[[], object]) -> float:

@@ -1,14 +1,15 @@
 """Where PyTorch runs, on how many threads, and how arrays get there and back."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tersa.errors import TersaError
-from tersa.models.spec import Run
 from tersa.resources import default_threads
 
 
@@ -24,14 +25,44 @@ def find_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def as_run(forward: Callable[[Tensor], Tensor], device: torch.device | str = "cpu") -> Run:
-    """Arrays in and out. Copying the result back also waits for a GPU, which the timer relies on."""
+@dataclass(frozen=True)
+class TorchRun:
+    """A function of tensors on a device, with arrays in and out."""
 
-    def run(pixels: np.ndarray) -> np.ndarray:
-        with torch.no_grad():
-            return forward(torch.from_numpy(pixels).to(device)).cpu().numpy()
+    forward: Callable[[Tensor], Tensor]
+    device: torch.device
+    dtype: torch.dtype | None = None  # of its input, unless that stays as it is
 
-    return run
+    @torch.no_grad()
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        return self.forward(self.placed(pixels)).cpu().numpy()
+
+    def placed(self, pixels: np.ndarray) -> Tensor:
+        return torch.from_numpy(pixels).to(self.device, self.dtype)
+
+    def bound_to(self, pixels: Tensor) -> Callable[[], object]:
+        return partial(torch.no_grad()(self.forward), pixels)
+
+    def with_input(self, pixels: np.ndarray) -> Callable[[], None]:
+        """For the timer. The pixels are copied once. Each call waits for the outputs, and leaves them on the device."""
+
+        def waited_for() -> None:
+            run()
+            if self.device.type == "cuda":
+                torch.cuda.current_stream(self.device).synchronize()
+
+        run = self.bound_to(self.placed(pixels))
+        return waited_for
+
+
+def as_run(forward: Callable[[Tensor], Tensor], device: torch.device | str = "cpu") -> TorchRun:
+    """Makes a function of tensors take and give arrays."""
+    return TorchRun(forward, torch.device(device))
+
+
+def without_tf32() -> AbstractContextManager[object]:
+    """By default, a GPU rounds the inputs of a float32 convolution to ten bits."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from tersa.models.networks.base import Classifier, Network
 from tersa.models.networks.detectors import Fcos
 from tersa.models.outputs import OutputActivation
 from tersa.models.preprocess import LUMA, Preprocess
-from tersa.models.spec import DraftSpec, Spec
+from tersa.models.spec import DraftSpec, Scale, Spec
 from tersa.models.vit import ViT
 from tersa.nn.clca import patch_mean
 from tersa.nn.precision import full_precision, widened
@@ -57,6 +57,11 @@ class Draft(nn.Module):
     centre: Tensor
     scale: Tensor
     basis: Tensor
+    units: Tensor | None
+    colour_weight: Tensor | None
+    colour_bias: Tensor | None
+
+    in_float32 = "centre", "scale", "basis", "units", "head", "detector"  # where the rest is in half precision
 
     def __init__(self, spec: DraftSpec, preprocess: Preprocess) -> None:
         super().__init__()
@@ -87,6 +92,15 @@ class Draft(nn.Module):
         self.register_buffer("centre", torch.zeros(self.width))
         self.register_buffer("scale", torch.ones(self.width))
         self.register_buffer("basis", torch.zeros(self.width, spec.directions))
+        # These follow from the spec. As buffers they are on the device already, which a CUDA graph needs.
+        self.rescale(spec.scale)
+        change = colour_change(preprocess, spec.trunk.preprocess)
+        for name, values in zip(("colour_weight", "colour_bias"), change or (None, None), strict=True):
+            self.register_buffer(name, None if values is None else torch.from_numpy(values), persistent=False)
+
+    def rescale(self, scale: Scale | None) -> None:
+        self.spec = self.spec.model_copy(update={"scale": scale})
+        self.register_buffer("units", torch.tensor([scale.mean, scale.std]) if scale else None, persistent=False)
 
     @classmethod
     def blank(cls, spec: DraftSpec, preprocess: Preprocess) -> Self:
@@ -137,9 +151,7 @@ class Draft(nn.Module):
         """What the trunk starts from."""
         x = self.trunk.unwrapped(pixel_values) if isinstance(self.trunk, ViT) else pixel_values
         x = F.interpolate(x, self.spec.size, mode="bilinear")
-        if change := colour_change(self.preprocess, self.spec.trunk.preprocess):
-            return F.conv2d(x, x.new_tensor(change[0]), x.new_tensor(change[1]))
-        return x
+        return x if self.colour_weight is None else F.conv2d(x, self.colour_weight, self.colour_bias)
 
     def read(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The raw output, and features: each tapped map's means and deviations, or a ViT's class and mean tokens."""
@@ -180,9 +192,10 @@ class Draft(nn.Module):
 
     def scaled(self, raw: Tensor) -> Tensor:
         """In the original's unit, before any final activation."""
-        if (scale := self.spec.scale) is None:
+        if self.units is None:
             return raw
-        return (raw.movedim(1, -1) * raw.new_tensor(scale.std) + raw.new_tensor(scale.mean)).movedim(-1, 1)
+        mean, std = self.units
+        return (raw.movedim(1, -1) * std + mean).movedim(-1, 1)
 
     def finished(self, raw: Tensor) -> Tensor:
         """The original's output, from a raw one that may be flat."""
@@ -200,7 +213,8 @@ class Draft(nn.Module):
         logits = widened(logits).flatten(1)
         rare = torch.zeros_like(logits[:, 0])
         if self.spec.rare:
-            rare = logits[:, list(self.spec.rare)].amax(1) - (0 if self.spec.multilabel else logits.amax(1))
+            rare = torch.stack([logits[:, index] for index in self.spec.rare]).amax(0)
+            rare = rare if self.spec.multilabel else rare - logits.amax(1)
         standard, basis = (widened(features) - self.centre) * self.scale, widened(self.basis)
         unfamiliar = (standard - standard @ basis @ basis.T).norm(dim=1)
         seen = torch.cat([image_statistics(pixel_values), widened(features)], 1)
@@ -209,6 +223,17 @@ class Draft(nn.Module):
         if isinstance(self.trunk, ViT):  # its logits' error grows with the residual, so a gap counts for less there
             margin = margin / (unfamiliar.square() / self.width + FLAT)
         return torch.stack([margin, unfamiliar, degraded, rare], 1)
+
+
+class Observer(nn.Module):
+    """A draft as a model whose rows hold the fields of `Observed`."""
+
+    def __init__(self, draft: Draft) -> None:
+        super().__init__()
+        self.draft = draft
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        return self.draft.observed(pixel_values)
 
 
 def moments(maps: Tensor) -> tuple[Tensor, Tensor]:
@@ -245,13 +270,12 @@ def image_statistics(pixel_values: Tensor) -> Tensor:
 
     They see the blur, noise and compression that the draft's smaller input hides from it.
     """
-    first, *others = (
-        widened(pixel_values[:, :, rows].expand(-1, 3, -1, -1)) for rows in sampled_rows(pixel_values.shape[2])
-    )
+    sampled = sampled_rows(pixel_values.shape[2], pixel_values.device)
+    first, *others = (widened(pixel_values.index_select(2, rows).expand(-1, 3, -1, -1)) for rows in sampled)
     contrasts = torch.cat([(other - first).abs().mean((2, 3)) for other in others], 1)
     return torch.cat([first.mean((2, 3)), (contrasts + FLAT).log()], 1)
 
 
-def sampled_rows(height: int) -> list[list[int]]:
+def sampled_rows(height: int, device: torch.device | None = None) -> list[Tensor]:
     """Every fifth row, which keeps out of step with JPEG's blocks; and those 1, 2 and 4 below them."""
-    return [[min(row + gap, height - 1) for row in range(0, height, 5)] for gap in (0, 1, 2, 4)]
+    return [torch.arange(gap, height + gap, 5, device=device).clamp_max(height - 1) for gap in (0, 1, 2, 4)]

@@ -50,13 +50,28 @@ class Attention(nn.Module):
         )
         self.norm = new_norm(arch, values) if inside and arch.attention_norm else None
         self.out = nn.Linear(values, arch.width)
+        self.widths = keys, keys, values
+        self.joined: nn.Module | None = None
+
+    def join(self) -> None:
+        """Makes one product of those for the queries, the keys and the values. It suits only self-attention."""
+        parts = self.query, self.key, self.value
+        self.joined = nn.Linear(self.query.in_features, sum(self.widths), device="meta")
+        weights = {name: torch.cat([getattr(part, name) for part in parts]) for name in ("weight", "bias")}
+        self.joined.load_state_dict(weights, assign=True)
+        del self.query, self.key, self.value
+
+    def projected(self, readers: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+        if self.joined is None:
+            return self.query(readers), self.key(x), self.value(x)
+        return self.joined(x).split(self.widths, -1)
 
     def forward(
         self, readers: Tensor, x: Tensor, sizes: Tensor | None, at: Placement = NOWHERE
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The output, the queries, the keys and the values. A token of size s counts as s copies of itself."""
-        queries = self.placed(self.query(readers), self.query_norm, at)
-        keys, values = self.placed(self.key(x), self.key_norm, at), self.value(x)
+        queries, keys, values = self.projected(readers, x)
+        queries, keys = self.placed(queries, self.query_norm, at), self.placed(keys, self.key_norm, at)
         q = self.split(queries)
         k = self.split(keys)
         v = self.split(values)

@@ -68,7 +68,7 @@ def placement(
     if rotary is not None:
         rotation = merged_rotations(resampled_rotary(rotary, own, arch.grid), places, holders, count)
         still = patch_rotations(torch.zeros_like(rotary), places[:1])
-        rotation = torch.cat([still.expand(len(rotation), protected, -1), rotation], 1)
+        rotation = torch.cat([still.expand(rotation.shape[0], protected, -1), rotation], 1)
     if arch.relative_bias:
         offsets = pair_offsets(arch.grid, token_means(places, holders, count).round().long(), protected)
     return Placement(rotation, offsets, (own, arch.grid))

@@ -18,6 +18,7 @@ from tersa.progress import notice
 MAX_CHANNELS = 256
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as in Pillow's conversion to grey
 PADDING = 114  # the grey around a letterboxed picture, as in YOLO
+STRIP = 16  # a picture that is resized to over so many times the crop's area
 
 Interpolation = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 
@@ -41,6 +42,7 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     transparency: Transparency = "white"
     keep_shape: bool = False  # with a `resize` of two sides, the picture is scaled to cover them, and not stretched
     reduced_decoding: bool = False  # a large JPEG is decoded at a fraction of its size
+    device_decoding: bool = False  # where a GPU serves the model, it may decode and resize a JPEG; `read` never does
     letterbox: bool = False  # the picture is scaled to fit inside `resize`, and padded to `crop`
     antialias: bool = True  # as in Pillow; without it, as in OpenCV
     free_size: FreeSize | None = None  # with a letterbox it is padded to `crop`; without one, `crop` is a square's
@@ -121,8 +123,7 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         """(H, W, 3) uint8: an RGB picture, resized and then cropped or padded."""
         if self.varies:
             return self.for_picture(image.size).fit(image)
-        height, width = self._resized(image.height, image.width)
-        top, left = self._offset(height, width)
+        (height, width), (top, left) = self.placement(image.height, image.width)
         if min(top, left) >= 0:
             return self._window(image, (height, width), (left, top, left + self.crop[1], top + self.crop[0]))
         padded = Image.new(image.mode, self.crop[::-1], (PADDING * self.letterbox,) * len(image.getbands()))
@@ -131,14 +132,19 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 
     def extent(self, size: tuple[int, int]) -> tuple[float, float, float, float]:
         """Where a picture of this (width, height) lies in the input: its left, top, right and bottom, as shares."""
-        (height, width), (rows, columns) = self._resized(*size[::-1]), self.crop
-        top, left = self._offset(height, width)
+        (height, width), (top, left) = self.placement(*size[::-1])
+        rows, columns = self.crop
         return -left / columns, -top / rows, (width - left) / columns, (height - top) / rows
 
     def frame(self, size: tuple[int, int]) -> np.ndarray:
         """The same, in the input's pixels."""
         fixed = self.for_picture(size)
         return np.multiply(fixed.extent(size), fixed.crop[::-1] * 2)
+
+    def placement(self, height: int, width: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        """The height and width that a picture is resized to, and the top and left of the crop in that."""
+        resized = self._resized(height, width)
+        return resized, self._offset(*resized)
 
     def _offset(self, height: int, width: int) -> tuple[int, int]:
         """Of the crop in a resized picture."""
@@ -149,7 +155,7 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         if not self.antialias:
             return without_antialias(np.asarray(image), size, window, self.interpolation)
         (height, width), resample = size, Image.Resampling[self.interpolation.upper()]
-        if window == (0, 0, width, height) or height * width <= 16 * self.crop[0] * self.crop[1]:
+        if window == (0, 0, width, height) or height * width <= STRIP * self.crop[0] * self.crop[1]:
             resized = image.resize((width, height), resample)
             return np.asarray(resized if window == (0, 0, width, height) else resized.crop(window))
         # A long strip could take gigabytes once resized, so resize only what the crop keeps. It rounds differently.
@@ -210,6 +216,9 @@ class Preprocess(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 
     def with_reduced_decoding(self, reduced: bool = True) -> Self:
         return self.model_copy(update={"reduced_decoding": reduced})
+
+    def without_device_decoding(self) -> Self:
+        return self.model_copy(update={"device_decoding": False})
 
     def to_train(self, pixel_range: PixelRange | None) -> Self:
         """A new model sees pictures as a viewer does. Without its transparency, a black drawing could be all black.

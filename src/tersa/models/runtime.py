@@ -7,7 +7,7 @@ import numpy as np
 from tersa.models.any_spec import AnySpec, signature_of
 from tersa.models.traced_spec import Signature
 
-Precision = Literal["fp32", "fp16", "int8"]
+Precision = Literal["fp32", "fp16", "fp8", "int8"]
 
 
 class Runtime:

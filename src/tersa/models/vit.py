@@ -33,6 +33,8 @@ class ViT(nn.Module):
 
     rotary: Tensor | None
 
+    in_float32 = ("rotary",)  # where the rest is in half precision
+
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         arch, clca = spec.architecture, spec.clca
@@ -139,7 +141,7 @@ class ViT(nn.Module):
                 sizes, loss = reduced.sizes, loss if reduced.loss is None else loss + reduced.loss
                 if arch.follows_patches:
                     if holders is None:
-                        holders = torch.arange(arch.patches, device=x.device).expand(len(x), -1)
+                        holders = torch.arange(arch.patches, device=x.device).expand(x.shape[0], -1)
                     holders = followed(holders, reduced.destinations, self.spec.protected[index])
             if index in self.summarized:
                 summary = x[:, :1] if arch.class_token else patch_mean(x, sizes, self.spec.protected[index])

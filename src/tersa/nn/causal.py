@@ -49,7 +49,7 @@ def _grouped(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None)
     """Heads that share keys become more queries of one head, so the keys are read once."""
     if queries.shape[1] == keys.shape[1]:
         return attend(queries, keys, values, mask)
-    stacked = queries.unflatten(1, (keys.shape[1], -1)).flatten(2, 3)
+    stacked = queries.reshape(*keys.shape[:2], queries.shape[1] // keys.shape[1] * queries.shape[2], queries.shape[3])
     return attend(stacked, keys, values, mask).reshape(queries.shape)
 
 

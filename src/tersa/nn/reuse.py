@@ -88,8 +88,13 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, biases: Tensor) -> Te
     # The CPU's fused kernel needs keys as wide as the values, and padding them costs all that reuse saves.
     if queries.is_cpu and (keys.shape[-1] != values.shape[-1] or torch.is_grad_enabled()):
         return attention_weights(queries, keys, mask) @ values
-    mask = mask.to(queries.dtype).contiguous()
-    return F.scaled_dot_product_attention(queries.contiguous(), keys.contiguous(), values.contiguous(), mask)
+    mask = _packed(mask.to(queries.dtype))
+    return F.scaled_dot_product_attention(_packed(queries), _packed(keys), _packed(values), mask)
+
+
+def _packed(x: Tensor) -> Tensor:
+    """`contiguous` lets an axis of length one keep any stride, and a GPU's kernel then finds it misaligned."""
+    return x.contiguous().view(-1).view(x.shape)
 
 
 def _attend_within(queries: Tensor, keys: Tensor, values: Tensor, biases: Tensor, scratch: Tensor) -> Tensor:

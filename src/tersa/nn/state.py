@@ -45,14 +45,14 @@ class KeyValues(State):
         self.buffers: list[Tensor] = []
 
     def held(self) -> tuple[Tensor, Tensor]:
-        keys, values = (buffer[:, :, : self.length] for buffer in self._usable())
-        return keys, values
+        keys, values = self._usable()
+        return keys.narrow(2, 0, self.length), values.narrow(2, 0, self.length)
 
     def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        buffers = self._usable() or [keys[:, :, :0], values[:, :, :0]]
-        self.buffers = [self._extended(*pair) for pair in zip(buffers, (keys, values), strict=True)]
+        old_keys, old_values = self._usable() or [keys[:, :, :0], values[:, :, :0]]
+        self.buffers = keys_now, values_now = [self._extended(old_keys, keys), self._extended(old_values, values)]
         self.length += keys.shape[2]
-        return self.held()
+        return keys_now.narrow(2, 0, self.length), values_now.narrow(2, 0, self.length)
 
     def rewind(self, length: int = 0) -> None:
         self.length = min(self.length, length)
@@ -64,15 +64,14 @@ class KeyValues(State):
         return self.buffers
 
     def _extended(self, buffer: Tensor, new: Tensor) -> Tensor:
-        kept, end = buffer[:, :, : self.length], self.length + new.shape[2]
+        count = new.shape[2]
         if torch.is_grad_enabled():  # the backward pass needs each earlier state as it was
-            return torch.cat([kept, new], 2)
-        if end > buffer.shape[2]:
-            buffer = new.new_empty(
-                *new.shape[:2], self.reserve if end <= self.reserve else end + end // 4, new.shape[3]
-            )
+            return torch.cat([buffer[:, :, : self.length], new], 2)
+        if (end := self.length + count) > buffer.shape[2]:
+            kept, room = buffer[:, :, : self.length], self.reserve if end <= self.reserve else end + end // 4
+            buffer = new.new_empty(*new.shape[:2], room, new.shape[3])
             buffer[:, :, : self.length] = kept
-        buffer[:, :, self.length : end] = new
+        buffer.narrow(2, self.length, count).copy_(new)
         return buffer
 
 

@@ -4,7 +4,7 @@ from tersa.progress import printable
 
 
 def serving_text(recipe: str) -> str:
-    """With Tersa, and without."""
+    """From pictures, and from pixels."""
     return f"""In this folder:
 
 ```python
@@ -13,7 +13,7 @@ import tersa
 rows = tersa.Predictor(".")(["cat.jpg"])
 ```
 
-Without Tersa, prepare `pixels` as `preprocess` in `tersa.json` says, with the shape (1, channels, height, width).
+Or prepare `pixels` yourself, as `preprocess` in `tersa.json` says, with the shape (1, channels, height, width).
 If that file has a `signature`, give them its layout, type and batch:
 
 ```python
@@ -30,7 +30,7 @@ Tersa made this model from {as_code(name)}, whose licence applies to it, as does
 
 ## Installing
 
-TERSA stands for Tersa's wheel, a clone of it, or its git URL. It needs no PyTorch here.
+TERSA stands for Tersa's wheel, a clone of it, or its git URL.
 
 ```sh
 pip install -r requirements.txt

@@ -180,6 +180,9 @@ def speed_text(report: Report) -> str:
     average = " on average" if len(report["stages"]) > 1 else ""
     original = original_text(report, report["model"])
     text = f"It is {report['speedup']['value']:.1f}× as fast as {original}{average}, at batch {report['batch']}."
+    if report["machine"]["gpu"]:
+        text += f" The original ran {report['timed_against']}."
+        text += " No faster model was found." * (report["speedup"]["value"] <= 1)
     slow = report["cost"]["slow_milliseconds"]["value"] / report["levers"][0]["milliseconds"]["value"]
     if average:
         text += f" A hard image takes {slow:.1f} times the original's time{', so it is slower' * (slow > 1)}."

@@ -8,14 +8,17 @@ from pkgutil import resolve_name
 from typing import Any, TypeVar, cast
 
 import numpy as np
+import torch
 from onnx_ir import Graph
 
-from tersa.adapt.source import Original
+from tersa.adapt.running import original_run
+from tersa.adapt.source import Original, sharing_weights
 from tersa.certify.images import ImageSet
 from tersa.graph.checks import CHECKED_BATCH
 from tersa.graph.files import Files
 from tersa.graph.from_original import file_of, original_graph
 from tersa.graph.from_vit import vit_graph
+from tersa.models.networks.base import Network
 from tersa.models.runtime import Precision, Runtime, as_signed
 from tersa.models.vit import ViT
 from tersa.progress import notice
@@ -49,6 +52,19 @@ class Built:
         return as_signed(self.target.open(self.files, self.threads, self.design.cascade), self.design.spec)
 
 
+@dataclass(frozen=True, eq=False)
+class Unsaved(Built):
+    """A model of its own code, for a target that takes only its draft. It is there to be compared with."""
+
+    @cached_property
+    def digest(self) -> str:
+        return "the original, as it is"
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        return cast(Runtime, original_run(self.design.stages[0].module, torch.device(self.target.device)))
+
+
 class Builder:
     """All that a lever may know of the job. `images` are the held-back ones."""
 
@@ -61,7 +77,12 @@ class Builder:
         images: ImageSet,
         threads: int,
         work: Work,
+        network: Network | None = None,
+        device: torch.device | str = "cpu",
     ) -> None:
+        """`vit` or `network` is the original as a model of ours. `device` is for the work that needs no timing."""
+        self.own, self.device = vit or network, torch.device(device)
+        self.ships_whole = target.takes_traced or self.own is not None
         self.original, self.vit, self.task, self.target = original, vit, task, target
         self.images, self.threads, self.work = images, threads, work
         self.training = images[:0]  # once some are set aside
@@ -72,7 +93,7 @@ class Builder:
         self.reproduces = not (file and (file.half or file.quantized))
         self.spec = original.stated(signature=None).spec if file else original.spec
         precision: Precision = "int8" if file and file.quantized else "fp32"
-        self.root = Variant(vit, partial(vit_graph, vit)) if vit else Variant(original, self._traced, precision)
+        self.root = Variant(self.own or original, partial(vit_graph, vit) if vit else self._traced, precision)
 
     def _traced(self) -> Graph:
         notice("Exporting the model")
@@ -108,7 +129,8 @@ class Builder:
         if plan not in self._built:
             kept = {self.exact, *self.kept_open}
             self._built = {one: built for one, built in self._built.items() if kept & {plan, one}}
-            self._built[plan] = self.build(Design(self.spec, (self.variant(plan),)))
+            design = Design(self.spec, (self.variant(plan),))
+            self._built[plan] = self.build(design) if self.ships_whole else Unsaved(design, self.target, self.threads)
         return self._built[plan]
 
     def runtime(self, plan: Plan) -> Runtime:
@@ -117,6 +139,16 @@ class Builder:
         if plan == self.exact:  # which stays open, and whose files are the largest
             vars(built).pop("files", None)
         return runtime
+
+    def on_device(self, plan: Plan) -> ViT:
+        """Our ViT under a plan, in PyTorch and with no rounding, on the device for the work."""
+        model = self.variant(tuple(lever for lever in plan if not lever.precision)).module
+        return sharing_weights(model).to(self.device)
+
+    @property
+    def works_on_gpu(self) -> bool:
+        """Whether `on_device` is the faster way to run a plan."""
+        return self.device.type != "cpu" and self.vit is not None and not self.vit.spec.wrapper
 
     def free_memory(self) -> None:
         self._built.clear()

@@ -37,7 +37,9 @@ class Lever:
 
     @classmethod
     def search(cls, scorer: "Scorer", found: "Found", aim: "Aim") -> "Found":
-        """Adds its trials to those of the levers before it. By default it tries each option within the aim."""
+        """Adds its trials to those of the levers before it. By default it tries each option in the aim."""
+        if cls.precision:  # the scorer has tried it already
+            return found
         trials = []
         for start in scorer.starts(aim):
             for option in cls.options(scorer.builder):
@@ -77,8 +79,8 @@ Kind = TypeVar("Kind", bound=Lever)
 
 
 def with_lever(plan: Plan, lever: Lever) -> Plan:
-    """It replaces any of its kind. Rounding applies last, as it works on the finished graph."""
-    others = (one for one in plan if type(one) is not type(lever))
+    """It replaces any of its kind. A plan has one rounding, which applies last, as it works on the finished graph."""
+    others = (one for one in plan if type(one) is not type(lever) and not (one.precision and lever.precision))
     return tuple(sorted((*others, lever), key=lambda one: one.precision is not None))
 
 

@@ -11,11 +11,12 @@ import numpy as np
 from tersa.certify.budget import Budget
 from tersa.certify.images import ImageSet
 from tersa.measure.timer import on_input, time_interleaved
+from tersa.models.devices import as_run
 from tersa.models.outputs import is_finite
 from tersa.models.spec import Run
 from tersa.progress import notice, showing_progress
 from tersa.search.builder import Builder
-from tersa.search.plan import Plan, with_lever
+from tersa.search.plan import Lever, Plan, with_lever
 
 PROBE_IMAGES = 56
 ROUNDS, PROBE_ROUNDS = 12, 6  # of timing
@@ -82,29 +83,35 @@ class Scorer:
         return self.scored(self.builder.exact, self.images, time=1.0)
 
     @cached_property
+    def roundings(self) -> list[Trial]:
+        """The fastest form in each low precision, with no other change. The mildest precision comes first."""
+        return [self._fastest(lever) for lever in self.builder.levers if lever.precision]
+
+    @property
     def rounded(self) -> Trial | None:
-        """The fastest form in a low precision, with no other change."""
+        return next(iter(self.roundings), None)
+
+    def _fastest(self, lever: type[Lever]) -> Trial:
         builder = self.builder
-        options = [option for lever in builder.levers if lever.precision for option in lever.options(builder)]
-        plans = [with_lever(builder.exact, option) for option in options]
+        plans = [with_lever(builder.exact, option) for option in lever.options(builder)]
         times = {plan: self.times({repr(plan): partial(builder.runtime, plan)}, self.exact)[0] for plan in plans}
-        if not times:
-            return None
         builder.kept_open.add(plan := min(times, key=times.__getitem__))
         self.announce(builder.in_words(plan), times[plan])
         return self.scored(plan, self.images, times[plan])
 
     @property
     def paying(self) -> Trial | None:
-        """That form, if it is faster than the exact one."""
+        """The first of those, if it is faster than the exact one."""
         return self.rounded if self.rounded and self.rounded.time <= FASTER else None
 
     def starts(self, aim: Aim) -> list[Trial]:
-        """What a further lever is added to: low precision if that pays, and float32 unless that leaves ample room."""
-        rounded = self.paying
-        if not (rounded and aim.allows(rounded)):
-            return [self.exact]
-        return [rounded] if rounded.spent <= aim.spent / 2 else [rounded, self.exact]
+        """What a further lever is added to: the fastest precision, and the one before unless that leaves ample room."""
+        forms = [self.exact]
+        for trial in self.roundings:
+            if trial.time <= FASTER * forms[-1].time and aim.allows(trial):
+                forms.append(trial)
+        *milder, fastest = forms
+        return [fastest] if fastest.spent <= aim.spent / 2 else [fastest, *milder[-1:]]
 
     def say_whether_times_hold(self) -> None:
         if self.local.has("started"):
@@ -115,7 +122,7 @@ class Scorer:
 
     def outputs(self, plan: Plan, images: ImageSet, guiding: bool = False) -> np.ndarray:
         """They are kept under the hash of the files that gave them. `guiding` ones never certify."""
-        same_pixels = images.fit_the_canvas and not images.reduced_decoding
+        same_pixels = images.fit_the_canvas and not images.fast_decoding
         if plan == self.builder.exact and self.builder.reproduces and same_pixels:
             return images.original
         if plan not in self._digests:
@@ -130,7 +137,7 @@ class Scorer:
     ) -> list[float]:
         """Per image. They are timed interleaved with a plan of known time, which cancels the machine's drift.
 
-        A stage of a cascade runs at a `batch` of one.
+        A stage of a cascade gets a smaller `batch` than the one that is served.
         """
 
         def measured() -> list[float]:
@@ -149,6 +156,16 @@ class Scorer:
         rounded = self.rounded if any(lever.precision for lever in plan) else None
         return self.times({repr(plan): partial(self.builder.runtime, plan)}, rounded or self.exact, rounds, batch)[0]
 
+    @cached_property
+    def baseline(self) -> tuple[str, Run]:
+        """The fastest form of the original, and how it runs."""
+        builder = self.builder
+        forms = builder.target.baselines(builder.original, builder.own, self.images.batch(self.batch))
+        if len(forms) == 1:
+            return next(iter(forms.items()))
+        times = self.times({words: partial(forms.__getitem__, words) for words in forms}, self.exact)
+        return list(forms.items())[np.argmin(times)]
+
     def original_time(self, baseline: Run) -> float:
         return self.times({"the original, bare": lambda: baseline}, self.exact)[0]
 
@@ -159,11 +176,27 @@ class Scorer:
 
     def probe(self, plan: Plan, timed: bool = True) -> Trial:
         """A quick trial."""
-        return self.scored(plan, self.images[:PROBE_IMAGES], self.plan_time(plan, PROBE_ROUNDS) if timed else math.nan)
+        return self.probed(plan, self.plan_time(plan, PROBE_ROUNDS) if timed else math.nan)
+
+    def probed(self, plan: Plan, time: float) -> Trial:
+        images = self.images[:PROBE_IMAGES]
+        if self.builder.works_on_gpu:
+            return self.with_outputs(plan, images, time, self.estimated(plan, images))
+        return self.scored(plan, images, time)
+
+    def estimated(self, plan: Plan, images: ImageSet) -> np.ndarray:
+        """A plan's outputs from PyTorch on a GPU, plus the error that its rounding makes in the unreduced model."""
+        builder = self.builder
+        rounding = (*builder.exact, *(lever for lever in plan if lever.precision))
+        with showing_progress(False):
+            outputs = images.outputs(as_run(builder.on_device(plan), builder.device), PROBE_IMAGES, "")
+            return outputs + self.outputs(rounding, images) - images.original
 
     def scored(self, plan: Plan, images: ImageSet, time: float) -> Trial:
         with showing_progress(False):
-            outputs = self.outputs(plan, images)
+            return self.with_outputs(plan, images, time, self.outputs(plan, images))
+
+    def with_outputs(self, plan: Plan, images: ImageSet, time: float, outputs: np.ndarray) -> Trial:
         spent = self.budget.spent(images.original, outputs) if is_finite(outputs) else math.inf
         return Trial(plan, time, outputs, self.distortion(outputs), spent)
 

@@ -1,4 +1,4 @@
-"""The runtimes that `speedup` makes a model for. Each is imported on demand, and opens its files without torch."""
+"""The runtimes that `speedup` makes a model for. Each is imported on demand, and those for a CPU need no torch."""
 
 from pkgutil import resolve_name
 
@@ -10,7 +10,7 @@ TARGETS = {
     "onnxruntime": "tersa.targets.onnxruntime:OnnxRuntime",
     "openvino": "tersa.targets.openvino:OpenVino",
     "portable": "tersa.targets.portable:Portable",
-    "cuda": "tersa.targets.cuda:Cuda",
+    "cuda": "tersa.targets.cuda.target:Cuda",
 }
 
 

@@ -3,41 +3,48 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
+
+from tersa.data.fast_decoding import FastDecoding, ReducedDecoding
 from tersa.graph.files import INPUT, Files
 from tersa.models.runtime import Runtime
 from tersa.models.spec import Run
 
 if TYPE_CHECKING:
     from tersa.adapt.source import Original
+    from tersa.models.build import AnyModel
     from tersa.targets.design import Design
 
-# Those that change only the model, so that any runtime can have them.
-MODEL_LEVERS = (
-    "tersa.levers.shortcut:Shortcut",
-    "tersa.levers.tokens:TokenReduction",
-    "tersa.levers.head:RefittedHead",
-    "tersa.levers.resolution:Resolution",
-    "tersa.levers.decoder_layers:DecoderLayers",
-)
+# These change only the model, so that any runtime can have them.
+VIT_LEVERS = "tersa.levers.shortcut:Shortcut", "tersa.levers.tokens:TokenReduction", "tersa.levers.head:RefittedHead"
+TRACED_LEVERS = "tersa.levers.resolution:Resolution", "tersa.levers.decoder_layers:DecoderLayers"
 
 
 class Target:
     name: ClassVar[str]  # for --target
     runtime: ClassVar[str]  # in reports
     files: ClassVar[tuple[str, ...]]  # all that it may write
-    levers: ClassVar[tuple[str, ...]] = "tersa.levers.int8:Int8", *MODEL_LEVERS  # in the order of the search
+    levers: ClassVar[tuple[str, ...]] = "tersa.levers.int8:Int8", *VIT_LEVERS, *TRACED_LEVERS  # as they are searched
     rounding: ClassVar[str] = "int8"  # the first of those, in words
     packages: ClassVar[tuple[str, ...]] = ()  # that a server needs for it, beside those for the default
     static_int8: ClassVar[bool] = True  # whether the ranges of activations must be fixed beforehand
     branches: ClassVar[bool] = True  # whether a file can hold a cascade of any length, and not only one draft
-    cascades: ClassVar[bool] = True  # whether it serves one image at a time well enough for a cascade to pay
-    takes_traced: ClassVar[bool] = True  # whether it takes more than Tersa's own ViT
+    gathers: ClassVar[bool] = False  # whether a stage runs its share of a batch at once, and not image by image
+    takes_traced: ClassVar[bool] = True  # whether it takes more than Tersa's own ViTs and networks
+    rounds_the_baseline: ClassVar[bool] = False  # whether the original is timed with the first lever's rounding
     made_for: ClassVar[str] = "cpu"  # the kind of device; a saved folder opens on the CPU too
     device = "cpu"  # that `open` runs on
+
+    def usual_device(self) -> str:
+        """Where a saved folder runs, unless the user says."""
+        return "cpu"
 
     def prepare(self, device: str | None) -> str:
         """Raises unless the runtime is here. From the user's --device, it returns where PyTorch works."""
         return device or self.device
+
+    def decoding(self) -> FastDecoding:
+        return ReducedDecoding()
 
     def version(self) -> str:
         """Returns the runtime's version."""
@@ -47,13 +54,18 @@ class Target:
         """The files without which a folder is damaged."""
         return self.files
 
-    def baseline(self, original: "Original") -> Run:
-        """What a model for this target has to beat. Like that model, it pays for no wrapper of ours."""
+    def baselines(self, original: "Original", own: "AnyModel | None", pixels: np.ndarray) -> dict[str, Run]:
+        """The forms of the original that a model has to beat on such pixels, by how they run.
+
+        Like that model, they pay for no wrapper of ours. `own` is the original as a model of ours.
+        """
         import torch
 
         from tersa.adapt.running import original_run
 
-        return original.session or original_run(original, torch.device("cpu"))
+        if original.session:
+            return {f"in {original.library}": original.session}
+        return {f"in {original.library} on PyTorch, in float32": original_run(original, torch.device("cpu"))}
 
     def build(self, design: "Design") -> Files:
         raise NotImplementedError
@@ -70,5 +82,5 @@ class Target:
         raise NotImplementedError
 
     def recipe(self, folder: str, cascade: bool, input_name: str = INPUT) -> str:
-        """Python that gets `outputs` from the `pixels` of one image, without Tersa."""
+        """Python that gets `outputs` from the `pixels` of one image, without Tersa if that can be."""
         raise NotImplementedError

@@ -1,7 +1,7 @@
 """What a target is asked to build: stages, each of which answers the images that it is sure of."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from tersa.graph.nodes import graph_gmacs
 from tersa.measure.operations import count_gmacs
 from tersa.models.any_spec import AnySpec
 from tersa.models.draft import Draft
+from tersa.models.networks.base import Network
 from tersa.models.outputs import OutputActivation
 from tersa.models.runtime import Precision
 from tersa.models.vit import ViT
@@ -21,10 +22,11 @@ from tersa.models.vit import ViT
 class Variant:
     """A model as some levers have left it. A target that is not ONNX reads the module, and never has it exported."""
 
-    module: Any  # in PyTorch and float32: a ViT, a Draft, or the user's Original
+    module: Any  # in PyTorch and float32: a ViT, a Network, a Draft, its Observer, or the user's Original
     export: Callable[[], Graph]
     precision: Precision = "fp32"
     derived_from: "Variant | None" = None  # one with the same layers, which int8 is calibrated on
+    largest_inputs: dict[str, float] = field(default_factory=dict)  # of the layers that are to run in FP8
 
     @cached_property
     def graph(self) -> Graph:
@@ -43,7 +45,8 @@ class Variant:
     def gmacs(self) -> float:
         if self.is_draft and not self.module.spec.map:
             return count_gmacs(self.module.spec.trunk)
-        return count_gmacs(self.module.spec) if isinstance(self.module, ViT) else graph_gmacs(self.root.graph)
+        is_ours = isinstance(self.module, ViT | Network)
+        return count_gmacs(self.module.spec) if is_ours else graph_gmacs(self.root.graph)
 
     def with_vit(self, vit: ViT) -> Self:
         return replace(self, module=vit, export=lambda: vit_graph(vit), derived_from=self.root)

@@ -40,7 +40,7 @@ class OnnxRuntime(Target):
         return Session(onnx_model(files), threads, cascade, workers)
 
     def opens_in_place(self, cascade: bool) -> bool:
-        return self.device == "cpu" and (self.branches or not cascade)
+        return self.branches or not cascade
 
     def open_in_place(self, folder: Path, threads: int | None, workers: int) -> Runtime:
         return Session(folder / ONNX, threads, workers=workers)

@@ -211,7 +211,7 @@ class InferenceTask:
 
     def ranked(self, output: np.ndarray, top: int) -> Row:
         row, scores = Row(), self.scores(output)
-        for rank, index in enumerate(np.argsort(-output, kind="stable")[:top], 1):
+        for rank, index in enumerate(np.argsort(-output, kind="stable")[:top] if top > 1 else [output.argmax()], 1):
             suffix = f"_{rank}" if rank > 1 else ""
             row[f"label{suffix}"], row[f"score{suffix}"] = (self.labels or ())[index], float(scores[index])
         return row

@@ -82,4 +82,5 @@ class Cluster:
 
     def wait(self) -> None:
         if self.size > 1:
-            PartialState().wait_for_everyone()
+            # Accelerate's barrier asks for a GPU for each process, even where they all run on the CPU.
+            self.total(torch.zeros(1)).item()

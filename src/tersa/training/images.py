@@ -10,7 +10,7 @@ from tersa.data.augment import Augment
 from tersa.data.examples import Examples, Part
 from tersa.data.stream import batched
 from tersa.deploy.folder import WEIGHTS
-from tersa.deploy.modules import DeviceModule, RuntimeModule
+from tersa.deploy.modules import RuntimeModule
 from tersa.deploy.result import Saved, checked_size
 from tersa.graph.checks import CHECKED_BATCH, check_export
 from tersa.graph.files import ONNX, onnx_files
@@ -20,6 +20,7 @@ from tersa.measure.operations import count_gmacs
 from tersa.progress import notice, track
 from tersa.report.tables import METRICS
 from tersa.resources import total_memory
+from tersa.targets.cuda.runtime import TorchRuntime
 from tersa.training.checkpoint import BYTES_PER_PARAMETER
 from tersa.training.cluster import Cluster
 from tersa.training.experiment import Experiment, Finished
@@ -114,7 +115,8 @@ class ImageTask(Experiment, Generic[Part]):
             "parameters": self.parameters,
         }
         if (onnx := resolve(model.cpu().requires_grad_()).export()) is None:
-            return report, DeviceModule(model, cluster.device, "fp32"), Saved(model, {}, "fp32", 1, {})
+            runtime = TorchRuntime.of_model(model, cluster.device)
+            return report, RuntimeModule(model.spec, runtime), Saved(model, {}, "fp32", 1, {})
         pixels = next(self.pixels(examples.train).batches([range(self.size)[:CHECKED_BATCH]], 0))
         session = Session(onnx, cluster.threads)
         check_export(model, session, pixels.cpu().numpy())

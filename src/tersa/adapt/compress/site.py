@@ -70,6 +70,9 @@ class Site(nn.Module):
         def work(memory: KeyValues, *inputs: Tensor) -> Tensor:
             return self.continued(memory, *(x.transpose(1, 2) for x in inputs)).transpose(1, 2)
 
+        if mask is None and len(groups.members) == 1:  # as for most tokens, which each further operator slows
+            [(_, _, memory)] = groups.split(None, len(keys), keys.shape[2])
+            return self.continued(memory, queries, keys, values).transpose(1, 2)
         inputs = [x.transpose(1, 2) for x in (queries, keys, values)]
         return groups.run(work, inputs, mask, queries.new_zeros(()).expand(inputs[0].shape))
 

@@ -32,7 +32,7 @@ def predict(
     top: int = 1,
     pixel_range: str | float | Sequence[float] | None = None,
     batch: int | None = None,
-    device: str = "cpu",
+    device: str | None = None,
     threads: int | None = None,
     min_score: float | None = None,
     show_path: bool = False,
@@ -55,6 +55,7 @@ def predict(
     `mask` of the picture's size, which `masks` names a folder for.
     `output` is a .csv or .jsonl file for the rows, or a .npy file for the raw outputs. It gets its name once the last
     row has been taken, and `resume` goes on with one that did not.
+    With no `device`, a saved folder runs on the one that it was made for, and any other model on the CPU.
     With `ray`, a cluster's address or "local", `output` is a folder of shards, and there is a row for each shard.
     """
     check_batch_and_threads(batch, threads)
@@ -87,7 +88,7 @@ def predict(
                 raise TersaError("--ray needs a folder that `tersa speedup` or `tersa train` saved.")
             refuse_options("--ray runs a saved model as it was saved", **kind.given.changes)
             introduced(kind.given.spec, task)
-            arguments = settings | {"batch": batch, "threads": threads}
+            arguments = settings | {"batch": batch, "threads": threads, "device": "cpu"}
             yield from predict_in_shards(ray, Path(kind.given.model), files, output, arguments, run, resume, force)
             return
         if output.is_dir():

@@ -62,15 +62,16 @@ class GrowingFile:
         self.shape: tuple[int, ...] = ()
 
     def append(self, answer: Answer) -> None:
-        self.file.write(self.form.encode(answer, first=not self.entries))
-        self.file.flush()
-        self.entries.append(Entry(answer.position, self.file.tell(), int(answer.drafted)))
+        start = self.entries[-1].end if self.entries else 0
+        written = self.file.write(self.form.encode(answer, first=not self.entries))
+        self.entries.append(Entry(answer.position, start + written, int(answer.drafted)))
         self.shape = answer.output.shape
         if time.monotonic() - self.synced > SYNC_SECONDS:
             self.sync()
 
     def sync(self) -> None:
         """The answers reach the disk before the journal names them, so even a power cut leaves it true."""
+        self.file.flush()
         os.fsync(self.file.fileno())
         self.journal.writelines(b"%d %d %d\n" % entry for entry in self.entries[self.journaled :])
         self.journal.flush()

@@ -1,8 +1,9 @@
-"""`tersa.Predictor`: a saved folder, opened once, for a service. It does not import torch."""
+"""`tersa.Predictor`: a saved folder, opened once, for a service. On a CPU, it does not import torch."""
 
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from tersa.data.images import Pictures, listed_pictures
-from tersa.data.stream import CHUNK, MOST_DECODERS, batched, side_by_side
+from tersa.data.stream import CHUNK, MOST_DECODERS, batched
 from tersa.deploy.folder import read_manifest
-from tersa.deploy.opening import open_runner
+from tersa.deploy.opening import open_runner, own_device
 from tersa.errors import TersaError
 from tersa.models.any_spec import exports
 from tersa.models.bit_depth import read_pixel_range
@@ -36,6 +37,7 @@ class Predictor:
         task: str | None = None,
         pixel_range: str | float | Sequence[float] | None = None,
         batch: int | None = None,
+        device: str | None = None,
         threads: int | None = None,
         min_score: float | None = None,
         show_path: bool = False,
@@ -46,15 +48,17 @@ class Predictor:
         manifest = read_manifest(Path(folder))
         if not exports(spec := manifest.spec):
             raise TersaError(f"{folder} holds a model that runs only in PyTorch. Use tersa.predict or tersa.load.")
+        if not (own := own_device(Path(folder), manifest, device)):
+            raise TersaError(f"{folder} was not made for the device {device}. Leave that out, or use tersa.load.")
         with ThreadPoolExecutor(1) as pool:  # these imports take a fifth as long as the runtime does to start
-            opening = pool.submit(open_runner, Path(folder), manifest, batch, threads, 1, show_path)
+            opening = pool.submit(open_runner, Path(folder), manifest, batch, threads, 1, show_path, own)
             from tersa.jobs.predict.answers import Answering, row_options
             from tersa.tasks import check_task, introduced
 
             check_task(task)
-            options, self._runner = row_options(top, min_score, spec.detects), opening.result()
+            options, runner = row_options(top, min_score, spec.detects), opening.result()
+        self._runner = replace(runner, decoders=max(runner.decoders, min(threads or default_threads(), MOST_DECODERS)))
         self._answering = Answering(introduced(spec, task, self._runner.notes), options, show_path)
-        self._decoders = min(threads or default_threads(), MOST_DECODERS)
         self._preprocess = spec.preprocess.with_range(read_pixel_range(pixel_range))
 
     def __call__(self, images: Pictures) -> list[dict[str, Any]]:
@@ -67,11 +71,8 @@ class Predictor:
 
     def _read(self, pictures: list[Picture]) -> Iterator[tuple[int, str, np.ndarray]]:
         """Several pictures are decoded side by side."""
-
-        def read(position: int) -> tuple[int, str, np.ndarray]:
-            picture = pictures[position]
-            return position, picture_name(picture, f"image {position}"), self._preprocess.read(picture, warn)
-
-        warn = partial(notice, always=True)
-        for chunk in batched(range(len(pictures)), CHUNK):
-            yield from side_by_side(read, chunk, self._decoders)
+        read, warn = self._preprocess.read, partial(notice, always=True)
+        for chunk in batched(range(len(pictures)), max(CHUNK, self._runner.batch)):
+            resized = self._runner.read([pictures[position] for position in chunk], lambda one: (read(one, warn), []))
+            for position, (picture, _) in zip(chunk, resized, strict=True):
+                yield position, picture_name(pictures[position], f"image {position}"), picture

@@ -15,7 +15,6 @@ from tersa.certify.profiles import baseline
 from tersa.certify.sequence import Outcome, Tested
 from tersa.certify.shortfall import shortfall
 from tersa.jobs.speedup.candidates import Candidate, Stage
-from tersa.jobs.speedup.decoding import REDUCED_DECODING
 from tersa.jobs.speedup.finish import ORIGINAL, SHIPPED, Finished, mean_time
 from tersa.jobs.speedup.preparation import Job, machine_of
 from tersa.jobs.speedup.shipping import memory_mb
@@ -103,6 +102,8 @@ class Findings:
             "with_labels": self.with_labels(),
             "masks": {name: getattr(request.label_options, name) for name in ("ignore", "reduce_labels")},
             "reduced_decoding": self.design.spec.preprocess.reduced_decoding,
+            "device_decoding": self.design.spec.preprocess.device_decoding,
+            "timed_against": self.job.scorer.baseline[0],
             "batch": self.job.scorer.batch,
             "speedup": asdict(finished.speedup),
             "cost": self.cost(),
@@ -233,7 +234,7 @@ class Findings:
         if not self.design.drafts:
             return None
         candidate = self.finished.tested.candidate
-        images = self.evidence.images.decoded(candidate.reduced_decoding)
+        images = self.evidence.images.decoded(candidate.fast_decoding)
         return candidate.stages[0].facts | {
             "description": candidate.stages[0].description,
             "threshold": (*candidate.thresholds, None)[0],
@@ -271,13 +272,15 @@ class Findings:
             needless = "These images cannot certify it."
         if job.request.plain_int8:
             needless = "Only plain int8 was asked for."
+        roundings = [lever for lever in job.scorer.builder.obstacles if lever.precision]
         for lever, obstacle in job.scorer.builder.obstacles.items():
-            if not lever_in(plan, lever):
+            lower = roundings[roundings.index(lever) :] if lever in roundings else [lever]  # which take its place
+            if not any(lever_in(plan, one) for one in lower):
                 reasons[lever.title] = obstacle or self.why_not(lever) or needless
         if not self.design.drafts:
             reasons["Draft"] = job.no_draft or needless
-        if self.evidence.images.reducible.any() and not self.shipped.reduced_decoding:
-            reasons[REDUCED_DECODING] = "It is used only where it is certified."
+        if self.evidence.images.has_fast.any() and not self.shipped.fast_decoding:
+            reasons[job.request.target.decoding().title] = "It is used only where it is certified."
         return reasons
 
     def why_not(self, lever: type[Lever]) -> str | None:
@@ -333,7 +336,7 @@ class Findings:
         return {
             "stages": [stage.description for stage in tested.candidate.stages],
             "speedup": self.finished.estimated(mean_time(tested)),
-            "reduced_decoding": tested.candidate.reduced_decoding,
+            self.job.request.target.decoding().field: tested.candidate.fast_decoding,
             "bound": condition["bound"],
             "mean": condition["mean"],
             "changed": len(tested.changed),

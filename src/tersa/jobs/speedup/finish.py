@@ -17,7 +17,7 @@ from tersa.jobs.speedup.preparation import Job
 from tersa.jobs.speedup.searching import NOISE
 from tersa.jobs.speedup.shipping import check_exports, design_of
 from tersa.measure.intervals import Estimate
-from tersa.measure.timer import Timings, on_input, time_interleaved
+from tersa.measure.timer import Sweep, Timings, on_input, time_interleaved
 from tersa.models.outputs import OutputActivation, as_logits, is_finite
 from tersa.models.spec import Run
 from tersa.progress import notice
@@ -27,7 +27,7 @@ from tersa.search.plan import Plan, lever_in, with_lever
 from tersa.search.scorer import FASTER, Scorer
 
 ORIGINAL, SHIPPED = "Original", "Shipped"
-TIMED_SECONDS = 15
+TIMED_SECONDS, TIMED_IMAGES = 15, 1024
 
 
 def mean_time(tested: Tested[Candidate]) -> float:
@@ -36,8 +36,8 @@ def mean_time(tested: Tested[Candidate]) -> float:
 
 
 def _preference(tested: Tested[Candidate]) -> tuple[bool, float]:
-    """The best comes last. Reduced decoding counts first, as no model's time shows what it saves."""
-    return tested.candidate.reduced_decoding, -mean_time(tested) * tested.candidate.size_penalty
+    """The best comes last. Fast decoding counts first, as no model's time shows what it saves."""
+    return tested.candidate.fast_decoding, -mean_time(tested) * tested.candidate.size_penalty
 
 
 def best_of(passed: Sequence[Tested[Candidate]]) -> Tested[Candidate]:
@@ -93,7 +93,7 @@ class Finisher:
             candidate, expected = tested.candidate, NOISE * self.original_time / mean_time(tested)
             if best and (len(candidate.stages) >= stages or expected <= best.speedup.value):
                 continue
-            if best and best.tested.candidate.reduced_decoding and not candidate.reduced_decoding:
+            if best and best.tested.candidate.fast_decoding and not candidate.fast_decoding:
                 continue
             finished = self.finish(tested)
             if remaining and not finished.tested.holds:  # rounding in the whole file has tipped an answer
@@ -101,7 +101,15 @@ class Finisher:
             stages = len(candidate.stages)
             best = max(filter(None, [best, finished]), key=lambda one: one.speedup.value)
         assert best is not None
-        return best
+        return best if best.speedup.value > 1 else self.as_the_baseline(outcome, best)
+
+    def as_the_baseline(self, outcome: Outcome[Candidate], slower: Finished) -> Finished:
+        """Where nothing beats a rounded original, it is not worth any further loss."""
+        rounded = self.scorer.builder.target.rounds_the_baseline and self.scorer.rounded
+        plain = [tested for tested in outcome.passed if rounded and tested.candidate.is_only(rounded.plan)]
+        if not plain or plain[-1].candidate is slower.tested.candidate:
+            return slower
+        return finished if (finished := self.finish(plain[-1])).tested.holds else slower
 
     def fast_enough(self, candidates: Sequence[Candidate], min_speedup: float) -> Finished:
         """The mildest that is so fast. No loss on the calibration set sways the choice, so its bound holds."""
@@ -124,7 +132,7 @@ class Finisher:
         builder.free_memory()
         check_exports(builder, candidate, self.images.batch(CHECKED_BATCH))
         built = builder.build(design_of(builder, candidate, self.activation))
-        images = self.images.decoded(candidate.reduced_decoding)
+        images = self.images.decoded(candidate.fast_decoding)
         outputs = as_logits(images.outputs(built.runtime, self.scorer.batch, "Testing the file"), self.activation)
         tested, levers = judged(candidate, outputs, tested.route, self.evidence), self.levers(candidate.plan or ())
         return Finished(tested, built, outputs, levers, self.time(tested, levers, built.runtime))
@@ -138,7 +146,10 @@ class Finisher:
         return plans
 
     def time(self, tested: Tested[Candidate], levers: dict[str, Plan], shipped: Run) -> Timings:
-        """A cascade's mean weighs each stage's time by the share of the images that it answers."""
+        """A cascade's mean weighs each stage's time by the share of the images that it answers.
+
+        Where stages gather their images, that would be too low, so whole batches are timed as they come.
+        """
         trim_heap()
         stages, pixels = len(tested.candidate.stages), self.images.batch(self.scorer.batch)
         *earlier, last = levers
@@ -147,12 +158,16 @@ class Finisher:
         if is_plan:
             seconds = time_interleaved(on_input(runs | {last: shipped}, pixels), time_limit=TIMED_SECONDS).seconds
             return Timings(seconds | {SHIPPED: seconds[last]})
-        calls, images = on_input(runs, pixels), self.images.decoded(tested.candidate.reduced_decoding)
+        calls, images = on_input(runs, pixels), self.images.decoded(tested.candidate.fast_decoding)
         for stage in range(stages):
             calls |= on_input({str(stage): shipped}, self.one_batch(images[tested.route == stage]))
+        if self.scorer.builder.target.gathers:
+            batch = self.scorer.batch
+            rows = np.arange(max(min(len(images), TIMED_IMAGES) // batch, 1) * batch).reshape(-1, batch) % len(images)
+            calls[SHIPPED] = Sweep(shipped, [images[some].pixels() for some in rows])
         seconds = time_interleaved(calls, time_limit=TIMED_SECONDS).seconds
         mean = sum((tested.route == stage).mean() * seconds[str(stage)] for stage in range(stages))
-        return Timings(seconds | {SHIPPED: np.asarray(mean)})
+        return Timings({SHIPPED: np.asarray(mean)} | seconds)
 
     def one_batch(self, images: ImageSet) -> np.ndarray:
         """Of a stage's images. If none reached it, noise stands in, which no draft is sure of."""

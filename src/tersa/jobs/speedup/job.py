@@ -13,6 +13,7 @@ from tersa.jobs.speedup.choices import Choices
 from tersa.jobs.speedup.drafting import make_drafts
 from tersa.jobs.speedup.findings import Findings
 from tersa.jobs.speedup.finish import choose
+from tersa.jobs.speedup.options import check_options
 from tersa.jobs.speedup.outline import outline
 from tersa.jobs.speedup.preparation import prepare
 from tersa.jobs.speedup.request import Request
@@ -87,6 +88,7 @@ def speedup(
         listed = None if images is None else listing_of(images)
         subject = import_subject(request, examples_of(listed))
         offer = Offer.of(listed, subject.task)
+        check_options(request, subject)
         expected = outline(request, subject, offer)
         plan = expected.described(time.monotonic() - request.started)
         if check:

@@ -17,13 +17,21 @@ def check_options(request: Request, subject: Subject) -> None:
         raise TersaError("This model's weights are fitted to its reduction or its attention, so leave out --reducer.")
     if subject.tier == 3 and request.reducer:
         raise TersaError(f"Leave out --reducer, which is for vision transformers. {subject.explanation}")
-    ships_traced = subject.tier > 1 and (request.fallback or signature_of(subject.original.spec))
-    if ships_traced and not request.target.takes_traced:
-        raise TersaError(
-            "A model that is traced, in whole or in part, is made only for the CPU. Choose another target."
-        )
+    if not (request.target.takes_traced or subject.vit or subject.network):
+        _check_draft_alone(request, subject)
     if request.folder:
         check_destination(request.folder, request.replaces, BYTES_PER_PARAMETER * count_parameters(subject.task.spec))
+
+
+def _check_draft_alone(request: Request, subject: Subject) -> None:
+    spec, name = subject.original.spec, request.target.name
+    if spec.detects or signature_of(spec):
+        raise TersaError(f"The target {name} takes no detector and no ONNX file. Choose another target.")
+    if request.fallback:
+        raise TersaError(
+            f"The target {name} takes plain ViTs and timm's CNNs, and this model is neither. Choose another target, "
+            "or ship only a draft of it with --no-fallback."
+        )
 
 
 def served_batch(request: Request, subject: Subject) -> int:
@@ -42,8 +50,6 @@ def cascade_limits(request: Request, subject: Subject) -> tuple[bool, str]:
         one_stage, reason = True, f"Only labels could certify a draft, and this task, {task.name}, has none."
     elif draft is False or request.plain_int8 or subject.tolerance["max_drop"] == 0:
         one_stage, reason = True, "It was turned off, or the budget is zero."
-    elif request.fallback and not request.target.cascades:
-        one_stage, reason = True, "On a GPU, a draft ships only with --no-fallback."
     elif task.spec.preprocess.in_bands:
         one_stage, reason = not task.decides, "Drafts are made only for grey and RGB images."
     else:

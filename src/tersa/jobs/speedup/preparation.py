@@ -3,7 +3,6 @@
 import json
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from tersa.deploy.folder import Origin
 from tersa.jobs.speedup.cascade.drafts import Drafter, Student
 from tersa.jobs.speedup.cascade.teacher import Teacher
 from tersa.jobs.speedup.drafting import Drafting, plan_drafts, with_answered_training
-from tersa.jobs.speedup.options import cascade_limits, check_options, served_batch
+from tersa.jobs.speedup.options import cascade_limits, served_batch
 from tersa.jobs.speedup.reference import OriginalOutputs
 from tersa.jobs.speedup.request import Request
 from tersa.jobs.speedup.searching import DECISION_AIM, NOISE, Scope
@@ -56,14 +55,13 @@ class Job:
 
 def prepare(request: Request, subject: Subject, offer: Offer) -> Job:
     """Draws and splits the images, runs the original on them, and checks their labels."""
-    check_options(request, subject)
     one_stage, no_draft = cascade_limits(request, subject)
     student = Student.of(subject.draft, subject.task) if subject.draft else None
     origin = origin_of(subject.kind, subject.original)
     work = Work(origin.probe, request.folder, request.resume)
     if len(subject.task.spec.output_shape) > 1:  # each task keeps its own sample of a map
         work = work.within(subject.task.name + subject.task.sampling)
-    sample = offer.drawn(request.seed)
+    sample = offer.drawn(request.seed, request.target.decoding())
     table = None if request.labels is None else read_labels(Path(request.labels), sample)
     sample = with_table(sample, table)
     notes = subject.notes + sample.caveats + [f"There is no draft. {no_draft}"] * bool(no_draft and request.recover)
@@ -87,7 +85,7 @@ def prepare(request: Request, subject: Subject, offer: Offer) -> Job:
         drafting = None
     drafting, splits = with_answered_training(drafting, splits)
     builder.training = splits.training
-    baseline = _baseline(request, subject)
+    baseline = _baseline(scorer, subject)
     aim = _aim(request, subject, splits, scorer, baseline)
     has_budget, calibrating = not request.min_speedup, len(splits.calibration)
     labels = splits.labels_of(splits.held_back, scorer.budget)
@@ -104,9 +102,9 @@ def machine_of(request: Request) -> dict[str, Any]:
     return describe_machine(find_device(request.target.device), request.threads)
 
 
-def _baseline(request: Request, subject: Subject) -> Run:
+def _baseline(scorer: Scorer, subject: Subject) -> Run:
     """A canvas is larger than most of the original's own inputs, so there the original is timed on a part of it."""
-    run, (height, width) = request.target.baseline(subject.original), subject.usual_size
+    run, (height, width) = scorer.baseline[1], subject.usual_size
     is_usual = subject.usual_size == subject.original.spec.preprocess.crop
     return run if is_usual else lambda pixels: run(pixels[..., :height, :width])
 
@@ -115,17 +113,20 @@ def _split(request: Request, subject: Subject, sample: Sample, work: Work) -> tu
     """Of the parts, only the held-back one has the original's outputs yet."""
 
     def exported(images: ImageSet) -> Run:
-        builder = builder_for(images, request.threads, work)
+        builder = builder_for(images)
         return builder.runtime(builder.exact)
 
-    builder_for = partial(Builder, subject.original, subject.vit, subject.task, request.target)
+    def builder_for(images: ImageSet) -> Builder:
+        model = subject.original, subject.vit, subject.task
+        return Builder(*model, request.target, images, request.threads, work, subject.network, request.device)
+
     reference = OriginalOutputs(subject.original, request.device, work, exported)
     history = History.read(work.folder)
     reference.check_kept(sample.images, subject.task)
     splits, history = split(sample, reference, history, request.seed, request.near_copies)
     history.write(work.folder)
 
-    builder = builder_for(splits.held_back, request.threads, work)
+    builder = builder_for(splits.held_back)
     builder.runtime(builder.exact)  # a model that cannot be exported fails before the long work
     reference = replace(reference, exported=lambda _: builder.runtime(builder.exact))
     builder.images = splits.held_back.answered_by(reference)

@@ -1,5 +1,6 @@
 """Searches the target's levers, for as long as that can still pay, and puts the candidates in order."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from tersa.jobs.speedup.candidates import Candidate, Stage, drafts_alone, one_stage
 from tersa.jobs.speedup.cascade.guarded import Forecast, guarded_cascades
 from tersa.jobs.speedup.cascade.order import cascades, share_passed_on
-from tersa.jobs.speedup.decoding import with_reduced_decoding
+from tersa.jobs.speedup.decoding import with_fast_decoding
 from tersa.progress import notice
 from tersa.search.scorer import Aim, Found, Scorer
 
@@ -39,9 +40,9 @@ def search(scorer: Scorer, scope: Scope, drafts: list[Stage]) -> Found:
     """Finds forms of the whole model. Each lever adds its own to those of the levers before it."""
     if (scope.hopeless and not drafts) or not scope.fallback:
         return Found((scorer.exact,) if scope.fallback else ())
-    found = Found(tuple(filter(None, [scorer.exact, scorer.rounded])))
     if scope.only_rounds:
-        return found
+        return Found((scorer.exact, *scorer.roundings[:1]))
+    found = Found((scorer.exact, *scorer.roundings))
     decides, passed_on = scorer.builder.task.decides, 1.0
     if drafts and scope.has_budget and decides:
         passed_on = share_passed_on(scorer, drafts, scope.labelled)
@@ -70,4 +71,12 @@ def order(scorer: Scorer, scope: Scope, found: Found, drafts: list[Stage]) -> li
         candidates = one_stage(scorer, found.pareto_front)
     else:
         candidates = cascades(scorer, found, drafts, scope.labelled / scope.calibrating)
-    return with_reduced_decoding(candidates, scorer) if scope.has_budget and not scope.hopeless else candidates
+    if scorer.builder.target.rounds_the_baseline and found.trials[1:] and math.isfinite(found.trials[1].spent):
+        candidates = _with_the_baseline(candidates, *one_stage(scorer, [found.trials[1]]))
+    return with_fast_decoding(candidates, scorer) if scope.has_budget and not scope.hopeless else candidates
+
+
+def _with_the_baseline(candidates: list[Candidate], rounded: Candidate) -> list[Candidate]:
+    """The model as the baseline rounds it is tested second, so that it can ship if nothing beats that."""
+    exact, *others = candidates
+    return [exact, rounded, *(one for one in others if not one.is_only(rounded.plan))]

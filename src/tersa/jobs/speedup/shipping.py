@@ -37,8 +37,8 @@ def design_of(builder: Builder, candidate: Candidate, activation: OutputActivati
     spec = _spec(builder, design)
     ends = {"activation": activation or builder.spec.activation, "signature": signature_of(builder.original.spec)}
     spec = spec.model_copy(update=ends) if isinstance(spec, TracedSpec) else spec
-    if candidate.reduced_decoding:
-        spec = spec.model_copy(update={"preprocess": spec.preprocess.with_reduced_decoding()})
+    if candidate.fast_decoding:
+        spec = spec.model_copy(update={"preprocess": builder.target.decoding().turned_on(spec.preprocess)})
     return replace(design, spec=spec)
 
 
@@ -91,7 +91,7 @@ def to_save(built: Built) -> nn.Module:
 
 def memory_mb(built: Built, batch: int) -> float | None:
     """What a process that serves the model holds, where that can be measured."""
-    if built.target.device != "cpu":
+    if built.target.made_for != "cpu":
         return None
     with tempfile.TemporaryDirectory() as folder:
         manifest = manifest_bytes(built.design.spec, built.target.name, built.design.precision, batch, built.files)

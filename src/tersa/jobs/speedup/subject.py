@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tersa.adapt.from_cnn import network_of
 from tersa.adapt.importer import import_vit
 from tersa.adapt.probabilities import in_logits
 from tersa.adapt.source import FunctionModule, Original
@@ -23,6 +24,7 @@ from tersa.jobs.speedup.request import Request
 from tersa.kinds import Kind, resolve
 from tersa.models.any_spec import signature_of
 from tersa.models.bit_depth import read_pixel_range
+from tersa.models.networks.base import Network
 from tersa.models.outputs import OutputActivation
 from tersa.models.picture import Picture
 from tersa.models.spec import Reduction, Step, Wrapper
@@ -36,6 +38,10 @@ OTHER_ENDS = (
     "The new file is not called as the original is. It takes `pixel_values`, and gives `detections` of shape "
     "(batch, 300, 6), with no further suppression to do: xmin, ymin, xmax, ymax, score and class, in its own pixels."
 )
+UNTRACED = {  # by whether it is a network of ours
+    True: "It is imported as a network of feature maps, which allows {} and a draft.",
+    False: "It is neither a plain ViT nor one of timm's CNNs, so this target can serve only a draft of it.",
+}
 
 
 class Imported(NamedTuple):
@@ -58,6 +64,7 @@ class Subject:
     tolerance: Tolerance
     draft: Kind | None  # the model that the user named for that
     usual_size: tuple[int, int]  # of the original's own input, where that varies with the picture
+    network: Network | None  # the original as ours, for a target that takes no trace
 
     @property
     def tier(self) -> int:
@@ -88,7 +95,7 @@ def import_subject(request: Request, examples: Sequence[Picture]) -> Subject:
     original, vit, explanation, activation = import_model(kind)
     task = introduced((original.stated(activation=activation) if activation else original).spec, kind.given.task)
     tolerance = task.tolerance(request.limits)
-    preprocess = task.spec.preprocess.with_range(read_pixel_range(given["pixel_range"]))
+    preprocess = task.spec.preprocess.with_range(read_pixel_range(given["pixel_range"])).without_device_decoding()
     sizes = own_sizes(examples if preprocess.varies else (), preprocess)
     if preprocess.varies:
         preprocess = preprocess.on_canvas(canvas_for(sizes))
@@ -98,7 +105,11 @@ def import_subject(request: Request, examples: Sequence[Picture]) -> Subject:
     vit = vit and ViT.from_weights(vit.spec.model_copy(update=stated), vit.state_dict())
     task = type(task)(original.spec, task.basis)
     task.read_labels_as(request.label_options)
-    subject = Subject(kind, original, vit, explanation, activation, task, tolerance, draft, usual_size(sizes))
+    network = None
+    if not request.target.takes_traced and (vit is None or vit.spec.wrapper):
+        vit, network = None, network_of(original)
+        explanation = UNTRACED[network is not None].format(request.target.rounding)
+    subject = Subject(kind, original, vit, explanation, activation, task, tolerance, draft, usual_size(sizes), network)
     notice(f"Tier {subject.tier}. {explanation}")
     return subject
 

@@ -23,12 +23,14 @@ from tersa.certify.profiles import profiles
 from tersa.certify.review import PAGE, Review
 from tersa.certify.sample import Sample, draw_new, listing_of
 from tersa.certify.verdict import verdict
+from tersa.data.fast_decoding import FastDecoding
 from tersa.data.images import Pictures
 from tersa.data.label_options import LabelOptions
 from tersa.data.listing import Listing
 from tersa.data.near_copies import Seen
 from tersa.deploy.atomic import locked, write_file
 from tersa.deploy.folder import is_saved
+from tersa.deploy.opening import target_of
 from tersa.deploy.resume import work_folder
 from tersa.errors import TersaError
 from tersa.jobs.verify.drift import drift
@@ -70,7 +72,7 @@ def verify(
     min_cosine: float | None = None,
     min_neighbours: float | None = None,
     min_recall: float | None = None,
-    device: str = "cpu",
+    device: str | None = None,
     threads: int | None = None,
     output: str | os.PathLike[str] | None = None,
     progress: bool = True,
@@ -81,16 +83,19 @@ def verify(
     The options for labels and masks are as for `speedup`. `near_copies`, `ignore` and `reduce_labels` are the folder's
     own by default.
     `original`, `weights` and `classes` name the original, where the folder neither holds it nor can find it.
-    `device` is where the original runs, and a folder of the target cuda too.
+    `device` is where the original runs, and a folder of the target cuda too. By default it is the folder's.
     With `output`, that folder gets the report and the review. The folder that is checked never changes.
     """
     call, started = Call(verify, dict(locals())), time.monotonic()
     limits = named_limits(call.arguments)
     check_reading(near_copies)
     check_batch_and_threads(None, threads)
-    place = find_device(device)
     threads = threads or default_threads()
     shipped = Shipped.read(Path(folder))
+    target = target_of(shipped.folder, shipped.manifest)
+    place = find_device(device := device or target.usual_device())
+    if target.made_for == place.type:
+        target.prepare(device)
     reports = None if output is None else Path(output)
     if reports:
         _check_output(reports, shipped.folder)
@@ -102,7 +107,7 @@ def verify(
         tolerance, near_copies = shipped.tolerance(task, limits), near_copies or shipped.first.near_copies
         listed, earlier = listing_of(images), History.read(work_folder(shipped.folder)).seen
         run = original_run(find_original(shipped, task, original, weights, classes, notes), place)
-        sample = _new_images(listed, task, shipped.folder, earlier, notes)
+        sample = _new_images(listed, task, target.decoding(), shipped.folder, earlier, notes)
         given = None if labels is None else read_labels(Path(labels), sample)
 
         notice(f"Running the original on {len(sample.images):,} images")
@@ -172,10 +177,15 @@ def _check_output(reports: Path, folder: Path) -> None:
 
 
 def _new_images(
-    images: Pictures | Listing, task: InferenceTask, folder: Path, earlier: Seen, notes: list[str]
+    images: Pictures | Listing,
+    task: InferenceTask,
+    decoding: FastDecoding,
+    folder: Path,
+    earlier: Seen,
+    notes: list[str],
 ) -> Sample:
     """Those that the folder was made with would flatter it."""
-    sample = draw_new(images, task, earlier.digests)
+    sample = draw_new(images, task, earlier.digests, decoding)
     if not sample.images:
         which = " outside the training split" * sample.beside_training
         raise TersaError(f"{folder} was made with all of these images{which}. Give it new ones.")

@@ -50,13 +50,13 @@ def serve(
     notice(f"Running {shipped.folder.name}")
     trim_heap()
     manifest, seconds, accepted = shipped.manifest, list[float](), list[bool]()
-    if target_of(shipped.folder, manifest).made_for == "cpu":
+    if (target := target_of(shipped.folder, manifest)).made_for == "cpu":
         device = "cpu"
     elif device == "cpu":
-        notes.append("This model is for a GPU, but ran on the CPU, which rounds otherwise. Add --device cuda.")
+        notes.append("This model is for a GPU, but ran on the CPU, which rounds otherwise.")
     runtime = open_folder(shipped.folder, manifest, threads, device=device)
     for _ in range(2):  # a runtime plans and allocates its memory on its first calls
         runtime(images.batch(manifest.batch))
-    decoded = images.decoded(manifest.spec.preprocess.reduced_decoding)
+    decoded = images.decoded(getattr(manifest.spec.preprocess, target.decoding().field))
     outputs = images.checked(decoded.outputs(timed, manifest.batch, "Running the model"), "The shipped model's")
     return Served(outputs, np.array(accepted), np.array(seconds), device)

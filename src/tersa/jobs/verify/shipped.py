@@ -103,7 +103,7 @@ class Shipped:
         """Its own spec, but with each picture decoded as the original's library does it."""
         spec, origin = self.manifest.spec, self.manifest.original
         preprocess = spec.preprocess.with_reduced_decoding(bool(origin and origin.reduced_decoding))
-        return spec.model_copy(update={"preprocess": preprocess})
+        return spec.model_copy(update={"preprocess": preprocess.without_device_decoding()})
 
     @property
     def standing(self) -> Standing:

@@ -35,15 +35,17 @@ class BoundedMemory(KeyValues):
         super().__init__(layout.budget)
         self.layout, self.start, self.moments = layout, start, Moments(QUERY_DECAY)
         self.rows: Rows | None = None  # with no keys or values of its own, as those are in the buffers
+        self.biases: Tensor | None = None  # the rows', padded once to the whole budget
 
     @property
     def row_count(self) -> int:
         return self.layout.rows if self.rows else 0
 
     def bias(self) -> Tensor | None:
-        if self.rows is None or self.rows.bias is None:
+        if self.biases is None:
             return None
-        return F.pad(self.rows.bias, (self.start, self.length - self.start - self.row_count))
+        beyond = self.length - self.biases.shape[2]
+        return F.pad(self.biases, (0, beyond)) if beyond > 0 else self.biases.narrow(2, 0, self.length)
 
     def held_rows(self) -> Rows | None:
         keys, values = (x[:, :, self.start : self.start + self.row_count] for x in self.held())
@@ -55,6 +57,8 @@ class BoundedMemory(KeyValues):
         self.rewind(self.start)
         self.append(kept.keys, kept.values)
         self.rows = replace(rows, keys=rows.keys[:, :, :0].clone(), values=rows.values[:, :, :0].clone())
+        after = self.layout.budget - self.start - self.row_count
+        self.biases = None if rows.bias is None else F.pad(rows.bias, (self.start, after))
 
 
 class Memory(BoundedMemory):

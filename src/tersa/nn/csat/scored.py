@@ -24,18 +24,18 @@ class ScoredMemory(BoundedMemory):
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout, start=0)
         self.scores: Tensor | None = None  # of the exact keys that the last compression kept
-        self.queries: Tensor | None = None  # the last few since then
+        self.queries: list[Tensor] = []  # the last few since then, one by one, so that a step copies none
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, phi: Phi) -> tuple[Tensor, int]:
         """Attends for more tokens, (B, heads, N, D). Also returns how many of them saw no compressed row."""
         exact = 0 if self.rows else queries.shape[2]
         mixed = attend_causally(queries, *self.append(keys, values), self.bias())
-        queries = queries[:, :, -MOMENT_QUERIES:].detach()
-        queries = queries if self.queries is None else torch.cat([self.queries, queries], 2)
+        queries = queries.detach() if queries.requires_grad else queries
         if self.length >= self.layout.budget:
-            self._compress(queries, phi)
+            self._compress(torch.cat([*self.queries, queries[:, :, -MOMENT_QUERIES:]], 2), phi)
         else:
-            self.queries = queries[:, :, -SCORING_QUERIES:].clone()
+            new = [queries] if queries.shape[2] == 1 else queries[:, :, -SCORING_QUERIES:].clone().split(1, 2)
+            self.queries = [*self.queries, *new][-SCORING_QUERIES:]
         return mixed, exact
 
     def _compress(self, queries: Tensor, phi: Phi) -> None:
@@ -49,7 +49,7 @@ class ScoredMemory(BoundedMemory):
         rows = phi.at_once(self.held_rows(), keys, values, layout.rows, moments)
         self.buffers = []  # the prompt's are freed
         self.hold(rows, *(rows_at(x, kept) for x in exact))
-        self.scores, self.queries = scores.gather(2, kept), None
+        self.scores, self.queries = scores.gather(2, kept), []
 
     @torch.no_grad()
     def _scores(self, queries: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ class Imitation(Task):
     device: torch.device | str = "cpu"
 
     def __post_init__(self) -> None:
-        self.size = MOST_VIEWS * len(self.images)
+        self.size, self.batch = MOST_VIEWS * len(self.images), self.head.batch
 
     def batches(self, indices: list[list[int]], epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
         for batch in indices:
@@ -115,7 +115,7 @@ def distil(
     draft.to(cluster.device).learner.requires_grad_()
     for layer in task.frozen:
         layer.requires_grad_(False)
-    plan = Plan(1, task.head.batch, "fp32", task.seed, select=False, seconds=60 * minutes)
+    plan = Plan(1, task.batch, "fp32", task.seed, select=False, seconds=60 * minutes)
     with cluster.own_generators(), torch.enable_grad(), reusing_memory():
         progress = _TimedLoop(task, draft, plan, cluster, checkpoint).run()
     draft.cpu().requires_grad_(False)

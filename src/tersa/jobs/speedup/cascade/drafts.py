@@ -5,13 +5,16 @@ from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+from torch import nn
 
+from tersa.adapt.running import original_run
 from tersa.certify.budget import LabelledBudget
 from tersa.certify.images import ImageSet
 from tersa.errors import TersaError
 from tersa.graph.from_draft import draft_graph
 from tersa.jobs.speedup.cascade import shapes
 from tersa.jobs.speedup.cascade.distil import Imitation, distil, frozen_layers
+from tersa.jobs.speedup.cascade.fresh_views import FreshViews
 from tersa.jobs.speedup.cascade.stages import Trained, observed, observer
 from tersa.jobs.speedup.cascade.teacher import Teacher
 from tersa.jobs.speedup.cascade.views import Orientation, mixed_views, orientations
@@ -169,7 +172,7 @@ class Drafter:
         """
         key, name, training, certifying, minutes, labelled = phase
         work, side = self.scorer.work, max(draft.spec.size)
-        draft.spec = draft.spec.model_copy(update={"scale": self.head.scale(self.scorer.images.original)})
+        draft.rescale(self.head.scale(self.scorer.images.original))
         kept, views, spent = work.read(key), 0, 0.0
         if kept and not np.isin(kept["(learnt)"], certifying).any():
             learnt = kept.pop("(learnt)")
@@ -180,18 +183,26 @@ class Drafter:
             if not (added := ~np.isin(training.groups, learnt)).any():
                 return learnt, {"views": views, "minutes": spent}
             minutes *= max(added.mean(), LEAST_MORE)
-        device, threads = self.teacher.device, self.scorer.builder.threads
+        cluster = Cluster(str(self.teacher.device), self.scorer.builder.threads)
         further = " further" if views else ""
         notice(f"Training {name}{further} at {side} px on {len(training):,} images, for up to {minutes:.2g} min")
-        mixed = self.mixed(training) if self.head.mixes(labelled) else training[:0]
-        task = Imitation(self.head, training, mixed, self.orientations, frozen_layers(draft), self.seed, device)
+        task = self.imitation(draft, training, labelled, minutes, cluster)
         checkpoint = Checkpoint(work.path(f"{key} {training.key} after {views}"), {})
-        more = distil(draft, task, minutes, Cluster(str(device), threads), checkpoint)
+        more = distil(draft, task, minutes, cluster, checkpoint)
         learnt, facts = np.union1d(learnt, training.groups), {"views": views + more[0], "minutes": spent + more[1]}
         about = {f"({fact})": np.array(value) for fact, value in (facts | {"learnt": learnt}).items()}
         work.write(key, as_arrays(draft.learner.state_dict()) | about)
         checkpoint.remove()
         return learnt, facts
+
+    def imitation(self, draft: Draft, images: ImageSet, labelled: bool, minutes: float, cluster: Cluster) -> Imitation:
+        mixes, device = self.head.mixes(labelled), self.teacher.device
+        if mixes and self.teacher.is_fast:
+            original = original_run(self.scorer.builder.original, device)
+            given = self.head, images, images[:0], self.orientations, list[nn.Module](), self.seed, device
+            return FreshViews(*given, original=original, minutes=minutes, cluster=cluster)
+        mixed = self.mixed(images) if mixes else images[:0]
+        return Imitation(self.head, images, mixed, self.orientations, frozen_layers(draft), self.seed, device)
 
     @cached_property
     def orientations(self) -> list[Orientation]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from tersa.certify.budget import DecisionBudget
 from tersa.certify.images import ImageSet
-from tersa.jobs.speedup.candidates import Candidate, Stage, plan_stage
+from tersa.jobs.speedup.candidates import Candidate, Stage, mean_time, plan_stage
 from tersa.search.plan import only_rounds
 from tersa.search.scorer import FASTER, Found, Scorer
 
@@ -60,39 +60,43 @@ class Option(NamedTuple):
 
 @dataclass(frozen=True)
 class CascadeEstimate:
-    """A candidate, with the time and the chance of a changed answer for each image."""
+    """A candidate, with the stage that answers each image, and the chance that it changes the answer."""
 
     stages: tuple[Stage, ...]
     thresholds: tuple[float, ...]
-    times: np.ndarray
+    route: np.ndarray
     risks: np.ndarray
 
     @classmethod
     def alone(cls, errors: ErrorModel) -> Self:
-        return cls((errors.stage,), (), np.full(len(errors.margins), errors.stage.time), errors.risks)
+        return cls((errors.stage,), (), np.zeros(len(errors.margins), np.int8), errors.risks)
 
     def behind(self, errors: ErrorModel, trade_off: float) -> "CascadeEstimate":
         """The new stage answers where its risk costs less than going on does."""
         least = errors.scale * math.log(trade_off / (2 * self.cost(trade_off)))
         threshold = float(np.float32(np.clip(least, 0, np.finfo(np.float32).max)))
         answers = errors.margins >= threshold
-        times, risks = errors.stage.time + self.times * ~answers, np.where(answers, errors.risks, self.risks)
-        return CascadeEstimate((errors.stage, *self.stages), (threshold, *self.thresholds), times, risks)
+        route, risks = (self.route + 1) * ~answers, np.where(answers, errors.risks, self.risks)
+        return CascadeEstimate((errors.stage, *self.stages), (threshold, *self.thresholds), route, risks)
 
     @property
     def size_penalty(self) -> float:
         return FLOAT_PENALTY if any(stage.precision == "fp32" for stage in self.stages) else 1.0
 
+    @cached_property
+    def time(self) -> float:
+        return mean_time(self.stages, self.route)
+
     @property
     def penalized_time(self) -> float:
-        return float(self.times.mean() * STAGE_PENALTY ** len(self.thresholds) * self.size_penalty)
+        return self.time * STAGE_PENALTY ** len(self.thresholds) * self.size_penalty
 
     def cost(self, trade_off: float) -> float:
         return self.penalized_time + trade_off * float(self.risks.mean())
 
     def option(self, allowed_changes: float) -> Option:
         spent = float(self.risks.mean()) / allowed_changes
-        candidate = Candidate(self.stages, self.thresholds, float(self.times.mean()), spent, False, self.size_penalty)
+        candidate = Candidate(self.stages, self.thresholds, self.time, spent, False, self.size_penalty)
         return Option(self.penalized_time, candidate)
 
 

@@ -1,4 +1,4 @@
-"""Turns drafts into stages: each in float32 or in int8, with its guards, and timed."""
+"""Turns drafts into stages: each in float32 or rounded, with its guards, and timed."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from tersa.adapt.source import FunctionModule
 from tersa.certify.images import ImageSet
 from tersa.graph.from_draft import draft_graph, trace_trunk
-from tersa.jobs.speedup.candidates import Stage
+from tersa.jobs.speedup.candidates import Stage, stage_times
 from tersa.jobs.speedup.cascade.guards import GUARD_IMAGES, LIMIT_IMAGES, fit_guards, guard_limits, guarded_margins
-from tersa.models.draft import UNCERTAINTIES, Draft, Observed
+from tersa.models.draft import UNCERTAINTIES, Draft, Observed, Observer
 from tersa.models.traced_spec import TracedSpec
 from tersa.progress import showing_progress
 from tersa.search.builder import Builder, Built
@@ -60,7 +59,7 @@ def observer(builder: Builder, variant: Variant) -> Built:
     """A model whose rows hold the fields of `Observed`."""
     draft = variant.module
     spec = TracedSpec(traced="draft", preprocess=draft.preprocess, output_shape=(draft.observed_width,))
-    observed = Variant(FunctionModule(draft, type(draft).observed), lambda: variant.graph, variant.precision)
+    observed = Variant(Observer(draft), lambda: variant.graph, variant.precision)
     return builder.build(Design(spec, (observed,)))
 
 
@@ -86,21 +85,22 @@ def _answers(scorer: Scorer, built: Built, draft: Draft, images: ImageSet) -> tu
 
 def draft_stages(scorer: Scorer, drafts: list[Trained], known: ImageSet, unseen: ImageSet) -> list[Stage]:
     """Their guards are fitted to some `known` images, and get their limits on the others and the `unseen` ones."""
-    roundings = [(lever(),) for lever in scorer.builder.obstacles if lever.precision == "int8"]
+    roundings = [(lever(),) for lever in scorer.builder.obstacles if lever.precision][:1]
     by_draft = [[_Form(draft, plan, scorer.builder) for plan in [(), *roundings]] for draft in drafts]
     times = _times(scorer, [form for forms in by_draft for form in forms]) if drafts else {}
     kept = [form for forms in by_draft for form in _worth_trying(scorer, forms, times)]
     return [_stage(scorer, form, times[form], known, unseen) for form in kept]
 
 
-def _times(scorer: Scorer, forms: list[_Form]) -> dict[_Form, float]:
+def _times(scorer: Scorer, forms: list[_Form]) -> dict[_Form, dict[str, Any]]:
     """They are timed together, as the choice between them turns on a tenth of a millisecond."""
     files = [form.unguarded for form in forms]
     runs = {f"{number} {one.digest}": partial(getattr, one, "runtime") for number, one in enumerate(files)}
-    return dict(zip(forms, scorer.times(runs, scorer.rounded or scorer.exact, TIMED_ROUNDS, batch=1), strict=True))
+    times_at = partial(scorer.times, runs, scorer.rounded or scorer.exact, TIMED_ROUNDS)
+    return dict(zip(forms, stage_times(scorer, times_at), strict=True))
 
 
-def _worth_trying(scorer: Scorer, forms: list[_Form], times: dict[_Form, float]) -> list[_Form]:
+def _worth_trying(scorer: Scorer, forms: list[_Form], times: dict[_Form, dict[str, Any]]) -> list[_Form]:
     """Of one draft's forms, of which the first is in float32."""
 
     def distortion(form: _Form) -> float:
@@ -108,11 +108,11 @@ def _worth_trying(scorer: Scorer, forms: list[_Form], times: dict[_Form, float])
             return scorer.distortion(_answers(scorer, form.unguarded, form.trained.model, scorer.images)[0])
 
     plain, *others = forms
-    faster = [form for form in others if times[form] <= ROUNDING_PAYS * times[plain]]
+    faster = [form for form in others if times[form]["time"] <= ROUNDING_PAYS * times[plain]["time"]]
     return faster if any(distortion(form) <= HARMLESS * distortion(plain) for form in faster) else [plain, *faster]
 
 
-def _stage(scorer: Scorer, form: _Form, time: float, known: ImageSet, unseen: ImageSet) -> Stage:
+def _stage(scorer: Scorer, form: _Form, timing: dict[str, Any], known: ImageSet, unseen: ImageSet) -> Stage:
     key = f"guards of {form.unguarded.digest} on {known[:GUARD_IMAGES].key}"
     fitted = scorer.guiding.once(key, lambda: as_arrays(fit_guards(form.observe, known)))
     variant = form.variant(draft := form.trained.model.with_guards(as_tensors(fitted)))
@@ -124,6 +124,7 @@ def _stage(scorer: Scorer, form: _Form, time: float, known: ImageSet, unseen: Im
 
     words = [lever.words(scorer.builder) for lever in form.plan]
     description = " ".join([form.trained.name, "at", "×".join(map(str, draft.spec.size)), *words])
-    scorer.announce(f"a draft, {description}", time)
+    scorer.announce(f"a draft, {description}", timing["time"])
     facts = form.trained.facts | {"gmacs": variant.gmacs, "precision": variant.precision}
-    return Stage(variant, description, time, lambda x: rows(x)[0], lambda x: guarded_margins(rows(x)[1], limits), facts)
+    stage = Stage(variant, description, 0, lambda x: rows(x)[0], lambda x: guarded_margins(rows(x)[1], limits), facts)
+    return replace(stage, **timing)

@@ -19,6 +19,11 @@ class Teacher:
     reference: Reference
     device: torch.device  # where that runs
 
+    @property
+    def is_fast(self) -> bool:
+        """Whether it runs on a GPU. An ONNX file never does."""
+        return self.device.type != "cpu" and not self.scorer.builder.original.session
+
     def __call__(self, images: ImageSet) -> np.ndarray:
         rounded = self.scorer.paying if self.device.type == "cpu" else None
         if rounded and rounded.spent <= NEAR_ENOUGH:
