@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from suite import lay_out_images, make_model
+from suite_home import lay_out_images, make_model
 from suite_rows import UNLABELLED, VALIDATION, filled_review
 
 import tersa

@@ -39,7 +39,7 @@ from tersa.levers.float8 import Float8
 from tersa.levers.float16 import Float16
 from tersa.levers.shortcut import Shortcut
 from tersa.models.cascade import Guarded, Whole
-from tersa.models.low_precision import Float8Linear, halved
+from tersa.models.low_precision import Float8Linear, halved, has_float8
 from tersa.models.spec import Scale
 from tersa.nn.reducers import REDUCERS
 from tersa.search.plan import with_lever
@@ -157,7 +157,7 @@ def test_a_closed_model_frees_its_buffers_at_once(uncompiled):
 
 
 def test_float8_against_its_equation(gpu):
-    if not runtime.has_float8(torch.device(gpu)):
+    if not has_float8(torch.device(gpu)):
         pytest.skip("needs FP8")
 
     def rounded(values, largest):
@@ -170,7 +170,7 @@ def test_float8_against_its_equation(gpu):
 
 
 def test_float8_takes_the_place_of_float16_and_shares_its_weights(gpu):
-    if not runtime.has_float8(torch.device(gpu)):
+    if not has_float8(torch.device(gpu)):
         pytest.skip("needs FP8")
     builder, plan = builder_on(gpu, depth=2), with_lever((Shortcut(), Float16()), Float8())
     assert plan == (Shortcut(), Float8())
@@ -213,10 +213,11 @@ def test_a_cascade_from_the_job_to_the_server(checkpoint, uncompiled, tmp_path, 
 
     x = torch.from_numpy(np.stack([result.model.preprocess(file) for file in files[500:]]))
     answers = result.model(x).argmax(1).numpy()
-    exec(
-        next(block for block in blocks("gpus", "python") if "tersa.load" in block),
-        names := {"pixels": x.to(uncompiled)},
-    )
+    names, packaged = {"pixels": x.to(uncompiled)}, []
+    monkeypatch.setattr("torch._inductor.aoti_compile_and_package", lambda program, **_: packaged.append(program))
+    exec("\n".join(blocks("gpus", "python")), names)
+    assert len(packaged) == len(report["stages"])
+    assert len(packaged[0].module()(names["example"].new_zeros(5, 3, 32, 32))[1]) == 5
     assert names["outputs"].device.type == uncompiled
     tersa.export(folder, "server")
     assert "torchvision" in (tmp_path / "server/requirements.txt").read_text()

@@ -98,7 +98,7 @@ def at_home(home, monkeypatch, quick_costs):
 def test_every_command_in_a_block_runs(cli, monkeypatch):
     """Each once, and first those that make a model. Results and studies take hours; serving has its own tests."""
     monkeypatch.setattr("tersa.text.bench.WARM_UP_TOKENS", 8)
-    pages = PAGES.keys() - {"results", "tutorial", "serving"}
+    pages = PAGES.keys() - {"results", "tutorial", "serving", "gpus"}
     listed = [command for page in pages for command in commands("".join(blocks(page, "sh")))]
     listed.sort(key=lambda command: (command[0] != "train", command[0] != "speedup", command))
     lines = [line for line in dict.fromkeys(map(shlex.join, listed)) if not line.startswith("study")]
@@ -165,11 +165,12 @@ def tlinformer_page(model, prompt, written, **_):
     assert written.shape == (1, 64) and torch.equal(written, model.generate(prompt, max_new_tokens=50, use_cache=False))
 
 
-# test_targets.py and test_serving.py run the page on serving. local-global's example needs
-# Ultralytics, which is under the AGPL and so no dependency of ours.
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python") and page not in ("tutorial", "serving", "local-global")]
-)
+# test_targets.py and test_serving.py run the page on serving, and test_cuda.py that on GPUs. local-global's example
+# needs Ultralytics, which is under the AGPL and so no dependency of ours.
+RUN_ELSEWHERE = "tutorial", "serving", "gpus", "local-global"
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page not in RUN_ELSEWHERE])
 def test_every_python_example_does_what_its_page_says(page, monkeypatch):
     monkeypatch.setattr("tersa.levers.tokens.SEARCHED_REDUCERS", ["topk"])
     monkeypatch.setitem(REDUCERS, "longest", REDUCERS["topk"])  # to be removed afterwards

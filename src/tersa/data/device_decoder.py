@@ -7,7 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,7 @@ MOST_PADDING = 64  # bytes after that end
 # By EXIF's number: whether rows and columns swap, and the axes that are then reversed.
 TURNS = {2: (0, [3]), 3: (0, [2, 3]), 4: (0, [2]), 5: (1, []), 6: (1, [3]), 7: (1, [2, 3]), 8: (1, [2])}
 
+_decoding = threading.Lock()
 warnings.filterwarnings("ignore", "The image decoding and encoding capabilities of TorchVision", DeprecationWarning)
 
 
@@ -42,8 +43,7 @@ class DeviceDecoder:
     """Any number of threads may call it."""
 
     def __init__(self, preprocess: Preprocess, device: str) -> None:
-        self.preprocess, self.device, self.lock = preprocess, torch.device(device), threading.Lock()
-        self.stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        self.preprocess, self.device = preprocess, torch.device(device)
         is_plain = not (preprocess.in_bands or preprocess.letterbox or preprocess.free_size)
         resizes = preprocess.antialias and preprocess.interpolation in KERNELS
         self.decodes = preprocess.device_decoding and is_plain and resizes
@@ -57,7 +57,7 @@ class DeviceDecoder:
         """What `Preprocess.read` gives, on the device, by the place of each picture that it takes."""
         fitted = dict[int, Tensor]()
         for some in self._chunks(pictures if self.decodes else []):
-            with self._alone():
+            with _alone(self.device):
                 fitted |= self._fitted(some)
         return fitted
 
@@ -95,16 +95,6 @@ class DeviceDecoder:
         is_large = height * width > PIXELS_AT_ONCE or max(height / rows, width / columns) > MOST_SHRINKING
         return min(offsets) >= 0 and not (is_strip or is_large)
 
-    @contextmanager
-    def _alone(self) -> Iterator[None]:
-        """On a stream with no work pending, as nvJPEG writes to memory without waiting (torchvision #9606)."""
-        if self.stream is None:
-            yield
-            return
-        with self.lock, torch.cuda.stream(self.stream):
-            yield
-            self.stream.synchronize()
-
     def _fitted(self, jpegs: list[Jpeg]) -> dict[int, Tensor]:
         alike = defaultdict[tuple[tuple[int, int], int], dict[int, Tensor]](dict)
         for jpeg, image in self._decoded(jpegs):
@@ -127,9 +117,28 @@ class DeviceDecoder:
         if orientation in TURNS:
             swaps, reversed_axes = TURNS[orientation]
             images = (images.mT if swaps else images).flip(reversed_axes)
-        (size, (top, left)), (rows, columns) = self.preprocess.placement(*images.shape[2:]), self.preprocess.crop
-        resized = F.interpolate(images.float(), size, mode=self.preprocess.interpolation, antialias=True)
-        return resized[..., top : top + rows, left : left + columns].round().clamp(0, 255).byte().permute(0, 2, 3, 1)
+        (height, width), (top, left) = self.preprocess.placement(*images.shape[2:])
+        (rows, columns), mode = self.preprocess.crop, self.preprocess.interpolation
+        for size in (images.shape[2], width), (height, width):  # Pillow rounds after each axis
+            images = (F.interpolate(images.float(), size, mode=mode, antialias=True) + 0.5).clamp(0, 255).byte()
+        return images[..., top : top + rows, left : left + columns].permute(0, 2, 3, 1)
+
+
+@contextmanager
+def _alone(device: torch.device) -> Iterator[None]:
+    """On a stream with no work pending, as nvJPEG writes to memory without waiting (torchvision #9606)."""
+    if device.type != "cuda":
+        yield
+        return
+    with _decoding, torch.cuda.stream(stream := _decoding_stream(device)):
+        yield
+        stream.synchronize()
+
+
+@cache
+def _decoding_stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch has only a few, and hands them out in turn."""
+    return torch.cuda.Stream(device)
 
 
 def _content(picture: Picture) -> bytearray:

@@ -34,6 +34,16 @@ def own_device(folder: Path, manifest: Manifest, device: str | None) -> str | No
     return device if device == "cpu" or device.partition(":")[0] == target.made_for else None
 
 
+def target_on(folder: Path, manifest: Manifest, device: str) -> Target:
+    """The folder's target, ready to run on its own device or on the CPU."""
+    target = target_of(folder, manifest)
+    if device != "cpu":
+        target.prepare(device)
+    elif target.made_for != "cpu":
+        caution(f"{folder} is made for a GPU. On the CPU it runs slowly, and in float32, which was not certified.")
+    return target
+
+
 def read_compiled(folder: Path, manifest: Manifest) -> Files:
     """Reads and checks the files of the folder's target."""
     return {name: read_file(folder, manifest, name) for name in _compiled_names(folder, manifest)}
@@ -51,11 +61,7 @@ def open_folder(
 
     Without `paths`, it need not tell which images a draft answered.
     """
-    target, spec, signature = target_of(folder, manifest), manifest.spec, signature_of(manifest.spec)
-    if device != "cpu":
-        target.prepare(device)
-    elif target.made_for != "cpu":
-        caution(f"{folder} is made for a GPU. On the CPU it runs slowly, and in float32, which was not certified.")
+    target, spec, signature = target_on(folder, manifest, device), manifest.spec, signature_of(manifest.spec)
     reads_inside = (paths and spec.cascade) or (signature and signature.argmax)
     if target.opens_in_place(spec.cascade) and not reads_inside:
         with ThreadPoolExecutor(1) as pool:  # a damaged file's own error gives way to that of its checksum

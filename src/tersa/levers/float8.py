@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from tersa.adapt.source import sharing_weights
 from tersa.models.devices import as_run
 from tersa.models.hooks import watching
-from tersa.models.low_precision import float8_layers, join_projections
+from tersa.models.low_precision import float8_layers, has_float8, join_projections
 from tersa.search.builder import Builder
 from tersa.search.plan import Lever
-from tersa.targets.cuda.runtime import has_float8
 from tersa.targets.design import Variant
 
 CALIBRATION_IMAGES, CALIBRATION_BATCH = 64, 8

@@ -14,8 +14,14 @@ FLOAT8 = torch.float8_e4m3fn
 LARGEST = torch.finfo(FLOAT8).max
 HEADROOM = 2  # over the largest input that was seen. In floating point, it costs no precision.
 ALIGNMENT = 16  # the FP8 kernels take only widths that it divides
+FLOAT8_CAPABILITY = 8, 9  # from Ada on
 
 Module = TypeVar("Module", bound=nn.Module)
+
+
+def has_float8(device: torch.device) -> bool:
+    """A CPU emulates it."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= FLOAT8_CAPABILITY
 
 
 def halved(module: Module) -> Module:

@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from tersa.data.fast_decoding import FastDecoding, ReducedDecoding
+from tersa.errors import TersaError
 from tersa.graph.files import INPUT, Files
 from tersa.models.runtime import Runtime
 from tersa.models.spec import Run
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from tersa.adapt.source import Original
     from tersa.models.build import AnyModel
     from tersa.targets.design import Design
@@ -80,6 +83,10 @@ class Target:
     def open_in_place(self, folder: Path, threads: int | None, workers: int) -> Runtime:
         """Opens the files where they lie. That shows only their own outputs."""
         raise NotImplementedError
+
+    def modules(self, files: Files) -> list["nn.Module"]:
+        """Each stage in PyTorch, for the user to export."""
+        raise TersaError(f"A folder of the target {self.name} has no stages to export. Use its files as they are.")
 
     def recipe(self, folder: str, cascade: bool, input_name: str = INPUT) -> str:
         """Python that gets `outputs` from the `pixels` of one image, without Tersa if that can be."""

@@ -57,6 +57,7 @@ COSTS = {
     "search of sizes": (80, 250, 100),
     "search behind a sure draft": (10, 0, 0),
     "resumed search": (15, 400, 0),
+    "compilation": (400, 0, 0),  # for a GPU; it was timed only on a CPU
     "file": (22, 60, 25),
 }
 # The runs of the original that the test and the report take, for each calibration image.
@@ -183,7 +184,7 @@ class _Work:
         return {
             "prepare": reading + original + self.cost("export and int8"),
             "drafts": self.training() + self.cost("guards") if self.trains else 0,
-            "search": self.search(),
+            "search": self.search() + self.cost("compilation") * (request.target.made_for != "cpu"),
             "finish": testing + self.cost("file"),
         }
 

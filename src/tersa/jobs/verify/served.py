@@ -53,7 +53,7 @@ def serve(
     if (target := target_of(shipped.folder, manifest)).made_for == "cpu":
         device = "cpu"
     elif device == "cpu":
-        notes.append("This model is for a GPU, but ran on the CPU, which rounds otherwise.")
+        notes.append("This model is for a GPU, but ran on the CPU, in float32, which was not certified.")
     runtime = open_folder(shipped.folder, manifest, threads, device=device)
     for _ in range(2):  # a runtime plans and allocates its memory on its first calls
         runtime(images.batch(manifest.batch))

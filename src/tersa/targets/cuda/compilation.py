@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tersa.errors import TersaError, first_line
 from tersa.models.cascade import Stage
 from tersa.models.vit import ViT
+from tersa.targets.cuda.graphs import inferring
 
 BACKEND = "inductor"
 # Past its usual limit of eight forms of a block, the compiler would leave the others as they are.
@@ -24,11 +25,12 @@ def compiled(stage: nn.Module, example: Tensor) -> Stage:
     """It serves any batch size. It may change the stage, and the work is done on the first call."""
     if isinstance(vit := getattr(stage, "model", None), ViT):
         # A few forms of one block serve every schedule, so the search seldom waits, and a start takes seconds.
-        vit.blocks = nn.ModuleList(torch.compile(one, dynamic=True, backend=BACKEND) for one in vit.blocks)
+        blocks: list[Any] = [torch.compile(block, dynamic=True, backend=BACKEND) for block in vit.blocks]
+        vit.blocks = nn.ModuleList(blocks)
         return partial(compiling, stage)
     # A network's maps are read by hooks, which only an export follows.
-    stage.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    with torch.no_grad():
+    stage.to(memory_format=torch.channels_last)
+    with inferring(example):
         program = torch.export.export(stage, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
     exported = program.module(check_guards=False)
     exported.graph.eliminate_dead_code()  # the compiler would split the graph at each unused call that gives no tensor

@@ -1,5 +1,6 @@
 """A stage that is recorded as a CUDA graph for each of a few batch sizes, and then replayed."""
 
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -41,7 +42,11 @@ class Recorder:
                 run()
             graph, stream = torch.cuda.CUDAGraph(), _recording_stream(self.device)
             # By default, recording fails any other thread's call.
-            with _own_workspace(), torch.cuda.graph(graph, self.pool, stream, capture_error_mode="thread_local"):
+            with (
+                _own_workspace(),
+                _uncollected(),
+                torch.cuda.graph(graph, self.pool, stream, capture_error_mode="thread_local"),
+            ):
                 run()
         return _Replay(graph, run)
 
@@ -68,6 +73,18 @@ def _own_workspace() -> Iterator[None]:
         yield
     finally:
         torch._C._cuda_clearCublasWorkspaces()
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """To destroy an old graph would spoil the one that is being recorded."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 class Bucketed:

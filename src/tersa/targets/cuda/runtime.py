@@ -4,15 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from tersa.adapt.source import sharing_weights
-from tersa.errors import TersaError
 from tersa.models.build import AnyModel
 from tersa.models.cascade import Cascade, Stage, Whole, routed
 from tersa.models.devices import TorchRun
@@ -22,20 +20,14 @@ from tersa.models.networks.base import Network
 from tersa.models.outputs import OutputActivation
 from tersa.models.runtime import Runtime
 from tersa.targets.cuda.graphs import Bucketed
-from tersa.targets.cuda.stages import Stages
+from tersa.targets.cuda.stages import open_stages
 
 FULL_BATCH, FULL_BATCH_PIXELS = 256, 256 * 224 * 224  # more at a time would take more memory, and gain next to nothing
-FLOAT8_CAPABILITY = 8, 9
 
 
 def full_batch(size: Sequence[int]) -> int:
     """How many images of this height and width run at a time. It is a power of two."""
     return 1 << (int(np.clip(FULL_BATCH_PIXELS // math.prod(size), 1, FULL_BATCH)).bit_length() - 1)
-
-
-def has_float8(device: torch.device) -> bool:
-    """A CPU emulates it."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= FLOAT8_CAPABILITY
 
 
 def _converting(stage: Stage, dtype: torch.dtype, pixels: Tensor) -> tuple[Tensor, ...]:
@@ -64,22 +56,17 @@ class TorchRuntime(Runtime):
         return cls([partial(_converting, one, dtype) for one in stages], drafts, device, dtype, name=name)
 
     @classmethod
+    @torch.inference_mode(False)  # the weights must serve calls in any mode
     def of_files(cls, described: bytes, weights: bytes, device: torch.device, accelerated: bool) -> Self:
         """Unless it is `accelerated`, every stage runs in float32, and none is compiled."""
-        whole, tensors = Stages.model_validate_json(described), safetensors.torch.load(weights)
-        if not accelerated:
-            whole = whole.in_float32()
-            tensors = {name: one.float() if one.is_floating_point() else one for name, one in tensors.items()}
-        if any(spec.precision == "fp8" for spec in whole.stages) and not has_float8(device):
-            gpu = torch.cuda.get_device_name(device)
-            raise TersaError(f"This model needs FP8, which the {gpu} lacks. Run `speedup` again, on this GPU.")
-        tensors, stages = {name: one.to(device) for name, one in tensors.items()}, list[Stage]()
-        for spec in whole.stages:
-            stage: Any = spec.built(tensors, whole.preprocess, device)
+        whole, modules = open_stages(described, weights, device, accelerated)
+        stages = list[Stage]()
+        for spec, module in zip(whole.stages, modules, strict=True):
+            stage: Stage = module
             if spec.precision != "fp32":  # float32 is only the reference, and for the odd close call
                 from tersa.targets.cuda.compilation import compiled  # the compiler takes seconds to import
 
-                stage = compiled(stage, torch.zeros(2, *whole.preprocess.shape, dtype=spec.dtype, device=device))
+                stage = compiled(module, torch.zeros(2, *whole.preprocess.shape, dtype=spec.dtype, device=device))
             stages.append(Bucketed(stage, spec.dtype, device))
         return cls(stages, whole.drafts, device, whole.stages[0].dtype, whole.activation)
 

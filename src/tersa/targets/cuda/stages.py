@@ -7,11 +7,12 @@ import torch
 from pydantic import BaseModel, Field, FiniteFloat
 from torch import Tensor, nn
 
-from tersa.adapt.source import sharing_weights
+from tersa.adapt.source import loading, sharing_weights
+from tersa.errors import TersaError
 from tersa.models.build import new_network
 from tersa.models.cascade import Guarded, Whole
 from tersa.models.draft import Draft, Observer
-from tersa.models.low_precision import halved, join_projections, round_to_float8
+from tersa.models.low_precision import halved, has_float8, join_projections, round_to_float8
 from tersa.models.network_spec import NetworkSpec
 from tersa.models.networks.base import Network
 from tersa.models.outputs import OutputActivation
@@ -67,6 +68,22 @@ class Stages(BaseModel, frozen=True, extra="forbid"):
     def in_float32(self) -> Self:
         stages = tuple(one.model_copy(update={"precision": "fp32", "largest_inputs": {}}) for one in self.stages)
         return self.model_copy(update={"stages": stages})
+
+
+def open_stages(
+    described: bytes, weights: bytes, device: torch.device, accelerated: bool
+) -> tuple[Stages, list[nn.Module]]:
+    """From what `stage_files` gave. Unless it is `accelerated`, every stage is in float32."""
+    whole, tensors = Stages.model_validate_json(described), safetensors.torch.load(weights)
+    if not accelerated:
+        whole = whole.in_float32()
+        tensors = {name: one.float() if one.is_floating_point() else one for name, one in tensors.items()}
+    if any(stage.precision == "fp8" for stage in whole.stages) and not has_float8(device):
+        gpu = torch.cuda.get_device_name(device)
+        raise TersaError(f"This model needs FP8, which the {gpu} lacks. Run `speedup` again, on this GPU.")
+    tensors = {name: one.to(device) for name, one in tensors.items()}
+    with loading("the model's stages", "Serve it with the version of timm that it was made with, or make it again."):
+        return whole, [stage.built(tensors, whole.preprocess, device) for stage in whole.stages]
 
 
 def stage_files(design: "Design") -> tuple[bytes, bytes]:

@@ -13,6 +13,8 @@ from tersa.models.spec import Run
 from tersa.targets.base import VIT_LEVERS, Target
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from tersa.adapt.source import Original
     from tersa.models.build import AnyModel
     from tersa.targets.design import Design
@@ -60,6 +62,13 @@ class Cuda(Target):
         from tersa.targets.cuda.runtime import TorchRuntime
 
         return TorchRuntime.of_files(files[STAGES], files[STAGE_WEIGHTS], torch.device(self.device), self.prepared)
+
+    def modules(self, files: Files) -> list["nn.Module"]:
+        import torch
+
+        from tersa.targets.cuda.stages import open_stages
+
+        return open_stages(files[STAGES], files[STAGE_WEIGHTS], torch.device(self.device), self.prepared)[1]
 
     def recipe(self, folder: str, cascade: bool, input_name: str = INPUT) -> str:
         return f"""import tersa
