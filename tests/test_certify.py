@@ -286,7 +286,7 @@ def test_reduced_decoding_is_kept_only_where_it_is_certified(jpegs, tmp_path, qu
 def test_both_decodings_of_a_picture_are_scored_at_the_same_places():
     task = find_task(TracedSpec(traced="model", preprocess=PREPROCESS, output_shape=(100, 200)), "features")
     images = ImageSet.of([PREPROCESS.fit(picture(seed)) for seed in range(2)], PREPROCESS, scored=task.scored)
-    images, maps = replace(images[:1], reduced=np.array([1])), np.random.default_rng(0).normal(size=(1, 100, 200))
+    images, maps = replace(images[:1], fast=np.array([1])), np.random.default_rng(0).normal(size=(1, 100, 200))
     full, reduced = (images.decoded(one) for one in (False, True))
     assert (full.in_one_batch(lambda _: maps) == reduced.in_one_batch(lambda _: maps)).all()
     assert full.input_digests != reduced.input_digests and (full.pixels() != reduced.pixels()).any()
@@ -303,7 +303,8 @@ def test_an_onnx_file_is_timed_with_no_wrapper(tmp_path):
         small (float[1, 3, 8, 8] x) => (float[1, 3] scores) { means = GlobalAveragePool(x) scores = Flatten(means) }""")
     onnx.save(model, tmp_path / "small.onnx")
     kind = resolve(tmp_path / "small.onnx", for_inference=True, only_timed=True)
-    assert isinstance(find_target().baseline(kind.original()), Runtime)
+    [baseline] = find_target().baselines(kind.original(), None, np.zeros((1, 3, 8, 8))).values()
+    assert isinstance(baseline, Runtime)
     for one in kind, resolve(tersa.load(SAVED / "format-1")):
         assert isinstance(timing._timed(one.runner(1, "cpu", 1), []).run, Runtime)
 

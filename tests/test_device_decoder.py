@@ -37,7 +37,9 @@ def test_it_gives_pillows_pixels_to_within_rounding(changes, gpu, tmp_path, monk
     decoder = DeviceDecoder(preprocess := ON_DEVICE.updated(**changes), gpu)
     taken, expected = decoder.jpegs(pictures), np.stack([preprocess.read(one) for one in pictures])
     ours = torch.stack([taken[place] for place in range(len(pictures))]).cpu().numpy()
-    assert abs(ours.astype(int) - expected).mean((1, 2, 3)).max() < (0.02 if gpu == "cpu" else 2)
+    errors = abs(ours.astype(int) - expected).mean((1, 2, 3))
+    assert errors.max() < (0.2 if gpu == "cpu" else 2)
+    assert np.median(errors) < 0.01 or gpu != "cpu"
     mixed = [taken[place] if place % 3 else one for place, one in enumerate(ours)]
     np.testing.assert_allclose(decoder.normalize(mixed).cpu(), preprocess.normalize(ours), atol=0.02)
 

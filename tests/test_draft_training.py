@@ -12,13 +12,14 @@ from torch.testing import assert_close
 
 from tersa.adapt.from_cnn import import_network
 from tersa.certify.images import ImageSet
-from tersa.jobs.speedup.candidates import Candidate
+from tersa.jobs.speedup.candidates import Candidate, Stage
 from tersa.jobs.speedup.cascade import distil, guards, shapes, views
 from tersa.jobs.speedup.cascade.order import FIRST_RISK, CascadeEstimate, ErrorModel, Option, _in_order
 from tersa.kinds import resolve
 from tersa.measure import ridge
 from tersa.measure.fidelity import kl_divergence
 from tersa.models.devices import as_run
+from tersa.targets.design import Variant
 from tersa.tasks import find_task
 from tersa.tasks.classify import TopOneBudget
 from tersa.tasks.heads import LogitHead
@@ -155,16 +156,13 @@ def test_a_stages_error_model_tells_how_often_it_changes_an_answer():
     random = np.random.default_rng(0)
     ours = random.uniform(0, 10, 20_000)
     theirs = 2 * ours + random.laplace(0, 1.5, len(ours))
-    stage = SimpleNamespace(
-        is_draft=True, precision=None, time=0.1, margins=lambda _: ours, outputs=lambda _: np.c_[ours, 0 * ours]
-    )
+    stage = Stage(Variant(None, None), "", 0.1, outputs=lambda _: np.c_[ours, 0 * ours], margins=lambda _: ours)
     errors = ErrorModel.fit(stage, SimpleNamespace(original=np.c_[theirs, 0 * ours]), TopOneBudget(1))
     assert errors.scale == pytest.approx(0.75, rel=0.05)
     assert errors.risks.mean() == pytest.approx((theirs < 0).mean(), rel=0.1)
     # Its threshold is the cheapest at that trade-off.
-    cascade = CascadeEstimate((stage,), (), np.ones(len(errors.margins)), np.zeros(len(errors.margins))).behind(
-        errors, trade_off=50
-    )
+    exact = CascadeEstimate((Stage((), "", 1, None, None),), (), *np.zeros((2, len(errors.margins))))
+    cascade = exact.behind(errors, trade_off=50)
     thresholds = np.linspace(0, 6, 61)
     costs = [np.where(errors.margins >= least, 50 * errors.risks, 1).mean() for least in thresholds]
     assert cascade.thresholds[0] == pytest.approx(thresholds[np.argmin(costs)], abs=0.1)

@@ -174,7 +174,7 @@ def edit(**changes):
         ("tersa.json", edit(labels=["a"]), "one label per output"),
         ("tersa.json", edit(architecture={}), "architecture.image_size"),
         ("tersa.json", lambda content: content.replace(b'"depth": 4', b'"depth": 9999999999'), "architecture.depth"),
-        ("tersa.json", edit(format_version=16, unknown=1), "format version 16, newer"),
+        ("tersa.json", edit(format_version=999, unknown=1), "format version 999, newer"),
         ("tersa.json", lambda content: content.replace(b"0.5", b"NaN", 1), "preprocess.mean.0"),
         ("tersa.json", edit(target="tflite"), "unknown target"),
         ("model.onnx", None, "model.onnx is missing"),

@@ -290,7 +290,9 @@ def test_a_deep_tiff_is_the_picture_in_any_layout_or_is_named(tmp_path, order, c
 
 def test_a_phones_largest_photo_is_decoded_smaller(tmp_path):
     Image.new("L", (16320, 12240), 120).save(path := tmp_path / "a.jpg")
+    usual = Image.MAX_IMAGE_PIXELS
     assert (PREPROCESS.read(path) == 120).all() and read_image(path).size == (8160, 6120)
+    assert usual == Image.MAX_IMAGE_PIXELS
 
 
 @pytest.mark.parametrize(("rule", "level"), [("white", 255), ("black", 0), ("ignored", 9)])

@@ -47,7 +47,8 @@ def test_a_new_lever_is_searched_certified_shipped_and_reported(tmp_path, monkey
 def test_a_new_target_needs_no_onnx(checkpoint, photos, tmp_path, monkeypatch, quick_costs):
     monkeypatch.setitem(TARGETS, "eager", "toy_target:Eager")
     monkeypatch.setattr("tersa.graph.writer.Writer.new", pytest.fail)
-    result = tersa.speedup(checkpoint, photos, 10, target="eager", reducer="topk", output=(folder := tmp_path / "fast"))
+    folder = tmp_path / "fast"
+    result = tersa.speedup(checkpoint, photos, 10, target="eager", reducer="topk", draft=False, output=folder)
     assert result.report["certificate"]["verdict"] == "certified" and result.report["chosen"]["schedule"]
     assert not list(folder.glob("*.onnx")) and (folder / "eager.safetensors").exists()
     assert_close(tersa.load(folder)(pixels()), tersa.load(folder, runtime="torch")(pixels()))

@@ -134,7 +134,7 @@ def test_resuming_after_a_kill(images, tmp_path):
 import itertools, os, tersa, tersa.jobs.predict.journal as journal
 rows, journal.SYNC_SECONDS = tersa.predict({str(MODEL)!r}, {str(images)!r}, output="out.csv"), -1
 list(itertools.islice(rows, 10))
-journal.SYNC_SECONDS = 1e9
+journal.GrowingFile.sync = lambda self: self.file.flush()
 list(itertools.islice(rows, 5))
 os.kill(os.getpid(), 9)"""
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == -signal.SIGKILL

@@ -104,7 +104,7 @@ def test_a_traced_folder_serves_every_job_that_only_runs_it(fast_hybrid, cli, tm
     for job in ["speedup", folder], ["train", folder, tmp_path / "data"]:
         code, _, error = cli(*job, "-o", tmp_path / "out")
         assert code == 2 and "only an ONNX file" in error
-    with pytest.raises(tersa.TersaError, match=r"only as model\.onnx"):
+    with pytest.raises(tersa.TersaError, match="only in the files of its target"):
         tersa.load(folder, runtime="torch")
 
 

@@ -34,7 +34,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 # Our models join each library's registry whenever that is imported, be it before Tersa or after.
-if find_spec("torch"):  # a server has neither
+if find_spec("torch") and find_spec("wrapt"):  # a server may lack either
     from wrapt import register_post_import_hook
 
     register_post_import_hook(lambda _: import_module("tersa.models.uniform"), "timm")

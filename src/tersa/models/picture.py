@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageFile, ImageSequence, JpegImagePlugin, PngImagePlugin
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageSequence, PngImagePlugin
 
 from tersa.errors import TersaError, UnreadableImage, first_line
 from tersa.models.bit_depth import PixelRange, Strips, eight_bit_strips, strip_boxes
@@ -155,11 +155,20 @@ def _opened(picture: Any, stack: ExitStack) -> Image.Image:
     file = io.BytesIO(picture) if isinstance(picture, bytes) else stack.enter_context(open(picture, "rb"))  # noqa: PTH123, SIM115
     try:
         return Image.open(file, formats=FORMATS)
-    except Image.DecompressionBombError as error:  # Pillow counts all of a JPEG's pixels, though we decode fewer
-        file.seek(0)
-        with suppress(SyntaxError):
-            return JpegImagePlugin.JpegImageFile(file)
+    except Image.DecompressionBombError as error:
+        with suppress(Image.UnidentifiedImageError):
+            return _large_jpeg(file)
         raise error
+
+
+def _large_jpeg(file: IO[bytes]) -> Image.Image:
+    """Pillow counts all of its pixels, though we decode a quarter. It has no limit for one call alone."""
+    with _reading:
+        usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, 4 * MAX_PIXELS
+        try:
+            return Image.open(file, formats=["JPEG"])
+        finally:
+            Image.MAX_IMAGE_PIXELS = usual
 
 
 @contextmanager

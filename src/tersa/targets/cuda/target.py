@@ -25,7 +25,7 @@ STAGES, STAGE_WEIGHTS = "stages.json", "stages.safetensors"
 class Cuda(Target):
     name, runtime, made_for, files = "cuda", "PyTorch", "cuda", (STAGES, STAGE_WEIGHTS)
     levers = "tersa.levers.float16:Float16", "tersa.levers.float8:Float8", *VIT_LEVERS
-    rounding, packages = "float16", ("safetensors", "timm", "torch", "torchvision")
+    rounding, packages = "float16", ("safetensors", "timm", "torch", "torchvision", "wrapt")
     takes_traced, gathers, rounds_the_baseline = False, True, True
     prepared = False  # until then, a saved folder opens on the CPU, in float32
 
