@@ -24,6 +24,7 @@ from helpers import (
     write_shapes,
 )
 from hypothesis import settings
+from torch._export import utils as export_utils
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import tersa
@@ -82,6 +83,7 @@ def remembered():
         patch.setattr(near_copies, "earlier_copies", earlier_copies)
         patch.setattr("tersa.targets.design.count_gmacs", cache(count_gmacs))
         patch.setattr(ONNXRegistry, "from_torchlib", registry)
+        patch.setattr(export_utils, "_materialize_cpp_cia_ops", cache(export_utils._materialize_cpp_cia_ops))
         patch.setattr(torch.nn.Linear, "reset_parameters", lambda layer: layer.weight.is_meta or fill(layer))
         yield
 

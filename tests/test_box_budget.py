@@ -12,7 +12,7 @@ from tersa.certify.bounds import Condition
 from tersa.data.boxes.found import Found
 from tersa.data.boxes.scene import Scene
 from tersa.data.listing import Listing
-from tersa.measure.box_matches import Matches, row_errors
+from tersa.measure.box_matches import Matches, outcomes, row_errors
 from tersa.measure.detection import AveragePrecision
 from tersa.models.network_spec import CROWD, LABELLED
 from tersa.models.traced_spec import TracedSpec
@@ -122,7 +122,14 @@ HARMS = {
 
 @pytest.mark.parametrize("has_labels", [True, False])
 @pytest.mark.parametrize("harm", HARMS)
-def test_the_bounds_hold_nine_times_in_ten(harm, has_labels):
+def test_the_bounds_hold_nine_times_in_ten(harm, has_labels, monkeypatch):
+    def matched_once(truth, found, threshold):
+        if (key := truth.tobytes() + found.tobytes()) not in known:
+            known[key] = outcomes(truth, found, threshold)
+        return known[key]
+
+    known = {}
+    monkeypatch.setattr("tersa.measure.box_matches.outcomes", matched_once)
     scenes = Scenes()
     new, labels = HARMS[harm](scenes), scenes.truth if has_labels else unlabelled(scenes.truth)
     whole, too_low = BUDGET.compared(scenes.original, new, labels), np.zeros(3)

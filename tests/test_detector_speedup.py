@@ -31,6 +31,8 @@ from tersa.models.build import new_network
 from tersa.models.devices import as_run
 from tersa.models.networks.base import carry_over
 from tersa.models.preprocess import Preprocess
+from tersa.targets import find_target
+from tersa.targets.design import Design
 
 WIDE = Preprocess(resize=(64, 96), crop=(64, 96), interpolation="bilinear", mean=(0,) * 3, std=(1,) * 3)
 SEEDS = {"train": range(300, 420), "val": range(500, 600)}
@@ -135,15 +137,16 @@ def test_a_lower_resolution_gives_boxes_in_the_inputs_pixels(detector):
     assert builder.task.budget({"max_drop": 1}, original, []).compared(original, rows).mean.after.mean() > 0.7
 
 
-@pytest.mark.parametrize(("head", "target"), [("mask-rcnn", "onnxruntime"), ("fcos", "portable"), ("fcos", "openvino")])
-def test_each_head_and_each_target_gives_the_boxes(detector, head, target):
+@pytest.mark.parametrize(("head", "targets"), [("mask-rcnn", ["onnxruntime"]), ("fcos", ["portable", "openvino"])])
+def test_each_head_and_each_target_gives_the_boxes(detector, head, targets):
     model = tersa.load(detector, runtime="torch")
     if head != "fcos":
         trained, model = model, new_network(model.spec.model_copy(update={"head": head}))
         carry_over(trained, model)
-    builder = builder_of(model, [np.asarray(shapes_scene(seed)[0]) for seed in range(201, 207)], target)
-    pixels = builder.images.batch(6)
-    assert builder.task.same_up_to_rounding(as_run(model)(pixels), builder.runtime(())(pixels))
+    builder = builder_of(model, [np.asarray(shapes_scene(seed)[0]) for seed in range(201, 207)])
+    pixels, design = builder.images.batch(6), Design(builder.spec, (builder.root,))
+    for target in map(find_target, targets):
+        assert builder.task.same_up_to_rounding(as_run(model)(pixels), target.open(target.build(design), 1)(pixels))
 
 
 def test_the_reference_is_the_library_at_each_pictures_own_size(tmp_path):

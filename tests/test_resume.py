@@ -58,6 +58,7 @@ def test_of_more_images_than_are_drawn_an_addition_displaces_few(monkeypatch, tm
 
 
 def test_with_images_added_the_original_runs_on_those_and_the_draft_goes_on(again, many_photos, tmp_path, monkeypatch):
+    monkeypatch.setattr("tersa.jobs.speedup.cascade.distil.MOST_VIEWS", 6)
     options = {"max_drop": 70, "draft": tiny_vit(outputs=None, depth=1), "fallback": False, "reducer": None}
     first, folder, ran, outputs = again(**options), shutil.copytree(many_photos, tmp_path / "in"), [], Work.outputs
     for number in range(2000, 2200):

@@ -149,6 +149,7 @@ def test_the_rate_warms_up_then_follows_a_cosine():
 @forks
 def test_a_killed_run_resumes_to_the_very_same_weights(cli, checkpoint, colours, tmp_path, monkeypatch):
     export_once(monkeypatch)
+    monkeypatch.setattr("tersa.kinds.vit.ViTKind.export", lambda _: None)
     command = ["train", checkpoint, colours, *flags(**QUICK, reducer="dynamicvit", keep_rate=0.5, clca=True), "-o"]
     kill_at_step(7, *command, tmp_path / "broken")
     assert [path.name for path in tmp_path.glob("[!.]*")] == ["broken.checkpoint"]

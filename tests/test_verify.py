@@ -172,8 +172,9 @@ def test_the_original_is_found_and_must_be_unchanged(resnet, tmp_path):
 @pytest.mark.parametrize(
     ("task", "target"), [("multilabel", "openvino"), ("regression", "portable"), ("features", "onnxruntime")]
 )
-def test_every_task_and_target(checkpoint, tmp_path, quick_costs, task, target):
-    options = {"task": task, "target": target, "reducer": "topk", "draft": False, "min_speedup": 1}
+def test_every_task_and_target(checkpoint, tmp_path, quick_costs, monkeypatch, task, target):
+    monkeypatch.setattr("tersa.levers.tokens.TokenReduction.obstacle", classmethod(lambda *_: "Not in this test."))
+    options = {"task": task, "target": target, "draft": False, "min_speedup": 1}
     tersa.speedup(checkpoint, NEW[200:240], output=tmp_path / "fast", **options)
     with pytest.raises(tersa.TersaError, match="made with --min-speedup, so it states no budget"):
         tersa.verify(tmp_path / "fast", NEW[:100])

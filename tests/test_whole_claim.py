@@ -65,8 +65,13 @@ def distinct(monkeypatch):
     monkeypatch.setattr("tersa.data.near_copies.earlier_copies", lambda some, start: np.arange(start, len(some)))
 
 
+@cache
+def number_in(name):
+    return int(re.findall(r"\d+", name)[-1])
+
+
 def numbers(images):
-    return [int(re.findall(r"\d+", name)[-1]) for name in images.names]
+    return list(map(number_in, images.names))
 
 
 @dataclass

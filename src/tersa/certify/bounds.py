@@ -74,7 +74,7 @@ class Condition:
         """
         count, mean = len(self.losses), self.losses.mean()
         limit = (mean + self.limit) / 2 if in_one_go else self.limit
-        while replace(self, losses=np.resize(self.losses, count)).bound > limit:
+        while replace(self, losses=np.tile(self.losses, count // len(self.losses) + 1)[:count]).bound > limit:
             if (count := math.ceil(1.05 * count)) > MOST_PROJECTED:
                 return None
         return count

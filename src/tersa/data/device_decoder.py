@@ -161,7 +161,7 @@ def _header(content: bytearray) -> bytes:
     return bytes(kept + content[start : start + 2] + b"\0\2")
 
 
-@lru_cache(256)
+@lru_cache(64)  # a phone's header can hold megabytes
 def _described(header: bytes) -> tuple[tuple[int, int], int]:
     """The upright height and width, and EXIF's orientation."""
     image = JpegImageFile(io.BytesIO(header))

@@ -23,6 +23,11 @@ UNRELATED = 16  # with which each is compared too, as some sets of distinct pict
 # A near-copy's distance is below this times the cube of an unrelated one's. Among photos, that is a correlation of 0.8.
 NEARNESS = 0.5
 SAME = 1e-3  # a distance below which pictures are copies in any set
+
+FADING = np.sqrt(np.hanning(SIDE + 2)[1:-1], dtype=np.float32)
+FREQUENCY = np.hypot(np.fft.fftfreq(SIDE)[:, None], np.fft.rfftfreq(SIDE), dtype=np.float32)
+WINDOW, BAND = np.outer(FADING, FADING), FREQUENCY * np.exp(-((FREQUENCY / FINEST) ** 2))
+MIRRORED = np.array([1, *[2] * (SIDE // 2 - 1), 1], np.float32)  # how often each column counts in a whole spectrum
 _no_digests = partial(np.zeros, 0, np.uint64)
 
 
@@ -67,12 +72,9 @@ def _orientations(thumbnails: np.ndarray) -> np.ndarray:
 
 def _edges(thumbnails: np.ndarray) -> np.ndarray:
     """The spectra of (N, layers, SIDE, SIDE) thumbnails, band-passed and scaled to an energy of one."""
-    fading = np.sqrt(np.hanning(SIDE + 2)[1:-1])
-    frequency = np.hypot(np.fft.fftfreq(SIDE)[:, None], np.fft.rfftfreq(SIDE))
-    centred = (thumbnails - thumbnails.mean((2, 3), keepdims=True)) * np.outer(fading, fading)
-    band = (frequency * np.exp(-((frequency / FINEST) ** 2))).astype(np.float32)
-    spectra = scipy.fft.rfft2(centred.astype(np.float32)) * band
-    energy = np.square(scipy.fft.irfft2(spectra)).sum((1, 2, 3), keepdims=True)
+    centred = (thumbnails - thumbnails.mean((2, 3), np.float32, keepdims=True)) * WINDOW
+    spectra = scipy.fft.rfft2(centred) * BAND
+    energy = (np.square(abs(spectra)) * MIRRORED).sum((1, 2, 3), keepdims=True) / SIDE**2  # by Parseval's theorem
     return spectra / np.sqrt(energy + 1e-6)
 
 

@@ -3,6 +3,8 @@
 import copy
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -13,6 +15,7 @@ from onnxscript import opset18
 from timm.utils import reparameterize_model
 from torch import Tensor, nn
 from torch.export import Dim
+from torch.fx import config as fx_config
 
 from tersa.errors import TersaError, first_line
 from tersa.graph.writer import OPSET
@@ -24,7 +27,7 @@ def traced(module: nn.Module, example: tuple[Any, ...], **options: Any) -> onnx.
     """Exports a module with torch.onnx, quietly and without this machine's paths."""
     for library in "torch.onnx", "onnxscript", "onnx_ir":
         logging.getLogger(library).setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), _without_stack_traces():
         own: dict[Any, Any] = {torch.ops.tersa.survivors.default: _survivors}
         program = torch.onnx.export(
             module, example, dynamo=True, verbose=False, custom_translation_table=own, **options
@@ -32,8 +35,18 @@ def traced(module: nn.Module, example: tuple[Any, ...], **options: Any) -> onnx.
     assert program is not None
     model = program.model_proto
     for entry in (*model.graph.node, *model.graph.initializer):
-        entry.ClearField("metadata_props")  # stack traces, with this machine's paths
+        entry.ClearField("metadata_props")  # the exporter's notes, which may hold this machine's paths
     return model
+
+
+@contextmanager
+def _without_stack_traces() -> Iterator[None]:
+    """To record one for each node takes a tenth of an export's time."""
+    usual, fx_config.do_not_emit_stack_traces = fx_config.do_not_emit_stack_traces, True
+    try:
+        yield
+    finally:
+        fx_config.do_not_emit_stack_traces = usual
 
 
 def _survivors(boxes, scores, overlap: float, lowest: float, most: int):  # type: ignore[no-untyped-def]

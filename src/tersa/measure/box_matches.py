@@ -30,7 +30,11 @@ def overlaps(found: np.ndarray, truth: np.ndarray) -> np.ndarray:
 
 def scoring(rows: np.ndarray, least: float) -> np.ndarray:
     """The rows that have an area, and a score from this one up."""
-    return rows[(rows[:, SCORE] >= least) & (rows[:, SCORE] > 0) & (areas(rows) > 0)]
+    return rows[_is_scoring(rows, least)]
+
+
+def _is_scoring(rows: np.ndarray, least: float) -> np.ndarray:
+    return (rows[..., SCORE] >= least) & (rows[..., SCORE] > 0) & (areas(rows) > 0)
 
 
 def outcomes(truth: np.ndarray, found: np.ndarray, threshold: float) -> np.ndarray:
@@ -48,7 +52,9 @@ def outcomes(truth: np.ndarray, found: np.ndarray, threshold: float) -> np.ndarr
 
 def class_counts(rows: np.ndarray, least: float, classes: int) -> np.ndarray:
     """(images, classes): the boxes that have a score from this one up."""
-    return np.array([np.bincount(scoring(own, least)[:, LABEL].astype(np.intp), minlength=classes) for own in rows])
+    counts, (images, places) = np.zeros((len(rows), classes), np.intp), _is_scoring(rows, least).nonzero()
+    np.add.at(counts, (images, rows[images, places, LABEL].astype(np.intp)), 1)
+    return counts
 
 
 class Precision(NamedTuple):
