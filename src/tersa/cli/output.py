@@ -51,7 +51,7 @@ def speedup(report: Result, folder: Path) -> None:
     )
     _table([["Lever", "GMAC", "ms", SPEEDUP], *rows])
     if report["reduced_decoding"]:
-        _say("Large JPEGs are decoded at a reduced size. That saves more time than these figures show.")
+        _say("Large JPEGs are decoded at a reduced size. These figures leave out decoding.")
     if report["device_decoding"]:
         _say("`predict` will decode JPEGs on the GPU. The certificate holds with that, and without.")
     _say(*(f"Not used: {lever['name']}. {lever['why']}" for lever in report["unused_levers"]))
