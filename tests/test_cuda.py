@@ -30,6 +30,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tersa
+from tersa.adapt.from_cnn import import_network
 from tersa.adapt.running import original_run
 from tersa.adapt.source import FunctionModule
 from tersa.jobs.speedup.candidates import Stage, mean_time
@@ -43,7 +44,7 @@ from tersa.models.low_precision import Float8Linear, halved, has_float8
 from tersa.models.spec import Scale
 from tersa.nn.reducers import REDUCERS
 from tersa.search.plan import with_lever
-from tersa.targets.cuda import compilation, graphs, runtime
+from tersa.targets.cuda import baselines, compilation, graphs, runtime
 from tersa.targets.cuda.graphs import Bucketed, bucket
 from tersa.tasks.heads import ValueHead
 from tersa.training.cluster import Cluster
@@ -144,6 +145,14 @@ def test_one_form_of_a_block_serves_every_schedule(gpu):
     run((64, 50, 40))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert np.median(abs(run((64, 44, 21)))) < 0.02
+
+
+@pytest.mark.parametrize("name", ["a ViT", "test_resnet"])
+def test_our_own_baseline_compiles_whole(name, gpu):
+    own = tiny_vit(depth=1) if name == "a ViT" else import_network(lively(timm.create_model(name)), PREPROCESS).eval()
+    with torch._dynamo.error_on_graph_break(True):
+        outputs = baselines._in_one_graph(own, torch.device(gpu))(X[:2].numpy())
+    np.testing.assert_allclose(outputs, own(X[:2]).detach(), atol=0.1)
 
 
 def test_a_closed_model_frees_its_buffers_at_once(uncompiled):

@@ -74,8 +74,11 @@ class Network(nn.Module):
                 maps[layer] = output
 
         with watching(taps, keep):
-            last = self.backbone.forward_features(pixel_values.contiguous(memory_format=torch.channels_last))
+            last = self.last_map(pixel_values)
         return [*(maps[layer] for layer in taps), last]
+
+    def last_map(self, pixel_values: Tensor) -> Tensor:
+        return self.backbone.forward_features(pixel_values.contiguous(memory_format=torch.channels_last))
 
     def finish(self, maps: list[Tensor]) -> Tensor:
         raise NotImplementedError
@@ -128,6 +131,9 @@ class Network(nn.Module):
 
 class Classifier(Network):
     """(B, 3, H, W) pixels in; logits, or an embedding, out."""
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        return self.finish([self.last_map(pixel_values)])  # with no hooks, so that it compiles whole
 
     def finish(self, maps: list[Tensor]) -> Tensor:
         return self.backbone.forward_head(self.attention(maps[-1]))

@@ -28,7 +28,7 @@ def compiled(stage: nn.Module, example: Tensor) -> Stage:
         blocks: list[Any] = [torch.compile(block, dynamic=True, backend=BACKEND) for block in vit.blocks]
         vit.blocks = nn.ModuleList(blocks)
         return partial(compiling, stage)
-    # A network's maps are read by hooks, which only an export follows.
+    # A draft's maps are read by hooks, which only an export follows.
     stage.to(memory_format=torch.channels_last)
     with inferring(example):
         program = torch.export.export(stage, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
