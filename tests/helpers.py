@@ -192,6 +192,17 @@ def certified(budget, original, new, labels=None):
     return Certificate(budget.conditions(original, new, NO_LABELS if labels is None else labels)).certified
 
 
+def without_levers(patch, *names):
+    """Each is slow to search, and has tests of its own."""
+    for name in names:
+        patch.setattr(f"tersa.levers.{name}.obstacle", classmethod(lambda *_: "Not in this test."))
+
+
+def without_near_copies(patch):
+    """Spares the search, where the pictures have none."""
+    patch.setattr("tersa.data.near_copies.earlier_copies", lambda some, start: np.arange(start, len(some)))
+
+
 def export_once(patch):
     """Training does not first try whether the model will export."""
     patch.setattr("tersa.training.images.ImageTask.check", lambda _: None)

@@ -22,6 +22,7 @@ from helpers import (
     quick_draft,
     randomized,
     tiny_vit,
+    without_near_copies,
     write,
 )
 from test_cascade import PLAN, X, builder_for, design_of, draft_of, joined
@@ -49,7 +50,10 @@ from tersa.targets.cuda.graphs import Bucketed, bucket
 from tersa.tasks.heads import ValueHead
 from tersa.training.cluster import Cluster
 
-pytestmark = pytest.mark.usefixtures("quick_costs")
+
+@pytest.fixture(autouse=True)
+def quickly(quick_costs, monkeypatch):
+    without_near_copies(monkeypatch)
 
 
 @pytest.fixture

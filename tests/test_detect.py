@@ -4,6 +4,7 @@ import csv
 import json
 import subprocess
 import sys
+from itertools import count
 
 import numpy as np
 import onnxruntime
@@ -101,7 +102,13 @@ def test_predicting_with_a_detector_imports_no_torch(detector, shapes):
 def masker(tmp_path_factory, detector, shapes):
     folder = tmp_path_factory.mktemp("masker") / "model"
     options = {"head": "mask-rcnn", "epochs": 7, "batch": 2, "precision": "fp32", "freeze": True, "max_images": 8}
-    tersa.train(detector, shapes, output=folder, **options)
+    with pytest.MonkeyPatch.context() as patch:  # so the last epoch is kept, and only that is scored
+        epochs = count()
+        patch.setattr(
+            "tersa.training.boxes.Detection.validate",
+            lambda *_: dict.fromkeys(("validation_map50", "validation_map50_95"), next(epochs) / 10),
+        )
+        tersa.train(detector, shapes, output=folder, **options)
     return folder
 
 

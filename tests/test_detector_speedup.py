@@ -14,6 +14,8 @@ from helpers import (
     picture,
     private_report,
     shapes_scene,
+    without_levers,
+    without_near_copies,
     write,
     write_shapes,
 )
@@ -85,7 +87,8 @@ def fast(tmp_path_factory, detector, many_shapes):
     folder = tmp_path_factory.mktemp("fast") / "model"
     with pytest.MonkeyPatch.context() as patch:
         fake_times(patch)
-        patch.setattr("tersa.levers.int8.Int8.obstacle", classmethod(lambda *_: "Not in this test."))
+        without_levers(patch, "int8.Int8", "resolution.Resolution")
+        without_near_copies(patch)
         patch.setattr("tersa.jobs.speedup.findings.memory_mb", lambda *_: 1.0)
         patch.setattr("tersa.jobs.speedup.finish.Finisher.original_time", 0)
         tersa.speedup(detector, many_shapes, 15, draft=detector, output=folder)
@@ -123,6 +126,7 @@ def test_a_draft_learns_the_boxes(detector, many_shapes, monkeypatch, quick_cost
     monkeypatch.setattr("tersa.jobs.speedup.cascade.drafts.LABELLED_SHARES", (1,))
     monkeypatch.setattr("tersa.jobs.speedup.cascade.distil.MOST_VIEWS", 10)
     monkeypatch.setattr("tersa.levers.int8.Int8.concerns", classmethod(lambda *_: False))
+    without_levers(monkeypatch, "resolution.Resolution")
     student = new_network(resolve("test_resnet").backbone(pretrained=False))
     report = tersa.speedup(detector, many_shapes, 50, draft=student, fallback=False, recover=30).report
     assert report["quality"]["true_map"]["value"] > 0.6

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -93,6 +94,9 @@ def home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def at_home(home, monkeypatch, quick_costs):
     monkeypatch.chdir(home)
+    monkeypatch.setattr("tersa.levers.tokens.SEARCHED_REDUCERS", ["topk"])
+    monkeypatch.setattr("tersa.levers.schedules.MAX_PROBES", 2)
+    monkeypatch.setattr("tersa.search.scorer.SAMPLED_DEPTHS", np.array([0.5, 1]))
 
 
 def test_every_command_in_a_block_runs(cli, monkeypatch):
@@ -172,7 +176,6 @@ RUN_ELSEWHERE = "tutorial", "serving", "gpus", "local-global"
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page not in RUN_ELSEWHERE])
 def test_every_python_example_does_what_its_page_says(page, monkeypatch):
-    monkeypatch.setattr("tersa.levers.tokens.SEARCHED_REDUCERS", ["topk"])
     monkeypatch.setitem(REDUCERS, "longest", REDUCERS["topk"])  # to be removed afterwards
     monkeypatch.setitem(ATTENTIONS, "pooling", ATTENTIONS["mha"])
     for earlier in "fast-vit", "fast-vit.work", "leaves", "small-cache":

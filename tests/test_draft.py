@@ -17,6 +17,7 @@ from helpers import (
     private_report,
     rows_of,
     tiny_vit,
+    without_levers,
     write,
 )
 from PIL import Image, ImageEnhance, ImageFilter
@@ -237,6 +238,7 @@ def test_a_cascade_that_measures_slower_than_it_promised_is_not_shipped(again, c
 
 def test_any_small_network_is_distilled_once(again, tmp_path, monkeypatch):
     torch.manual_seed(0)
+    without_levers(monkeypatch, "tokens.TokenReduction")
     student = timm.create_model("test_resnet")
     before = {name: weight.clone() for name, weight in student.state_dict().items()}
     report = again(max_drop=10, draft=student)

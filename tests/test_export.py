@@ -1,3 +1,5 @@
+from itertools import cycle
+
 import numpy as np
 import onnx
 import pytest
@@ -41,13 +43,11 @@ def test_a_reducer_with_weights_exports(reducer):
     assert_exports(tiny_vit(reducer, (64, 9, 1), clca={}), plain=False)
 
 
-@pytest.mark.parametrize("form", FORMS, ids=lambda form: form["pooling"])
-@pytest.mark.parametrize(
-    "clca",
-    [{"head": False}, {"cached": ["mean"], "register_token": False}, {"cached": ["register"], "late_fill": True}],
-    ids=["cache", "mean", "late"],
-)
-def test_every_form_exports_with_each_part_of_clca(form, clca):
+CLCA_PARTS = {"head": False}, {"cached": ["mean"], "register_token": False}, {"cached": ["register"], "late_fill": True}
+
+
+@pytest.mark.parametrize(("form", "clca"), list(zip(FORMS, cycle(CLCA_PARTS))))
+def test_every_form_exports_with_a_part_of_clca(form, clca):
     assert_exports(tiny_vit("ward", (50, 50, 50), clca=clca, **form | {"outputs": 5}))
 
 

@@ -18,6 +18,7 @@ from helpers import (
     private_report,
     randomized,
     tiny_vit,
+    without_near_copies,
     write,
 )
 from PIL import Image, ImageEnhance
@@ -75,6 +76,7 @@ def write_set(folder, seeds, truth=true_mask, suffix="png"):
 def quickly(patch):
     patch.setattr(distil, "MOST_VIEWS", 16)
     patch.setattr(views, "MOST_MIXED", 1)
+    without_near_copies(patch)
     patch.setattr("tersa.jobs.speedup.shipping.resident_mb", lambda *_: 1.0)
 
 

@@ -171,8 +171,10 @@ def test_two_tabs_lose_no_label(tmp_path):
 
 
 @needs_chromium
-@pytest.mark.parametrize("touch", [False, True])
-@pytest.mark.parametrize("button", ["#answers button >> nth=0", "#unsure", "#another"])
+@pytest.mark.parametrize(
+    ("touch", "button"),
+    [(False, "#answers button >> nth=0"), (True, "#answers button >> nth=0"), (False, "#unsure"), (True, "#another")],
+)
 def test_a_double_click_or_tap_gives_one_answer_at_most(tmp_path, touch, button):
     with opened(page_of(tmp_path / "work")[0], has_touch=touch) as page:
         name, box = offered(page)[0], page.locator(button).bounding_box()

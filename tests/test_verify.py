@@ -19,6 +19,7 @@ from helpers import (
     randomized,
     rows_of,
     tiny_vit,
+    without_levers,
     write,
 )
 from PIL import Image, ImageEnhance
@@ -173,7 +174,7 @@ def test_the_original_is_found_and_must_be_unchanged(resnet, tmp_path):
     ("task", "target"), [("multilabel", "openvino"), ("regression", "portable"), ("features", "onnxruntime")]
 )
 def test_every_task_and_target(checkpoint, tmp_path, quick_costs, monkeypatch, task, target):
-    monkeypatch.setattr("tersa.levers.tokens.TokenReduction.obstacle", classmethod(lambda *_: "Not in this test."))
+    without_levers(monkeypatch, "tokens.TokenReduction")
     options = {"task": task, "target": target, "draft": False, "min_speedup": 1}
     tersa.speedup(checkpoint, NEW[200:240], output=tmp_path / "fast", **options)
     with pytest.raises(tersa.TersaError, match="made with --min-speedup, so it states no budget"):

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 import pytest
 import scipy
-from helpers import PREPROCESS, task_of, write
+from helpers import PREPROCESS, task_of, without_near_copies, write
 from PIL import Image
 
 import tersa
@@ -60,9 +60,8 @@ def folder_with(tmp_path_factory):
 
 @pytest.fixture
 def distinct(monkeypatch):
-    """Spares the search for near-copies, where a folder has none."""
     monkeypatch.setattr("tersa.data.near_copies.thumbnails_of", lambda _: 0)
-    monkeypatch.setattr("tersa.data.near_copies.earlier_copies", lambda some, start: np.arange(start, len(some)))
+    without_near_copies(monkeypatch)
 
 
 @cache
