@@ -118,6 +118,27 @@ def test_openvino_takes_a_cut_of_one_token():
     np.testing.assert_allclose(actual, vit(pixels()).detach(), atol=1e-4)
 
 
+class PooledTokens(nn.Module):
+    def __init__(self, pool, grid):
+        super().__init__()
+        self.pool, self.grid = pool, grid
+        self.offsets = nn.Parameter(4 * torch.randn(32))  # so the quantiser centres each channel
+        self.head = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 4))
+
+    def forward(self, x):
+        return self.head(self.pool(x.reshape(-1, *self.grid, 32) + self.offsets, list(range(1, len(self.grid) + 1))))
+
+
+@pytest.mark.parametrize(("pool", "grid"), [(torch.mean, (96,)), (torch.amax, (8, 12)), (torch.sum, (96,))])
+def test_openvino_rounds_each_channel_of_pooled_tokens_as_onnx_runtime_does(pool, grid):
+    torch.manual_seed(0)
+    x, target = pixels(16).numpy(), find_target("openvino")
+    graph = in_int8(trace_module(PooledTokens(pool, grid).eval(), pixels(1)), x, static=True)
+    expected = Session(file_of(graph, SPEC, "portable"))(x)
+    actual = target.open(target.build(design_of_graph(graph, SPEC)), 1)(x)
+    assert np.linalg.norm(actual - expected) < 0.02 * np.linalg.norm(expected - expected.mean(0))
+
+
 def test_a_portable_file_has_only_plain_operators(drafted, home):
     for name in "model", "draft":
         onnx.checker.check_model(model := onnx.load(home / f"fast-portable/{name}.onnx"), full_check=True)

@@ -50,6 +50,7 @@ class OpenVino(Target):
 
         openvino, graph = _library(), graph_for_one_image(design)
         _store_weights_by_row(graph)
+        _keep_reduced_axes(graph)
         with tempfile.TemporaryDirectory() as scratch:
             for name, content in onnx_files(plain_file(graph, design)).items():
                 Path(scratch, name).write_bytes(content)
@@ -106,6 +107,19 @@ def _store_weights_by_row(graph: "Graph") -> None:
             op = Writer.before(node).op
             by_row = op("DequantizeLinear", array(levels).T, *others, axis=0)
             replace_value(node.outputs[0], op("Transpose", by_row, perm=[1, 0]))
+
+
+def _keep_reduced_axes(graph: "Graph") -> None:
+    """A Squeeze then drops them. If a reduction does, OpenVINO 2026.5 fuses the next quantiser on the wrong axis."""
+    from tersa.graph.nodes import array, is_constant, options
+    from tersa.graph.writer import Writer, replace_value
+
+    for node in [node for node in graph.all_nodes() if node.op_type.startswith("Reduce") and len(node.inputs) == 2]:
+        x, axes = node.inputs
+        if options(node).get("keepdims") == 0 and is_constant(axes) and array(axes).size:
+            op = Writer.before(node).op
+            kept = op(node.op_type, x, axes, **options(node) | {"keepdims": 1})
+            replace_value(node.outputs[0], op("Squeeze", kept, axes))
 
 
 def _refused(error: Exception) -> TersaError:
