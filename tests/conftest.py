@@ -16,6 +16,8 @@ gc.set_threshold(100_000, 20, 20)
 
 # Each is slow to build, so the tests that use it go to one worker. The others go by file.
 GROUPS = {"detector": "forks", "drafted": "drafted", "result": "drafted", "writer": "writer", "trained": "trained"}
+# These groups go first, so that the workers finish together.
+LONGEST = "forks", "drafted", "writer", "test_whole_claim", "test_verify", "test_train", "test_traced"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -24,8 +26,7 @@ def pytest_collection_modifyitems(items):
         if not item.get_closest_marker("xdist_group"):
             shared = (group for fixture, group in GROUPS.items() if fixture in item.fixturenames)
             item.add_marker(pytest.mark.xdist_group(next(shared, item.path.stem)))
-    # The two longest go first, so that the workers finish together.
-    items.sort(key=lambda item: item.get_closest_marker("xdist_group").args[0] not in ("forks", "drafted"))
+    items.sort(key=lambda item: item.get_closest_marker("xdist_group").args[0] not in LONGEST)
 
 
 def pytest_configure(config):
